@@ -1,0 +1,114 @@
+"""Fast, exactly reproducible input pipelines from TensorFlow Datasets to JAX and Flax.
+
+    train, test = jaxdata.load("mnist", split=["train", "test"])
+    batch = next(train.stream(128, seed=0))
+
+Loading and streaming import neither JAX nor TensorFlow; the rest loads on first use.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from jaxdata._core.dataset import Dataset
+from jaxdata._core.errors import DataError
+from jaxdata._core.fields import Field
+from jaxdata._core.mix import mix
+from jaxdata._core.order import Blocks
+from jaxdata._core.stream import Stream
+
+if _typing.TYPE_CHECKING:
+    from jaxdata import images, losses, models, preprocess
+    from jaxdata._inspect.frame import as_dataframe
+    from jaxdata._inspect.grid import show_examples
+    from jaxdata._inspect.statistics import statistics
+    from jaxdata._sources.arrays import from_arrays
+    from jaxdata._sources.csv import from_csv
+    from jaxdata._sources.generator import from_generator
+    from jaxdata._sources.images import from_images
+    from jaxdata._sources.records import from_tfrecords
+    from jaxdata._sources.tfds import from_tfds_dir, load
+    from jaxdata._sources.writer import write_tfrecords
+    from jaxdata._train.checkpoint import restore
+    from jaxdata._train.evaluation import evaluate, predict
+    from jaxdata._train.loop import fit
+    from jaxdata._train.result import Result
+    from jaxdata._train.step import make_train_step
+    from jaxdata._train.transfer import to_device
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Blocks",
+    "DataError",
+    "Dataset",
+    "Field",
+    "Result",
+    "Stream",
+    "as_dataframe",
+    "evaluate",
+    "fit",
+    "from_arrays",
+    "from_csv",
+    "from_generator",
+    "from_images",
+    "from_tfds_dir",
+    "from_tfrecords",
+    "images",
+    "load",
+    "losses",
+    "make_train_step",
+    "mix",
+    "models",
+    "predict",
+    "preprocess",
+    "restore",
+    "show_examples",
+    "statistics",
+    "to_device",
+    "write_tfrecords",
+]
+
+_MODULES = ("images", "losses", "models", "preprocess")
+_HOMES = {
+    "as_dataframe": "_inspect.frame",
+    "show_examples": "_inspect.grid",
+    "statistics": "_inspect.statistics",
+    "from_arrays": "_sources.arrays",
+    "from_csv": "_sources.csv",
+    "from_generator": "_sources.generator",
+    "from_images": "_sources.images",
+    "from_tfrecords": "_sources.records",
+    "from_tfds_dir": "_sources.tfds",
+    "load": "_sources.tfds",
+    "write_tfrecords": "_sources.writer",
+    "restore": "_train.checkpoint",
+    "evaluate": "_train.evaluation",
+    "predict": "_train.evaluation",
+    "fit": "_train.loop",
+    "Result": "_train.result",
+    "make_train_step": "_train.step",
+    "to_device": "_train.transfer",
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _MODULES:
+        return _importlib.import_module(f"jaxdata.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxdata' has no attribute {name!r}")
+    globals()[name] = getattr(_importlib.import_module(f"jaxdata.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _repr_html(shown: Dataset | Stream) -> str:
+    from jaxdata._inspect.html import to_html
+
+    return to_html(shown)
+
+
+# Attached here because the core may not depend on the code that draws thumbnails.
+Dataset._repr_html_ = Stream._repr_html_ = _repr_html  # type: ignore[attr-defined]

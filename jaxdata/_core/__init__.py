@@ -1,0 +1,1 @@
+"""Datasets, orders, streams and caches, in NumPy alone."""

@@ -1,0 +1,297 @@
+"""The immutable, finite, ordered view that every source becomes."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from jaxdata._core import classes
+from jaxdata._core.batches import Batches
+from jaxdata._core.cache import cache_view
+from jaxdata._core.derived import Mapped, Padded
+from jaxdata._core.errors import unknown, whole_number
+from jaxdata._core.fields import Batch, Example, Field, check_fields, examples
+from jaxdata._core.order import Blocks, derive_key, make_order
+from jaxdata._core.reader import Plan, Transform
+from jaxdata._core.source import Rows, Source, UserSource, grouped, pick
+from jaxdata._core.stream import Stream, describe_shuffle
+from jaxdata._core.view import View
+
+
+@dataclasses.dataclass(frozen=True)
+class Info:
+    """Where a dataset comes from. Anything unknown is empty.
+
+    Attributes:
+        name: The TFDS name, or the path that was read.
+        version: The TFDS version.
+        split: The split expression that was loaded.
+        description: What the data is.
+        citation: How to cite it.
+        homepage: Where it is published.
+        splits: Rows in each split of the TFDS dataset.
+        supervised_keys: The (input, target) fields that the dataset suggests.
+    """
+
+    name: str = ""
+    version: str = ""
+    split: str = ""
+    description: str = ""
+    citation: str = ""
+    homepage: str = ""
+    splits: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    supervised_keys: tuple[str, str] | None = None
+
+
+class Dataset:
+    """Rows with named fields, in file order. Methods return new views and copy no data.
+
+    Args:
+        source: An object with `__len__`, a `spec` of `{name: Field}`, and a thread-safe
+            `read(indices, fields)` that returns `{name: array}` with one row an index.
+    """
+
+    def __init__(self, source: Any) -> None:
+        source = source if isinstance(source, Source) else UserSource(source)
+        self._view = View(source, range(len(source)), check_fields(source.spec, source.spec))
+        self._info = Info()
+
+    @classmethod
+    def _of(cls, view: View, info: Info) -> "Dataset":
+        dataset = cls.__new__(cls)
+        dataset._view, dataset._info = view, info
+        return dataset
+
+    def _take(self, positions: Rows) -> "Dataset":
+        rows = pick(self._view.rows, positions)
+        return self._of(View(self._view.source, rows, self._view.fields), self._info)
+
+    def _derive(self, source: Source) -> "Dataset":
+        return self._of(Dataset(source)._view, self._info)
+
+    @property
+    def spec(self) -> dict[str, Field]:
+        """Each field's shape, dtype and class names."""
+        return dict(self._view.spec)
+
+    @property
+    def info(self) -> Info:
+        """The name, description and citation."""
+        return self._info
+
+    def __len__(self) -> int:
+        return len(self._view.rows)
+
+    def __iter__(self) -> Iterator[Example]:
+        for batch in self._view.chunks("loose"):
+            yield from examples(batch)
+
+    @overload
+    def __getitem__(self, index: int | np.integer) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Dataset": ...
+    def __getitem__(self, index: Any) -> "Example | Dataset":
+        """One example for an integer; a Dataset for a slice, indices or a boolean mask."""
+        if isinstance(index, slice):
+            return self._take(range(len(self))[index])
+        if isinstance(index, str):
+            raise TypeError(f"A Dataset is indexed by row. For a field, use column({index!r}).")
+        chosen, length = np.asarray(index), len(self)
+        if chosen.dtype == bool:
+            if chosen.shape != (length,):
+                raise ValueError(f"A mask needs shape ({length},), got {chosen.shape}.")
+            return self._take(np.flatnonzero(chosen))
+        if chosen.ndim > 1 or (chosen.size and chosen.dtype.kind not in "iu"):
+            raise TypeError(f"Expected a row number, slice, indices or mask, got {index!r:.80}.")
+        if len(outside := chosen[(chosen < -length) | (chosen >= length)]):
+            raise IndexError(f"Row {outside[0]} is outside this dataset of {length} rows.")
+        positions = chosen.astype(np.int64).reshape(-1) % max(length, 1)
+        if chosen.ndim:
+            return self._take(positions)
+        return examples(self._view.read(positions, "loose"))[0]
+
+    def __repr__(self) -> str:
+        title = f"{self._title}, " if self._title else ""
+        fields = ", ".join(f"{name}: {field}" for name, field in self.spec.items())
+        return f"Dataset({title}{len(self):,} rows; {fields})"
+
+    @property
+    def _title(self) -> str:
+        return f"{self._info.name} {self._info.split}".strip()
+
+    def column(self, name: str) -> np.ndarray:
+        """One field of every row, reading no other."""
+        if name not in self._view.fields:
+            raise ValueError(unknown("field", name, self._view.fields))
+        return self.select(name).to_arrays()[name]
+
+    def to_arrays(self) -> Batch:
+        """Every field of every row, in memory."""
+        view = self._view
+        view.source.check_batchable(view.fields)
+        view.warm(repeated=False)
+        if not len(self) or view.source.is_decoded(view.fields):
+            return view.read(range(len(self)))
+        arrays: Batch = {}
+        done = 0
+        for batch in view.chunks():
+            for name, part in batch.items():
+                if not done:
+                    arrays[name] = np.empty((len(self), *part.shape[1:]), part.dtype)
+                arrays[name][done : done + len(part)] = part
+            done += len(part)
+        return arrays
+
+    def select(self, *fields: str) -> "Dataset":
+        """Only these fields. The name of a nested group, such as "objects", keeps its members."""
+        if len(fields) == 1 and isinstance(fields[0], list | tuple):
+            fields = tuple(fields[0])
+        chosen = check_fields(fields, self.spec)
+        return self._of(dataclasses.replace(self._view, fields=chosen), self._info)
+
+    def _keys(self, name: str) -> np.ndarray:
+        if name in self._view.fields and self.spec[name].shape not in ((), (1,)):
+            raise ValueError(f"{name!r} is {self.spec[name]}; this needs one value a row.")
+        return self.column(name).reshape(-1)
+
+    def where(self, conditions: Mapping[str, Any] | None = None, /, **named: Any) -> "Dataset":
+        """The rows where each field has the value, class name, or one of the values given.
+
+        For example `ds.where(label=2)` or `ds.where({"image/class": ["cat", "dog"]})`.
+
+        Raises:
+            ValueError: A value occurs in no row.
+        """
+        if not isinstance(conditions, Mapping | None) or not (conditions or named):
+            raise TypeError(
+                "where needs conditions such as where(label=2). For other tests, index with a "
+                "mask: ds[ds.column('age') > 30]."
+            )
+        chosen = self
+        for name, wanted in [*(conditions or {}).items(), *named.items()]:
+            mask = classes.matching(chosen._keys(name), wanted, name, self.spec[name])
+            if not mask.any():
+                raise ValueError(f"where got no value for {name!r}, so no row matches.")
+            chosen = chosen._take(np.flatnonzero(mask))
+        return chosen
+
+    def groups(self, field: str) -> dict[Any, "Dataset"]:
+        """`{value: the rows that have it}`, by ascending value, from one pass over the field."""
+        keys = self._keys(field)
+        if keys.dtype.kind == "f" and len(missing := np.flatnonzero(np.isnan(keys))):
+            raise ValueError(
+                f"{self._view.locate(missing[0])}: {field!r} is missing (NaN), so the row has no "
+                "group. Drop such rows with a mask first."
+            )
+        return {value: self._take(positions) for value, positions in grouped(keys)}
+
+    def split(
+        self, fractions: Sequence[float], seed: int = 0, stratify: str | None = None
+    ) -> list["Dataset"]:
+        """Random disjoint parts that cover the whole, each in file order.
+
+        Args:
+            fractions: Each part's share; they sum to 1.
+            seed: Decides the parts.
+            stratify: A field whose every value is shared out in those fractions, to within a row.
+        """
+        strata = None if stratify is None else self._keys(stratify)
+        self._require_rows("split")
+        parts = classes.split_rows(len(self), fractions, whole_number("seed", seed, 0), strata)
+        return [self._take(positions) for positions in parts]
+
+    def class_weights(
+        self, field: str = "label", weights: str | Mapping[Any, float] = "balanced"
+    ) -> np.ndarray:
+        """One weight a class, for `preprocess.class_weight`.
+
+        Args:
+            field: The class field.
+            weights: "balanced" is rows / (classes x the class's rows), as in scikit-learn, over
+                the classes present. A mapping gives weights by class id or name. Other classes
+                get 1.
+        """
+        return classes.class_weights(self._keys(field), weights, field, self.spec[field])
+
+    def map(
+        self, fn: Callable[[Example], Example], *, spec: Mapping[str, Field] | None = None
+    ) -> "Dataset":
+        """Apply a deterministic function to each example, lazily, on the reading threads.
+
+        The new fields are learnt from a few rows and every result is checked against them;
+        `spec` declares fields instead. For random changes use `stream(transform=)`.
+        """
+        return self._derive(Mapped(self._view, fn, spec or {}))
+
+    def pad(self, lengths: Mapping[str, int | Sequence[int]], truncate: bool = False) -> "Dataset":
+        """Give variable-length fields a fixed length, and add `<field>_length` for each.
+
+        Numbers are padded with 0, labels with -1 and text with empty text. A field with several
+        varying axes takes one length for each. A longer value raises unless `truncate` is set.
+        """
+        return self._derive(Padded(self._view, lengths, truncate))
+
+    def cache(self, path: str | os.PathLike[str] | None = None) -> "Dataset":
+        """The same rows, decoded now into memory-mapped columns.
+
+        Args:
+            path: A folder to keep them in between runs. Without it, the results of `map` last
+                only as long as the process. Delete the folder when the mapped function changes.
+        """
+        if "://" in str(path):
+            raise ValueError(f"A cache is memory-mapped, so it needs a local folder, got {path}.")
+        folder = None if path is None else Path(path).expanduser().absolute()
+        return self._of(cache_view(self._view, folder, self._title or "dataset"), self._info)
+
+    def batches(
+        self, n: int, remainder: str = "keep", shard: tuple[int, int] | None = None
+    ) -> Batches:
+        """One ordered pass in batches of `n`; it has a `len` and can be iterated again.
+
+        Args:
+            n: Rows in a batch, over all hosts.
+            remainder: "keep" a short last batch, "drop" it, or "pad" it with a repeat of a real
+                row and add `_mask`, True for real rows, to every batch.
+            shard: `(index, count)` gives one host's contiguous rows of each batch.
+        """
+        return Batches(self._view, whole_number("Batch size", n), remainder, shard)
+
+    def stream(
+        self,
+        n: int,
+        *,
+        seed: int = 0,
+        shuffle: bool | Blocks = True,
+        transform: Transform | None = None,
+        shard: tuple[int, int] | None = None,
+        threads: int | None = None,
+    ) -> Stream:
+        """Endless batches of `n` rows, in which every row comes once an epoch.
+
+        Args:
+            n: Rows in a batch, over all hosts.
+            seed: Decides the order and the transform's randomness.
+            shuffle: True for a fresh permutation each epoch, False for file order, or `Blocks`.
+            transform: `transform(example, rng)`, with a NumPy generator keyed by seed and position.
+            shard: `(index, count)` gives one host's contiguous rows of each batch.
+            threads: Decoding threads: one a core by default, 0 for none. It changes no batch.
+        """
+        n, seed = whole_number("Batch size", n), whole_number("seed", seed, 0)
+        self._require_rows("stream")
+        view = self._view
+        order = make_order(len(self), derive_key("stream", seed), shuffle)
+        return Stream(
+            Plan(view, order, n, seed, transform, isinstance(shuffle, Blocks)),
+            lambda: {"shuffle": describe_shuffle(shuffle), "data": view.fingerprint()},
+            shard,
+            threads,
+        )
+
+    def _require_rows(self, verb: str) -> None:
+        if not len(self):
+            raise ValueError(
+                f"Can't {verb} an empty dataset. Check the slice or mask that made it."
+            )

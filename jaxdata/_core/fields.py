@@ -1,0 +1,240 @@
+"""Field descriptions, and the conversions between examples and batches."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.errors import listing, unknown, whole_number
+
+Batch = dict[str, np.ndarray]
+Example = dict[str, Any]
+Shape = tuple[int | None, ...]
+
+_KINDS = ("tensor", "label", "image", "mask", "video", "audio", "box", "text", "bytes")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Field:
+    """What one example holds under one name.
+
+    Attributes:
+        shape: Shape of one example's value; `None` marks a length that varies.
+        dtype: NumPy dtype of the elements. `str` and `bytes` become `object`.
+        names: Class names, by class id.
+        kind: "tensor", "label", "image", "mask" (an image of class ids), "video", "audio",
+            "box", "text" (`str` values) or "bytes". Derived from the rest when omitted.
+        default: In `spec=`, the value that stands in for a missing one.
+        box_format: Order of a box's coordinates; `None` is ymin, xmin, ymax, xmax in 0..1.
+    """
+
+    shape: Shape
+    dtype: Any
+    _: dataclasses.KW_ONLY
+    names: Sequence[str] | None = None
+    kind: str = ""
+    default: Any = None
+    box_format: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shape, Iterable):
+            raise TypeError(f"A shape is a tuple such as (28, 28, 1) or (), got {self.shape!r}.")
+        shape = tuple(None if n in (None, -1) else whole_number("shape", n, 0) for n in self.shape)
+        dtype = as_dtype(self.dtype)
+        names = None if self.names is None else tuple(str(name) for name in self.names)
+        implied = {"U": "text", "T": "text", "S": "bytes", "O": "bytes"}.get(dtype.kind)
+        kind = self.kind or implied or ("tensor" if names is None else "label")
+        if kind not in _KINDS:
+            raise ValueError(unknown("kind of field", kind, _KINDS))
+        dtype = np.dtype(object) if implied else dtype
+        for key, value in {"shape": shape, "dtype": dtype, "names": names, "kind": kind}.items():
+            object.__setattr__(self, key, value)
+
+    @property
+    def num_classes(self) -> int | None:
+        """The number of classes, or `None` when this is no class field."""
+        return None if self.names is None else len(self.names)
+
+    def __repr__(self) -> str:
+        dtype = {"text": "str", "bytes": "bytes"}.get(self.kind, self.dtype.name)
+        text = f"{dtype}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
+        if self.names is not None:
+            return f"{text} {self.kind} of {len(self.names)} classes"
+        return text if self.kind in ("tensor", "text", "bytes") else f"{text} {self.kind}"
+
+
+Spec = Mapping[str, Field]
+
+
+def as_dtype(dtype: Any) -> np.dtype:
+    """`np.dtype`, knowing bfloat16 without JAX having been imported."""
+    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, dtype))
+    return np.dtype(dtype)
+
+
+def is_dense(field: Field) -> bool:
+    """Whether a batch of this field is one numeric array, which a device can hold."""
+    return field.dtype != object and None not in field.shape
+
+
+def row_bytes(field: Field) -> int:
+    """Bytes in one value, counting a varying length as 1."""
+    return field.dtype.itemsize * math.prod(1 if n is None else n for n in field.shape)
+
+
+def fits(shape: Sequence[int], declared: Shape) -> bool:
+    """Whether a real shape is one that `declared` allows."""
+    return len(shape) == len(declared) and all(
+        want is None or want == got for got, want in zip(shape, declared, strict=True)
+    )
+
+
+def field_to_json(field: Field) -> dict[str, Any]:
+    """The stored form of a field. Fingerprints hash it, so its keys must not change."""
+    return {
+        "shape": list(field.shape),
+        "dtype": field.dtype.name,
+        "names": None if field.names is None else list(field.names),
+        "kind": field.kind,
+        "box_format": field.box_format,
+    }
+
+
+def check_fields(names: Iterable[str], spec: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the names once each; the name of a nested group stands for its members."""
+    found: list[str] = []
+    for name in [names] if isinstance(names, str) else names:
+        members = [name] if name in spec else [key for key in spec if key.startswith(f"{name}/")]
+        if not members:
+            raise ValueError(unknown("field", name, spec))
+        found += members
+    if not found:
+        raise ValueError(f"No field was asked for. Name at least one of {listing(spec)}.")
+    return tuple(dict.fromkeys(found))
+
+
+def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Join the keys of nested mappings with "/"."""
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        name = f"{prefix}{key}"
+        found = flatten(value, f"{name}/") if isinstance(value, Mapping) else {name: value}
+        if clash := flat.keys() & found.keys():
+            raise ValueError(f"Two fields are both named {listing(clash)}; rename one.")
+        flat |= found
+    return flat
+
+
+def objects(values: Sequence[Any]) -> np.ndarray:
+    """A 1-D object array; `np.array` would stack values that happen to share a shape."""
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def as_value(value: Any) -> np.ndarray:
+    """One example's value as an array, with text as objects so trailing NULs survive."""
+    if isinstance(value, str | bytes):
+        return np.array(value, dtype=object)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return objects([as_value(item) for item in value])
+    return np.array(value, dtype=object) if array.dtype.kind in "UST" else array
+
+
+def describe(value: Any) -> Field:
+    """The field that one value implies."""
+    array = as_value(value)
+    if array.dtype != object:
+        picture = array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] in (1, 3, 4)
+        return Field(array.shape, array.dtype, kind="image" if picture else "")
+    items = list(array.flat)
+    for text in (bytes, str):
+        if all(isinstance(item, text) for item in items):
+            return Field(array.shape, text)
+    if array.ndim != 1 or not all(isinstance(item, np.ndarray | list) for item in items):
+        raise TypeError(f"expected numbers, text or arrays of them, got {value!r:.80}")
+    inner = widest(items)
+    return dataclasses.replace(inner, shape=(len(items), None, *inner.shape[1:]))
+
+
+def widen(a: Field, b: Field) -> Field:
+    """A field that holds the values of both."""
+    if a == b:
+        return a
+    text = object in (a.dtype, b.dtype)
+    # An empty list has no dtype of its own.
+    if len(a.shape) == len(b.shape) and (a.shape == (0,) or b.shape == (0,)):
+        return dataclasses.replace(b if a.shape == (0,) else a, shape=(None,))
+    if len(a.shape) != len(b.shape) or (text and a.kind != b.kind):
+        raise TypeError(f"expected {a} like the values before it, got {b}")
+    shape = tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True))
+    dtype = np.promote_types(a.dtype, b.dtype)
+    return Field(shape, dtype, kind=a.kind if a.kind == b.kind else "")
+
+
+def widest(values: Iterable[Any]) -> Field:
+    """A field that holds all of these values."""
+    field = None
+    for value in values:
+        field = describe(value) if field is None else widen(field, describe(value))
+    return field or Field((), bytes)
+
+
+def conform(value: Any, field: Field) -> np.ndarray:
+    """`value` in the field's dtype, or a TypeError when that would change it."""
+    array = as_value(value)
+    if array.dtype == object and field.dtype != object and len(field.shape) > 1 == array.ndim:
+        inner = dataclasses.replace(field, shape=field.shape[1:])
+        return objects([conform(item, inner) for item in array])
+    if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):
+        return array
+    if not fits(array.shape, field.shape):
+        raise TypeError(f"expected {field}, got {describe(value)}")
+    if field.dtype == object and array.size and describe(array).kind != field.kind:
+        raise TypeError(f"expected {field}, got {describe(value)}")
+    if array.dtype == field.dtype:
+        return array
+    if array.dtype != object or not array.size:
+        with np.errstate(all="ignore"):
+            cast = array.astype(field.dtype)
+        if not array.size or np.array_equal(cast, array, equal_nan=True):
+            return cast
+    raise TypeError(f"expected {field}, got {describe(value)}")
+
+
+def collate(values: Sequence[Any], field: Field) -> np.ndarray:
+    """Join values that fit `field` into one column of a batch."""
+    if None in field.shape:
+        return objects(values)
+    column = np.empty((len(values), *field.shape), field.dtype)  # type: ignore[arg-type]
+    for i, value in enumerate(values):
+        column[i, ...] = value
+    return column
+
+
+def join(parts: Sequence[Batch]) -> Batch:
+    """Lay batches end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def examples(batch: Batch) -> list[Example]:
+    """Split a batch into its examples."""
+    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+
+def batch_bytes(batch: Batch) -> int:
+    """Memory that a batch holds, counting what its object arrays point to."""
+
+    def size(value: Any) -> int:
+        if isinstance(value, np.ndarray):
+            return value.nbytes + (sum(map(size, value.flat)) if value.dtype == object else 0)
+        return len(value) if isinstance(value, str | bytes) else 0
+
+    return sum(map(size, batch.values()))

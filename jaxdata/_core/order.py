@@ -1,0 +1,177 @@
+"""Which row comes at which position of a stream.
+
+Orders are pure functions of (seed, position), built on integer arithmetic of our own so that no
+NumPy release can change them. Golden tests pin them: a seed keeps its order for good.
+"""
+
+import dataclasses
+import hashlib
+import math
+from typing import Protocol
+
+import numpy as np
+
+from jaxdata._core.errors import whole_number
+from jaxdata._core.source import grouped
+
+# A Feistel network is not uniform on tiny domains, so up to here we sort by hash.
+_SORT_LIMIT = 4096
+_ROUNDS = 6
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def derive_key(*parts: int | str) -> int:
+    """A 64-bit key. Hashed, because with `seed + epoch` seed 1 would replay seed 0."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little")
+
+
+def _hash(key: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
+    """SplitMix64's outputs number `counters` from the state `key`."""
+    x = (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN + np.asarray(key, np.uint64)
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def _feistel(key: int, size: int, values: np.ndarray) -> np.ndarray:
+    """Permute [0, size) as a grid, shifting its rows and its columns in turn."""
+    high = math.isqrt(size - 1) + 1
+    wide = -(-size // high)
+    left, right = (half.astype(np.uint64) for half in np.divmod(values, wide))
+    for round_key in _hash(key, np.arange(_ROUNDS)):
+        modulus = np.uint64(high)
+        # With more values than inputs, hashing each input once and looking it up is cheaper.
+        lookup = len(values) > 2 * wide
+        shift = _hash(round_key, np.arange(wide) if lookup else right) % modulus
+        left += shift.take(right.view(np.int64)) if lookup else shift
+        left, right = right, np.minimum(left, left - modulus)
+        high, wide = wide, high
+    result = left.view(np.int64) * wide + right.view(np.int64)
+    # The grid is a little larger than the domain; walk on from what lands outside.
+    outside = np.flatnonzero(result >= size)
+    if len(outside):
+        result[outside] = _feistel(key, size, result[outside])
+    return result
+
+
+def permuted(key: int, size: int, positions: np.ndarray) -> np.ndarray:
+    """The values at `positions` of endless permutations of [0, size), laid end to end."""
+    epochs, offsets = np.divmod(positions, size)
+    if not len(positions):
+        return offsets
+    if size <= _SORT_LIMIT:
+        distinct, which = np.unique(epochs, return_inverse=True)
+        ranks = _hash(_hash(key, distinct)[:, None], np.arange(size))
+        # The row in the low bits breaks ties, so any sorting algorithm gives the same order.
+        low = np.uint64(_SORT_LIMIT - 1)
+        packed = np.sort(ranks & ~low | np.arange(size, dtype=np.uint64), axis=1)
+        return (packed[which, offsets] & low).view(np.int64)
+    single = epochs.min() == epochs.max()
+    for epoch, where in [(epochs[0], slice(None))] if single else grouped(epochs):
+        offsets[where] = _feistel(int(_hash(key, np.array([epoch]))[0]), size, offsets[where])
+    return offsets
+
+
+class Order(Protocol):
+    """Maps stream positions to rows."""
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        """The row at each position."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """A shuffle for remote or spinning storage: `ds.stream(n, shuffle=Blocks())`.
+
+    Each epoch permutes blocks of `size` consecutive rows, then shuffles the rows within each
+    `window` blocks. A window is fetched in bulk; up to two are held in memory, still encoded.
+    """
+
+    size: int = 64
+    window: int = 256
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", whole_number("Blocks size", self.size))
+        object.__setattr__(self, "window", whole_number("Blocks window", self.window))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequential:
+    """File order, repeated."""
+
+    length: int
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        return positions % self.length
+
+
+@dataclasses.dataclass(frozen=True)
+class Shuffled:
+    """A fresh permutation of all rows each epoch."""
+
+    length: int
+    key: int
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        return permuted(self.key, self.length, positions)
+
+
+class BlockShuffled:
+    """The order that `Blocks` describes. Windows are numbered on through the epochs."""
+
+    def __init__(self, length: int, key: int, blocks: Blocks) -> None:
+        self._length, self._key = length, key
+        self._size = min(blocks.size, length)
+        self._full = length // self._size
+        self._count = -(-length // self._size)
+        self._windows = -(-self._count // blocks.window)
+
+    def window(self, position: int) -> int:
+        """The number of the window that holds a position."""
+        epoch, offset = divmod(position, self._length)
+        within = ((offset // self._size + 1) * self._windows - 1) // self._count
+        return epoch * self._windows + within
+
+    def span(self, window: int) -> range:
+        """A window's positions. Blocks are dealt evenly, so the last window is not tiny."""
+        epoch, within = divmod(window, self._windows)
+        start, stop = (w * self._count // self._windows * self._size for w in (within, within + 1))
+        return range(epoch * self._length + start, epoch * self._length + min(stop, self._length))
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        rows = np.empty_like(positions)
+        todo = np.arange(len(positions))
+        while len(todo):
+            window = self.window(int(positions[todo[0]]))
+            span = self.span(window)
+            inside = (positions[todo] >= span.start) & (positions[todo] < span.stop)
+            rows[todo[inside]] = self._window_rows(window, span, positions[todo[inside]])
+            todo = todo[~inside]
+        return rows
+
+    def _window_rows(self, window: int, span: range, positions: np.ndarray) -> np.ndarray:
+        epoch, start = divmod(span.start, self._length)
+        key = derive_key(self._key, "window", window)
+        slots, offsets = np.divmod(
+            start + permuted(key, len(span), positions - span.start), self._size
+        )
+        full = slots < self._full
+        slots[full] = permuted(derive_key(self._key, "blocks", epoch), self._full, slots[full])
+        # Turning the whole epoch moves the block edges, and the short block, which comes last.
+        turn = derive_key(self._key, "turn", epoch) % self._length
+        return (slots * self._size + offsets + turn) % self._length
+
+
+def make_order(length: int, key: int, shuffle: bool | Blocks) -> Order:
+    """The order that a `shuffle=` argument asks for."""
+    if isinstance(shuffle, Blocks):
+        return BlockShuffled(length, key, shuffle)
+    if not isinstance(shuffle, bool | np.bool_):
+        raise TypeError(
+            f"shuffle must be True, False or jaxdata.Blocks(...), got {shuffle!r}. "
+            "There is no buffer to size: True shuffles the whole dataset."
+        )
+    return Shuffled(length, key) if shuffle else Sequential(length)

@@ -1,0 +1,87 @@
+"""Some rows and fields of a source: what a Dataset is made of."""
+
+import dataclasses
+from collections.abc import Generator
+
+import numpy as np
+
+from jaxdata._core.fields import Batch, Spec, batch_bytes, is_dense, row_bytes
+from jaxdata._core.identity import array_digest, digest, spec_digest, spread
+from jaxdata._core.pool import ordered_map
+from jaxdata._core.source import Mode, Rows, Source, Warmth, as_indices, pick
+
+_CHUNK_BYTES = 4 << 20
+_CHUNK_ROWS = 16384
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class View:
+    """Some rows and fields of a source."""
+
+    source: Source
+    rows: Rows
+    fields: tuple[str, ...]
+
+    @property
+    def spec(self) -> Spec:
+        return {name: self.source.spec[name] for name in self.fields}
+
+    def read(self, positions: Rows, mode: Mode = "batch") -> Batch:
+        """The rows at these positions of the view."""
+        return self.source.read(as_indices(pick(self.rows, positions)), self.fields, mode)
+
+    def locate(self, position: int) -> str:
+        """Where the row at a position is stored."""
+        return self.source.locate(int(self.rows[position]))
+
+    def warm(self, repeated: bool, tolerant: bool = False) -> None:
+        """Let the source build its cache, unless this is one look at a small part of it."""
+        share = len(self.rows) / max(len(self.source), 1)
+        warmth: Warmth = "all" if share >= 1 and not tolerant else "try"
+        self.source.warm(self.fields, warmth if repeated or share >= 0.125 else "never")
+
+    def row_size(self) -> int:
+        """Bytes in a decoded row; a sample decides for fields that vary."""
+        varying = [name for name, field in self.spec.items() if not is_dense(field)]
+        size = sum(row_bytes(field) for field in self.spec.values() if is_dense(field))
+        if varying and len(self.rows):
+            sample = spread(len(self.rows), 1 if self.source.remote else 8)
+            part = dataclasses.replace(self, fields=tuple(varying))
+            size += batch_bytes(part.read(sample, "loose")) // len(sample)
+        return max(size, 1)
+
+    def chunks(self, mode: Mode = "batch") -> Generator[Batch, None, None]:
+        """Every row in order, a few megabytes at a time, read on the shared threads."""
+        count = max(1, min(_CHUNK_BYTES // self.row_size(), _CHUNK_ROWS))
+        length = len(self.rows)
+        parts = (range(start, min(start + count, length)) for start in range(0, length, count))
+        threads = 0 if length <= count or self.source.is_decoded(self.fields) else None
+        return ordered_map(lambda part: self.read(part, mode), parts, threads)
+
+    def fingerprint(self) -> str:
+        """Identity of the rows and fields, however the view was arrived at."""
+        source, rows = self.source.identify(self.rows)
+        if len(rows) > 1 and isinstance(rows, np.ndarray):
+            steps = np.diff(rows)
+            evenly = (steps == steps[0]).all()
+            chosen = [int(rows[0]), int(steps[0])] if evenly else [array_digest(rows)]
+        else:
+            chosen = [int(rows[0]), int(rows[1] - rows[0])] if len(rows) > 1 else [*map(int, rows)]
+        return digest(source, len(rows), chosen, spec_digest(self.spec))
+
+    def shared_rows(self, other: "View") -> int:
+        """How many of this view's rows are stored rows that `other` holds too."""
+        theirs = other.source.origins(other.rows)
+        count = 0
+        for origin, rows in self.source.origins(self.rows):
+            if candidates := [held for key, held in theirs if key == origin]:
+                mine = as_indices(rows)
+                count += int(np.any([_among(mine, held) for held in candidates], axis=0).sum())
+        return count
+
+
+def _among(rows: np.ndarray, held: Rows) -> np.ndarray:
+    if isinstance(held, np.ndarray):
+        return np.isin(rows, held)
+    index, rest = np.divmod(rows - held.start, held.step)
+    return (rest == 0) & (index >= 0) & (index < len(held))

@@ -1,0 +1,168 @@
+"""Datasets over arrays and data frames that are already in memory or mapped."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.dataset import Dataset
+from jaxdata._core.errors import listing
+from jaxdata._core.fields import (
+    Batch,
+    Field,
+    Spec,
+    collate,
+    conform,
+    describe,
+    flatten,
+    is_dense,
+    objects,
+    widen,
+)
+from jaxdata._core.identity import batch_digest
+from jaxdata._core.source import Mode, Rows, Source
+
+
+class ArraySource(Source):
+    """Columns held by reference."""
+
+    def __init__(self, columns: Batch, spec: Spec) -> None:
+        self._columns, self.spec = columns, spec
+        # `take` copies a whole strided array before gathering from it; indexing does not.
+        self._plain = {
+            name
+            for name, column in columns.items()
+            if column.flags.c_contiguous
+            and column.flags.aligned
+            and column.dtype == spec[name].dtype
+            and None not in spec[name].shape
+        }
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values())))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return batch_digest(self._columns)
+
+    def is_decoded(self, fields: Sequence[str]) -> bool:
+        return True
+
+    def arrays(self, fields: Sequence[str]) -> Batch | None:
+        plain = self._plain.issuperset(fields)
+        return {name: self._columns[name] for name in fields} if plain else None
+
+    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+        return {name: self._read(name, rows) for name in fields}
+
+    def _read(self, name: str, rows: np.ndarray) -> np.ndarray:
+        column, field = self._columns[name], self.spec[name]
+        if name in self._plain:
+            return column.take(rows, 0)
+        if None in field.shape:
+            return objects([_fresh(value) for value in column[rows]])
+        return column[rows].astype(field.dtype, order="C", copy=False)
+
+    def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
+        # Two datasets over the same arrays hold the same rows.
+        places = [(c.ctypes.data, c.shape, c.strides) for c in self._columns.values()]
+        return [(places, rows)]
+
+
+def _fresh(value: np.ndarray) -> np.ndarray:
+    if value.dtype == object and value.size and isinstance(value.flat[0], np.ndarray):
+        return objects([_fresh(item) for item in value])
+    return value.copy()
+
+
+def _from_objects(name: str, values: Any) -> tuple[np.ndarray, Field]:
+    """A column from Python values: text, numbers, or arrays whose lengths may vary."""
+    for text in (str, bytes):
+        if all(isinstance(value, text) for value in values):
+            return values if isinstance(values, np.ndarray) else objects(values), Field((), text)
+    field = None
+    for row, value in enumerate(values):
+        try:
+            field = describe(value) if field is None else widen(field, describe(value))
+        except TypeError as error:
+            raise ValueError(
+                f"Field {name!r}, row {row}: {error}. Fill in or drop missing values."
+            ) from None
+    assert field is not None
+    return collate([conform(value, field) for value in values], field), field
+
+
+def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
+    if hasattr(values, "cat"):
+        codes = values.cat.codes.to_numpy().astype(np.int64)
+        return codes, Field((), np.int64, names=values.cat.categories)
+    if np.ma.is_masked(values):
+        raise ValueError(f"Field {name!r} has masked values. Fill them in with .filled(value).")
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        return _from_objects(name, values)
+    if not array.ndim:
+        raise ValueError(f"Field {name!r} needs one value a row, got {values!r:.80}.")
+    if array.dtype.kind in "US" and isinstance(values, list | tuple):
+        array = np.array(values, object)  # NumPy would make text of numbers, and drop NULs
+    if array.dtype == object and array.ndim == 1:
+        return _from_objects(name, array)
+    if array.dtype == object:
+        flat, field = _from_objects(name, array.reshape(-1))
+        shape = (*array.shape[1:], *field.shape)
+        return flat.reshape(len(array), *shape), dataclasses.replace(field, shape=shape)
+    if array.dtype.kind in "mM" or array.dtype.names:
+        raise ValueError(
+            f"Field {name!r} is {array.dtype}, which a batch can't hold. Convert it to numbers."
+        )
+    field = Field(
+        array.shape[1:], array.dtype.newbyteorder("=") if array.dtype.kind in "iuf" else array.dtype
+    )
+    if len(array) and is_dense(field):
+        field = dataclasses.replace(field, kind=describe(array[0]).kind)
+    return array, field
+
+
+def from_arrays(mapping_or_dataframe: Any) -> Dataset:
+    """A Dataset over arrays with one row an example, without copying them.
+
+    Takes a mapping of arrays, memory maps or lists (nested keys are joined with "/"), a pandas
+    frame (categorical columns become class fields) or a structured array. Don't change the arrays
+    afterwards.
+    """
+    data, pandas = mapping_or_dataframe, sys.modules.get("pandas")
+    if pandas and isinstance(data, pandas.DataFrame):
+        if not data.columns.is_unique:
+            repeated = data.columns[data.columns.duplicated()]
+            raise ValueError(
+                f"The frame has several columns named {listing(repeated)}; rename them."
+            )
+        data = dict(data.items())
+    elif isinstance(data, np.ndarray) and data.dtype.names:
+        data = {name: data[name] for name in data.dtype.names}
+    if not isinstance(data, Mapping):
+        raise TypeError(
+            f"from_arrays needs a mapping or a data frame, got {type(data).__name__}. "
+            "Name the arrays: from_arrays({'X': X, 'y': y})."
+        )
+    if not (found := {name: _column(name, values) for name, values in flatten(data).items()}):
+        raise ValueError("from_arrays needs at least one field, got none.")
+    check_names(found)
+    lengths = {name: len(column) for name, (column, _) in found.items()}
+    if len(set(lengths.values())) > 1:
+        counts = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
+        raise ValueError(f"Every field needs the same number of rows, but {counts}.")
+    columns = {name: column for name, (column, _) in found.items()}
+    return Dataset(ArraySource(columns, {name: field for name, (_, field) in found.items()}))
+
+
+def check_names(names: Mapping[str, Any]) -> None:
+    """Refuse reserved names. `_weight` is how users give sample weights."""
+    if reserved := [name for name in names if name.startswith("_") and name != "_weight"]:
+        raise ValueError(
+            f"Names starting with '_' are reserved, got {listing(reserved)}; rename them."
+        )

@@ -1,0 +1,53 @@
+"""The read options that every file source takes, and the step from a source to a Dataset."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxdata._core.cache import AutoCached
+from jaxdata._core.dataset import Dataset, Info
+from jaxdata._core.errors import height_width, unknown
+from jaxdata._core.fields import check_fields
+from jaxdata._core.source import Source
+from jaxdata._core.view import View
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    """The `**read` arguments of the loaders."""
+
+    fields: Sequence[str] | None = None
+    image_size: tuple[int, int] | None = None
+    cache: bool | str = "auto"
+
+    @classmethod
+    def of(cls, read: Mapping[str, Any]) -> "ReadOptions":
+        """Check the arguments, before any slow work."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in read.keys() - known:
+            raise TypeError(unknown("read option", name, known))
+        options = cls(**read)
+        if options.cache not in ("auto", True, False):
+            raise ValueError(
+                f'cache must be "auto", True or False, got {options.cache!r}. '
+                "For a folder of your own, call .cache(path) on the dataset."
+            )
+        if options.image_size is None:
+            return options
+        size = height_width("image_size", options.image_size)
+        return dataclasses.replace(options, image_size=size)
+
+    def view(self, source: Source, title: str, decoding: Any = None) -> View:
+        """All rows of a source, with the chosen fields and caching.
+
+        `decoding` is whatever decides the rows besides the source's stamps and spec, as JSON.
+        """
+        chosen = source.spec if self.fields is None else self.fields
+        fields = check_fields(chosen, source.spec)
+        if self.cache:
+            source = AutoCached(source, [self.image_size, decoding], self.cache is True, title)
+        return View(source, range(len(source)), fields)
+
+    def dataset(self, source: Source, name: str, decoding: Any = None) -> Dataset:
+        """`view`, as a Dataset."""
+        return Dataset._of(self.view(source, name, decoding), Info(name=name))

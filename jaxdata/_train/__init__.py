@@ -1,0 +1,1 @@
+"""Device placement, the compiled step, the loop, evaluation and checkpoints."""

@@ -1,0 +1,26 @@
+"""Keeps every test off the network and out of the user's own folders."""
+
+import os
+
+import pytest
+
+os.environ.update(
+    NO_GCE_CHECK="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    TF_CPP_MIN_LOG_LEVEL="3",
+    MPLBACKEND="Agg",
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_folders(tmp_path_factory):
+    os.environ["JAXDATA_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["TFDS_DATA_DIR"] = str(tmp_path_factory.mktemp("tfds"))
+
+
+@pytest.fixture
+def cache_dir(tmp_path, monkeypatch):
+    """An empty cache folder for this test alone."""
+    monkeypatch.setenv("JAXDATA_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
