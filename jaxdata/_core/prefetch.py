@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from jaxdata._core.fields import Batch, batch_bytes
 from jaxdata._core.pool import abandon, on_worker, shared_pool
@@ -30,7 +30,7 @@ class Prefetcher:
     """Gives the batch of any step, and guesses that the following ones come next."""
 
     _lock = threading.RLock()
-    _holders: "weakref.WeakKeyDictionary[Prefetcher, None]" = weakref.WeakKeyDictionary()
+    _holders: ClassVar["weakref.WeakKeyDictionary[Prefetcher, None]"] = weakref.WeakKeyDictionary()
     _latest = 0
 
     def __init__(self, work: Work, threads: int, large: bool) -> None:

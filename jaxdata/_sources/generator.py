@@ -1,0 +1,140 @@
+"""Any finite Python iterable as a Dataset, by way of a store on disk."""
+
+import os
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from jaxdata._core.cache_dir import ensure_stores, scratch_folder
+from jaxdata._core.dataset import Dataset
+from jaxdata._core.errors import DataError, listing
+from jaxdata._core.fields import (
+    Batch,
+    Field,
+    as_value,
+    batch_bytes,
+    check_fields,
+    describe,
+    flatten,
+    widen,
+)
+from jaxdata._core.progress import Progress
+from jaxdata._core.source import conform_column
+from jaxdata._core.store import StoreWriter
+from jaxdata._sources.arrays import check_names
+
+_CHUNK_BYTES = 4 << 20
+_CHUNK_ROWS = 2048
+
+
+def _as_example(item: Any, row: int) -> dict[str, Any]:
+    if isinstance(item, tuple | list) and len(item) == 2:
+        item = {"X": item[0], "y": item[1]}
+    if not isinstance(item, Mapping) or not item:
+        raise TypeError(
+            f"Generator item {row}: expected a dict or an (X, y) pair, got {item!r:.80}."
+        )
+    # tfds.as_numpy leaves ragged tensors as they are.
+    return {
+        k: as_value(v.numpy() if hasattr(v, "row_splits") else v) for k, v in flatten(item).items()
+    }
+
+
+def _spool(
+    items: Iterable[Any], file: IO[bytes], declared: Mapping[str, Field]
+) -> dict[str, Field]:
+    """Write the items out, and return fields that hold them all: only the end can tell those."""
+    spec: dict[str, Field] = {}
+    seen: dict[str, Any] = {}
+    with Progress("Running the generator") as progress:
+        for row, item in enumerate(items):
+            example = _as_example(item, row)
+            if not row:
+                check_names(example)
+                check_fields(declared or example, example)
+            elif example.keys() != spec.keys():
+                raise DataError(
+                    f"Generator item {row} has the fields {listing(example)}, but the first had "
+                    f"{listing(spec)}. Yield the same fields each time."
+                )
+            for name, value in example.items():
+                form = value.shape, value.dtype
+                if seen.get(name) == form and value.dtype != object:
+                    continue
+                seen[name] = form
+                try:
+                    field = declared.get(name) or describe(value)
+                    spec[name] = widen(spec[name], field) if row else field
+                except TypeError as error:
+                    raise DataError(
+                        f"Generator item {row}, field {name!r}: {error}. Correct the generator."
+                    ) from None
+            pickle.dump(example, file)
+            progress.advance()
+    if not spec:
+        raise ValueError("The generator gave no examples. Check that it isn't already used up.")
+    return spec
+
+
+def _chunks(file: IO[bytes]) -> Iterator[list[Batch]]:
+    end = file.tell()
+    file.seek(0)
+    while file.tell() < end:
+        chunk: list[Batch] = []
+        size = 0
+        while file.tell() < end and size < _CHUNK_BYTES and len(chunk) < _CHUNK_ROWS:
+            chunk.append(pickle.load(file))
+            size += batch_bytes(chunk[-1])
+        yield chunk
+
+
+def _write(items: Iterable[Any], folder: Path, declared: Mapping[str, Field]) -> None:
+    # The spool has no name, so nothing but this process's own pickles is ever loaded.
+    with tempfile.TemporaryFile(dir=folder) as file:
+        spec = _spool(items, file, declared)
+        writer, done = StoreWriter(folder, spec), 0
+        for chunk in _chunks(file):
+            writer.append({name: _column(chunk, name, field, done) for name, field in spec.items()})
+            done += len(chunk)
+    writer.finish("generator")
+
+
+def _column(chunk: list[Batch], name: str, field: Field, done: int) -> Any:
+    values = [example[name] for example in chunk]
+    advice = "Yield one dtype for each field, or correct spec=."
+    return conform_column(
+        values, field, lambda i: f"Generator item {done + i}, field {name!r}", advice
+    )
+
+
+def from_generator(
+    make_iterable: Callable[[], Iterable[Any]] | Iterable[Any],
+    *,
+    path: str | os.PathLike[str] | None = None,
+    spec: Mapping[str, Field] | None = None,
+) -> Dataset:
+    """Run a finite generator once, to disk, in bounded memory.
+
+    Args:
+        make_iterable: A function that returns the iterable, or the iterable itself. Items are
+            dicts, or `(X, y)` pairs. Lengths that differ make a variable-length field.
+        path: A folder that keeps the result: while it is there the generator is not run again, so
+            delete it when the generator changes. Without it the rows go when the process ends.
+        spec: Fields to declare rather than infer, such as a label with class names.
+    """
+    if not callable(make_iterable) and not isinstance(make_iterable, Iterable):
+        raise TypeError(
+            f"from_generator needs a function or an iterable, got {make_iterable!r:.80}."
+        )
+    if "://" in str(path):
+        raise ValueError(f"The rows are memory-mapped, so path must be a local folder, got {path}.")
+    root = scratch_folder() if path is None else Path(path).expanduser().absolute()
+
+    def build(folders: list[Path]) -> None:
+        _write(
+            make_iterable() if callable(make_iterable) else make_iterable, folders[0], spec or {}
+        )
+
+    return Dataset(ensure_stores([root / "generated"], build)[0])
