@@ -1,0 +1,120 @@
+"""A model's or optimizer's arrays by name, and their way to and from Orbax."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxdata._core.errors import DataError
+from jaxdata._train.devices import Placement, is_key, is_local, like, move, raw
+
+Trees = Mapping[str, Mapping[str, Any]]
+
+
+class Snapshot:
+    """The arrays of an NNX object, under names such as `layers.0.kernel`.
+
+    Attributes:
+        arrays: The arrays themselves, not copies.
+        random: The names of those that are random state.
+    """
+
+    def __init__(self, owner: Any) -> None:
+        self._owner, self._state = owner, nnx.state(owner)
+        self.arrays: dict[str, Any] = {}
+        self.random: set[str] = set()
+        # Names stop at the variable: what Flax calls its insides changes between versions.
+        found, _ = jax.tree.flatten_with_path(self._state, lambda x: isinstance(x, nnx.Variable))
+        for path, variable in found:
+            leaves = jax.tree.leaves(variable)
+            for i, leaf in enumerate(leaves):
+                name = jax.tree_util.keystr(path, simple=True, separator=".")
+                name += f".{i}" if len(leaves) > 1 else ""
+                if name in self.arrays:
+                    raise ValueError(f"Two weights are both named {name!r}; rename one.")
+                self.arrays[name] = leaf
+                if isinstance(variable, nnx.RngState) or is_key(leaf):
+                    self.random.add(name)
+
+    def describe(self) -> dict[str, str]:
+        """Each array's dtype and shape, as `float32[3, 4]`."""
+        return {name: f"{_dtype(leaf)}{list(np.shape(leaf))}" for name, leaf in self.arrays.items()}
+
+    def update(self, arrays: Mapping[str, Any]) -> None:
+        """Put these arrays in the owner, in place of those of the same names."""
+        leaves = [arrays.get(name, leaf) for name, leaf in self.arrays.items()]
+        nnx.update(self._owner, jax.tree.structure(self._state).unflatten(leaves))
+
+
+def write(path: Any, trees: Trees) -> None:
+    """Save named arrays. Of a replicated array, one copy is written."""
+    import orbax.checkpoint as ocp
+
+    def stored(leaf: Any) -> Any:
+        data = raw(leaf)
+        # Orbax refuses one host's own device arrays in a run of several.
+        if isinstance(data, jax.Array) and not (is_local(data) and data.is_fully_replicated):
+            return np.asarray(data) if is_local(data) and jax.process_count() > 1 else data
+        return np.asarray(data, _dtype(data))
+
+    with jax.set_mesh(None), ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(path, args=ocp.args.PyTreeSave(jax.tree.map(stored, _filled(trees))))
+
+
+def read(path: Any, trees: Trees, placement: Placement | None = None) -> dict[str, dict[str, Any]]:
+    """Load the saved values of these arrays, each sharded as it is now.
+
+    With a placement, they go to its mesh instead, however many hosts wrote them.
+    """
+    import orbax.checkpoint as ocp
+
+    def target(leaf: Any) -> Any:
+        if placement is not None:
+            return placement.sharding_of(leaf)
+        return leaf.sharding if isinstance(leaf, jax.Array) else None
+
+    def request(leaf: Any) -> Any:
+        sharding = target(leaf)
+        if sharding is None or sharding.is_fully_replicated or is_key(leaf):
+            return ocp.RestoreArgs(restore_type=np.ndarray)
+        return ocp.ArrayRestoreArgs(sharding=sharding, global_shape=leaf.shape)
+
+    def finish(leaf: Any, data: Any) -> Any:
+        if isinstance(data, jax.Array):
+            return data
+        value = like(leaf, jax.numpy.array(data))
+        # An array that is free to move between devices must stay so.
+        free = placement is None and not getattr(leaf, "committed", False)
+        return value if free else move(value, target(leaf))
+
+    wanted = _filled(trees)
+    requests = jax.tree.map(request, wanted)
+    arguments = ocp.args.PyTreeRestore(
+        jax.tree.map(lambda _: 0, wanted), restore_args=requests, partial_restore=True
+    )
+    with jax.set_mesh(None), ocp.PyTreeCheckpointer() as checkpointer:
+        try:
+            loaded = checkpointer.restore(path, args=arguments)
+        except Exception as error:  # TensorStore's faults come as plain Exceptions.
+            raise DataError(
+                f"{path} can't be read: {error!s:.300}. If it is damaged, remove {path.parent} "
+                "to use the checkpoint before it."
+            ) from error
+        result = jax.tree.map(finish, wanted, loaded)
+    return result if placement is None else placement.give_back(result)
+
+
+def _filled(trees: Trees) -> dict[str, dict[str, Any]]:
+    """Without empty arrays, which Orbax refuses."""
+    return {
+        part: {name: leaf for name, leaf in arrays.items() if 0 not in np.shape(leaf)}
+        for part, arrays in trees.items()
+    }
+
+
+def _dtype(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return leaf.dtype
+    return jax.dtypes.canonicalize_dtype(np.asarray(leaf).dtype)
