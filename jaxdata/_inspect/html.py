@@ -1,0 +1,57 @@
+"""Tables with thumbnails, for notebooks. Every piece of users' text passes through `escape`."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+import numpy as np
+
+from jaxdata._core.dataset import Dataset
+from jaxdata._core.errors import DataError
+from jaxdata._core.fields import Field
+from jaxdata._core.stream import Stream
+from jaxdata._inspect.pictures import is_picture, thumbnail, to_pixels
+from jaxdata._inspect.sample import brief, take
+
+_ROWS = 5
+_COLUMNS = 40
+
+
+def to_html(x: Dataset | Stream) -> str:
+    """The fields and first rows of a dataset, or of a stream's next batch."""
+    if isinstance(x, Dataset):
+        title = f"Dataset {x._title}".strip() + f": {len(x):,} rows"
+    else:
+        title = repr(x).partition(";")[0].replace("(", ": ", 1)
+    try:
+        sample = take(x, _ROWS)
+    except (DataError, OSError) as error:
+        return block(f"<pre>{escape(repr(x))}</pre><p>Can't read it: {escape(str(error))}</p>")
+    spec = dict(list(sample.spec.items())[:_COLUMNS])
+    heads = [f"{escape(name)}<br><small>{escape(repr(f))}</small>" for name, f in spec.items()]
+    columns = [cells(sample.batch[name], name, field) for name, field in spec.items()]
+    if len(sample.spec) > _COLUMNS:
+        title += f"; the first {_COLUMNS} of {len(sample.spec):,} fields"
+    return block(f"<p><b>{escape(title)}</b></p>{table(heads, zip(*columns, strict=True))}")
+
+
+def cells(values: Sequence[np.ndarray] | np.ndarray, name: str, field: Field | None) -> list[str]:
+    """One column as HTML."""
+    if field is not None and is_picture(name, field):
+        return [f'<img src="{thumbnail(pixels)}">' for pixels in to_pixels(values, field.kind)]
+    return [escape(brief(value, field)) for value in values]
+
+
+def table(heads: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    """A table of cells that are already HTML."""
+
+    def line(tag: str, items: Iterable[str]) -> str:
+        inner = "".join(f'<{tag} style="text-align:left">{item}</{tag}>' for item in items)
+        return f"<tr>{inner}</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    return f"<table><thead>{line('th', heads)}</thead><tbody>{body}</tbody></table>"
+
+
+def block(inner: str) -> str:
+    """Wrap HTML so that MathJax leaves dollar signs alone."""
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">{inner}</div>'

@@ -1,0 +1,85 @@
+"""Which fields are pictures, and their values as pixels that a screen can show."""
+
+import base64
+import io
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxdata._core.fields import Field, Spec
+
+_USUAL_NAMES = ("image", "X")
+_THUMBNAIL = 64
+# Bytes that all stay below this, as in binarized images, would look black on a scale to 255.
+_DIM = 32
+
+
+def is_picture(name: str, field: Field) -> bool:
+    """Whether a field is declared as pictures, or is shaped like them."""
+    if field.kind != "tensor":
+        return field.kind in ("image", "mask", "video")
+    shape = field.shape
+    if len(shape) not in (2, 3) or any(n is not None and n < 4 for n in shape[:2]):
+        return False
+    if len(shape) == 3:
+        return shape[2] in (1, 3, 4)
+    return field.dtype == np.uint8 or "image" in name
+
+
+def picture_fields(spec: Spec) -> list[str]:
+    """The picture fields, likeliest first."""
+    found = [name for name, field in spec.items() if is_picture(name, field)]
+    return sorted(found, key=lambda name: (name not in _USUAL_NAMES, spec[name].kind != "image"))
+
+
+def to_pixels(values: Sequence[np.ndarray] | np.ndarray, kind: str = "image") -> list[np.ndarray]:
+    """uint8 RGB or RGBA pictures on one shared scale. Of a video, the first frame."""
+    frames = [_frame(value) for value in values]
+    if kind == "mask" and all(frame.shape[2] == 1 for frame in frames):
+        return [_palette(frame[..., 0]) for frame in frames]
+    low, high = _scale(frames)
+    pictures = []
+    for frame in frames:
+        scaled = (frame.astype(np.float64) - low) * (255 / (high - low))
+        pixels = np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
+        pictures.append(pixels if frame.shape[2] in (3, 4) else pixels[..., [0, 0, 0]])
+    return pictures
+
+
+def _frame(value: np.ndarray) -> np.ndarray:
+    while len(value) and (value.ndim > 3 or value.dtype == object):
+        value = value[0]
+    if not value.size:
+        return np.zeros((1, 1, 1), np.uint8)
+    return value[..., None] if value.ndim == 2 else value
+
+
+def _scale(frames: list[np.ndarray]) -> tuple[float, float]:
+    """The values to draw as black and as white."""
+    finite = [values for frame in frames if (values := frame[np.isfinite(frame)]).size]
+    low = min((float(values.min()) for values in finite), default=0.0)
+    high = max((float(values.max()) for values in finite), default=0.0)
+    if low >= 0 and high <= 1:
+        return 0, 1
+    if low >= 0 and _DIM <= high <= 255:
+        return 0, 255
+    return min(low, 0), max(high, 0)
+
+
+def _palette(ids: np.ndarray) -> np.ndarray:
+    import matplotlib
+
+    colours = matplotlib.colormaps["tab20"](ids.astype(np.int64) % 20, bytes=True)[..., :3]
+    return np.where(ids[..., None] == 0, np.uint8(0), colours)
+
+
+def thumbnail(pixels: np.ndarray) -> str:
+    """A small PNG as a data URL."""
+    from PIL import Image
+
+    picture, stream = Image.fromarray(pixels), io.BytesIO()
+    factor = _THUMBNAIL / max(picture.size)
+    size = (max(1, round(picture.width * factor)), max(1, round(picture.height * factor)))
+    method = Image.Resampling.NEAREST if factor >= 1 else Image.Resampling.BILINEAR
+    picture.resize(size, method).save(stream, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(stream.getvalue()).decode()}"
