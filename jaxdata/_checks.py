@@ -1,0 +1,73 @@
+"""Checks on a batch's values that work both eagerly and inside `jit`.
+
+Shapes and dtypes are always known, so they always raise. Values are known only eagerly: a compiled
+program can't raise, so there a bad value becomes NaN, which `fit` and `evaluate` then explain.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata._core.errors import unknown
+
+
+def require(batch: Mapping[str, Any], field: str, advice: str = "") -> None:
+    """Raise unless `batch` is a mapping that has `field`."""
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"Expected a batch, a dict of arrays, got {type(batch).__name__}.")
+    if field not in batch:
+        raise ValueError(f"{unknown('field', field, batch)} {advice}".strip())
+
+
+def numbers(batch: Mapping[str, Any], field: str, advice: str = "") -> Any:
+    """A numeric field of the batch, as the NumPy or JAX array that it is."""
+    require(batch, field, advice)
+    value = batch[field]
+    value = value if isinstance(value, jax.Array) else np.asarray(value)
+    if value.dtype.kind in "OUST":
+        raise TypeError(
+            f"{field!r} holds text or values of varying length, not an array of numbers. "
+            "Convert it with ds.map, or give it a fixed length with ds.pad."
+        )
+    return value
+
+
+def is_float(value: Any) -> bool:
+    """Whether an array holds floating-point numbers, bfloat16 included."""
+    return bool(jnp.issubdtype(value.dtype, jnp.floating))
+
+
+def whole_between(values: Any, low: int, high: int, field: str, expected: str) -> tuple[Any, Any]:
+    """The values as int32, and which of them are whole numbers in `[low, high)`."""
+    if isinstance(values, jax.core.Tracer):
+        traced: Any = values
+        ids = traced.astype(jnp.int32)
+        # Casting back finds fractions, NaN and integers that don't fit.
+        valid = (ids >= low) & (ids < high) & (ids.astype(traced.dtype) == traced)
+        if jnp.issubdtype(traced.dtype, jnp.unsignedinteger):
+            valid &= ids >= 0
+        return ids, valid
+    if isinstance(values, jax.Array) and not values.is_fully_addressable:
+        return jax.jit(lambda v: whole_between(v, low, high, field, expected))(values)
+    exact = np.asarray(values).astype(np.float64)
+    valid = (exact >= low) & (exact < high) & (exact == np.floor(exact))
+    if not valid.all():
+        raise ValueError(f"{field!r} holds {np.asarray(values)[~valid][0]}; expected {expected}.")
+    return values.astype(np.int32), True
+
+
+def class_ids(labels: Any, classes: int, field: str) -> tuple[Any, Any]:
+    """Labels as int32, and which of them are a class or -1."""
+    expected = f"a label in 0..{classes - 1}, one of {classes} classes, or -1 for none"
+    return whole_between(labels, -1, classes, field, expected)
+
+
+def holds(valid: Any, values: Any, field: str, expected: str) -> None:
+    """Raise if `valid`, computed from `values`, is known now and has a False."""
+    if isinstance(valid, jax.core.Tracer) or not getattr(valid, "is_fully_addressable", True):
+        return
+    if len(bad := np.asarray(values)[~np.asarray(valid)]):
+        raise ValueError(f"{field!r} holds {bad[0]}; expected {expected}.")

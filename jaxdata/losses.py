@@ -1,0 +1,142 @@
+"""Objectives for `fit`, `evaluate` and `make_train_step`.
+
+A loss is `loss(model, batch, key) -> (per_example, {name: per_example})`. These call
+`model(batch["X"])` and compare the result with `batch["y"]`. Set options with `functools.partial`.
+
+They return one number a row and leave weights and averaging to the caller. The `_mask` metric
+marks the rows that count, so label -1 is in neither the numerator nor the denominator. A label out
+of range raises `ValueError`; inside `jit`, where nothing can raise, its row's loss is NaN.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdata import _checks
+
+__all__ = ["binary_cross_entropy", "cross_entropy", "squared_error"]
+
+_Model = Callable[[Any], jax.Array]
+_Scores = tuple[jax.Array, dict[str, jax.Array]]
+
+_ADVICE = "This loss reads 'X' and 'y': pass preprocess=preprocess_batch, or rename({...})."
+
+
+def _run(model: _Model, batch: Mapping[str, Any]) -> tuple[jax.Array, Any]:
+    inputs, targets = _checks.numbers(batch, "X", _ADVICE), _checks.numbers(batch, "y", _ADVICE)
+    outputs = model(inputs)
+    if not hasattr(outputs, "dtype"):
+        raise TypeError(
+            f"The model returned {type(outputs).__name__}; this loss needs one array. "
+            "Write a loss(model, batch, key) for it."
+        )
+    return jnp.asarray(outputs, jnp.promote_types(outputs.dtype, jnp.float32)), targets
+
+
+def _aligned(outputs: jax.Array, targets: Any) -> tuple[jax.Array, jax.Array]:
+    """Both in one shape. Broadcasting [B, 1] against [B] would compare every pair of rows."""
+    if outputs.shape == (*targets.shape, 1):
+        outputs = outputs[..., 0]
+    elif targets.shape == (*outputs.shape, 1):
+        targets = targets[..., 0]
+    if outputs.shape != targets.shape:
+        raise ValueError(
+            f"The model returned shape {outputs.shape} but 'y' has shape {targets.shape}. "
+            "They must be equal, apart from a last axis of length 1."
+        )
+    return outputs, jnp.asarray(targets.astype(outputs.dtype))
+
+
+def _check_smoothing(label_smoothing: float) -> None:
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}.")
+
+
+def _by_row(loss: jax.Array, correct: jax.Array, labelled: jax.Array, valid: Any) -> _Scores:
+    """Average over each row's labelled positions."""
+    axes = tuple(range(1, loss.ndim))
+    count = labelled.sum(axes)
+
+    def mean(values: jax.Array) -> jax.Array:
+        total = jnp.where(valid, jnp.where(labelled, values, 0.0), jnp.nan).sum(axes)
+        return total / jnp.maximum(count, 1)
+
+    return mean(loss), {"accuracy": mean(correct), "_mask": count > 0}
+
+
+def cross_entropy(
+    model: _Model,
+    batch: Mapping[str, Any],
+    key: jax.Array | None = None,
+    *,
+    label_smoothing: float = 0.0,
+) -> _Scores:
+    """`-sum(target * log_softmax(logits))`, with the metric `accuracy`.
+
+    Args:
+        model: Returns logits `[batch, classes]`. With more axes in between, as for pixels or
+            tokens, a row's result is the mean over its labelled positions.
+        batch: `y` holds class ids, -1 for none; or one-hot or soft targets, all 0 for none.
+        key: Unused.
+        label_smoothing: The share of the target spread evenly over all classes.
+    """
+    _check_smoothing(label_smoothing)
+    logits, labels = _run(model, batch)
+    if logits.ndim < 2 or logits.shape[-1] < 2:
+        raise ValueError(
+            f"cross_entropy needs logits [batch, classes] of 2 or more classes, got "
+            f"{logits.shape}. For one output use binary_cross_entropy or squared_error."
+        )
+    *positions, classes = logits.shape
+    if labels.shape == logits.shape:
+        inside = (labels >= 0) & (labels <= 1)
+        _checks.holds(inside, labels, "y", "one-hot rows or probabilities, from 0 to 1")
+        target = jnp.where(inside, labels, 0).astype(logits.dtype)
+        valid, labelled = inside.all(-1), (labels != 0).any(-1)
+        ids = target.argmax(-1)
+    elif labels.shape in ((*positions,), (*positions, 1)):
+        ids, valid = _checks.class_ids(labels.reshape(positions), classes, "y")
+        target = (ids[..., None] == jnp.arange(classes)).astype(logits.dtype)
+        labelled = (ids != -1) | ~jnp.asarray(valid)
+    else:
+        raise ValueError(
+            f"The model returned logits of shape {logits.shape}, so 'y' needs shape "
+            f"{(*positions,)} (class ids) or {logits.shape} (one-hot), got {labels.shape}."
+        )
+    target = target * (1 - label_smoothing) + label_smoothing / classes
+    # A class ruled out by a logit of -inf must not give 0 x inf.
+    loss = -(target * jnp.where(target > 0, jax.nn.log_softmax(logits), 0)).sum(-1)
+    return _by_row(loss, logits.argmax(-1) == ids, jnp.asarray(labelled), valid)
+
+
+def binary_cross_entropy(
+    model: _Model,
+    batch: Mapping[str, Any],
+    key: jax.Array | None = None,
+    *,
+    label_smoothing: float = 0.0,
+) -> _Scores:
+    """`-y log(p) - (1 - y) log(1 - p)` for `p = sigmoid(logit)`, with the metric `accuracy`.
+
+    Args:
+        model: Returns logits shaped like `y`. A row's result is the mean over its labels.
+        batch: `y` holds values from 0 to 1, or -1 for none.
+        key: Unused.
+        label_smoothing: How far targets move towards 1/2.
+    """
+    _check_smoothing(label_smoothing)
+    logits, labels = _aligned(*_run(model, batch))
+    inside, labelled = (labels >= 0) & (labels <= 1), labels != -1
+    _checks.holds(inside | ~labelled, labels, "y", "a label from 0 to 1, or -1 for none")
+    target = jnp.where(inside, labels, 0) * (1 - label_smoothing) + label_smoothing / 2
+    loss = -target * jax.nn.log_sigmoid(logits) - (1 - target) * jax.nn.log_sigmoid(-logits)
+    return _by_row(loss, (logits > 0) == (labels > 0.5), labelled, inside | ~labelled)
+
+
+def squared_error(model: _Model, batch: Mapping[str, Any], key: jax.Array | None = None) -> _Scores:
+    """The mean of `(output - y) ** 2` over each row, with the metric `absolute_error`."""
+    outputs, targets = _aligned(*_run(model, batch))
+    error, axes = outputs - targets, tuple(range(1, outputs.ndim))
+    return jnp.square(error).mean(axes), {"absolute_error": jnp.abs(error).mean(axes)}

@@ -1,0 +1,320 @@
+"""Baseline Flax NNX models. Each maps a batch, channels last, to logits, and ends in `head`."""
+
+import itertools
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxdata._core.errors import DataError, whole_number
+
+__all__ = ["CNN", "MLP", "ResNet18"]
+
+
+def _norm(features: int, rngs: nnx.Rngs) -> nnx.BatchNorm:
+    # Flax's 0.99 leaves the running statistics far behind in a run of a few hundred steps.
+    return nnx.BatchNorm(features, momentum=0.9, epsilon=1e-5, rngs=rngs)
+
+
+def _widths(name: str, widths: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(whole_number(name, n) for n in np.atleast_1d(widths).tolist())
+
+
+def _dropout(rate: float, rngs: nnx.Rngs) -> nnx.Dropout | None:
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, got {rate}.")
+    return nnx.Dropout(rate, rngs=rngs) if rate else None
+
+
+class _Layer(nnx.Module):
+    """A linear map, optional batch normalisation, and ReLU."""
+
+    def __init__(self, linear: nnx.Linear | nnx.Conv, batch_norm: bool, rngs: nnx.Rngs) -> None:
+        self.linear = linear
+        self.norm = _norm(linear.out_features, rngs) if batch_norm else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.linear(x)
+        return nnx.relu(x if self.norm is None else self.norm(x))
+
+
+def _dense_layers(widths: Sequence[int], batch_norm: bool, rngs: nnx.Rngs) -> nnx.List:
+    return nnx.List(
+        _Layer(nnx.Linear(m, n, use_bias=not batch_norm, rngs=rngs), batch_norm, rngs)
+        for m, n in itertools.pairwise(widths)
+    )
+
+
+class MLP(nnx.Module):
+    """Dense layers with ReLU, on flattened examples.
+
+    Args:
+        in_features: Values in one example.
+        classes: Outputs.
+        hidden: The width of each hidden layer; `()` gives a linear model.
+        dropout: The share of each hidden layer dropped in training.
+        batch_norm: Whether to normalise before each ReLU.
+        rngs: For the initial weights and dropout.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        classes: int,
+        hidden: Sequence[int] = (256, 128),
+        *,
+        dropout: float = 0.0,
+        batch_norm: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.in_features = whole_number("in_features", in_features)
+        widths = (self.in_features, *_widths("hidden", hidden))
+        self.layers = _dense_layers(widths, batch_norm, rngs)
+        self.dropout = _dropout(dropout, rngs)
+        self.head = nnx.Linear(widths[-1], whole_number("classes", classes), rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Logits `[batch, classes]`."""
+        if math.prod(x.shape[1:]) != self.in_features:
+            raise ValueError(
+                f"This MLP has in_features={self.in_features}, but a batch of shape {x.shape} "
+                f"has {math.prod(x.shape[1:])} values an example."
+            )
+        x = x.reshape(len(x), self.in_features)
+        for layer in self.layers:
+            x = layer(x) if self.dropout is None else self.dropout(layer(x))
+        return self.head(x)
+
+
+def _halve(x: jax.Array) -> jax.Array:
+    """2x2 max pooling that keeps an odd edge. A pooling window's gradient is slow on a CPU."""
+    rows, height, width, channels = x.shape
+    x = jnp.pad(x, ((0, 0), (0, height % 2), (0, width % 2), (0, 0)), constant_values=-jnp.inf)
+    return x.reshape(rows, -(-height // 2), 2, -(-width // 2), 2, channels).max((2, 4))
+
+
+class CNN(nnx.Module):
+    """Stages of 3x3 convolutions with ReLU, each ending in 2x2 max pooling, then dense layers.
+
+    Args:
+        image_shape: `(height, width, channels)`, or `(height, width)` for grey images.
+        classes: Outputs.
+        channels: The width of each stage.
+        depth: Convolutions in a stage.
+        hidden: The width of each dense layer before the head.
+        dropout: The share dropped, in training, before each dense layer and the head.
+        batch_norm: Whether to normalise before each ReLU.
+        rngs: For the initial weights and dropout.
+    """
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        classes: int,
+        *,
+        channels: Sequence[int] = (32, 64),
+        depth: int = 1,
+        hidden: Sequence[int] = (128,),
+        dropout: float = 0.0,
+        batch_norm: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if np.ndim(image_shape) != 1 or len(image_shape) not in (2, 3) or None in image_shape:
+            raise ValueError(
+                f"image_shape must be a fixed (height, width, channels), got {image_shape!r}. "
+                "Give images of varying size an image_size= when loading."
+            )
+        self.image_shape = (*_widths("image_shape", image_shape), 1)[:3]
+        self.depth = whole_number("depth", depth)
+        height, width, features = self.image_shape
+        self.convolutions = nnx.List()
+        for wide in _widths("channels", channels):
+            for _ in range(self.depth):
+                conv = nnx.Conv(features, wide, (3, 3), use_bias=not batch_norm, rngs=rngs)
+                self.convolutions.append(_Layer(conv, batch_norm, rngs))
+                features = wide
+            height, width = -(-height // 2), -(-width // 2)
+        widths = (height * width * features, *_widths("hidden", hidden))
+        self.layers = _dense_layers(widths, batch_norm, rngs)
+        self.dropout = _dropout(dropout, rngs)
+        self.head = nnx.Linear(widths[-1], whole_number("classes", classes), rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Logits `[batch, classes]`."""
+        if self.image_shape not in (x.shape[1:], (*x.shape[1:], 1)):
+            raise ValueError(
+                f"This CNN takes batches of {self.image_shape} images, got shape {x.shape}."
+            )
+        x = x.reshape(len(x), *self.image_shape)
+        for count, layer in enumerate(self.convolutions, 1):
+            x = layer(x) if count % self.depth else _halve(layer(x))
+        x = x.reshape(len(x), -1)
+        for layer in (*self.layers, self.head):
+            x = layer(x if self.dropout is None else self.dropout(x))
+        return x
+
+
+class _ConvNorm(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, side: int, stride: int, rngs: nnx.Rngs) -> None:
+        # "SAME" pads unevenly at stride 2, which published weights don't expect.
+        self.conv = nnx.Conv(
+            inputs,
+            outputs,
+            (side, side),
+            stride,
+            padding=side // 2,
+            use_bias=False,
+            kernel_init=nnx.initializers.variance_scaling(2.0, "fan_out", "normal"),
+            rngs=rngs,
+        )
+        self.norm = _norm(outputs, rngs)
+
+    def __call__(self, x: jax.Array, frozen: bool) -> jax.Array:
+        return self.norm(self.conv(x), use_running_average=frozen or None)
+
+
+class _Residual(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
+        stride = outputs // inputs
+        self.first = _ConvNorm(inputs, outputs, 3, stride, rngs)
+        self.second = _ConvNorm(outputs, outputs, 3, 1, rngs)
+        self.shortcut = _ConvNorm(inputs, outputs, 1, stride, rngs) if stride > 1 else None
+
+    def __call__(self, x: jax.Array, frozen: bool) -> jax.Array:
+        change = self.second(nnx.relu(self.first(x, frozen)), frozen)
+        return nnx.relu(change + (x if self.shortcut is None else self.shortcut(x, frozen)))
+
+
+class ResNet18(nnx.Module):
+    """The 18-layer residual network of He et al. (2015), for colour or grey images of any size.
+
+    Args:
+        classes: Outputs.
+        freeze_statistics: Whether batch normalisation keeps its stored statistics in training
+            too. Set it when only the head is trained.
+        rngs: For the initial weights.
+
+    Attributes:
+        MEAN: ImageNet's channel means on a scale of 0 to 1, for `preprocess.standardize`.
+        STD: ImageNet's channel deviations.
+    """
+
+    MEAN = (0.485, 0.456, 0.406)
+    STD = (0.229, 0.224, 0.225)
+
+    def __init__(self, classes: int, *, freeze_statistics: bool = False, rngs: nnx.Rngs) -> None:
+        self.freeze_statistics = freeze_statistics
+        self.stem = _ConvNorm(3, 64, 7, 2, rngs)
+        widths = itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))
+        self.blocks = nnx.List(_Residual(m, n, rngs) for m, n in widths)
+        self.head = nnx.Linear(512, whole_number("classes", classes), rngs=rngs)
+
+    def features(self, x: jax.Array) -> jax.Array:
+        """The head's input, `[batch, 512]`."""
+        if x.ndim != 4 or x.shape[-1] not in (1, 3):
+            raise ValueError(f"ResNet18 takes [batch, height, width, 1 or 3], got {x.shape}.")
+        x = jnp.repeat(x, 3, axis=-1) if x.shape[-1] == 1 else x
+        x = nnx.relu(self.stem(x, self.freeze_statistics))
+        x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        for block in self.blocks:
+            x = block(x, self.freeze_statistics)
+        return x.mean((1, 2))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Logits `[batch, classes]`."""
+        return self.head(self.features(x))
+
+    @classmethod
+    def pretrained(
+        cls,
+        source: str | os.PathLike[str] = "timm/resnet18.a1_in1k",
+        *,
+        classes: int | None = None,
+        freeze_statistics: bool = False,
+        rngs: nnx.Rngs | None = None,
+    ) -> "ResNet18":
+        """A network with published weights. It needs `pip install "jaxdata[pretrained]"`.
+
+        Like any new Flax model it is in training mode; call `model.eval()` before using it by hand.
+
+        Args:
+            source: A Hugging Face repository, a safetensors file, or a folder that has
+                `model.safetensors`, with timm's and torchvision's tensor names.
+            classes: Outputs of a fresh head; by default the published head is kept.
+            freeze_statistics: As for the constructor.
+            rngs: For the fresh head.
+        """
+        path, tensors = _read_safetensors(source)
+
+        def fill(module: nnx.Module, attribute: str, name: str) -> None:
+            variable, array = getattr(module, attribute), tensors.pop(name, None)
+            if array is not None:
+                array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
+            if array is None or array.shape != variable.shape:
+                raise DataError(
+                    f"{path}: {name!r} is missing or has another shape. Expected the weights of "
+                    "a plain ResNet-18, named as in timm or torchvision."
+                )
+            setattr(module, attribute, type(variable)(jnp.asarray(array, jnp.float32)))
+
+        outputs = len(tensors.get("fc.bias", [0]))
+        model = nnx.eval_shape(
+            lambda: cls(outputs, freeze_statistics=freeze_statistics, rngs=nnx.Rngs(0))
+        )
+        for unit, conv, norm in model._published_names():
+            fill(unit.conv, "kernel", f"{conv}.weight")
+            for ours, theirs in _NORM_NAMES.items():
+                fill(unit.norm, ours, f"{norm}.{theirs}")
+        if classes is None:
+            fill(model.head, "kernel", "fc.weight")
+            fill(model.head, "bias", "fc.bias")
+        else:
+            rngs = nnx.Rngs(0) if rngs is None else rngs
+            model.head = nnx.Linear(512, whole_number("classes", classes), rngs=rngs)
+        # A ResNet-34 has every tensor of a ResNet-18, and more.
+        if extra := [n for n in tensors if not n.startswith("fc.") and "num_batches" not in n]:
+            raise DataError(f"{path}: a ResNet-18 has no {min(extra)!r}; this is another network.")
+        return model
+
+    def _published_names(self) -> list[tuple[_ConvNorm, str, str]]:
+        names = [(self.stem, "conv1", "bn1")]
+        for i, block in enumerate(self.blocks):
+            at = f"layer{i // 2 + 1}.{i % 2}"
+            names += [(block.first, f"{at}.conv1", f"{at}.bn1")]
+            names += [(block.second, f"{at}.conv2", f"{at}.bn2")]
+            if block.shortcut is not None:
+                names += [(block.shortcut, f"{at}.downsample.0", f"{at}.downsample.1")]
+        return names
+
+
+_NORM_NAMES = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+
+
+def _read_safetensors(source: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
+    path = Path(source).expanduser()
+    is_repository = isinstance(source, str) and not path.exists() and len(path.parts) == 2
+    try:
+        import safetensors.numpy
+
+        if is_repository and path.suffix != ".safetensors" and str(source)[0] not in "./~":
+            import huggingface_hub
+
+            path = Path(huggingface_hub.hf_hub_download(str(source), "model.safetensors"))
+    except ImportError as error:
+        raise ImportError('Pretrained weights need: pip install "jaxdata[pretrained]"') from error
+    path = path / "model.safetensors" if path.is_dir() else path
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"No weights at {path}. Give a safetensors file, or a Hugging Face name such as "
+            "'timm/resnet18.a1_in1k'."
+        )
+    try:
+        return path, safetensors.numpy.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise DataError(f"{path}: not a safetensors file ({error}). Download it again.") from error
