@@ -48,7 +48,8 @@ class Placement:
             self.mesh = auto_twin(self._home or Mesh(np.array(jax.devices()), ("data",)))
             self.replicated = NamedSharding(self.mesh, P())
             self.count = self.mesh.shape[batch_axis(self.mesh)]
-        processes = {device.process_index for device in self.replicated.device_set}
+        devices: set[Any] = self.replicated.device_set
+        processes = {device.process_index for device in devices}
         self.hosts = len(processes)
         self.is_main = jax.process_index() == min(processes)
         if processes != {jax.process_index()} and self.hosts != jax.process_count():
@@ -101,16 +102,18 @@ class Placement:
             f"axes {listing(self.mesh.axis_names)}. Pass the mesh it is sharded over, or none."
         )
 
-    def place(self, leaves: Any) -> Any:
-        """Fresh copies on the mesh, which may be donated."""
+    def place(self, leaves: Any, *, copy: bool = True) -> Any:
+        """The leaves on the mesh; with `copy`, as fresh arrays that may be donated."""
         flat, structure = jax.tree.flatten(leaves)
         if self.hosts > 1:
             self._check_equal(flat)
         shardings = [self.sharding_of(leaf) for leaf in flat]
         moved = [move(leaf, sharding) for leaf, sharding in zip(flat, shardings, strict=True)]
+        if not copy:
+            return jax.tree.unflatten(structure, moved)
         # A transfer may share memory with its source, whatever `may_alias` says.
         with self.context():
-            return structure.unflatten(jax.jit(_copy, out_shardings=shardings)(moved))
+            return jax.tree.unflatten(structure, jax.jit(_copy, out_shardings=shardings)(moved))
 
     def give_back(self, leaves: Any) -> Any:
         """The same arrays on the user's own mesh, where it has Explicit axes."""

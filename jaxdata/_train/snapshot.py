@@ -22,7 +22,7 @@ class Snapshot:
     """
 
     def __init__(self, owner: Any) -> None:
-        self._owner, self._state = owner, nnx.state(owner)
+        self._owner, self._state = owner, nnx.state(owner, nnx.Not(nnx.Intermediate))
         self.arrays: dict[str, Any] = {}
         self.random: set[str] = set()
         # Names stop at the variable: what Flax calls its insides changes between versions.
@@ -45,7 +45,7 @@ class Snapshot:
     def update(self, arrays: Mapping[str, Any]) -> None:
         """Put these arrays in the owner, in place of those of the same names."""
         leaves = [arrays.get(name, leaf) for name, leaf in self.arrays.items()]
-        nnx.update(self._owner, jax.tree.structure(self._state).unflatten(leaves))
+        nnx.update(self._owner, jax.tree.unflatten(jax.tree.structure(self._state), leaves))
 
 
 def write(path: Any, trees: Trees) -> None:
@@ -73,7 +73,10 @@ def read(path: Any, trees: Trees, placement: Placement | None = None) -> dict[st
     def target(leaf: Any) -> Any:
         if placement is not None:
             return placement.sharding_of(leaf)
-        return leaf.sharding if isinstance(leaf, jax.Array) else None
+        # A model from `nnx.eval_shape` has no sharding, or one on a mesh without devices.
+        sharding = getattr(leaf, "sharding", None)
+        abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+        return None if abstract else sharding
 
     def request(leaf: Any) -> Any:
         sharding = target(leaf)
@@ -86,7 +89,7 @@ def read(path: Any, trees: Trees, placement: Placement | None = None) -> dict[st
             return data
         value = like(leaf, jax.numpy.array(data))
         # An array that is free to move between devices must stay so.
-        free = placement is None and not getattr(leaf, "committed", False)
+        free = placement is None and not (target(leaf) and getattr(leaf, "committed", True))
         return value if free else move(value, target(leaf))
 
     wanted = _filled(trees)
@@ -115,6 +118,6 @@ def _filled(trees: Trees) -> dict[str, dict[str, Any]]:
 
 
 def _dtype(leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array):
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         return leaf.dtype
     return jax.dtypes.canonicalize_dtype(np.asarray(leaf).dtype)
