@@ -73,8 +73,8 @@ def as_dataframe(x: Viewable, *, names: Sequence[str] | None = None) -> pd.DataF
 def _column(values: np.ndarray, field: Field) -> Any:
     if values.ndim > 1:
         return objects(list(values))
-    if field.names and values.dtype.kind in "iu":
-        # Ids that have no name stay numbers, so that they are seen.
-        if ((values >= -1) & (values < len(field.names))).all():
-            return pd.Categorical.from_codes(values.astype(np.int64), distinct_names(field.names))
+    names = field.names if values.dtype.kind in "iu" else None
+    # Ids that have no name stay numbers, so that they are seen.
+    if names and ((values >= -1) & (values < len(names))).all():
+        return pd.Categorical.from_codes(values.astype(np.int64), distinct_names(names))
     return values.astype(np.float32) if values.dtype.kind == "V" else values
