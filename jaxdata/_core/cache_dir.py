@@ -31,7 +31,7 @@ def cache_root() -> Path:
 def scratch_folder() -> Path:
     """A new folder that goes when this process ends."""
     folder, owner = Path(tempfile.mkdtemp(prefix="jaxdata-")), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
     return folder
 
 

@@ -44,9 +44,8 @@ def matching(column: np.ndarray, wanted: Any, name: str, field: Field) -> np.nda
     found = set(column[mask].tolist())
     for value, key in zip(values, stored, strict=True):
         if key not in found:
-            raise ValueError(
-                f"No row has {name} = {value!r}. Values present: {listing(np.unique(column).tolist())}."
-            )
+            present = listing(np.unique(column).tolist())
+            raise ValueError(f"No row has {name} = {value!r}. Values present: {present}.")
     return mask
 
 
@@ -68,7 +67,7 @@ def _check_fractions(fractions: Sequence[float]) -> np.ndarray:
 def split_rows(
     length: int, fractions: Sequence[float], seed: int, strata: np.ndarray | None
 ) -> list[np.ndarray]:
-    """Disjoint, covering parts, each in file order, with every stratum shared out to within a row."""
+    """Disjoint, covering parts in file order, with each stratum shared out to within a row."""
     shares = _check_fractions(fractions)
     shuffled = permuted(derive_key("split", seed), length, np.arange(length))
     groups = [shuffled] if strata is None else [shuffled[at] for _, at in grouped(strata[shuffled])]

@@ -140,7 +140,7 @@ class Mapped(Derived):
             [result[name] for result in results],
             self.spec[name],
             lambda i: f"{self.locate(rows[i])}, field {name!r} after map",
-            "If its length or dtype varies, declare it: map(fn, spec={name: Field((None,), dtype)}).",
+            "If it varies, declare it: map(fn, spec={name: Field((None,), dtype)}).",
         )
 
 

@@ -211,7 +211,7 @@ def collate(values: Sequence[Any], field: Field) -> np.ndarray:
     """Join values that fit `field` into one column of a batch."""
     if None in field.shape:
         return objects(values)
-    column = np.empty((len(values), *field.shape), field.dtype)  # type: ignore[arg-type]
+    column = np.empty((len(values), *field.shape), field.dtype)  # type: ignore[type-var]
     for i, value in enumerate(values):
         column[i, ...] = value
     return column

@@ -91,8 +91,8 @@ def infer(
             return _truths(cells), Field((), bool)
         share = len(words) / np.count_nonzero(~missing)
         message = (
-            f"{place(words[0])}: {cells[words[0]]!r} is not a number, though most of column {name!r} "
-            f"is. Correct it, or pass spec={{{name!r}: jaxdata.Field((), str)}} if the column is text."
+            f"{place(words[0])}: {cells[words[0]]!r} is not a number, though most of column "
+            f"{name!r} is. Correct it, or pass spec={{{name!r}: jaxdata.Field((), str)}} for text."
         )
         if share <= 0.25:
             raise DataError(message)
@@ -142,8 +142,8 @@ def convert(
     if bad.any():
         row = int(bad.argmax())
         raise DataError(
-            f"{place(row)}: {cells[row]!r} in column {name!r} is no {field.dtype.name}. Correct it, "
-            "declare another dtype, or give the Field a default for missing values."
+            f"{place(row)}: {cells[row]!r} in column {name!r} is no {field.dtype.name}. Correct "
+            "it, declare another dtype, or give the Field a default for missing values."
         )
     return values
 

@@ -18,12 +18,13 @@ from jaxdata._core.errors import DataError, listing
 
 MOST_BYTES = 4 << 30
 MOST_CELL = 16 << 20
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "<na>")
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "<na>")
 TEXT = np.dtypes.StringDType()
 
 # On a tie the comma loses, since it is also a decimal mark.
 _DELIMITERS = "\t;|,"
 _NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.I)
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt):?", re.I)
 _SAMPLE_ROWS = 200
 
 Row = tuple[int, list[str]]
@@ -89,12 +90,11 @@ def _as_utf8(path: str, data: bytes, encoding: str | None) -> bytes:
 
 def _rows(path: str, data: bytes, delimiter: str) -> Iterator[Row]:
     """Rows that hold anything, with their first line."""
-    # Spaces after a closing quote are padding, which the strict parser would refuse.
-    lines = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=None)
-    padded = re.compile(
-        rf'(^|{re.escape(delimiter)})( *"[^"]*(?:""[^"]*)*") +(?={re.escape(delimiter)}|$)'
-    )
-    source = (padded.sub(r"\1\2", s) for s in lines) if b'" ' in data else lines
+    if b'" ' in data:
+        # Spaces after a closing quote are padding, which the strict parser would refuse.
+        start = rb"(?<![^\r\n%s])" % re.escape(delimiter.encode())
+        data = re.sub(start + rb'( *"[^"]*(?:""[^"]*)*+") *', rb"\1", data)
+    source = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=None)
     reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:
@@ -111,6 +111,7 @@ def _rows(path: str, data: bytes, delimiter: str) -> Iterator[Row]:
 
 def _sample(path: str, data: bytes, delimiter: str) -> list[Row]:
     rows: list[Row] = []
+    data = data[: data.find(b"\n", 2 * MOST_CELL) + 1 or None]
     try:
         for line, cells in itertools.islice(_rows(path, data, delimiter), _SAMPLE_ROWS):
             rows.append((line, [cell.strip() for cell in cells]))
@@ -203,6 +204,15 @@ def _collect(path: str, rows: Iterator[Row], width: int) -> tuple[list[np.ndarra
     return columns, np.array(lines, np.int64)
 
 
+def _refuse_totals(path: str, columns: list[np.ndarray], lines: np.ndarray) -> None:
+    """A spreadsheet's row of totals would pass for an example."""
+    if len(lines) > 2 and _TOTAL.fullmatch(word := columns[0][-1]) and word not in columns[0][:-1]:
+        raise DataError(
+            f"{path}, line {lines[-1]}: {word!r} looks like a row of totals, not an example. "
+            "Remove it; if it is data, move it up a line."
+        )
+
+
 def read_table(
     path: str | Path,
     header: bool | str = "auto",
@@ -239,4 +249,5 @@ def read_table(
         keep = np.any([column != cell for column, cell in zip(columns, first, strict=True)], 0)
         if not keep.all():
             columns, lines = [column[keep] for column in columns], lines[keep]
+    _refuse_totals(path, columns, lines)
     return Table(path, names, columns, lines, delimiter, has_header)

@@ -55,9 +55,7 @@ def _find(pattern_or_paths: PathLike | Iterable[PathLike]) -> list[str]:
         else:
             found = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)
         if not found:
-            raise DataError(
-                f"No CSV file matches {path.absolute()}. Check the path; it must be local."
-            )
+            raise DataError(f"No local CSV file matches {path.absolute()}. Check the path.")
         paths += sorted(found)
     if not paths:
         raise ValueError("from_csv needs at least one file, got none.")
@@ -69,7 +67,7 @@ def _by_name(table: Table, first: Table, names: Sequence[str]) -> dict[str, np.n
     if table.has_header != first.has_header or sorted(table.names) != sorted(first.names):
         raise DataError(
             f"{table.path}, line 1: the columns are {listing(table.names)}, but {first.path} has "
-            f"{listing(first.names)}. Leave the file out, give it the same columns, or pass header=."
+            f"{listing(first.names)}. Leave it out, give it the same columns, or pass header=."
         )
     columns = [table.columns[table.names.index(name)] for name in first.names]
     return dict(zip(names, columns, strict=True))
@@ -103,7 +101,7 @@ def from_csv(
     """
     if header not in ("auto", True, False) or decimal not in (None, ".", ","):
         raise ValueError(
-            f"header is 'auto', True or False and decimal '.' or ',', got {header!r} and {decimal!r}."
+            f"header is 'auto', True or False and decimal '.' or ','; got {header!r}, {decimal!r}."
         )
     if delimiter is not None and len(delimiter) != 1:
         raise ValueError(f"delimiter must be one character, got {delimiter!r}.")

@@ -1,0 +1,158 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxdata as jd
+from jaxdata._core import cache
+from jaxdata._core import cache_dir as folder
+from tests.core.sources import Counting, numbered, take
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"
+
+BUILD = """
+import os, signal, sys, time
+import jaxdata as jd
+from jaxdata._core.store import StoreWriter
+
+finish = StoreWriter.finish
+def watched(self, title):
+    print("built", flush=True)
+    os.kill(os.getpid(), signal.SIGKILL) if sys.argv[2] == "kill" else time.sleep(0.5)
+    finish(self, title)
+StoreWriter.finish = watched
+ds = jd.from_tfrecords(sys.argv[1], fields=["id"])
+assert ds.column("id").tolist() == list(range(300))
+"""
+
+
+def assorted():
+    return jd.from_arrays(
+        {
+            "image": np.arange(36, dtype=np.uint8).reshape(3, 2, 2, 3),
+            "half": np.array([0.5, -1, 3], np.float16),
+            "text": ["é", "", "nul\0"],
+            "raw": [b"\xff", b"", b"\0"],
+            "ragged": [[1, 2], [], [3]],
+            "nested": [[[1], [2, 3]], [[4, 5], [6], [7]], [[8, 9], [0]]],
+        }
+    )
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {name: plain(column) for name, column in value.items()}
+    if isinstance(value, np.ndarray):
+        return (
+            [plain(item) for item in value]
+            if value.dtype == object
+            else (value.dtype, value.tolist())
+        )
+    return value
+
+
+@pytest.fixture
+def records(tmp_path):
+    return jd.write_tfrecords(numbered(300), tmp_path / "data" / "n", shards=1)[0]
+
+
+def builder(records, how):
+    return subprocess.Popen([sys.executable, "-c", BUILD, records, how], stdout=subprocess.PIPE)
+
+
+def test_every_kind_of_value_comes_back_from_a_cache(tmp_path):
+    cached = assorted().cache(tmp_path)
+    assert cached.spec == assorted().spec
+    assert plain(cached[::-1].to_arrays()) == plain(assorted()[::-1].to_arrays())
+
+
+def test_a_cache_at_a_path_is_reused_but_never_for_other_data(tmp_path):
+    jd.Dataset(Counting(500)).cache(tmp_path)
+    source = Counting(500)
+    assert jd.Dataset(source).cache(tmp_path).column("id").tolist() == list(range(500))
+    assert sum(len(rows) for rows, _ in source.reads) < 20
+    for factor in (2, 3):
+        mapped = numbered(50).map(lambda e, k=factor: {"id": e["id"] * k}).cache(tmp_path)
+        np.testing.assert_array_equal(mapped.column("id"), np.arange(50) * factor)
+
+
+def test_results_of_map_are_not_kept_in_the_shared_cache(cache_dir):
+    assert numbered(9).map(lambda e: {"id": e["id"] + 1}).cache()[0] == {"id": 1}
+    assert not folder.entries()
+
+
+@pytest.mark.parametrize("damage", ["cut", "flip", "remove", "manifest"])
+def test_a_damaged_cache_is_rebuilt(records, cache_dir, damage):
+    jd.from_tfrecords(records).column("id")
+    (path,) = cache_dir.glob("columns-*/" + ("jaxdata.json" if damage == "manifest" else "0.bin"))
+    data = path.read_bytes()
+    changed = {
+        "cut": data[:-8],
+        "flip": b"\1" + data[1:],
+        "manifest": data.replace(b"int64", b"float64"),
+    }
+    path.unlink() if damage == "remove" else path.write_bytes(changed[damage])
+    assert jd.from_tfrecords(records).column("id").tolist() == list(range(300))
+    assert path.read_bytes() == data
+
+
+def test_after_a_kill_two_processes_build_the_cache_once(records, cache_dir):
+    killed = builder(records, "kill")
+    killed.communicate()
+    assert killed.returncode == -signal.SIGKILL
+    pair = [builder(records, "wait") for _ in range(2)]
+    assert sorted(process.communicate()[0] for process in pair) == [b"", b"built\n"]
+    assert [process.returncode for process in pair] == [0, 0]
+    assert not list(cache_dir.glob("*.partial"))
+
+
+def test_files_written_anew_are_not_served_from_the_old_cache(records, cache_dir):
+    jd.from_tfrecords(records).to_arrays()
+    jd.write_tfrecords(numbered(300)[::-1], Path(records).with_name("n"), shards=1)
+    assert jd.from_tfrecords(records).column("id").tolist() == list(range(300))[::-1]
+
+
+def test_reading_goes_on_when_the_cache_cannot_be_written(records, monkeypatch):
+    monkeypatch.setenv("JAXDATA_CACHE_DIR", f"{records}/not-a-folder")
+    with pytest.warns(UserWarning, match="JAXDATA_CACHE_DIR"):
+        ids = take(jd.from_tfrecords(records).stream(10), 3)
+    np.testing.assert_array_equal(ids, take(numbered(300).stream(10), 3))
+
+
+@pytest.mark.parametrize(("setting", "stores"), [("auto", 0), (True, 2), (False, 0)])
+def test_only_cache_true_stores_what_is_over_the_limit(
+    records, cache_dir, monkeypatch, setting, stores
+):
+    monkeypatch.setattr(cache, "AUTO_BYTES", 1000)
+    next(jd.from_tfrecords(records, cache=setting).stream(10))
+    assert sum(entry["kind"] == "columns" for entry in folder.entries()) == stores
+
+
+def test_a_cache_of_a_later_format_is_refused_and_left_alone(tmp_path):
+    numbered(5).cache(tmp_path)
+    (manifest,) = tmp_path.glob("*/jaxdata.json")
+    manifest.write_text('{"version": 99}')
+    with pytest.raises(jd.DataError, match="Upgrade jaxdata"):
+        numbered(5).cache(tmp_path)
+    assert manifest.read_text() == '{"version": 99}'
+
+
+def test_version_1_caches_open_without_being_rebuilt(tmp_path, monkeypatch):
+    kept = shutil.copytree(FIXTURES / "cache", tmp_path / "kept")
+    monkeypatch.setattr(cache, "_fill", lambda *_: pytest.fail("rebuilt"))
+    assert plain(assorted().cache(kept).to_arrays()) == plain(assorted().to_arrays())
+    generated = jd.from_generator(lambda: pytest.fail("run again"), path=kept)
+    assert plain(generated.to_arrays()) == plain(assorted().to_arrays())
+
+
+def test_version_1_stream_states_resume():
+    saved = json.loads((FIXTURES / "stream_states.json").read_text())
+    streams = [numbered(100).stream(4, seed=1), jd.mix(numbered(100).groups("label"), 4)]
+    for stream, case in zip(streams, saved, strict=True):
+        stream.set_state(case["state"])
+        assert next(stream)["id"].tolist() == case["next"]

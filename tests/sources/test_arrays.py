@@ -1,0 +1,58 @@
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxdata as jd
+
+
+def peak_bytes(call):
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[:, ::2]])
+def test_a_memory_map_above_2_gb_streams_without_a_copy(tmp_path, part):
+    data = np.memmap(tmp_path / "x", np.uint8, "w+", shape=(3_000_000, 1024))
+    data[-1] = 7
+    assert peak_bytes(lambda: next(jd.from_arrays({"x": data[part]}).stream(32))) < 4 << 20
+    assert (jd.from_arrays({"x": data[part]})[-1]["x"] == 7).all()
+
+
+def test_a_numeric_frame_is_not_copied():
+    frame = pd.DataFrame(np.random.default_rng(0).random((500_000, 4)))
+    assert peak_bytes(lambda: next(jd.from_arrays(frame).stream(32))) < 1 << 20
+    assert jd.from_arrays(frame)[9]["2"] == frame[2][9]
+
+
+def test_a_frame_gives_text_classes_and_rows_by_position():
+    frame = pd.DataFrame({"t": ["a", "b", "c"], "k": pd.Categorical(["y", None, "x"])}, [9, 3, 5])
+    ds = jd.from_arrays(frame)
+    assert ds.spec["k"].names == ("x", "y")
+    assert list(ds) == [{"t": "a", "k": 1}, {"t": "b", "k": -1}, {"t": "c", "k": 0}]
+
+
+def test_nested_keys_are_joined_and_text_becomes_objects():
+    batch = jd.from_arrays({"a": {"b": np.array(["x", "yz"])}, "_weight": [1.0, 2.0]}).to_arrays()
+    assert batch["a/b"].dtype == object
+    assert batch["a/b"].tolist() == ["x", "yz"]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"x": [1, 2, 3], "y": [1, 2]}, "'x' has 3, 'y' has 2"),
+        ({}, "at least one field"),
+        ({"x": 3}, "one value a row"),
+        ({"_mask": [1]}, "reserved"),
+        ({"x": ["a", 1]}, "'x', row 1"),
+        (pd.DataFrame({"t": ["a", None]}), "'t', row 1.*missing values"),
+    ],
+)
+def test_bad_arrays_get_one_clear_message(data, message):
+    with pytest.raises(ValueError, match=message):
+        jd.from_arrays(data)
