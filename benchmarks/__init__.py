@@ -1,0 +1,1 @@
+"""Benchmarks against other input pipelines. Start with `python -m benchmarks.run --help`."""

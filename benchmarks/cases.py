@@ -1,0 +1,107 @@
+"""What is measured, and which ratios are reported."""
+
+from typing import Any, NamedTuple
+
+
+class Case(NamedTuple):
+    """One pipeline. A cold case starts with an empty cache folder; others with a filled one."""
+
+    name: str
+    call: str
+    options: dict[str, Any] = {}  # noqa: RUF012
+    needs: tuple[str, ...] = ()
+    cold: bool = False
+
+
+class Work(NamedTuple):
+    """Cases that do the same work, on the files of `data`. `once` times a single pass."""
+
+    title: str
+    data: str
+    cases: list[Case]
+    once: bool = False
+
+
+TF = ("tensorflow",)
+TFDS = ("tensorflow", "tensorflow_datasets")
+GRAIN = ("grain", "array_record", "tensorflow_datasets")
+
+WORKS = {
+    "fashion": Work("Fashion-MNIST, batch 128", "fashion", [
+        Case("jaxdata", "ours.fashion"),
+        Case("NumPy limit", "peers.numpy_limit"),
+        Case("jaxdata, no cache yet", "ours.fashion", cold=True),
+        Case("jaxdata, 10x the data", "ours.fashion_tenfold"),
+        Case("tutorial recipe", "tf_data.tutorial", needs=TFDS),
+        Case("tuned tf.data", "tf_data.fashion", needs=TFDS),
+        Case("tf.data, gathering", "tf_data.gather", needs=TFDS),
+        Case("Grain, in memory", "peers.grain_memory", needs=("grain",)),
+        Case("Grain, ArrayRecord", "peers.grain_records", needs=GRAIN),
+        Case("PyTorch", "peers.torch_fashion", needs=("torch",)),
+    ]),
+    **{
+        f"fashion-{n}": Work(f"Fashion-MNIST, batch {n:,}", "fashion", [
+            Case("jaxdata", "ours.fashion", {"batch": n}),
+            Case("NumPy limit", "peers.numpy_limit", {"batch": n}),
+        ])
+        for n in (32, 1024)
+    },
+    "jpeg": Work("500x375 JPEGs to 224x224", "jpeg", [
+        Case("jaxdata", "ours.jpeg"),
+        Case("tuned tf.data", "tf_data.jpeg", needs=TF),
+        Case("jaxdata, 1 thread", "ours.jpeg", {"threads": 1}),
+        Case("jaxdata, 10x the data", "ours.jpeg", {"name": "tenfold"}),
+        Case("Grain", "peers.grain_jpeg", needs=GRAIN),
+        Case("PyTorch", "peers.torch_jpeg", needs=("torch", *GRAIN[1:])),
+        Case("jaxdata, cached", "ours.jpeg", {"cache": True}),
+        Case("tf.data, cached", "tf_data.jpeg_cached", needs=TF),
+    ]),
+    "crop": Work("JPEGs, random resized crop and flip", "jpeg", [
+        Case("jaxdata", "ours.crop"),
+        Case("tuned tf.data", "tf_data.jpeg", {"cropped": True}, TF),
+        Case("jaxdata, 1 thread", "ours.crop", {"threads": 1}),
+    ]),
+    "records": Work("A million small Examples, first pass", "records", [
+        Case("jaxdata", "ours.records", cold=True),
+        Case("tuned tf.data", "tf_data.records", {"interleaved": True}, TF),
+        Case("tf.data, in file order", "tf_data.records", needs=TF),
+        Case("jaxdata, building its cache", "ours.records", {"cache": "auto"}, cold=True),
+        Case("jaxdata, a tenth of the data", "ours.records", {"pattern": "tenth"}, cold=True),
+    ], once=True),
+    "mlp": Work("Training an MLP 784-128-10", "fashion", [
+        Case("jaxdata", "training.fit", {"model": "mlp"}),
+        Case("bare step", "training.bare", {"model": "mlp"}),
+        Case("jaxdata, streamed", "training.fit", {"model": "mlp", "resident": False}),
+        Case("tutorial loop", "training.tutorial", {"model": "mlp"}, TFDS),
+    ]),
+    "cnn": Work("Training a CNN", "fashion", [
+        Case("jaxdata", "training.fit", {"model": "cnn"}),
+        Case("bare step", "training.bare", {"model": "cnn"}),
+    ]),
+    "control": Work("Switching and seeking", "", [
+        Case("5,000 switches among 1,000 classes", "ours.switches"),
+        Case("at(10**9) in a billion rows", "ours.seek"),
+    ]),
+}  # fmt: skip
+
+# Work, our case, the peer, and the figure compared. Above 1 is in our favour.
+RATIOS = [
+    ("fashion", "jaxdata", "tuned tf.data", "rate"),
+    ("fashion", "jaxdata", "tf.data, gathering", "rate"),
+    ("fashion", "jaxdata", "tutorial recipe", "first"),
+    ("fashion", "jaxdata, no cache yet", "tutorial recipe", "first"),
+    ("fashion", "jaxdata", "tutorial recipe", "memory"),
+    ("fashion", "jaxdata, no cache yet", "tutorial recipe", "memory"),
+    ("fashion-32", "jaxdata", "NumPy limit", "rate"),
+    ("fashion", "jaxdata", "NumPy limit", "rate"),
+    ("fashion-1024", "jaxdata", "NumPy limit", "rate"),
+    ("jpeg", "jaxdata", "tuned tf.data", "rate"),
+    ("crop", "jaxdata", "tuned tf.data", "rate"),
+    ("jpeg", "jaxdata, cached", "tuned tf.data", "rate"),
+    ("jpeg", "jaxdata, cached", "tf.data, cached", "rate"),
+    ("records", "jaxdata", "tuned tf.data", "rate"),
+    ("records", "jaxdata", "tf.data, in file order", "rate"),
+    ("mlp", "jaxdata", "tutorial loop", "rate"),
+    ("mlp", "jaxdata", "bare step", "rate"),
+    ("cnn", "jaxdata", "bare step", "rate"),
+]

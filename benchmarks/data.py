@@ -1,0 +1,106 @@
+"""The files that the benchmarks read, made once and without TensorFlow.
+
+python -m benchmarks.data FOLDER PHOTOS WORK...
+"""
+
+import itertools
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+import jaxdata as jd
+
+JPEGS = 1000
+RECORDS = 1_000_000
+
+
+def _array_record(shards: list[str], path: Path) -> None:
+    """The same records in the container that Grain prefers."""
+    if find_spec("array_record") is None:
+        return
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    from jaxdata._sources.shards import Shards
+
+    source = Shards(shards)
+    records = source.read(np.arange(len(source)))
+    writer = ArrayRecordWriter(str(path), "group_size:1")
+    for i in range(len(records)):
+        writer.write(records[i])
+    writer.close()
+
+
+def fashion(folder: Path, _: Path) -> None:
+    """Fashion-MNIST decoded, for the peers that start from memory; and ten copies of it."""
+    train = jd.load("fashion_mnist", download=False)
+    np.savez(folder / "train.npz", allow_pickle=False, **train.to_arrays())
+    shards = [stamp.path for stamp in train._view.source.stamps]
+    _array_record(shards, folder / "train.array_record")
+    (folder / "tfds_dir").write_text(str(Path(shards[0]).parent))
+    (folder / "tenfold").mkdir()
+    for copy, (i, shard) in itertools.product(range(10), enumerate(shards)):
+        shutil.copy(shard, folder / "tenfold" / f"{copy}-{i}.tfrecord")
+
+
+def jpeg(folder: Path, photos: Path) -> None:
+    """500x375 JPEGs cut from photographs, about as large as ImageNet's."""
+    import cv2
+
+    pictures = [cv2.imread(str(path)) for path in sorted(photos.rglob("*.jpg"))]
+    if not pictures:
+        sys.exit(f"No .jpg photographs in {photos}. Install mate-backgrounds, or pass --photos.")
+    rng = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        for i in range(JPEGS):
+            picture = pictures[i % len(pictures)]
+            height = int(min(picture.shape[0], picture.shape[1] * 0.75) * rng.uniform(0.6, 1))
+            width = height * 4 // 3
+            top, left = (
+                rng.integers(n + 1) for n in np.subtract(picture.shape[:2], (height, width))
+            )
+            cut = cv2.resize(picture[top : top + height, left : left + width], (500, 375))
+            Path(scratch, str(i % 10)).mkdir(exist_ok=True)
+            cv2.imwrite(f"{scratch}/{i % 10}/{i}.jpg", cut, [cv2.IMWRITE_JPEG_QUALITY, 98])
+        images = jd.from_images(scratch, cache=False).select("image", "label")
+        shards = jd.write_tfrecords(images, folder / "train", shards=4)
+        jd.write_tfrecords(images[np.arange(10 * JPEGS) % JPEGS], folder / "tenfold", shards=40)
+    _array_record(shards, folder / "jpeg.array_record")
+
+
+def records(folder: Path, _: Path) -> None:
+    """Small Examples: an id, a label and eight floats. Foreign files, with no counts in them."""
+    from jaxdata._formats.tfrecord import frame
+    from jaxdata._sources.shards import Shards
+
+    rng = np.random.default_rng(0)
+    rows = np.arange(RECORDS + 1)
+    table = {"id": rows, "label": rows % 10, "x": rng.random((len(rows), 8), np.float32)}
+    with tempfile.TemporaryDirectory() as scratch:
+        # Our writer describes a shard in its first record, which is left out here.
+        written = Shards(jd.write_tfrecords(jd.from_arrays(table), f"{scratch}/all", shards=1))
+        for shard, part in enumerate(np.split(rows[1:], 10)):
+            found = written.read(part)
+            data = b"".join(frame(found[i]) for i in range(len(found)))
+            (folder / f"small-{shard:05}-of-00010").write_bytes(data)
+    shutil.copy(folder / "small-00000-of-00010", folder / "tenth")
+
+
+MAKERS: dict[str, Callable[[Path, Path], None]] = {
+    "fashion": fashion,
+    "jpeg": jpeg,
+    "records": records,
+}
+
+if __name__ == "__main__":
+    for name in sys.argv[3:]:
+        target = Path(sys.argv[1], name)
+        if not (target / "done").exists():
+            shutil.rmtree(target, ignore_errors=True)
+            target.mkdir(parents=True)
+            MAKERS[name](target, Path(sys.argv[2]))
+            (target / "done").touch()

@@ -1,0 +1,108 @@
+"""Time jaxdata beside its peers, each in a fresh process, and write JSON, tables and a chart.
+
+Run it from the repository's root on an idle machine, with Fashion-MNIST already prepared.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from benchmarks import report
+from benchmarks.cases import WORKS
+
+_PACKAGES = "jaxdata jax flax numpy tensorflow tensorflow-cpu tensorflow-datasets grain torch"
+_DEVICE = "import jax; print(jax.device_count(), 'x', jax.devices()[0].device_kind)"
+
+
+def _python(arguments: list[Any], cache: Path | str) -> subprocess.CompletedProcess[str]:
+    quiet = {
+        "NO_GCE_CHECK": "true",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+    }
+    environment = os.environ | quiet | {"JAXDATA_CACHE_DIR": str(cache)}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def _measure(work: str, index: int, data: Path) -> dict[str, float] | str:
+    with tempfile.TemporaryDirectory(dir=data) as empty:
+        cache = empty if WORKS[work].cases[index].cold else data / "cache"
+        done = _python(["-m", "benchmarks.worker", work, index, data, time.time()], cache)
+    if done.returncode:
+        print(done.stderr, file=sys.stderr)
+        return f"failed with status {done.returncode}"
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _run(work: str, data: Path, repeats: int) -> dict[str, Any]:
+    cases = WORKS[work].cases
+    results: dict[str, Any] = {}
+    for index, case in enumerate(cases):
+        absent = [module for module in case.needs if find_spec(module) is None]
+        results[case.name] = f"absent: no {absent[0]}" if absent else []
+        if case.call.startswith("ours") and WORKS[work].data and not case.cold:
+            _measure(work, index, data)  # builds the cache that the timed runs find
+    for repeat in range(repeats):
+        for index, case in list(enumerate(cases))[:: -1 if repeat % 2 else 1]:
+            if isinstance(results[case.name], list):
+                figures = _measure(work, index, data)
+                print(f"{work}, {case.name}: {figures}", file=sys.stderr)
+                results[case.name] = (
+                    figures if isinstance(figures, str) else [*results[case.name], figures]
+                )
+    return results
+
+
+def _machine(data: Path) -> dict[str, Any]:
+    found: dict[str, Any] = {"python": platform.python_version(), "cores": os.cpu_count()}
+    with contextlib.suppress(OSError, IndexError):
+        found["cpu"] = Path("/proc/cpuinfo").read_text().split("model name\t: ")[1].split("\n")[0]
+    for package in _PACKAGES.split():
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found | {"device": _python(["-c", _DEVICE], data).stdout.strip()}
+
+
+def main() -> None:
+    """Parse the flags, make the data, and run every case."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(WORKS), default=list(WORKS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/benchmarks"), help="for results and 3 GB of data"
+    )
+    parser.add_argument(
+        "--photos",
+        type=Path,
+        default=Path("/usr/share/backgrounds"),
+        help="a folder of photographs to cut the JPEGs from",
+    )
+    args = parser.parse_args()
+    data = args.out.absolute() / "data"
+    data.mkdir(parents=True, exist_ok=True)
+    needed = sorted({WORKS[work].data for work in args.only} - {""})
+    made = _python(["-m", "benchmarks.data", data, args.photos, *needed], data / "cache")
+    if made.returncode:
+        sys.exit(made.stderr)
+    results = {work: _run(work, data, args.repeats) for work in args.only}
+    (args.out / "results.json").write_text(
+        json.dumps({"machine": _machine(data), "results": results}, indent=1)
+    )
+    (args.out / "results.md").write_text(report.tables(results))
+    report.chart(results, args.out / "results.png")
+    print(report.tables(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""`fit` beside the tutorial loop and the bare compiled step, all with Adam at batch 128."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+import jaxdata as jd
+
+_SECONDS = 4
+
+
+def _model(name: str) -> nnx.Module:
+    if name == "mlp":
+        return jd.models.MLP(784, 10, hidden=(128,), rngs=nnx.Rngs(0))
+    return jd.models.CNN((28, 28, 1), 10, rngs=nnx.Rngs(0))
+
+
+def _rate(run: Callable[[int], Any]) -> dict[str, float]:
+    """Examples a second of `run(steps)`, once it is compiled, over about four seconds."""
+    jax.block_until_ready(run(2))
+    steps = 16
+    while True:
+        began = time.perf_counter()
+        jax.block_until_ready(run(steps))
+        seconds = time.perf_counter() - began
+        if seconds > _SECONDS / 2:
+            return {"rate": steps * 128 / seconds}
+        steps = int(steps * min(_SECONDS / seconds, 10))
+
+
+def _step(model: Any, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Array) -> jax.Array:
+    def objective(model: Any) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
+
+    loss, grads = nnx.value_and_grad(objective)(model)
+    optimizer.update(model, grads)
+    return loss
+
+
+def fit(_: Path, model: str, **switches: Any) -> dict[str, float]:
+    """Whole calls of `fit`, with shuffling, dequantizing noise and metrics."""
+    network, stream = _model(model), jd.load("fashion_mnist", download=False).stream(128)
+    options = {"preprocess": jd.preprocess.preprocess_batch, "progress": False, **switches}
+    return _rate(lambda n: jd.fit(network, optax.adam(1e-3), stream, steps=n, **options).step)
+
+
+def bare(_: Path, model: str) -> dict[str, float]:
+    """Flat, donated state and one constant float batch: no input, noise or accuracy."""
+    network = _model(model)
+    graph, state = nnx.split((network, nnx.Optimizer(network, optax.adam(1e-3), wrt=nnx.Param)))
+    leaves, tree = jax.tree.flatten(state)
+    batch = jd.load("fashion_mnist", download=False).stream(128).at(0)
+    x, y = jnp.asarray(batch["image"] / 256, jnp.float32), jnp.asarray(batch["label"])
+
+    def flat_step(leaves: list[jax.Array], x: jax.Array, y: jax.Array) -> Any:
+        pair = nnx.merge(graph, jax.tree.unflatten(tree, leaves))
+        loss = _step(*pair, x, y)
+        return jax.tree.leaves(nnx.state(pair)), loss
+
+    compiled = jax.jit(flat_step, donate_argnums=0)
+
+    def run(steps: int) -> Any:
+        for _ in range(steps):
+            leaves[:], loss = compiled(leaves, x, y)
+        return loss
+
+    return _rate(run)
+
+
+def tutorial(data: Path, model: str) -> dict[str, float]:
+    """The tutorial recipe's batches, dequantized eagerly, then an `nnx.jit` step."""
+    from benchmarks import tf_data
+
+    network, batches = _model(model), iter(tf_data.tutorial(data))
+    optimizer = nnx.Optimizer(network, optax.adam(1e-3), wrt=nnx.Param)
+    compiled, key = nnx.jit(_step), jax.random.key(0)
+
+    def run(steps: int) -> Any:
+        for step in range(steps):
+            batch = next(batches)
+            noise = jax.random.uniform(jax.random.fold_in(key, step), batch["image"].shape)
+            loss = compiled(network, optimizer, (batch["image"] + noise) / 256, batch["label"])
+        return loss
+
+    run(470)  # an epoch, which fills its cache and compiles the short last batch
+    return _rate(run)

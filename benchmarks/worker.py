@@ -1,0 +1,54 @@
+"""Measures one case in this process, and prints its figures as the last line."""
+
+import importlib
+import json
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.cases import WORKS
+
+_WARM_SECONDS = 1.5
+_SECONDS = 3
+
+
+def _rate(batches: Iterator[Any], size: int, seconds: float) -> float:
+    count, run, began = 0, 2, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < seconds:
+        # The clock is read seldom, since a batch can take less time than reading it does.
+        run = 2 * run if elapsed < seconds / 50 and count else run
+        for _ in range(run):
+            next(batches)
+        count += run
+    return count * size / elapsed
+
+
+def measure(work_name: str, index: int, data: Path, launched: float) -> dict[str, float]:
+    """Examples a second, seconds from process start to the first batch, and peak megabytes."""
+    work = WORKS[work_name]
+    case = work.cases[index]
+    module, function = case.call.split(".")
+    make = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+    began = time.perf_counter()
+    made = make(data / work.data, **case.options)
+    if isinstance(made, dict):
+        figures = made
+    else:
+        batches = iter(made)
+        size = len(next(batches)["label"])
+        figures = {"first": time.time() - launched}
+        if work.once:
+            rows = size + sum(len(batch["label"]) for batch in batches)
+            figures["rate"] = rows / (time.perf_counter() - began)
+        else:
+            _rate(batches, size, _WARM_SECONDS)
+            figures["rate"] = _rate(batches, size, _SECONDS)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return figures | {"memory": peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), float(sys.argv[4]))))
