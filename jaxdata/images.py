@@ -227,7 +227,7 @@ def _names(names: _Names) -> tuple[str, ...]:
 def _size_of(example: Example, name: str) -> _Size:
     if name not in example:
         raise ValueError(f"{unknown('field', name, example)} Choose with field= and masks=.")
-    shape = getattr(example[name], "shape", ())
+    shape: Any = getattr(example[name], "shape", ())
     if len(shape) not in (2, 3) or 0 in shape:
         raise ValueError(f"{name!r} must have shape (height, width[, channels]), got {shape}.")
     return shape[0], shape[1]

@@ -1,0 +1,144 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jaxdata as jd
+from jaxdata import images
+from tests.formats.pictures import photo, saved
+
+
+def coordinates(height, width):
+    """An image whose pixels say where they are."""
+    return np.stack(np.mgrid[:height, :width], -1).astype(np.float32)
+
+
+def boxes(transform, height, width, count):
+    """(top, left, bottom, right) of each crop, read from its corners, for a large output."""
+    example = {"where": coordinates(height, width)}
+    crops = (transform(example, np.random.default_rng(i))["where"] for i in range(count))
+    return np.array([[*crop[0, 0], *crop[-1, -1]] for crop in crops]).astype(int)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("photos")
+    for i in range(12):
+        options = [{}, {"progressive": True}, {"orientation": 6}, {"mode": "L"}][i % 4]
+        data = saved(photo(150 + 7 * i, 90, seed=i), "JPEG" if i < 10 else "PNG", **options)
+        (root / f"{i:02}.jpg").write_bytes(data)
+    return root
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        images.random_resized_crop(32, flip=True),
+        images.random_resized_crop((20, 200), antialias=True),
+        images.center_crop(32),
+        images.center_crop(32, resize=40),
+        images.resize(24),
+    ],
+)
+def test_batches_are_the_same_cached_or_not_on_any_threads(folder, transform):
+    plain, cached = jd.from_images(folder, cache=False), jd.from_images(folder).cache()
+    streams = [
+        ds.stream(16, transform=transform, threads=threads)
+        for ds, threads in [(cached, 0), (plain, 0), (plain, 3)]
+    ]
+    for _ in range(4):
+        want, *others = (next(stream)["image"] for stream in streams)
+        for got in others:
+            assert_array_equal(got, want, strict=True)
+
+
+def test_center_crop_equals_tensorflow_within_rounding():
+    import tensorflow as tf
+
+    pixels = photo(75, 101)
+    got = images.center_crop((20, 32))({"image": pixels})["image"]
+    assert_array_equal(got, tf.image.resize_with_crop_or_pad(pixels, 20, 32))
+    for antialias in (False, True):
+        got = images.center_crop(32, resize=40, antialias=antialias)({"image": pixels})["image"]
+        scaled = tf.image.resize(pixels, (40, 53), antialias=antialias)
+        assert np.abs(got - tf.image.resize_with_crop_or_pad(scaled, 32, 32).numpy()).max() <= 1
+
+
+def test_random_boxes_cover_the_ranges_asked_for():
+    crop = images.random_resized_crop(
+        100, scale=(0.1, 0.5), ratio=(0.5, 2), flip=True, field=(), masks="where"
+    )
+    top, first, bottom, last = boxes(crop, 100, 100, 1000).T
+    height, width = bottom - top + 1, abs(last - first) + 1
+    quartiles = [0, 0.25, 0.5, 0.75, 1]
+    area = np.quantile(height * width / 100**2, quartiles)
+    assert area == pytest.approx([0.1, 0.2, 0.3, 0.4, 0.5], abs=0.02)
+    aspect = np.quantile(np.log2(width / height), quartiles)
+    assert aspect == pytest.approx([-1, -0.5, 0, 0.5, 1], abs=0.1)
+    assert (top.min(), bottom.max(), first.min(), last.max()) == (0, 99, 0, 99)
+    assert np.mean(first > last) == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_box_that_never_fits_becomes_the_central_one():
+    crop = images.random_resized_crop(20, scale=(0.9, 1), field=(), masks="where")
+    assert boxes(crop, 9, 100, 1).tolist() == [[0, 44, 8, 55]]
+
+
+def test_the_box_follows_from_uniform_numbers_alone():
+    class Uniform:
+        def random(self, count):
+            return np.resize([0.1, 0.5, 0.25, 0.0, 0.5], count)
+
+    crop = images.random_resized_crop(40, scale=(0.25, 1), flip=True, field="where")
+    got = crop({"where": coordinates(80, 80)}, Uniform())["where"]
+    assert_array_equal(got, coordinates(80, 80)[20:60, 10:50][:, ::-1])
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        images.random_resized_crop(30, flip=True, masks="mask"),
+        images.center_crop(30, resize=36, masks=["mask"]),
+        images.resize(30, masks="mask"),
+    ],
+)
+def test_masks_follow_the_image_and_gain_no_new_values(transform):
+    where = coordinates(50, 70)
+    mask = (where[..., 0] * 1000 + where[..., 1]).astype(np.int64)
+    for seed in range(10):
+        got = transform({"image": where, "mask": mask, "label": 3}, np.random.default_rng(seed))
+        assert (got["mask"].dtype, got["label"]) == (np.int64, 3)
+        assert np.abs(np.stack(divmod(got["mask"], 1000), -1) - got["image"]).max() <= 0.51
+
+
+def test_a_forgotten_mask_raises_unless_it_is_left_on_purpose():
+    example = {"image": photo(20, 20), "segments": photo(20, 20, 1)}
+    with pytest.raises(ValueError, match="masks='segments'"):
+        images.center_crop(8)(example)
+    assert images.center_crop(8, masks=())(example)["segments"] is example["segments"]
+
+
+def test_results_are_fresh_arrays():
+    pixels = photo(8, 8)
+    for transform in (images.resize(8), images.center_crop(8), images.center_crop(4, resize=8)):
+        assert not np.shares_memory(transform({"image": pixels})["image"], pixels)
+
+
+def test_a_truncated_file_is_named_even_if_the_crop_lies_above_the_cut(tmp_path):
+    (tmp_path / "cut.jpg").write_bytes(saved(photo(400, 32), "JPEG")[:-30])
+    stream = jd.from_images(tmp_path, cache=False).stream(2, transform=images.center_crop(8))
+    with pytest.raises(jd.DataError, match="cut.jpg: the JPEG is truncated"):
+        next(stream)
+
+
+def test_wrong_calls_say_what_to_do(folder):
+    example = {"image": photo(20, 20), "mask": photo(10, 10, 1)}
+    with pytest.raises(TypeError, match="transform="):
+        jd.from_images(folder).map(images.random_resized_crop(8))
+    with pytest.raises(ValueError, match="resize=32"):
+        images.center_crop(32)(example)
+    with pytest.raises(ValueError, match="no field 'img'.*field="):
+        images.resize(8, field="img")(example)
+    with pytest.raises(ValueError, match="'mask' is 10x10"):
+        images.center_crop(8, masks="mask")(example)
+    with pytest.raises(ValueError, match="scale"):
+        images.random_resized_crop(8, scale=(8, 100))
