@@ -160,6 +160,10 @@ class Padded(Derived):
                 self._padded |= {name: name, f"{name}_length": name}
         self.spec = spec
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digest(self.view.fingerprint(), bool(self._truncate))
+
     def _fields(self, name: str, length: Any) -> tuple[Field, Field]:
         field = self.view.spec[name]
         sizes = list(length) if isinstance(length, Sequence) else [length]

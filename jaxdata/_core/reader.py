@@ -62,13 +62,13 @@ class Plan:
             source.check_batchable(fields)
         if self.blocks:
             source.warm(fields, "never")
-            return
-        self.view.warm(repeated=True, tolerant=self.transform is not None)
-        scattered = not isinstance(self.order, Sequential)
+        else:
+            self.view.warm(repeated=True, tolerant=self.transform is not None)
+        scattered = not isinstance(self.order, Sequential | BlockShuffled)
         if source.remote and scattered and not source.is_decoded(fields):
             warnings.warn(
-                "A global shuffle of remote data costs about one request a row, which is slow. "
-                "Pass shuffle=jaxdata.Blocks(), or keep a local copy with cache=True.",
+                "A global shuffle or a mix of remote data costs about one request a row, which is "
+                "slow. Use stream(shuffle=jaxdata.Blocks()), or keep a local copy with cache=True.",
                 stacklevel=5,
             )
 
