@@ -1,0 +1,74 @@
+"""Saying what is wrong with a batch. A compiled step can only answer with NaN."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._core.errors import listing
+from jaxdata._train.devices import for_device
+
+
+def device_fields(batch: Any) -> tuple[dict[str, Any], list[str]]:
+    """The fields that a device can hold, and the names of the others."""
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch is a dict of arrays, got {type(batch).__name__}. For (X, y) pairs, pass "
+            "({'X': X, 'y': y} for X, y in pairs)."
+        )
+    numeric, left = for_device(batch)
+    if not numeric:
+        raise ValueError(
+            f"No field of the batch can go to a device: {listing(left)}. Turn text into numbers "
+            "with Dataset.map, and give varying lengths a fixed one with Dataset.pad."
+        )
+    return dict(numeric), list(left)
+
+
+@contextlib.contextmanager
+def noting_host_fields(left: Sequence[str]) -> Iterator[None]:
+    """Explain an error about a field that never reached the device."""
+    try:
+        yield
+    except (KeyError, ValueError) as error:
+        if named := [name for name in left if repr(name) in str(error)]:
+            error.add_note(
+                f"{listing(named)} holds text or varies in length, so it stays on the host. "
+                "Turn text into numbers with Dataset.map; fix lengths with Dataset.pad."
+            )
+        raise
+
+
+def label_fault(
+    batch: Mapping[str, Any], prepare: Callable[[Any], Any], score: Callable[[Any], Any]
+) -> str | None:
+    """Run preprocessing and the loss eagerly, where they check labels, and give their complaint."""
+    prepared: Mapping[str, Any] = {}
+    try:
+        with jax.disable_jit():
+            prepared = prepare(jax.device_put(dict(batch)))
+            score(prepared)
+    except ValueError as error:
+        origins = [
+            f" {name!r} is the field {stored!r}."
+            for name, values in prepared.items()
+            for stored in batch
+            if name not in batch
+            and repr(name) in str(error)
+            and np.array_equal(values, batch[stored])
+        ]
+        return f"{error}{''.join(origins[:1])}"
+    except Exception:  # code that only runs compiled must not hide the failure being explained
+        return None
+    return None
+
+
+def non_finite_fields(batch: Mapping[str, Any]) -> list[str]:
+    """The fields that hold NaN or infinity."""
+    return [
+        name
+        for name, values in batch.items()
+        if jax.dtypes.issubdtype(values.dtype, np.floating) and not np.isfinite(values).all()
+    ]

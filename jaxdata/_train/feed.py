@@ -1,0 +1,189 @@
+"""The three ways that batches reach the step: streamed, resident, or from a plain iterator."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._core.fields import is_dense, row_bytes
+from jaxdata._core.reader import Reader
+from jaxdata._core.stream import Stream
+from jaxdata._train.devices import Placement
+from jaxdata._train.diagnosis import device_fields
+from jaxdata._train.step import Arrays
+
+# For backends that don't say how much memory they have, such as the CPU.
+_DEFAULT_ROOM = 4 << 30
+_RESIDENT_SHARE = 0.25
+# An order costs much the same for one batch as for thousands of positions.
+_ORDER_POSITIONS = 32768
+_REMEMBERED_FIELD_BYTES = 1 << 16
+
+
+def free_memory(placement: Placement) -> int:
+    """Bytes unused on the fullest of this host's devices."""
+    stats = [device.memory_stats() or {} for device in placement.replicated.addressable_devices]
+    return min(s.get("bytes_limit", _DEFAULT_ROOM) - s.get("bytes_in_use", 0) for s in stats)
+
+
+class Feed:
+    """Gives the inputs of each dispatch."""
+
+    #: Whole columns on the device, of which `take` gives row numbers.
+    resident: Arrays | None = None
+    #: Fields that stay on the host.
+    left: list[str]
+    #: Rows, over all hosts, in each batch of the latest `take`.
+    batch_size: int
+
+    def take(self, step: int, count: int, capacity: int) -> Any:
+        """Inputs for `count` steps, padded to `capacity` steps if that is over 1. None ends."""
+        raise NotImplementedError
+
+    def recall(self, step: int) -> Arrays:
+        """The batch of a step since the last `forget`, to explain a failure."""
+        raise NotImplementedError
+
+    def forget(self) -> None:
+        """The steps so far went well."""
+
+    def close(self) -> None:
+        """Free threads and memory."""
+
+
+class Streamed(Feed):
+    """Reads a stream by step, with a reader of its own, so the user's stream never moves."""
+
+    def __init__(self, stream: Stream, placement: Placement) -> None:
+        self.batch_size, self.left, self._placement = stream.batch_size, [], placement
+        self._reader = Reader(stream._plan, placement.slots(stream.batch_size), stream._threads)
+
+    def take(self, step: int, count: int, capacity: int) -> Any:
+        batch, self.left = device_fields(self._reader.get(step))
+        if capacity > 1:
+            batches = [batch]
+            batches += [device_fields(self._reader.get(step + i))[0] for i in range(1, count)]
+            batch = {name: _stack([b[name] for b in batches], capacity) for name in batch}
+        if self._placement.mesh is None and jax.default_backend() == "cpu":
+            return batch  # nothing to overlap, and jit takes NumPy faster than device_put does
+        return self._placement.put_batch(batch, self.batch_size, int(capacity > 1))
+
+    def recall(self, step: int) -> Arrays:
+        return device_fields(self._reader.peek(step))[0]
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+def _stack(lines: Any, capacity: int) -> np.ndarray:
+    stacked = np.zeros((capacity, *lines[0].shape), lines[0].dtype)
+    np.stack(lines, out=stacked[: len(lines)])
+    return stacked
+
+
+class Resident(Feed):
+    """Keeps the stream's rows on the device and sends only their numbers."""
+
+    def __init__(self, stream: Stream, placement: Placement) -> None:
+        self.batch_size, self._plan = stream.batch_size, stream._plan
+        self._slots = placement.slots(stream.batch_size)
+        view = self._plan.view
+        dense = tuple(name for name, field in view.spec.items() if is_dense(field))
+        self.left = [name for name in view.fields if name not in dense]
+        self._view = dataclasses.replace(view, fields=dense)
+        columns = device_fields(self._view.read(range(len(view.rows))))[0]
+        self.resident = placement.put_replicated(columns)
+        self._first, self._lines = 0, np.empty((0, 0), np.int32)
+
+    def take(self, step: int, count: int, capacity: int) -> Any:
+        if not self._first <= step <= self._first + len(self._lines) - capacity:
+            ahead = max(4 * capacity, _ORDER_POSITIONS // self.batch_size)
+            self._first = step
+            self._lines = self._plan.indices(step, ahead, self._slots).astype(np.int32)
+        at = step - self._first
+        return self._lines[at] if capacity == 1 else self._lines[at : at + capacity]
+
+    def recall(self, step: int) -> Arrays:
+        return device_fields(self._view.read(self._plan.indices(step, 1, self._slots)[0]))[0]
+
+    def close(self) -> None:
+        self.resident = None
+
+
+class Pulled(Feed):
+    """Takes one batch a step from any iterator, on the calling thread, never ahead."""
+
+    def __init__(self, batches: Iterable[Any], placement: Placement) -> None:
+        self._batches, self._placement = iter(batches), placement
+        self.left = []
+        self._latest: Arrays = {}
+        self._small: dict[int, Arrays] = {}
+
+    def take(self, step: int, count: int, capacity: int) -> Any:
+        placement = self._placement
+        batch = next(self._batches, self)
+        if placement.any_host(batch is self):
+            return None
+        batch, self.left = device_fields(batch)
+        local = {name: x for name, x in batch.items() if not isinstance(x, jax.Array)}
+        rows = {name: len(x) for name, x in local.items() if x.ndim}
+        if len(set(rows.values())) > 1:
+            raise ValueError(f"At step {step} the batch's fields differ in length: {rows}.")
+        sizes = [n * placement.hosts for n in rows.values()]
+        self.batch_size = (sizes or [len(x) for x in batch.values() if x.ndim] or [1])[0]
+        # The step runs later, and the iterator may fill the same buffer again.
+        self._latest = batch = batch | {name: x.copy() for name, x in local.items()}
+        self._small[step] = {
+            name: x for name, x in batch.items() if x.nbytes <= _REMEMBERED_FIELD_BYTES
+        }
+        if placement.mesh is None:
+            return batch
+        if placement.hosts == 1 and self.batch_size % placement.count:
+            return placement.put_replicated(batch)  # such as the short last batch of a pass
+        whole = {name: x for name, x in batch.items() if not x.ndim}
+        split = {name: x for name, x in batch.items() if name in rows}
+        moved = {
+            name: jax.device_put(x, placement.batch_sharding())
+            for name, x in batch.items()
+            if name not in whole and name not in split
+        }
+        return whole | moved | placement.put_batch(split, self.batch_size)
+
+    def recall(self, step: int) -> Arrays:
+        # Labels are small and were kept. Zeros stand in for the large fields.
+        small = self._small[step]
+        rows = next((len(x) for x in small.values() if x.ndim), self.batch_size)
+        return {
+            name: small[name] if name in small else np.zeros((rows, *x.shape[1:]), x.dtype)
+            for name, x in self._latest.items()
+        }
+
+    def forget(self) -> None:
+        self._small.clear()
+
+
+def open_feed(stream: Any, placement: Placement, resident: bool | str) -> Feed:
+    """The fastest feed that the data and the `resident` switch allow."""
+    if not isinstance(stream, Stream):
+        return Pulled(stream, placement)
+    plan = stream._plan
+    view, dense = plan.view, [f for f in plan.view.spec.values() if is_dense(f)]
+    obstacles = {
+        "the stream has a transform": plan.transform is not None,
+        "there are several hosts": placement.hosts > 1,
+        "there are 2**31 rows or more": len(view.rows) >= 2**31,
+        "no field is a numeric array": not dense,
+    }
+    if resident is True and any(obstacles.values()):
+        why = next(reason for reason, holds in obstacles.items() if holds)
+        raise ValueError(f'The data can\'t be resident: {why}. Pass resident="auto".')
+    if resident is False or any(obstacles.values()):
+        return Streamed(stream, placement)
+    size = len(view.rows) * sum(row_bytes(field) for field in dense)
+    if resident is True or size <= _RESIDENT_SHARE * free_memory(placement):
+        plan.warm()
+        if resident is True or view.source.is_decoded(view.fields):
+            return Resident(stream, placement)
+    return Streamed(stream, placement)

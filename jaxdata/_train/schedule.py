@@ -1,0 +1,33 @@
+"""The steps at which a run logs, validates, saves and ends."""
+
+import dataclasses
+import math
+from fractions import Fraction
+
+# Weights are checked at least this often, however rare the logs.
+_CHECK_EVERY = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Periods in steps; None is never. An epoch need not be a whole number of steps."""
+
+    last: int | None
+    log: int
+    validate: Fraction | int | None
+    save: int | None
+
+    def next_stop(self, step: int) -> int:
+        """The first step after this one at which there is something to do."""
+        periods = (self.log, self.validate, self.save, _CHECK_EVERY)
+        stops = [_next(step, period) for period in periods if period]
+        return min(stops if self.last is None else [*stops, self.last])
+
+
+def _next(step: int, period: Fraction | int) -> int:
+    return math.ceil((step // period + 1) * period)
+
+
+def is_due(step: int, period: Fraction | int | None) -> bool:
+    """Whether a period ends within the step that has just brought the count to `step`."""
+    return period is not None and step > 0 and _next(step - 1, period) == step

@@ -1,0 +1,179 @@
+"""One training step: preprocessing, the objective, and the update."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from jaxdata import losses
+from jaxdata._core.errors import listing
+from jaxdata._train import flat, modes
+from jaxdata._train.diagnosis import device_fields, noting_host_fields
+from jaxdata._train.signature import signature
+
+Arrays = dict[str, Any]
+Loss = Callable[..., Any]
+Preprocess = Callable[..., Any]
+TrainStep = Callable[[Any, Any, Any, Any], Mapping[str, Any]]
+
+#: Among a step's metrics, how many rows its means are over.
+ROWS = "_rows"
+
+
+def check_functions(**functions: Any) -> None:
+    """Refuse arguments that are neither functions nor None."""
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            advice = " Join several with preprocess.chain." if name == "preprocess" else ""
+            raise TypeError(f"{name} must be a function, got {function!r:.80}.{advice}")
+
+
+def preprocessed(preprocess: Preprocess | None, batch: Arrays, key: Any = None) -> Arrays:
+    """The batch after `preprocess`; no key means evaluation."""
+    if preprocess is None:
+        return dict(batch)
+    result = preprocess(dict(batch), key)
+    if not isinstance(result, Mapping):
+        raise TypeError(f"preprocess must return the batch, a dict; got {type(result).__name__}.")
+    # Padding must stay uncounted even when `preprocess` builds a new dict.
+    return {name: batch[name] for name in ("_mask", "_weight") if name in batch} | dict(result)
+
+
+def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple[Arrays, Any]:
+    """The loss and its metrics, one value a row, and which rows count."""
+    result = (loss or losses.cross_entropy)(model, batch, key)
+    values, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not hasattr(values, "shape") or not isinstance(metrics, Mapping) or "loss" in metrics:
+        raise TypeError(
+            "A loss returns an array, or (array, {name: array}) with no metric named 'loss'; "
+            f"got {result!r:.120}."
+        )
+    columns = {"loss": values, **metrics}
+    sizes = [jnp.shape(x)[:1] for x in jax.tree.leaves(batch) if jnp.ndim(x)]
+    shape = values.shape if values.shape in sizes else sizes[0]
+    for name, column in columns.items():
+        if jnp.shape(column) != shape:
+            raise ValueError(
+                f"The loss must give one value an example, shape {list(shape)}, but {name!r} has "
+                f"shape {list(jnp.shape(column))}. Reduce over the other axes only: the mean over "
+                "the batch is taken for you, with weights and padding accounted for."
+            )
+    mask = jnp.asarray(columns.pop("_mask", jnp.ones(shape, bool)), bool)
+    if "_mask" in batch:
+        mask &= _column(batch, "_mask", shape).astype(bool)
+    return {name: _widened(column) for name, column in columns.items()}, mask
+
+
+def _column(batch: Arrays, name: str, shape: tuple[int, ...]) -> Any:
+    if jnp.shape(batch[name]) not in (shape, (*shape, 1)):
+        raise ValueError(
+            f"{name!r} must hold one value an example, shape {list(shape)}, "
+            f"got {list(jnp.shape(batch[name]))}."
+        )
+    return jnp.reshape(batch[name], shape)
+
+
+def _widened(values: Any) -> Any:
+    values = jnp.asarray(values)
+    return values if values.dtype == jnp.float64 else values.astype(jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A step as plain Python over flat arrays, ready to be traced."""
+
+    loss: Loss | None
+    preprocess: Preprocess | None
+    custom: TrainStep | None = None
+
+    def __call__(
+        self, structure: flat.Structure, leaves: flat.Leaves, batch: Arrays, key: Any
+    ) -> tuple[flat.Leaves, Arrays]:
+        model, optimizer = objects = structure.merge(leaves)
+        modes.for_training(model, optimizer)
+        batch, key = self.prepare(batch, key)
+        metrics = (self.custom or self._descend)(model, optimizer, batch, key)
+        return structure.leaves_after(objects, leaves), _scalars(metrics)
+
+    def prepare(self, batch: Arrays, key: Any) -> tuple[Arrays, Any]:
+        """The preprocessed batch, and the key that is left for the loss."""
+        if self.preprocess is None:
+            return batch, key
+        first, second = jax.random.split(key)
+        return preprocessed(self.preprocess, batch, first), second
+
+    def _descend(self, model: Any, optimizer: Any, batch: Arrays, key: Any) -> Arrays:
+        def objective(model: Any) -> tuple[Any, Arrays]:
+            columns, mask = per_example(self.loss, model, batch, key)
+            if "_weight" in batch:
+                columns["loss"] *= _column(batch, "_weight", mask.shape)
+            rows = mask.sum()
+            means = {
+                name: jnp.where(mask, column, 0).sum() / jnp.maximum(rows, 1)
+                for name, column in columns.items()
+            }
+            return means["loss"], means | {ROWS: rows}
+
+        trained = nnx.DiffState(0, optimizer.wrt)
+        grads, metrics = nnx.grad(objective, argnums=trained, has_aux=True)(model)
+        if not jax.tree.leaves(grads):
+            raise ValueError(f"The optimizer's wrt={optimizer.wrt!r} selects nothing to train.")
+        takes_value = isinstance(optimizer.tx, optax.GradientTransformationExtraArgs)
+        optimizer.update(model, grads, **({"value": metrics["loss"]} if takes_value else {}))
+        return metrics
+
+
+def _scalars(metrics: Any) -> Arrays:
+    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
+        raise TypeError(
+            f"train_step must return a dict such as {{'loss': loss}}, got {metrics!r:.80}. "
+            "It changes the model and the optimizer in place."
+        )
+    if wrong := [name for name, x in metrics.items() if name == "step" or jnp.shape(x) != ()]:
+        raise ValueError(
+            f"A step's metrics are scalars, and none is named 'step'; change {listing(wrong)}."
+        )
+    return {name: _widened(value) for name, value in metrics.items()}
+
+
+def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None = None) -> TrainStep:
+    """A compiled `step(model, optimizer, batch, key) -> {name: scalar}` for your own loop.
+
+    It updates the model and the `nnx.Optimizer` in place. Given the key
+    `jax.random.fold_in(jax.random.key(seed), step)` it does what `fit` does at that step. It never
+    waits for the device, so it does not check that the loss is finite.
+
+    Args:
+        loss: `loss(model, batch, key)`, giving one value an example and optionally a dict of such
+            metrics. By default `losses.cross_entropy` on `X` and `y`.
+        preprocess: `preprocess(batch, key)`, compiled into the step.
+    """
+    check_functions(loss=loss, preprocess=preprocess)
+    plain = Step(loss, preprocess)
+    # The signature is an argument so that a changed number in the user's functions is traced anew.
+    compiled = jax.jit(lambda _, *arguments: plain(*arguments), static_argnums=(0, 1))
+
+    def train_step(model: Any, optimizer: Any, batch: Any, key: Any) -> Arrays:
+        check_model_and_optimizer(model, optimizer)
+        structure, leaves = flat.split((model, optimizer))
+        numeric, left = device_fields(batch)
+        with noting_host_fields(left):
+            leaves, metrics = compiled(signature(loss, preprocess), structure, leaves, numeric, key)
+        structure.update((model, optimizer), leaves)
+        return {name: value for name, value in metrics.items() if name != ROWS}
+
+    return train_step
+
+
+def check_model_and_optimizer(model: Any, optimizer: Any) -> None:
+    """Refuse what a step can't update in place."""
+    flat.check_model(model)
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(
+            "optimizer must be an nnx.Optimizer, as in nnx.Optimizer(model, optax.adam(1e-3), "
+            f"wrt=nnx.Param); got {type(optimizer).__name__}."
+        )
