@@ -95,7 +95,7 @@ def _unit(shape: Shape) -> int:
     return math.prod(n for n in shape if n is not None)
 
 
-def _sums(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def run_sums(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The sums of consecutive runs of these lengths."""
     return np.diff(np.concatenate([[0], values.cumsum()])[counts.cumsum()], prepend=0)
 
@@ -109,7 +109,8 @@ def _owner(counts: np.ndarray, position: int) -> int:
     return int(np.searchsorted(counts.cumsum(), position, "right"))
 
 
-def _inflate(data: bytes, most: int) -> bytes:
+def inflate(data: bytes, most: int) -> bytes:
+    """Decompress zlib data, never to more than `most` bytes."""
     inflater = zlib.decompressobj()
     try:
         raw = inflater.decompress(data, most + 1)
@@ -139,7 +140,7 @@ class _Decoder:
         self._values, self._found, widths = columns[layout.values_key]
         counts = self._found.clip(0)
         #: Stored values in each record.
-        self._counts = counts if widths is None else _sums(widths, counts)
+        self._counts = counts if widths is None else run_sums(widths, counts)
         #: The length of every sequence, for each depth.
         self._levels: list[np.ndarray] = []
         #: Items in each record.
@@ -194,7 +195,7 @@ class _Decoder:
                 _owner(steps, int(good.argmin())), f"{reason}{self._layout.field()} is expected"
             )
         self._levels = [steps, widths // max(unit, 1)] if nested else [steps]
-        self._items = _sums(self._levels[1], steps) if nested else steps
+        self._items = run_sums(self._levels[1], steps) if nested else steps
 
     def _count_sequences(self) -> None:
         if self._shapes is None:
@@ -206,7 +207,7 @@ class _Decoder:
             lengths, counts, _ = self._columns[key]
             counts = counts.clip(0)
             bad = (lengths < 0) | (lengths > below.max())
-            good = (_sums(lengths, counts) == below) & (_sums(bad, counts) == 0)
+            good = (run_sums(lengths, counts) == below) & (run_sums(bad, counts) == 0)
             if not good.all():
                 raise self._fault(good.argmin(), "has row lengths that don't add up to its values")
             self._levels.insert(0, lengths)
@@ -249,7 +250,7 @@ class _Decoder:
         shape, values = self._item.shape, self._cast()
         if self._shapes is not None:
             sizes = self._shapes.prod(1)
-            self._check_counts(self._counts == _sums(sizes, self._items))
+            self._check_counts(self._counts == run_sums(sizes, self._items))
             parts = zip(_split(values, sizes), self._shapes, strict=True)
             return objects([part.reshape(stored) for part, stored in parts])
         unit = _unit(shape)
@@ -272,9 +273,10 @@ class _Decoder:
         with np.errstate(all="ignore"):
             cast = values.astype(dtype)
         # uint64 is stored as the int64 with the same bits.
-        if dtype.kind in "biu" and dtype != np.uint64 and (changed := cast != values).any():
+        same_bits = dtype == np.uint64 and values.dtype == np.int64
+        if dtype.kind in "biu" and not same_bits and (changed := cast != values).any():
             first = int(changed.argmax())
-            reason = f"holds {values[first]}, which is outside {dtype}"
+            reason = f"holds {values[first]}, which {dtype} can't hold"
             raise self._fault(_owner(self._counts, first), reason)
         return cast
 
@@ -300,7 +302,7 @@ class _Decoder:
     def _raw(self, data: bytes, shape: Shape) -> bytes:
         size, varies = _unit(shape) * self._item.dtype.itemsize, None in shape
         if self._layout.encoding == "zlib":
-            data = _inflate(data, MAX_INFLATED_BYTES if varies else min(size, MAX_INFLATED_BYTES))
+            data = inflate(data, MAX_INFLATED_BYTES if varies else min(size, MAX_INFLATED_BYTES))
         if len(data) % size if varies and size else len(data) != size:
             wanted = f"a multiple of {size}" if varies else size
             described = Field(shape, self._item.dtype)
