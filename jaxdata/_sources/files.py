@@ -72,7 +72,7 @@ def read_range(path: str, start: int, stop: int) -> bytes:
         return file.read(stop - start)
 
 
-def chunks(path: str, size: int, first: int = remote.PART_BYTES) -> Iterator[bytes]:
+def chunks(path: str, size: int, first: int) -> Iterator[bytes]:
     """A file of this size, in order, in pieces that grow from `first` bytes."""
     start, step = 0, first
     while start < size:

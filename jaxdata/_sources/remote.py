@@ -191,7 +191,7 @@ def stamp(path: str) -> Stamp:
 
 def stamps(paths: Sequence[str]) -> dict[str, Stamp]:
     """`stamp` of each path, from a listing where many share a folder."""
-    found = {}
+    found: dict[str, dict[str, Any]] = {}
     for folder, count in collections.Counter(path.rpartition("/")[0] for path in paths).items():
         if count >= _WORTH_LISTING:
             # Some buckets allow reading but not listing.

@@ -222,8 +222,11 @@ def _read_frames(parts: list[tuple[TFRecordFile, slice]], records: np.ndarray) -
         scattered = len(records) < _SCATTERED_RUN * len(firsts)
         try:
             remote.fill(far, _GAP_BYTES if scattered else 0)
-        except FileNotFoundError as error:
-            with reading(error.filename):
-                raise
+        except (ConnectionError, PermissionError):
+            raise
+        except OSError:
+            for file, _ in parts:
+                file.check_unchanged()
+            raise
     bad = first_damaged(buffer, edges)
     return Records(buffer, edges[:-1] + HEADER, edges[1:] - TRAILER) if bad is None else bad

@@ -20,7 +20,7 @@ from jaxdata._core.identity import digest
 from jaxdata._core.source import Stamp
 from jaxdata._formats import tfrecord
 from jaxdata._sources import files
-from jaxdata._sources.remote import Span
+from jaxdata._sources.remote import PART_BYTES, Span
 from jaxdata._sources.spool import SPOOL
 
 # A kept index is int64 words: the CRC32C of the rest, whether the file is compressed, the offsets.
@@ -53,10 +53,10 @@ def reading(path: str) -> Iterator[None]:
         raise DataError(f"{path} can't be read: {error.strerror}.") from error
 
 
-def read_chunks(stamp: Stamp, *first: int) -> Iterator[bytes]:
+def read_chunks(stamp: Stamp, first: int = PART_BYTES) -> Iterator[bytes]:
     """`files.chunks`, under `reading`."""
     with reading(stamp.path):
-        yield from files.chunks(stamp.path, stamp.size, *first)
+        yield from files.chunks(stamp.path, stamp.size, first)
 
 
 def first_record(path: str) -> bytes | None:
@@ -128,7 +128,7 @@ class TFRecordFile:
 
     def _build(self) -> np.ndarray:
         path = self.stamp.path
-        chunks = read_chunks(self.stamp, *([] if files.is_remote(path) else [_PEEK_BYTES]))
+        chunks = read_chunks(self.stamp, PART_BYTES if files.is_remote(path) else _PEEK_BYTES)
         head = next(chunks, b"")
         kind, whole = tfrecord.compression(path, head), itertools.chain([head], chunks)
         self._compressed = kind != "none"
@@ -212,16 +212,19 @@ class TFRecordFile:
         is_copy = local != self.stamp.path
         return is_copy or (status.st_size, status.st_mtime_ns) == self.stamp[1:3]
 
+    def check_unchanged(self) -> None:
+        """Raise if the file has been replaced or removed."""
+        with reading(path := self.stamp.path):
+            if files.stamp(path)[1:3] != self.stamp[1:3]:
+                raise DataError(f"{path} has changed {_REOPEN}")
+
     def renew(self) -> None:
-        """After a bad read: give up any copy, which may be at fault, and see to the original."""
-        path = self.stamp.path
+        """After a bad read, give up any copy: the fault may be in it and not in the file."""
+        self.check_unchanged()
         with self._lock:
-            with reading(path):
-                if files.stamp(path)[1:3] != self.stamp[1:3]:
-                    raise DataError(f"{path} has changed {_REOPEN}")
             if self._compressed:
                 self._adopt(None)
-            elif files.is_remote(path):
+            elif files.is_remote(self.stamp.path):
                 self.local = None
 
     def locate(self, record: int) -> str:

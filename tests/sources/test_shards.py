@@ -1,0 +1,294 @@
+"""Random access to record files: right rows, kept indices, faults and limits."""
+
+import concurrent.futures
+import gzip
+import os
+import shutil
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+import pytest
+
+from jaxdata import DataError
+from jaxdata._formats import tfrecord
+from jaxdata._formats.tfrecord import frame
+from jaxdata._sources import files
+from jaxdata._sources.shards import Shards, first_record
+
+pytestmark = pytest.mark.usefixtures("cache_dir")
+
+COUNTS = [62, 63, 63, 62]
+PAYLOADS = [b"%03d" % i * (i % 7 + 1) for i in range(250)]
+PACK = {"plain": bytes, "gzip": gzip.compress, "zlib": zlib.compress}
+# Where record 31 of the third shard begins.
+BYTE = sum(len(payload) + 16 for payload in PAYLOADS[125:156])
+
+
+def write(folder, kind="plain", payloads=PAYLOADS, counts=COUNTS):
+    folder.mkdir(exist_ok=True)
+    paths, rest = [str(folder / f"d-{i}") for i in range(len(counts))], iter(payloads)
+    for path, count in zip(paths, counts, strict=True):
+        records = [next(rest) for _ in range(count)]
+        if kind == "array_record":
+            module = pytest.importorskip("array_record.python.array_record_module")
+            writer = module.ArrayRecordWriter(path, "group_size:1,uncompressed")
+            for record in records:
+                writer.write(record)
+            writer.close()
+        else:
+            Path(path).write_bytes(PACK[kind](b"".join(map(frame, records))))
+    return paths
+
+
+def opened(paths, kind, counts=None):
+    return Shards(paths, counts, "array_record" if kind == "array_record" else "tfrecord")
+
+
+def everything(shards):
+    return list(shards.read(np.arange(len(shards))))
+
+
+def flipped(data, at):
+    return data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]
+
+
+def header(length):
+    crc = google_crc32c.value(start := length.to_bytes(8, "little"))
+    return start + (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
+
+
+def run_limited(script, *args):
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+    start = "import resource, sys, numpy, jaxdata\nfrom jaxdata._sources.shards import *\n"
+    command = [sys.executable, "-c", start + script, *map(str, args)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP", "ZLIB"])
+def test_files_written_by_tensorflow_give_their_records(tmp_path, compression):
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    sizes = [3, 0, 1 << 20, 40_000, *rng.integers(0, 300, 9000), 3_000_000, 1]
+    payloads = [rng.bytes(size) for size in sizes]
+    with tf.io.TFRecordWriter(path := str(tmp_path / "d"), compression) as writer:
+        for payload in payloads:
+            writer.write(payload)
+    assert everything(Shards([path])) == payloads
+    assert first_record(path) == payloads[0]
+
+
+@pytest.mark.parametrize("counts", [None, COUNTS, [62, None, 63, None]])
+@pytest.mark.parametrize("kind", [*PACK, "array_record"])
+def test_rows_come_in_the_order_asked_on_any_thread(tmp_path, kind, counts):
+    shards = opened(write(tmp_path, kind), kind, counts)
+    asks = [np.random.default_rng(size).integers(0, 250, size) for size in range(0, 400, 20)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for rows, records in zip(asks, pool.map(shards.read, asks), strict=True):
+            assert list(records) == [PAYLOADS[row] for row in rows]
+    assert (len(shards), shards.counts) == (250, COUNTS)
+    assert shards.locate(156).startswith(f"{tmp_path}/d-2, record 31")
+    with pytest.raises(IndexError):
+        shards.read(np.array([-1]))
+
+
+def test_shards_known_to_be_empty_are_passed_over(tmp_path):
+    counts = [0, 100, 0, 150, 0]
+    assert everything(Shards(write(tmp_path, counts=counts), counts)) == PAYLOADS
+    assert first_record(str(tmp_path / "d-0")) is None
+    assert everything(Shards(write(tmp_path, "gzip", counts=counts))) == PAYLOADS
+
+
+def test_shards_with_counts_are_indexed_only_when_read(tmp_path, cache_dir):
+    shards = Shards(write(tmp_path), COUNTS)
+    assert shards.fingerprint and not cache_dir.exists()
+    shards.read(np.array([70]))
+    assert len(list(cache_dir.glob("offsets-*"))) == 1
+
+
+@pytest.mark.parametrize("kind", ["plain", "gzip"])
+def test_a_file_is_scanned_only_once(tmp_path, monkeypatch, kind):
+    Shards(paths := write(tmp_path, kind))
+    monkeypatch.delattr(tfrecord, "Scanner")
+    assert everything(Shards(paths)) == PAYLOADS
+
+
+@pytest.mark.parametrize("entry", ["offsets", "inflated"])
+@pytest.mark.parametrize("harm", [lambda d: b"", lambda d: d[:-8], lambda d: flipped(d, 40)])
+def test_damaged_cache_entries_are_made_again(tmp_path, cache_dir, entry, harm):
+    Shards(paths := write(tmp_path, "gzip"))
+    for path in cache_dir.glob(f"{entry}-*"):
+        path.write_bytes(harm(path.read_bytes()))
+    assert everything(Shards(paths)) == PAYLOADS
+
+
+def test_clearing_the_cache_does_not_harm_an_open_dataset(tmp_path, cache_dir):
+    shards = Shards(write(tmp_path, "gzip"))
+    shutil.rmtree(cache_dir)
+    assert everything(shards) == PAYLOADS
+
+
+@pytest.mark.parametrize("kind", ["plain", "gzip"])
+def test_an_unwritable_cache_only_warns(tmp_path, cache_dir, kind):
+    cache_dir.write_text("a file where the folder should be")
+    with pytest.warns(UserWarning, match="JAXDATA_CACHE_DIR"):
+        assert everything(Shards(write(tmp_path, kind))) == PAYLOADS
+
+
+def test_a_file_rewritten_with_its_old_size_and_date_is_indexed_anew(tmp_path):
+    (path,) = write(tmp_path, counts=[250])
+    before = Shards([path]).stamps[0]
+    while files.stamp(path) == before:  # until the clock ticks
+        write(tmp_path, payloads=PAYLOADS[::-1], counts=[250])
+        os.utime(path, ns=(0, before.modified))
+    assert everything(Shards([path])) == PAYLOADS[::-1]
+
+
+def test_a_file_replaced_or_removed_after_opening_is_an_error(tmp_path):
+    shards = Shards(paths := write(tmp_path))
+    write(tmp_path, payloads=[payload[::-1] for payload in PAYLOADS])
+    os.utime(paths[0], (1, 1))
+    with pytest.raises(DataError, match="d-0 has changed since it was opened"):
+        shards.read(np.array([1]))
+    os.remove(paths[1])
+    with pytest.raises(DataError, match="d-1 has been removed"):
+        shards.read(np.array([70]))
+
+
+def test_the_fingerprint_follows_the_content_and_not_the_path(tmp_path):
+    fingerprint = Shards(write(tmp_path / "a")).fingerprint
+    assert Shards(write(tmp_path / "b"), COUNTS).fingerprint == fingerprint
+    other = write(tmp_path / "c", payloads=[payload[::-1] for payload in PAYLOADS])
+    assert Shards(other).fingerprint != fingerprint
+
+
+def test_staged_rows_are_served_from_memory_while_the_stage_is_kept(tmp_path):
+    shards = Shards(paths := write(tmp_path))
+    stages = [shards.stage(np.arange(30, 0, -1)), shards.stage(np.arange(20, 50))]
+    os.remove(paths[0])
+    rows = [45, 200, 3, 25, 3, 70]
+    assert list(shards.read(np.array(rows))) == [PAYLOADS[row] for row in rows]
+    stages.clear()
+    with pytest.raises(DataError, match="removed"):
+        shards.read(np.array([3]))
+
+
+@pytest.mark.parametrize("kind", ["plain", "gzip"])
+@pytest.mark.parametrize(
+    ("harm", "problem"),
+    [
+        (lambda d: d[: BYTE + 14], "truncated, 11 bytes before the record ends"),
+        (lambda d: d[: BYTE + 5], "truncated inside the record's header"),
+        (lambda d: d[:BYTE], "the file holds 31 records, but its metadata says 63"),
+        (lambda d: flipped(d, BYTE + 13), "checksum mismatch\\."),
+        (lambda d: flipped(d, BYTE), "checksum mismatch in the length"),
+        (lambda d: flipped(d, BYTE + 7), "checksum mismatch in the length"),
+    ],
+)
+def test_a_fault_names_the_file_and_the_record(tmp_path, kind, harm, problem):
+    paths = write(tmp_path)
+    Path(paths[2]).write_bytes(PACK[kind](harm(Path(paths[2]).read_bytes())))
+    shards = Shards(paths, COUNTS)
+    with pytest.raises(DataError, match=f"d-2, record 31 \\(byte {BYTE}.*: {problem}"):
+        everything(shards)
+    assert list(shards.read(np.arange(125))) == PAYLOADS[:125]
+
+
+@pytest.mark.parametrize("counts", [None, COUNTS])
+@pytest.mark.parametrize(
+    ("harm", "problem"),
+    [
+        (Path.unlink, " is missing"),
+        (lambda path: path.unlink() or path.mkdir(), " is a folder"),
+        (lambda path: path.write_bytes(b""), ", record 0: the file is empty"),
+        (lambda path: path.write_text("id,label\n1,cat\n"), ".*not a TFRecord file"),
+        (lambda path: path.write_bytes(gzip.compress(b"id,label\n" * 9)), ".*not a TFRecord file"),
+        (lambda path: path.write_bytes(gzip.compress(path.read_bytes())[:-4]), ".*gzip.*truncated"),
+    ],
+)
+def test_a_missing_empty_or_foreign_file_is_named(tmp_path, counts, harm, problem):
+    paths = write(tmp_path)
+    harm(Path(paths[2]))
+    with pytest.raises(DataError, match=f"d-2{problem}"):
+        everything(Shards(paths, counts))
+
+
+def test_a_damaged_array_record_file_is_named(tmp_path):
+    paths = write(tmp_path, "array_record")
+    data = Path(paths[2]).read_bytes()
+    Path(paths[2]).write_bytes(flipped(data, data.index(PAYLOADS[156])))
+    Path(paths[3]).write_bytes(data[: len(data) // 2])
+    shards = Shards(paths, COUNTS, "array_record")
+    with pytest.raises(DataError, match="d-2, record 31: "):
+        shards.read(np.arange(188))
+    with pytest.raises(DataError, match="d-3: truncated"):
+        shards.read(np.array([200]))
+    assert shards.read(np.array([155]))[0] == PAYLOADS[155]
+
+
+@pytest.mark.parametrize("kind", [*PACK, "array_record"])
+def test_random_damage_gives_an_error_or_the_right_rows(tmp_path, kind):
+    (path,) = write(tmp_path, kind, counts=[250])
+    data, rng, errors = Path(path).read_bytes(), np.random.default_rng(0), 0
+    for trial in range(200):
+        at, size = rng.integers(len(data)), rng.integers(1, 40)
+        versions = [
+            flipped(data, at),
+            data[:at],
+            data[:at] + data[at + size :],
+            data[:at] + rng.bytes(size) + data[at:],
+            data[:at] + bytes(size) + data[at + size :],
+        ]
+        (damaged := tmp_path / f"damaged-{trial}").write_bytes(versions[trial % 5])
+        try:
+            assert everything(opened([str(damaged)], kind, [250])) == PAYLOADS
+        except DataError as error:
+            assert str(damaged) in str(error)
+            errors += 1
+    assert errors > (50 if kind == "array_record" else 190)  # the former is mostly padding
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a working RLIMIT_AS")
+def test_files_past_the_limits_are_refused_under_a_memory_cap(tmp_path, cache_dir):
+    zeros = gzip.compress(bytes(1 << 24))
+    (tmp_path / "record").write_bytes(header(2**30 + 1))
+    os.truncate(tmp_path / "record", 2**30 + 17)
+    (tmp_path / "packed").write_bytes(gzip.compress(header(2**40)) + zeros * 64)
+    (tmp_path / "zeros").write_bytes(zeros * 64)
+    (tmp_path / "framed").write_bytes(gzip.compress(frame(bytes(1 << 24))) * 1000)
+    script = """
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (128 << 20),) * 2)
+for path in sys.argv[1:]:
+    if path.endswith("framed"):  # spares the disk a gigabyte, and is still above the cap
+        jaxdata._formats.tfrecord.MAX_RECORD_BYTES = 160 << 20
+    try:
+        Shards([path])
+    except jaxdata.DataError as error:
+        print(error)
+"""
+    names = ("record", "packed", "zeros", "framed")
+    record, packed, zeros, framed = run_limited(script, *(tmp_path / name for name in names))
+    assert "above the limit of 1 GiB" in record and "above the limit of 1 GiB" in packed
+    assert "not a TFRecord file" in zeros
+    assert "inflates past the limit" in framed
+    assert not list(cache_dir.glob("*"))
+
+
+@pytest.mark.parametrize(("container", "count"), [("tfrecord", 5000), ("array_record", 400)])
+def test_thousands_of_shards_need_few_file_descriptors(tmp_path, container, count):
+    kind = "plain" if container == "tfrecord" else container
+    write(tmp_path, kind, [b"%d" % i for i in range(count)], [1] * count)
+    script = f"""
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+shards = Shards([f"{{sys.argv[1]}}/d-{{i}}" for i in range({count})], None, {container!r})
+rows = numpy.random.default_rng(0).permutation({count})
+print([int(record) for record in shards.read(rows)] == rows.tolist())
+"""
+    assert run_limited(script, tmp_path) == ["True"]
