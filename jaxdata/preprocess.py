@@ -19,7 +19,7 @@ import numpy as np
 
 from jaxdata import _checks, _noise
 from jaxdata._core.classes import check_weights
-from jaxdata._core.errors import listing, whole_number
+from jaxdata._core.errors import height_width, listing, whole_number
 
 __all__ = [
     "chain",
@@ -41,6 +41,7 @@ _Batch = Mapping[str, Any]
 _Key = jax.Array | None
 _Op = Callable[..., dict[str, Any]]
 
+_READY = ("operation", "preprocess_batch")  # our other functions only make operations
 _ADVICE = "Choose another with field=, or rename one first."
 
 
@@ -89,9 +90,6 @@ def chain(*ops: _Op) -> _Op:
         return dict(batch)
 
     return operation
-
-
-_READY = ("operation", "preprocess_batch")
 
 
 def preprocess_batch(batch: _Batch, key: _Key = None) -> dict[str, Any]:
@@ -294,10 +292,7 @@ def random_crop(
         padding: Zeros added on every side first.
         field: Images or videos. Several names, such as an image and its mask, get the same crop.
     """
-    sides = np.atleast_1d(size).tolist()
-    if len(sides) not in (1, 2):
-        raise ValueError(f"size is one side or (height, width), got {size!r}.")
-    window = whole_number("size", sides[0]), whole_number("size", sides[-1])
+    window = height_width("size", size)
     padding, names = whole_number("padding", padding, 0), _names(field)
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
