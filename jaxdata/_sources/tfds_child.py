@@ -52,7 +52,8 @@ def main() -> NoReturn:
         if job == "decode":
             from jaxdata._sources.tfds_decode import decode
 
-            send(result=decode(**arguments))
+            decode(**arguments)
+            send(result=None)
         else:
             send(result=prepare(**arguments))
     except BaseException as error:

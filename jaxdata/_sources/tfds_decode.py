@@ -16,12 +16,12 @@ from jaxdata._core.errors import DataError
 from jaxdata._core.fields import Field, Spec, as_value, batch_bytes, collate, flatten, objects
 from jaxdata._core.store import StoreWriter
 from jaxdata._formats import image
+from jaxdata._formats.layout import PICTURES
 from jaxdata._sources import files
 from jaxdata._sources.shards import Shards
 from jaxdata._sources.tfds_child import make_builder, send
 from jaxdata._sources.tfds_folder import AGAIN, CONTAINERS, Prepared
 
-_PICTURES = ("image", "mask", "video")
 _CHUNK_BYTES = 16 << 20
 _CHUNK_ROWS = 1024
 _READ_ROWS = 32
@@ -39,7 +39,7 @@ def decode(folder: str, targets: dict[str, str], image_size: Any, builder: Any) 
     for key, reason in prepared.features.foreign.items():
         if reason.endswith("audio"):
             spec[key] = dataclasses.replace(spec[key], kind="audio")
-    resized = [name for name, field in spec.items() if image_size and field.kind in _PICTURES]
+    resized = [name for name, field in spec.items() if image_size and field.kind in PICTURES]
     for name in resized:
         shape = spec[name].shape
         spec[name] = dataclasses.replace(spec[name], shape=(*shape[:-3], *image_size, shape[-1]))

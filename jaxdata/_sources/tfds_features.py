@@ -33,10 +33,7 @@ class Features:
     @property
     def spec(self) -> dict[str, Field]:
         """What the directly readable fields decode to."""
-        return {
-            name: dataclasses.replace(layout.item, shape=(*layout.lengths, *layout.item.shape))
-            for name, layout in self.layouts.items()
-        }
+        return {name: layout.field() for name, layout in self.layouts.items()}
 
 
 def parse_features(root: Any, labels: LabelReader) -> Features:
