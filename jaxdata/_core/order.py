@@ -36,30 +36,43 @@ def _hash(key: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
     return x
 
 
+def _divide(values: np.ndarray, by: int) -> tuple[np.ndarray, np.ndarray]:
+    """`np.divmod`, which unlike `//` has no fast path for one divisor."""
+    quotients = values // by
+    return quotients, values - quotients * by
+
+
 def _feistel(key: int, size: int, values: np.ndarray) -> np.ndarray:
     """Permute [0, size) as a grid, shifting its rows and its columns in turn."""
     high = math.isqrt(size - 1) + 1
     wide = -(-size // high)
-    left, right = (half.astype(np.uint64) for half in np.divmod(values, wide))
-    for round_key in _hash(key, np.arange(_ROUNDS)):
-        modulus = np.uint64(high)
-        # With more values than inputs, hashing each input once and looking it up is cheaper.
-        lookup = len(values) > 2 * wide
-        shift = _hash(round_key, np.arange(wide) if lookup else right) % modulus
-        left += shift.take(right.view(np.int64)) if lookup else shift
-        left, right = right, np.minimum(left, left - modulus)
-        high, wide = wide, high
-    result = left.view(np.int64) * wide + right.view(np.int64)
+    keys = _hash(key, np.arange(_ROUNDS))
+    moduli = np.array([high, wide] * (_ROUNDS // 2), np.uint64)
+    # With more values than inputs, hashing each input once and looking it up is cheaper.
+    tables = _hash(keys[:, None], np.arange(high)) % moduli[:, None] if len(values) > high else None
+
+    def shifted(values: np.ndarray) -> np.ndarray:
+        left, right = (half.view(np.uint64) for half in _divide(values, wide))
+        for i, modulus in enumerate(moduli):
+            if tables is None:
+                left += _hash(keys[i], right) % modulus
+            else:
+                left += tables[i].take(right.view(np.int64), mode="clip")
+            left, right = right, np.minimum(left, left - modulus, out=left)
+        return left.view(np.int64) * wide + right.view(np.int64)
+
+    result = shifted(values)
     # The grid is a little larger than the domain; walk on from what lands outside.
     outside = np.flatnonzero(result >= size)
-    if len(outside):
-        result[outside] = _feistel(key, size, result[outside])
+    while len(outside):
+        result[outside] = shifted(result[outside])
+        outside = outside[result[outside] >= size]
     return result
 
 
 def permuted(key: int, size: int, positions: np.ndarray) -> np.ndarray:
     """The values at `positions` of endless permutations of [0, size), laid end to end."""
-    epochs, offsets = np.divmod(positions, size)
+    epochs, offsets = _divide(positions, size)
     if not len(positions):
         return offsets
     if size <= _SORT_LIMIT:
@@ -69,8 +82,11 @@ def permuted(key: int, size: int, positions: np.ndarray) -> np.ndarray:
         low = np.uint64(_SORT_LIMIT - 1)
         packed = np.sort(ranks & ~low | np.arange(size, dtype=np.uint64), axis=1)
         return (packed[which, offsets] & low).view(np.int64)
-    single = epochs.min() == epochs.max()
-    for epoch, where in [(epochs[0], slice(None))] if single else grouped(epochs):
+    first, last = epochs.min(), epochs.max()
+    runs: list[tuple[int, slice | np.ndarray]] = [(first, slice(None))]
+    if last > first:
+        runs[:] = grouped(epochs)
+    for epoch, where in runs:
         offsets[where] = _feistel(int(_hash(key, np.array([epoch]))[0]), size, offsets[where])
     return offsets
 

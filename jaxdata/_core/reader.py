@@ -27,7 +27,7 @@ from jaxdata._core.view import View
 Transform = Callable[[Example, np.random.Generator], Example]
 
 # An order costs much the same for one batch as for thousands of positions.
-_MOST_POSITIONS = 32768
+_MOST_POSITIONS = 16384
 # Above this a batch is worth a thread even when it is only copied.
 _LARGE_BYTES = 2 << 20
 _LEAST_PIECE = 4
@@ -68,7 +68,7 @@ class Plan:
         if source.remote and scattered and not source.is_decoded(fields):
             warnings.warn(
                 "A global shuffle or a mix of remote data costs about one request a row, which is "
-                "slow. Use stream(shuffle=jaxdata.Blocks()), or keep a local copy with cache=True.",
+                "slow. Use stream(shuffle=jaxdata.Blocks()), or keep a copy with cache=True.",
                 stacklevel=5,
             )
 
