@@ -235,13 +235,15 @@ def assemble(
 def move(leaf: Any, sharding: Sharding) -> jax.Array:
     """`jax.device_put`, without its exchange of a host's own values among all the hosts."""
     with jax.set_mesh(None):
+        if is_key(leaf) and not (is_local(leaf) and sharding.is_fully_addressable):
+            return like(leaf, move(raw(leaf), sharding))
         if sharding.is_fully_addressable and not is_local(leaf) and leaf.is_fully_replicated:
             leaf = leaf.addressable_data(0)
         if sharding.is_fully_addressable or not is_local(leaf):
             return jax.device_put(leaf, sharding)
-        value = np.asarray(raw(leaf))
+        value = np.asarray(leaf)
         value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
-        return like(leaf, jax.make_array_from_callback(value.shape, sharding, value.__getitem__))
+        return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
 
 
 def is_local(leaf: Any) -> bool:
@@ -277,11 +279,12 @@ def _differing(checksums: Sequence[int]) -> list[int]:
 
 
 def _checksum(leaf: Any) -> int:
+    leaf = raw(leaf)
     if not is_local(leaf):
         if not leaf.is_fully_replicated:
             return 0
         leaf = leaf.addressable_data(0)
-    return zlib.crc32(np.asarray(raw(leaf)).tobytes())
+    return zlib.crc32(np.asarray(leaf).tobytes())
 
 
 def _current_mesh(leaves: Iterable[Any]) -> Mesh | None:

@@ -1,0 +1,232 @@
+"""What one process of a run on several devices does; test_devices.py judges the results.
+
+`python -m tests.train.scenarios FOLDER HOSTS INDEX PORT NAME...`
+"""
+
+import collections
+import contextlib
+import functools
+import io
+import os
+import pickle
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxlib import _jax
+
+import jaxdata as jd
+from jaxdata import preprocess as pp
+from tests.train import job
+
+STEPS = 24
+
+
+def refusal(call):
+    try:
+        call()
+    except ValueError as error:
+        return str(error)
+    return "accepted"
+
+
+def judge(model, **options):
+    options["preprocess"] = pp.preprocess_batch
+    return jd.evaluate(model, job.data(), **options), jd.predict(model, job.data(), **options)
+
+
+def plain(folder):
+    model, printed = job.Net(), io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+        result = job.train(model, STEPS, progress=True, validation=job.data(13), eval_every=12)
+    return {
+        "weights": job.weights(model),
+        "history": result.history,
+        "printed": printed.getvalue(),
+        "devices": len(model.last.kernel[...].sharding.device_set),
+        "judged": [judge(model), judge(model, batch_size=12)],
+    }
+
+
+def streamed(folder):
+    source, model = job.Watched(), job.Net()
+    stream = jd.Dataset(source).stream(job.BATCH, seed=1, transform=lambda row, _: row, threads=0)
+    stream.get_state()
+    source.seen.clear()
+    job.train(model, 4, stream=stream)
+    return {"weights": job.weights(model), "seen": source.seen}
+
+
+def iterated(folder):
+    model, stream = job.Net(), job.data().stream(job.BATCH, seed=1)
+    job.train(model, STEPS, stream=(stream.at(step) for step in range(STEPS)))
+    return job.weights(model)
+
+
+def _sharded(folder, kind, ambient):
+    mesh = jax.make_mesh((2, 2), ("model", "data"), axis_types=(kind, kind))
+    split = NamedSharding(mesh, P(None, "model"))
+    saved = folder / f"sharded-{kind.name}"
+
+    def build():
+        model = job.Net()
+        model.first.kernel.set_value(jax.device_put(np.asarray(model.first.kernel[...]), split))
+        return model
+
+    with jax.set_mesh(mesh) if ambient else contextlib.nullcontext():
+        job.train(build(), STEPS // 2, checkpoint_dir=saved)
+        model, restored = build(), build()
+        optimizer = job.train(model, STEPS, checkpoint_dir=saved).optimizer
+        jd.restore(restored, saved)
+        judged = judge(restored)
+    arrays = [model.first.kernel, restored.first.kernel, optimizer.opt_state[0].mu.first.kernel]
+    return {
+        "weights": job.weights(model),
+        "kept": [array[...].sharding == split for array in arrays],
+        "judged": [judged],
+    }
+
+
+def sharded_auto(folder):
+    return _sharded(folder, AxisType.Auto, ambient=False)
+
+
+def sharded_explicit(folder):
+    return _sharded(folder, AxisType.Explicit, ambient=True)
+
+
+def given_mesh(folder):
+    model = job.Net()
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices()[2:])
+    job.train(model, STEPS, mesh=mesh)
+    devices = sorted(device.id for device in model.last.kernel[...].sharding.device_set)
+    return {"weights": job.weights(model), "devices": devices, "judged": [judge(model)]}
+
+
+def indivisible(folder):
+    mesh = jax.make_mesh((4,), ("data",))
+    stream = job.data().stream(6)
+    return {
+        "fit": refusal(lambda: job.train(job.Net(), 2, stream=stream, loss=None)),
+        "to_device": refusal(lambda: jd.to_device(stream, sharding=mesh)),
+        "tail": refusal(lambda: jd.to_device(job.data().batches(8), sharding=mesh)),
+        "default": job.whole(next(jd.to_device(stream))["id"]),
+    }
+
+
+def transfers(folder):
+    mesh = jax.make_mesh((2, 2), ("model", "data"))
+    shardings = {
+        "default": None,
+        "mesh": mesh,
+        "both axes": NamedSharding(mesh, P(("data", "model"))),
+        "rows and height": NamedSharding(mesh, P("model", "data")),
+        "replicated": NamedSharding(mesh, P()),
+    }
+    found = {}
+    for name, sharding in shardings.items():
+        stream = job.data().stream(job.BATCH, seed=1)
+        for kind, batches in {"stream": stream, "list": [stream.at(0)]}.items():
+            batch = next(jd.to_device(batches, sharding=sharding))
+            found[name, kind] = {
+                "image": job.whole(batch["image"]),
+                "piece": batch["image"].addressable_shards[0].data.shape,
+                "text": batch["name"].tolist(),
+                "held": sorted({int(i) for s in batch["id"].addressable_shards for i in s.data}),
+            }
+    source = job.Watched()
+    dataset = jd.Dataset(source)
+    found["pass"] = [job.whole(batch["id"]) for batch in jd.to_device(dataset.batches(8))]
+    found["read"] = list(source.seen)
+    source.seen.clear()
+    list(dataset.batches(8))
+    # Any pass first samples a few rows, to size its buffers.
+    found["sampled"] = collections.Counter(source.seen) - collections.Counter(range(job.ROWS))
+    return found
+
+
+def disagreements(folder):
+    host = jax.process_index()
+    stream = job.data().stream(job.BATCH, seed=host)
+    return {
+        "weights": refusal(lambda: job.train(job.Net(seed=host), 2)),
+        "stream": refusal(lambda: job.train(job.Net(), 2, stream=stream)),
+        "seed": refusal(lambda: job.train(job.Net(), 2, seed=host)),
+        "folder": refusal(lambda: job.train(job.Net(), 2, checkpoint_dir=folder / f"own-{host}")),
+    }
+
+
+def stopped(folder):
+    """One host's callback says stop; later, the other host alone gets SIGTERM."""
+    host = jax.process_index()
+    step = job.train(job.Net(), 100, callback=lambda step, _: host == 0 and step >= 8).step
+
+    def terminate(step, metrics):
+        if host == 1 and step == 8:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    try:
+        job.train(job.Net(), 100, callback=terminate, checkpoint_dir=folder / "terminated")
+    except SystemExit as stop:
+        return {"step": step, "code": stop.code}
+    return {"step": step, "code": None}
+
+
+def cached(folder):
+    decoded = []
+
+    def decode(example):
+        decoded.append(int(example["id"]))
+        return example
+
+    dataset = job.data(500).map(decode).cache(folder / "cache")
+    return {"decoded": len(decoded), "ids": dataset.column("id")}
+
+
+def killed(folder):
+    def die(step, metrics):
+        if jax.process_index() == 1 and step >= 16:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    optimizer = nnx.Optimizer(model := job.Net(), optax.adam(1e-2), wrt=nnx.Param)
+    options = {"checkpoint_dir": folder / "killed", "checkpoint_every": 6, "callback": die}
+    job.train(model, STEPS, optimizer=optimizer, **options)
+
+
+def resumed(folder):
+    model, steps = job.Net(seed=5), []
+    options = {"checkpoint_dir": folder / "killed", "callback": lambda s, _: steps.append(s)}
+    job.train(model, STEPS, **options)
+    return {"weights": job.weights(model), "first": steps[0]}
+
+
+def main(folder, hosts, index, port, *names):
+    if int(hosts) > 1:
+        # Gloo would listen at whatever address the machine's name has.
+        gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+        _jax.make_gloo_tcp_collectives = gloo
+        address = f"127.0.0.1:{port}"
+        jax.distributed.initialize(
+            address,
+            int(hosts),
+            int(index),
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+        )
+    for name in names:
+        try:
+            result = globals()[name](Path(folder))
+        except Exception:
+            result = RuntimeError(traceback.format_exc())
+        (Path(folder) / f"{name}-{index}.pickle").write_bytes(pickle.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,84 @@
+import collections
+
+import jax
+import numpy as np
+import pytest
+
+import jaxdata as jd
+from tests.train import job
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 5])
+def test_a_stream_counts_only_the_batches_delivered(prefetch):
+    stream = job.data().stream(8, seed=3)
+    batches = jd.to_device(stream, prefetch=prefetch)
+    assert stream.step == 0
+    for step in range(9):
+        np.testing.assert_array_equal(next(batches)["image"], stream.at(step)["image"])
+        assert stream.step == stream.get_state()["step"] == step + 1
+    batches.close()
+    np.testing.assert_array_equal(next(stream)["id"], stream.at(9)["id"])
+
+
+def test_moving_the_stream_discards_what_was_sent_ahead():
+    stream = job.data().stream(8, seed=3)
+    batches = jd.to_device(stream)
+    next(batches)
+    state = stream.get_state()
+    next(stream)
+    np.testing.assert_array_equal(next(batches)["id"], stream.at(2)["id"])
+    stream.set_state(state)
+    np.testing.assert_array_equal(next(batches)["id"], stream.at(1)["id"])
+    stream.close()
+    with pytest.raises(ValueError, match="closed"):
+        next(batches)
+
+
+def test_numbers_go_to_the_device_and_text_stays():
+    batches = list(jd.to_device(job.data().batches(16)))
+    assert [len(batch["id"]) for batch in batches] == [16, 16, 16, 2]
+    assert isinstance(batches[0]["image"], jax.Array) and batches[0]["image"].dtype == np.uint8
+    assert batches[-1]["name"].tolist() == ["row 48", "row 49"]
+
+
+def test_a_shard_of_a_stream_keeps_its_rows():
+    batch = next(jd.to_device(job.data().stream(8, shard=(1, 2))))
+    np.testing.assert_array_equal(batch["id"], job.data().stream(8).at(0)["id"][4:])
+
+
+def test_plain_iterables_keep_their_structure():
+    pair = collections.namedtuple("Pair", "x y")(np.ones((2, 3)), {"n": [1, 2], "rate": 0.5})
+    (got,) = jd.to_device([pair], sharding=jax.make_mesh((1,), ("data",)))
+    assert got.x.shape == (2, 3) and got.y["n"].tolist() == [1, 2] and got.y["rate"] == 0.5
+
+
+def test_transfers_run_ahead_and_a_fault_waits_for_its_batch():
+    made = []
+
+    def batches():
+        for i in range(4):
+            made.append(i)
+            yield np.full(2, i)
+        raise KeyError("late")
+
+    sent = jd.to_device(batches(), prefetch=2)
+    next(sent)
+    assert made == [0, 1, 2]
+    assert [int(next(sent)[0]) for _ in range(3)] == [1, 2, 3]
+    with pytest.raises(KeyError, match="late"):
+        next(sent)
+
+
+@pytest.mark.parametrize("value", [2**33 + 5, -(2**31) - 1, np.uint64(2**32), 1e300])
+def test_numbers_too_large_for_the_device_name_their_field(value):
+    with pytest.raises(ValueError, match="'user' holds"):
+        next(jd.to_device([{"user": np.array([value])}]))
+
+
+def test_wrong_calls_say_what_is_expected():
+    with pytest.raises(TypeError, match="dataset.batches"):
+        jd.to_device(job.data())
+    with pytest.raises(TypeError, match="NamedSharding"):
+        jd.to_device([], sharding=jax.P("data"))
+    with pytest.raises(ValueError, match="prefetch"):
+        jd.to_device([], prefetch=-1)
