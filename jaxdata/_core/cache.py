@@ -62,7 +62,8 @@ class Cached(Source):
     def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
         stores = dict(self._stores)
         if mode == "encoded" and self.keyed:
-            stores = {n: store for n, store in stores.items() if self.spec[n].kind != "image"}
+            pictures = ("image", "mask", "video")
+            stores = {n: store for n, store in stores.items() if self.spec[n].kind not in pictures}
         batch = {}
         if rest := tuple(name for name in fields if name not in stores):
             batch = View(self._view.source, self._view.rows, rest).read(rows, mode)

@@ -106,7 +106,7 @@ class Blocks:
     `window` blocks. A window is fetched in bulk; up to two are held in memory, still encoded.
     """
 
-    size: int = 64
+    size: int = 16
     window: int = 256
 
     def __post_init__(self) -> None:
