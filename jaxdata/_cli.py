@@ -72,6 +72,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("jaxdata: interrupted", file=sys.stderr)
         return 130
+    except SystemExit as stop:  # fit's answer to SIGTERM
+        print("jaxdata: stopped; the same command carries on from the checkpoint", file=sys.stderr)
+        return int(stop.code or 0)
     except BrokenPipeError:
         # Python flushes stdout once more as it exits, and would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

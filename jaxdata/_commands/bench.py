@@ -93,7 +93,8 @@ def _read_and_decode(plain: View, stored: View, args: argparse.Namespace) -> tup
     """Median seconds to read a batch's records, and to decode their images."""
     random, length, count = np.random.default_rng(1), len(plain.rows), args.batch_size
     has_images = any(field.kind in ("image", "mask", "video") for field in plain.spec.values())
-    reading, decoding = [], []
+    reading: list[float] = []
+    decoding: list[float] = []
     deadline = time.perf_counter() + args.seconds / 2
     while len(reading) < 3 or (time.perf_counter() < deadline and len(reading) < 200):
         rows = random.integers(length, size=count)

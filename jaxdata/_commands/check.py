@@ -1,14 +1,18 @@
 """A pass over a dataset that finds every damaged record instead of stopping at the first."""
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError
-from jaxdata._core.fields import Batch, row_bytes
+from jaxdata._core.fields import Batch, Field, row_bytes
 from jaxdata._core.pool import ordered_map
 from jaxdata._core.progress import Progress
+from jaxdata._core.source import Mode, Source
 
 _CHUNK_BYTES = 4 << 20
 _CHUNK_ROWS = 8192
@@ -17,7 +21,7 @@ _ROWS_OF_UNKNOWN_SIZE = 16
 
 @dataclasses.dataclass(frozen=True)
 class Damage:
-    """`count` rows from `row` on that share a fault. A file that won't open has neither."""
+    """`count` records from `row` on that share a fault; an unreadable file has no count."""
 
     row: int | None
     count: int | None
@@ -89,3 +93,35 @@ class Check:
             self.damage[-1] = dataclasses.replace(last, count=count)
         else:
             self.damage.append(damage)
+
+
+class _Frames(Source):
+    """The records of one TFRecord file, read only for their checksums."""
+
+    def __init__(self, path: str) -> None:
+        from jaxdata._sources.shards import Shards
+
+        self._shards = Shards([path])
+        # Reads hold whole records, so a field of their mean size keeps each read small.
+        size = self._shards.stamps[0].size // max(len(self), 1)
+        self.spec = {"frame": Field((size,), np.uint8)}
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+        self._shards.read(rows)
+        return {"frame": np.empty((len(rows), 0), np.uint8)}
+
+    def locate(self, row: int) -> str:
+        return self._shards.locate(row)
+
+
+def check_file(path: str) -> list[Damage]:
+    """The records of a TFRecord file that fail their checksums. This needs no schema."""
+    try:
+        check = Check(Dataset(_Frames(path)))
+    except DataError as error:
+        return [Damage(None, None, path, str(error))]
+    collections.deque(check, maxlen=0)
+    return [dataclasses.replace(damage, row=None) for damage in check.damage]

@@ -14,12 +14,11 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 import jaxdata as jd
 from jaxdata._commands import source
-from jaxdata._commands.check import Check, Damage
+from jaxdata._commands.check import Check, Damage, check_file
 from jaxdata._commands.common import Report, at_least, counted, one_line
+from jaxdata._inspect.pictures import picture_fields
 from jaxdata._inspect.statistics import Statistics
 
 if TYPE_CHECKING:
@@ -44,57 +43,76 @@ def run(args: argparse.Namespace) -> Report:
         if not os.path.isdir(folder := os.path.dirname(path) or "."):
             raise ValueError(f"Can't write {path}: there is no folder {folder}.")
     kind = source.kind_of(args)
-    whole, unopened = _open(args, kind)
-    dataset = whole[: args.limit]
-    check = Check(dataset)
-    stats = Statistics(dataset.spec, len(dataset), check)
-    damage, saved = unopened + check.damage, {}
-    if args.grid and stats.rows:
-        shown = dataset[check.sound_rows(args.rows * args.cols)]
-        saved["grid"] = _save(lambda: jd.show_examples(shown, args.rows, args.cols), args.grid)
-    if args.plot and stats.rows:
-        saved["plot"] = _save(stats.plot, args.plot)
-
-    info = whole.info
-    title = f"{whole._title if kind.startswith('tfds') else args.source} ({kind})"
-    splits = ", ".join(f"{name} {rows:,}" for name, rows in info.splits.items())
-    scope = "" if len(dataset) == len(whole) else f" of {len(whole):,}"
-    lines = [one_line(title) + (f"; splits: {splits}" if splits else ""), repr(stats), ""]
-    lines += [f"Saved {path}" for path in saved.values()]
-    lines += [f"Checked {counted(len(dataset), 'record')}{scope}: {_verdict(damage)}"]
-    lines += [f"  {_describe(item)}" for item in damage]
-    data: dict[str, Any] = {
-        "source": args.source,
-        "format": kind,
-        "splits": dict(info.splits),
-        "rows": len(whole),
-        "checked": len(dataset),
-        "fields": stats.to_dict()["fields"],
-        "damaged": [dataclasses.asdict(item) for item in damage],
-        **saved,
-    }
+    whole, damage = _open(args, kind)
+    data: dict[str, Any] = {"source": args.source, "format": kind}
+    data |= {"splits": {}, "rows": 0, "checked": 0, "fields": {}}
+    lines = []
+    if whole is not None:
+        if args.grid and not picture_fields(whole.spec):
+            raise ValueError(f"{args.source} has no picture field for --grid. Try --plot.")
+        dataset = whole[: args.limit]
+        check = Check(dataset)
+        stats = Statistics(dataset.spec, len(dataset), check)
+        saved = _draw(args, dataset, check, stats) if stats.rows else {}
+        data |= {"splits": dict(whole.info.splits), "rows": len(whole), "checked": len(dataset)}
+        data |= {"fields": stats.to_dict()["fields"], **saved}
+        title = f"{whole._title if kind.startswith('tfds') else args.source} ({kind})"
+        splits = ", ".join(f"{name} {rows:,}" for name, rows in whole.info.splits.items())
+        lines = [one_line(title) + (f"; splits: {splits}" if splits else ""), repr(stats), ""]
+        lines += [f"Saved {path}" for path in saved.values()]
+        scope = "" if len(dataset) == len(whole) else f" of {len(whole):,}"
+        checked = f"Checked {counted(len(dataset), 'record')}{scope}: {_verdict(check.damage)}"
+        lines += [checked, *(f"  {_describe(item)}" for item in check.damage)]
+    if damage:
+        lines += ["In files that can't be opened, and so are left out of the statistics:"]
+        lines += [f"  {_describe(item)}" for item in damage]
+    if whole is not None:
+        # With files left out, row numbers would mislead; the locations are still true.
+        damage += [dataclasses.replace(d, row=None) if damage else d for d in check.damage]
+    data["damaged"] = [dataclasses.asdict(item) for item in damage]
     return Report(data, "\n".join(lines), f"{args.source}: {_verdict(damage)}" if damage else "")
 
 
-def _open(args: argparse.Namespace, kind: str) -> tuple[jd.Dataset, list[Damage]]:
-    """The dataset, less any TFRecord files too damaged to open, which are reported."""
-    try:
+def _draw(
+    args: argparse.Namespace, dataset: jd.Dataset, check: Check, stats: Statistics
+) -> dict[str, str]:
+    saved = {}
+    if args.grid:
+        shown = dataset[check.sound_rows(args.rows * args.cols)]
+        saved["grid"] = _save(lambda: jd.show_examples(shown, args.rows, args.cols), args.grid)
+    if args.plot:
+        saved["plot"] = _save(stats.plot, args.plot)
+    return saved
+
+
+def _open(args: argparse.Namespace, kind: str) -> tuple[jd.Dataset | None, list[Damage]]:
+    """The dataset, less any TFRecord files too damaged to open, and the damage in those."""
+    if kind != "tfrecords":
         return source.open_source(args, kind, cache=False), []
-    except jd.DataError:
-        if kind != "tfrecords" or len(paths := source.record_paths(args.source)) < 2:
+    paths, damage = _record_files(args.source)
+    while paths:
+        try:
+            return source.open_source(args, kind, source=paths, cache=False), damage
+        except jd.DataError as error:
+            if not (named := [p for p in paths if str(error).startswith((f"{p},", f"{p}:"))]):
+                raise
+            damage += check_file(named[0]) or [Damage(None, None, named[0], str(error))]
+            paths.remove(named[0])
+    return None, damage
+
+
+def _record_files(pattern: str) -> tuple[list[str], list[Damage]]:
+    """The files to check, even if their set of shards is incomplete, which is reported."""
+    from jaxdata._sources import files
+    from jaxdata._sources.record_paths import record_paths
+
+    try:
+        return record_paths(pattern), []
+    except jd.DataError as error:
+        path = files.normalize(pattern)
+        if not (paths := files.glob(files.join(path, "*-of-*") if files.is_dir(path) else path)):
             raise
-        read = {"fields": args.fields, "image_size": args.image_size, "cache": False}
-        damage = {}
-        for path in paths:
-            try:
-                jd.from_tfrecords(path, cache=False)
-            except jd.DataError as error:
-                damage[path] = Damage(None, None, path, str(error))
-        if not damage or len(damage) == len(paths):
-            if len(damage) > 1:
-                raise jd.DataError(" ".join(item.error for item in damage.values())) from None
-            raise
-    return jd.from_tfrecords([p for p in paths if p not in damage], **read), list(damage.values())
+        return paths, [Damage(None, None, pattern, str(error))]
 
 
 def _verdict(damage: list[Damage]) -> str:
@@ -105,10 +123,8 @@ def _verdict(damage: list[Damage]) -> str:
 
 
 def _describe(item: Damage) -> str:
-    if item.row is None or item.count is None:
-        return one_line(item.error)
-    rows = f"row {item.row}" if item.count == 1 else f"rows {item.row}-{item.row + item.count - 1}"
-    return f"{rows}: {one_line(item.error)}"
+    several = f"{item.count:,} records: " if (item.count or 0) > 1 else ""
+    return several + one_line(item.error)
 
 
 def _save(draw: Callable[[], "Figure"], path: str) -> str:
@@ -116,8 +132,7 @@ def _save(draw: Callable[[], "Figure"], path: str) -> str:
     import matplotlib.pyplot as plt
 
     matplotlib.use("Agg")
-    with np.errstate(all="ignore"):
-        figure = draw()
+    figure = draw()
     # Matplotlib would add ".png" to a name without an ending.
     figure.savefig(path, dpi=110, format=None if os.path.splitext(path)[1] else "png")
     plt.close(figure)

@@ -79,18 +79,6 @@ def _folder_kind(path: str) -> str:
     return "images"
 
 
-def record_paths(source: str) -> list[str]:
-    """The files of a TFRecord folder, file or glob."""
-    from jaxdata._sources import files
-
-    path = files.normalize(source)
-    if files.is_dir(path):
-        names = sorted(name for name in files.list_dir(path) if not name.startswith("."))
-        chosen = [name for name in names if _RECORDS.search(name)] or names
-        return [files.join(path, name) for name in chosen]
-    return [path] if files.exists(path) else files.glob(path)
-
-
 def kind_of(args: argparse.Namespace) -> str:
     """What `args.source` is, refusing flags that would do nothing for it."""
     kind = args.format or detect(args.source)
@@ -108,22 +96,21 @@ def open_source(args: argparse.Namespace, kind: str, **changes: Any) -> jd.Datas
     """Read a source as the flags say. `changes` replace flags, and may set `cache`."""
     given = {"cache": "auto", **vars(args), **changes}
     source, split = given["source"], given["split"] or "train"
-    read = {name: given.get(name) for name in ("fields", "image_size", "cache")}
+    read: dict[str, Any] = {name: given.get(name) for name in ("fields", "image_size", "cache")}
     if kind == "tfds":
         download = not given["no_download"]
         return jd.load(source, split=split, data_dir=given["data_dir"], download=download, **read)
     if kind == "tfds-dir":
         return jd.from_tfds_dir(source, split=split, **read)
     if kind == "tfrecords":
-        paths = record_paths(source)
-        return jd.from_tfrecords(paths if len(paths) > 1 else next(iter(paths), source), **read)
+        return jd.from_tfrecords(source, **read)
     if kind == "images":
         return jd.from_images(source, labels=given["labels"], **read)
     return jd.from_csv(
         source,
         label=given.get("label"),
         fields=read["fields"],
-        header={"yes": True, "no": False, None: "auto"}[given["header"]],
+        header="auto" if given["header"] is None else given["header"] == "yes",
         delimiter=given["delimiter"] and given["delimiter"].replace(r"\t", "\t"),
         decimal=given["decimal"],
         encoding=given["encoding"],

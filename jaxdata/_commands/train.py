@@ -124,8 +124,7 @@ def run(args: argparse.Namespace) -> Report | None:
         "input_wait": _finite(result.input_wait),
     }
     speed = f"{rate:,.0f} examples/s" if data["examples_per_second"] else "no steps were left"
-    stopped = f"Stopped at step {result.step:,} of {steps:,}." if result.step < steps else ""
-    return Report(data, f"test accuracy {scores['accuracy']:.4f}, {speed}", stopped)
+    return Report(data, f"test accuracy {scores['accuracy']:.4f}, {speed}")
 
 
 def _finite(value: float | None) -> float | None:
@@ -149,7 +148,9 @@ def _join_hosts(args: argparse.Namespace) -> None:
     # JAX listens on every interface by default, which a run on one machine has no use for.
     local = host in ("localhost", "[::1]") or host.startswith("127.")
     jax.distributed.initialize(
-        *given,
+        args.coordinator,
+        args.num_processes,
+        args.process_id,
         coordinator_bind_address=args.coordinator if local else None,
         cluster_detection_method=None if args.detect_cluster else "deactivate",
     )

@@ -1,0 +1,96 @@
+import re
+import shutil
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+import jaxdata as jd
+from jaxdata._commands import task
+
+
+def test_with_no_argument_it_learns_digits_as_well_as_logistic_regression(cli):
+    accuracy = re.fullmatch(r"test accuracy (\S+), [\d,]+ examples/s\n", cli("train"))[1]
+    assert "split test" in cli.err
+    parts = [part.to_arrays() for part in jd.load("digits", split=["train", "test"])]
+    train, test = [(part["image"].reshape(-1, 64) / 255, part["label"]) for part in parts]
+    assert float(accuracy) > LogisticRegression(max_iter=500).fit(*train).score(*test) - 0.02
+    assert cli.json("inspect", "digits", "--split", "test")["rows"] == len(test[1])
+
+
+def test_a_table_trains_on_its_columns_but_the_row_number(cli, iris):
+    found = cli.json("train", "iris.csv", "--steps", 100)
+    assert (found["label"], found["features"]) == ("variety", list(iris.columns[:4]))
+    assert (found["train_rows"], found["test_rows"]) == (120, 30)
+    assert found["test_accuracy"] >= 0.9
+
+
+def test_categories_gaps_and_large_numbers_become_standard_features():
+    frame = pd.DataFrame({"when": [10**12, 10**12 + 2] * 4, "gap": [1, np.nan, 3, np.nan] * 2})
+    frame = frame.assign(town=["a", "b"] * 4, note=list("stuvwxyz"), y=[-1, 1] * 4)
+    made = task.make_task(*[jd.from_arrays(frame)] * 2, "y", None)
+    assert (made.features, made.classes) == (["when", "gap", "town"], ["-1", "1"])
+    assert made.test.column(made.input)[:2].tolist() == [[-1, -1, 1, 0], [1, 0, 0, 1]]
+    with pytest.raises(ValueError, match="regression"):
+        task.make_task(*[jd.from_arrays(frame.assign(y=0.5))] * 2, "y", None)
+
+
+def test_train_and_test_folders_agree_on_classes_by_name(cli, make_photos):
+    make_photos("set/train", ("blue", "green", "red"))
+    make_photos("set/test", ("green", "red"), count=3)
+    found = cli.json("train", "set", "--model", "cnn", "--steps", 20, "--batch-size", 8)
+    assert (found["test_rows"], found["test_accuracy"]) == (6, 1)
+
+
+def test_class_weights_decide_what_the_features_cannot(cli):
+    pd.DataFrame({"x": [0] * 100, "kind": ["usual"] * 80 + ["rare"] * 20}).to_csv(
+        "t.csv", index=False
+    )
+    words = ["train", "t.csv", "--steps", 50, "--class-weights"]
+    assert cli.json(*words, "rare=20")["test_accuracy"] == pytest.approx(0.2)
+    cli(*words, "rar=20", status=1)
+    assert "Did you mean 'rare'" in cli.err
+
+
+def test_the_same_command_carries_on_from_its_checkpoint(cli, iris, tmp_path):
+    words = [
+        "train",
+        "iris.csv",
+        "--steps",
+        20,
+        "--checkpoint-dir",
+        "run",
+        "--checkpoint-every",
+        10,
+    ]
+    whole = cli.json(*words)
+    finished = cli.json(*words)
+    shutil.rmtree(max(path for path in (tmp_path / "run").iterdir() if path.is_dir()))
+    assert whole["test_loss"] == finished["test_loss"] == cli.json(*words)["test_loss"]
+    assert finished["examples_per_second"] is None
+
+
+def test_the_default_batch_size_divides_among_the_devices(cli, iris, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 6)
+    assert cli.json("train", "iris.csv", "--steps", 1)["batch_size"] == 132
+
+
+@pytest.mark.parametrize(
+    ("flags", "detection", "bind"),
+    [
+        ("--coordinator 127.0.0.1:9 --num-processes 2 --process-id 1", "deactivate", "127.0.0.1:9"),
+        ("--detect-cluster", None, None),
+    ],
+)
+def test_clusters_are_probed_only_on_request(cli, iris, monkeypatch, flags, detection, bind):
+    asked = {}
+
+    def initialize(*args, **named):
+        asked.update(named)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    cli("train", "iris.csv", *flags.split(), status=130)
+    assert asked == {"cluster_detection_method": detection, "coordinator_bind_address": bind}
