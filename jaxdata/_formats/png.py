@@ -23,8 +23,15 @@ _COLOURS = {0: (1, (1, 2, 4, 8, 16)), 2: (3, (8, 16)), 3: (1, (1, 2, 4, 8))}
 _COLOURS |= {4: (2, (8, 16)), 6: (4, (8, 16))}
 _COLOUR_OF = {1: 0, 2: 4, 3: 2, 4: 6}
 # Interlaced passes, as first row, first column, row step and column step.
-_ADAM7 = ((0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2))
-_ADAM7 += ((1, 0, 2, 1),)  # type: ignore[assignment]
+_ADAM7 = (
+    (0, 0, 8, 8),
+    (0, 4, 8, 8),
+    (4, 0, 8, 4),
+    (0, 2, 4, 4),
+    (2, 0, 4, 2),
+    (0, 1, 2, 2),
+    (1, 0, 2, 1),
+)
 _KEPT = (b"PLTE", b"tRNS", b"gAMA", b"sRGB", b"eXIf")
 _chunk_head = struct.Struct(">I4s").unpack_from
 # zlib lets go of the interpreter lock for each image. For tiny ones, threads that pass it back

@@ -10,12 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import DataError, listing, unknown
+from jaxdata._core.errors import DataError, listing, log, unknown
 from jaxdata._formats.table import Table, read_table
 from jaxdata._sources import files
 
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff")
-SUFFIXES += (".avif",)  # type: ignore[assignment]
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".avif",
+)
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
 _FILE_COLUMNS = {"id", "file", "filename", "file_name", "image", "image_id", "name", "path"}
 _LABEL_COLUMNS = {"label", "class", "category", "target"}
@@ -26,8 +37,19 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def class_order(names: set[str]) -> list[str]:
+def class_order(folder: str, names: set[str]) -> list[str]:
     """By value if every name is a whole number, else by code point."""
+    seen: dict[str, str] = {}
+    for name in sorted(names):
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+        if seen.setdefault(plain, name) != name:
+            # Only a warning: "A" and "a" are different classes in a set of letters.
+            log.warning(
+                "%s: %r and %r look alike but are separate classes. Spell them the same, or "
+                "confirm with classes=.",
+                *(folder, seen[plain], name),
+            )
+            break
     numbers = all(name.removeprefix("-").isdecimal() for name in names)
     return sorted(names, key=lambda name: (int(name) if numbers else 0, name))
 

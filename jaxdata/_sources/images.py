@@ -76,7 +76,7 @@ def from_images(
     spec = {"image": Field((None, None, channels), np.uint8, kind="image")}
     stored = {"file": objects(names)}
     if found is not None:
-        order = order or image_labels.class_order({*found, *empty})
+        order = order or image_labels.class_order(root, {*found, *empty})
         spec["label"] = Field((), np.int64, names=order)
         stored["label"] = image_labels.class_ids(found, order, lambda i: files.join(root, names[i]))
     elif order is not None:
@@ -165,7 +165,12 @@ class _Contents(Sequence[bytes]):
         if size > MOST_FILE_BYTES:
             raise DataError(f"{path}: {size:,} bytes is over the limit of 2 GiB. Remove it.")
         try:
-            return files.read_bytes(path) if size else b""
+            if files.is_remote(path):
+                return files.read_bytes(path)
+            if not size:
+                return b""  # opening a pipe would block
+            with open(path, "rb", buffering=0) as file:
+                return file.read()
         except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
             reason = error.strerror or type(error).__name__
             raise DataError(f"{path}: {reason}. Restore it, or load the folder again.") from None

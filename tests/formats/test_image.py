@@ -82,18 +82,18 @@ def test_jpeg_blemishes_that_tensorflow_accepts_decode_alike_and_quietly(tf, cap
         assert_array_equal(pixels, tf.image.decode_jpeg(data, 3))
 
 
-def test_damaged_jpegs_that_decode_give_tensorflows_pixels(tf):
+def test_damaged_jpegs_that_tensorflow_decodes_give_its_pixels(tf):
     rng, decoded = np.random.default_rng(0), 0
     for clean in jpegs(48, 40):
         for _ in range(40):
             data = bytearray(clean)
             data[rng.integers(clean.index(b"\xff\xda"), len(data))] = rng.choice([0, 77, 255])
             try:
-                got = image.decode(bytes(data), 3)
-            except ValueError:
+                want = tf.image.decode_jpeg(bytes(data), 3)
+            except tf.errors.InvalidArgumentError:
                 continue
             decoded += 1
-            assert_array_equal(got, tf.image.decode_jpeg(bytes(data), 3))
+            assert_array_equal(image.decode(bytes(data), 3), want)
     assert decoded > 200
 
 
@@ -294,9 +294,26 @@ def test_resize_is_within_rounding_of_tensorflow(tf, size, antialias):
             assert np.abs(got - want).max() <= (0.1 if dtype == np.float32 else 1.01)
 
 
+@pytest.mark.parametrize("width", [1, 4096, 9000])
+def test_resize_of_very_narrow_and_wide_images_is_within_rounding(tf, width):
+    pixels = np.random.default_rng(0).integers(0, 256, (5, width, 3), np.uint8)
+    want = tf.image.resize(pixels, (7, 224)).numpy()
+    assert np.abs(image.resize(pixels, (7, 224)) - want).max() <= 1.01
+
+
 def test_masks_resize_exactly_as_tensorflows_nearest(tf):
     rng = np.random.default_rng(0)
     for height, width, *size in rng.integers(1, 120, (60, 4)).tolist():
         mask = rng.integers(0, 256, (height, width, 1), np.uint8)
         got = column([saved(mask, "PNG")], (*size, 1), kind="mask", size=tuple(size))
         assert_array_equal(got[0], tf.image.resize(mask, size, "nearest"))
+
+
+def test_a_jpeg_with_unusual_chroma_sampling_is_close_to_tensorflow(tf):
+    # Relabelled as 4:1:0. The pixels are then arbitrary, but the same for any decoder.
+    data = bytearray(sampled(np.full((32, 64, 3), 128, np.uint8), 0x411111))
+    frame = data.index(b"\xff\xc0")
+    data[frame + 11] = 0x42
+    for channels in (1, 3):
+        want = tf.image.decode_jpeg(bytes(data), channels).numpy().astype(int)
+        assert np.abs(image.decode(bytes(data), channels) - want).max() <= 6

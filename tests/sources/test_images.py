@@ -6,7 +6,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxdata as jd
-from jaxdata._sources import files
 from tests.formats.pictures import photo, saved
 
 
@@ -111,6 +110,23 @@ def test_labels_csv_is_joined_by_name(tmp_path, text):
     assert "label" not in jd.from_images(tmp_path, labels=False).spec
 
 
+def test_classes_that_look_alike_are_mentioned(tmp_path, caplog):
+    jd.from_images(write(tmp_path, ["a.png", "b.png"]), labels={"a": "Pug", "b": "pug"})
+    assert "'Pug' and 'pug' look alike" in caplog.text
+
+
+def test_a_folder_survives_tfrecords_with_its_jpegs_copied(tmp_path):
+    plain = saved(photo(8, 8), "JPEG")
+    folder = write(tmp_path / "in", ["a/1.png"], (8, 8))
+    (folder / "a/2.jpg").write_bytes(plain)
+    (folder / "a/3.jpg").write_bytes(saved(photo(8, 8), "JPEG", orientation=6))
+    ds = jd.from_images(folder)
+    (path,) = jd.write_tfrecords(ds, tmp_path / "out", shards=1)
+    assert_array_equal(jd.from_tfrecords(path).column("image"), ds.column("image"))
+    with open(path, "rb") as file:
+        assert plain in file.read()
+
+
 def test_numeric_ids_are_told_from_numeric_labels(tmp_path):
     write(tmp_path / "photos", ["0.png", "1.png", "2.png"])
     for text in (",label,id\n0,1,2\n1,1,0\n2,0,1\n", "2,1\n0,1\n1,0\n"):
@@ -172,13 +188,16 @@ def test_mixed_sizes_ask_for_image_size(tmp_path, odd):
     assert next(ds.stream(100, transform=jd.images.resize(4)))["image"].shape == (100, 4, 4, 3)
 
 
-def test_labels_and_names_open_no_image(tmp_path, monkeypatch):
+def test_labels_and_names_open_no_image(tmp_path):
     ds = jd.from_images(write(tmp_path, [f"{c}/{i}.png" for c in "ab" for i in range(5)]))
     small = ds.map(jd.images.resize(4))
-    monkeypatch.delattr(files, "read_bytes")
-    for whole in (ds, small, jd.from_images(tmp_path, fields=["label", "file"])):
+    for path in tmp_path.glob("*/*.png"):
+        path.unlink()
+    with pytest.raises(jd.DataError, match="0.png: No such file"):
+        ds[0]
+    for whole in (ds, small):
         train, _ = whole.split([0.8, 0.2], stratify="label")
-        assert len(train.groups("label")["a" if "a" in train.groups("label") else 0]) == 4
+        assert len(train.groups("label")[0]) == 4
         assert len(whole.column("file")) == 10
 
 
