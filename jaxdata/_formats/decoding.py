@@ -11,6 +11,8 @@ import numpy as np
 
 from jaxdata._core.fields import Field, Shape, as_value, collate, fits, objects
 from jaxdata._core.source import Mode
+from jaxdata._formats import image
+from jaxdata._formats.encoded_sequence import EncodedSequence, stack_frames
 from jaxdata._formats.example import Column, Key, RecordError
 from jaxdata._formats.layout import Layout
 
@@ -158,7 +160,7 @@ class _Decoder:
         if good.all():
             return
         record = good.argmin()
-        count = self._counts[record]
+        count = int(self._counts[record])
         has = "is missing" if self._found[record] < 0 else f"has {count} value{'s' * (count != 1)}"
         encoding = self._layout.encoding
         stored = "" if encoding == "none" else f" encoded as {encoding}"
@@ -232,8 +234,10 @@ class _Decoder:
                 continue
             rows = _split(values, counts)
             if not dense and self._item.kind == "video" and not self._is_encoded:
-                rows = [_stack_frames(frames) for frames in rows]
+                rows = [stack_frames(frames) for frames in rows]
             values, dense = objects(rows), False
+        if self._is_encoded and layout.lengths:
+            return objects([EncodedSequence(items, layout.field()) for items in values])
         return values
 
     def _check_lengths(self) -> None:
@@ -322,8 +326,6 @@ class _Decoder:
         return self._layout.encoding == "image" and self._mode == "encoded" and not self._size
 
     def _images(self) -> np.ndarray:
-        from jaxdata._formats import image
-
         item = self._layout.decoded_item(self._size)
         if not len(self._values):
             return collate([], item)
@@ -336,8 +338,6 @@ class _Decoder:
         )
 
     def _resize(self, pixels: np.ndarray) -> np.ndarray:
-        from jaxdata._formats import image
-
         assert self._size is not None
         out = np.empty((*pixels.shape[:-3], *self._size, pixels.shape[-1]), pixels.dtype)
         for at in np.ndindex(pixels.shape[:-3]):
@@ -354,9 +354,3 @@ def _text(value: bytes) -> str:
         return value.decode(errors="surrogatepass")
     except UnicodeDecodeError:
         raise ValueError(f"is not UTF-8 text: {value[:40]!r}") from None
-
-
-def _stack_frames(frames: np.ndarray) -> np.ndarray:
-    """A video whose size is not declared is one array all the same, if its frames agree."""
-    alike = len({(frame.shape, frame.dtype) for frame in frames}) == 1
-    return np.stack(list(frames)) if alike and frames[0].dtype != object else frames

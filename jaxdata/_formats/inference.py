@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.fields import Field
-from jaxdata._formats import example
+from jaxdata._formats import example, image
 from jaxdata._formats.decoding import MAX_INFLATED_BYTES, inflate
 from jaxdata._formats.layout import PICTURES, Layout, list_kind
 
@@ -49,8 +49,6 @@ class Seen:
         """Each distinct image header and a record that has it; none unless most are images."""
         if self.kind != "bytes_list":
             return {}
-        from jaxdata._formats import image
-
         found: dict[tuple, int] = {}
         count = 0
         for index, data in self.strings:
