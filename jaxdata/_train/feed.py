@@ -24,7 +24,8 @@ _REMEMBERED_FIELD_BYTES = 1 << 16
 
 def free_memory(placement: Placement) -> int:
     """Bytes unused on the fullest of this host's devices."""
-    stats = [device.memory_stats() or {} for device in placement.replicated.addressable_devices]
+    devices: Any = placement.replicated.addressable_devices
+    stats = [device.memory_stats() or {} for device in devices]
     return min(s.get("bytes_limit", _DEFAULT_ROOM) - s.get("bytes_in_use", 0) for s in stats)
 
 

@@ -67,7 +67,7 @@ def fit(
         epochs: Instead of `steps`, passes over the Stream's rows, rounded up to a whole step.
         preprocess: `preprocess(batch, key)`, compiled into the step.
         loss: `loss(model, batch, key)`, giving one value an example and optionally a dict of such
-            metrics. By default `losses.cross_entropy`. The objective is sum(`_weight` x loss) / rows.
+            metrics; `losses.cross_entropy` by default. It is averaged, times `_weight` if present.
         train_step: `train_step(model, optimizer, batch, key) -> {name: scalar}`, to replace the
             whole update. `loss` is then used for validation only.
         validation: A Dataset to `evaluate` on, at the end and every `eval_every` steps.

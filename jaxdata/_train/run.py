@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxdata._core.errors import listing
+from jaxdata._core.errors import listing, log
 from jaxdata._core.progress import Progress
 from jaxdata._train import modes
 from jaxdata._train.devices import Placement
@@ -27,6 +27,7 @@ from jaxdata._train.weights import Weights
 
 _AUTO_CAPACITY = 32
 _SIGTERM_STATUS = 143
+_MANY_RECOMPILES = 5
 
 
 @dataclasses.dataclass
@@ -62,7 +63,7 @@ class Run:
         #: Whether the model holds the latest weights, as it does while users' code runs.
         self._model_is_current = False
         self._program: Program | None = None
-        self._capacity = 0
+        self._capacity = self._recompiles = 0
 
     def go(self) -> None:
         """Train. However this ends, the model is whole afterwards."""
@@ -116,11 +117,21 @@ class Run:
                 self._pending.append((count, table))
                 self.step += count
             untimed = before is None or program.traces != known
+            if untimed and before is not None:
+                self._count_recompile()
             (lines,) = table.values()
             examples = count * feed.batch_size
             pace.dispatched(lines, count, examples, perf_counter() - began if untimed else None)
             self.progress.advance(count)
         return True
+
+    def _count_recompile(self) -> None:
+        self._recompiles += 1
+        if self._recompiles == _MANY_RECOMPILES and self.placement.is_main:
+            log.warning(
+                "The step keeps being compiled again, because the batches change shape or a Python "
+                "value that it reads changes. Pad the batches; keep the value in an nnx.Variable."
+            )
 
     def _take(self, count: int) -> Any:
         take = functools.partial(self.feed.take, self.step, count, self._capacity)
@@ -175,7 +186,7 @@ class Run:
         return self._program
 
     def _settle(self) -> None:
-        """Fetch the metrics of the steps dispatched, and put the weights, if sound, in the model."""
+        """Fetch the metrics of the steps so far, and put the weights, if sound, in the model."""
         self.pace.stop()
         pending, self._pending = self._pending, []
         step = self.step - sum(count for count, _ in pending)

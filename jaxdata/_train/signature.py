@@ -8,6 +8,7 @@ library closures, the identity of users' functions, and the values that either c
 import argparse
 import collections
 import dataclasses
+import dis
 import functools
 import os
 import site
@@ -32,6 +33,19 @@ _PLAIN = frozenset({type(None), bool, int, str, bytes})
 _BY_VALUE = ("jaxdata", "optax", "flax")
 _LIBRARIES = (*_BY_VALUE, "jax", "jaxlib", "numpy", "builtins")
 _FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+# Methods that run without being named in the user's code.
+_IMPLIED = {
+    "__call__",
+    "__getitem__",
+    "__getattr__",
+    "setup",
+    "train",
+    "eval",
+    "set_view",
+    "update",
+}
+# With these, code can read attributes that it does not name.
+_DYNAMIC = {"getattr", "vars", "__dict__"}
 _MOST_OBJECTS = 200_000
 _SMALL_ARRAY = 16384
 _KEPT_PROGRAMS = 32
@@ -45,6 +59,7 @@ def signature(*objects: Any) -> Hashable:
     walk = _Walk()
     try:
         walk.each(objects)
+        walk.finish()
     except (_TooLargeError, RecursionError):
         return object()  # equal to nothing: compiling again is slow, but never wrong
     return tuple(walk.tokens)
@@ -87,10 +102,15 @@ def _is_library(module: str | None) -> bool:
 
 
 @functools.lru_cache(4096)
-def _names(code: types.CodeType) -> tuple[str, ...]:
-    """The globals and attributes that code mentions, in its inner functions too."""
-    inner = [_names(const) for const in code.co_consts if isinstance(const, types.CodeType)]
-    return tuple(sorted(set(code.co_names).union(*inner)))
+def _mentions(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals that code reads, and all the names in it. Inner functions count."""
+    loads = [op for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    read, names = frozenset(op.argval for op in loads), frozenset(code.co_names)
+    for const in code.co_consts:
+        if isinstance(const, types.CodeType):
+            inner = _mentions(const)
+            read, names = read | inner[0], names | inner[1]
+    return read, names
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -107,8 +127,22 @@ class _Walk:
     """Flattens objects into hashable tokens."""
 
     def __init__(self) -> None:
-        self.tokens: list[Hashable] = []
+        self.tokens: list[Any] = []
+        self._names = set(_IMPLIED)
+        self._unread: list[tuple[str, Any]] = []
         self._seen: dict[int, tuple[int, Any]] = {}
+
+    def finish(self) -> None:
+        """Visit the members of users' objects, classes and modules that the code seen names.
+
+        The rest, such as a trainer's log, may change without changing the program.
+        """
+        while ready := [member for member in self._unread if self._is_read(member[0])]:
+            self._unread = [member for member in self._unread if not self._is_read(member[0])]
+            self.each(ready)
+
+    def _is_read(self, name: str) -> bool:
+        return name in self._names or (name[:2] != "__" and not self._names.isdisjoint(_DYNAMIC))
 
     def each(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -142,6 +176,8 @@ class _Walk:
             self._array(value)
         elif isinstance(value, types.ModuleType | Dataset | Stream):
             add(_Identity(value))
+            if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
+                self._unread += vars(value).items()
         elif isinstance(value, types.MethodType):
             self.each((types.MethodType, value.__func__, value.__self__))
         elif isinstance(value, functools.partial):
@@ -163,30 +199,21 @@ class _Walk:
         self.tokens.append(_Identity(kind))
         for owner in kind.__mro__:
             if not _is_library(owner.__module__):
-                members = vars(owner).items()
-                self.each(v for name, v in members if name == "__call__" or name[:2] != "__")
+                self._unread += vars(owner).items()
 
     def _function(self, function: types.FunctionType) -> None:
         library = _is_library(function.__globals__.get("__name__"))
         self.tokens.append(_Identity(function.__code__ if library else function))
-        read = [function.__defaults__, function.__kwdefaults__]
+        read: list[Any] = [function.__defaults__, function.__kwdefaults__]
         for cell in function.__closure__ or ():
             try:
                 read.append(cell.cell_contents)
             except ValueError:  # not assigned yet
                 read.append(None)
         if not library:
-            names = _names(function.__code__)
-            read += [function.__globals__.get(name) for name in names]
-            modules = {id(m): m for m in read if isinstance(m, types.ModuleType)}
-            queue = list(modules.values())
-            for module in queue:  # such as config.RATE; the queue grows with submodules
-                if not _is_library(module.__name__):
-                    found = [vars(module).get(name) for name in names]
-                    read += found
-                    for inner in found:
-                        if isinstance(inner, types.ModuleType) and id(inner) not in modules:
-                            queue.append(modules.setdefault(id(inner), inner))
+            global_names, names = _mentions(function.__code__)
+            self._names |= names
+            read += [function.__globals__.get(name) for name in sorted(global_names)]
         self.each(read)
 
     def _array(self, array: np.ndarray | jax.Array) -> None:
@@ -226,4 +253,7 @@ class _Walk:
         attributes = _attributes(value)
         if not by_value or not (attributes or dataclasses.is_dataclass(value)):
             self.tokens.append(_Identity(value))
+        if not by_value and not any(_is_library(base.__module__) for base in kind.__mro__[:-1]):
+            self._unread += attributes.items()
+            attributes = {}
         self.each((kind, *attributes.items()))

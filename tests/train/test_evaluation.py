@@ -1,0 +1,78 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxdata as jd
+from jaxdata import preprocess as pp
+from tests.train.toys import Net, arrays, assert_same, data, jitter, linear, row_losses
+
+
+@pytest.mark.parametrize("batch_size", [7, 256])
+def test_each_labelled_row_counts_once_and_weights_are_ignored(batch_size):
+    model, rows = linear(), arrays()
+    rows["y"][[0, 20, 48]] = -1
+    per_row, logits = row_losses(model, rows)
+    labelled = rows["y"] >= 0
+    weigh = pp.class_weight([1.0, 5.0, 9.0])
+    got = jd.evaluate(model, jd.from_arrays(rows), preprocess=weigh, batch_size=batch_size)
+    assert list(got) == ["loss", "accuracy"]
+    assert got["accuracy"] == (logits.argmax(1) == rows["y"]).sum() / 47
+    assert got["loss"] == pytest.approx(per_row[labelled].mean(), rel=1e-5)
+
+
+def test_sums_are_taken_in_float64():
+    values = np.array([2.0**24] + [1.0] * 99, np.float32)
+    got = jd.evaluate(linear(), jd.from_arrays({"v": values}), loss=lambda m, b, k: b["v"])
+    assert got == {"loss": (2**24 + 99) / 100}
+
+
+def test_evaluation_has_no_dropout_or_noise_and_leaves_the_model_alone():
+    model, resting = Net(), Net()
+    resting.eval()
+    logits = jd.predict(model, data(), preprocess=jitter, batch_size=16)
+    np.testing.assert_allclose(logits, resting(arrays()["X"]), atol=1e-5)
+    got = jd.evaluate(model, data(), preprocess=jitter)
+    assert got["accuracy"] == (logits.argmax(1) == arrays()["y"]).mean()
+    assert_same(model, Net())
+    assert model.drop.deterministic is False
+
+
+def test_a_random_loss_gets_a_fixed_key():
+    def loss(model, batch, key):
+        return jax.random.uniform(key, batch["y"].shape)
+
+    assert jd.evaluate(linear(), data(), loss=loss) == jd.evaluate(linear(), data(), loss=loss)
+
+
+def test_predict_keeps_the_structure_of_the_output_and_needs_no_label():
+    class Two(nnx.Module):
+        def __call__(self, x):
+            return {"twice": 2 * x, "top": jnp.argmax(x, 1)}
+
+    x = arrays()["X"]
+    got = jd.predict(Two(), jd.from_arrays({"X": x, "name": ["a"] * 50}), batch_size=16)
+    np.testing.assert_array_equal(got["twice"], 2 * x)
+    np.testing.assert_array_equal(got["top"], x.argmax(1))
+
+
+def test_a_label_outside_the_classes_names_the_field():
+    labels = arrays()["y"]
+    labels[30] = 7
+    rows = jd.from_arrays({"X": arrays()["X"], "kind": labels})
+    with pytest.raises(ValueError, match=r"rows 28 to 34.*7.*'kind'"):
+        jd.evaluate(linear(), rows, preprocess=pp.rename({"kind": "y"}), batch_size=7)
+
+
+def test_what_cannot_be_evaluated_is_refused():
+    with pytest.raises(ValueError, match="every label is -1"):
+        jd.evaluate(linear(), data(y=np.full(50, -1)))
+    with pytest.raises(ValueError, match="empty dataset"):
+        jd.predict(linear(), data()[:0])
+    with pytest.raises(TypeError, match="not its stream"):
+        jd.evaluate(linear(), data().stream(8))
+    with pytest.raises(ValueError, match="batch_size must be at least 1"):
+        jd.evaluate(linear(), data(), batch_size=0)
+    with pytest.raises(ValueError, match="calls the model on 'X'"):
+        jd.predict(linear(), data().select("y"))
