@@ -175,8 +175,8 @@ class _ConvNorm(nnx.Module):
         )
         self.norm = _norm(outputs, rngs)
 
-    def __call__(self, x: jax.Array, frozen: bool) -> jax.Array:
-        return self.norm(self.conv(x), use_running_average=frozen or None)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.norm(self.conv(x))
 
 
 class _Residual(nnx.Module):
@@ -186,9 +186,9 @@ class _Residual(nnx.Module):
         self.second = _ConvNorm(outputs, outputs, 3, 1, rngs)
         self.shortcut = _ConvNorm(inputs, outputs, 1, stride, rngs) if stride > 1 else None
 
-    def __call__(self, x: jax.Array, frozen: bool) -> jax.Array:
-        change = self.second(nnx.relu(self.first(x, frozen)), frozen)
-        return nnx.relu(change + (x if self.shortcut is None else self.shortcut(x, frozen)))
+    def __call__(self, x: jax.Array) -> jax.Array:
+        change = self.second(nnx.relu(self.first(x)))
+        return nnx.relu(change + (x if self.shortcut is None else self.shortcut(x)))
 
 
 class ResNet18(nnx.Module):
@@ -196,8 +196,6 @@ class ResNet18(nnx.Module):
 
     Args:
         classes: Outputs.
-        freeze_statistics: Whether batch normalisation keeps its stored statistics in training
-            too. Set it when only the head is trained.
         rngs: For the initial weights.
 
     Attributes:
@@ -208,8 +206,7 @@ class ResNet18(nnx.Module):
     MEAN = (0.485, 0.456, 0.406)
     STD = (0.229, 0.224, 0.225)
 
-    def __init__(self, classes: int, *, freeze_statistics: bool = False, rngs: nnx.Rngs) -> None:
-        self.freeze_statistics = freeze_statistics
+    def __init__(self, classes: int, *, rngs: nnx.Rngs) -> None:
         self.stem = _ConvNorm(3, 64, 7, 2, rngs)
         widths = itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))
         self.blocks = nnx.List(_Residual(m, n, rngs) for m, n in widths)
@@ -220,10 +217,10 @@ class ResNet18(nnx.Module):
         if x.ndim != 4 or x.shape[-1] not in (1, 3):
             raise ValueError(f"ResNet18 takes [batch, height, width, 1 or 3], got {x.shape}.")
         x = jnp.repeat(x, 3, axis=-1) if x.shape[-1] == 1 else x
-        x = nnx.relu(self.stem(x, self.freeze_statistics))
+        x = nnx.relu(self.stem(x))
         x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for block in self.blocks:
-            x = block(x, self.freeze_statistics)
+            x = block(x)
         return x.mean((1, 2))
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -236,7 +233,6 @@ class ResNet18(nnx.Module):
         source: str | os.PathLike[str] = "timm/resnet18.a1_in1k",
         *,
         classes: int | None = None,
-        freeze_statistics: bool = False,
         rngs: nnx.Rngs | None = None,
     ) -> "ResNet18":
         """A network with published weights. It needs `pip install "jaxdata[pretrained]"`.
@@ -247,7 +243,6 @@ class ResNet18(nnx.Module):
             source: A Hugging Face repository, a safetensors file, or a folder that has
                 `model.safetensors`, with timm's and torchvision's tensor names.
             classes: Outputs of a fresh head; by default the published head is kept.
-            freeze_statistics: As for the constructor.
             rngs: For the fresh head.
         """
         path, tensors = _read_safetensors(source)
@@ -264,9 +259,7 @@ class ResNet18(nnx.Module):
             setattr(module, attribute, type(variable)(jnp.asarray(array, jnp.float32)))
 
         outputs = len(tensors.get("fc.bias", [0]))
-        model = nnx.eval_shape(
-            lambda: cls(outputs, freeze_statistics=freeze_statistics, rngs=nnx.Rngs(0))
-        )
+        model = nnx.eval_shape(lambda: cls(outputs, rngs=nnx.Rngs(0)))
         for unit, conv, norm in model._published_names():
             fill(unit.conv, "kernel", f"{conv}.weight")
             for ours, theirs in _NORM_NAMES.items():

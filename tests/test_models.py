@@ -104,12 +104,11 @@ def test_pretrained_resnet_equals_the_arithmetic_at_an_odd_size(published):
         np.testing.assert_allclose(run(model, x), numpy_resnet(x, published[1]), atol=1e-3)
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_fresh_head_keeps_the_body_whose_statistics_can_be_frozen(published, frozen):
+def test_a_fresh_head_keeps_the_body_and_takes_small_grey_images(published):
     path, tensors = published
-    model = models.ResNet18.pretrained(path, classes=3, freeze_statistics=frozen)
+    model = models.ResNet18.pretrained(path, classes=3)
+    np.testing.assert_array_equal(model.stem.norm.mean[...], tensors["bn1.running_mean"])
     assert run(model, IMAGES).shape == (4, 3)
-    assert np.array_equal(model.stem.norm.mean[...], tensors["bn1.running_mean"]) == frozen
 
 
 def test_a_new_resnet_has_the_published_number_of_weights():

@@ -1,0 +1,75 @@
+"""One class cut to 1%: plain training, class weights in a custom step, and balanced batches.
+
+python experiments/imbalanced.py fashion_mnist
+"""
+
+import argparse
+import math
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+import jaxdata as jd
+from jaxdata import models
+from jaxdata import preprocess as pp
+
+
+def weighted_step(model: nnx.Module, optimizer: nnx.Optimizer, batch: dict, key: jax.Array) -> dict:
+    """A hand-written step. `class_weight` has put each row's weight in `_weight`."""
+
+    def objective(model: nnx.Module) -> jax.Array:
+        each = optax.softmax_cross_entropy_with_integer_labels(model(batch["X"]), batch["y"])
+        return (batch["_weight"] * each).mean()
+
+    loss, grads = nnx.value_and_grad(objective)(model)
+    optimizer.update(model, grads)
+    return {"loss": loss}
+
+
+def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
+    """Return each method's recall of the rare class, and its accuracy, on the whole test set."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("dataset", nargs="?", default="fashion_mnist")
+    parser.add_argument("--rare", type=int, default=3, help="the class to cut")
+    parser.add_argument("--keep", type=float, default=0.01, help="the share of it to keep")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--quick", action="store_true", help="a few seconds on the 8x8 digits")
+    args = parser.parse_args(argv)
+    if args.quick:
+        args.dataset, args.keep, args.steps = "digits", 0.03, 100
+
+    train, test = jd.load(args.dataset, split=["train", "test"], fields=["image", "label"])
+    rare_rows = np.flatnonzero(train.column("label") == args.rare)
+    dropped = rare_rows[math.ceil(args.keep * len(rare_rows)) :]
+    train = train[np.delete(np.arange(len(train)), dropped)]
+    groups = train.groups("label")
+
+    weighted = pp.chain(pp.preprocess_batch, pp.class_weight(train.class_weights()))
+    methods = {
+        "plain": (train.stream(128, seed=args.seed), pp.preprocess_batch, None),
+        "class weights": (train.stream(128, seed=args.seed), weighted, weighted_step),
+        "balanced batches": (jd.mix(groups, 128, seed=args.seed), pp.preprocess_batch, None),
+    }
+    pixels, classes = math.prod(train.spec["image"].shape), train.spec["label"].num_classes
+    labels, results = test.column("label"), {}
+    for name, (stream, prepare, step) in methods.items():
+        model = models.MLP(pixels, classes, hidden=(128,), rngs=nnx.Rngs(args.seed))
+        optimizer = optax.adam(optax.cosine_decay_schedule(2e-3, args.steps))
+        jd.fit(model, optimizer, stream, steps=args.steps, preprocess=prepare, train_step=step)
+        right = jd.predict(model, test, preprocess=pp.preprocess_batch).argmax(-1) == labels
+        recall, accuracy = float(right[labels == args.rare].mean()), float(right.mean())
+        results[name] = {"recall": recall, "accuracy": accuracy}
+        print(f"{name}: recall of class {args.rare} {recall:.3f}, accuracy {accuracy:.4f}")
+
+    # To choose the class as you go, keep a stream for each. Here: the one the model knows least.
+    streams = {label: group.stream(32, seed=args.seed) for label, group in groups.items()}
+    worst = min(streams, key=lambda label: right[labels == label].mean())
+    print(f"a batch of class {worst} holds the labels {np.unique(next(streams[worst])['label'])}")
+    return results
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""An LSTM forecaster fed by a Python generator over many CSV files.
+
+    python experiments/lstm.py --files "runs/*.csv" --inputs drive level --target level
+
+Windows from one file overlap, so a split by window would leak. The split is by file, and the
+scaling comes from the training files alone. Without --files it writes simulated recordings.
+"""
+
+import argparse
+import glob
+import tempfile
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+import optax
+import pandas as pd
+from flax import nnx
+
+import jaxdata as jd
+from jaxdata import losses
+from jaxdata import preprocess as pp
+
+
+def simulate(folder: str, files: int) -> str:
+    """Write noisy recordings of a driven, damped oscillator, and return their pattern."""
+    rng = np.random.default_rng(0)
+    for i in range(files):
+        drive, level = rng.normal(size=rng.integers(150, 250)), [0.0, 0.0]
+        for force in drive[1:-1]:
+            level.append(1.5 * level[-1] - 0.8 * level[-2] + 0.5 * np.tanh(force))
+        table = pd.DataFrame({"drive": drive, "level": rng.normal(level, 0.1)})
+        table.to_csv(f"{folder}/run{i:03}.csv", index=False)
+    return f"{folder}/*.csv"
+
+
+def windows(paths: list[str], inputs: list[str], target: str, length: int) -> Iterator[tuple]:
+    """`length` rows of the inputs, and the target in the row after. No window spans two files."""
+    for path in paths:
+        columns = jd.from_csv(path).to_arrays()
+        rows = np.stack([columns[name] for name in inputs], axis=-1, dtype=np.float32)
+        for end in range(length, len(rows)):
+            yield rows[end - length : end], np.float32(columns[target][end])
+
+
+class Forecaster(nnx.Module):
+    """An LSTM and a linear read-out of its last state."""
+
+    def __init__(self, inputs: int, width: int, rngs: nnx.Rngs) -> None:
+        self.lstm = nnx.RNN(nnx.OptimizedLSTMCell(inputs, width, rngs=rngs), rngs=rngs)
+        self.head = nnx.Linear(width, 1, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """One forecast a window."""
+        return self.head(self.lstm(x)[:, -1])
+
+
+def main(argv: list[str] | None = None) -> dict[str, float]:
+    """Return the test error, and that of always forecasting the training mean."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--files", help="a glob of CSV files, one recording each")
+    parser.add_argument("--inputs", nargs="+", default=["drive", "level"])
+    parser.add_argument("--target", default="level")
+    parser.add_argument("--window", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--quick", action="store_true", help="10 files and 150 steps")
+    args = parser.parse_args(argv)
+    steps = 150 if args.quick else args.steps
+
+    with tempfile.TemporaryDirectory() as folder:
+        paths = sorted(glob.glob(args.files or simulate(folder, 10 if args.quick else 100)))
+        if len(paths) < 10:
+            parser.error(f"A 7:1:2 split by file needs 10 files; {args.files} has {len(paths)}.")
+        train, validation, test = (
+            jd.from_generator(windows(part.column("path"), args.inputs, args.target, args.window))
+            for part in jd.from_arrays({"path": paths}).split([0.7, 0.1, 0.2], seed=args.seed)
+        )
+
+    X, y = train.column("X"), train.column("y")
+    prepare = pp.chain(
+        pp.standardize(X.mean((0, 1)), X.std((0, 1))), pp.standardize(y.mean(), y.std(), "y")
+    )
+    model = Forecaster(len(args.inputs), 32, nnx.Rngs(args.seed))
+    jd.fit(
+        model,
+        optax.adam(optax.cosine_decay_schedule(1e-2, steps)),
+        train.stream(64, seed=args.seed),
+        steps=steps,
+        preprocess=prepare,
+        loss=losses.squared_error,
+        validation=validation,
+    )
+    scaled = jd.evaluate(model, test, preprocess=prepare, loss=losses.squared_error)["loss"]
+    rmse = float(np.sqrt(scaled) * y.std())
+    baseline = float(np.sqrt(np.mean((test.column("y") - y.mean()) ** 2)))
+    print(f"test RMSE {rmse:.3f}; forecasting the mean gives {baseline:.3f}")
+    return {"rmse": rmse, "baseline": baseline}
+
+
+if __name__ == "__main__":
+    main()

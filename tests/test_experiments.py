@@ -1,0 +1,59 @@
+"""Each experiment's quick run must learn something, not merely finish."""
+
+import ast
+import math
+import runpy
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parents[1] / "experiments"
+
+
+def quick(name, *flags):
+    return runpy.run_path(str(FOLDER / f"{name}.py"))["main"](["--quick", *flags])
+
+
+def test_iris_is_learnt_and_logistic_regression_equals_scikit_learn():
+    result = quick("iris")
+    assert result["accuracy"] > 0.88 and result["coefficient_gap"] < 1e-3
+
+
+def test_cnn_reads_digits():
+    assert quick("cnn")["accuracy"] > 0.85
+
+
+def test_density_models_beat_uniform_pixels():
+    result = quick("density")
+    assert 0 < result["nats"] < 0.7 * 64 * math.log(2) and 0 < result["bits_per_dimension"] < 8
+
+
+def test_weights_and_balanced_batches_raise_the_rare_recall():
+    recall = {name: result["recall"] for name, result in quick("imbalanced").items()}
+    assert min(recall["class weights"], recall["balanced batches"]) > recall["plain"] + 0.2
+
+
+def test_lstm_beats_the_mean():
+    result = quick("lstm")
+    assert result["rmse"] < 0.4 * result["baseline"]
+
+
+def test_imagenet_style_records_are_learnt():
+    assert quick("imagenet_records")["accuracy"] > 0.7
+
+
+def test_pose_beats_a_constant_answer():
+    assert quick("pose_records")["degrees"] < 10
+
+
+def test_a_new_head_is_learnt_on_pretrained_features():
+    assert quick("transfer")["accuracy"] > 0.4
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.py")), ids=lambda path: path.stem)
+def test_scripts_use_only_public_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute):
+            assert not node.attr.startswith("_") or node.attr.endswith("__")
+        if isinstance(node, ast.ImportFrom):
+            assert "._" not in node.module
