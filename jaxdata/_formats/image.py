@@ -83,7 +83,8 @@ class _File:
     """One image whose header has been read."""
 
     def __init__(self, data: bytes, exif: bool) -> None:
-        self.data, self.format, self.dtype = data, sniff(data), _UINT8
+        self.data, self.format = data, sniff(data)
+        self.dtype: np.dtype = _UINT8
         if self.format == "jpeg":
             self.jpeg = jpeg.parse(data)
             height, width, metadata = self.jpeg.height, self.jpeg.width, self.jpeg.exif
