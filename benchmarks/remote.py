@@ -67,6 +67,9 @@ def seaweedfs(weed: str, folder: Path) -> Iterator[int]:
     finally:
         server.kill()
         server.wait()
+        for port in ports.values():
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                leftover.unlink()
 
 
 def epoch(pattern: str, cache: Path) -> str:
@@ -93,12 +96,12 @@ def faults(share: float) -> Iterator[str | None]:
         yield rng.choice(["503", "drop", "cut"]) if rng.random() < share else None
 
 
-def compare(proxy: FaultProxy, folder: Path, rows: int) -> bool:
+def compare(proxy: FaultProxy, folder: Path, rows: int, floats: int) -> bool:
     """Print the table, and return whether every case gave the local batches."""
     import s3fs
 
     s3fs.S3FileSystem().mkdir("bench")
-    x = np.random.default_rng(0).random((rows, 128), np.float32)
+    x = np.random.default_rng(0).random((rows, floats), np.float32)
     data = jd.from_arrays({"x": x, "row": np.arange(rows)})
     size = sum(map(os.path.getsize, jd.write_tfrecords(data, folder / "local/d", shards=16)))
     proxy.reset(faults(0.1))
@@ -128,7 +131,8 @@ def main() -> None:
     """Start the server and its proxy, and compare."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--weed", default="weed", help="SeaweedFS's program")
-    parser.add_argument("--rows", type=int, default=2**18)
+    parser.add_argument("--rows", type=int, default=2**16)
+    parser.add_argument("--floats", type=int, default=128, help="values in a record")
     args = parser.parse_args()
     if (weed := shutil.which(args.weed)) is None:
         parser.error(f"There is no program {args.weed!r}; install SeaweedFS and pass --weed.")
@@ -140,7 +144,7 @@ def main() -> None:
         FaultProxy(port) as proxy,
     ):
         os.environ.update(s3_environment(proxy.port), FSSPEC_CONFIG_DIR=f"{folder}/none")
-        raise SystemExit(0 if compare(proxy, Path(folder), args.rows) else 1)
+        raise SystemExit(0 if compare(proxy, Path(folder), args.rows, args.floats) else 1)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from jaxdata._core.progress import Progress
 from jaxdata._formats.tfrecord import DAMAGED, HEADER, TRAILER, Records, first_damaged
 from jaxdata._sources import files, remote
 from jaxdata._sources.array_record_file import ArrayRecordFile
+from jaxdata._sources.remote import Span
 from jaxdata._sources.tfrecord_file import TFRecordFile, first_record, reading
 
 __all__ = ["Shards", "first_record"]
@@ -208,25 +209,35 @@ def _read_frames(parts: list[tuple[TFRecordFile, slice]], records: np.ndarray) -
     memory, bounds = buffer.data, [*edges[firsts].tolist(), len(buffer)]
     offsets = starts[firsts].tolist()
     last_runs = firsts.searchsorted([at.stop for _, at in parts]).tolist()
-    far: list[remote.Span] = []
-    for (file, at), runs in zip(parts, itertools.pairwise([0, *last_runs]), strict=True):
-        path, local = file.stamp.path, file.local
-        spans = [
-            remote.Span(path, offsets[i], memory[bounds[i] : bounds[i + 1]]) for i in range(*runs)
-        ]
-        if local is None:
-            far += spans
-        elif not file.fill(local, spans):
-            return at.start
-    if far:
-        scattered = len(records) < _SCATTERED_RUN * len(firsts)
-        try:
-            remote.fill(far, _GAP_BYTES if scattered else 0)
-        except (ConnectionError, PermissionError):
-            raise
-        except OSError:
-            for file, _ in parts:
-                file.check_unchanged()
-            raise
+    reads = []
+    for (file, _), runs in zip(parts, itertools.pairwise([0, *last_runs]), strict=True):
+        path = file.stamp.path
+        spans = [Span(path, offsets[i], memory[bounds[i] : bounds[i + 1]]) for i in range(*runs)]
+        reads.append((file, spans))
+    scattered = len(records) < _SCATTERED_RUN * len(firsts)
+    if (failed := _fill(reads, _GAP_BYTES if scattered else 0)) is not None:
+        return parts[failed][1].start
     bad = first_damaged(buffer, edges)
     return Records(buffer, edges[:-1] + HEADER, edges[1:] - TRAILER) if bad is None else bad
+
+
+def _fill(reads: list[tuple[TFRecordFile, list[Span]]], gap: int) -> int | None:
+    """Read each file's spans, or else give the position of a file that is not as indexed."""
+    far: list[Span] = []
+    try:
+        wanted = [file for file, spans in reads if file.local is None and file.wants_copy(spans)]
+        remote.concurrently(TFRecordFile.copy, wanted, _DOWNLOADS)
+        for i, (file, spans) in enumerate(reads):
+            if (local := file.local) is None:
+                far += spans
+            elif not file.fill(local, spans):
+                return i
+        if far:
+            remote.fill(far, gap)
+    except (ConnectionError, PermissionError):
+        raise
+    except OSError:
+        for file, _ in reads:
+            file.check_unchanged()
+        raise
+    return None

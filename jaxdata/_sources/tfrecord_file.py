@@ -29,6 +29,9 @@ _SCAN_BYTES = 1 << 20
 # Above this size of record, hopping from header to header beats reading what lies between.
 _HOP_BYTES = 16 << 10
 _PEEK_BYTES = 1 << 10
+# A request to an object store takes about as long as this many bytes do.
+_REQUEST_BYTES = 256 << 10
+_LEAST_REQUESTS = 16
 _REOPEN = "since it was opened; open the dataset again."
 
 
@@ -86,7 +89,8 @@ class TFRecordFile:
         self.offsets = np.zeros(0, np.int64)
         #: The plain bytes on this machine, if they are here.
         self.local: str | None = None
-        self._compressed = False
+        self._compressed = self._copy_tried = False
+        self._requests = self._fetched = 0
         self._lock = threading.Lock()
 
     @property
@@ -212,6 +216,26 @@ class TFRecordFile:
         is_copy = local != self.stamp.path
         return is_copy or (status.st_size, status.st_mtime_ns) == self.stamp[1:3]
 
+    def wants_copy(self, spans: Sequence[Span]) -> bool:
+        """Count ranged reads, and say whether they now cost more than a download would.
+
+        Once a tenth has been fetched it is too late: an epoch should fetch the data about once.
+        """
+        size, early = self.stamp.size, self._fetched <= self.stamp.size // 10
+        self._requests += len(spans)
+        self._fetched += sum(len(span.into) for span in spans)
+        costly = self._requests >= max(size // _REQUEST_BYTES, _LEAST_REQUESTS)
+        return early and costly and not self._copy_tried
+
+    def copy(self) -> None:
+        """Download a remote file, once, if there is room."""
+        with self._lock:
+            if not self._copy_tried:
+                self.local = SPOOL.find(self.stamp) or SPOOL.keep(
+                    self.stamp, read_chunks(self.stamp)
+                )
+                self._copy_tried = True
+
     def check_unchanged(self) -> None:
         """Raise if the file has been replaced or removed."""
         with reading(path := self.stamp.path):
@@ -225,7 +249,7 @@ class TFRecordFile:
             if self._compressed:
                 self._adopt(None)
             elif files.is_remote(self.stamp.path):
-                self.local = None
+                self.local, self._copy_tried = None, True
 
     def locate(self, record: int) -> str:
         """Where a record is, for messages."""

@@ -155,6 +155,17 @@ def test_ranged_reads_are_merged_and_split(tmp_path, url, proxy, monkeypatch):
     assert cost(range(250)) == (-(-size // 1000), size)
 
 
+def test_a_shard_read_in_many_small_ranges_is_downloaded_instead(tmp_path, url, proxy):
+    write(tmp_path / "d", counts=[250])
+    Shards(urls := upload(tmp_path / "d", url))
+    forget_downloads()
+    shards = Shards(urls)
+    proxy.reset()
+    assert [shards.read(np.array([row]))[0] for row in range(250)] == PAYLOADS
+    assert proxy.requests == 16
+    assert proxy.fetched < 1.1 * size_of(urls)
+
+
 def test_shards_past_the_spools_bound_are_read_by_range(tmp_path, url, monkeypatch):
     write(tmp_path / "d")
     urls = upload(tmp_path / "d", url)
