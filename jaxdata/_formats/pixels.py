@@ -106,11 +106,6 @@ def resize(
         out[...] = array.take(_nearest(height, size[0]), 0).take(_nearest(width, size[1]), 1)
     elif antialias and (size[0] < height or size[1] < width):
         _antialiased(np.atleast_3d(array), np.atleast_3d(out))
-    elif array.shape[2:] == (3,) and array.dtype == np.uint8 and _warps(max(height, width)):
-        cv2, down, across = opencv(), height / size[0], width / size[1]
-        to_source = np.array([[across, 0, across / 2 - 0.5], [0, down, down / 2 - 0.5]])
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        cv2.warpAffine(array, to_source, size[::-1], out, flags, cv2.BORDER_REPLICATE)
     elif array.dtype in _OPENCV_DTYPES and array[0, 0].size <= 4:
         opencv().resize(array, size[::-1], dst=out)
     else:
@@ -125,14 +120,6 @@ def mirror(array: np.ndarray) -> np.ndarray:
     if array.dtype in _OPENCV_DTYPES and array[0, 0].size <= 4:
         return opencv().flip(array, 1).reshape(array.shape)
     return array[:, ::-1].copy()
-
-
-def _warps(side: int) -> bool:
-    """Whether to resize RGB with `warpAffine`, which takes half the time of `resize`.
-
-    Its coordinates are float32 in OpenCV 5, and were too coarse before.
-    """
-    return side <= 4096 and opencv().getVersionMajor() >= 5
 
 
 def _nearest(old: int, new: int) -> np.ndarray:
