@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdata._core.errors import listing
@@ -43,7 +43,7 @@ class Placement:
         self.replicated: Sharding
         self.count = 1
         if self._home is None and jax.device_count() == 1:
-            self.replicated = SingleDeviceSharding(jax.devices()[0])
+            self.replicated = jax.sharding.make_single_device_sharding(jax.devices()[0])
         else:
             self.mesh = auto_twin(self._home or Mesh(np.array(jax.devices()), ("data",)))
             self.replicated = NamedSharding(self.mesh, P())
@@ -195,6 +195,11 @@ def _narrow(name: str, column: np.ndarray) -> np.ndarray:
             "JAX_ENABLE_X64=1."
         )
     return cast
+
+
+def on_own_mesh(leaves: Any) -> contextlib.AbstractContextManager[Any]:
+    """Set the mesh that these weights live on, without which Flax can't make their optimizer."""
+    return jax.set_mesh(_current_mesh(jax.tree.leaves(leaves)))
 
 
 def batch_axis(mesh: Mesh) -> Any:

@@ -68,7 +68,7 @@ class _Target:
         if isinstance(sharding, Mesh):
             sharding = NamedSharding(sharding, P(batch_axis(sharding)))
         elif isinstance(sharding, jax.Device):
-            sharding = jax.sharding.SingleDeviceSharding(sharding)
+            sharding = jax.sharding.make_single_device_sharding(sharding)
         if sharding is not None and not isinstance(sharding, Sharding):
             raise TypeError(
                 "sharding must be a jax.sharding.Mesh or a sharding such as "

@@ -28,9 +28,9 @@ class Tape(nnx.Variable):
 class Net(nnx.Module):
     """Keeps a tape of the rows and noise it was trained on, which checkpoints carry along."""
 
-    def __init__(self, seed=0, hidden=8, dropout=0.2):
+    def __init__(self, seed=0, hidden=8, dropout=0.2, **first):
         rngs = nnx.Rngs(seed)
-        self.first = nnx.Linear(16, hidden, use_bias=False, rngs=rngs)
+        self.first = nnx.Linear(16, hidden, use_bias=False, rngs=rngs, **first)
         self.norm = nnx.BatchNorm(hidden, momentum=0.9, rngs=rngs)
         self.drop = nnx.Dropout(dropout, rngs=rngs) if dropout else None
         self.last = nnx.Linear(hidden, 3, rngs=rngs)
@@ -44,6 +44,8 @@ class Net(nnx.Module):
 
 
 def taping_loss(model, batch, key):
+    if model.norm.use_running_average:
+        return losses.cross_entropy(model, batch, key)
     step = model.steps[...]
     model.rows[...] = model.rows[...].at[step].set(batch["id"])
     model.noise[...] = model.noise[...].at[step].set(batch["X"][:, 0, 0, 0])

@@ -76,6 +76,9 @@ def _sharded(folder, kind, ambient):
     saved = folder / f"sharded-{kind.name}"
 
     def build():
+        if not ambient:
+            with jax.set_mesh(mesh):
+                return job.Net(kernel_metadata={"out_sharding": (None, "model")})
         model = job.Net()
         model.first.kernel.set_value(jax.device_put(np.asarray(model.first.kernel[...]), split))
         return model
