@@ -133,7 +133,7 @@ class CNN(nnx.Module):
         self.image_shape = (*_widths("image_shape", image_shape), 1)[:3]
         self.depth = whole_number("depth", depth)
         height, width, features = self.image_shape
-        self.convolutions: nnx.List[_Layer] = nnx.List()
+        self.convolutions: nnx.List = nnx.List()
         for wide in _widths("channels", channels):
             for _ in range(self.depth):
                 conv = nnx.Conv(features, wide, (3, 3), use_bias=not batch_norm, rngs=rngs)
