@@ -27,7 +27,8 @@ def _fill(view: View, parts: dict[Path, Sequence[str]], title: str) -> None:
     """Write fields of a view to stores, in one pass."""
     writers = [StoreWriter(to, {n: view.spec[n] for n in names}) for to, names in parts.items()]
     with Progress(f"Caching {title}", len(view.rows)) as progress:
-        for batch in view.chunks():
+        # The build holds locks that the reading threads may all be waiting for.
+        for batch in view.chunks(purpose="cache"):
             for writer in writers:
                 writer.append(batch)
             progress.advance(len(batch[view.fields[0]]))

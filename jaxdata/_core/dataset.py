@@ -56,6 +56,11 @@ class Dataset:
 
     def __init__(self, source: Any) -> None:
         source = source if isinstance(source, Source) else UserSource(source)
+        if "_mask" in source.spec:
+            raise ValueError(
+                "The name '_mask' is reserved for padding. Rename the field; to leave rows out, "
+                "index with the mask: ds[mask]."
+            )
         self._view = View(source, range(len(source)), check_fields(source.spec, source.spec))
         self._info = Info()
 
@@ -163,20 +168,22 @@ class Dataset:
         For example `ds.where(label=2)` or `ds.where({"image/class": ["cat", "dog"]})`.
 
         Raises:
-            ValueError: A value occurs in no row.
+            ValueError: A value occurs in no row, or no row meets every condition.
         """
         if not isinstance(conditions, Mapping | None) or not (conditions or named):
             raise TypeError(
                 "where needs conditions such as where(label=2). For other tests, index with a "
                 "mask: ds[ds.column('age') > 30]."
             )
-        chosen = self
+        kept = np.ones(len(self), bool)
         for name, wanted in [*(conditions or {}).items(), *named.items()]:
-            mask = classes.matching(chosen._keys(name), wanted, name, self.spec[name])
+            mask = classes.matching(self._keys(name), wanted, name, self.spec[name])
             if not mask.any():
                 raise ValueError(f"where got no value for {name!r}, so no row matches.")
-            chosen = chosen._take(np.flatnonzero(mask))
-        return chosen
+            kept &= mask
+        if not kept.any():
+            raise ValueError("Each value given to where occurs, but no row meets every condition.")
+        return self._take(np.flatnonzero(kept))
 
     def groups(self, field: str) -> dict[Any, "Dataset"]:
         """`{value: the rows that have it}`, by ascending value, from one pass over the field."""

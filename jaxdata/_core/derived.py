@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import DataError, listing, whole_number
+from jaxdata._core.errors import DataError, listing, user_fault, whole_number
 from jaxdata._core.fields import (
     Batch,
     Example,
@@ -18,6 +18,7 @@ from jaxdata._core.fields import (
     examples,
     fits,
     flatten,
+    fresh,
     objects,
     widest,
 )
@@ -41,6 +42,7 @@ class Derived(Source):
     def __init__(self, view: View) -> None:
         self.view = view
         self.stamps, self.remote = view.source.stamps, view.source.remote
+        self.share = view.share
 
     def __len__(self) -> int:
         return len(self.view.rows)
@@ -107,11 +109,13 @@ class Mapped(Derived):
         try:
             result = self._function(dict(example))
         except Exception as error:
-            error.add_note(f"While mapping {self.locate(row)}.")
+            user_fault(error, f"While mapping {self.locate(row)}.")
             raise
         if not isinstance(result, Mapping) or not result:
             raise TypeError(f"map's function must return a dict of fields, got {result!r:.80}.")
-        return flatten(result)
+        # The function may reuse a buffer, or hand out part of a table of its own.
+        given = {id(value) for value in example.values()}
+        return {name: v if id(v) in given else fresh(v) for name, v in flatten(result).items()}
 
     def _skips(self, fields: Sequence[str]) -> bool:
         return self._touched is not None and not set(fields) & set(self._touched)

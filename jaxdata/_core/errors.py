@@ -43,3 +43,10 @@ def height_width(name: str, size: Any) -> tuple[int, int]:
     if len(pair) != 2:
         raise ValueError(f"{name} must be a number or (height, width), got {size!r}.")
     return whole_number(name, pair[0]), whole_number(name, pair[1])
+
+
+def user_fault(error: Exception, note: str) -> None:
+    """Say where users' code failed. Its StopIteration would end their loop as if data had."""
+    error.add_note(note)
+    if isinstance(error, StopIteration):
+        raise RuntimeError(f"Your function raised StopIteration. {note}") from error

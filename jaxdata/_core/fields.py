@@ -146,6 +146,16 @@ def as_value(value: Any) -> np.ndarray:
     return np.array(value, dtype=object) if array.dtype.kind in "UST" else array
 
 
+def fresh(value: Any) -> Any:
+    """A value that shares no memory with the one given."""
+    if isinstance(value, str | bytes | int | float | np.generic):
+        return value
+    array = as_value(value)
+    if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):
+        return objects([fresh(item) for item in array.flat]).reshape(array.shape)
+    return array.copy()
+
+
 def describe(value: Any) -> Field:
     """The field that one value implies."""
     array = as_value(value)

@@ -10,6 +10,7 @@ from jaxdata._core.classes import check_weights
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.derived import concatenate
 from jaxdata._core.errors import listing, unknown, whole_number
+from jaxdata._core.fields import Field
 from jaxdata._core.identity import digest
 from jaxdata._core.order import Blocks, Order, derive_key, make_order, permuted
 from jaxdata._core.reader import Plan, Transform
@@ -92,14 +93,27 @@ def _weights_for(names: list[Any], weights: Any) -> np.ndarray:
     return array
 
 
+def _other_meaning(ours: Field, theirs: Field) -> Field | str | None:
+    """How a field of the same shape and dtype still holds something else."""
+    if ours.names != theirs.names:
+        return "other class names"
+    if ours.kind == theirs.kind == "box" and _box_format(ours) != _box_format(theirs):
+        return f"another box format ({_box_format(theirs)})"
+    return theirs if {ours.kind, theirs.kind} == {"text", "bytes"} else None
+
+
+def _box_format(field: Field) -> str:
+    return field.box_format or "REL_YXYX"
+
+
 def _check_alike(datasets: Mapping[Any, Dataset]) -> None:
     (first_name, first), *others = datasets.items()
     for name, dataset in others:
         for field in first.spec | dataset.spec:
             ours, theirs = first.spec.get(field), dataset.spec.get(field)
             same = ours and theirs and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            if not same or (ours and theirs and ours.names != theirs.names):
-                what = "other class names" if same else theirs or "absent"
+            what = _other_meaning(ours, theirs) if ours and theirs and same else theirs or "absent"
+            if what:
                 raise ValueError(
                     f"Mixed datasets need the same fields, but {field!r} is {ours or 'absent'} in "
                     f"{first_name!r} and {what} in {name!r}. Align them with select, map or pad."

@@ -6,16 +6,16 @@ start when there is work and end when there is none, so a dropped stream leaves 
 
 import atexit
 import collections
-import contextlib
 import functools
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _IDLE_SECONDS = 0.25
+_PATIENCE_SECONDS = 2
 _MOST_THREADS = 32
 _local = threading.local()
 
@@ -49,8 +49,9 @@ class Pool:
             self._changed.notify()
             if len(self._jobs) > len(self._idle) and len(self._threads) < self.size:
                 thread = threading.Thread(target=self._work, name="jaxdata", daemon=True)
-                self._threads.add(thread)
+                # Counted only once it runs: one that never started would fill a place for good.
                 thread.start()
+                self._threads.add(thread)
         return future
 
     def _next_job(self) -> tuple[Future, Callable[[], Any]] | None:
@@ -104,8 +105,8 @@ class Pool:
 
 
 @functools.cache
-def shared_pool(size: int) -> Pool:
-    """The one pool of this size."""
+def shared_pool(size: int, purpose: str) -> Pool:
+    """The one pool of this size and purpose. Jobs that others wait for need their own."""
     pool = Pool(size)
     # A daemon thread that the interpreter stops inside a C++ codec aborts the process.
     atexit.register(pool._drain)
@@ -121,21 +122,22 @@ def on_worker() -> bool:
 
 def abandon(futures: Iterable[Future], pool: Pool) -> None:
     """Cancel jobs, wait briefly for those that have begun, and let the threads go."""
-    for future in [future for future in futures if not future.cancel()]:
-        with contextlib.suppress(TimeoutError):
-            future.exception(2)
+    wait([future for future in futures if not future.cancel()], _PATIENCE_SECONDS)
     pool.retire()
 
 
 def ordered_map(
-    call: Callable[[Any], T], items: Iterable[Any], threads: int | None = None
+    call: Callable[[Any], T],
+    items: Iterable[Any],
+    threads: int | None = None,
+    purpose: str = "read",
 ) -> Generator[T, None, None]:
     """`map` on the shared threads, running a bounded way ahead."""
     size = default_threads() if threads is None else threads
     if size == 0 or on_worker():
         yield from map(call, items)
         return
-    pool = shared_pool(size)
+    pool = shared_pool(size, purpose)
     pending: collections.deque[Future[T]] = collections.deque()
     try:
         for item in items:

@@ -57,6 +57,8 @@ class Prefetcher:
                 if step not in self._ahead:
                     _cancel(self._ahead)
                     self._submit(step, self._threads, urgent=True)
+                for skipped in [s for s in self._ahead if s < step]:
+                    _cancel({skipped: self._ahead.pop(skipped)})
                 self._read_ahead(step)
                 futures, finish = self._ahead[step]
                 self._holders.pop(self, None)
@@ -86,7 +88,7 @@ class Prefetcher:
 
     def _submit(self, step: int, pieces: int, urgent: bool = False) -> None:
         jobs, finish = self._work.start(step, pieces)
-        pool = shared_pool(self._threads)
+        pool = shared_pool(self._threads, "read")
         self._ahead[step] = [pool.submit(job, urgent=urgent) for job in jobs], finish
 
     def _read_ahead(self, step: int) -> None:
@@ -119,7 +121,7 @@ class Prefetcher:
             self._ahead.clear()
             self._holders.pop(self, None)
         if self._threads:
-            abandon(futures, shared_pool(self._threads))
+            abandon(futures, shared_pool(self._threads, "read"))
 
 
 def _cancel(ahead: dict[int, tuple[list[Future], Callable[[], Batch]]]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.errors import user_fault
 from jaxdata._core.fields import (
     Batch,
     Example,
@@ -195,7 +196,7 @@ class _Work:
                 try:
                     result = transform(dict(example), rng)
                 except Exception as error:
-                    error.add_note(f"While transforming {view.source.locate(int(rows[i]))}.")
+                    user_fault(error, f"While transforming {view.source.locate(int(rows[i]))}.")
                     raise
                 out.put(at + i, example, result)
 
@@ -235,4 +236,4 @@ class _Stage:
         """Fetch in the background. A failure is met again by the batch that needs the window."""
         if not self._begun:
             self._begun = True
-            shared_pool(1).submit(self.fetch)
+            shared_pool(1, "stage").submit(self.fetch)

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxdata._core.errors import DataError
-from jaxdata._core.fields import Batch, Field, Spec, collate, conform, is_dense
+from jaxdata._core.errors import DataError, user_fault
+from jaxdata._core.fields import Batch, Field, Spec, collate, conform, fresh, is_dense
 from jaxdata._core.identity import batch_digest, digest, spread
 
 Rows = range | np.ndarray
@@ -39,6 +39,8 @@ class Source:
     remote = False
     #: Rows that an ordered pass should read at once, where each read has a fixed cost.
     run_length = 1
+    #: The fraction of the stored rows that this source is made from.
+    share = 1.0
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -145,7 +147,13 @@ class UserSource(Source):
         return self._length
 
     def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
-        got = self._source.read(rows.copy(), list(fields))
+        try:
+            got = self._source.read(rows.copy(), list(fields))
+        except Exception as error:
+            user_fault(error, f"While reading {type(self._source).__name__}.")
+            raise
+        if not hasattr(got, "get"):
+            raise TypeError(f"A source's read must return a dict of arrays, got {got!r:.80}.")
         return {name: self._checked(name, got.get(name), rows) for name in fields}
 
     def _checked(self, name: str, values: Any, rows: np.ndarray) -> np.ndarray:
@@ -156,6 +164,8 @@ class UserSource(Source):
         exact = isinstance(values, np.ndarray) and values.dtype == field.dtype
         if exact and is_dense(field) and values.shape[1:] == field.shape:
             return np.array(values)  # the source may reuse its buffer
+        if None in field.shape:
+            values = [fresh(value) for value in values]
         advice = "Correct the source or its spec."
         return conform_column(values, field, lambda i: f"{owner}, {name!r}, row {rows[i]}", advice)
 

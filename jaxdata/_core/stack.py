@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import DataError
-from jaxdata._core.fields import Batch, as_value, flatten
+from jaxdata._core.fields import Batch, as_value, flatten, fresh
 from jaxdata._core.source import Source
 
 
@@ -15,7 +15,8 @@ class Stack:
     """A batch that several threads fill, one example at a time.
 
     Every field must come out in one shape, except a variable-length field that the transform
-    handed back untouched, which stays an object array.
+    handed back untouched in every example, which stays an object array. Nothing may depend on
+    which example comes first.
     """
 
     def __init__(self, source: Source, rows: np.ndarray) -> None:
@@ -23,6 +24,7 @@ class Stack:
         self._lock = threading.Lock()
         self._batch: Batch = {}
         self._ragged: set[str] = set()
+        self._touched: set[str] = set()
 
     def put(self, slot: int, before: Mapping[str, Any], after: Any) -> None:
         """Store what the transform made of the example `before`."""
@@ -31,28 +33,38 @@ class Stack:
         values = {name: as_value(value) for name, value in flatten(after).items()}
         with self._lock:
             if not self._batch:
-                self._allocate(before, values)
+                self._allocate(values)
         if values.keys() != self._batch.keys():
             raise self._mismatch(slot, f"fields {list(values)}", str(list(self._batch)))
         for name, value in values.items():
             column = self._batch[name]
             if name in self._ragged:
+                if value is not before.get(name):
+                    self._touched.add(name)
+                    value = fresh(value)
                 column[slot] = value
-            elif value.shape == column.shape[1:] and value.dtype == column.dtype:
-                column[slot, ...] = value
             else:
-                got = f"{name!r} as {value.dtype}{list(value.shape)}"
-                raise self._mismatch(slot, got, f"{column.dtype}{list(column.shape[1:])}")
+                self._store(name, column, slot, value)
 
     def finish(self) -> Batch:
         """The batch, once every slot is filled."""
+        for name in sorted(self._touched):
+            values = self._batch[name]
+            self._batch[name] = np.empty((len(values), *values[0].shape), values[0].dtype)
+            for slot, value in enumerate(values):
+                self._store(name, self._batch[name], slot, value)
         return self._batch
 
-    def _allocate(self, before: Mapping[str, Any], values: Batch) -> None:
+    def _store(self, name: str, column: np.ndarray, slot: int, value: np.ndarray) -> None:
+        if value.shape != column.shape[1:] or value.dtype != column.dtype:
+            got = f"{name!r} as {value.dtype}{list(value.shape)}"
+            raise self._mismatch(slot, got, f"{column.dtype}{list(column.shape[1:])}")
+        column[slot, ...] = value
+
+    def _allocate(self, values: Batch) -> None:
         for name, value in values.items():
             field = self._source.spec.get(name)
-            varies = field and None in field.shape and field.kind not in ("image", "mask")
-            if varies and value is before.get(name):
+            if field and None in field.shape and field.kind not in ("image", "mask"):
                 self._ragged.add(name)
                 self._batch[name] = np.empty(len(self._rows), object)
             else:

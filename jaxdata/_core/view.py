@@ -26,6 +26,11 @@ class View:
     def spec(self) -> Spec:
         return {name: self.source.spec[name] for name in self.fields}
 
+    @property
+    def share(self) -> float:
+        """The fraction of the stored rows that this view holds."""
+        return self.source.share * len(self.rows) / max(len(self.source), 1)
+
     def read(self, positions: Rows, mode: Mode = "batch") -> Batch:
         """The rows at these positions of the view."""
         return self.source.read(as_indices(pick(self.rows, positions)), self.fields, mode)
@@ -36,9 +41,8 @@ class View:
 
     def warm(self, repeated: bool, tolerant: bool = False) -> None:
         """Let the source build its cache, unless this is one look at a small part of it."""
-        share = len(self.rows) / max(len(self.source), 1)
-        warmth: Warmth = "all" if share >= 1 and not tolerant else "try"
-        self.source.warm(self.fields, warmth if repeated or share >= 0.125 else "never")
+        warmth: Warmth = "all" if self.share >= 1 and not tolerant else "try"
+        self.source.warm(self.fields, warmth if repeated or self.share >= 0.125 else "never")
 
     def row_size(self) -> int:
         """Bytes in a decoded row; a sample decides for fields that vary."""
@@ -50,13 +54,13 @@ class View:
             size += batch_bytes(part.read(sample, "loose")) // len(sample)
         return max(size, 1)
 
-    def chunks(self, mode: Mode = "batch") -> Generator[Batch, None, None]:
+    def chunks(self, mode: Mode = "batch", purpose: str = "read") -> Generator[Batch, None, None]:
         """Every row in order, a few megabytes at a time, read on the shared threads."""
         count = max(1, min(_CHUNK_BYTES // self.row_size(), _CHUNK_ROWS))
         length = len(self.rows)
         parts = (range(start, min(start + count, length)) for start in range(0, length, count))
         threads = 0 if length <= count or self.source.is_decoded(self.fields) else None
-        return ordered_map(lambda part: self.read(part, mode), parts, threads)
+        return ordered_map(lambda part: self.read(part, mode), parts, threads, purpose)
 
     def fingerprint(self) -> str:
         """Identity of the rows and fields, however the view was arrived at."""

@@ -132,3 +132,11 @@ def test_a_source_that_breaks_its_spec_is_caught():
     source.spec = {"id": jd.Field((2,), np.int64)}
     with pytest.raises(jd.DataError, match=r"Counting.read, 'id', row 3: expected int64\[2\]"):
         jd.Dataset(source)[3]
+
+
+def test_where_does_not_depend_on_the_order_of_its_conditions():
+    ds = numbered(9)
+    for conditions in ({"id": 4, "label": [1, 2]}, {"label": [1, 2], "id": 4}):
+        assert ds.where(conditions).column("id").tolist() == [4]
+    with pytest.raises(ValueError, match="no row meets every condition"):
+        ds.where(id=4, label=0)
