@@ -99,12 +99,24 @@ def _read_and_decode(plain: View, stored: View, args: argparse.Namespace) -> tup
     while len(reading) < 3 or (time.perf_counter() < deadline and len(reading) < 200):
         rows = random.integers(length, size=count)
         rows = (rows[0] + np.arange(count)) % length if args.blocks else rows
-        reading.append(_timed(stored.read, rows, "encoded")[0])
+        first, batch = _timed(stored.read, rows, "encoded")
+        headers = _timed(_parse_headers, batch, stored)[0] if has_images else 0
+        reading.append(max(first - headers, 0))
         if has_images:
             # The first read may have come from the disk; these two both come from its cache.
             again = _timed(stored.read, rows, "encoded")[0]
-            decoding.append(_timed(plain.read, rows)[0] - again)
+            decoding.append(_timed(plain.read, rows)[0] - (again - headers))
     return float(np.median(reading)), max(float(np.median(decoding or [0])), 0.0)
+
+
+def _parse_headers(batch: Batch, view: View) -> None:
+    """Repeat the part of an encoded read that is decoding; for small images it is the most."""
+    from jaxdata._formats.image import Encoded
+
+    for name, field in view.spec.items():
+        for value in batch[name] if batch[name].dtype == object else ():
+            if type(value) is Encoded:
+                Encoded(value.data, field, False, str)
 
 
 def _transfer(batch: Batch, args: argparse.Namespace) -> tuple[float, str]:
