@@ -197,10 +197,11 @@ def _outputs(
     flat.check_model(model)
     structure, leaves = flat.split(model)
     placement = Placement(mesh, leaves)
-    size = min(whole_number("batch_size", batch_size), max(len(dataset), BATCH_SIZE))
+    # A small dataset is padded only to a power of two, so that few shapes are ever compiled.
+    size = min(whole_number("batch_size", batch_size), 1 << (len(dataset) - 1).bit_length())
     size += -size % placement.count
     # Placed even on one device: JAX compiles apart for arrays that are not yet tied to one.
-    leaves = (placement.put_replicated if placement.mesh is None else placement.place)(leaves)
+    leaves = placement.place(leaves, copy=False)
     program = Program.of(_Pass(function, structure))
     running: collections.deque[tuple[range, Any]] = collections.deque()
 

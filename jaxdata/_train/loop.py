@@ -19,7 +19,7 @@ from jaxdata._core.progress import Progress
 from jaxdata._core.stream import Stream
 from jaxdata._train import flat
 from jaxdata._train.checkpoint import Checkpoints
-from jaxdata._train.devices import Placement
+from jaxdata._train.devices import Placement, on_own_mesh
 from jaxdata._train.evaluation import BATCH_SIZE, Scorer
 from jaxdata._train.feed import open_feed
 from jaxdata._train.history import History
@@ -241,7 +241,8 @@ def _optimizer(model: nnx.Module, optimizer: Any) -> nnx.Optimizer:
             "optimizer must be an Optax transformation such as optax.adam(1e-3), or an "
             f"nnx.Optimizer; got {optimizer!r:.80}."
         )
-    return nnx.Optimizer(model, optimizer, wrt=nnx.Param)
+    with on_own_mesh(nnx.state(model)):
+        return nnx.Optimizer(model, optimizer, wrt=nnx.Param)
 
 
 def _scorer(

@@ -219,7 +219,9 @@ class Run:
         if self.placement.hosts == 1 and (fault := self._label_fault(step, batch)):
             raise ValueError(f"At step {step}: {fault}{kept}")
         advice = "Lower the learning rate, clip the gradients, or scale the inputs."
-        if self.placement.hosts == 1 and (fields := non_finite_fields(batch)):
+        if self.placement.hosts > 1:  # no host has the whole batch to look into
+            advice += " Check too that every label is within the model's classes."
+        elif fields := non_finite_fields(batch):
             advice = f"In that batch {listing(fields)} holds NaN or infinity; fill or drop it."
         raise FloatingPointError(f"The loss is {loss} at step {step}. {advice}{kept}")
 

@@ -61,8 +61,8 @@ def test_a_label_outside_the_classes_names_the_field():
     labels = arrays()["y"]
     labels[30] = 7
     rows = jd.from_arrays({"X": arrays()["X"], "kind": labels})
-    with pytest.raises(ValueError, match=r"rows 28 to 34.*7.*'kind'"):
-        jd.evaluate(linear(), rows, preprocess=pp.rename({"kind": "y"}), batch_size=7)
+    with pytest.raises(ValueError, match=r"rows 24 to 31.*7.*'kind'"):
+        jd.evaluate(linear(), rows, preprocess=pp.rename({"kind": "y"}), batch_size=8)
 
 
 def test_what_cannot_be_evaluated_is_refused():

@@ -246,6 +246,7 @@ def test_ctrl_c_in_a_donating_dispatch_waits_until_the_weights_are_back(monkeypa
     assert_same(model, expected)
 
 
+@pytest.mark.skipif(jax.device_count() > 1, reason="XLA aborts when one of several devices fails")
 def test_a_step_that_fails_on_the_device_leaves_the_last_logged_weights():
     def check(step):
         if step == 5:
