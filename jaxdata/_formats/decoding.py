@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata._core.fields import Field, Shape, as_value, collate, fits, objects
 from jaxdata._core.source import Mode
-from jaxdata._formats import image
+from jaxdata._formats import image, tensor_proto
 from jaxdata._formats.encoded_sequence import EncodedSequence, stack_frames
 from jaxdata._formats.example import Column, Key, RecordError
 from jaxdata._formats.layout import Layout
@@ -299,7 +299,7 @@ class _Decoder:
             shapes = itertools.repeat(item.shape) if self._shapes is None else self._shapes.tolist()
             return objects(self._each(self._tensor, shapes))
         size, raw = _unit(item.shape) * item.dtype.itemsize, self._values
-        if self._layout.encoding == "zlib" or set(map(len, raw)) != {size}:
+        if self._layout.encoding != "bytes" or set(map(len, raw)) != {size}:
             raw = self._each(functools.partial(self._raw, shape=item.shape))  # type: ignore[assignment]
         return self._array(bytearray().join(raw)).reshape(len(raw), *item.shape)  # type: ignore[arg-type]
 
@@ -307,6 +307,10 @@ class _Decoder:
         size, varies = _unit(shape) * self._item.dtype.itemsize, None in shape
         if self._layout.encoding == "zlib":
             data = inflate(data, MAX_INFLATED_BYTES if varies else min(size, MAX_INFLATED_BYTES))
+        elif self._layout.encoding == "tensor":
+            dtype, stored, data = tensor_proto.parse(data)
+            if dtype != self._item.dtype.name or not fits(stored, shape):
+                raise ValueError(f"holds {dtype}{list(stored)}, where {self._item} is expected")
         if len(data) % size if varies and size else len(data) != size:
             wanted = f"a multiple of {size}" if varies else size
             described = Field(shape, self._item.dtype)

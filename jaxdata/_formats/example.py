@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 LIST_DTYPES = {"bytes_list": object, "float_list": np.float32, "int64_list": np.int64}
 # Below this, NumPy's cost per call outweighs protobuf's cost per value.
 LOCK_STEP_RECORDS = 64
+#: Sets the name of a feature list apart from that of a context feature.
+LIST_PREFIX = "feature_lists/"
 
 
 class RecordError(ValueError):
@@ -35,6 +37,11 @@ class Key(NamedTuple):
     name: str
     kind: str
     stepped: bool = False
+
+    @property
+    def full_name(self) -> str:
+        """The name as `parse` reports it."""
+        return LIST_PREFIX * self.stepped + self.name
 
 
 class Column(NamedTuple):
@@ -134,6 +141,8 @@ def parse_with_protobuf(
         message = parse_one(payload, index)
         features = message.features.item
         names.update(features)
+        if message.HasField("lists"):
+            names.update(LIST_PREFIX + name for name in message.lists.item)
         for key, values, counts, widths in gathered:
             if not key.stepped:
                 counts.append(_gather(features.get(key.name), key, values, index))

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.fields import Field
-from jaxdata._formats import example, image
-from jaxdata._formats.decoding import MAX_INFLATED_BYTES, inflate
-from jaxdata._formats.layout import PICTURES, Layout, list_kind
+from jaxdata._formats import example, image, tensor_proto
+from jaxdata._formats.decoding import MAX_INFLATED_BYTES, inflate, run_sums
+from jaxdata._formats.layout import PICTURES, Encoding, Layout, list_kind
 
 # Bytes values of one feature of one record that are looked into.
 _VALUES_A_RECORD = 4
+
+
+class ColourError(example.RecordError):
+    """A colour image among grey ones."""
 
 
 @dataclasses.dataclass
@@ -81,7 +85,7 @@ def survey(payloads: Sequence[bytes]) -> dict[str, Seen]:
     for (key, stepped), seen in sorted(found.items()):
         if seen.records < len(payloads):
             (seen.steps if stepped else seen.widths).add(0)
-        named[f"feature_lists/{key}" if stepped and (key, False) in found else key] = seen
+        named[example.LIST_PREFIX + key if stepped and (key, False) in found else key] = seen
     return named
 
 
@@ -129,8 +133,10 @@ def declare(name: str, field: Field, seen: Seen) -> Layout:
         field = dataclasses.replace(field, kind=field.kind if field.kind in PICTURES else "image")
         layout = dataclasses.replace(layout, encoding="image")
     else:
-        zipped = bool(seen.strings) and all(_is_zlib(data) for _, data in seen.strings[:4])
-        layout = dataclasses.replace(layout, encoding="zlib" if zipped else "bytes")
+        names = {known.encode() for known in field.names or ()}
+        if any(data in names for _, data in seen.strings):
+            raise refuse("it holds class names, not ids. Read it as str, and convert it with map")
+        layout = dataclasses.replace(layout, encoding=_buffer_encoding(seen))
         depth += max(seen.widths, default=0) > 1
     if depth > len(field.shape):
         raise refuse("each record holds a sequence of them. Start the shape with None")
@@ -139,6 +145,44 @@ def declare(name: str, field: Field, seen: Seen) -> Layout:
     if layout.has_shapes or (depth and layout.encoding == "none" and None in item.shape):
         raise refuse("the records don't say what the lengths are. Fix all but one of them")
     return layout
+
+
+def _buffer_encoding(seen: Seen) -> Encoding:
+    sample = [data for _, data in seen.strings[:4]]
+    if sample and all(map(_is_tensor, sample)):
+        return "tensor"
+    return "zlib" if sample and all(map(_is_zlib, sample)) else "bytes"
+
+
+def _is_tensor(data: bytes) -> bool:
+    """A serialized tensor's header gives its length twice, so other bytes don't pass for one."""
+    try:
+        tensor_proto.parse(data)
+    except ValueError:
+        return False
+    return True
+
+
+def check_grey(key: str, column: example.Column) -> None:
+    """Refuse a colour image in a field inferred as grey, which decoding would convert."""
+    # Small PNGs are many, and their first bytes tell the channels.
+    plain: set[bytes] = set()
+    for position, data in enumerate(column.values.tolist()):
+        if data[:26] in plain:
+            continue
+        try:
+            channels = image.header(data)[2]
+        except ValueError:
+            continue  # decoding reports it
+        if channels >= 3:
+            counts = column.counts.clip(0)
+            counts = counts if column.widths is None else run_sums(column.widths, counts)
+            raise ColourError(
+                np.searchsorted(counts.cumsum(), position, "right"),
+                f"{key!r} holds a colour image, but the sampled ones are grey",
+            )
+        if image.sniff(data) == "png":
+            plain.add(data[:26])
 
 
 def _is_zlib(data: bytes) -> bool:

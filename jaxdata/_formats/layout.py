@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata._core.fields import Field, Shape, field_to_json
 from jaxdata._formats.example import Key
 
-Encoding = Literal["none", "bytes", "zlib", "image"]
+Encoding = Literal["none", "bytes", "zlib", "tensor", "image"]
 PICTURES = ("image", "mask", "video")
 
 
@@ -21,7 +21,7 @@ class Layout:
         key: The feature's name. Shapes and row lengths are under names that extend it.
         item: One innermost item. Its `default` stands in for a missing value.
         encoding: "none" for a list of the elements. Otherwise each item is one bytes value: its
-            raw C-order buffer, that buffer in zlib, or an image file.
+            raw C-order buffer, that buffer in zlib, a serialized tensor, or an image file.
         lengths: Lengths of the sequences around the item, outermost first.
         optional: Whether a missing value reads as TensorFlow's fill, the dtype's minimum.
         shaped: Whether shapes are stored even though at most one dimension varies.

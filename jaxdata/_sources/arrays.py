@@ -101,10 +101,22 @@ def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
         return codes, Field((), np.int64, names=values.cat.categories)
     if np.ma.is_masked(values):
         raise ValueError(f"Field {name!r} has masked values. Fill them in with .filled(value).")
+    declared = getattr(getattr(values, "dtype", None), "kind", None)
     try:
         array = np.asarray(values)
     except ValueError:
         return _from_objects(name, values)
+    # pandas makes floats of integers with gaps, and objects of times with a zone.
+    if declared in ("i", "u") and array.dtype.kind == "f" and (np.abs(array) >= 2**53).any():
+        raise ValueError(
+            f"Field {name!r} has missing values, and integers too large to be floats. "
+            "Fill it in with .fillna(value)."
+        )
+    if declared in ("m", "M") or array.dtype.kind in "mM" or array.dtype.names:
+        raise ValueError(
+            f"Field {name!r} is {getattr(values, 'dtype', array.dtype)}, which a batch can't hold. "
+            "Convert it to numbers."
+        )
     if not array.ndim:
         raise ValueError(f"Field {name!r} needs one value a row, got {values!r:.80}.")
     if array.dtype.kind in "US" and isinstance(values, list | tuple):
@@ -115,10 +127,6 @@ def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
         flat, field = _from_objects(name, array.reshape(-1))
         shape = (*array.shape[1:], *field.shape)
         return flat.reshape(len(array), *shape), dataclasses.replace(field, shape=shape)
-    if array.dtype.kind in "mM" or array.dtype.names:
-        raise ValueError(
-            f"Field {name!r} is {array.dtype}, which a batch can't hold. Convert it to numbers."
-        )
     field = Field(
         array.shape[1:], array.dtype.newbyteorder("=") if array.dtype.kind in "iuf" else array.dtype
     )

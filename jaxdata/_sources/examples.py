@@ -70,7 +70,7 @@ class ExampleSource(Source):
         keys = [key for name in fields for key in self._layouts[name].keys]
         try:
             columns, names = example.parse(records, keys)
-            self._notice(names)
+            self._notice(names, columns)
             return {
                 name: decode(
                     self._layouts[name],
@@ -84,8 +84,8 @@ class ExampleSource(Source):
         except example.RecordError as error:
             raise DataError(f"{locate(error.index)}: {error}. {self._advice(error)}") from None
 
-    def _notice(self, names: set[str]) -> None:
-        """Told of the features that were seen in a read."""
+    def _notice(self, names: set[str], columns: Mapping[example.Key, example.Column]) -> None:
+        """Told of the features that were seen in a read, and of those about to be decoded."""
 
     def _advice(self, error: example.RecordError) -> str:
         return "The record does not match the dataset's features; prepare or download it again."

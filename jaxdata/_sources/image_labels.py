@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import DataError, listing, log, unknown
-from jaxdata._formats.table import Table, read_table
+from jaxdata._core.fields import Field
+from jaxdata._formats import cells
+from jaxdata._formats.table import TEXT, Table, read_table
 from jaxdata._sources import files
 
 SUFFIXES = (
@@ -68,6 +70,24 @@ def class_ids(
     return column
 
 
+def numbered(
+    labels: Sequence[str], classes: Sequence[str] | None, place: Callable[[int], str]
+) -> tuple[np.ndarray, Field] | None:
+    """Labels that are all numbers, read as `from_csv` reads them, so that an id keeps its value."""
+    text = np.array(labels, TEXT)
+    numbers = cells.normalize(text, ".")
+    if not (numbers != "").all() or any(len(n) > 1 and n[0] == "0" and n.isdigit() for n in labels):
+        return None
+    values = numbers.astype(np.float64)
+    if classes is None and (values != np.round(values)).any():
+        row = int((values != np.round(values)).argmax())
+        raise DataError(
+            f"{place(row)}: the label {labels[row]!r} is no class. For a regression target, pass "
+            "labels=False and add it with map; or confirm with classes=."
+        )
+    return cells.as_classes("label", text, numbers, classes, place)
+
+
 def from_subfolders(folder: str, names: Sequence[str], trusted: bool) -> list[str] | None:
     """The first folder in each image's path, or None when there are no folders."""
     loose = [name for name in names if "/" not in name]
@@ -90,6 +110,9 @@ def from_subfolders(folder: str, names: Sequence[str], trusted: bool) -> list[st
 
 def from_mapping(folder: str, names: Sequence[str], labels: Mapping[Any, Any]) -> list[str]:
     """Each image's label, from a mapping of file name to class."""
+    for key, value in labels.items():
+        if isinstance(value, set | frozenset | list | tuple) or np.ndim(value):
+            raise TypeError(f"labels[{key!r}] must be one class, got {value!r:.80}.")
     keys = [str(key) for key in labels]
     values = ["" if value is None or value != value else str(value) for value in labels.values()]
     return _Index(folder, names).join(keys, values, "labels=", lambda i: f"labels[{keys[i]!r}]")
@@ -107,8 +130,8 @@ def from_csv(
     elif table.has_header and any(index.find(c) or _has_suffix(c) for c in table.names):
         # A first row of text passes for a header. An unnamed column is called by its number.
         data = _read(path, False)
-        cells = [str(column[0]) for column in data.columns]
-        if not named and any(index.find(cell) or _has_suffix(cell) for cell in cells):
+        first = [str(column[0]) for column in data.columns]
+        if not named and any(index.find(cell) or _has_suffix(cell) for cell in first):
             table = data
     if columns is None:
         key, label = _choose_columns(path, table, index)
@@ -144,8 +167,8 @@ def _choose_columns(path: str, table: Table, index: "_Index") -> tuple[int, int]
     titles = [name.lower() for name in table.names]
     scores = []
     for title, column in zip(titles, table.columns, strict=True):
-        cells = {cell for cell in column[:1000].tolist() if index.find(cell)}
-        scores.append((len(cells), any(map(_has_suffix, cells)), title in _FILE_COLUMNS))
+        named = {cell for cell in column[:1000].tolist() if index.find(cell)}
+        scores.append((len(named), any(map(_has_suffix, named)), title in _FILE_COLUMNS))
     key = scores.index(max(scores))
     others = [i for i in range(len(titles)) if i != key]
     if len(others) > 1:

@@ -47,7 +47,8 @@ def from_images(
             labels. By default the folder's labels.csv if there is one, else its subfolders'
             names, else none. File names may lack their extension.
         classes: Class names in order of id. By default they are sorted: by value if all are
-            whole numbers, else by code point.
+            whole numbers, else by code point. In a CSV file or a mapping, whole numbers from 0
+            are the ids themselves.
         columns: The CSV file's (file name, label) columns, where they can't be told.
         channels: 3 for RGB, 1 for grey or 4 for RGBA, whatever each file holds.
         **read: `fields`, `image_size` and `cache`, as for `load`.
@@ -75,10 +76,17 @@ def from_images(
 
     spec = {"image": Field((None, None, channels), np.uint8, kind="image")}
     stored = {"file": objects(names)}
-    if found is not None:
+
+    def place(row: int) -> str:
+        return files.join(root, names[row])
+
+    listed = table is not None or isinstance(labels, Mapping)
+    if found and listed and (numbered := image_labels.numbered(found, order, place)):
+        stored["label"], spec["label"] = numbered
+    elif found is not None:
         order = order or image_labels.class_order(root, {*found, *empty})
         spec["label"] = Field((), np.int64, names=order)
-        stored["label"] = image_labels.class_ids(found, order, lambda i: files.join(root, names[i]))
+        stored["label"] = image_labels.class_ids(found, order, place)
     elif order is not None:
         raise ValueError(f"classes= was given, but the images in {root} have no labels.")
     spec["file"] = Field((), str)

@@ -14,7 +14,7 @@ from jaxdata._core.fields import Field
 from jaxdata._core.identity import spread
 from jaxdata._formats import inference
 from jaxdata._formats.decoding import default_value
-from jaxdata._formats.example import NotExampleError, RecordError
+from jaxdata._formats.example import LIST_PREFIX, Column, Key, NotExampleError, RecordError
 from jaxdata._formats.layout import Layout
 from jaxdata._formats.shard_metadata import ShardMetadata, ShardName
 from jaxdata._sources import files, remote
@@ -160,7 +160,13 @@ class _RecordSource(ExampleSource):
         self._mixed = {name for name in mixed if name not in spec and None in self.spec[name].shape}
         if not self._mixed:
             vars(self).pop("_seen", None)  # it holds megabytes of sampled values
-        self._known = None if written else {key.name for it in layouts.values() for key in it.keys}
+        self._known = None if written else {k.full_name for it in layouts.values() for k in it.keys}
+        self._grey = {
+            it.values_key
+            for name, it in layouts.items()
+            if not written and name not in spec and it.encoding == "image"
+            if it.item.shape[-1] in (1, 2)
+        }
 
     @functools.cached_property
     def _sample(self) -> np.ndarray:
@@ -200,7 +206,8 @@ class _RecordSource(ExampleSource):
                 return dataclasses.replace(layout, item=item)
             if name not in self._seen:
                 raise ValueError(f"spec gives {name!r} as {field}, but it was written as {stored}.")
-        return inference.declare(name, field, self._seen.get(name) or inference.Seen(name, False))
+        unseen = inference.Seen(name.removeprefix(LIST_PREFIX), name.startswith(LIST_PREFIX))
+        return inference.declare(name, field, self._seen.get(name, unseen))
 
     def check_batchable(self, fields: Sequence[str]) -> None:
         for name in self._mixed.intersection(fields):
@@ -214,7 +221,9 @@ class _RecordSource(ExampleSource):
                 "Pass image_size=(height, width) to resize them all."
             )
 
-    def _notice(self, names: set[str]) -> None:
+    def _notice(self, names: set[str], columns: Mapping[Key, Column]) -> None:
+        for key in self._grey.intersection(columns):
+            inference.check_grey(key.name, columns[key])
         if self._known is not None and (new := names - self._known):
             self._known = self._known | new
             warnings.warn(
@@ -228,6 +237,8 @@ class _RecordSource(ExampleSource):
     def _advice(self, error: RecordError) -> str:
         if isinstance(error, NotExampleError):
             return "Write the file again without it."
+        if isinstance(error, inference.ColourError):
+            return 'Choose the channels in spec=, as in Field((None, None, 3), "uint8").'
         return (
             "If the record is right, describe the field in spec=: Field((None,), dtype) lets its "
             "length vary, and Field(shape, dtype, default=...) fills in missing values."

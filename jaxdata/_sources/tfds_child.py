@@ -115,7 +115,9 @@ def _explain(title: str, error: BaseException) -> Exception:
             )
         cause = cause.__cause__ or cause.__context__
     text = " ".join(str(error).split())
-    return RuntimeError(f"{title} failed: {type(error).__name__}: {text:.1500}")
+    if len(text) > 800:  # TFDS prints the whole example first, and the reason last
+        text = f"{text[:200]} ... {text[-600:]}"
+    return RuntimeError(f"{title} failed: {type(error).__name__}: {text}")
 
 
 def make_builder(text: str, name: str, root: str, builder: Any) -> Any:

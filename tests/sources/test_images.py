@@ -243,3 +243,22 @@ def test_wrong_folders_and_calls_say_what_to_do(tmp_path):
     (tmp_path / "a/loop").symlink_to(tmp_path)
     with pytest.raises(jd.DataError, match="loop links back"):
         jd.from_images(tmp_path, labels=False)
+
+
+@pytest.mark.parametrize("labels", [(3, 1), (3.0, 1.0)])
+def test_numbers_in_a_table_or_mapping_keep_their_value_as_ids(tmp_path, labels):
+    write(tmp_path, ["a.png", "b.png"])
+    (tmp_path / "labels.csv").write_text("id,label\na,{}\nb,{}\n".format(*labels))
+    table = jd.from_csv(tmp_path / "labels.csv", label="label")
+    for given in (None, dict(zip("ab", labels, strict=True))):
+        ds = jd.from_images(tmp_path, labels=given)
+        assert ds.column("label").tolist() == [3, 1]
+        assert ds.spec["label"] == table.spec["label"]
+
+
+def test_fractions_and_lists_are_not_made_into_class_names(tmp_path):
+    write(tmp_path, ["a.png", "b.png"])
+    with pytest.raises(jd.DataError, match=r"b\.png.*'0\.25' is no class"):
+        jd.from_images(tmp_path, labels={"a": 1, "b": 0.25})
+    with pytest.raises(TypeError, match="one class"):
+        jd.from_images(tmp_path, labels={"a": ["cat"], "b": ["cat", "dog"]})

@@ -1,6 +1,7 @@
 """from_tfrecords on files that TensorFlow writes."""
 
 import shutil
+import warnings
 import zlib
 
 import numpy as np
@@ -272,3 +273,51 @@ def test_paths_that_give_no_files_say_so(tmp_path, shards):
 def test_records_that_are_not_examples_say_so(tmp_path, payload):
     with pytest.raises(jd.DataError, match=r"d, record 0 .*not a tf\.train\.Example"):
         jd.from_tfrecords(write(tmp_path / "d", [payload] * 3))
+
+
+@pytest.mark.parametrize("key", ["x", "rare"])
+def test_a_feature_list_outside_the_sample_is_reported_and_can_be_declared(tmp_path, key):
+    rows = [example({"x": 1})] * 3000
+    rows[50] = tf.train.SequenceExample(
+        context={"feature": {"x": feature(1)}},
+        feature_lists={"feature_list": {key: {"feature": [feature(4), feature(5)]}}},
+    ).SerializeToString()
+    path, name = write(tmp_path / "d", rows), f"feature_lists/{key}"
+    with pytest.warns(UserWarning, match=f"'{name}'.*spec="):
+        jd.from_tfrecords(path).to_arrays()
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        ds = jd.from_tfrecords(path, spec={name: Field((None,), "int64", default=[])})
+        assert [steps.tolist() for steps in ds.column(name)[49:52]] == [[], [4, 5], []]
+
+
+def test_a_colour_image_outside_a_grey_sample_is_not_turned_grey(tmp_path):
+    rows = [example({"image": png(0, 6, 8, 1)})] * 3000
+    rows[50] = {"image": png(1)}
+    path = write(tmp_path / "d", rows)
+    with pytest.raises(jd.DataError, match=r"record 50 .*colour image.*spec="):
+        jd.from_tfrecords(path, cache=False)[40:60].to_arrays()
+    for channels in (1, 3):
+        ds = jd.from_tfrecords(path, spec={"image": Field((6, 8, channels), "uint8")})
+        np.testing.assert_array_equal(ds[50]["image"], tf.io.decode_png(png(1), channels))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "bool", "float16", "float32", "float64", "int64"])
+def test_serialized_tensors_are_read_without_their_header(tmp_path, dtype):
+    values = [np.arange(3 * n).reshape(n, 3).astype(dtype) for n in (2, 0, 200)]
+    rows = [{"x": value, "one": np.ones((), dtype)} for value in values]
+    rows = [{k: tf.io.serialize_tensor(v).numpy() for k, v in row.items()} for row in rows]
+    path = write(tmp_path / "d", rows)
+    ds = jd.from_tfrecords(path, spec={"x": Field((None, 3), dtype), "one": Field((), dtype)})
+    for read in (ds, jd.from_tfrecords(jd.write_tfrecords(ds, tmp_path / "copy"))):
+        assert read.column("one").tolist() == [1, 1, 1]
+        for found, value in zip(read.column("x"), values, strict=True):
+            np.testing.assert_array_equal(found, value, strict=True)
+    for wrong in (Field((None, 3), "int8"), Field((None, 2), dtype)):
+        with pytest.raises(jd.DataError, match=rf"record 0 .*holds {dtype}\[2, 3\]"):
+            jd.from_tfrecords(path, spec={"x": wrong})[0]
+
+
+def test_a_class_name_is_not_read_as_the_bytes_of_an_id(tmp_path):
+    path = write(tmp_path / "d", [{"label": b"elephant"}])
+    with pytest.raises(ValueError, match="class names, not ids"):
+        jd.from_tfrecords(path, spec={"label": Field((), "int64", names=["cat", "elephant"])})

@@ -215,3 +215,11 @@ def test_digits_are_those_of_scikit_learn_split_by_class(digits):
     assert np.array_equal(np.bincount(test.column("label")), np.bincount(original.target) // 5)
     assert train.spec["image"] == jd.Field((8, 8, 1), np.uint8, kind="image")
     assert "Alpaydin" in train.info.citation
+
+
+def test_the_reason_survives_an_error_that_prints_a_large_example():
+    from jaxdata._sources.tfds_child import _explain
+
+    error = ValueError(f"Failed to encode example: {list(range(2000))} Shapes are incompatible")
+    message = str(_explain("Preparing mine", error))
+    assert "Failed to encode" in message and message.endswith("Shapes are incompatible")
