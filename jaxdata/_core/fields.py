@@ -69,11 +69,13 @@ Spec = Mapping[str, Field]
 
 
 def as_dtype(dtype: Any) -> np.dtype:
-    """`np.dtype`, knowing bfloat16 without JAX having been imported."""
+    """`np.dtype`, knowing TensorFlow's dtypes, and bfloat16 before JAX is imported."""
     if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, dtype))
+    if hasattr(dtype, "as_numpy_dtype"):  # TensorFlow's
+        dtype = dtype.as_numpy_dtype
     return np.dtype(dtype)
 
 

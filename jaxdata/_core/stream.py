@@ -1,6 +1,7 @@
 """The infinite, seekable iterator of batches."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -44,6 +45,18 @@ def describe_shuffle(shuffle: bool | Blocks) -> Any:
     return bool(shuffle)
 
 
+def _check_transform(transform: Any) -> None:
+    try:
+        inspect.signature(transform).bind("example", "rng")
+    except TypeError:
+        raise TypeError(
+            f"transform must be a function of (example, rng), got {transform!r}. "
+            "For a function of the example alone, use Dataset.map."
+        ) from None
+    except ValueError:
+        pass  # a compiled function, which has no signature to check
+
+
 class Stream:
     """Endless full batches, each a pure function of (dataset, seed, step).
 
@@ -57,8 +70,8 @@ class Stream:
         shard: tuple[int, int] | None,
         threads: int | None,
     ) -> None:
-        if plan.transform is not None and not callable(plan.transform):
-            raise TypeError(f"transform must be a function of (example, rng): {plan.transform!r}.")
+        if plan.transform is not None:
+            _check_transform(plan.transform)
         self._plan, self._identify = plan, identify
         self._slots = shard_slots(plan.batch_size, shard)
         self._threads = None if threads is None else whole_number("threads", threads, 0)

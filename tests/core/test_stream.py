@@ -153,6 +153,7 @@ def test_many_slow_streams_share_one_budget(monkeypatch):
         (lambda ds: ds.stream(2.5), TypeError, "whole number"),
         (lambda ds: ds[:0].stream(4), ValueError, "empty dataset"),
         (lambda ds: ds.stream(10, shard=(0, 4)), ValueError, "use 8 or 12"),
+        (lambda ds: ds.stream(4, transform=lambda e: e), TypeError, "use Dataset.map"),
         (lambda ds: ds.stream(4, shuffle=1000), TypeError, "no buffer"),
         (lambda ds: next(ds.stream(4, transform=lambda e, rng: None)), TypeError, "dict"),
         (
