@@ -1,6 +1,7 @@
 """The three ways that batches reach the step: streamed, resident, or from a plain iterator."""
 
 import dataclasses
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from jaxdata._core.fields import is_dense, row_bytes
 from jaxdata._core.reader import Reader
 from jaxdata._core.stream import Stream
-from jaxdata._train.devices import Placement
+from jaxdata._train.devices import Placement, is_local, move
 from jaxdata._train.diagnosis import device_fields
 from jaxdata._train.step import Arrays
 
@@ -114,7 +115,10 @@ class Resident(Feed):
 
 
 class Pulled(Feed):
-    """Takes one batch a step from any iterator, on the calling thread, never ahead."""
+    """Takes one batch a step from any iterator, on the calling thread, never ahead.
+
+    Every host's iterator gives the same whole batches.
+    """
 
     def __init__(self, batches: Iterable[Any], placement: Placement) -> None:
         self._batches, self._placement = iter(batches), placement
@@ -128,29 +132,26 @@ class Pulled(Feed):
         if placement.any_host(batch is self):
             return None
         batch, self.left = device_fields(batch)
-        local = {name: x for name, x in batch.items() if not isinstance(x, jax.Array)}
-        rows = {name: len(x) for name, x in local.items() if x.ndim}
+        rows = {name: len(x) for name, x in batch.items() if x.ndim}
         if len(set(rows.values())) > 1:
             raise ValueError(f"At step {step} the batch's fields differ in length: {rows}.")
-        sizes = [n * placement.hosts for n in rows.values()]
-        self.batch_size = (sizes or [len(x) for x in batch.values() if x.ndim] or [1])[0]
+        self.batch_size = next(iter(rows.values()), 1)
+        if placement.hosts > 1 and not self._latest:
+            sums = {k: zlib.crc32(np.asarray(x).tobytes()) for k, x in batch.items() if is_local(x)}
+            placement.agree({"the iterable's first batch": sums})
         # The step runs later, and the iterator may fill the same buffer again.
-        self._latest = batch = batch | {name: x.copy() for name, x in local.items()}
+        self._latest = batch = {
+            name: x if isinstance(x, jax.Array) else x.copy() for name, x in batch.items()
+        }
         self._small[step] = {
             name: x for name, x in batch.items() if x.nbytes <= _REMEMBERED_FIELD_BYTES
         }
         if placement.mesh is None:
             return batch
-        if placement.hosts == 1 and self.batch_size % placement.count:
-            return placement.put_replicated(batch)  # such as the short last batch of a pass
-        whole = {name: x for name, x in batch.items() if not x.ndim}
-        split = {name: x for name, x in batch.items() if name in rows}
-        moved = {
-            name: jax.device_put(x, placement.batch_sharding())
-            for name, x in batch.items()
-            if name not in whole and name not in split
-        }
-        return whole | moved | placement.put_batch(split, self.batch_size)
+        # A batch that doesn't divide, such as the last of a pass, goes whole to every device.
+        divides = self.batch_size % placement.count == 0
+        split = placement.batch_sharding() if divides else placement.replicated
+        return {k: move(x, split if x.ndim else placement.replicated) for k, x in batch.items()}
 
     def recall(self, step: int) -> Arrays:
         # Labels are small and were kept. Zeros stand in for the large fields.
