@@ -101,7 +101,7 @@ class Resident(Feed):
 
     def take(self, step: int, count: int, capacity: int) -> Any:
         if not self._first <= step <= self._first + len(self._lines) - capacity:
-            ahead = max(4 * capacity, _ORDER_POSITIONS // self.batch_size)
+            ahead = max(capacity, min(2 * len(self._lines), _ORDER_POSITIONS // self.batch_size))
             self._first = step
             self._lines = self._plan.indices(step, ahead, self._slots).astype(np.int32)
         at = step - self._first

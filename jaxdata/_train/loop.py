@@ -158,7 +158,7 @@ def fit(
             donate=isinstance(stream, Stream) if donate == "auto" else donate,
             progress=Progress("fit", schedule.last, "steps", done=first, enabled=shown, keep=True),
         )
-        if _has_work(first, schedule.last, saved, callback):
+        if _has_work(first, schedule.last, saved):
             run.go()
             _remark(run, first)
         else:
@@ -277,9 +277,7 @@ def _scorer(
     return scorer
 
 
-def _has_work(first: int, last: int | None, saved: Any, callback: Any) -> bool:
-    if saved and callback is not None and saved.get("stopped") == last:
-        return False  # this same run was stopped early by its callback
+def _has_work(first: int, last: int | None, saved: Any) -> bool:
     if last is None or first < last:
         return True
     if first > last or (first and not saved):

@@ -231,6 +231,8 @@ class Run:
         plain, key = self.plain, jax.random.fold_in(jax.random.key(self.seed), step)
 
         def score(prepared: Any) -> None:
+            if (least := np.min(np.asarray(prepared.get("_weight", 0)))) < 0:
+                raise ValueError(f"'_weight' holds {least:g}, but weights must not be negative.")
             if plain.custom is None:
                 per_example(plain.loss, model, prepared, key)
             else:
@@ -262,7 +264,7 @@ class Run:
             stop = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
             self.stopped = self.placement.any_host(stop) and not ending
         if self.stopped:
-            progress = history.to_json() | {"stopped": schedule.last}
+            progress = history.to_json()
             self.conclude()
         self._note()
         if progress is not None:

@@ -110,7 +110,9 @@ class Step:
         def objective(model: Any) -> tuple[Any, Arrays]:
             columns, mask = per_example(self.loss, model, batch, key)
             if "_weight" in batch:
-                columns["loss"] *= _column(batch, "_weight", mask.shape)
+                weights = _column(batch, "_weight", mask.shape)
+                # A compiled step can refuse only with NaN; fit then finds the cause.
+                columns["loss"] *= jnp.where(weights < 0, jnp.nan, weights)
             rows = mask.sum()
             means = {
                 name: jnp.where(mask, column, 0).sum() / jnp.maximum(rows, 1)

@@ -343,11 +343,18 @@ def test_history_and_weights_are_the_same_after_sigterm_and_after_a_longer_rerun
     assert_same(resumed, whole)
 
 
-def test_a_run_that_stopped_early_stays_stopped(tmp_path):
+def test_a_run_that_its_callback_stopped_carries_on(tmp_path):
     options = {"steps": 50, "log_every": 5, "checkpoint_dir": tmp_path}
     first = train(callback=lambda step, metrics: step == 10, **options)
     again = train(callback=lambda step, metrics: step == 10, **options)
-    assert (again.step, again.history) == (10, first.history)
+    assert (first.step, again.step) == (10, 50)
+    assert again.history == train(steps=50, log_every=5).history
+
+
+def test_a_negative_sample_weight_is_refused():
+    weighted = jd.from_arrays(data().to_arrays() | {"_weight": np.full(len(data()), -2.0)})
+    with pytest.raises(ValueError, match="'_weight' holds -2"):
+        train(linear(), weighted.stream(8), steps=3)
 
 
 def test_fit_says_when_the_input_is_the_bottleneck(monkeypatch, caplog):
