@@ -162,6 +162,7 @@ class CNN(nnx.Module):
 
 class _ConvNorm(nnx.Module):
     def __init__(self, inputs: int, outputs: int, side: int, stride: int, rngs: nnx.Rngs) -> None:
+        self.stride = stride
         # "SAME" pads unevenly at stride 2, which published weights don't expect.
         self.conv = nnx.Conv(
             inputs,
@@ -176,7 +177,17 @@ class _ConvNorm(nnx.Module):
         self.norm = _norm(outputs, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.norm(self.conv(x))
+        side = self.conv.kernel_size[0]
+        if min(x.shape[1:3]) >= side:
+            return self.norm(self.conv(x))
+        # XLA's CPU convolution is some 60 times slower on an input smaller than its kernel, as in
+        # the last stage for images up to 64x64. This is the same sum as one matrix product.
+        _, height, width, _ = x.shape
+        x = jnp.pad(x, ((0, 0), (side // 2,) * 2, (side // 2,) * 2, (0, 0)))
+        offsets, step = itertools.product(range(side), repeat=2), self.stride
+        patches = [x[:, i : i + height : step, j : j + width : step] for i, j in offsets]
+        kernel = self.conv.kernel[...].reshape(-1, self.conv.out_features)
+        return self.norm(jnp.concatenate(patches, axis=-1) @ kernel)
 
 
 class _Residual(nnx.Module):
