@@ -1,4 +1,4 @@
-"""The run behind checkpoint_v1_files: `train(Total(), folder, 3)` with format version 1.
+"""The run behind fixtures/v1/checkpoint: `train(Total(), folder, 3)` with format version 1.
 
 Those files stand for users' checkpoints. Never write them anew; add a folder for a new format.
 """

@@ -176,7 +176,7 @@ def test_bfloat16_empty_and_plain_arrays_survive(tmp_path):
 
 
 def test_a_version_1_checkpoint_still_opens_and_resumes(tmp_path):
-    folder = shutil.copytree(Path(__file__).with_name("checkpoint_v1_files"), tmp_path / "old")
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/v1/checkpoint", tmp_path / "old")
     jd.restore(model := checkpoint_v1.Total(), folder)
     assert model.total[...] == checkpoint_v1.expected(3)
     result = checkpoint_v1.train(model := checkpoint_v1.Total(), folder, 5)
