@@ -69,8 +69,12 @@ def run(args: argparse.Namespace) -> Report:
         "seconds_per_batch": seconds,
         "shares": {stage: spent / sum(seconds.values()) for stage, spent in seconds.items()},
     }
-    data["advice"] = advise(data, args.blocks, args.image_size is not None)
+    data["advice"] = advise(data, args.blocks, args.image_size is not None, _has_images(view))
     return Report(data, _text(data))
+
+
+def _has_images(view: View) -> bool:
+    return any(field.kind in ("image", "mask", "video") for field in view.spec.values())
 
 
 def _timed(call: Callable[..., Any], *args: Any) -> tuple[float, Any]:
@@ -92,7 +96,7 @@ def _rate(call: Callable[[], object], seconds: float) -> float:
 def _read_and_decode(plain: View, stored: View, args: argparse.Namespace) -> tuple[float, float]:
     """Median seconds to read a batch's records, and to decode their images."""
     random, length, count = np.random.default_rng(1), len(plain.rows), args.batch_size
-    has_images = any(field.kind in ("image", "mask", "video") for field in plain.spec.values())
+    has_images = _has_images(plain)
     reading: list[float] = []
     decoding: list[float] = []
     deadline = time.perf_counter() + args.seconds / 2
@@ -135,11 +139,12 @@ def _transfer(batch: Batch, args: argparse.Namespace) -> tuple[float, str]:
         moved.close()
 
 
-def advise(found: dict[str, Any], blocks: bool, resized: bool) -> list[str]:
+def advise(found: dict[str, Any], blocks: bool, resized: bool, images: bool = True) -> list[str]:
     """What to change, given the measurements."""
     seconds, size = found["seconds_per_batch"], in_bytes(found["decoded_bytes"])
+    first = "Keep pixels uint8 until the step converts them" if images else "Use larger batches"
     moving = (
-        "Keep pixels uint8 until the step converts them, select only the fields you use, and "
+        f"{first}, select only the fields you use, and "
         "let fit or to_device overlap transfers with compute."
     )
     if found["cached"]:

@@ -9,6 +9,9 @@ import argparse
 from jaxdata._commands.common import Report, in_bytes, one_line
 from jaxdata._core import cache_dir
 
+# These entries don't record which file they came from.
+_UNTITLED = {"offsets": "index of a TFRecord file", "inflated": "unpacked copy of a TFRecord file"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
@@ -19,6 +22,8 @@ def run(args: argparse.Namespace) -> Report:
     """List the entries, or delete them."""
     root, listing = cache_dir.cache_root(), args.action == "list"
     entries = cache_dir.entries() if listing else cache_dir.clear()
+    for entry in entries:
+        entry["title"] = entry["title"] or _UNTITLED.get(entry["kind"], "")
     total = sum(entry["bytes"] for entry in entries)
     summary = f"{len(entries):,} {'entry' if len(entries) == 1 else 'entries'}, {in_bytes(total)}"
     lines = [

@@ -40,8 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Report:
     """Make one pass over the source."""
     for path in filter(None, (args.grid, args.plot)):
-        if not os.path.isdir(folder := os.path.dirname(path) or "."):
-            raise ValueError(f"Can't write {path}: there is no folder {folder}.")
+        _check_picture_path(path)
     kind = source.kind_of(args)
     whole, damage = _open(args, kind)
     data: dict[str, Any] = {"source": args.source, "format": kind}
@@ -71,6 +70,19 @@ def run(args: argparse.Namespace) -> Report:
         damage += [dataclasses.replace(d, row=None) if damage else d for d in check.damage]
     data["damaged"] = [dataclasses.asdict(item) for item in damage]
     return Report(data, "\n".join(lines), f"{args.source}: {_verdict(damage)}" if damage else "")
+
+
+def _check_picture_path(path: str) -> None:
+    """Fail now rather than after the pass, whose report would be lost."""
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        raise ValueError(f"Can't write {path}: there is no folder {folder}.")
+    if os.path.isdir(path):
+        raise ValueError(f"Can't write {path}: it is a folder. Name a file, such as examples.png.")
+    ending = os.path.splitext(path)[1]
+    if ending and ending[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"Can't write {path}: {ending} is no picture format. Use .png or .pdf.")
 
 
 def _draw(

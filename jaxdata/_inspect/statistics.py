@@ -39,7 +39,8 @@ def statistics(dataset: Dataset, *, progress: bool = True) -> "Statistics":
     if not isinstance(dataset, Dataset):
         raise TypeError(
             f"statistics needs a Dataset, got {type(dataset).__name__}. "
-            "For a batch, use statistics(from_arrays(batch))."
+            "For a stream, pass the dataset it reads; for a batch, "
+            "use statistics(from_arrays(batch))."
         )
     view = dataset._view
     view.source.warm(view.fields, "never")
@@ -183,7 +184,8 @@ def _numbers(values: Any) -> str:
     if values is None:
         return ""
     values = np.ravel(values)
-    return " ".join(f"{value:.4g}" for value in values[:4]) + " …" * (len(values) > 4)
+    text = ", ".join(f"{value:.4g}" for value in values[:4]) + ", …" * (len(values) > 4)
+    return f"[{text}]" if len(values) > 1 else text
 
 
 def _plain(value: Any) -> Any:

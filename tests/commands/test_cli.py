@@ -114,3 +114,18 @@ def test_advice_follows_the_slowest_stage(slowest, said):
     seconds = {"reading": 1, "decoding": 1, "transfer": 1, slowest: 5}
     found = {"cached": False, "remote": True, "threads": 1, "decoded_bytes": 10}
     assert said in " ".join(bench.advise(found | {"seconds_per_batch": seconds}, False, True))
+
+
+def test_bench_says_nothing_of_pixels_for_a_table(cli, iris, monkeypatch):
+    monkeypatch.setattr(bench, "_transfer", lambda *_: (100.0, "cpu"))
+    said = cli("bench", "iris.csv", "--seconds", 0.05)
+    assert "larger batches" in said
+    assert "pixels" not in said
+
+
+def test_cache_list_says_what_each_entry_is(cli, cache_dir, tmp_path):
+    paths = jd.write_tfrecords(jd.from_arrays({"x": [1, 2]}), tmp_path / "d", compression="gzip")
+    jd.from_tfrecords(paths)[0]
+    said = cli("cache", "list")
+    assert "index of a TFRecord file" in said
+    assert "unpacked copy" in said

@@ -97,3 +97,8 @@ def test_rows_with_one_fault_are_one_entry_found_in_few_reads():
     assert sum(len(batch["x"]) for batch in check) == 11_000
     assert [(item.row, item.count) for item in check.damage] == [(1000, 29_000)]
     assert source.reads < 200
+
+
+@pytest.mark.parametrize(("path", "said"), [("x.foo", "no picture format"), (".", "is a folder")])
+def test_a_bad_picture_name_is_refused_before_the_source_is_read(cli, path, said):
+    assert said in cli.error("inspect", "./absent.csv", "--plot", path)

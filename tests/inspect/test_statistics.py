@@ -77,3 +77,13 @@ def test_no_rows_and_wrong_calls(pets):
         jd.statistics(pets.stream(2))
     with pytest.raises(KeyError, match="Did you mean 'label'"):
         jd.statistics(pets)["labl"]
+
+
+def test_means_of_several_columns_print_as_one_list():
+    said = repr(jd.statistics(jd.from_arrays({"x": np.array([[1, 0, 4], [3, 0, 6]])})))
+    assert "[2, 0, 5]  [1, 0, 1]" in said
+
+
+def test_a_stream_is_refused_with_what_to_pass_instead(pets):
+    with pets.stream(2) as stream, pytest.raises(TypeError, match="the dataset it reads"):
+        jd.statistics(stream)
