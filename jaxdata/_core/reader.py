@@ -191,8 +191,10 @@ class _Work:
         run = 64 if self._decoded or self._mode == "encoded" else 8
         for start in range(0, len(rows), run):
             batch = view.source.read(rows[start : start + run], view.fields, self._mode)
-            for i, example in enumerate(examples(batch), start):
-                rng = np.random.Generator(np.random.PCG64((self._key << 64) + int(positions[i])))
+            # Seeding holds the interpreter lock, and takes far longer just after a decode.
+            seeds = [(self._key << 64) + at for at in positions[start : start + run].tolist()]
+            rngs = [np.random.Generator(np.random.PCG64(seed)) for seed in seeds]
+            for i, (example, rng) in enumerate(zip(examples(batch), rngs, strict=True), start):
                 try:
                     result = transform(dict(example), rng)
                 except Exception as error:
