@@ -1,6 +1,6 @@
 """Transfer learning: a new head on a pretrained ResNet-18, for an image folder with labels.csv.
 
-    pip install "jaxdata[pretrained]"
+    pip install huggingface-hub safetensors
     python experiments/transfer.py --folder photos
 
 Without --folder it writes such a folder from the pictures of --stand-in.

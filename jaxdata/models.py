@@ -246,7 +246,7 @@ class ResNet18(nnx.Module):
         classes: int | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> "ResNet18":
-        """A network with published weights. It needs `pip install "jaxdata[pretrained]"`.
+        """A network with published weights. It needs `pip install huggingface-hub safetensors`.
 
         Like any new Flax model it is in training mode; call `model.eval()` before using it by hand.
 
@@ -311,7 +311,9 @@ def _read_safetensors(source: str | os.PathLike[str]) -> tuple[Path, dict[str, A
 
             path = Path(huggingface_hub.hf_hub_download(str(source), "model.safetensors"))
     except ImportError as error:
-        raise ImportError('Pretrained weights need: pip install "jaxdata[pretrained]"') from error
+        raise ImportError(
+            "Pretrained weights need: pip install huggingface-hub safetensors"
+        ) from error
     path = path / "model.safetensors" if path.is_dir() else path
     if not path.is_file():
         raise FileNotFoundError(
