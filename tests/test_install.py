@@ -19,4 +19,4 @@ def test_an_installed_wheel_prepares_and_trains_from_another_folder(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(site), "TFDS_DATA_DIR": str(tmp_path / "data")}
     command = [site / "bin" / "jaxdata", "train", "--json"]
     report = json.loads(subprocess.check_output(command, env=environment, cwd=tmp_path))
-    assert report["accuracy"] > 0.9
+    assert report["test_accuracy"] > 0.9
