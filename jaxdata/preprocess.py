@@ -175,7 +175,7 @@ def standardize(mean: Any, std: Any, field: str = "X") -> _Op:
     if not (np.isfinite(mean).all() and np.isfinite(std).all() and (std > 0).all()):
         raise ValueError(
             f"standardize needs a finite mean and a positive std, got {mean} and {std}. "
-            "Use a std of 1 for a constant feature."
+            "Use a std of 1 for a constant feature, and leave out text, which has neither."
         )
     shape, means, stds = mean.shape, tuple(mean.ravel().tolist()), tuple(std.ravel().tolist())
 

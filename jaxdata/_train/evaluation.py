@@ -13,7 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import listing, whole_number
+from jaxdata._core.errors import listing, log, whole_number
 from jaxdata._train import flat, modes
 from jaxdata._train.devices import Placement
 from jaxdata._train.diagnosis import device_fields, label_fault, noting_host_fields
@@ -56,7 +56,12 @@ def evaluate(
         ValueError: A label is outside the model's classes, or no row has a label.
     """
     check_functions(preprocess=preprocess, loss=loss)
-    return Scorer(dataset, preprocess, loss, batch_size, mesh).means(model)
+    means, rows = Scorer(dataset, preprocess, loss, batch_size, mesh).means(model)
+    if rows < len(dataset) and jax.process_index() == 0:
+        log.warning(
+            "Scored %d of %d rows; the rest have label -1 or are masked.", rows, len(dataset)
+        )
+    return means
 
 
 def predict(
@@ -102,15 +107,16 @@ class Scorer:
         if not self._sums(model, batches=1)[1]:
             self.means(model)
 
-    def means(self, model: nnx.Module) -> dict[str, float]:
-        """Each metric's mean over the rows that count."""
+    def means(self, model: nnx.Module) -> tuple[dict[str, float], int]:
+        """Each metric's mean over the rows that count, and how many those are."""
         sums, rows = self._sums(model)
         if not rows:
             raise ValueError(
                 f"None of the {len(self.dataset):,} rows can be scored: every label is -1, as in "
                 "test splits whose labels are withheld. Use a labelled split, or jaxdata.predict."
             )
-        return {name: sums[name] / rows for name in sorted(sums, key=lambda name: name != "loss")}
+        names = sorted(sums, key=lambda name: name != "loss")
+        return {name: sums[name] / rows for name in names}, rows
 
     def _sums(self, model: nnx.Module, batches: int | None = None) -> tuple[dict[str, float], int]:
         _check_dataset(self.dataset)

@@ -301,6 +301,7 @@ def _remark(run: Run, first: int) -> None:
     if bound and run.placement.is_main:
         log.warning(
             "The input is the bottleneck: the device waited for data %.0f%% of the time. Decode "
-            "once with Dataset.cache, or run `jaxdata bench` to see which stage is slow.",
+            "once with Dataset.cache, move a slow transform into preprocess=, or raise the "
+            "stream's threads=. `jaxdata bench` times reading and decoding.",
             100 * pace.input_wait,
         )

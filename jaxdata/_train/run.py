@@ -281,7 +281,7 @@ class Run:
 
     def _validate(self, entry: Entry) -> None:
         if self.scorer is not None:
-            entry.update({f"val_{k}": v for k, v in self.scorer.means(self.model).items()})
+            entry.update({f"val_{k}": v for k, v in self.scorer.means(self.model)[0].items()})
 
     def _note(self) -> None:
         latest = {k: v for entry in self.history.entries[-200:] for k, v in entry.items()}
