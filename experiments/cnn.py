@@ -17,21 +17,25 @@ from jaxdata import preprocess as pp
 
 def main(argv: list[str] | None = None) -> dict[str, float]:
     """Train, and return the held-out loss and accuracy."""
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("dataset", nargs="?", default="fashion_mnist")
-    parser.add_argument("--epochs", type=int, default=15)
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--learning-rate", type=float, default=2e-3)
-    parser.add_argument("--channels", type=int, nargs="+", default=[32, 64, 128])
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("dataset", nargs="?", default="fashion_mnist", help="a TFDS name")
+    parser.add_argument("--epochs", type=int, default=15, help="passes over the data")
+    parser.add_argument("--batch-size", type=int, default=32, help="rows a step")
+    parser.add_argument("--learning-rate", type=float, default=2e-3, help="at its peak")
+    parser.add_argument(
+        "--channels", type=int, nargs="+", default=[32, 64, 128], help="of each stage"
+    )
     parser.add_argument("--depth", type=int, default=1, help="convolutions a stage")
-    parser.add_argument("--dropout", type=float, default=0.2)
+    parser.add_argument("--dropout", type=float, default=0.2, help="its rate")
     parser.add_argument("--shift", type=int, default=1, help="largest random shift, in pixels")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="of weights and order")
     parser.add_argument("--tune", action="store_true", help="score on 10%% of the training rows")
     parser.add_argument("--quick", action="store_true", help="a few seconds on the 8x8 digits")
+    if parser.parse_args(argv).quick:
+        parser.set_defaults(dataset="digits", epochs=3, channels=[16], shift=0)
     args = parser.parse_args(argv)
-    if args.quick:
-        args.dataset, args.epochs, args.channels, args.shift = "digits", 3, [16], 0
 
     train, held_out = jd.load(args.dataset, split=["train", "test"], fields=["image", "label"])
     if args.tune:
@@ -39,7 +43,8 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     shape, classes = train.spec["image"].shape, train.spec["label"].num_classes
 
     ops = [pp.preprocess_batch, pp.random_crop(shape[:2], padding=args.shift)]
-    if args.dataset not in ("mnist", "digits"):  # A mirrored digit is not that digit.
+    # A mirrored shirt is a shirt, but a mirrored digit or letter is not that digit or letter.
+    if train.info.name in ("fashion_mnist", "cifar10", "cifar100"):
         ops.append(pp.random_flip())
     prepare = pp.chain(*ops)
 
@@ -52,7 +57,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
         batch_norm=True,
         rngs=nnx.Rngs(args.seed),
     )
-    steps = args.epochs * len(train) // args.batch_size
+    steps = max(1, args.epochs * len(train) // args.batch_size)
     schedule = optax.warmup_cosine_decay_schedule(0, args.learning_rate, steps // 10, steps)
     jd.fit(
         model,
@@ -64,7 +69,8 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
         seed=args.seed,
     )
     scores = jd.evaluate(model, held_out, preprocess=prepare)
-    print(f"{'validation' if args.tune else 'test'} accuracy {scores['accuracy']:.4f}")
+    part = "validation" if args.tune else "test"
+    print(f"{args.dataset}: {part} accuracy {scores['accuracy']:.4f}")
     return scores
 
 

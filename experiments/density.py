@@ -57,15 +57,17 @@ def bits_per_dimension(model: VAE, batch: dict, key: jax.Array) -> jax.Array:
 
 def main(argv: list[str] | None = None) -> dict[str, float]:
     """Train both, and return their test bounds."""
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("dataset", nargs="?", default="fashion_mnist")
-    parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--latents", type=int, default=16)
-    parser.add_argument("--seed", type=int, default=0)
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("dataset", nargs="?", default="fashion_mnist", help="a TFDS name")
+    parser.add_argument("--epochs", type=int, default=10, help="passes over the data")
+    parser.add_argument("--latents", type=int, default=16, help="size of the code")
+    parser.add_argument("--seed", type=int, default=0, help="of weights and order")
     parser.add_argument("--quick", action="store_true", help="a few seconds on the 8x8 digits")
+    if parser.parse_args(argv).quick:
+        parser.set_defaults(dataset="digits")
     args = parser.parse_args(argv)
-    if args.quick:
-        args.dataset = "digits"
 
     train, test = jd.load(args.dataset, split=["train", "test"], fields=["image"])
     pixels, results = math.prod(train.spec["image"].shape), {}

@@ -33,15 +33,17 @@ def as_imagenet(dataset: jd.Dataset) -> Iterator[dict]:
         yield {IMAGE: jpeg.getvalue(), LABEL: example["label"] + 1}
 
 
-def labels_from_zero(batch: dict, key: object = None) -> dict:
-    """ImageNet's records keep label 0 for a background class that has no images."""
-    return {**batch, "y": batch["y"] - 1}
-
-
 def run(args: argparse.Namespace, folder: str) -> dict[str, float]:
     """Train on the folder's train shards and score its validation shards."""
     train = jd.from_tfrecords(f"{folder}/train*", spec=SPEC)
     validation = jd.from_tfrecords(f"{folder}/validation*", spec=SPEC)
+    # A label that became -1 would mean "no label", and its class would drop out of the score.
+    if (least := validation.column(LABEL).min()) < args.first_label:
+        raise SystemExit(f"The labels in {folder} start at {least}. Pass --first-label {least}.")
+
+    def labels_from_zero(batch: dict, key: object = None) -> dict:
+        return {**batch, "y": batch["y"] - args.first_label}
+
     centre = images.center_crop(args.size, resize=args.size * 8 // 7, field=IMAGE)
     crop = images.random_resized_crop(
         args.size, scale=(args.min_area, 1), flip=args.flip, field=IMAGE
@@ -62,21 +64,26 @@ def run(args: argparse.Namespace, folder: str) -> dict[str, float]:
 
 def main(argv: list[str] | None = None) -> dict[str, float]:
     """Train, and return the validation loss and accuracy."""
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     parser.add_argument("--folder", help="holds the shards train* and validation*")
     parser.add_argument("--stand-in", default="fashion_mnist", help="a TFDS dataset")
-    parser.add_argument("--classes", type=int, default=10)
-    parser.add_argument("--model", choices=["cnn", "resnet18"], default="cnn")
-    parser.add_argument("--size", type=int, default=28)
+    parser.add_argument("--classes", type=int, default=10, help="how many")
+    parser.add_argument("--first-label", type=int, default=1, help="ImageNet leaves 0 unused")
+    parser.add_argument(
+        "--model", choices=["cnn", "resnet18"], default="cnn", help="from random weights"
+    )
+    parser.add_argument("--size", type=int, default=28, help="of the square pictures")
     parser.add_argument("--min-area", type=float, default=0.6, help="of a random crop")
-    parser.add_argument("--flip", action="store_true")
-    parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--flip", action="store_true", help="mirror half of the crops")
+    parser.add_argument("--steps", type=int, default=2000, help="to train for")
+    parser.add_argument("--batch-size", type=int, default=32, help="rows a step")
+    parser.add_argument("--seed", type=int, default=0, help="of weights and order")
     parser.add_argument("--quick", action="store_true", help="a few seconds on the 8x8 digits")
+    if parser.parse_args(argv).quick:
+        parser.set_defaults(stand_in="digits", size=14, steps=100)
     args = parser.parse_args(argv)
-    if args.quick:
-        args.stand_in, args.size, args.steps = "digits", 14, 100
     if args.folder:
         return run(args, args.folder)
 

@@ -30,16 +30,18 @@ def weighted_step(model: nnx.Module, optimizer: nnx.Optimizer, batch: dict, key:
 
 def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     """Return each method's recall of the rare class, and its accuracy, on the whole test set."""
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("dataset", nargs="?", default="fashion_mnist")
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("dataset", nargs="?", default="fashion_mnist", help="a TFDS name")
     parser.add_argument("--rare", type=int, default=3, help="the class to cut")
     parser.add_argument("--keep", type=float, default=0.01, help="the share of it to keep")
-    parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=2000, help="to train for")
+    parser.add_argument("--seed", type=int, default=0, help="of weights and order")
     parser.add_argument("--quick", action="store_true", help="a few seconds on the 8x8 digits")
+    if parser.parse_args(argv).quick:
+        parser.set_defaults(dataset="digits", keep=0.03, steps=100)
     args = parser.parse_args(argv)
-    if args.quick:
-        args.dataset, args.keep, args.steps = "digits", 0.03, 100
 
     train, test = jd.load(args.dataset, split=["train", "test"], fields=["image", "label"])
     rare_rows = np.flatnonzero(train.column("label") == args.rare)
@@ -66,7 +68,8 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
 
     # To choose the class as you go, keep a stream for each. Here: the one the model knows least.
     streams = {label: group.stream(32, seed=args.seed) for label, group in groups.items()}
-    worst = min(streams, key=lambda label: right[labels == label].mean())
+    scores = {k: jd.evaluate(model, v, preprocess=pp.preprocess_batch) for k, v in groups.items()}
+    worst = min(streams, key=lambda label: scores[label]["accuracy"])
     print(f"a batch of class {worst} holds the labels {np.unique(next(streams[worst])['label'])}")
     return results
 

@@ -43,13 +43,16 @@ def logistic_regression(steps: int, seed: int) -> float:
 
 def main(argv: list[str] | None = None) -> dict[str, float]:
     """Run both, and return their results."""
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=500)
-    parser.add_argument("--seed", type=int, default=0)
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--steps", type=int, default=500, help="to train for")
+    parser.add_argument("--seed", type=int, default=0, help="of weights and order")
     parser.add_argument("--quick", action="store_true", help="fewer steps")
+    if parser.parse_args(argv).quick:
+        parser.set_defaults(steps=200)
     args = parser.parse_args(argv)
-    steps = 200 if args.quick else args.steps
-    accuracy, gap = iris(steps, args.seed), logistic_regression(steps, args.seed)
+    accuracy, gap = iris(args.steps, args.seed), logistic_regression(args.steps, args.seed)
     print(f"iris: test accuracy {accuracy:.4f}")
     print(f"logistic regression: coefficients within {gap:.1e} of scikit-learn's")
     return {"accuracy": accuracy, "coefficient_gap": gap}

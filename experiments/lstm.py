@@ -8,6 +8,7 @@ scaling comes from the training files alone. Without --files it writes simulated
 
 import argparse
 import glob
+import os
 import tempfile
 from collections.abc import Iterator
 
@@ -37,7 +38,12 @@ def simulate(folder: str, files: int) -> str:
 def windows(paths: list[str], inputs: list[str], target: str, length: int) -> Iterator[tuple]:
     """`length` rows of the inputs, and the target in the row after. No window spans two files."""
     for path in paths:
-        columns = jd.from_csv(path).to_arrays()
+        columns = jd.from_csv(path, fields=sorted({*inputs, target})).to_arrays()
+        for name, column in columns.items():
+            if column.dtype == object or not np.isfinite(column).all():
+                raise jd.DataError(f"{path}: {name!r} has text or gaps. Fill it, or leave it out.")
+        if len(columns[target]) <= length:
+            raise jd.DataError(f"{path} is too short for --window {length}. Lower it.")
         rows = np.stack([columns[name] for name in inputs], axis=-1, dtype=np.float32)
         for end in range(length, len(rows)):
             yield rows[end - length : end], np.float32(columns[target][end])
@@ -57,19 +63,23 @@ class Forecaster(nnx.Module):
 
 def main(argv: list[str] | None = None) -> dict[str, float]:
     """Return the test error, and that of always forecasting the training mean."""
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--files", help="a glob of CSV files, one recording each")
-    parser.add_argument("--inputs", nargs="+", default=["drive", "level"])
-    parser.add_argument("--target", default="level")
-    parser.add_argument("--window", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--seed", type=int, default=0)
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--files", help="a folder or glob of CSV files, one recording each")
+    parser.add_argument("--inputs", nargs="+", default=["drive", "level"], help="columns to read")
+    parser.add_argument("--target", default="level", help="column to forecast")
+    parser.add_argument("--window", type=int, default=16, help="rows read for a forecast")
+    parser.add_argument("--steps", type=int, default=2000, help="to train for")
+    parser.add_argument("--seed", type=int, default=0, help="of weights and order")
     parser.add_argument("--quick", action="store_true", help="10 files and 150 steps")
+    if parser.parse_args(argv).quick:
+        parser.set_defaults(steps=150)
     args = parser.parse_args(argv)
-    steps = 150 if args.quick else args.steps
 
     with tempfile.TemporaryDirectory() as folder:
-        paths = sorted(glob.glob(args.files or simulate(folder, 10 if args.quick else 100)))
+        files = args.files or simulate(folder, 10 if args.quick else 100)
+        paths = sorted(glob.glob(f"{files}/*.csv" if os.path.isdir(files) else files))
         if len(paths) < 10:
             parser.error(f"A 7:1:2 split by file needs 10 files; {args.files} has {len(paths)}.")
         train, validation, test = (
@@ -84,9 +94,9 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     model = Forecaster(len(args.inputs), 32, nnx.Rngs(args.seed))
     jd.fit(
         model,
-        optax.adam(optax.cosine_decay_schedule(1e-2, steps)),
+        optax.adam(optax.cosine_decay_schedule(1e-2, args.steps)),
         train.stream(64, seed=args.seed),
-        steps=steps,
+        steps=args.steps,
         preprocess=prepare,
         loss=losses.squared_error,
         validation=validation,

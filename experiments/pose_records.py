@@ -51,14 +51,16 @@ def crop_to_box(example: dict) -> dict:
 
 def main(argv: list[str] | None = None) -> dict[str, float]:
     """Train, and return the test set's mean absolute error in degrees."""
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--examples", type=int, default=5000)
-    parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--seed", type=int, default=0)
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--examples", type=int, default=5000, help="pictures to draw")
+    parser.add_argument("--steps", type=int, default=1500, help="to train for")
+    parser.add_argument("--seed", type=int, default=0, help="of weights and order")
     parser.add_argument("--quick", action="store_true", help="400 pictures and 100 steps")
+    if parser.parse_args(argv).quick:
+        parser.set_defaults(examples=400, steps=100)
     args = parser.parse_args(argv)
-    if args.quick:
-        args.examples, args.steps = 400, 100
 
     with tempfile.TemporaryDirectory() as folder:
         drawn = jd.from_generator(draw_cubes(args.examples, args.seed))

@@ -7,6 +7,7 @@ Without --folder it writes such a folder from the pictures of --stand-in.
 """
 
 import argparse
+import math
 import tempfile
 from pathlib import Path
 
@@ -32,6 +33,8 @@ def write_folder(dataset: jd.Dataset, folder: str) -> str:
 def run(args: argparse.Namespace, folder: str) -> dict[str, float]:
     """Train the head on 70% of the folder, watch 10%, and test on 20%."""
     pictures = jd.from_images(folder, image_size=(args.size, args.size))
+    if "label" not in pictures.spec:
+        raise SystemExit(f"{folder} needs a labels.csv, or a subfolder for each class.")
     train, validation, test = pictures.split([0.7, 0.1, 0.2], seed=args.seed, stratify="label")
     prepare = pp.chain(
         pp.preprocess_batch, pp.standardize(models.ResNet18.MEAN, models.ResNet18.STD)
@@ -39,7 +42,7 @@ def run(args: argparse.Namespace, folder: str) -> dict[str, float]:
     model = models.ResNet18.pretrained(
         args.weights, classes=pictures.spec["label"].num_classes, rngs=nnx.Rngs(args.seed)
     )
-    steps = args.epochs * len(train) // args.batch_size
+    steps = math.ceil(args.epochs * len(train) / args.batch_size)
     rate = optax.piecewise_constant_schedule(
         args.learning_rate, {steps // 2: 0.3, steps * 3 // 4: 0.3}
     )
@@ -56,20 +59,22 @@ def run(args: argparse.Namespace, folder: str) -> dict[str, float]:
 
 def main(argv: list[str] | None = None) -> dict[str, float]:
     """Train, and return the test loss and accuracy."""
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     parser.add_argument("--folder", help="images and a labels.csv")
     parser.add_argument("--stand-in", default="fashion_mnist", help="a TFDS dataset")
     parser.add_argument("--images", type=int, default=2000, help="how many to take from it")
     parser.add_argument("--weights", default="timm/resnet18.a1_in1k", help="a name or a file")
-    parser.add_argument("--size", type=int, default=60)
-    parser.add_argument("--epochs", type=int, default=4)
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--learning-rate", type=float, default=1e-2)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--size", type=int, default=60, help="of the square pictures")
+    parser.add_argument("--epochs", type=int, default=4, help="passes over the data")
+    parser.add_argument("--batch-size", type=int, default=32, help="rows a step")
+    parser.add_argument("--learning-rate", type=float, default=1e-2, help="at its peak")
+    parser.add_argument("--seed", type=int, default=0, help="of weights and order")
     parser.add_argument("--quick", action="store_true", help="300 of the 8x8 digits")
+    if parser.parse_args(argv).quick:
+        parser.set_defaults(stand_in="digits", images=300, size=32, epochs=2)
     args = parser.parse_args(argv)
-    if args.quick:
-        args.stand_in, args.images, args.size, args.epochs = "digits", 300, 32, 2
     if args.folder:
         return run(args, args.folder)
     with tempfile.TemporaryDirectory() as folder:

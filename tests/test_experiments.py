@@ -5,7 +5,11 @@ import math
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+import jaxdata as jd
+from jaxdata._formats.image import encode_png
 
 FOLDER = Path(__file__).parents[1] / "experiments"
 
@@ -57,3 +61,19 @@ def test_scripts_use_only_public_names(path):
             assert not node.attr.startswith("_") or node.attr.endswith("__")
         if isinstance(node, ast.ImportFrom):
             assert "._" not in node.module
+
+
+def test_records_labelled_from_zero_lose_no_class(tmp_path):
+    pictures = np.random.default_rng(0).integers(0, 256, (6, 20, 20, 3), np.uint8)
+    rows = {"image/encoded": [encode_png(p) for p in pictures], "image/class/label": [0, 1, 2] * 2}
+    for name in ("train", "validation"):
+        jd.write_tfrecords(jd.from_arrays(rows), tmp_path / name)
+    with pytest.raises(SystemExit, match="--first-label 0"):
+        quick("imagenet_records", "--folder", str(tmp_path))
+
+
+def test_lstm_names_the_file_with_a_gap(tmp_path):
+    for i in range(10):
+        (tmp_path / f"{i}.csv").write_text("drive,level\n" + "1,2\n3,4\n" * 10 + "5,\n" * (i == 4))
+    with pytest.raises(jd.DataError, match=r"4\.csv: 'level'"):
+        quick("lstm", "--files", str(tmp_path))
