@@ -22,6 +22,7 @@ class Work(NamedTuple):
     once: bool = False
 
 
+JPEGS = 1000
 TF = ("tensorflow",)
 TFDS = ("tensorflow", "tensorflow_datasets")
 GRAIN = ("grain", "array_record", "tensorflow_datasets")
@@ -73,6 +74,8 @@ WORKS = {
         Case("bare step", "training.bare", {"model": "mlp"}),
         Case("jaxdata, streamed", "training.fit", {"model": "mlp", "resident": False}),
         Case("tutorial loop", "training.tutorial", {"model": "mlp"}, TFDS),
+        Case("tutorial loop, noise compiled", "training.tutorial",
+             {"model": "mlp", "eager": False}, TFDS),
     ]),
     "cnn": Work("Training a CNN", "fashion", [
         Case("jaxdata", "training.fit", {"model": "cnn"}),
@@ -102,6 +105,7 @@ RATIOS = [
     ("records", "jaxdata", "tuned tf.data", "rate"),
     ("records", "jaxdata", "tf.data, in file order", "rate"),
     ("mlp", "jaxdata", "tutorial loop", "rate"),
+    ("mlp", "jaxdata", "tutorial loop, noise compiled", "rate"),
     ("mlp", "jaxdata", "bare step", "rate"),
     ("cnn", "jaxdata", "bare step", "rate"),
 ]

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import jaxdata as jd
+from benchmarks.cases import JPEGS
 
-JPEGS = 1000
 RECORDS = 1_000_000
 
 
@@ -51,9 +51,13 @@ def jpeg(folder: Path, photos: Path) -> None:
     """500x375 JPEGs cut from photographs, about as large as ImageNet's."""
     import cv2
 
-    pictures = [cv2.imread(str(path)) for path in sorted(photos.rglob("*.jpg"))]
+    paths = [p for p in sorted(photos.rglob("[!.]*")) if p.suffix.lower() in (".jpg", ".jpeg")]
+    pictures = [cv2.imread(str(path)) for path in paths]
     if not pictures:
-        sys.exit(f"No .jpg photographs in {photos}. Install mate-backgrounds, or pass --photos.")
+        sys.exit(f"No JPEG photographs in {photos}. Install mate-backgrounds, or pass --photos.")
+    for path, picture in zip(paths, pictures, strict=True):
+        if picture is None:
+            sys.exit(f"{path} is not a readable picture. Remove it.")
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
         for i in range(JPEGS):
@@ -96,11 +100,23 @@ MAKERS: dict[str, Callable[[Path, Path], None]] = {
     "records": records,
 }
 
+
+def make(data: Path, photos: Path, name: str) -> None:
+    """Make one work's files, unless they were made before from the same photographs."""
+    target, origin = data / name, str(photos.resolve()) if name == "jpeg" else ""
+    if name == "fashion":
+        try:
+            jd.load("fashion_mnist", download=False)
+        except FileNotFoundError:
+            sys.exit("Fashion-MNIST is not prepared. See 'Running it' in docs/benchmarks.md.")
+    done = target / "done"
+    if not done.exists() or done.read_text() != origin:
+        shutil.rmtree(target, ignore_errors=True)
+        target.mkdir(parents=True)
+        MAKERS[name](target, photos)
+        done.write_text(origin)
+
+
 if __name__ == "__main__":
-    for name in sys.argv[3:]:
-        target = Path(sys.argv[1], name)
-        if not (target / "done").exists():
-            shutil.rmtree(target, ignore_errors=True)
-            target.mkdir(parents=True)
-            MAKERS[name](target, Path(sys.argv[2]))
-            (target / "done").touch()
+    for work in sys.argv[3:]:
+        make(Path(sys.argv[1]), Path(sys.argv[2]), work)

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.cases import WORKS
+from benchmarks.cases import JPEGS, WORKS
 
 _PACKAGES = "jaxdata jax flax numpy tensorflow tensorflow-cpu tensorflow-datasets grain torch"
 _DEVICE = "import jax; print(jax.device_count(), 'x', jax.devices()[0].device_kind)"
@@ -89,6 +89,8 @@ def main() -> None:
         help="a folder of photographs to cut the JPEGs from",
     )
     args = parser.parse_args()
+    if args.repeats < 1:
+        parser.error("--repeats must be 1 or more")
     data = args.out.absolute() / "data"
     data.mkdir(parents=True, exist_ok=True)
     needed = sorted({WORKS[work].data for work in args.only} - {""})
@@ -96,12 +98,16 @@ def main() -> None:
     if made.returncode:
         sys.exit(made.stderr)
     results = {work: _run(work, data, args.repeats) for work in args.only}
-    (args.out / "results.json").write_text(
-        json.dumps({"machine": _machine(data), "results": results}, indent=1)
-    )
+    record = {"machine": _machine(data), "results": results}
+    if "jpeg" in needed:
+        size = sum(path.stat().st_size for path in (data / "jpeg").glob("train-*"))
+        record["jpegs"] = {"photos": str(args.photos), "mean_bytes": size // JPEGS}
+    (args.out / "results.json").write_text(json.dumps(record, indent=1))
     (args.out / "results.md").write_text(report.tables(results))
     report.chart(results, args.out / "results.png")
     print(report.tables(results))
+    if any(str(runs).startswith("failed") for cases in results.values() for runs in cases.values()):
+        sys.exit("Some pipelines failed; their errors are above.")
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ AUTO = tf.data.AUTOTUNE
 tf.config.set_visible_devices([], "GPU")
 
 
-def _finish(dataset: Any) -> Iterable[Any]:
+def _finish(dataset: Any, ordered: bool = False) -> Iterable[Any]:
     options = tf.data.Options()
-    options.deterministic = False
+    options.deterministic = ordered
     return dataset.prefetch(AUTO).with_options(options).as_numpy_iterator()
 
 
@@ -101,4 +101,5 @@ def records(data: Path, interleaved: bool = False) -> Iterable[Any]:
         )
     else:
         batches = read(files)
-    return _finish(batches.map(lambda batch: tf.io.parse_example(batch, features), AUTO))
+    parsed = batches.map(lambda batch: tf.io.parse_example(batch, features), AUTO)
+    return _finish(parsed, ordered=not interleaved)

@@ -73,19 +73,23 @@ def bare(_: Path, model: str) -> dict[str, float]:
     return _rate(run)
 
 
-def tutorial(data: Path, model: str) -> dict[str, float]:
-    """The tutorial recipe's batches, dequantized eagerly, then an `nnx.jit` step."""
+def tutorial(data: Path, model: str, eager: bool = True) -> dict[str, float]:
+    """The tutorial recipe's batches and an `nnx.jit` step, dequantizing before it or inside it."""
     from benchmarks import tf_data
 
     network, batches = _model(model), iter(tf_data.tutorial(data))
     optimizer = nnx.Optimizer(network, optax.adam(1e-3), wrt=nnx.Param)
-    compiled, key = nnx.jit(_step), jax.random.key(0)
+    key, inner = jax.random.key(0), nnx.jit(_step) if eager else _step
+
+    def whole(network: Any, optimizer: nnx.Optimizer, batch: Any, step: Any) -> jax.Array:
+        noise = jax.random.uniform(jax.random.fold_in(key, step), batch["image"].shape)
+        return inner(network, optimizer, (batch["image"] + noise) / 256, batch["label"])
+
+    outer = whole if eager else nnx.jit(whole)
 
     def run(steps: int) -> Any:
         for step in range(steps):
-            batch = next(batches)
-            noise = jax.random.uniform(jax.random.fold_in(key, step), batch["image"].shape)
-            loss = compiled(network, optimizer, (batch["image"] + noise) / 256, batch["label"])
+            loss = outer(network, optimizer, next(batches), step)
         return loss
 
     run(470)  # an epoch, which fills its cache and compiles the short last batch
