@@ -19,7 +19,7 @@ import numpy as np
 import jaxdata as jd
 from jaxdata._commands import source
 from jaxdata._commands.common import Report, at_least, counted, in_bytes, positive
-from jaxdata._core.fields import Batch, is_dense
+from jaxdata._core.fields import PICTURES, Batch, is_dense
 from jaxdata._core.pool import default_threads
 from jaxdata._core.view import View
 
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def _has_images(view: View) -> bool:
-    return any(field.kind in ("image", "mask", "video") for field in view.spec.values())
+    return any(field.kind in PICTURES for field in view.spec.values())
 
 
 def _timed(call: Callable[..., Any], *args: Any) -> tuple[float, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata._core.cache_dir import cache_root, ensure_stores, open_store, scratch_folder
 from jaxdata._core.errors import DataError, log
-from jaxdata._core.fields import Batch, is_dense
+from jaxdata._core.fields import PICTURES, Batch, is_dense
 from jaxdata._core.identity import batch_digest, digest, spec_digest, spread
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import Mode, Rows, Source, Warmth, as_indices, pick
@@ -63,8 +63,7 @@ class Cached(Source):
     def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
         stores = dict(self._stores)
         if mode == "encoded" and self.keyed:
-            pictures = ("image", "mask", "video")
-            stores = {n: store for n, store in stores.items() if self.spec[n].kind not in pictures}
+            stores = {n: store for n, store in stores.items() if self.spec[n].kind not in PICTURES}
         batch = {}
         if rest := tuple(name for name in fields if name not in stores):
             batch = View(self._view.source, self._view.rows, rest).read(rows, mode)

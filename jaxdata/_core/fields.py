@@ -14,6 +14,8 @@ Example = dict[str, Any]
 Shape = tuple[int | None, ...]
 
 _KINDS = ("tensor", "label", "image", "mask", "video", "audio", "box", "text", "bytes")
+#: The kinds of field that hold pixels.
+PICTURES = ("image", "mask", "video")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -148,6 +148,12 @@ def convert(
     return values
 
 
+def first_fraction(values: np.ndarray) -> int | None:
+    """The first row that is no whole number, and so no class id."""
+    fractions = values != np.round(values)
+    return int(fractions.argmax()) if fractions.any() else None
+
+
 def as_classes(
     name: str, cells: np.ndarray, numbers: np.ndarray, names: Sequence[str] | None, place: Place
 ) -> tuple[np.ndarray, Field]:
@@ -156,8 +162,7 @@ def as_classes(
     numeric = (missing | (numbers != "")).all() and not missing.all()
     if numeric:
         values = np.where(missing, "0", numbers).astype(np.float64)
-        if (values != np.round(values)).any() and names is None:
-            row = int((values != np.round(values)).argmax())
+        if names is None and (row := first_fraction(values)) is not None:
             raise DataError(
                 f"{place(row)}: {cells[row]!r} in column {name!r} is no class. For a regression "
                 "target, leave label= out."

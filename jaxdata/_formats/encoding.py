@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.fields import Field, as_value, fits, objects
+from jaxdata._core.fields import PICTURES, Field, as_value, fits, objects
 from jaxdata._formats import image
 from jaxdata._formats.decoding import run_sums
 from jaxdata._formats.example import LIST_DTYPES, Column, Key, RecordError
-from jaxdata._formats.layout import PICTURES, Layout, list_kind
+from jaxdata._formats.layout import Layout, list_kind
 
 
 class MisfitError(Exception):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.fields import Field
+from jaxdata._core.fields import PICTURES, Field
 from jaxdata._formats import example, image, tensor_proto
 from jaxdata._formats.decoding import MAX_INFLATED_BYTES, inflate, run_sums
-from jaxdata._formats.layout import PICTURES, Encoding, Layout, list_kind
+from jaxdata._formats.layout import Encoding, Layout, list_kind
 
 # Bytes values of one feature of one record that are looked into.
 _VALUES_A_RECORD = 4

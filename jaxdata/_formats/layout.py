@@ -6,11 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxdata._core.fields import Field, Shape, field_to_json
+from jaxdata._core.fields import PICTURES, Field, Shape, field_to_json
 from jaxdata._formats.example import Key
 
 Encoding = Literal["none", "bytes", "zlib", "tensor", "image"]
-PICTURES = ("image", "mask", "video")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 
-import numpy as np
+from jaxdata._core.fields import as_dtype
 
 # By TensorFlow's DataType number.
 _DTYPES = {1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8"}
@@ -39,7 +39,6 @@ def parse(data: bytes) -> tuple[str, tuple[int, ...], bytes]:
         shape.append(_varint(dim, 1)[0] if dim else 0)
     buffer, rest = _take(rest, b"\x22") if rest else (b"", b"")
     name = _DTYPES[data[1]]
-    itemsize = 2 if name == "bfloat16" else np.dtype(name).itemsize
-    if rest or len(buffer) != math.prod(shape) * itemsize:
+    if rest or len(buffer) != math.prod(shape) * as_dtype(name).itemsize:
         raise ValueError(_NOT_A_TENSOR)
     return name, tuple(shape), buffer

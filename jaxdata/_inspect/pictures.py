@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata._core.fields import Field, Spec
+from jaxdata._core.fields import PICTURES, Field, Spec
 
 _USUAL_NAMES = ("image", "X")
 _THUMBNAIL = 64
@@ -17,7 +17,7 @@ _DIM = 32
 def is_picture(name: str, field: Field) -> bool:
     """Whether a field is declared as pictures, or is shaped like them."""
     if field.kind != "tensor":
-        return field.kind in ("image", "mask", "video")
+        return field.kind in PICTURES
     shape = field.shape
     if len(shape) not in (2, 3) or any(n is not None and n < 4 for n in shape[:2]):
         return False

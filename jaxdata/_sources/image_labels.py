@@ -79,8 +79,7 @@ def numbered(
     if not (numbers != "").all() or any(len(n) > 1 and n[0] == "0" and n.isdigit() for n in labels):
         return None
     values = numbers.astype(np.float64)
-    if classes is None and (values != np.round(values)).any():
-        row = int((values != np.round(values)).argmax())
+    if classes is None and (row := cells.first_fraction(values)) is not None:
         raise DataError(
             f"{place(row)}: the label {labels[row]!r} is no class. For a regression target, pass "
             "labels=False and add it with map; or confirm with classes=."

@@ -13,10 +13,18 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from jaxdata._core.errors import DataError
-from jaxdata._core.fields import Field, Spec, as_value, batch_bytes, collate, flatten, objects
+from jaxdata._core.fields import (
+    PICTURES,
+    Field,
+    Spec,
+    as_value,
+    batch_bytes,
+    collate,
+    flatten,
+    objects,
+)
 from jaxdata._core.store import StoreWriter
 from jaxdata._formats import image
-from jaxdata._formats.layout import PICTURES
 from jaxdata._sources import files
 from jaxdata._sources.shards import Shards
 from jaxdata._sources.tfds_child import make_builder, send
