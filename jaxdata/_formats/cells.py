@@ -66,7 +66,8 @@ def normalize(column: np.ndarray, decimal: str) -> np.ndarray:
     return np.array([c.translate(table) if is_number(c) else "" for c in column.tolist()], TEXT)
 
 
-def _missing(cells: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+def is_missing(cells: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Which cells are empty or say so, as "NA" does."""
     missing = numbers == ""
     missing[missing] = [cell.lower() in MISSING for cell in cells[missing].tolist()]
     return missing
@@ -79,25 +80,37 @@ def _integers(numbers: np.ndarray) -> np.ndarray | None:
         return None
 
 
+def check_stray_words(
+    name: str, cells: np.ndarray, numbers: np.ndarray, place: Place, fix: str
+) -> None:
+    """Refuse a few words among numbers, since one slip would turn the whole column into text."""
+    present = ~is_missing(cells, numbers)
+    words = np.flatnonzero((numbers == "") & present)
+    if not len(words):
+        return
+    share = len(words) / np.count_nonzero(present)
+    message = (
+        f"{place(words[0])}: {cells[words[0]]!r} is not a number, though most of column "
+        f"{name!r} is. Correct it, or {fix}."
+    )
+    if share <= 0.25:
+        raise DataError(message)
+    if share < 0.5:
+        warnings.warn(f"{message} It is read as text.", stacklevel=4)
+
+
 def infer(
     name: str, cells: np.ndarray, numbers: np.ndarray, place: Place
 ) -> tuple[np.ndarray, Field]:
     """int64, float64 (missing is NaN), bool or text, whichever keeps every value."""
-    missing = _missing(cells, numbers)
+    missing = is_missing(cells, numbers)
     words = np.flatnonzero((numbers == "") & ~missing)
     text = cells, Field((), str)
     if len(words):
         if len(words) == len(cells) and all(cell.lower() in _TRUTHS for cell in cells):
             return _truths(cells), Field((), bool)
-        share = len(words) / np.count_nonzero(~missing)
-        message = (
-            f"{place(words[0])}: {cells[words[0]]!r} is not a number, though most of column "
-            f"{name!r} is. Correct it, or pass spec={{{name!r}: jaxdata.Field((), str)}} for text."
-        )
-        if share <= 0.25:
-            raise DataError(message)
-        if share < 0.5:
-            warnings.warn(f"{message} It is read as text.", stacklevel=3)
+        fix = f"pass spec={{{name!r}: jaxdata.Field((), str)}} for text"
+        check_stray_words(name, cells, numbers, place, fix)
         return text
     present = numbers[~missing]
     digits = np.strings.isdigit(np.strings.lstrip(present, "+-"))
@@ -122,7 +135,7 @@ def convert(
     if field.dtype == object:
         filled = cells if field.default is None else np.where(cells == "", field.default, cells)
         return np.strings.encode(filled) if field.kind == "bytes" else filled
-    missing = _missing(cells, numbers)
+    missing = is_missing(cells, numbers)
     if field.dtype == bool:
         values = _truths(cells)
         bad = np.array([cell.lower() not in (*_TRUTHS, "0", "1") for cell in cells], bool)
@@ -150,7 +163,7 @@ def convert(
 
 def first_fraction(values: np.ndarray) -> int | None:
     """The first row that is no whole number, and so no class id."""
-    fractions = values != np.round(values)
+    fractions = (values != np.round(values)) | np.isinf(values)
     return int(fractions.argmax()) if fractions.any() else None
 
 
@@ -158,7 +171,7 @@ def as_classes(
     name: str, cells: np.ndarray, numbers: np.ndarray, names: Sequence[str] | None, place: Place
 ) -> tuple[np.ndarray, Field]:
     """Class ids and their names. An empty cell has no label: -1."""
-    missing = _missing(cells, numbers)
+    missing = is_missing(cells, numbers)
     numeric = (missing | (numbers != "")).all() and not missing.all()
     if numeric:
         values = np.where(missing, "0", numbers).astype(np.float64)
@@ -175,7 +188,9 @@ def as_classes(
             names = [f"{value:.15g}" for value in found]
     else:
         missing = cells == ""
-        names = sorted(set(cells[~missing].tolist())) if names is None else names
+        if names is None:
+            check_stray_words(name, cells, numbers, place, "name every class with classes=")
+            names = sorted(set(cells[~missing].tolist()))
     index = {known: i for i, known in enumerate(names)}
     labels = np.array([index.get(cell, -2) for cell in cells.tolist()], np.int64)
     labels[missing] = -1

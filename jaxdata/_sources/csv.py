@@ -123,7 +123,10 @@ def from_csv(
             raise ValueError(f"{first.path}: {unknown('column', name, names)}")
     if shaped := [name for name, field in declared.items() if field.shape]:
         raise ValueError(f"A column holds one value a row, so {listing(shaped)} needs shape ().")
-    kept = check_fields(names if fields is None else fields, dict.fromkeys(names))
+    try:
+        kept = check_fields(names if fields is None else fields, dict.fromkeys(names))
+    except ValueError as error:
+        raise ValueError(f"{first.path}: {error}") from None
     check_names(dict.fromkeys(kept))
     files = [_by_name(table, first, names) for table in tables]
     numeric = [name for name in kept if name not in declared or declared[name].dtype != object]

@@ -33,6 +33,9 @@ _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation",
 _FILE_COLUMNS = {"id", "file", "filename", "file_name", "image", "image_id", "name", "path"}
 _LABEL_COLUMNS = {"label", "class", "category", "target"}
 
+# Each image's label, and where the user wrote it.
+Listed = tuple[list[str], cells.Place]
+
 
 def composed(text: str) -> str:
     """One spelling of accents; macOS stores them in file names as separate characters."""
@@ -56,9 +59,7 @@ def class_order(folder: str, names: set[str]) -> list[str]:
     return sorted(names, key=lambda name: (int(name) if numbers else 0, name))
 
 
-def class_ids(
-    labels: Sequence[str], classes: Sequence[str], place: Callable[[int], str]
-) -> np.ndarray:
+def class_ids(labels: Sequence[str], classes: Sequence[str], place: cells.Place) -> np.ndarray:
     """Each label's position in `classes`."""
     ids = {name: i for i, name in enumerate(classes)}
     column = np.array([ids.get(label, -1) for label in labels], np.int64)
@@ -71,11 +72,20 @@ def class_ids(
 
 
 def numbered(
-    labels: Sequence[str], classes: Sequence[str] | None, place: Callable[[int], str]
+    labels: Sequence[str], classes: Sequence[str] | None, place: cells.Place
 ) -> tuple[np.ndarray, Field] | None:
     """Labels that are all numbers, read as `from_csv` reads them, so that an id keeps its value."""
     text = np.array(labels, TEXT)
-    numbers = cells.normalize(text, ".")
+    numbers = max((cells.normalize(text, mark) for mark in ".,"), key=np.count_nonzero)
+    if classes is None:
+        missing = cells.is_missing(text, numbers)
+        if missing.any() and np.count_nonzero(numbers) > np.count_nonzero(~missing) / 2:
+            gap = int(missing.argmax())
+            raise DataError(
+                f"{place(gap)}: {labels[gap]!r} stands for no label among these class numbers. "
+                "Fill it in, or name every class with classes=."
+            )
+        cells.check_stray_words("label", text, numbers, place, "name every class with classes=")
     if not (numbers != "").all() or any(len(n) > 1 and n[0] == "0" and n.isdigit() for n in labels):
         return None
     values = numbers.astype(np.float64)
@@ -107,7 +117,7 @@ def from_subfolders(folder: str, names: Sequence[str], trusted: bool) -> list[st
     return labels
 
 
-def from_mapping(folder: str, names: Sequence[str], labels: Mapping[Any, Any]) -> list[str]:
+def from_mapping(folder: str, names: Sequence[str], labels: Mapping[Any, Any]) -> Listed:
     """Each image's label, from a mapping of file name to class."""
     for key, value in labels.items():
         if isinstance(value, set | frozenset | list | tuple) or np.ndim(value):
@@ -119,7 +129,7 @@ def from_mapping(folder: str, names: Sequence[str], labels: Mapping[Any, Any]) -
 
 def from_csv(
     folder: str, names: Sequence[str], path: str, columns: Sequence[str | int] | None
-) -> list[str]:
+) -> Listed:
     """Each image's label, from a table with a column of file names."""
     index = _Index(folder, names)
     table = _read(path, "auto")
@@ -222,9 +232,7 @@ class _Index:
             key = key.partition("/")[2]
         return ()
 
-    def join(
-        self, keys: list[str], values: list[str], origin: str, place: Callable[[int], str]
-    ) -> list[str]:
+    def join(self, keys: list[str], values: list[str], origin: str, place: cells.Place) -> Listed:
         """One label for each image, or an error for whatever doesn't pair up."""
         entries = [-1] * len(self._names)
         for i, (key, value) in enumerate(zip(keys, values, strict=True)):
@@ -254,4 +262,5 @@ class _Index:
                 f"{origin} has no label for {listing(missing, 5)} in {self._folder}. "
                 "Label each image, or move it out of the folder."
             )
-        return [composed(values[i]) for i in entries]
+        labels = [composed(values[i]) for i in entries]
+        return labels, lambda row: f"{place(entries[row])} ({self._names[row]})"

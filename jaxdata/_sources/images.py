@@ -14,6 +14,7 @@ from jaxdata._core.fields import Batch, Field, check_fields, objects
 from jaxdata._core.identity import array_digest, digest, spread
 from jaxdata._core.source import Mode, Source, Stamp
 from jaxdata._formats import image
+from jaxdata._formats.cells import Place
 from jaxdata._sources import files, image_labels
 from jaxdata._sources.image_labels import SUFFIXES, composed
 from jaxdata._sources.options import ReadOptions
@@ -64,22 +65,22 @@ def from_images(
     if columns is not None and table is None:
         raise ValueError("columns= describes a CSV file, but none is in use. Pass labels=path.")
 
+    def path(row: int) -> str:
+        return files.join(root, names[row])
+
+    place: Place = path
     found: list[str] | None = None
     empty: set[str] = set()
     if table is not None:
-        found = image_labels.from_csv(root, names, table, columns)
+        found, place = image_labels.from_csv(root, names, table, columns)
     elif isinstance(labels, Mapping):
-        found = image_labels.from_mapping(root, names, labels)
+        found, place = image_labels.from_mapping(root, names, labels)
     elif labels is None:
         found = image_labels.from_subfolders(root, names, trusted=order is not None)
         empty = {composed(name) for name in subfolders}
 
     spec = {"image": Field((None, None, channels), np.uint8, kind="image")}
     stored = {"file": objects(names)}
-
-    def place(row: int) -> str:
-        return files.join(root, names[row])
-
     listed = table is not None or isinstance(labels, Mapping)
     if found and listed and (numbered := image_labels.numbered(found, order, place)):
         stored["label"], spec["label"] = numbered

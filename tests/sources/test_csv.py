@@ -87,6 +87,16 @@ def test_numeric_labels_are_ids_unless_some_are_negative(read):
     assert read("x,y\n1,1\n1,-1\n", label="y").spec["y"].names == ("-1", "1")
 
 
+def test_classes_confirm_a_word_among_numeric_labels(read):
+    ds = read("x,y\n1,2\n1,10\n1,2\n1,K\n", label="y", classes=["2", "10", "K"])
+    assert ds.column("y").tolist() == [0, 1, 0, 2]
+
+
+def test_a_missing_column_is_named_with_its_file(read):
+    with pytest.raises(ValueError, match=r"t\.csv.*'z'"):
+        read("x,y\n1,2\n", fields=["z"])
+
+
 def test_many_files_join_by_column_name_and_share_classes(tmp_path):
     (tmp_path / "a.csv").write_text("x,y\n1,dog\n")
     (tmp_path / "b.csv").write_text("y;x\ncat;2,5\n")
@@ -107,6 +117,7 @@ def test_many_files_join_by_column_name_and_share_classes(tmp_path):
         ("x\n1,5\n2,5\n", {}, "line 1: can't tell"),
         ("land,2020,2021\nfr,5,6\n", {}, "line 1: can't tell.*header="),
         ("a,b\n1,1\n2,1\n3,1\n4o,1\n", {}, "line 5: '4o' is not a number"),
+        ("a,b\n1,1\n2,1\n3,1\n4,l\n", {"label": "b"}, "line 5: 'l' is not a number.*classes="),
         ("a,b\nx,1\ny,2\nTotal,3\n", {}, "line 4.*totals"),
         ("a,b\n1,cat\n2,emu\n", {"label": "b", "classes": ["cat"]}, "line 3: 'emu'"),
         ("a,b\n1,300\n", {"spec": {"b": jd.Field((), np.uint8)}}, "line 2: '300'"),

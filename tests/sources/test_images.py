@@ -256,6 +256,24 @@ def test_numbers_in_a_table_or_mapping_keep_their_value_as_ids(tmp_path, labels)
         assert ds.spec["label"] == table.spec["label"]
 
 
+@pytest.mark.parametrize("stray", ["n/a", "NaN", "#DIV/0!", "about 3", "inf", "\uff13"])
+def test_a_stray_cell_among_class_numbers_does_not_renumber_them(tmp_path, stray):
+    write(tmp_path, [f"{name}.png" for name in "abcde"])
+    (tmp_path / "labels.csv").write_text(f"id,label\ne,10\nd,{stray}\nc,2\nb,1\na,2\n", "utf-8")
+    with pytest.raises(jd.DataError, match=r"labels\.csv, line 3 \(d\.png\).*classes="):
+        jd.from_images(tmp_path)
+    confirmed = jd.from_images(tmp_path, classes=["1", "2", "10", stray])
+    assert confirmed.column("label").tolist() == [1, 0, 1, 3, 2]
+
+
+def test_class_numbers_may_have_decimal_commas_and_names_may_look_missing(tmp_path):
+    write(tmp_path, ["a.png", "b.png"])
+    (tmp_path / "labels.csv").write_text("id;label\na;10,0\nb;2,0\n")
+    assert jd.from_images(tmp_path).column("label").tolist() == [10, 2]
+    named = jd.from_images(tmp_path, labels={"a": "none", "b": "mild"})
+    assert labelled(named) == {"a.png": "none", "b.png": "mild"}
+
+
 def test_fractions_and_lists_are_not_made_into_class_names(tmp_path):
     write(tmp_path, ["a.png", "b.png"])
     with pytest.raises(jd.DataError, match=r"b\.png.*'0\.25' is no class"):
