@@ -1,6 +1,7 @@
-"""Keeps every test off the network and out of the user's own folders."""
+"""Keeps every test off the network, out of the user's folders and open to Ctrl-C."""
 
 import os
+import signal
 
 import pytest
 
@@ -17,6 +18,12 @@ os.environ.update(
 def _private_folders(tmp_path_factory):
     os.environ["JAXDATA_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["TFDS_DATA_DIR"] = str(tmp_path_factory.mktemp("tfds"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_interrupts():
+    # A shell's background job starts with SIGINT ignored, and so would its children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

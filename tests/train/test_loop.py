@@ -236,13 +236,9 @@ def test_ctrl_c_in_a_donating_dispatch_waits_until_the_weights_are_back(monkeypa
         return compiled
 
     monkeypatch.setattr(program.Program, "of", interrupted)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            train(model, steps=99, log_every=5, steps_per_dispatch=32)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        train(model, steps=99, log_every=5, steps_per_dispatch=32)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert_same(model, expected)
 
 
