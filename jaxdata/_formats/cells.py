@@ -81,14 +81,18 @@ def _integers(numbers: np.ndarray) -> np.ndarray | None:
 
 
 def check_stray_words(
-    name: str, cells: np.ndarray, numbers: np.ndarray, place: Place, fix: str
+    name: str,
+    cells: np.ndarray,
+    numbers: np.ndarray,
+    missing: np.ndarray,
+    place: Place,
+    fix: str = "name every class with classes=",
 ) -> None:
     """Refuse a few words among numbers, since one slip would turn the whole column into text."""
-    present = ~is_missing(cells, numbers)
-    words = np.flatnonzero((numbers == "") & present)
+    words = np.flatnonzero((numbers == "") & ~missing)
     if not len(words):
         return
-    share = len(words) / np.count_nonzero(present)
+    share = len(words) / np.count_nonzero(~missing)
     message = (
         f"{place(words[0])}: {cells[words[0]]!r} is not a number, though most of column "
         f"{name!r} is. Correct it, or {fix}."
@@ -110,7 +114,7 @@ def infer(
         if len(words) == len(cells) and all(cell.lower() in _TRUTHS for cell in cells):
             return _truths(cells), Field((), bool)
         fix = f"pass spec={{{name!r}: jaxdata.Field((), str)}} for text"
-        check_stray_words(name, cells, numbers, place, fix)
+        check_stray_words(name, cells, numbers, missing, place, fix)
         return text
     present = numbers[~missing]
     digits = np.strings.isdigit(np.strings.lstrip(present, "+-"))
@@ -187,10 +191,10 @@ def as_classes(
             found = range(int(values.max()) + 1) if ids else np.unique(values[~missing])
             names = [f"{value:.15g}" for value in found]
     else:
-        missing = cells == ""
         if names is None:
-            check_stray_words(name, cells, numbers, place, "name every class with classes=")
-            names = sorted(set(cells[~missing].tolist()))
+            check_stray_words(name, cells, numbers, missing, place)
+            names = sorted(set(cells.tolist()) - {""})
+        missing = cells == ""
     index = {known: i for i, known in enumerate(names)}
     labels = np.array([index.get(cell, -2) for cell in cells.tolist()], np.int64)
     labels[missing] = -1

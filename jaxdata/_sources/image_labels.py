@@ -85,7 +85,7 @@ def numbered(
                 f"{place(gap)}: {labels[gap]!r} stands for no label among these class numbers. "
                 "Fill it in, or name every class with classes=."
             )
-        cells.check_stray_words("label", text, numbers, place, "name every class with classes=")
+        cells.check_stray_words("label", text, numbers, missing, place)
     if not (numbers != "").all() or any(len(n) > 1 and n[0] == "0" and n.isdigit() for n in labels):
         return None
     values = numbers.astype(np.float64)
