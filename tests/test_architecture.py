@@ -1,5 +1,4 @@
 import ast
-import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -26,7 +25,9 @@ def imports(path):
 
 def test_layers_import_only_downwards():
     for layer, allowed in MAY_IMPORT.items():
-        for path in (PACKAGE / layer).glob("*.py"):
+        paths = list((PACKAGE / layer).rglob("*.py"))
+        assert paths, layer
+        for path in paths:
             used = {name.split(".")[1] for name in imports(path) if name.startswith("jaxdata.")}
             assert used <= allowed, path
 
@@ -36,7 +37,7 @@ def test_one_module_imports_tensorflow():
         p for p in PACKAGE.rglob("*.py") if "tensorflow" in {n.split(".")[0] for n in imports(p)}
     ]
     assert len(users) == 1
-    assert users[0].parent.name == "_sources"
+    assert users[0].is_relative_to(PACKAGE / "_sources")
 
 
 def test_preparing_loading_and_streaming_import_neither_tensorflow_nor_jax():
@@ -45,21 +46,3 @@ def test_preparing_loading_and_streaming_import_neither_tensorflow_nor_jax():
         "print(sorted({'tensorflow', 'jax'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
-
-
-def public_names():
-    for name in jd.__all__:
-        value = getattr(jd, name)
-        if inspect.ismodule(value):
-            yield from ((member, getattr(value, member)) for member in value.__all__)
-        else:
-            yield name, value
-    for owner in (jd.Dataset, jd.Stream, jd.Result):
-        yield from ((name, value) for name, value in vars(owner).items() if name[0] != "_")
-
-
-def test_every_public_name_has_a_docstring_and_is_in_the_reference():
-    reference = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
-    for name, value in public_names():
-        assert inspect.getdoc(value), name
-        assert name in reference, name

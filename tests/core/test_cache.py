@@ -142,12 +142,13 @@ def test_a_cache_of_a_later_format_is_refused_and_left_alone(tmp_path):
     assert manifest.read_text() == '{"version": 99}'
 
 
-def test_version_1_caches_open_without_being_rebuilt(tmp_path, monkeypatch):
+def test_version_1_caches_open_without_being_rebuilt(tmp_path):
     kept = shutil.copytree(FIXTURES / "cache", tmp_path / "kept")
-    monkeypatch.setattr(cache, "_fill", lambda *_: pytest.fail("rebuilt"))
+    before = {path: path.stat().st_mtime_ns for path in kept.rglob("*")}
     assert plain(assorted().cache(kept).to_arrays()) == plain(assorted().to_arrays())
     generated = jd.from_generator(lambda: pytest.fail("run again"), path=kept)
     assert plain(generated.to_arrays()) == plain(assorted().to_arrays())
+    assert {path: path.stat().st_mtime_ns for path in kept.rglob("*")} == before
 
 
 def test_version_1_stream_states_resume():

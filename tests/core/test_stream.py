@@ -39,11 +39,13 @@ def test_batches_are_fresh_and_writable():
 def test_threads_and_cache_change_no_batch(shuffle, threads, cached):
     source = Counting(100, delay=0.001)
     ds = jd.Dataset(source).cache() if cached else jd.Dataset(source)
+    source.threads.clear()
     expected = numbered(100).stream(16, shuffle=shuffle, transform=jitter)
     with ds.stream(16, shuffle=shuffle, transform=jitter, threads=threads) as stream:
         for step in range(20):
             np.testing.assert_equal(next(stream), expected.at(step))
-    assert cached or ("jaxdata" in source.threads) == (threads > 0)
+    assert bool(source.threads) != cached
+    assert ("jaxdata" in source.threads) == (threads > 0 and not cached)
 
 
 def test_shards_are_the_contiguous_parts_of_the_global_batch():

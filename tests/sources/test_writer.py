@@ -1,5 +1,6 @@
 """write_tfrecords, read back by TensorFlow and by from_tfrecords."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,6 @@ import tensorflow as tf
 import jaxdata as jd
 from jaxdata import Field
 from jaxdata._core.fields import collate, objects
-from jaxdata._formats import shard_metadata
 from jaxdata._sources import files
 from tests.sources.test_records import pixels, png, write
 
@@ -275,12 +275,13 @@ def test_shards_of_different_writes_are_not_mixed_up(tmp_path):
         jd.from_tfrecords(a)
 
 
-def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(shard_metadata, "VERSION", 99)
-        paths = jd.write_tfrecords(numbers(4), tmp_path / "d")
-    with pytest.raises(jd.DataError, match=r"version 99.*Upgrade jaxdata"):
-        jd.from_tfrecords(paths)
+def test_a_newer_format_asks_for_an_upgrade(tmp_path):
+    (path,) = jd.write_tfrecords(numbers(1), tmp_path / "d")
+    (record,) = tf.data.TFRecordDataset(path).as_numpy_iterator()
+    with tf.io.TFRecordWriter(path) as writer:
+        writer.write(re.sub(rb'"jaxdata":\d', b'"jaxdata":9', record))
+    with pytest.raises(jd.DataError, match=r"version 9.*Upgrade jaxdata"):
+        jd.from_tfrecords(path)
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])

@@ -62,10 +62,11 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_as_one_never_killed(tmp_p
         assert process.returncode == -signal.SIGKILL, output
         assert saved_steps(tmp_path) == complete
         assert len(names(tmp_path)) == len(complete) + 1
+    delays = random.Random(0)
     for _ in range(2):
         with job.running("killable", tmp_path, STEPS) as process:
             assert wait_for_a_step(process) > 40
-            time.sleep(random.uniform(0, 0.3))
+            time.sleep(delays.uniform(0, 0.3))
     with job.running("killable", tmp_path, STEPS) as process:
         reached = wait_for_a_step(process)
         process.terminate()

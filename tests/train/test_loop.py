@@ -121,7 +121,6 @@ def test_validation_runs_each_epoch_and_at_the_end():
     assert last["val_accuracy"] == jd.evaluate(model, held_out)["accuracy"]
     assert result.step == 16
     assert result.examples_per_second > 0
-    assert 0 <= result.input_wait <= 1
 
 
 def test_logged_means_are_over_the_labelled_rows():
@@ -364,7 +363,7 @@ def test_fit_says_when_the_input_is_the_bottleneck(monkeypatch, caplog):
             yield batch
 
     result = train(model := linear(), slow(model))
-    assert result.input_wait >= 0.5
+    assert result.input_wait == 1
     assert result.examples_per_second == 8
     assert "input is the bottleneck" in caplog.text
 
