@@ -25,7 +25,7 @@ def _array_record(shards: list[str], path: Path) -> None:
         return
     from array_record.python.array_record_module import ArrayRecordWriter
 
-    from jaxdata._sources.shards import Shards
+    from jaxdata._sources.records.shards import Shards
 
     source = Shards(shards)
     records = source.read(np.arange(len(source)))
@@ -79,7 +79,7 @@ def jpeg(folder: Path, photos: Path) -> None:
 def records(folder: Path, _: Path) -> None:
     """Small Examples: an id, a label and eight floats. Foreign files, with no counts in them."""
     from jaxdata._formats.tfrecord import frame
-    from jaxdata._sources.shards import Shards
+    from jaxdata._sources.records.shards import Shards
 
     rng = np.random.default_rng(0)
     rows = np.arange(RECORDS + 1)

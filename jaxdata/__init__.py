@@ -12,28 +12,28 @@ import typing as _typing
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError
 from jaxdata._core.fields import Field
-from jaxdata._core.mix import mix
-from jaxdata._core.order import Blocks
-from jaxdata._core.stream import Stream
+from jaxdata._core.stream.mix import mix
+from jaxdata._core.stream.order import Blocks
+from jaxdata._core.stream.stream import Stream
 
 if _typing.TYPE_CHECKING:
     from jaxdata import images, losses, models, preprocess
+    from jaxdata._device.to_device import to_device
     from jaxdata._inspect.frame import as_dataframe
     from jaxdata._inspect.grid import show_examples
     from jaxdata._inspect.statistics import statistics
     from jaxdata._sources.arrays import from_arrays
     from jaxdata._sources.csv import from_csv
     from jaxdata._sources.generator import from_generator
-    from jaxdata._sources.images import from_images
-    from jaxdata._sources.records import from_tfrecords
-    from jaxdata._sources.tfds import from_tfds_dir, load
-    from jaxdata._sources.writer import write_tfrecords
+    from jaxdata._sources.image_folder.from_images import from_images
+    from jaxdata._sources.records.from_tfrecords import from_tfrecords
+    from jaxdata._sources.records.write_tfrecords import write_tfrecords
+    from jaxdata._sources.tfds.load import from_tfds_dir, load
     from jaxdata._train.checkpoint import restore
-    from jaxdata._train.evaluation import evaluate, predict
-    from jaxdata._train.loop import fit
+    from jaxdata._train.evaluate import evaluate, predict
+    from jaxdata._train.fit import fit
     from jaxdata._train.result import Result
     from jaxdata._train.step import make_train_step
-    from jaxdata._train.transfer import to_device
 
 __version__ = "0.1.0"
 
@@ -76,18 +76,18 @@ _HOMES = {
     "from_arrays": "_sources.arrays",
     "from_csv": "_sources.csv",
     "from_generator": "_sources.generator",
-    "from_images": "_sources.images",
-    "from_tfrecords": "_sources.records",
-    "from_tfds_dir": "_sources.tfds",
-    "load": "_sources.tfds",
-    "write_tfrecords": "_sources.writer",
+    "from_images": "_sources.image_folder.from_images",
+    "from_tfrecords": "_sources.records.from_tfrecords",
+    "from_tfds_dir": "_sources.tfds.load",
+    "load": "_sources.tfds.load",
+    "write_tfrecords": "_sources.records.write_tfrecords",
     "restore": "_train.checkpoint",
-    "evaluate": "_train.evaluation",
-    "predict": "_train.evaluation",
-    "fit": "_train.loop",
+    "evaluate": "_train.evaluate",
+    "predict": "_train.evaluate",
+    "fit": "_train.fit",
     "Result": "_train.result",
     "make_train_step": "_train.step",
-    "to_device": "_train.transfer",
+    "to_device": "_device.to_device",
 }
 
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from jaxdata._core.errors import height_width, listing, unknown, whole_number
 from jaxdata._core.fields import Example
-from jaxdata._formats import pixels as _pixels
-from jaxdata._formats.image import Encoded
+from jaxdata._formats.image import pixels as _pixels
+from jaxdata._formats.image.codec import Encoded
 
 __all__ = ["center_crop", "random_resized_crop", "resize"]
 

@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata import _checks, _noise
-from jaxdata._core.classes import check_weights
 from jaxdata._core.errors import height_width, listing, whole_number
+from jaxdata._core.labels import check_weights
 
 __all__ = [
     "chain",

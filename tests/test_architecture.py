@@ -8,9 +8,11 @@ import jaxdata as jd
 PACKAGE = Path(jd.__file__).parent
 MAY_IMPORT = {
     "_core": {"_core"},
+    "_io": {"_core", "_io"},
     "_formats": {"_core", "_formats"},
-    "_sources": {"_core", "_formats", "_sources"},
-    "_train": {"_core", "_train", "losses"},
+    "_sources": {"_core", "_io", "_formats", "_sources"},
+    "_device": {"_core", "_device"},
+    "_train": {"_core", "_device", "_train", "losses"},
     "_inspect": {"_core", "_inspect"},
 }
 

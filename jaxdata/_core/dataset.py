@@ -8,16 +8,16 @@ from typing import Any, overload
 
 import numpy as np
 
-from jaxdata._core import classes
-from jaxdata._core.batches import Batches
-from jaxdata._core.cache import cache_view
-from jaxdata._core.derived import Mapped, Padded
+from jaxdata._core import labels
+from jaxdata._core.cache.policy import cache_view
 from jaxdata._core.errors import unknown, whole_number
 from jaxdata._core.fields import Batch, Example, Field, check_fields, examples
-from jaxdata._core.order import Blocks, derive_key, make_order
-from jaxdata._core.reader import Plan, Transform
 from jaxdata._core.source import Rows, Source, UserSource, grouped, pick
-from jaxdata._core.stream import Stream, describe_shuffle
+from jaxdata._core.stream.batches import Batches
+from jaxdata._core.stream.order import Blocks, derive_key, make_order
+from jaxdata._core.stream.reader import Plan, Transform
+from jaxdata._core.stream.stream import Stream, describe_shuffle
+from jaxdata._core.transforms.derived import Mapped, Padded
 from jaxdata._core.view import View
 
 
@@ -177,7 +177,7 @@ class Dataset:
             )
         kept = np.ones(len(self), bool)
         for name, wanted in [*(conditions or {}).items(), *named.items()]:
-            mask = classes.matching(self._keys(name), wanted, name, self.spec[name])
+            mask = labels.matching(self._keys(name), wanted, name, self.spec[name])
             if not mask.any():
                 raise ValueError(f"where got no value for {name!r}, so no row matches.")
             kept &= mask
@@ -207,7 +207,7 @@ class Dataset:
         """
         strata = None if stratify is None else self._keys(stratify)
         self._require_rows("split")
-        parts = classes.split_rows(len(self), fractions, whole_number("seed", seed, 0), strata)
+        parts = labels.split_rows(len(self), fractions, whole_number("seed", seed, 0), strata)
         return [self._take(positions) for positions in parts]
 
     def class_weights(
@@ -221,7 +221,7 @@ class Dataset:
                 the classes present. A mapping gives weights by class id or name. Other classes
                 get 1.
         """
-        return classes.class_weights(self._keys(field), weights, field, self.spec[field])
+        return labels.class_weights(self._keys(field), weights, field, self.spec[field])
 
     def map(
         self, fn: Callable[[Example], Example], *, spec: Mapping[str, Field] | None = None

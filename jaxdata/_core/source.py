@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata._core.errors import DataError, user_fault
 from jaxdata._core.fields import Batch, Field, Spec, collate, conform, fresh, is_dense
-from jaxdata._core.identity import batch_digest, digest, spread
+from jaxdata._core.fingerprint import batch_digest, digest, spread
 
 Rows = range | np.ndarray
 # "batch" holds every value to the spec. "loose" lets images differ from a size that was only

@@ -6,9 +6,9 @@ from collections.abc import Generator
 import numpy as np
 
 from jaxdata._core.fields import Batch, Spec, batch_bytes, is_dense, row_bytes
-from jaxdata._core.identity import array_digest, digest, spec_digest, spread
-from jaxdata._core.pool import ordered_map
+from jaxdata._core.fingerprint import array_digest, digest, spec_digest, spread
 from jaxdata._core.source import Mode, Rows, Source, Warmth, as_indices, pick
+from jaxdata._core.threads import ordered_map
 
 _CHUNK_BYTES = 4 << 20
 _CHUNK_ROWS = 16384

@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError
 from jaxdata._core.fields import Field
-from jaxdata._core.stream import Stream
+from jaxdata._core.stream.stream import Stream
 from jaxdata._inspect.pictures import is_picture, thumbnail, to_pixels
 from jaxdata._inspect.sample import brief, take
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.fields import Batch, Field, Spec, describe, flatten, join, objects, widest
-from jaxdata._core.stream import Stream
+from jaxdata._core.stream.stream import Stream
 
 Viewable = Dataset | Stream | Mapping[str, Any]
 

@@ -1,1 +1,1 @@
-"""One module for each origin of data."""
+"""One file or one folder for each origin of data."""

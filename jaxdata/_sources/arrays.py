@@ -22,7 +22,7 @@ from jaxdata._core.fields import (
     objects,
     widen,
 )
-from jaxdata._core.identity import batch_digest
+from jaxdata._core.fingerprint import batch_digest
 from jaxdata._core.source import Mode, Rows, Source
 
 

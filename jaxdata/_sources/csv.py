@@ -12,8 +12,8 @@ from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import DataError, listing, unknown
 from jaxdata._core.fields import Field, check_fields
 from jaxdata._core.source import Rows
-from jaxdata._formats import cells
-from jaxdata._formats.table import Table, read_table
+from jaxdata._formats.csv import cells
+from jaxdata._formats.csv.table import Table, read_table
 from jaxdata._sources.arrays import ArraySource, check_names
 
 PathLike = str | os.PathLike[str]

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from jaxdata._core.cache_dir import ensure_stores, scratch_folder
+from jaxdata._core.cache.folder import ensure_stores, scratch_folder
+from jaxdata._core.cache.store import StoreWriter
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing
 from jaxdata._core.fields import (
@@ -22,7 +23,6 @@ from jaxdata._core.fields import (
 )
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import conform_column
-from jaxdata._core.store import StoreWriter
 from jaxdata._sources.arrays import check_names
 
 _CHUNK_BYTES = 4 << 20

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxdata._core.cache import AutoCached
+from jaxdata._core.cache.policy import AutoCached
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import height_width, unknown
 from jaxdata._core.fields import check_fields

@@ -1,1 +1,1 @@
-"""Device placement, the compiled step, the loop, evaluation and checkpoints."""
+"""The compiled step, the loop, evaluation and checkpoints."""

@@ -17,9 +17,9 @@ from flax import nnx
 from jax.experimental import multihost_utils
 
 from jaxdata._core.errors import DataError, listing, whole_number
-from jaxdata._core.stream import Stream
+from jaxdata._core.stream.stream import Stream
+from jaxdata._device.placement import Placement, from_each_host
 from jaxdata._train import snapshot
-from jaxdata._train.devices import Placement, from_each_host
 
 FORMAT_VERSION = 1
 

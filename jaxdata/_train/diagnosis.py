@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxdata._core.errors import listing
-from jaxdata._train.devices import for_device
+from jaxdata._device.placement import for_device
 
 
 def device_fields(batch: Any) -> tuple[dict[str, Any], list[str]]:

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxdata._core.fields import is_dense, row_bytes
-from jaxdata._core.reader import Reader
-from jaxdata._core.stream import Stream
-from jaxdata._train.devices import Placement, is_local, move
+from jaxdata._core.stream.reader import Reader
+from jaxdata._core.stream.stream import Stream
+from jaxdata._device.placement import Placement, is_local, move
 from jaxdata._train.diagnosis import device_fields
 from jaxdata._train.step import Arrays
 

@@ -1,307 +1,294 @@
-"""`fit`: checking its arguments, and setting up the run."""
+"""The training loop proper: dispatch steps, and stop to look at them when the schedule says so."""
 
-import contextlib
-import math
-import numbers
-import os
-import warnings
-from collections.abc import Callable, Iterable, Mapping
-from fractions import Fraction
-from typing import Any, Literal
+import dataclasses
+import functools
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NoReturn
 
-import optax
+import jax
+import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
 
-from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import log, whole_number
+from jaxdata._core.errors import listing, log
 from jaxdata._core.progress import Progress
-from jaxdata._core.stream import Stream
-from jaxdata._train import flat
-from jaxdata._train.checkpoint import Checkpoints
-from jaxdata._train.devices import Placement, on_own_mesh
-from jaxdata._train.evaluation import BATCH_SIZE, Scorer
-from jaxdata._train.feed import open_feed
-from jaxdata._train.history import History
-from jaxdata._train.result import Result
-from jaxdata._train.run import Run
-from jaxdata._train.schedule import Schedule
-from jaxdata._train.step import Loss, Preprocess, Step, TrainStep, check_functions
+from jaxdata._device.placement import Placement
+from jaxdata._train import modes
+from jaxdata._train.compile import Dispatch, OneStep, Program, Table
+from jaxdata._train.diagnosis import label_fault, non_finite_fields, noting_host_fields
+from jaxdata._train.evaluate import Scorer
+from jaxdata._train.feed import Feed, Pulled
+from jaxdata._train.interrupts import Interrupts
+from jaxdata._train.metrics import Entry, History
+from jaxdata._train.pace import Pace
+from jaxdata._train.schedule import Schedule, is_due
+from jaxdata._train.state import Weights
+from jaxdata._train.step import Step, per_example
 
-_CHECKPOINT_EVERY = 1000
-_INPUT_BOUND_SHARE, _INPUT_BOUND_SECONDS = 0.25, 1.0
-
-
-def fit(
-    model: nnx.Module,
-    optimizer: optax.GradientTransformation | nnx.Optimizer,
-    stream: Stream | Iterable[Mapping[str, Any]],
-    *,
-    steps: int | None = None,
-    epochs: float | None = None,
-    preprocess: Preprocess | None = None,
-    loss: Loss | None = None,
-    train_step: TrainStep | None = None,
-    validation: Dataset | None = None,
-    eval_every: int | None = None,
-    log_every: int = 100,
-    callback: Callable[[int, dict[str, Any]], Any] | None = None,
-    progress: bool = True,
-    seed: int = 0,
-    checkpoint_dir: str | os.PathLike[str] | None = None,
-    checkpoint_every: int | None = None,
-    keep_checkpoints: int = 3,
-    mesh: Mesh | None = None,
-    resident: bool | Literal["auto"] = "auto",
-    steps_per_dispatch: int | Literal["auto"] = "auto",
-    donate: bool | Literal["auto"] = "auto",
-) -> Result:
-    """Train `model` in place. It is whole and usable after an exception or Ctrl-C.
-
-    Args:
-        model: A Flax NNX module.
-        optimizer: An Optax transformation, which starts at step 0; or an `nnx.Optimizer`, which
-            trains the variables of its `wrt` and starts at its own step.
-        stream: A Stream, which is read by step and does not move; or any iterable of batches.
-        steps: The step to stop at. Without it, an iterable is read to its end.
-        epochs: Instead of `steps`, passes over the Stream's rows, rounded up to a whole step.
-        preprocess: `preprocess(batch, key)`, compiled into the step.
-        loss: `loss(model, batch, key)`, giving one value an example and optionally a dict of such
-            metrics; `losses.cross_entropy` by default. It is averaged, times `_weight` if present.
-        train_step: `train_step(model, optimizer, batch, key) -> {name: scalar}`, to replace the
-            whole update. `loss` is then used for validation only.
-        validation: A Dataset to `evaluate` on, at the end and every `eval_every` steps.
-        eval_every: Steps between validations; an epoch by default.
-        log_every: Steps between history entries.
-        callback: `callback(step, metrics)`, called with each history entry. It may read or change
-            the model, and return True to stop.
-        progress: Whether to show progress on stderr.
-        seed: Step `s` gets the key `jax.random.fold_in(jax.random.key(seed), s)`.
-        checkpoint_dir: A folder to save to, and to carry on from if it holds a checkpoint.
-            SIGTERM then saves, and raises `SystemExit(143)`.
-        checkpoint_every: Steps between checkpoints, 1,000 by default. The last step is saved too.
-        keep_checkpoints: How many of the newest to keep.
-        mesh: The devices to train on; all of them by default.
-        resident: Whether to keep the data on the device and send only row numbers. "auto" does for
-            decoded data without a transform, on one host, within a quarter of the free memory.
-        steps_per_dispatch: Steps in one call to the device. "auto" takes up to 32 on resident
-            data, but one on the CPU when the step has convolutions.
-        donate: Whether a step may overwrite its input weights. "auto" allows it for a Stream; any
-            other iterable can then see the current model as it makes a batch.
-
-    Raises:
-        ValueError: A label is outside the model's classes, or the checkpoint is of another run.
-        FloatingPointError: The loss or a parameter stopped being finite.
-    """
-    flat.check_model(model)
-    check_functions(preprocess=preprocess, loss=loss, train_step=train_step, callback=callback)
-    if loss is not None and train_step is not None and validation is None:
-        raise ValueError("train_step replaces loss, which only validation would use. Pass one.")
-    _check_batches(stream, checkpoint_dir, resident, steps_per_dispatch, donate)
-    if steps_per_dispatch != "auto":
-        steps_per_dispatch = whole_number("steps_per_dispatch", steps_per_dispatch)
-    seed, keep = _seed(seed), whole_number("keep_checkpoints", keep_checkpoints)
-    epoch = None
-    if isinstance(stream, Stream):
-        epoch = Fraction(len(stream._plan.view.rows), stream.batch_size)
-    schedule = Schedule(
-        last=_last_step(steps, epochs, epoch),
-        log=whole_number("log_every", log_every),
-        validate=_period("eval_every", eval_every, epoch, "validation", validation),
-        save=_period(
-            "checkpoint_every",
-            checkpoint_every,
-            _CHECKPOINT_EVERY,
-            "checkpoint_dir",
-            checkpoint_dir,
-        ),
-    )
-    placement = Placement(mesh, flat.split(model)[1])
-    optimizer = _optimizer(model, optimizer)
-    if isinstance(stream, Stream):
-        _check_stream(stream, placement)
-    if placement.hosts > 1:
-        identity = stream._identity if isinstance(stream, Stream) else {}
-        settings = {f"the stream's {name}": value for name, value in identity.items()}
-        placement.agree(settings | {"seed": seed, "the steps to run, log and save at": schedule})
-
-    with contextlib.ExitStack() as stack:
-        save, saved = None, None
-        if checkpoint_dir is not None:
-            assert isinstance(stream, Stream)
-            checkpoints = Checkpoints(checkpoint_dir, keep)
-            stack.callback(checkpoints.close)
-            saved = checkpoints.resume(model, optimizer, stream, seed, placement)
-
-            def save(step: int, progress: dict[str, Any]) -> None:
-                checkpoints.save(step, model, optimizer, stream, seed, progress | {"step": step})
-
-        first = saved["step"] if saved else int(placement.to_host(optimizer.step[...]))
-        scorer = _scorer(model, stream, validation, preprocess, loss, mesh, placement)
-        feed = open_feed(stream, placement, resident)
-        stack.callback(feed.close)
-        shown = bool(progress) and placement.is_main
-        run = Run(
-            model=model,
-            optimizer=optimizer,
-            plain=Step(loss, preprocess, train_step),
-            feed=feed,
-            placement=placement,
-            schedule=schedule,
-            history=History(saved or {}),
-            step=first,
-            seed=seed,
-            scorer=scorer,
-            callback=callback,
-            save=save,
-            steps_per_dispatch=steps_per_dispatch,
-            donate=isinstance(stream, Stream) if donate == "auto" else donate,
-            progress=Progress("fit", schedule.last, "steps", done=first, enabled=shown, keep=True),
-        )
-        if _has_work(first, schedule.last, saved):
-            run.go()
-            _remark(run, first)
-        else:
-            run.conclude()
-    pace = run.pace
-    return Result(
-        run.history.entries, run.step, optimizer, pace.examples_per_second, pace.input_wait
-    )
+_AUTO_CAPACITY = 32
+_SIGTERM_STATUS = 143
+_MANY_RECOMPILES = 5
 
 
-def _check_batches(
-    stream: Any, checkpoint_dir: Any, resident: Any, steps_per_dispatch: Any, donate: Any
-) -> None:
-    for name, switch in {"resident": resident, "donate": donate}.items():
-        if not isinstance(switch, bool) and switch != "auto":
-            raise ValueError(f'{name} must be True, False or "auto", got {switch!r}.')
-    if isinstance(stream, Stream):
-        return
-    if isinstance(stream, Dataset | Mapping | str) or not isinstance(stream, Iterable):
-        raise TypeError(
-            f"fit takes a Stream or an iterable of batches, got {type(stream).__name__}. Pass "
-            "dataset.stream(batch_size); for arrays, jaxdata.from_arrays makes the dataset."
-        )
-    asked = {
-        "checkpoint_dir": checkpoint_dir is not None,
-        "resident=True": resident is True,
-        "steps_per_dispatch": steps_per_dispatch not in ("auto", 1),
-    }
-    for name in filter(asked.get, asked):
-        raise ValueError(
-            f"{name} needs a Stream, which can be read at any step; got {type(stream).__name__}. "
-            "Pass dataset.stream(batch_size)."
-        )
+@dataclasses.dataclass
+class Run:
+    """One call of `fit`, from `step` to the schedule's last."""
 
+    model: nnx.Module
+    optimizer: Any
+    plain: Step
+    feed: Feed
+    placement: Placement
+    schedule: Schedule
+    history: History
+    step: int
+    seed: int
+    scorer: Scorer | None
+    callback: Callable[[int, Entry], Any] | None
+    save: Callable[[int, dict[str, Any]], None] | None
+    steps_per_dispatch: int | str
+    donate: bool
+    progress: Progress
 
-def _check_stream(stream: Stream, placement: Placement) -> None:
-    if stream._closed:
-        raise ValueError("This stream is closed. Make a new one with Dataset.stream.")
-    if len(stream._slots) not in (stream.batch_size, stream.batch_size / placement.hosts):
-        raise ValueError(
-            f"The stream's shard= holds {len(stream._slots)} of each {stream.batch_size} rows, but "
-            f"{placement.hosts} host(s) train. Leave shard= out: fit shares the rows out itself."
-        )
-    placement.slots(stream.batch_size)
+    def __post_init__(self) -> None:
+        self.pace = Pace()
+        #: Whether the callback ended the run.
+        self.stopped = False
+        self._weights = Weights(self.model, self.optimizer, self.placement, self.donate)
+        self._interrupts = Interrupts(catch_sigterm=self.save is not None)
+        self._root = np.asarray(jax.random.key_data(jax.random.key(self.seed))).tolist()
+        self._pending: list[tuple[int, Table]] = []
+        self._good = self.step, self._weights.spare()
+        self._first = self._saved = self.step
+        #: Whether the model holds the latest weights, as it does while users' code runs.
+        self._model_is_current = False
+        self._program: Program | None = None
+        self._capacity = self._recompiles = 0
 
+    def go(self) -> None:
+        """Train. However this ends, the model is whole afterwards."""
+        with self._interrupts, self.progress:
+            try:
+                self._train()
+            finally:
+                with self._interrupts.held():
+                    if not self._model_is_current and self._weights.are_worth_showing():
+                        self._show()
+                    self.pace.close()
 
-def _seed(seed: Any) -> int:
-    if whole_number("seed", seed, 0) >= 2**32:
-        raise ValueError(f"seed must be below 2**32, as JAX ignores the higher bits; got {seed}.")
-    return int(seed)
+    def _train(self) -> None:
+        last = self.schedule.last
+        while True:
+            more = self._advance(self.schedule.next_stop(self.step))
+            self._settle()
+            ending = not more or self.step == last
+            visited = self._report(ending)
+            if self.placement.any_host(self._interrupts.terminated):
+                self._checkpoint(self.history.to_json())
+                raise SystemExit(_SIGTERM_STATUS)
+            if ending or self.stopped:
+                return
+            if is_due(self.step, self.schedule.save):
+                self._checkpoint(self.history.to_json())
+            self._reclaim(visited)
+            self._good = self.step, self._weights.spare()
+            if visited:
+                self._choose_program()  # the callback may have changed a flag or a number
 
-
-def _last_step(steps: Any, epochs: Any, epoch: Fraction | None) -> int | None:
-    if epochs is None and (steps is not None or epoch is None):
-        return None if steps is None else whole_number("steps", steps, 0)
-    if epoch is None:
-        raise ValueError("epochs needs a Stream, whose rows can be counted. Pass steps instead.")
-    if epochs is None or steps is not None:
-        raise ValueError("Pass either steps or epochs, to say when the endless stream should stop.")
-    if isinstance(epochs, bool) or not isinstance(epochs, numbers.Real):
-        raise TypeError(f"epochs must be a number, got {epochs!r}.")
-    if not 0 <= float(epochs) < math.inf:
-        raise ValueError(f"epochs must be finite and not negative, got {epochs}.")
-    return math.ceil(Fraction(str(epochs)) * epoch)  # by way of text, so that 0.1 is a tenth
-
-
-def _period(name: str, value: Any, default: Any, needs: str, subject: Any) -> Any:
-    if subject is None and value is not None:
-        raise ValueError(f"{name} does nothing without {needs}. Pass both or neither.")
-    if subject is None:
-        return None
-    return default if value is None else whole_number(name, value)
-
-
-def _optimizer(model: nnx.Module, optimizer: Any) -> nnx.Optimizer:
-    if isinstance(optimizer, nnx.Optimizer):
-        return optimizer
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            "optimizer must be an Optax transformation such as optax.adam(1e-3), or an "
-            f"nnx.Optimizer; got {optimizer!r:.80}."
-        )
-    with on_own_mesh(nnx.state(model)):
-        return nnx.Optimizer(model, optimizer, wrt=nnx.Param)
-
-
-def _scorer(
-    model: nnx.Module,
-    stream: Any,
-    validation: Dataset | None,
-    preprocess: Preprocess | None,
-    loss: Loss | None,
-    mesh: Mesh | None,
-    placement: Placement,
-) -> Scorer | None:
-    if validation is None:
-        return None
-    size = BATCH_SIZE
-    if isinstance(stream, Stream):
-        # Without gradients, a few times the training batch fits in memory.
-        size = max(stream.batch_size, min(size, 4 * stream.batch_size))
-    scorer = Scorer(validation, preprocess, loss, size, mesh)
-    try:
-        scorer.check(model)
-    except Exception as error:
-        error.add_note("This came from trying the validation data, before any training.")
-        raise
-    if isinstance(stream, Stream) and placement.is_main:
-        shared = validation._view.shared_rows(stream._plan.view)
-        if shared:
-            warnings.warn(
-                f"{shared:,} of the {len(validation):,} validation rows are also training rows, so "
-                "validation will flatter the model. Take disjoint parts with Dataset.split.",
-                stacklevel=3,
-            )
-    return scorer
-
-
-def _has_work(first: int, last: int | None, saved: Any) -> bool:
-    if last is None or first < last:
+    def _advance(self, stop: int) -> bool:
+        """Dispatch the steps up to `stop`, waiting for none. False if the batches ran out."""
+        pace, feed, weights = self.pace, self.feed, self._weights
+        alone = self.placement.hosts == 1
+        self._capacity = self._capacity or self._choose_capacity()
+        pace.start()
+        while self.step < stop and not (alone and self._interrupts.terminated):
+            count = min(stop - self.step, self._capacity)
+            if self.steps_per_dispatch == "auto":
+                count = min(count, pace.stride)
+            inputs = self._take(count)
+            if inputs is None:
+                return False
+            before, began = self._program, perf_counter()
+            program = before or self._choose_program()
+            known = program.traces
+            control = np.array([self.step, count, *self._root], np.uint32)
+            with self._interrupts.held(), self.placement.context(), noting_host_fields(feed.left):
+                weights.leaves, table = program.run(weights.leaves, control, inputs, feed.resident)
+                self._pending.append((count, table))
+                self.step += count
+            untimed = before is None or program.traces != known
+            if untimed and before is not None:
+                self._count_recompile()
+            (lines,) = table.values()
+            examples = count * feed.batch_size
+            pace.dispatched(lines, count, examples, perf_counter() - began if untimed else None)
+            self.progress.advance(count)
         return True
-    if first > last or (first and not saved):
-        warnings.warn(
-            f"Nothing was trained: the {'checkpoint' if saved else 'optimizer'} is at step {first} "
-            f"and the run is to stop at step {last}. steps and epochs count from the very start.",
-            stacklevel=3,
-        )
-    return False
 
+    def _count_recompile(self) -> None:
+        self._recompiles += 1
+        if self._recompiles == _MANY_RECOMPILES and self.placement.is_main:
+            log.warning(
+                "The step keeps being compiled again, because the batches change shape or a Python "
+                "value that it reads changes. Pad the batches; keep the value in an nnx.Variable."
+            )
 
-def _remark(run: Run, first: int) -> None:
-    last, pace = run.schedule.last, run.pace
-    if not run.stopped and (run.step == first or (last is not None and run.step < last)):
-        goal = "" if last is None else f" of {last}"
-        warnings.warn(
-            f"The batches ran out at step {run.step}{goal}. Dataset.stream gives endless ones.",
-            stacklevel=3,
-        )
-    bound = pace.input_wait >= _INPUT_BOUND_SHARE and pace.waited >= _INPUT_BOUND_SECONDS
-    if bound and run.placement.is_main:
-        log.warning(
-            "The input is the bottleneck: the device waited for data %.0f%% of the time. Decode "
-            "once with Dataset.cache, move a slow transform into preprocess=, or raise the "
-            "stream's threads=. `jaxdata bench` times reading and decoding.",
-            100 * pace.input_wait,
-        )
+    def _take(self, count: int) -> Any:
+        take = functools.partial(self.feed.take, self.step, count, self._capacity)
+        if self.donate or self.placement.hosts > 1 or not isinstance(self.feed, Pulled):
+            return self.pace.read(take)
+        # An iterator is the user's code, which may look at the weights or replace them.
+        with self._interrupts.held():
+            self._show()
+        inputs = self.pace.read(take)
+        self._model_is_current = self._weights.were_replaced()
+        if self._model_is_current:
+            self._reclaim(visited=True)
+            self._choose_program()
+        return inputs
+
+    def _show(self) -> None:
+        self._weights.show()
+        self._model_is_current = True
+
+    def _reclaim(self, visited: bool) -> None:
+        with self._interrupts.held():
+            self._weights.reclaim(visited)
+            self._model_is_current = False
+
+    def _choose_capacity(self) -> int:
+        if isinstance(self.steps_per_dispatch, int):
+            return self.steps_per_dispatch
+        if self.feed.resident is None:
+            return 1  # so that reading the next batch overlaps this step
+        if jax.default_backend() != "cpu":
+            return _AUTO_CAPACITY
+        # XLA's CPU backend runs convolution gradients many times slower inside a loop.
+        sharding = None if self.placement.mesh is None else self.placement.batch_sharding()
+        batch = {
+            name: jax.ShapeDtypeStruct(
+                (self.feed.batch_size, *column.shape[1:]), column.dtype, sharding=sharding
+            )
+            for name, column in self.feed.resident.items()
+        }
+        one = OneStep(self.plain, self._weights.structure)
+        with self.placement.context(), noting_host_fields(self.feed.left):
+            return 1 if one.has_convolution(self._weights.leaves, batch) else _AUTO_CAPACITY
+
+    def _choose_program(self) -> Program:
+        placement, weights = self.placement, self._weights
+        shardings = None
+        if placement.mesh is not None:
+            shardings = tuple(placement.sharding_of(leaf) for leaf in weights.leaves)
+        one = OneStep(self.plain, weights.structure)
+        dispatch = Dispatch(one, self._capacity, shardings, placement.batch_sharding())
+        self._program = Program.of(dispatch, self.donate)
+        return self._program
+
+    def _settle(self) -> None:
+        """Fetch the metrics of the steps so far, and put the weights, if sound, in the model."""
+        self.pace.stop()
+        pending, self._pending = self._pending, []
+        step = self.step - sum(count for count, _ in pending)
+        for count, table in pending:
+            ((names, array),) = table.items()
+            lines = self.placement.to_host(array)[:count]
+            if "loss" in names and not (finite := np.isfinite(lines[:, 0])).all():
+                first = int(finite.argmin())
+                self._fail(step + first, lines[first, 0])
+            self.history.add(names, lines)
+            step += count
+        if not self._weights.are_finite():
+            self._fail(self.step - 1, None)
+        self.feed.forget()
+        with self._interrupts.held():
+            self._show()
+
+    def _fail(self, step: int, loss: float | None) -> NoReturn:
+        good_step, good = self._good
+        with self._interrupts.held():
+            self._weights.show(good)
+            self._model_is_current = True
+        kept = "" if good is None else f" The model has its weights from before step {good_step}."
+        if loss is None:
+            raise FloatingPointError(
+                f"A parameter is no longer finite after step {step}. Look for a gradient that is "
+                f"undefined, such as that of sqrt at 0, or lower the learning rate.{kept}"
+            )
+        batch = self.feed.recall(step)
+        if self.placement.hosts == 1 and (fault := self._label_fault(step, batch)):
+            raise ValueError(f"At step {step}: {fault}{kept}")
+        advice = "Lower the learning rate, clip the gradients, or scale the inputs."
+        if self.placement.hosts > 1:  # no host has the whole batch to look into
+            advice += " Check too that every label is within the model's classes."
+        elif fields := non_finite_fields(batch):
+            advice = f"In that batch {listing(fields)} holds NaN or infinity; fill or drop it."
+        raise FloatingPointError(f"The loss is {loss} at step {step}. {advice}{kept}")
+
+    def _label_fault(self, step: int, batch: Any) -> str | None:
+        model, optimizer = nnx.clone((self.model, self.optimizer))
+        modes.for_training(model, optimizer)
+        plain, key = self.plain, jax.random.fold_in(jax.random.key(self.seed), step)
+
+        def score(prepared: Any) -> None:
+            if (least := np.min(np.asarray(prepared.get("_weight", 0)))) < 0:
+                raise ValueError(f"'_weight' holds {least:g}, but weights must not be negative.")
+            if plain.custom is None:
+                per_example(plain.loss, model, prepared, key)
+            else:
+                plain.custom(model, optimizer, prepared, key)
+
+        return label_fault(batch, lambda batch: plain.prepare(batch, key)[0], score)
+
+    def _report(self, ending: bool) -> bool:
+        """Log, validate and call back as due; save if this is the end. True if users' code ran."""
+        step, schedule, history = self.step, self.schedule, self.history
+        validating = self.scorer is not None and is_due(step, schedule.validate)
+        due = validating or is_due(step, schedule.log)
+        logged = bool(history.entries) and history.entries[-1]["step"] == step
+        if logged or step == self._first or not (due or ending):
+            if ending:
+                self.conclude()
+            return False
+        # What only the end adds stays out of the checkpoint, so that a longer run started from it
+        # has the history of one that never paused.
+        progress = history.to_json() if ending and not due else None
+        entry = history.close_window(step)
+        if validating:
+            self._validate(entry)
+        if ending:
+            progress = progress or history.to_json()
+            self.conclude()
+        if self.callback is not None:
+            answer = self.callback(step, dict(entry))
+            stop = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
+            self.stopped = self.placement.any_host(stop) and not ending
+        if self.stopped:
+            progress = history.to_json()
+            self.conclude()
+        self._note()
+        if progress is not None:
+            self._checkpoint(progress)
+        return self.callback is not None
+
+    def conclude(self) -> None:
+        """Make sure that the history ends with this step, validated."""
+        entries = self.history.entries
+        if self.history.has_open_window:
+            self.history.close_window(self.step)
+        if entries and not any(name.startswith("val_") for name in entries[-1]):
+            self._validate(entries[-1])
+
+    def _validate(self, entry: Entry) -> None:
+        if self.scorer is not None:
+            entry.update({f"val_{k}": v for k, v in self.scorer.means(self.model)[0].items()})
+
+    def _note(self) -> None:
+        latest = {k: v for entry in self.history.entries[-200:] for k, v in entry.items()}
+        note = ", ".join(f"{name} {value:.4g}" for name, value in latest.items() if name != "step")
+        self.progress.advance(0, note)
+
+    def _checkpoint(self, progress: dict[str, Any]) -> None:
+        if self.save is not None and self._saved != self.step:
+            self.save(self.step, progress)
+            self._saved = self.step

@@ -24,7 +24,7 @@ import numpy as np
 from flax import nnx
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.stream import Stream
+from jaxdata._core.stream.stream import Stream
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxdata._core.errors import DataError
-from jaxdata._train.devices import Placement, is_key, is_local, like, move, raw
+from jaxdata._device.placement import Placement, is_key, is_local, like, move, raw
 
 Trees = Mapping[str, Mapping[str, Any]]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._commands import bench, cache
+from jaxdata._cli import bench, cache
 
 
 @pytest.mark.parametrize("command", ["train", "inspect", "convert", "bench", "cache"])

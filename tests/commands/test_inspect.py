@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import jaxdata as jd
-from jaxdata._commands.check import Check
+from jaxdata._cli.check import Check
 
 
 @pytest.fixture

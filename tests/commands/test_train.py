@@ -8,7 +8,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import jaxdata as jd
-from jaxdata._commands import task
+from jaxdata._cli import task
 
 
 def test_with_no_argument_it_learns_digits_as_well_as_logistic_regression(cli):

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._core import cache
-from jaxdata._core import cache_dir as folder
+from jaxdata._core.cache import folder, policy
 from tests.core.sources import Counting, numbered, take
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"
@@ -18,7 +17,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"
 BUILD = """
 import os, signal, sys, time
 import jaxdata as jd
-from jaxdata._core.store import StoreWriter
+from jaxdata._core.cache.store import StoreWriter
 
 finish = StoreWriter.finish
 def watched(self, title):
@@ -128,7 +127,7 @@ def test_reading_goes_on_when_the_cache_cannot_be_written(records, monkeypatch):
 def test_only_cache_true_stores_what_is_over_the_limit(
     records, cache_dir, monkeypatch, setting, stores
 ):
-    monkeypatch.setattr(cache, "AUTO_BYTES", 1000)
+    monkeypatch.setattr(policy, "AUTO_BYTES", 1000)
     next(jd.from_tfrecords(records, cache=setting).stream(10))
     assert sum(entry["kind"] == "columns" for entry in folder.entries()) == stores
 

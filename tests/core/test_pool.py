@@ -4,7 +4,7 @@ from concurrent.futures import Future
 import pytest
 
 import jaxdata as jd
-from jaxdata._core import pool, view
+from jaxdata._core import threads, view
 from tests.core.sources import Counting, numbered
 
 
@@ -12,7 +12,7 @@ def test_a_thread_that_fails_to_start_takes_no_place_in_the_pool(monkeypatch):
     def refuse(self):
         raise RuntimeError("can't start new thread")
 
-    workers = pool.Pool(1)
+    workers = threads.Pool(1)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
         patch.setattr(threading.Thread, "start", refuse)
         workers.submit(int)
@@ -23,15 +23,15 @@ def test_stuck_jobs_are_waited_for_together(monkeypatch):
     waits, stuck = [], [Future() for _ in range(5)]
     for future in stuck:
         future.set_running_or_notify_cancel()
-    monkeypatch.setattr(pool, "wait", lambda futures, seconds: waits.append(futures))
-    pool.abandon([*stuck, Future()], pool.Pool(1))
+    monkeypatch.setattr(threads, "wait", lambda futures, seconds: waits.append(futures))
+    threads.abandon([*stuck, Future()], threads.Pool(1))
     assert waits == [stuck]
 
 
 def test_a_cache_is_built_while_every_reading_thread_waits_for_it(tmp_path, monkeypatch):
     ds = jd.from_tfrecords(jd.write_tfrecords(numbered(100), tmp_path / "n", shards=1))
     monkeypatch.setattr(view, "_CHUNK_ROWS", 10)
-    built, readers = threading.Event(), pool.shared_pool(pool.default_threads(), "read")
+    built, readers = threading.Event(), threads.shared_pool(threads.default_threads(), "read")
     waiting = [readers.submit(built.wait, 30) for _ in range(readers.size)]
     assert ds.column("id").tolist() == list(range(100))
     built.set()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._core import prefetch
+from jaxdata._core.stream import prefetch
 from tests.core.sources import Counting, numbered, take, workers_after_settling
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._core import cache_dir as folder
+from jaxdata._core.cache import folder
 from tests.core.sources import Counting, numbered
 
 

@@ -8,9 +8,9 @@ import pytest
 
 from jaxdata import Field
 from jaxdata._core.fields import objects
-from jaxdata._formats import decoding, example, wire
-from jaxdata._formats.example import Column, Key
-from jaxdata._formats.layout import Layout
+from jaxdata._formats.example import decoding, proto, wire
+from jaxdata._formats.example.layout import Layout
+from jaxdata._formats.example.proto import Column, Key
 from jaxdata._formats.tfrecord import Records
 
 NAMES = ["", "a", "b", "image/encoded", "image/encodeD", "größe", "k" * 8, "k" * 9, "x" * 130]
@@ -26,13 +26,13 @@ def random_values(rng, kind, count):
 
 def random_records(rng, count):
     names = rng.permutation(NAMES)[: rng.integers(1, 6)].tolist()
-    keys = [Key(name, str(rng.choice(list(example.LIST_DTYPES)))) for name in names]
+    keys = [Key(name, str(rng.choice(list(proto.LIST_DTYPES)))) for name in names]
     most = rng.choice([2, 5, 150])
     payloads = []
     for _ in range(count):
         entries = []
         for i in rng.permutation(len(keys)):
-            message = example.message_class()()
+            message = proto.message_class()()
             feature = message.features.item[keys[i].name]
             if rng.random() > 0.1:
                 stored = getattr(feature, keys[i].kind)
@@ -59,8 +59,8 @@ def test_lock_step_parsing_equals_protobuf(seed):
     payloads[3] += wire.delimited(wire.METADATA_FIELD, b"{}" * 100)
     order = rng.integers(20, size=30)
     assert_same(
-        example.parse_in_lock_step(Records.of(payloads).take(order), keys),
-        example.parse_with_protobuf([payloads[i] for i in order], keys),
+        proto.parse_in_lock_step(Records.of(payloads).take(order), keys),
+        proto.parse_with_protobuf([payloads[i] for i in order], keys),
     )
 
 
@@ -76,13 +76,13 @@ def test_lock_step_parsing_of_damaged_records_declines_or_equals_protobuf():
             data[at : at + rng.choice([0, 1, 1, 1, 9])] = rng.bytes(rng.choice([0, 1, 1, 1]))
             damaged[victim] = bytes(data)
             try:
-                got = example.parse_in_lock_step(Records.of(damaged), keys)
+                got = proto.parse_in_lock_step(Records.of(damaged), keys)
             except wire.UnusualError:
                 declined += 1
                 continue
             # It looks only into the features that are asked for.
             if got[1] <= {key.name for key in keys}:
-                assert_same(got, example.parse_with_protobuf(damaged, keys))
+                assert_same(got, proto.parse_with_protobuf(damaged, keys))
                 accepted += 1
     assert min(accepted, declined) > 200
 
@@ -108,21 +108,21 @@ def ints(*values):
 )
 def test_unusual_encodings_are_read_as_protobuf_reads_them(unusual):
     key = Key("a", "int64_list")
-    payloads = [wire.delimited(1, entry(ints(5)))] * example.LOCK_STEP_RECORDS + [unusual]
-    column = example.parse(Records.of(payloads), [key])[0][key]
+    payloads = [wire.delimited(1, entry(ints(5)))] * proto.LOCK_STEP_RECORDS + [unusual]
+    column = proto.parse(Records.of(payloads), [key])[0][key]
     assert column.values[-3:].tolist() == [5, 7, 8]
     assert column.counts[-2:].tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("kind", example.LIST_DTYPES)
+@pytest.mark.parametrize("kind", proto.LIST_DTYPES)
 def test_serialising_gives_the_bytes_that_protobuf_gives(kind):
     rng = np.random.default_rng(1)
     rows = [random_values(rng, kind, count) for count in (0, 1, 2, 40, 5000, 0)]
     flat = [value for row in rows for value in row]
-    values = objects(flat) if kind == "bytes_list" else np.array(flat, example.LIST_DTYPES[kind])
-    got = example.serialize({Key("k", kind): Column(values, np.array([*map(len, rows)]))}, 6)
+    values = objects(flat) if kind == "bytes_list" else np.array(flat, proto.LIST_DTYPES[kind])
+    got = proto.serialize({Key("k", kind): Column(values, np.array([*map(len, rows)]))}, 6)
     for payload, row in zip(got, rows, strict=True):
-        message = example.message_class()()
+        message = proto.message_class()()
         stored = getattr(message.features.item["k"], kind)
         stored.SetInParent()
         stored.value.extend(row)
@@ -135,7 +135,7 @@ def decode(layout, **features):
     for key in layout.keys:
         rows = features[key.name.split("/")[-1]]
         flat = [value for row in rows for value in row or []]
-        dtype = example.LIST_DTYPES[key.kind]
+        dtype = proto.LIST_DTYPES[key.kind]
         counts = np.array([-1 if row is None else len(row) for row in rows])
         columns[key] = Column(np.fromiter(flat, dtype, len(flat)), counts)
     return decoding.decode(layout, columns)
@@ -194,7 +194,7 @@ def test_an_optional_value_that_is_missing_is_the_least_of_its_dtype():
     ],
 )
 def test_a_record_that_does_not_fit_its_layout_is_named(layout, features, reason):
-    with pytest.raises(example.RecordError, match=reason) as caught:
+    with pytest.raises(proto.RecordError, match=reason) as caught:
         decode(layout, **features)
     assert caught.value.index == 1
 
@@ -205,7 +205,7 @@ def test_inflation_stops_at_the_limit(shape, monkeypatch):
     bomb = zlib.compress(bytes(32 << 20), 1)
     tracemalloc.start()
     try:
-        with pytest.raises(example.RecordError, match="inflates to more than"):
+        with pytest.raises(proto.RecordError, match="inflates to more than"):
             decode(Layout("k", Field(shape, "uint8"), "zlib"), k=[[bomb]])
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:

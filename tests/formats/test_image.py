@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image, ImageOps
 
 import jaxdata as jd
-from jaxdata._formats import image
+from jaxdata._formats.image import codec
 from tests.formats.pictures import chunk, photo, png_of, random_png, saved
 
 PNG_KINDS = [(0, 1), (0, 2), (0, 4), (0, 8), (0, 16), (2, 8), (2, 16), (3, 1), (3, 2), (3, 4)]
@@ -26,12 +26,12 @@ def tf():
 
 def same_as_tensorflow(tf, data, channels, dtype=np.uint8):
     want = tf.image.decode_image(data, channels, dtype, expand_animations=False).numpy()
-    assert_array_equal(image.decode(data, channels, dtype), want, strict=True)
+    assert_array_equal(codec.decode(data, channels, dtype), want, strict=True)
 
 
 def column(values, shape, dtype=np.uint8, kind="image", **options):
     field = jd.Field(shape, dtype, kind=kind)
-    return image.decode_column(values, field, locate=lambda i: f"record {i}", **options)
+    return codec.decode_column(values, field, locate=lambda i: f"record {i}", **options)
 
 
 def sampled(pixels, factor):
@@ -76,7 +76,7 @@ def test_jpeg_blemishes_that_tensorflow_accepts_decode_alike_and_quietly(tf, cap
         data[:11] + b"\7" + data[12:],  # JFIF version 7
         data + b"a trailer",
     ]
-    got = [image.decode(data, 3) for data in blemished]
+    got = [codec.decode(data, 3) for data in blemished]
     assert capfd.readouterr().err == ""
     for data, pixels in zip(blemished, got, strict=True):
         assert_array_equal(pixels, tf.image.decode_jpeg(data, 3))
@@ -93,7 +93,7 @@ def test_damaged_jpegs_that_tensorflow_decodes_give_its_pixels(tf):
             except tf.errors.InvalidArgumentError:
                 continue
             decoded += 1
-            assert_array_equal(image.decode(bytes(data), 3), want)
+            assert_array_equal(codec.decode(bytes(data), 3), want)
     assert decoded > 200
 
 
@@ -102,7 +102,7 @@ def test_a_fatal_jpeg_fault_after_a_blemish_raises():
     table = data.rindex(b"\xff\xc4")
     broken = data[:table] + b"stray bytes here" + data[table : table + 4] + b"\x1f"
     with pytest.raises(ValueError, match="damaged"):
-        image.decode(broken + data[table + 5 :], 3)
+        codec.decode(broken + data[table + 5 :], 3)
 
 
 @pytest.mark.parametrize(("colour", "bits"), PNG_KINDS)
@@ -142,24 +142,24 @@ def test_bmp_gif_and_webp_equal_tensorflow(tf):
         same_as_tensorflow(tf, data, 3)
     same_as_tensorflow(tf, saved(pixels, "BMP", "L"), None)
     for format, options in [("WEBP", {"lossless": True}), ("TIFF", {"compression": "tiff_lzw"})]:
-        assert_array_equal(image.decode(saved(pixels, format, **options), 3), pixels)
+        assert_array_equal(codec.decode(saved(pixels, format, **options), 3), pixels)
 
 
 def test_float_png_is_the_bytes_of_rgba(tf):
     depth = np.random.default_rng(0).normal(size=(7, 5, 1)).astype(np.float32)
     data = tf.image.encode_png(depth.view(np.uint8)).numpy()
-    assert_array_equal(image.decode(data, 1, np.float32), depth, strict=True)
+    assert_array_equal(codec.decode(data, 1, np.float32), depth, strict=True)
     assert_array_equal(column([data] * 3, (7, 5, 1), np.float32)[2], depth, strict=True)
-    assert_array_equal(tf.image.decode_png(image.encode_png(depth)), depth.view(np.uint8))
+    assert_array_equal(tf.image.decode_png(codec.encode_png(depth)), depth.view(np.uint8))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 def test_tensorflow_reads_the_pngs_we_write(tf, dtype):
     for channels in (1, 3, 4):
         pixels = np.random.default_rng(0).integers(0, 1 << 16, (6, 9, channels)).astype(dtype)
-        assert_array_equal(tf.image.decode_png(image.encode_png(pixels), dtype=dtype), pixels)
+        assert_array_equal(tf.image.decode_png(codec.encode_png(pixels), dtype=dtype), pixels)
     with pytest.raises(ValueError, match="int32"):
-        image.encode_png(np.zeros((2, 2, 3), np.int32))
+        codec.encode_png(np.zeros((2, 2, 3), np.int32))
 
 
 def test_small_pngs_decoded_together_equal_tensorflow(tf):
@@ -185,7 +185,7 @@ def test_an_odd_size_is_an_error_only_in_a_batch(format):
         column(files, (8, 8, 3))
     for shape, mode in [((8, 8, 3), "loose"), ((None, None, 3), "batch")]:
         for pixels, data in zip(column(files, shape, mode=mode), files, strict=True):
-            assert_array_equal(pixels, image.decode(data))
+            assert_array_equal(pixels, codec.decode(data))
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
@@ -193,9 +193,9 @@ def test_exif_orientation_applies_when_asked(format):
     for orientation in range(1, 9):
         data = saved(photo(12, 20), format, orientation=orientation)
         want = np.array(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
-        assert image.header(data, exif=True)[:3] == want.shape
-        assert np.abs(image.decode(data, exif=True) - want.astype(int)).max() <= 6
-        assert format == "TIFF" or image.decode(data).shape == (12, 20, 3)
+        assert codec.header(data, exif=True)[:3] == want.shape
+        assert np.abs(codec.decode(data, exif=True) - want.astype(int)).max() <= 6
+        assert format == "TIFF" or codec.decode(data).shape == (12, 20, 3)
 
 
 def test_only_bytes_that_tensorflow_decodes_alike_are_portable():
@@ -223,7 +223,7 @@ def test_a_file_cut_anywhere_raises_quietly(format, capfd):
     data = saved(photo(12, 12), format)
     for length in range(len(data)):
         with pytest.raises(ValueError):
-            image.decode(data[:length], 3)
+            codec.decode(data[:length], 3)
     assert capfd.readouterr().err == ""
 
 
@@ -236,7 +236,7 @@ def test_random_damage_gives_pixels_or_a_value_error_quietly(format, capfd):
         data = bytearray(clean)
         data[rng.integers(len(data))] ^= 1 << rng.integers(8)
         try:
-            got = image.decode(bytes(data), 3)
+            got = codec.decode(bytes(data), 3)
         except ValueError:
             continue
         assert format != "PNG" or np.array_equal(got, pixels)
@@ -246,10 +246,10 @@ def test_random_damage_gives_pixels_or_a_value_error_quietly(format, capfd):
 def test_pngs_that_make_libpng_complain_are_handled_quietly(capfd):
     data = saved(photo(9, 9), "PNG")
     profile = chunk(b"iCCP", b"x\0\0" + zlib.compress(b"too short"))
-    assert_array_equal(image.decode(data[:33] + profile + data[33:]), photo(9, 9))
+    assert_array_equal(codec.decode(data[:33] + profile + data[33:]), photo(9, 9))
     for lines, reason in [(b"\7ab\0cd", "row filter"), (b"\0ab", "fewer pixels")]:
         with pytest.raises(ValueError, match=reason):
-            image.decode(png_of(2, 2, 8, 0, zlib.compress(lines)))
+            codec.decode(png_of(2, 2, 8, 0, zlib.compress(lines)))
     assert capfd.readouterr().err == ""
 
 
@@ -266,12 +266,12 @@ def test_huge_images_are_refused_under_a_memory_cap(tmp_path):
         (tmp_path / str(i)).write_bytes(data)
     script = """
 import pathlib, resource, simplejpeg, PIL.BmpImagePlugin
-from jaxdata._formats import image
+from jaxdata._formats.image import codec
 used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20),) * 2)
 for name in "0123":
     try:
-        print(image.decode(pathlib.Path(name).read_bytes()).shape)
+        print(codec.decode(pathlib.Path(name).read_bytes()).shape)
     except ValueError as error:
         print(error)
 """
@@ -288,7 +288,7 @@ def test_resize_is_within_rounding_of_tensorflow(tf, size, antialias):
     for dtype in (np.uint8, np.uint16, np.int32, np.float32):
         for channels in (1, 2, 3, 4, 6):
             pixels = rng.integers(0, 256 if dtype == np.uint8 else 4096, (90, 120, channels))
-            got = image.resize(pixels.astype(dtype), size, antialias=antialias)
+            got = codec.resize(pixels.astype(dtype), size, antialias=antialias)
             want = tf.image.resize(pixels, size, antialias=antialias).numpy()
             assert (got.dtype, got.shape) == (dtype, want.shape)
             assert np.abs(got - want).max() <= (0.1 if dtype == np.float32 else 1.01)
@@ -298,7 +298,7 @@ def test_resize_is_within_rounding_of_tensorflow(tf, size, antialias):
 def test_resize_of_very_narrow_and_wide_images_is_within_rounding(tf, width):
     pixels = np.random.default_rng(0).integers(0, 256, (5, width, 3), np.uint8)
     want = tf.image.resize(pixels, (7, 224)).numpy()
-    assert np.abs(image.resize(pixels, (7, 224)) - want).max() <= 1.01
+    assert np.abs(codec.resize(pixels, (7, 224)) - want).max() <= 1.01
 
 
 def test_masks_resize_exactly_as_tensorflows_nearest(tf):
@@ -316,4 +316,4 @@ def test_a_jpeg_with_unusual_chroma_sampling_is_close_to_tensorflow(tf):
     data[frame + 11] = 0x42
     for channels in (1, 3):
         want = tf.image.decode_jpeg(bytes(data), channels).numpy().astype(int)
-        assert np.abs(image.decode(bytes(data), channels) - want).max() <= 6
+        assert np.abs(codec.decode(bytes(data), channels) - want).max() <= 6

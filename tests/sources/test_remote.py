@@ -14,8 +14,8 @@ import pytest
 
 import jaxdata as jd
 from benchmarks.fault_proxy import FaultProxy, s3_environment
-from jaxdata._sources import files, remote, spool
-from jaxdata._sources.shards import Shards, first_record
+from jaxdata._io import files, remote, spool
+from jaxdata._sources.records.shards import Shards, first_record
 from tests.sources.test_shards import COUNTS, PAYLOADS, everything, flipped, opened, write
 
 ROWS = 2048
@@ -169,7 +169,7 @@ def test_a_shard_read_in_many_small_ranges_is_downloaded_instead(tmp_path, url, 
 def test_shards_past_the_spools_bound_are_read_by_range(tmp_path, url, monkeypatch):
     write(tmp_path / "d")
     urls = upload(tmp_path / "d", url)
-    monkeypatch.setattr("jaxdata._sources.tfrecord_file.SPOOL", small := spool.Spool())
+    monkeypatch.setattr("jaxdata._sources.records.tfrecord_file.SPOOL", small := spool.Spool())
     monkeypatch.setattr(spool, "MAX_BYTES", size_of(urls) * 0.6)
     assert everything(Shards(urls)) == PAYLOADS
     assert len(list(small.folder().iterdir())) == 2

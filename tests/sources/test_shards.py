@@ -16,8 +16,8 @@ import pytest
 from jaxdata import DataError
 from jaxdata._formats import tfrecord
 from jaxdata._formats.tfrecord import frame
-from jaxdata._sources import files
-from jaxdata._sources.shards import Shards, first_record
+from jaxdata._io import files
+from jaxdata._sources.records.shards import Shards, first_record
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
 
@@ -63,7 +63,7 @@ def header(length):
 
 def run_limited(script, *args):
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
-    start = "import resource, sys, numpy, jaxdata\nfrom jaxdata._sources.shards import *\n"
+    start = "import resource, sys, numpy, jaxdata\nfrom jaxdata._sources.records.shards import *\n"
     command = [sys.executable, "-c", start + script, *map(str, args)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

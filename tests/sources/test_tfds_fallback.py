@@ -10,7 +10,8 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 import jaxdata as jd
-from jaxdata._sources import tfds_decode, tfds_fallback
+from jaxdata._sources.tfds import unsupported
+from jaxdata._sources.tfds.child import decode
 from tests.sources.tfds_helpers import assert_same, builder_class, prepare, tfds_rows
 
 F = tfds.features
@@ -52,9 +53,9 @@ def without_child(monkeypatch):
     """Runs the child's job in this process, which has TensorFlow loaded already."""
     original = vars(F.FeatureConnector)["cls_from_name"]
     monkeypatch.setattr(F.FeatureConnector, "cls_from_name", original)
-    monkeypatch.setattr(tfds_decode, "send", lambda **_: None)
+    monkeypatch.setattr(decode, "send", lambda **_: None)
     monkeypatch.setattr(
-        tfds_fallback, "run_in_child", lambda *_, classes, **job: tfds_decode.decode(**job)
+        unsupported, "run_in_child", lambda *_, classes, **job: decode.decode(**job)
     )
 
 

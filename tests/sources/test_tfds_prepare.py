@@ -19,7 +19,7 @@ import tensorflow_datasets as tfds
 from sklearn.datasets import load_digits
 
 import jaxdata as jd
-from jaxdata._sources import files
+from jaxdata._io import files
 
 # Integers in ArrayRecord are the one thing that TFDS prepares without TensorFlow's slow import.
 SCRIPT = """
@@ -218,7 +218,7 @@ def test_digits_are_those_of_scikit_learn_split_by_class(digits):
 
 
 def test_the_reason_survives_an_error_that_prints_a_large_example():
-    from jaxdata._sources.tfds_child import _explain
+    from jaxdata._sources.tfds.child.main import _explain
 
     error = ValueError(f"Failed to encode example: {list(range(2000))} Shapes are incompatible")
     message = str(_explain("Preparing mine", error))

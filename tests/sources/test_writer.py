@@ -11,7 +11,7 @@ import tensorflow as tf
 import jaxdata as jd
 from jaxdata import Field
 from jaxdata._core.fields import collate, objects
-from jaxdata._sources import files
+from jaxdata._io import files
 from tests.sources.test_records import pixels, png, write
 
 V1 = Path(__file__).parents[1] / "fixtures" / "v1" / "records"

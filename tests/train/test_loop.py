@@ -13,7 +13,7 @@ from flax import nnx
 import jaxdata as jd
 from jaxdata import losses
 from jaxdata import preprocess as pp
-from jaxdata._train import feed, pace, program, weights
+from jaxdata._train import compile, feed, pace, state
 from tests.train.toys import Net, arrays, assert_same, data, fit, jitter, linear, numbers
 
 SGD = optax.sgd(0.1)
@@ -160,7 +160,7 @@ def test_a_callback_stops_the_run_and_the_last_entry_is_validated():
 
 @pytest.mark.parametrize("room", [2**30, 0])
 def test_arrays_that_the_user_kept_are_never_donated(monkeypatch, room):
-    monkeypatch.setattr(weights, "free_memory", lambda placement: room)
+    monkeypatch.setattr(state, "free_memory", lambda placement: room)
     model = linear()
     kept = {0: model.kernel[...]}
     train(model, steps=6, log_every=2, callback=lambda s, _: kept.update({s: model.kernel[...]}))
@@ -207,7 +207,7 @@ def test_an_iterator_may_end_the_run_or_give_device_arrays():
 
 @pytest.mark.parametrize("room", [2**30, 0])
 def test_the_model_is_whole_after_an_error_in_the_data(monkeypatch, room):
-    monkeypatch.setattr(weights, "free_memory", lambda placement: room)
+    monkeypatch.setattr(state, "free_memory", lambda placement: room)
 
     def batches():
         yield from itertools.islice(data().stream(8), 3)
@@ -219,7 +219,7 @@ def test_the_model_is_whole_after_an_error_in_the_data(monkeypatch, room):
 
 
 def test_ctrl_c_in_a_donating_dispatch_waits_until_the_weights_are_back(monkeypatch):
-    expected, model, real = trained(5), linear(), program.Program.of
+    expected, model, real = trained(5), linear(), compile.Program.of
 
     def interrupted(function, donate=False):
         compiled = real(function, donate)
@@ -234,7 +234,7 @@ def test_ctrl_c_in_a_donating_dispatch_waits_until_the_weights_are_back(monkeypa
             monkeypatch.setattr(compiled, "run", run_then_interrupt)
         return compiled
 
-    monkeypatch.setattr(program.Program, "of", interrupted)
+    monkeypatch.setattr(compile.Program, "of", interrupted)
     with pytest.raises(KeyboardInterrupt):
         train(model, steps=99, log_every=5, steps_per_dispatch=32)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -1,0 +1,35 @@
+"""List or delete what jaxdata has cached.
+
+The cache is in $JAXDATA_CACHE_DIR, or else the user's cache folder. 'clear' deletes only
+entries that jaxdata wrote there: never other files, TFDS datasets or checkpoints.
+"""
+
+import argparse
+
+from jaxdata._cli.common import Report, in_bytes, one_line
+from jaxdata._core.cache import folder as cache_dir
+
+# These entries don't record which file they came from.
+_UNTITLED = {"offsets": "index of a TFRecord file", "inflated": "unpacked copy of a TFRecord file"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    parser.add_argument("action", choices=("list", "clear"))
+
+
+def run(args: argparse.Namespace) -> Report:
+    """List the entries, or delete them."""
+    root, listing = cache_dir.cache_root(), args.action == "list"
+    entries = cache_dir.entries() if listing else cache_dir.clear()
+    for entry in entries:
+        entry["title"] = entry["title"] or _UNTITLED.get(entry["kind"], "")
+    total = sum(entry["bytes"] for entry in entries)
+    summary = f"{len(entries):,} {'entry' if len(entries) == 1 else 'entries'}, {in_bytes(total)}"
+    lines = [
+        f"{in_bytes(entry['bytes']):>10}  {entry['kind']:8}  {one_line(entry['title'])}".rstrip()
+        for entry in sorted(entries, key=lambda entry: -entry["bytes"])
+    ]
+    text = "\n".join([*lines, f"{summary}, in {root}"])
+    data = {"folder": str(root), "bytes": total, "entries": entries}
+    return Report(data, text if listing else f"Deleted {summary}, from {root}")

@@ -1,0 +1,267 @@
+"""What `jaxdata train` learns from a dataset: which inputs, which label, and in what form."""
+
+import dataclasses
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import jaxdata as jd
+from jaxdata._core.errors import listing, unknown
+from jaxdata._core.fields import Batch, check_fields, is_dense
+from jaxdata._core.fingerprint import spread
+from jaxdata._inspect.pictures import picture_fields
+from jaxdata._inspect.sample import brief, distinct_names
+
+_LABELS = ("label", "class", "target", "y", "category", "species")
+# Row numbers give the label away in a table that is sorted by class.
+_IDENTIFIER = re.compile(r"(.*[_/ ])?id|idx|index|unnamed: \d+|_weight", re.IGNORECASE)
+_IMAGES_SAMPLED = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Training and test rows with two fields, the input and the label."""
+
+    train: jd.Dataset
+    test: jd.Dataset
+    #: The fields of the source that the input is made from.
+    features: list[str]
+    label: str
+    classes: list[str]
+    #: What to standardize the input with, if it is an image.
+    moments: tuple[Any, Any] | None
+
+    @property
+    def input(self) -> str:
+        """The name of the input field."""
+        return next(iter(self.train.spec))
+
+
+def choose_label(dataset: jd.Dataset, chosen: str | None, is_table: bool) -> str:
+    """The field to predict."""
+    spec = dataset.spec
+    if chosen is not None and chosen not in spec:
+        raise ValueError(unknown("field", chosen, spec))
+    scalars = [name for name, field in spec.items() if field.shape in ((), (1,))]
+    if chosen is not None and chosen not in scalars:
+        raise ValueError(f"--label needs one class a row, but {chosen!r} is {spec[chosen]}.")
+    declared = [name for name in scalars if spec[name].kind == "label"]
+    usual = [n for word in _LABELS for n in scalars if n.rpartition("/")[2].lower() == word]
+    suggested = (dataset.info.supervised_keys or ())[1:]
+    candidates = [chosen, *suggested, *(n for n in usual if n in declared), *declared, *usual]
+    for name in [*candidates, *scalars[-1:] * is_table]:
+        if name is not None and name in scalars:
+            return name
+    raise ValueError(
+        f"Found no label among the fields {listing(spec)}. Name one with --label; for data "
+        "without labels, call jaxdata.fit with a loss of your own."
+    )
+
+
+def has_labels(dataset: jd.Dataset, label: str) -> bool:
+    """False for the test splits that are published with every label -1."""
+    return bool(len(dataset)) and bool(
+        (dataset[spread(len(dataset), 16)].column(label) != -1).any()
+    )
+
+
+def hold_out(dataset: jd.Dataset, label: str, share: float, seed: int) -> list[jd.Dataset]:
+    """Training and test rows, with each class shared out in proportion."""
+    values = _class_values(dataset, label)
+    classes = _classes(values, label)
+    ids = jd.from_arrays({"id": _ids(values, classes), "row": np.arange(len(dataset))})
+    return [dataset[part.column("row")] for part in ids.split([1 - share, share], seed, "id")]
+
+
+def make_task(
+    train: jd.Dataset, test: jd.Dataset, label: str, features: Sequence[str] | None
+) -> Task:
+    """Choose the inputs, and put them and the labels in the form that the models take."""
+    names = _choose_features(train, label, features)
+    for name in [*names, label]:
+        if name not in test.spec:
+            raise ValueError(f"In the test data: {unknown('field', name, test.spec)}")
+    parts = [train, test]
+    classes, ids = _encode_labels(parts, label)
+    if len(names) == 1 and names[0] in picture_fields(train.spec):
+        (name,) = names
+        _check_images(parts, name)
+        moments = _moments(train, name)
+        parts = [part.select(name, label) for part in parts]
+        if ids is not None:
+            encode = operator.itemgetter(name)
+            recoded = zip(parts, ids, strict=True)
+            parts = [_recoded(p.select(name), name, encode, label, y, classes) for p, y in recoded]
+        return Task(parts[0], parts[1], names, label, classes, moments)
+    names, vectorize = _vectorizer(train.select(*names), features is not None)
+    ids = ids or [part.column(label) for part in parts]
+    parts = [
+        _recoded(part.select(*names), f"{label} inputs", vectorize, label, y, classes).cache()
+        for part, y in zip(parts, ids, strict=True)
+    ]
+    return Task(parts[0], parts[1], names, label, classes, None)
+
+
+def _choose_features(dataset: jd.Dataset, label: str, chosen: Sequence[str] | None) -> list[str]:
+    spec = {name: field for name, field in dataset.spec.items() if name != label}
+    if chosen is not None:
+        if label in chosen:
+            raise ValueError(f"{label!r} is the label, so it can't be among the --features.")
+        return list(check_fields(chosen, spec))
+    suggested = (dataset.info.supervised_keys or ("",))[0]
+    images = [n for n in picture_fields(spec) if spec[n].kind not in ("mask", "video")]
+    if suggested in spec:
+        return [suggested]
+    names = images[:1] or [name for name in spec if not _IDENTIFIER.fullmatch(name)]
+    if not names:
+        raise ValueError(f"There is no field to predict {label!r} from. Name some with --features.")
+    return names
+
+
+def _check_images(parts: list[jd.Dataset], name: str) -> None:
+    fields = [part.spec[name] for part in parts]
+    if None in fields[0].shape or fields[0].shape != fields[1].shape:
+        raise ValueError(
+            f"A model needs images of one shape, but {name!r} is {fields[0]} for training and "
+            f"{fields[1]} for testing. Pass a size, such as --image-size 64."
+        )
+
+
+def _moments(dataset: jd.Dataset, name: str) -> tuple[Any, Any]:
+    sample = dataset.select(name)[spread(len(dataset), _IMAGES_SAMPLED)]
+    found = jd.statistics(sample, progress=False)[name]
+    return found.mean, np.where(np.asarray(found.std) > 0, found.std, 1)
+
+
+def _class_values(dataset: jd.Dataset, label: str) -> list[Any]:
+    """Each row's class, by name if classes have names; None for a row without one."""
+    field, column = dataset.spec[label], dataset.column(label).reshape(-1)
+    if field.dtype == object:
+        return [(v.decode(errors="replace") if isinstance(v, bytes) else v) or None for v in column]
+    known = column[np.isfinite(column)]
+    if field.dtype.kind == "f" and len(fractions := known[known != np.round(known)]):
+        raise ValueError(
+            f"train fits classifiers, but {label!r} holds {fractions[0]:g}. Name a class field "
+            "with --label; for regression, call jaxdata.fit with losses.squared_error."
+        )
+    signed = field.kind != "label" and set(np.unique(known).tolist()) == {-1, 1}
+    names = dict(enumerate(distinct_names(field.names or ())))
+    return [
+        names.get(v, int(v)) if abs(v) < np.inf and (v != -1 or signed) else None
+        for v in column.tolist()
+    ]
+
+
+def _classes(values: list[Any], label: str) -> list[Any]:
+    classes = sorted(set(values) - {None}, key=lambda value: (isinstance(value, str), value))
+    if len(classes) < 2 or len(classes) > max(len(values) / 2, 20):
+        raise ValueError(
+            f"{label!r} has {len(classes):,} distinct values in {len(values):,} rows, which makes "
+            "no classes to learn. Name another field with --label."
+        )
+    return classes
+
+
+def _ids(values: list[Any], classes: list[Any]) -> np.ndarray:
+    index = {None: -1} | {value: i for i, value in enumerate(classes)}
+    return np.array([index[value] for value in values], np.int32)
+
+
+def _encode_labels(
+    parts: list[jd.Dataset], label: str
+) -> tuple[list[str], list[np.ndarray] | None]:
+    """Class names, and each part's class ids unless the stored labels serve as they are."""
+    first, second = (part.spec[label] for part in parts)
+    if first.names and len(first.names) > 1 and first == second and not first.shape:
+        return distinct_names(first.names), None
+    values = [_class_values(part, label) for part in parts]
+    if len({isinstance(v, str) for some in values for v in set(some) - {None}}) > 1:
+        raise ValueError(
+            f"{label!r} mixes class names and numbers: it is {first} for training and {second} "
+            "for testing. Store the classes in one way."
+        )
+    classes = _classes(values[0] + values[1], label)
+    return [str(value) for value in classes], [_ids(some, classes) for some in values]
+
+
+def _vectorizer(
+    dataset: jd.Dataset, chosen: bool
+) -> tuple[list[str], Callable[[Batch], np.ndarray]]:
+    """The usable fields, and a function that joins them into one vector a row.
+
+    Numbers are standardized, with 0 for a missing one; categories become one-hot.
+    """
+    stats, encoders = jd.statistics(dataset), {}
+    for name, field in dataset.spec.items():
+        found = stats[name]
+        repeats = found.counts and len(found.counts) <= max(len(dataset) / 4, 2)
+        if field.dtype == object and field.shape == () and found.counts and repeats:
+            encoders[name] = _one_hot(np.array(sorted(found.counts), object))
+        elif field.kind == "label" and field.shape == () and found.max is not None:
+            encoders[name] = _one_hot(np.arange(found.max + 1))
+        elif is_dense(field) and found.mean is not None:
+            encoders[name] = _standardized(found.mean, found.std)
+    if not encoders or (chosen and len(encoders) < len(stats)):
+        rest = [f"{brief(n)} ({f})" for n, f in dataset.spec.items() if n not in encoders]
+        raise ValueError(
+            f"Can't learn from {', '.join(rest[:6])}. The baselines take an image, numbers of a "
+            "fixed shape, or categories; choose such fields with --features."
+        )
+
+    def vectorize(batch: Batch) -> np.ndarray:
+        columns = [encode(batch[name]) for name, encode in encoders.items()]
+        return np.concatenate(columns, axis=1, dtype=np.float32)
+
+    return list(encoders), vectorize
+
+
+def _one_hot(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda column: column[:, None] == values
+
+
+def _standardized(mean: Any, std: Any) -> Callable[[np.ndarray], np.ndarray]:
+    scale = np.where(np.asarray(std) > 0, std, 1)
+
+    def encode(column: np.ndarray) -> np.ndarray:
+        scaled = (column.astype(np.float64) - mean) / scale
+        return np.where(np.isfinite(scaled), scaled, 0).reshape(len(column), -1)
+
+    return encode
+
+
+class _Recoded:
+    """A source of encoded inputs beside class ids that are held in memory."""
+
+    def __init__(
+        self, inputs: jd.Dataset, encode: Callable[[Batch], np.ndarray], ids: np.ndarray
+    ) -> None:
+        self._view, self._encode, self._ids = inputs._view, encode, ids
+        self.spec: dict[str, jd.Field] = {}
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def read(self, indices: np.ndarray, fields: Sequence[str]) -> Batch:
+        name, label = self.spec
+        batch = {label: self._ids[indices]}
+        if name in fields:
+            batch[name] = self._encode(self._view.read(indices))
+        return batch
+
+
+def _recoded(
+    inputs: jd.Dataset,
+    name: str,
+    encode: Callable[[Batch], np.ndarray],
+    label: str,
+    ids: np.ndarray,
+    classes: list[str],
+) -> jd.Dataset:
+    inputs._view.warm(repeated=True)
+    source, first = _Recoded(inputs, encode, ids), encode(inputs._view.read(range(1)))
+    source.spec[name] = jd.Field(first.shape[1:], first.dtype)
+    source.spec[label] = jd.Field((), ids.dtype, names=classes)
+    return jd.Dataset(source)

@@ -1,0 +1,128 @@
+"""The cache folder: where entries live, how they are locked and published, listed and cleared."""
+
+import atexit
+import contextlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxdata._core.cache.store import MANIFEST, NewerFormatError, Store
+from jaxdata._core.errors import DataError, log
+
+# What we write and nothing else: stores, offset indices, inflated records, and their leftovers.
+_OURS = re.compile(r"(columns|offsets|inflated)-[0-9a-f]{32}(\.lock|\.partial(-[0-9a-f]{32})?)?")
+
+
+def cache_root() -> Path:
+    """`JAXDATA_CACHE_DIR`, or the user's cache folder."""
+    if chosen := os.environ.get("JAXDATA_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("jaxdata")
+
+
+def scratch_folder() -> Path:
+    """A new folder that goes when this process ends."""
+    folder, owner = Path(tempfile.mkdtemp(prefix="jaxdata-")), os.getpid()
+    atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
+    return folder
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold `path` against other processes and hosts. A killed process lets go."""
+    import filelock
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(path.with_name(f"{path.name}.lock")):
+        yield
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A name to write a file under; it becomes `path` only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.partial-{uuid.uuid4().hex}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def open_store(folder: Path) -> Store | None:
+    """The store in a folder, or None when it is absent or damaged."""
+    if not folder.exists():
+        return None
+    try:
+        return Store(folder)
+    except NewerFormatError:
+        raise
+    except DataError as error:
+        log.info("Rebuilding: %s", error)
+        return None
+
+
+def ensure_stores(folders: Sequence[Path], build: Callable[[list[Path]], None]) -> list[Store]:
+    """Open stores, first building any that is absent or damaged, once among all who ask.
+
+    `build` gets an empty folder for each store to make, named like it plus ".partial".
+    """
+    stores = {folder: open_store(folder) for folder in folders}
+    with contextlib.ExitStack() as locks:
+        for folder in sorted(folder for folder in folders if stores[folder] is None):
+            locks.enter_context(locked(folder))
+            stores[folder] = open_store(folder)
+        missing = [folder for folder in folders if stores[folder] is None]
+        partials = [folder.with_name(f"{folder.name}.partial") for folder in missing]
+        for partial in partials:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            locks.callback(shutil.rmtree, partial, ignore_errors=True)
+        if missing:
+            build(partials)
+        for partial, folder in zip(partials, missing, strict=True):
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+        return [stores[folder] or Store(folder) for folder in folders]
+
+
+def entries() -> list[dict[str, Any]]:
+    """What jaxdata wrote in the cache folder: path, kind, bytes and title of each entry."""
+    found = []
+    for path in sorted(cache_root().glob("*")):
+        if (match := _OURS.fullmatch(path.name)) and not path.is_symlink() and match[2] != ".lock":
+            title = "unfinished" if match[2] else ""
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                title = json.loads((path / MANIFEST).read_bytes())["title"]
+            files = list(path.iterdir()) if path.is_dir() else [path]
+            size = sum(file.lstat().st_size for file in files)
+            found.append({"path": str(path), "kind": match[1], "bytes": size, "title": title})
+    return found
+
+
+def clear() -> list[dict[str, Any]]:
+    """Delete those entries, waiting for any that is being built, and return them."""
+    found = entries()
+    for entry in found:
+        path = Path(entry["path"])
+        if not path.is_dir():
+            path.unlink(missing_ok=True)
+            continue
+        with locked(path.with_suffix("")):
+            for file in path.glob("*"):
+                if file.name == MANIFEST or re.fullmatch(r"\d+\.(bin|idx)", file.name):
+                    file.unlink()
+            with contextlib.suppress(OSError):
+                path.rmdir()
+    for lock in cache_root().glob("*.lock"):
+        if _OURS.fullmatch(lock.name) and not lock.with_suffix(".partial").exists():
+            lock.unlink(missing_ok=True)
+    return found

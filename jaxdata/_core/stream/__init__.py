@@ -1,0 +1,1 @@
+"""Endless, seekable batches: orders, plans, and reading ahead."""

@@ -1,0 +1,176 @@
+"""The infinite, seekable iterator of batches."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from jaxdata._core.errors import whole_number
+from jaxdata._core.fields import Batch
+from jaxdata._core.stream.order import Blocks
+from jaxdata._core.stream.reader import Plan, Reader
+
+STATE_VERSION = 1
+
+
+def shard_slots(batch_size: int, shard: tuple[int, int] | None) -> np.ndarray:
+    """The slots of each batch that belong to one host."""
+    if shard is None:
+        return np.arange(batch_size)
+    if not isinstance(shard, tuple | list) or len(shard) != 2:
+        raise TypeError(f"shard must be (index, count), got {shard!r}.")
+    index, count = whole_number("shard index", shard[0], 0), whole_number("shard count", shard[1])
+    if index >= count:
+        raise ValueError(f"shard index must be below the count, got {tuple(shard)}.")
+    check_divides(batch_size, count, "hosts")
+    return np.arange(batch_size // count) + index * (batch_size // count)
+
+
+def check_divides(batch_size: int, count: int, what: str) -> None:
+    """Refuse a batch size that can't be shared out, naming sizes that can."""
+    if batch_size % count:
+        below = batch_size // count * count
+        sizes = " or ".join(str(size) for size in (below, below + count) if size)
+        raise ValueError(
+            f"Batch size {batch_size} does not divide among {count} {what}; use {sizes}."
+        )
+
+
+def describe_shuffle(shuffle: bool | Blocks) -> Any:
+    """A `shuffle=` argument as saved states hold it."""
+    if isinstance(shuffle, Blocks):
+        return {"size": shuffle.size, "window": shuffle.window}
+    return bool(shuffle)
+
+
+def _check_transform(transform: Any) -> None:
+    try:
+        inspect.signature(transform).bind("example", "rng")
+    except TypeError:
+        raise TypeError(
+            f"transform must be a function of (example, rng), got {transform!r}. "
+            "For a function of the example alone, use Dataset.map."
+        ) from None
+    except ValueError:
+        pass  # a compiled function, which has no signature to check
+
+
+class Stream:
+    """Endless full batches, each a pure function of (dataset, seed, step).
+
+    Made by `Dataset.stream` and `mix`. Nothing is read until a batch is asked for.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        identify: Callable[[], dict[str, Any]],
+        shard: tuple[int, int] | None,
+        threads: int | None,
+    ) -> None:
+        if plan.transform is not None:
+            _check_transform(plan.transform)
+        self._plan, self._identify = plan, identify
+        self._slots = shard_slots(plan.batch_size, shard)
+        self._threads = None if threads is None else whole_number("threads", threads, 0)
+        self._step = 0
+        self._closed = False
+        self._get: Callable[[int], Batch] | None = None
+
+    @property
+    def step(self) -> int:
+        """The number of batches delivered, which is the step of the next one."""
+        return self._step
+
+    @property
+    def batch_size(self) -> int:
+        """Rows in a batch, over all hosts."""
+        return self._plan.batch_size
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        batch = (self._get or self._start())(self._step)
+        self._step += 1
+        return batch
+
+    def next(self) -> Batch:
+        """The next batch, like `next(stream)`."""
+        return self.__next__()
+
+    def at(self, step: int) -> Batch:
+        """The batch of any step, in constant time. The stream does not move."""
+        return self._reader.peek(whole_number("step", step, 0))
+
+    def get_state(self) -> dict[str, Any]:
+        """The position and what it is a position in, as a small JSON-compatible dict."""
+        return {"version": STATE_VERSION, "step": self._step, **self._identity}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Carry on from a saved position.
+
+        Raises:
+            ValueError: The state is of other data, or of another seed, batch size or shuffle.
+        """
+        self._check_state(state)
+        self._step = whole_number("step", state["step"], 0)
+
+    def close(self) -> None:
+        """Stop reading ahead and free the threads. `next` raises from then on."""
+        self._closed, self._get = True, None
+        if reader := self.__dict__.pop("_reader", None):
+            reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        view = self._plan.view
+        fields = ", ".join(f"{name}: {field}" for name, field in view.spec.items())
+        changed = ", transformed" if self._plan.transform else ""
+        return (
+            f"Stream(batches of {self.batch_size} from {len(view.rows):,} rows{changed}, "
+            f"seed {self._plan.seed}, step {self._step}; {fields})"
+        )
+
+    @functools.cached_property
+    def _reader(self) -> Reader:
+        return Reader(self._plan, self._slots, self._threads)
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        plan = self._plan
+        shared = {"seed": plan.seed, "batch_size": plan.batch_size, "rows": len(plan.view.rows)}
+        return {**shared, "transform": plan.transform is not None, **self._identify()}
+
+    def _start(self) -> Callable[[int], Batch]:
+        if self._closed:
+            raise ValueError("This stream is closed. Make a new one with Dataset.stream.")
+        self._get = self._reader.get
+        return self._get
+
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or not {"version", "step"} <= state.keys():
+            raise ValueError(f"Expected the dict that get_state returns, got {state!r:.200}.")
+        if state["version"] != STATE_VERSION:
+            raise ValueError(
+                f"This stream state has format version {state['version']}, and this jaxdata reads "
+                f"version {STATE_VERSION}. Upgrade jaxdata."
+            )
+        words = {"data": "the dataset's fingerprint", "batch_size": "batch size"}
+        differences = [
+            f"{words.get(key, key)} was {state.get(key)!r:.80}, now {self._identity.get(key)!r:.80}"
+            for key in sorted((self._identity.keys() | state.keys()) - {"version", "step"})
+            if state.get(key) != self._identity.get(key)
+        ]
+        if differences:
+            raise ValueError(
+                f"The saved state is of another stream: {'; '.join(differences)}. "
+                "Build the stream as it was, or start afresh."
+            )

@@ -1,0 +1,1 @@
+"""One file for each Dataset method that makes a new source."""

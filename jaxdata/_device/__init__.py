@@ -1,0 +1,1 @@
+"""Meshes, hosts, and batches on devices."""

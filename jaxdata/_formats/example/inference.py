@@ -1,0 +1,195 @@
+"""Layouts for Examples that come without a schema, from a sample of them and the user's spec."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.fields import PICTURES, Field
+from jaxdata._formats.example import proto, tensor_proto
+from jaxdata._formats.example.decoding import MAX_INFLATED_BYTES, inflate, run_sums
+from jaxdata._formats.example.layout import Encoding, Layout, list_kind
+from jaxdata._formats.image import codec
+
+# Bytes values of one feature of one record that are looked into.
+_VALUES_A_RECORD = 4
+
+
+class ColourError(proto.RecordError):
+    """A colour image among grey ones."""
+
+
+@dataclasses.dataclass
+class Seen:
+    """What a sample holds under one key."""
+
+    key: str
+    stepped: bool
+    kind: str | None = None
+    records: int = 0
+    #: The numbers of values in a record, or in a step; and of steps. Missing counts as 0.
+    widths: set[int] = dataclasses.field(default_factory=set)
+    steps: set[int] = dataclasses.field(default_factory=set)
+    #: Some bytes values, each with the index of its record.
+    strings: list[tuple[int, bytes]] = dataclasses.field(default_factory=list)
+
+    def add(self, index: int, features: Sequence[Any]) -> None:
+        """Take note of one record's feature, or of its steps."""
+        self.records += 1
+        self.steps.add(len(features))
+        strings: list[bytes] = []
+        for feature in features:
+            kind = feature.WhichOneof("kind")
+            values = getattr(feature, kind).value if kind else ()
+            if kind and (values or not self.kind) and not any(self.widths):
+                self.kind = kind
+            self.widths.add(len(values))
+            if kind == "bytes_list":
+                strings += values[: _VALUES_A_RECORD - len(strings)]
+        self.strings += [(index, value) for value in strings]
+
+    def headers(self) -> dict[tuple, int]:
+        """Each distinct image header and a record that has it; none unless most are images."""
+        if self.kind != "bytes_list":
+            return {}
+        found: dict[tuple, int] = {}
+        count = 0
+        for index, data in self.strings:
+            with contextlib.suppress(ValueError):
+                if codec.sniff(data):
+                    found.setdefault(codec.header(data), index)
+                    count += 1
+        # The rest are damaged images, which a read reports.
+        return found if 2 * count >= len(self.strings) else {}
+
+
+def survey(payloads: Sequence[bytes]) -> dict[str, Seen]:
+    """What these records hold, by field name, sorted."""
+    found: dict[tuple[str, bool], Seen] = {}
+
+    def under(key: str, stepped: bool) -> Seen:
+        if (key, stepped) not in found:
+            found[key, stepped] = Seen(key, stepped)
+        return found[key, stepped]
+
+    for index, payload in enumerate(payloads):
+        message = proto.parse_one(payload, index)
+        for key, feature in message.features.item.items():
+            under(key, False).add(index, [feature])
+        for key, steps in message.lists.item.items():
+            under(key, True).add(index, steps.feature)
+    if not found:
+        raise proto.not_an_example(payloads[0], 0)
+    named = {}
+    for (key, stepped), seen in sorted(found.items()):
+        if seen.records < len(payloads):
+            (seen.steps if stepped else seen.widths).add(0)
+        named[proto.LIST_PREFIX + key if stepped and (key, False) in found else key] = seen
+    return named
+
+
+def _constant(values: set) -> Any:
+    """The one value in the set, if there is one and it is not 0."""
+    return (next(iter(values)) or None) if len(values) == 1 else None
+
+
+def infer(seen: Seen) -> Layout:
+    """One value is a scalar, a constant length a vector, image bytes an image."""
+    width = () if seen.widths == {1} else (_constant(seen.widths),)
+    lengths = (_constant(seen.steps), *width) if seen.stepped else width
+    if headers := seen.headers():
+        channels = _constant({header[2] for header in headers}) or 3
+        size = _constant({header[:2] for header in headers}) or (None, None)
+        dtype = _constant({header[3].name for header in headers}) or "uint8"
+        item = Field((*size, channels), dtype, kind="image")
+        return Layout(seen.key, item, "image", lengths, stepped=seen.stepped)
+    dtype = proto.LIST_DTYPES[seen.kind or "bytes_list"]
+    if seen.stepped:
+        return Layout(seen.key, Field((), dtype), lengths=lengths, stepped=True)
+    return Layout(seen.key, Field(lengths, dtype))
+
+
+def declare(name: str, field: Field, seen: Seen) -> Layout:
+    """The layout that makes `field` of what is stored."""
+
+    def refuse(reason: str) -> ValueError:
+        return ValueError(f"spec gives {name!r} as {field}, but {reason}.")
+
+    kind = seen.kind or list_kind(field.dtype)
+    layout = Layout(seen.key, field, stepped=seen.stepped)
+    depth = int(seen.stepped)
+    if kind != "bytes_list" and field.dtype == object:
+        raise refuse(f"it is stored as {kind}. Give a numeric dtype")
+    if kind != "bytes_list" or field.dtype == object:
+        layout = dataclasses.replace(layout, stored=kind)
+        depth += seen.stepped and field.shape[1:2] == (None,)
+    elif seen.headers():
+        depth = len(field.shape) - 3
+        if not seen.stepped <= depth <= 1 + seen.stepped:
+            raise refuse("it holds encoded images. End the shape with height, width and channels")
+        if field.dtype not in (np.uint8, np.uint16, np.float32):
+            raise refuse("it holds encoded images, which decode to uint8 or uint16")
+        field = dataclasses.replace(field, kind=field.kind if field.kind in PICTURES else "image")
+        layout = dataclasses.replace(layout, encoding="image")
+    else:
+        names = {known.encode() for known in field.names or ()}
+        if any(data in names for _, data in seen.strings):
+            raise refuse("it holds class names, not ids. Read it as str, and convert it with map")
+        layout = dataclasses.replace(layout, encoding=_buffer_encoding(seen))
+        depth += max(seen.widths, default=0) > 1
+    if depth > len(field.shape):
+        raise refuse("each record holds a sequence of them. Start the shape with None")
+    item = dataclasses.replace(field, shape=field.shape[depth:])
+    layout = dataclasses.replace(layout, item=item, lengths=field.shape[:depth])
+    if layout.has_shapes or (depth and layout.encoding == "none" and None in item.shape):
+        raise refuse("the records don't say what the lengths are. Fix all but one of them")
+    return layout
+
+
+def _buffer_encoding(seen: Seen) -> Encoding:
+    sample = [data for _, data in seen.strings[:4]]
+    if sample and all(map(_is_tensor, sample)):
+        return "tensor"
+    return "zlib" if sample and all(map(_is_zlib, sample)) else "bytes"
+
+
+def _is_tensor(data: bytes) -> bool:
+    """A serialized tensor's header gives its length twice, so other bytes don't pass for one."""
+    try:
+        tensor_proto.parse(data)
+    except ValueError:
+        return False
+    return True
+
+
+def check_grey(key: str, column: proto.Column) -> None:
+    """Refuse a colour image in a field inferred as grey, which decoding would convert."""
+    # Small PNGs are many, and their first bytes tell the channels.
+    plain: set[bytes] = set()
+    for position, data in enumerate(column.values.tolist()):
+        if data[:26] in plain:
+            continue
+        try:
+            channels = codec.header(data)[2]
+        except ValueError:
+            continue  # decoding reports it
+        if channels >= 3:
+            counts = column.counts.clip(0)
+            counts = counts if column.widths is None else run_sums(column.widths, counts)
+            raise ColourError(
+                np.searchsorted(counts.cumsum(), position, "right"),
+                f"{key!r} holds a colour image, but the sampled ones are grey",
+            )
+        if codec.sniff(data) == "png":
+            plain.add(data[:26])
+
+
+def _is_zlib(data: bytes) -> bool:
+    """zlib data ends in a checksum, so other bytes don't pass for it."""
+    try:
+        inflate(data, MAX_INFLATED_BYTES >> 4)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,184 @@
+"""tf.train.Example and SequenceExample as columns, through protobuf and without TensorFlow."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jaxdata._core.fields import objects
+from jaxdata._formats.example import wire
+
+if TYPE_CHECKING:
+    from jaxdata._formats.tfrecord import Records
+
+LIST_DTYPES = {"bytes_list": object, "float_list": np.float32, "int64_list": np.int64}
+# Below this, NumPy's cost per call outweighs protobuf's cost per value.
+LOCK_STEP_RECORDS = 64
+#: Sets the name of a feature list apart from that of a context feature.
+LIST_PREFIX = "feature_lists/"
+
+
+class RecordError(ValueError):
+    """A fault in one record of a batch; whoever knows the file turns it into a DataError."""
+
+    def __init__(self, index: Any, reason: str) -> None:
+        super().__init__(reason)
+        self.index = int(index)
+
+
+class NotExampleError(RecordError):
+    """A record that protobuf can't parse."""
+
+
+class Key(NamedTuple):
+    """A feature to read: its name, its kind of list, and whether it is among the feature lists."""
+
+    name: str
+    kind: str
+    stepped: bool = False
+
+    @property
+    def full_name(self) -> str:
+        """The name as `parse` reports it."""
+        return LIST_PREFIX * self.stepped + self.name
+
+
+class Column(NamedTuple):
+    """One feature of many records."""
+
+    #: Every record's values, end to end.
+    values: np.ndarray
+    #: Values in each record, or steps for a feature list; -1 where the feature is missing.
+    counts: np.ndarray
+    #: For a feature list, the values in each step.
+    widths: np.ndarray | None = None
+
+
+@functools.cache
+def message_class() -> Any:
+    """A SequenceExample, which also parses an Example: its context has the same field number.
+
+    The descriptors live in a private pool, so they can't clash with TensorFlow's.
+    """
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", package="jd", syntax="proto3")
+
+    def add(message: Any, name: str, number: int, kind: str, many: bool = False) -> Any:
+        field = message.field.add(name=name, number=number)
+        field.label = field.LABEL_REPEATED if many else field.LABEL_OPTIONAL
+        if kind.isupper():
+            field.type = getattr(field, f"TYPE_{kind}")
+        else:
+            field.type, field.type_name = field.TYPE_MESSAGE, f".jd.{kind}"
+        return field
+
+    feature = file.message_type.add(name="Feature")
+    feature.oneof_decl.add(name="kind")
+    for number, kind in enumerate(LIST_DTYPES, 1):
+        add(file.message_type.add(name=kind), "value", 1, kind[:-5].upper(), many=True)
+        add(feature, kind, number, kind).oneof_index = 0
+    add(file.message_type.add(name="Steps"), "feature", 1, "Feature", many=True)
+    record = file.message_type.add(name="Record")
+    for number, (name, value) in enumerate([("features", "Feature"), ("lists", "Steps")], 1):
+        holder = file.message_type.add(name=f"{value}Map")
+        entry = holder.nested_type.add(name="ItemEntry")
+        entry.options.map_entry = True
+        add(entry, "key", 1, "STRING")
+        add(entry, "value", 2, value)
+        add(holder, "item", 1, f"{value}Map.ItemEntry", many=True)
+        add(record, name, number, f"{value}Map")
+    add(record, "metadata", wire.METADATA_FIELD, "BYTES")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("jd.Record"))
+
+
+def parse_one(payload: bytes, index: int = 0) -> Any:
+    """One record as a message with `features.item`, `lists.item` and `metadata`."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        return message_class().FromString(payload)
+    except (DecodeError, UnicodeDecodeError):
+        raise not_an_example(payload, index) from None
+
+
+def not_an_example(payload: bytes, index: int) -> NotExampleError:
+    """The fault of a record that holds something else."""
+    return NotExampleError(
+        index, f"this is not a tf.train.Example or SequenceExample; it begins {payload[:24]!r}"
+    )
+
+
+def parse(records: "Records", keys: Iterable[Key]) -> tuple[dict[Key, Column], set[str]]:
+    """These features of every record, and the names of all features that the records hold."""
+    keys = list(dict.fromkeys(keys))
+    if len(records) >= LOCK_STEP_RECORDS and not any(key.stepped for key in keys):
+        try:
+            return parse_in_lock_step(records, keys)
+        except wire.UnusualError:
+            pass
+    return parse_with_protobuf([records[i] for i in range(len(records))], keys)
+
+
+def parse_in_lock_step(
+    records: "Records", keys: Sequence[Key]
+) -> tuple[dict[Key, Column], set[str]]:
+    """`parse` for records as protobuf libraries write them; others raise `wire.UnusualError`."""
+    found = wire.Features(records.buffer, records.starts, records.ends)
+    return {key: Column(*found.column(key.name, key.kind)) for key in keys}, set(found.names)
+
+
+def parse_with_protobuf(
+    payloads: Sequence[bytes], keys: Sequence[Key]
+) -> tuple[dict[Key, Column], set[str]]:
+    """`parse` for any records."""
+    gathered: list[tuple[Key, list, list, list]] = [(key, [], [], []) for key in keys]
+    names: set[str] = set()
+    for index, payload in enumerate(payloads):
+        message = parse_one(payload, index)
+        features = message.features.item
+        names.update(features)
+        if message.HasField("lists"):
+            names.update(LIST_PREFIX + name for name in message.lists.item)
+        for key, values, counts, widths in gathered:
+            if not key.stepped:
+                counts.append(_gather(features.get(key.name), key, values, index))
+            elif (steps := message.lists.item.get(key.name)) is None:
+                counts.append(-1)
+            else:
+                widths.extend(max(_gather(step, key, values, index), 0) for step in steps.feature)
+                counts.append(len(steps.feature))
+    columns = {
+        key: Column(
+            objects(values) if key.kind == "bytes_list" else _numbers(values, key.kind),
+            np.array(counts, np.int64),
+            np.array(widths, np.int64) if key.stepped else None,
+        )
+        for key, values, counts, widths in gathered
+    }
+    return columns, names
+
+
+def _gather(feature: Any, key: Key, values: list, index: int) -> int:
+    """Add a feature's values to `values`, and count them."""
+    kind = None if feature is None else feature.WhichOneof("kind")
+    if kind is None:
+        return -1
+    found = getattr(feature, kind).value
+    if kind != key.kind and found:
+        raise RecordError(index, f"{key.name!r} is stored as {kind}, not {key.kind}")
+    values += found[:]
+    return len(found)
+
+
+def _numbers(values: list, kind: str) -> np.ndarray:
+    return np.fromiter(values, LIST_DTYPES[kind], len(values))
+
+
+def serialize(columns: Mapping[Key, Column], count: int) -> list[bytes]:
+    """`count` Examples. Keys go in the order given, so equal input gives equal bytes."""
+    entries = [wire.entries(key.name, key.kind, c.values, c.counts) for key, c in columns.items()]
+    return [wire.delimited(1, b"".join([part[i] for part in entries])) for i in range(count)]

@@ -1,0 +1,158 @@
+"""JPEG, decoded to the pixels that TensorFlow gives by default."""
+
+import io
+import math
+import struct
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdata._formats.image.pixels import check_size, with_channels
+
+SIGNATURE = b"\xff\xd8\xff"
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_NO_LENGTH = frozenset((0x00, 0x01, 0xFF, *range(0xD0, 0xD9)))
+_END = b"\xff\xd9"
+_SCAN, _ADOBE = 0xDA, 0xEE
+_SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
+_WARNINGS = ("Corrupt JPEG data", "Invalid SOS parameters", "Inconsistent progression")
+_MOST_SCRATCH_BYTES = 16 << 20
+_thread = threading.local()
+
+
+class Jpeg(NamedTuple):
+    """What the segments before the first scan say."""
+
+    height: int
+    width: int
+    components: int
+    #: Where the frame segment's marker is.
+    frame: int
+    #: Where the first scan's marker is.
+    scan: int
+    #: Adobe's segment means that CMYK values are stored inverted.
+    adobe: bool
+    exif: bytes
+
+
+def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """Marker, start and end of each segment up to the first scan, passing over stray bytes."""
+    at, marker = 2, 0
+    while marker != _SCAN:
+        at = data.find(b"\xff", at)
+        if not 0 <= at < len(data) - 3 or (marker := data[at + 1]) == _END[1]:
+            raise ValueError("the JPEG is truncated in its header")
+        if marker in _NO_LENGTH:
+            at += 1
+        else:
+            start, at = at, at + 2 + (data[at + 2] << 8 | data[at + 3])
+            yield marker, start, at
+
+
+def parse(data: bytes) -> Jpeg:
+    """Read the header, and check the size that it claims."""
+    frame, adobe, exif = 0, False, b""
+    for marker, start, end in _segments(data):
+        if marker in _FRAMES and end - start > 10:
+            frame = frame or start
+        elif marker == 0xE1 and not exif and data.startswith(b"Exif\0\0", start + 4):
+            exif = data[start + 4 : end]
+        elif marker == _ADOBE:
+            adobe = adobe or data.startswith(b"Adobe", start + 4)
+    if not frame:
+        raise ValueError("the JPEG has no frame header")
+    bits, height, width, components = struct.unpack_from(">BHHB", data, frame + 4)
+    if bits != 8 or components not in (1, 3, 4):
+        raise ValueError(f"a JPEG of {components} {bits}-bit channels can't be decoded")
+    check_size(height, width)
+    return Jpeg(height, width, components, frame, start, adobe, exif)
+
+
+def decode(
+    data: bytes, info: Jpeg, channels: int | None, rows: int | None = None, borrow: bool = False
+) -> np.ndarray:
+    """The pixels, or at least their first `rows` rows.
+
+    With `borrow` the result lasts only until this thread's next such call.
+    """
+    # The decoder would pad a truncated file with grey. Coded data never holds this marker.
+    if not data.endswith(_END) and data.find(_END, info.scan) < 0:
+        raise ValueError("the JPEG is truncated")
+    channels = channels or min(info.components, 3)
+    depth = 4 if info.components == 4 else 1 if channels < 3 else 3
+    shape = info.height, info.width, depth
+    pixels = _scratch(shape) if borrow else np.empty(shape, np.uint8)
+    fault = _decode_into(data if rows is None else _shortened(data, info, rows), pixels)
+    if fault and (fault := _decode_into(_tidied(data), pixels)):
+        if "subsampling" not in fault and "Adobe" not in fault:
+            raise ValueError(f"the JPEG is damaged ({fault})")
+        return with_channels(_decode_unusual(data, "L" if depth == 1 else "RGB"), channels)
+    if depth == 4:
+        inks = (pixels if info.adobe else 255 - pixels).astype(np.uint16)
+        pixels = (inks[..., :3] * inks[..., 3:] // 255).astype(np.uint8)
+    return with_channels(pixels[:rows], channels)
+
+
+def _decode_into(data: bytes, out: np.ndarray) -> str | None:
+    """Fill `out`, or say what prevented it. Like TensorFlow, this decodes past blemishes."""
+    import simplejpeg
+
+    try:
+        # With strict=False, a fatal fault after a warning would go unreported.
+        simplejpeg.decode_jpeg(data, _SPACES[out.shape[2]], fastdct=True, buffer=out, strict=True)
+    except ValueError as error:
+        message = str(error)
+        if not message.startswith(_WARNINGS):
+            return message
+        # A warning is raised once the pixels are complete, unless it is about the header.
+        if not message.endswith("before marker 0xd9"):
+            try:
+                simplejpeg.decode_jpeg_header(data, strict=True)
+            except ValueError:
+                return message
+            except KeyError:
+                pass  # a sound header, with a sampling that simplejpeg has no name for
+    return None
+
+
+def _tidied(data: bytes) -> bytes:
+    """The file without what draws warnings in a header: stray bytes, metadata, odd versions."""
+    parts = [data[:2]]
+    for marker, start, end in _segments(data):
+        if marker == 0xE0 and data.startswith(b"JFIF\0", start + 4) and end - start > 10:
+            parts += [data[start : start + 9], b"\1", data[start + 10 : end]]
+        elif marker < 0xE0 or marker == _ADOBE:
+            parts.append(data[start : None if marker == _SCAN else end])
+    return b"".join(parts)
+
+
+def _shortened(data: bytes, info: Jpeg, rows: int) -> bytes:
+    """The file with a lower height in its header, so that the decoder stops early."""
+    # Chroma is interpolated from the row below; unfinished progressive scans, from blocks below.
+    height = rows + (4 if data[info.frame + 1] in (0xC0, 0xC1) else 96)
+    if height + 16 > info.height:
+        return data
+    whole, at = memoryview(data), info.frame + 5
+    return b"".join((whole[:at], height.to_bytes(2), whole[at + 2 :]))
+
+
+def _scratch(shape: tuple[int, int, int]) -> np.ndarray:
+    """This thread's buffer. Fresh memory costs a page fault for every 4 KiB decoded."""
+    size = math.prod(shape)
+    if size > _MOST_SCRATCH_BYTES:
+        return np.empty(shape, np.uint8)
+    if len(getattr(_thread, "buffer", ())) < size:
+        _thread.buffer = np.empty(size, np.uint8)
+    return _thread.buffer[:size].reshape(shape)
+
+
+def _decode_unusual(data: bytes, mode: str) -> np.ndarray:
+    """Chroma layouts that simplejpeg refuses; within a few levels of TensorFlow."""
+    from PIL import Image
+
+    try:
+        return np.atleast_3d(np.array(Image.open(io.BytesIO(data), formats=["JPEG"]).convert(mode)))
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError(f"the JPEG is damaged ({error})") from None

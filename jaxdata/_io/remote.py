@@ -1,0 +1,263 @@
+"""Object stores through fsspec: bounded retries, clear errors, and merged, concurrent reads.
+
+Endpoints and credentials are the driver's business. Errors raised here have no `errno`, which is
+how the cache tells them from faults of its own disk.
+"""
+
+import collections
+import contextlib
+import errno
+import functools
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from jaxdata._core.errors import DataError, log
+from jaxdata._core.source import Stamp
+from jaxdata._core.threads import Pool, abandon
+
+T = TypeVar("T")
+
+PART_BYTES = 8 << 20
+REQUESTS = 16
+_ATTEMPTS = 6
+_FIRST_PAUSE = 0.2
+# Drivers retry too, so a count alone could mean many minutes.
+_PATIENCE_SECONDS = 30.0
+_WORTH_LISTING = 8
+
+_DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+_CREDENTIALS = {
+    "s3fs": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; for a public bucket, "
+    "set FSSPEC_S3='{\"anon\": true}'",
+    "gcsfs": "GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
+}
+_lock = threading.Lock()
+
+
+class Span(NamedTuple):
+    """Bytes of a file from `start`, and the memory that they are to fill."""
+
+    path: str
+    start: int
+    into: memoryview
+
+
+@functools.cache
+def _filesystem(scheme: str, process: int) -> Any:
+    """One client a process: a forked child can't use its parent's."""
+    import fsspec
+
+    try:
+        driver = fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        fix = f"Run `pip install {_DRIVERS[scheme]}`." if scheme in _DRIVERS else str(error)
+        raise ImportError(f"{scheme}:// paths need a driver that isn't installed. {fix}") from error
+    except ValueError:
+        raise ValueError(f"No driver knows {scheme}:// paths. Use gs:// or s3://.") from None
+    return driver(use_listings_cache=False, skip_instance_cache=True)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Drivers share no exception for this."""
+    name = type(error).__name__
+    return (
+        isinstance(error, PermissionError)
+        or "Credential" in name
+        or name in ("RefreshError", "ProfileNotFound")
+        or getattr(error, "code", None) in (401, 403)
+        or str(error).startswith("Forbidden")
+    )
+
+
+def _is_final(error: Exception) -> bool:
+    """Whether asking again would give the same answer."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.EINVAL, errno.ENOSPC)
+    wrong_call = ValueError | TypeError | NotImplementedError | MemoryError
+    return isinstance(error, wrong_call) or type(error).__name__ == "ParamValidationError"
+
+
+def _request(path: str, call: Callable[[Any], T]) -> T:
+    """`call(filesystem)`, tried again after faults that may pass."""
+    scheme = path.partition("://")[0]
+    with _lock:
+        filesystem = _filesystem(scheme, os.getpid())
+    attempt, deadline = 0, None
+    while True:
+        attempt += 1
+        try:
+            return call(filesystem)
+        except FileNotFoundError as error:
+            raise _missing(path) from error
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+            deadline = deadline or time.monotonic() + _PATIENCE_SECONDS
+            refused, final = _is_refusal(error), _is_final(error)
+            if not (refused or final or attempt == _ATTEMPTS or time.monotonic() > deadline):
+                log.info("Trying %s again after %s", path, reason)
+                time.sleep(
+                    _FIRST_PAUSE * 2 ** (attempt - 1) * (0.5 + random.SystemRandom().random())
+                )
+                continue
+            _filesystem.cache_clear()  # so that settings corrected in a notebook take effect
+            if refused:
+                check = _CREDENTIALS.get(_DRIVERS.get(scheme, ""), "the driver's credentials")
+                raise PermissionError(
+                    f"{path}: credentials are missing or were refused ({reason}). Check {check}."
+                ) from error
+            if final:
+                raise OSError(f"{path}: the request was rejected ({reason}).") from error
+            raise ConnectionError(
+                f"{path}: gave up after {attempt} attempts ({reason}). "
+                "Check the network and the store's endpoint."
+            ) from error
+
+
+class _NotFoundError(FileNotFoundError):
+    def __str__(self) -> str:
+        return f"There is no {self.filename}."
+
+
+def _missing(path: str) -> FileNotFoundError:
+    error = _NotFoundError()
+    error.filename = path
+    return error
+
+
+def concurrently(call: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+    """`map` on threads of its own, because the caller may be one of the shared pool's."""
+    if len(items) < 2 or threads < 2:
+        return [call(item) for item in items]
+    pool, futures = Pool(threads), []
+    try:
+        for item in items:
+            futures.append(pool.submit(call, item))
+        return [future.result() for future in futures]
+    finally:
+        abandon(futures, pool)
+
+
+def kind(path: str) -> str | None:
+    """Whether the path is a "file" or a "directory", or None."""
+    try:
+        return _request(path, lambda fs: fs.info(path))["type"]
+    except FileNotFoundError:
+        return None
+
+
+def _entries(folder: str) -> dict[str, dict[str, Any]]:
+    found = _request(folder, lambda fs: fs.ls(folder, detail=True))
+    own = folder.partition("://")[2].strip("/")  # consoles mark a folder with an empty object
+    return {
+        name.rpartition("/")[2]: entry
+        for entry in found
+        if (name := entry["name"].strip("/")) != own
+    }
+
+
+def list_dir(path: str) -> list[str]:
+    """The names in a folder."""
+    return list(_entries(path))
+
+
+def glob(pattern: str) -> list[str]:
+    """The URLs that match."""
+    scheme, hidden = pattern.partition("://")[0], pattern.rpartition("/")[2].startswith(".")
+    try:
+        found = _request(pattern, lambda fs: fs.glob(pattern))
+    except FileNotFoundError:
+        return []
+    shown = (name for name in found if hidden or not name.rpartition("/")[2].startswith("."))
+    return [f"{scheme}://{name.strip('/')}" for name in shown]
+
+
+def _stamp(path: str, entry: dict[str, Any]) -> Stamp:
+    if entry["type"] == "directory":
+        raise IsADirectoryError(f"{path} is a folder, not a file.")
+    # Times come last: a listing and a single look-up round them differently.
+    keys = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "created")
+    version = next((entry[key] for key in keys if entry.get(key)), "")
+    return Stamp(path, int(entry["size"]), str(version).strip('"'))
+
+
+def stamp(path: str) -> Stamp:
+    """An object's size and version."""
+    return _stamp(path, _request(path, lambda fs: fs.info(path)))
+
+
+def stamps(paths: Sequence[str]) -> dict[str, Stamp]:
+    """`stamp` of each path, from a listing where many share a folder."""
+    found: dict[str, dict[str, Any]] = {}
+    for folder, count in collections.Counter(path.rpartition("/")[0] for path in paths).items():
+        if count >= _WORTH_LISTING:
+            # Some buckets allow reading but not listing.
+            with contextlib.suppress(PermissionError, FileNotFoundError):
+                found |= {f"{folder}/{name}": entry for name, entry in _entries(folder).items()}
+    rest = [path for path in paths if path not in found]
+    asked = dict(zip(rest, concurrently(stamp, rest, REQUESTS), strict=True))
+    return {path: asked.get(path) or _stamp(path, found[path]) for path in paths}
+
+
+def read_bytes(path: str) -> bytes:
+    """A whole object."""
+    return _request(path, lambda fs: fs.cat_file(path))
+
+
+def read_range(path: str, start: int, stop: int) -> bytes:
+    """Bytes that the object is known to have."""
+    if start == stop:
+        return b""
+    data = _request(path, lambda fs: fs.cat_file(path, start=start, end=stop))
+    if len(data) != stop - start:
+        raise DataError(
+            f"{path}: asked for {stop - start:,} bytes at byte {start} and got {len(data):,}. "
+            "The file has changed since it was opened; open the dataset again."
+        )
+    return data
+
+
+def fill(spans: Sequence[Span], gap: int) -> None:
+    """Fetch spans, ascending within each file. Those up to `gap` bytes apart share a request."""
+    requests: list[list[Span]] = []
+    for path, first, whole in spans:
+        for at in range(0, len(whole), PART_BYTES):
+            span = Span(path, first + at, whole[at : at + PART_BYTES])
+            group = requests[-1] if requests else []
+            if (
+                group
+                and group[0].path == path
+                and 0 <= span.start - group[-1].start - len(group[-1].into) <= gap
+                and span.start + len(span.into) - group[0].start <= PART_BYTES
+            ):
+                group.append(span)
+            else:
+                requests.append([span])
+
+    def fetch(group: list[Span]) -> None:
+        base, last = group[0].start, group[-1]
+        data = memoryview(read_range(last.path, base, last.start + len(last.into)))
+        for _, start, into in group:
+            into[:] = data[start - base : start - base + len(into)]
+
+    concurrently(fetch, requests, REQUESTS)
+
+
+def put(local: str, path: str) -> None:
+    """Upload a file. The object appears whole or not at all."""
+    _request(path, lambda fs: fs.put_file(local, path))
+
+
+def move(source: str, target: str) -> None:
+    """Copy, then delete: as two requests, each is safe to repeat."""
+    _request(source, lambda fs: fs.cp_file(source, target))
+    remove(source)
+
+
+def remove(path: str) -> None:
+    """Delete an object, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        _request(path, lambda fs: fs.rm_file(path))

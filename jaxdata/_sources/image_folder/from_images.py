@@ -1,0 +1,265 @@
+"""Folders of image files."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxdata._core.dataset import Dataset
+from jaxdata._core.errors import DataError, listing, log
+from jaxdata._core.fields import Batch, Field, check_fields, objects
+from jaxdata._core.fingerprint import array_digest, digest, spread
+from jaxdata._core.source import Mode, Source, Stamp
+from jaxdata._formats.csv.cells import Place
+from jaxdata._formats.image import codec
+from jaxdata._io import files
+from jaxdata._sources.image_folder import labels as image_labels
+from jaxdata._sources.image_folder.labels import SUFFIXES, composed
+from jaxdata._sources.options import ReadOptions
+
+MOST_FILE_BYTES = 2 << 30
+_LABELS_FILE = "labels.csv"
+_SIZE_SAMPLE = 32
+_CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir"}
+_CLUTTER |= {"__pycache__", "$recycle.bin", "system volume information", "lost+found"}
+_NOTES = (".csv", ".tsv", ".txt", ".md", ".json", ".xml", ".xmp", ".yaml", "readme", "license")
+
+_Labels = str | os.PathLike[str] | Mapping[Any, Any] | Literal[False] | None
+
+
+def from_images(
+    folder: str | os.PathLike[str],
+    *,
+    labels: _Labels = None,
+    classes: Sequence[str] | None = None,
+    columns: tuple[str | int, str | int] | None = None,
+    channels: int = 3,
+    **read: Any,
+) -> Dataset:
+    """The images under a folder, in order of path, as the fields `image`, `label` and `file`.
+
+    Images come out as uint8, turned upright by their EXIF orientation.
+
+    Args:
+        folder: Searched at every depth. Hidden files and system clutter are passed over.
+        labels: A CSV file of file names and labels, a mapping of the same, or False for no
+            labels. By default the folder's labels.csv if there is one, else its subfolders'
+            names, else none. File names may lack their extension.
+        classes: Class names in order of id. By default they are sorted: by value if all are
+            whole numbers, else by code point. In a CSV file or a mapping, whole numbers from 0
+            are the ids themselves.
+        columns: The CSV file's (file name, label) columns, where they can't be told.
+        channels: 3 for RGB, 1 for grey or 4 for RGBA, whatever each file holds.
+        **read: `fields`, `image_size` and `cache`, as for `load`.
+    """
+    options = ReadOptions.of(read)
+    order = _check_arguments(labels, classes, columns, channels)
+    root = files.normalize(folder)
+    names, subfolders, table = _find_images(root)
+    if isinstance(labels, str | os.PathLike):
+        table = _find_table(root, labels)
+    elif labels is not None:
+        table = None
+    if columns is not None and table is None:
+        raise ValueError("columns= describes a CSV file, but none is in use. Pass labels=path.")
+
+    def path(row: int) -> str:
+        return files.join(root, names[row])
+
+    place: Place = path
+    found: list[str] | None = None
+    empty: set[str] = set()
+    if table is not None:
+        found, place = image_labels.from_csv(root, names, table, columns)
+    elif isinstance(labels, Mapping):
+        found, place = image_labels.from_mapping(root, names, labels)
+    elif labels is None:
+        found = image_labels.from_subfolders(root, names, trusted=order is not None)
+        empty = {composed(name) for name in subfolders}
+
+    spec = {"image": Field((None, None, channels), np.uint8, kind="image")}
+    stored = {"file": objects(names)}
+    listed = table is not None or isinstance(labels, Mapping)
+    if found and listed and (numbered := image_labels.numbered(found, order, place)):
+        stored["label"], spec["label"] = numbered
+    elif found is not None:
+        order = order or image_labels.class_order(root, {*found, *empty})
+        spec["label"] = Field((), np.int64, names=order)
+        stored["label"] = image_labels.class_ids(found, order, place)
+    elif order is not None:
+        raise ValueError(f"classes= was given, but the images in {root} have no labels.")
+    spec["file"] = Field((), str)
+    source = ImageSource(root, spec, stored, options.image_size)
+    if options.image_size is None and "image" in check_fields(options.fields or spec, spec):
+        source.infer_size()
+    decoding = array_digest(stored["label"]) if "label" in stored else None
+    return options.dataset(source, os.path.basename(root.rstrip("/")), decoding)
+
+
+def _check_arguments(labels: Any, classes: Any, columns: Any, channels: Any) -> list[str] | None:
+    if not (labels is None or labels is False or isinstance(labels, str | os.PathLike | Mapping)):
+        raise TypeError(
+            "labels must be a CSV file's path, a mapping of file name to class, or False; "
+            f"got {labels!r:.80}. To give the order of the classes, use classes=."
+        )
+    if isinstance(channels, bool) or channels not in (1, 3, 4):
+        raise ValueError(f"channels must be 1, 3 or 4, got {channels!r}.")
+    if columns is not None and (isinstance(columns, str) or len(columns) != 2):
+        raise ValueError(f"columns must be a (file name, label) pair, got {columns!r}.")
+    if classes is None:
+        return None
+    if isinstance(classes, str | set | frozenset | Mapping) or not hasattr(classes, "__iter__"):
+        raise TypeError(f"classes must be a list of names in order of id, got {classes!r:.80}.")
+    order = [composed(str(name)) for name in classes]
+    if not order or len(set(order)) != len(order):
+        raise ValueError(f"classes must name each class once, got {listing(order)}.")
+    return order
+
+
+def _find_table(root: str, labels: str | os.PathLike[str]) -> str:
+    for path in (files.normalize(labels), files.join(root, os.fspath(labels))):
+        if files.exists(path) and not files.is_dir(path):
+            return path
+    raise FileNotFoundError(f"There is no labels file {os.fspath(labels)!r}, here or in {root}.")
+
+
+def _find_images(root: str) -> tuple[list[str], list[str], str | None]:
+    """Sorted paths of the images within `root`, its own subfolders, and its labels file."""
+    if not files.is_dir(root):
+        if files.exists(root):
+            raise ValueError(f"{root} is a file; from_images needs the folder of the images.")
+        raise FileNotFoundError(f"There is no folder {root}.")
+    names, subfolders, others, table = [], [], [], None
+    pending: list[tuple[str, tuple[str, ...]]] = [("", ())]
+    while pending:
+        prefix, above = pending.pop()
+        here = files.join(root, prefix[:-1]) if prefix else root
+        real = here if files.is_remote(here) else os.path.realpath(here)
+        if real in above:
+            raise DataError(f"{here} links back to a folder above it. Remove the link.")
+        for name in files.list_dir(here):
+            lower = name.lower()
+            if name.startswith(".") or lower in _CLUTTER:
+                continue
+            if lower.endswith(SUFFIXES):
+                names.append(prefix + name)
+            elif not prefix and lower == _LABELS_FILE:
+                table = files.join(root, name)
+            elif files.is_dir(files.join(here, name)):
+                pending.append((f"{prefix}{name}/", (*above, real)))
+                subfolders += [] if prefix else [name]
+            elif not lower.endswith(_NOTES):
+                others.append(prefix + name)
+    if not names:
+        hint = f" It holds {listing(sorted(others), 3)}." if others else ""
+        raise DataError(f"{root} has no images: no file ends in {', '.join(SUFFIXES)}.{hint}")
+    if others:
+        log.warning("%s: not images by name, so left out: %s", root, listing(sorted(others), 5))
+    return sorted(names, key=composed), subfolders, table
+
+
+class _Contents(Sequence[bytes]):
+    """Files read as they are asked for, so that a batch of large ones never piles up."""
+
+    def __init__(self, stamps: list[Stamp]) -> None:
+        self._stamps = stamps
+
+    def __len__(self) -> int:
+        return len(self._stamps)
+
+    def __getitem__(self, i: Any) -> Any:
+        path, size = self._stamps[i][:2]
+        if size > MOST_FILE_BYTES:
+            raise DataError(f"{path}: {size:,} bytes is over the limit of 2 GiB. Remove it.")
+        try:
+            if files.is_remote(path):
+                return files.read_bytes(path)
+            if not size:
+                return b""  # opening a pipe would block
+            with open(path, "rb", buffering=0) as file:
+                return file.read()
+        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+            reason = error.strerror or type(error).__name__
+            raise DataError(f"{path}: {reason}. Restore it, or load the folder again.") from None
+
+
+class ImageSource(Source):
+    """One row a file. Only the `image` field opens it."""
+
+    keyed = True
+
+    def __init__(
+        self, root: str, spec: dict[str, Field], stored: Batch, size: tuple[int, int] | None
+    ) -> None:
+        self.spec = self._spec = spec
+        self.remote = files.is_remote(root)
+        self._stored, self._size, self._mixed = stored, size, ""
+        try:
+            self.stamps = files.stamps([files.join(root, name) for name in stored["file"]])
+        except FileNotFoundError as error:
+            raise DataError(f"{error}: a broken link, or a file just removed. Mend it.") from None
+        if size is not None:
+            self._declare(size)
+
+    def __len__(self) -> int:
+        return len(self.stamps)
+
+    def _declare(self, size: tuple[int, int]) -> None:
+        self._spec["image"] = Field((*size, self.spec["image"].shape[2]), np.uint8, kind="image")
+
+    def infer_size(self) -> None:
+        """Declare the images' size if a sample agrees on it."""
+        sizes: dict[tuple[int, int], str] = {}
+        for row in spread(len(self), 4 if self.remote else _SIZE_SAMPLE):
+            try:
+                data = _Contents([self.stamps[row]])[0]
+                sizes.setdefault(codec.header(data, exif=True)[:2], self.locate(row))
+            except (ValueError, DataError):
+                continue  # the read that needs this image reports it
+            if len(sizes) > 1:
+                self._mixed = " but ".join(f"{p} is {h}x{w}" for (h, w), p in sizes.items())
+                return
+        if sizes:
+            self._declare(*sizes)
+
+    def check_batchable(self, fields: Sequence[str]) -> None:
+        if self._mixed and "image" in fields:
+            raise DataError(
+                f"The images differ in size, so they can't form a batch: {self._mixed}. Pass "
+                "image_size=(height, width), or use a transform from jaxdata.images."
+            )
+
+    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+        return {
+            name: self._images(rows, mode) if name == "image" else self._stored[name].take(rows)
+            for name in fields
+        }
+
+    def _images(self, rows: np.ndarray, mode: Mode) -> np.ndarray:
+        stamps = [self.stamps[row] for row in rows.tolist()]
+        return codec.decode_column(
+            _Contents(stamps),
+            self.spec["image"],
+            size=self._size,
+            mode=mode,
+            locate=lambda i: stamps[i].path,
+            exif=True,
+        )
+
+    def is_decoded(self, fields: Sequence[str]) -> bool:
+        return "image" not in fields
+
+    def locate(self, row: int) -> str:
+        return self.stamps[row].path
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        names = [composed(name) for name in self._stored["file"]]
+        labels = self._stored.get("label", np.empty(0)).tolist()
+        # Uncompressed images of one shape all have one size, so look inside a few.
+        sample = _Contents([self.stamps[row] for row in spread(len(self), 2)])
+        contents = [hashlib.sha256(data).hexdigest() for data in sample]
+        return digest(names, [stamp.size for stamp in self.stamps], labels, contents)

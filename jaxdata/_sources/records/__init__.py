@@ -1,0 +1,1 @@
+"""Shards of Examples, in TFRecord or ArrayRecord files."""

@@ -1,0 +1,110 @@
+"""Shards of Examples as a Source: what TFDS datasets and plain TFRecord files have in common."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jaxdata._core.errors import DataError
+from jaxdata._core.fields import Batch, collate, objects
+from jaxdata._core.fingerprint import batch_digest, digest
+from jaxdata._core.source import Mode, Source
+from jaxdata._formats.example import proto
+from jaxdata._formats.example.decoding import decode
+from jaxdata._formats.example.layout import Layout
+from jaxdata._sources.records.shards import Shards
+
+_RUN_ROWS = 8192
+# Records are read whole, however small the fields that are asked for.
+_READ_BYTES = 32 << 20
+
+
+class ExampleSource(Source):
+    """The fields that `layouts` describe, decoded from the records of `shards`."""
+
+    keyed = True
+
+    def __init__(
+        self,
+        shards: Shards,
+        layouts: Mapping[str, Layout],
+        image_size: tuple[int, int] | None = None,
+    ) -> None:
+        self._shards, self._layouts, self._image_size = shards, dict(layouts), image_size
+        self.spec = {name: layout.field(image_size) for name, layout in layouts.items()}
+        self.stamps, self.remote = shards.stamps, shards.remote
+        record_bytes = sum(stamp.size for stamp in self.stamps) // max(len(shards), 1)
+        self._rows_at_once = max(1, _READ_BYTES // max(record_bytes, 1))
+        # Images cost far more than a read does, and short runs spread them over the threads.
+        has_images = any(layout.encoding == "image" for layout in layouts.values())
+        self.run_length = min(self._rows_at_once, 256 if has_images else _RUN_ROWS)
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    @property
+    def decoding(self) -> dict[str, list]:
+        """What decides the rows besides the files, as JSON."""
+        return {
+            name: [layout.to_json(), _default_digest(layout)]
+            for name, layout in self._layouts.items()
+        }
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        defaults = {name: _default_digest(layout) for name, layout in self._layouts.items()}
+        return digest(self._shards.fingerprint, {name: d for name, d in defaults.items() if d})
+
+    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+        if not len(rows):
+            return {name: collate([], self.spec[name]) for name in fields}
+        step = self._rows_at_once
+        parts = [self._read(rows[i : i + step], fields, mode) for i in range(0, len(rows), step)]
+        return {name: _concatenate([part[name] for part in parts]) for name in fields}
+
+    def _read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode) -> Batch:
+        def locate(index: int) -> str:
+            return self.locate(int(rows[index]))
+
+        records = self._shards.read(rows)
+        keys = [key for name in fields for key in self._layouts[name].keys]
+        try:
+            columns, names = proto.parse(records, keys)
+            self._notice(names, columns)
+            return {
+                name: decode(
+                    self._layouts[name],
+                    columns,
+                    image_size=self._image_size,
+                    mode=mode,
+                    locate=locate,
+                )
+                for name in fields
+            }
+        except proto.RecordError as error:
+            raise DataError(f"{locate(error.index)}: {error}. {self._advice(error)}") from None
+
+    def _notice(self, names: set[str], columns: Mapping[proto.Key, proto.Column]) -> None:
+        """Told of the features that were seen in a read, and of those about to be decoded."""
+
+    def _advice(self, error: proto.RecordError) -> str:
+        return "The record does not match the dataset's features; prepare or download it again."
+
+    def stage(self, rows: np.ndarray, fields: Sequence[str]) -> object:
+        return self._shards.stage(rows)
+
+    def locate(self, row: int) -> str:
+        return self._shards.locate(row)
+
+
+def _default_digest(layout: Layout) -> str | None:
+    default = layout.item.default
+    return None if default is None else batch_digest({"": np.asarray(default)})
+
+
+def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
+    if len(parts) == 1:
+        return parts[0]
+    if len({part.ndim for part in parts}) > 1:  # a loose read met an image of another size
+        return objects([value for part in parts for value in part])
+    return np.concatenate(parts)

@@ -1,0 +1,245 @@
+"""TFRecord files of Examples or SequenceExamples, with or without a schema."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.dataset import Dataset
+from jaxdata._core.errors import DataError, listing, unknown
+from jaxdata._core.fields import Field
+from jaxdata._core.fingerprint import spread
+from jaxdata._formats.example import inference
+from jaxdata._formats.example.decoding import default_value
+from jaxdata._formats.example.layout import Layout
+from jaxdata._formats.example.proto import LIST_PREFIX, Column, Key, NotExampleError, RecordError
+from jaxdata._formats.example.shard_metadata import ShardMetadata, ShardName
+from jaxdata._io import files, remote
+from jaxdata._sources.options import ReadOptions
+from jaxdata._sources.records.example_source import ExampleSource
+from jaxdata._sources.records.paths import Paths, record_paths
+from jaxdata._sources.records.shards import Shards, first_record
+
+__all__ = ["from_tfrecords"]
+
+_SAMPLE_ROWS = 1024
+_SAMPLE_BYTES = 16 << 20
+# The sample is read in runs, which cost an object store one request each.
+_SAMPLE_RUNS = 32
+_OTHER_RECORDS = (
+    "jaxdata reads only those two; decode other records yourself and use jaxdata.from_generator."
+)
+
+
+def from_tfrecords(
+    pattern_or_paths: Paths, *, spec: Mapping[str, Field] | None = None, **read: Any
+) -> Dataset:
+    """Read TFRecord files of `tf.train.Example` or `SequenceExample`, plain, gzip or zlib.
+
+    Files from `write_tfrecords` describe themselves. For others the fields are inferred from a
+    sample: one value is a scalar, a constant length a vector, image bytes an image, and anything
+    else has a variable length. Every record that is read is checked against the fields.
+
+    Args:
+        pattern_or_paths: A glob, a folder, a file, or a list of these; local, `gs://` or `s3://`.
+        spec: Fields to read otherwise than inferred, such as `{"x": Field((28, 28, 1), "uint8")}`
+            for a flat list or raw bytes, or `Field((), "int64", default=-1)` for missing values.
+        **read: `fields`, `image_size` and `cache`, as for `load`.
+
+    Raises:
+        DataError: A file is missing or damaged, or does not hold Examples.
+    """
+    options = ReadOptions.of(read)
+    spec = _checked({} if spec is None else spec)
+    paths = record_paths(pattern_or_paths)
+    threads = 8 if any(map(files.is_remote, paths)) else 1
+    described = remote.concurrently(_metadata, paths, threads)
+    written = _common(paths, described)
+    shards = Shards(paths, list(map(_trusted_count, paths, described)))
+    source = _RecordSource(shards, written, spec, options.image_size)
+    return options.dataset(source, _title(paths), source.decoding)
+
+
+def _title(paths: list[str]) -> str:
+    name = ShardName.of(paths[0])
+    if name and all(path.startswith(f"{name.prefix}-") for path in paths):
+        return name.prefix
+    return paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
+
+
+def _checked(spec: Any) -> dict[str, Field]:
+    if not isinstance(spec, Mapping) or not all(isinstance(f, Field) for f in spec.values()):
+        raise TypeError(
+            'spec maps names to jaxdata.Field, as in {"x": jaxdata.Field((28, 28), "float32")}; '
+            f"got {spec!r:.200}."
+        )
+    for name, field in spec.items():
+        try:
+            if field.default is not None:
+                default_value(field.default, field)
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"The default of {name!r}, {field.default!r:.80}, is no {field}: {error}."
+            ) from None
+    return dict(spec)
+
+
+def _metadata(path: str) -> ShardMetadata | None:
+    try:
+        payload = first_record(path)
+    except (FileNotFoundError, IsADirectoryError):
+        return None  # Shards has the messages for these
+    try:
+        return None if payload is None else ShardMetadata.of(payload)
+    except RecordError as error:
+        advice = f" {_OTHER_RECORDS}" * isinstance(error, NotExampleError)
+        raise DataError(f"{path}, record 0 (byte 0): {error}.{advice}") from None
+
+
+def _is_in_place(path: str, metadata: ShardMetadata) -> bool:
+    """Whether a file is still the shard it was written as; others may be joined or filtered."""
+    name = ShardName.of(path)
+    return name is not None and (name.shard, name.shards) == (metadata.shard, metadata.shards)
+
+
+def _trusted_count(path: str, metadata: ShardMetadata | None) -> int | None:
+    return metadata.rows if metadata and _is_in_place(path, metadata) else None
+
+
+def _common(paths: list[str], described: list[ShardMetadata | None]) -> ShardMetadata | None:
+    """The description that the written files among these share."""
+    found = [(path, m) for path, m in zip(paths, described, strict=True) if m is not None]
+    if not found:
+        return None
+    sets: dict[ShardName, tuple[str, str]] = {}
+    first_path, first = found[0]
+    for path, metadata in found:
+        if (name := ShardName.of(path)) and _is_in_place(path, metadata):
+            other, fingerprint = sets.setdefault(
+                name._replace(shard=0), (path, metadata.fingerprint)
+            )
+            if fingerprint != metadata.fingerprint:
+                raise DataError(
+                    f"{other} and {path} were written from different data. "
+                    "Write or download the whole set again."
+                )
+        if metadata.layouts is not first.layouts and metadata.layouts != first.layouts:
+            names = first.layouts | metadata.layouts
+            differing = [n for n in names if first.layouts.get(n) != metadata.layouts.get(n)]
+            raise DataError(
+                f"{first_path} and {path} differ in the fields {listing(differing)}. "
+                "Read them as two datasets."
+            )
+    return first
+
+
+class _RecordSource(ExampleSource):
+    """Examples whose fields were written with them, inferred, or given by the user."""
+
+    def __init__(
+        self,
+        shards: Shards,
+        written: ShardMetadata | None,
+        spec: Mapping[str, Field],
+        image_size: tuple[int, int] | None,
+    ) -> None:
+        self._shards = shards
+        if not len(shards):
+            raise DataError(f"{shards.stamps[0].path} holds no records. Write it again.")
+        if written is None:
+            layouts = {name: inference.infer(seen) for name, seen in self._seen.items()}
+            mixed = [n for n, it in layouts.items() if it.encoding == "image" and not it.lengths]
+        else:
+            layouts, mixed = dict(written.layouts), list(written.mixed)
+        for name, field in spec.items():
+            layouts[name] = self._declared(name, field, layouts, written is not None)
+        super().__init__(shards, layouts, image_size)
+        self._mixed = {name for name in mixed if name not in spec and None in self.spec[name].shape}
+        if not self._mixed:
+            vars(self).pop("_seen", None)  # it holds megabytes of sampled values
+        self._known = None if written else {k.full_name for it in layouts.values() for k in it.keys}
+        self._grey = {
+            it.values_key
+            for name, it in layouts.items()
+            if not written and name not in spec and it.encoding == "image"
+            if it.item.shape[-1] in (1, 2)
+        }
+
+    @functools.cached_property
+    def _sample(self) -> np.ndarray:
+        """Runs of rows from the first to the last."""
+        length = len(self._shards)
+        size = max(map(len, self._shards.read(spread(length, 2)).views()))
+        count = min(max(_SAMPLE_BYTES // max(size, 1), 8), _SAMPLE_ROWS)
+        if count >= length:
+            return np.arange(length)
+        run = max(count // _SAMPLE_RUNS, 1)
+        return np.unique(spread(length - run + 1, count // run)[:, None] + np.arange(run))
+
+    @functools.cached_property
+    def _seen(self) -> dict[str, inference.Seen]:
+        records = self._shards.read(self._sample)
+        try:
+            return inference.survey([records[i] for i in range(len(records))])
+        except RecordError as error:
+            place = self.locate(int(self._sample[error.index]))
+            raise DataError(f"{place}: {error}. {_OTHER_RECORDS}") from None
+
+    def _declared(
+        self, name: str, field: Field, layouts: Mapping[str, Layout], written: bool
+    ) -> Layout:
+        layout = layouts.get(name)
+        if layout is None and field.default is None:
+            raise ValueError(
+                f"spec: {unknown('feature', name, layouts)} If only a few records have it, "
+                "give its Field a default."
+            )
+        if written and layout is not None:
+            stored = layout.field()
+            if (field.shape, field.dtype) == (stored.shape, stored.dtype):
+                item = dataclasses.replace(field, shape=layout.item.shape)
+                if layout.encoding == "image" and field.kind == "tensor":
+                    item = dataclasses.replace(item, kind=stored.kind)
+                return dataclasses.replace(layout, item=item)
+            if name not in self._seen:
+                raise ValueError(f"spec gives {name!r} as {field}, but it was written as {stored}.")
+        unseen = inference.Seen(name.removeprefix(LIST_PREFIX), name.startswith(LIST_PREFIX))
+        return inference.declare(name, field, self._seen.get(name, unseen))
+
+    def check_batchable(self, fields: Sequence[str]) -> None:
+        for name in self._mixed.intersection(fields):
+            sizes = {header[:2]: index for header, index in self._seen[name].headers().items()}
+            shown = [
+                f"{self.locate(int(self._sample[index]))} is {height}x{width}"
+                for (height, width), index in list(sizes.items())[:2]
+            ]
+            raise DataError(
+                f"The images in {name!r} differ in size: {' and '.join(shown)}. "
+                "Pass image_size=(height, width) to resize them all."
+            )
+
+    def _notice(self, names: set[str], columns: Mapping[Key, Column]) -> None:
+        for key in self._grey.intersection(columns):
+            inference.check_grey(key.name, columns[key])
+        if self._known is not None and (new := names - self._known):
+            self._known = self._known | new
+            warnings.warn(
+                f"Some records of {_title([s.path for s in self.stamps])} hold "
+                f"{listing(sorted(new))}, "
+                "which the sampled ones lack, so it is not read. To read it, name it in spec= "
+                "with a default.",
+                stacklevel=2,
+            )
+
+    def _advice(self, error: RecordError) -> str:
+        if isinstance(error, NotExampleError):
+            return "Write the file again without it."
+        if isinstance(error, inference.ColourError):
+            return 'Choose the channels in spec=, as in Field((None, None, 3), "uint8").'
+        return (
+            "If the record is right, describe the field in spec=: Field((None,), dtype) lets its "
+            "length vary, and Field(shape, dtype, default=...) fills in missing values."
+        )

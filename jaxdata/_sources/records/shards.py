@@ -1,0 +1,243 @@
+"""Record files laid end to end, read by row: checked, merged, and safe on any thread."""
+
+import dataclasses
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxdata._core.errors import DataError, unknown
+from jaxdata._core.fingerprint import digest, spread
+from jaxdata._core.progress import Progress
+from jaxdata._core.threads import default_threads
+from jaxdata._formats.tfrecord import DAMAGED, HEADER, TRAILER, Records, first_damaged
+from jaxdata._io import files, remote
+from jaxdata._io.remote import Span
+from jaxdata._sources.records.array_record_file import ArrayRecordFile
+from jaxdata._sources.records.tfrecord_file import TFRecordFile, first_record, reading
+
+__all__ = ["Shards", "first_record"]
+
+_CONTAINERS = {"tfrecord": TFRecordFile, "array_record": ArrayRecordFile}
+_DOWNLOADS = 8
+# Smaller local files are indexed sooner than threads can be of use.
+_THREAD_BYTES = 1 << 20
+# Rows that come in shorter runs than this are scattered, and a request costs more than a gap.
+_SCATTERED_RUN = 3
+_GAP_BYTES = 64 << 10
+# A window this large has records so large that fetching them one by one loses little.
+_MOST_STAGE_BYTES = 4 << 30
+_FINGERPRINT_SHARDS = 4
+_FINGERPRINT_BYTES = 256
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Stage:
+    rows: np.ndarray
+    records: Records
+
+
+class Shards:
+    """The records of some files, in order.
+
+    Files whose `counts` are given are indexed, and held to the count, only when first read.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        counts: Sequence[int | None] | None = None,
+        container: Literal["tfrecord", "array_record"] | str = "tfrecord",
+    ) -> None:
+        if container not in _CONTAINERS:
+            raise ValueError(unknown("container", container, _CONTAINERS))
+        try:
+            self.stamps = files.stamps(paths)
+        except FileNotFoundError as error:
+            raise DataError(f"{error.filename} is missing; write or download it again.") from None
+        except IsADirectoryError as error:
+            raise DataError(f"{error} Give only record files.") from None
+        self.remote = any(map(files.is_remote, paths))
+        self._framed = container == "tfrecord"
+        self._files: list[Any] = [_CONTAINERS[container](stamp) for stamp in self.stamps]
+        given = [None] * len(paths) if counts is None else list(counts)
+        for stamp, count in zip(self.stamps, given, strict=True):
+            if stamp.size == 0 and count != 0:
+                other = "" if count else " If it is meant to be empty, list only the other files."
+                raise DataError(f"{stamp.path}, record 0: the file is empty. {DAMAGED}{other}")
+        self._open([i for i, count in enumerate(given) if count is None], shown=True)
+        self.counts: list[int] = [
+            file.open() if count is None else int(count)
+            for file, count in zip(self._files, given, strict=True)
+        ]
+        self._edges = np.array([0, *itertools.accumulate(self.counts)], np.int64)
+        self._checked = {i for i, count in enumerate(given) if count is None}
+        self._stages: weakref.WeakSet[_Stage] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Identity of the files, wherever they are: sizes, counts, and the ends of a few."""
+
+        def ends(shard: int) -> list[str]:
+            path, size = self.stamps[shard][:2]
+            some = min(size, _FINGERPRINT_BYTES)
+            with reading(path):
+                return [files.read_range(path, at, at + some).hex() for at in (0, size - some)]
+
+        chosen = spread(len(self.stamps), _FINGERPRINT_SHARDS).tolist()
+        sample = remote.concurrently(ends, chosen, _DOWNLOADS if self.remote else 1)
+        return digest([stamp.size for stamp in self.stamps], self.counts, sample)
+
+    def locate(self, row: int) -> str:
+        """The file, record and byte of a row."""
+        shard = int(self._edges.searchsorted(row, "right")) - 1
+        return self._files[shard].locate(int(row - self._edges[shard]))
+
+    def read(self, rows: np.ndarray) -> Records:
+        """The payloads of these rows, in this order, with their checksums verified."""
+        rows = np.asarray(rows, np.int64)
+        if not len(rows):
+            return Records.of([])
+        if (rows[1:] > rows[:-1]).all():
+            return self._read_ascending(rows)
+        distinct, positions = np.unique(rows, return_inverse=True)
+        return self._read_ascending(distinct).take(positions)
+
+    def stage(self, rows: np.ndarray) -> object:
+        """Fetch rows in bulk. `read` serves them from memory while the result is kept."""
+        rows = np.unique(np.asarray(rows, np.int64))
+        mean = sum(stamp.size for stamp in self.stamps) / max(len(self), 1)
+        if not len(rows) or mean * len(rows) > _MOST_STAGE_BYTES:
+            return None
+        stage = _Stage(rows, self._fetch(rows))
+        with self._lock:
+            self._stages.add(stage)
+        return stage
+
+    def _read_ascending(self, rows: np.ndarray) -> Records:
+        with self._lock:
+            stages = list(self._stages)
+        todo, found = np.arange(len(rows)), []
+        for stage in stages:
+            at = stage.rows.searchsorted(rows[todo]).clip(max=len(stage.rows) - 1)
+            if (held := stage.rows[at] == rows[todo]).any():
+                found.append((todo[held], stage.records.take(at[held])))
+                todo = todo[~held]
+        if not found:
+            return self._fetch(rows)
+        if len(todo):
+            found.append((todo, self._fetch(rows[todo])))
+        # Copied, so that a batch doesn't keep its whole window alive.
+        joined = Records.of([view for _, records in found for view in records.views()])
+        return joined.take(np.argsort(np.concatenate([where for where, _ in found])))
+
+    def _open(self, shards: Iterable[int], shown: bool = False) -> None:
+        """Index these files, several at once where that helps."""
+        closed = [self._files[i] for i in shards if not self._files[i].is_open]
+        if not closed:
+            return
+        large = sum(file.stamp.size for file in closed) > _THREAD_BYTES * len(closed)
+        threads = _DOWNLOADS if self.remote else min(default_threads(), _DOWNLOADS) * large
+        counting = threading.Lock()
+        with Progress("Indexing", len(closed), "files", enabled=shown or self.remote) as progress:
+
+            def index(file: Any) -> None:
+                file.open()
+                with counting:
+                    progress.advance()
+
+            remote.concurrently(index, closed, threads)
+
+    def _check(self, shards: list[int]) -> None:
+        """Open these files, and hold them to their counts."""
+        new = [shard for shard in shards if shard not in self._checked]
+        self._open(new)
+        for shard in new:
+            file, expected = self._files[shard], self.counts[shard]
+            if (count := file.open()) != expected:
+                raise DataError(
+                    f"{file.locate(min(count, expected))}: the file holds {count:,} records, but "
+                    f"its metadata says {expected:,}. It is truncated or belongs to other data; "
+                    "write or download it again."
+                )
+            self._checked.add(shard)
+
+    def _fetch(self, rows: np.ndarray) -> Records:
+        """Distinct, ascending rows, from the files."""
+        if rows[0] < 0 or rows[-1] >= len(self):
+            raise IndexError(f"Rows {rows[0]} to {rows[-1]} are not all within {len(self):,} rows.")
+        shards = self._edges.searchsorted(rows, "right") - 1
+        records = rows - self._edges[shards]
+        cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(rows)]
+        touched = shards[cuts[:-1]].tolist()
+        self._check(touched)
+        parts = [
+            (self._files[shard], slice(*bounds))
+            for shard, bounds in zip(touched, itertools.pairwise(cuts), strict=True)
+        ]
+        if not self._framed:
+            return Records.of([p for file, at in parts for p in file.read(records[at].tolist())])
+        renewed = set()
+        while not isinstance(got := _read_frames(parts, records), Records):
+            if (shard := int(shards[got])) in renewed:
+                raise DataError(f"{self.locate(int(rows[got]))}: checksum mismatch. {DAMAGED}")
+            renewed.add(shard)
+            self._files[shard].renew()
+        return got
+
+
+def _read_frames(parts: list[tuple[TFRecordFile, slice]], records: np.ndarray) -> Records | int:
+    """Each file's slice of `records` in one buffer, or else the position of one that is bad."""
+    starts, stops = np.empty_like(records), np.empty_like(records)
+    begins_run, following = np.ones(len(records), bool), records + 1
+    begins_run[1:] = records[1:] != following[:-1]
+    for file, at in parts:
+        starts[at], stops[at] = file.offsets[records[at]], file.offsets[following[at]]
+        begins_run[at.start] = True
+    edges = np.concatenate([[0], np.cumsum(stops - starts)])
+    buffer = np.empty(edges[-1], np.uint8)
+
+    firsts = np.flatnonzero(begins_run)
+    memory, bounds = buffer.data, [*edges[firsts].tolist(), len(buffer)]
+    offsets = starts[firsts].tolist()
+    last_runs = firsts.searchsorted([at.stop for _, at in parts]).tolist()
+    reads = []
+    for (file, _), runs in zip(parts, itertools.pairwise([0, *last_runs]), strict=True):
+        path = file.stamp.path
+        spans = [Span(path, offsets[i], memory[bounds[i] : bounds[i + 1]]) for i in range(*runs)]
+        reads.append((file, spans))
+    scattered = len(records) < _SCATTERED_RUN * len(firsts)
+    if (failed := _fill(reads, _GAP_BYTES if scattered else 0)) is not None:
+        return parts[failed][1].start
+    bad = first_damaged(buffer, edges)
+    return Records(buffer, edges[:-1] + HEADER, edges[1:] - TRAILER) if bad is None else bad
+
+
+def _fill(reads: list[tuple[TFRecordFile, list[Span]]], gap: int) -> int | None:
+    """Read each file's spans, or else give the position of a file that is not as indexed."""
+    far: list[Span] = []
+    try:
+        wanted = [file for file, spans in reads if file.local is None and file.wants_copy(spans)]
+        remote.concurrently(TFRecordFile.copy, wanted, _DOWNLOADS)
+        for i, (file, spans) in enumerate(reads):
+            if (local := file.local) is None:
+                far += spans
+            elif not file.fill(local, spans):
+                return i
+        if far:
+            remote.fill(far, gap)
+    except (ConnectionError, PermissionError):
+        raise
+    except OSError:
+        for file, _ in reads:
+            file.check_unchanged()
+        raise
+    return None

@@ -1,0 +1,261 @@
+"""One TFRecord file, made ready for random access: its offset index and, if need be, a plain copy.
+
+Files are opened for each read and never mapped, so that thousands need only a few descriptors.
+"""
+
+import contextlib
+import itertools
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+
+from jaxdata._core.cache.folder import cache_root, replacing
+from jaxdata._core.errors import DataError
+from jaxdata._core.fingerprint import digest
+from jaxdata._core.source import Stamp
+from jaxdata._formats import tfrecord
+from jaxdata._io import files
+from jaxdata._io.remote import PART_BYTES, Span
+from jaxdata._io.spool import SPOOL
+
+# A kept index is int64 words: the CRC32C of the rest, whether the file is compressed, the offsets.
+_INDEX_VERSION = 1
+_SCAN_BYTES = 1 << 20
+# Above this size of record, hopping from header to header beats reading what lies between.
+_HOP_BYTES = 16 << 10
+_PEEK_BYTES = 1 << 10
+# A request to an object store takes about as long as this many bytes do.
+_REQUEST_BYTES = 256 << 10
+_LEAST_REQUESTS = 16
+_REOPEN = "since it was opened; open the dataset again."
+
+
+def _warn_unwritable(error: OSError) -> None:
+    warnings.warn(
+        f"Can't write the cache in {cache_root()} ({error.strerror}); reading goes on without it. "
+        "Set JAXDATA_CACHE_DIR to a writable folder with room.",
+        stacklevel=1,
+    )
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Report a file that can't be read as a fault of the data, never of the cache."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise DataError(f"{path} has been removed {_REOPEN}") from None
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise DataError(f"{path} can't be read: {error.strerror}.") from error
+
+
+def read_chunks(stamp: Stamp, first: int = PART_BYTES) -> Iterator[bytes]:
+    """`files.chunks`, under `reading`."""
+    with reading(stamp.path):
+        yield from files.chunks(stamp.path, stamp.size, first)
+
+
+def first_record(path: str) -> bytes | None:
+    """A file's first payload, or None if it has none, without reading much more."""
+    chunks = read_chunks(files.stamp(path), _PEEK_BYTES)
+    head, scanner, data = next(chunks, b""), tfrecord.Scanner(path), bytearray()
+    kind = tfrecord.compression(path, head)
+    for piece in tfrecord.inflate(itertools.chain([head], chunks), kind, scanner):
+        data += piece
+        end = tfrecord.HEADER + int.from_bytes(data[:8], "little") + tfrecord.TRAILER
+        if len(data) >= end:
+            frame = np.frombuffer(data, np.uint8, end)
+            if tfrecord.first_damaged(frame, np.array([0, end])) is not None:
+                where = tfrecord.place(path, 0, 0)
+                raise DataError(f"{where}: checksum mismatch. {tfrecord.DAMAGED}")
+            return frame[tfrecord.HEADER : -tfrecord.TRAILER].tobytes()
+    scanner.finish(len(data))
+    return None
+
+
+class TFRecordFile:
+    """A shard. `open` must come before `offsets` and `fill` are used."""
+
+    def __init__(self, stamp: Stamp) -> None:
+        self.stamp = stamp
+        #: Where each frame begins in the plain bytes, then where the last one ends.
+        self.offsets = np.zeros(0, np.int64)
+        #: The plain bytes on this machine, if they are here.
+        self.local: str | None = None
+        self._compressed = self._copy_tried = False
+        self._requests = self._fetched = 0
+        self._lock = threading.Lock()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether `open` has nothing left to do."""
+        return len(self.offsets) > 0
+
+    def open(self) -> int:
+        """Load or build the index, once, and return the number of records."""
+        with self._lock:
+            if not self.is_open:
+                self._adopt(self._load())
+        return len(self.offsets) - 1
+
+    def _adopt(self, kept: np.ndarray | None) -> None:
+        offsets = self._build() if kept is None else kept
+        self.offsets = offsets.astype(np.uint32 if offsets[-1] < 2**32 else np.int64)
+
+    def _entry(self, kind: str) -> Path:
+        return cache_root() / f"{kind}-{digest(_INDEX_VERSION, self.stamp)}"
+
+    def _load(self) -> np.ndarray | None:
+        """The kept index, unless it is absent or damaged, or the inflated copy is."""
+        try:
+            words = np.frombuffer(self._entry("offsets").read_bytes(), "<i8")
+            if len(words) < 3 or words[0] != google_crc32c.value(words[1:].view(np.uint8)):
+                return None
+            if words[1] and self._entry("inflated").stat().st_size != words[-1]:
+                return None
+        except (OSError, ValueError):
+            return None
+        self._compressed = bool(words[1])
+        if self._compressed:
+            self.local = str(self._entry("inflated"))
+        else:
+            path = self.stamp.path
+            self.local = SPOOL.find(self.stamp) if files.is_remote(path) else path
+        return words[2:]
+
+    def _build(self) -> np.ndarray:
+        path = self.stamp.path
+        chunks = read_chunks(self.stamp, PART_BYTES if files.is_remote(path) else _PEEK_BYTES)
+        head = next(chunks, b"")
+        kind, whole = tfrecord.compression(path, head), itertools.chain([head], chunks)
+        self._compressed = kind != "none"
+        if self._compressed:
+            offsets = self._inflate(whole, kind)
+        else:
+            offsets = self._download(whole) if files.is_remote(path) else self._scan()
+        body = np.concatenate([[int(self._compressed)], offsets]).astype("<i8", copy=False)
+        try:
+            with replacing(self._entry("offsets")) as partial, partial.open("wb") as file:
+                file.write(google_crc32c.value(body.view(np.uint8)).to_bytes(8, "little"))
+                file.write(body.data)
+        except OSError as error:
+            _warn_unwritable(error)
+        return offsets
+
+    def _scan(self) -> np.ndarray:
+        path, size = self.stamp[:2]
+        scanner = tfrecord.Scanner(path)
+        with reading(path), open(path, "rb", buffering=0) as file:
+            while (at := scanner.position) + tfrecord.HEADER <= size:
+                hop = at > _HOP_BYTES * len(scanner)
+                file.seek(at)
+                scanner.feed(file.read(tfrecord.HEADER if hop else min(_SCAN_BYTES, size - at)), at)
+                if scanner.position == at:
+                    raise DataError(f"{path} has changed {_REOPEN}")
+        self.local = path
+        return scanner.finish(size)
+
+    def _download(self, chunks: Iterator[bytes]) -> np.ndarray:
+        scanner = tfrecord.Scanner(self.stamp.path)
+        scanned = tfrecord.inflate(chunks, "none", scanner)
+        self.local = SPOOL.keep(self.stamp, scanned)
+        for _ in scanned:  # whatever the spool had no room for
+            pass
+        return scanner.finish(self.stamp.size)
+
+    def _inflate(self, chunks: Iterator[bytes], kind: tfrecord.Compression) -> np.ndarray:
+        try:
+            return self._inflate_to(self._entry("inflated"), chunks, kind)
+        except OSError as error:
+            if error.errno is None:
+                raise
+            _warn_unwritable(error)
+        try:
+            copy = SPOOL.folder() / self._entry("inflated").name
+            return self._inflate_to(copy, read_chunks(self.stamp), kind)
+        except OSError as error:
+            if error.errno is None:
+                raise
+            raise OSError(
+                f"{self.stamp.path} must be inflated to be read, but neither the cache nor the "
+                f"temporary folder takes it ({error}). Set JAXDATA_CACHE_DIR to a folder with room."
+            ) from error
+
+    def _inflate_to(
+        self, copy: Path, chunks: Iterator[bytes], kind: tfrecord.Compression
+    ) -> np.ndarray:
+        scanner = tfrecord.Scanner(self.stamp.path)
+        with replacing(copy) as partial, partial.open("wb") as file:
+            file.writelines(tfrecord.inflate(chunks, kind, scanner))
+            offsets = scanner.finish(file.tell())
+        self.local = str(copy)
+        return offsets
+
+    def fill(self, local: str, spans: Sequence[Span]) -> bool:
+        """Read spans from `local`. Returns False if the file is no longer the one indexed."""
+        try:
+            with open(local, "rb", buffering=0) as file:
+                for _, start, into in spans:
+                    file.seek(start)
+                    while (got := file.readinto(into)) < len(into):
+                        if not got:
+                            return False
+                        into = into[got:]
+                status = os.fstat(file.fileno())
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise DataError(f"{self.stamp.path} can't be read: {error.strerror}.") from error
+        is_copy = local != self.stamp.path
+        return is_copy or (status.st_size, status.st_mtime_ns) == self.stamp[1:3]
+
+    def wants_copy(self, spans: Sequence[Span]) -> bool:
+        """Count ranged reads, and say whether they now cost more than a download would.
+
+        Once a tenth has been fetched it is too late: an epoch should fetch the data about once.
+        """
+        size, early = self.stamp.size, self._fetched <= self.stamp.size // 10
+        self._requests += len(spans)
+        self._fetched += sum(len(span.into) for span in spans)
+        costly = self._requests >= max(size // _REQUEST_BYTES, _LEAST_REQUESTS)
+        return early and costly and not self._copy_tried
+
+    def copy(self) -> None:
+        """Download a remote file, once, if there is room."""
+        with self._lock:
+            if not self._copy_tried:
+                self.local = SPOOL.find(self.stamp) or SPOOL.keep(
+                    self.stamp, read_chunks(self.stamp)
+                )
+                self._copy_tried = True
+
+    def check_unchanged(self) -> None:
+        """Raise if the file has been replaced or removed."""
+        with reading(path := self.stamp.path):
+            if files.stamp(path)[1:3] != self.stamp[1:3]:
+                raise DataError(f"{path} has changed {_REOPEN}")
+
+    def renew(self) -> None:
+        """After a bad read, give up any copy: the fault may be in it and not in the file."""
+        self.check_unchanged()
+        with self._lock:
+            if self._compressed:
+                self._adopt(None)
+            elif files.is_remote(self.stamp.path):
+                self.local, self._copy_tried = None, True
+
+    def locate(self, record: int) -> str:
+        """Where a record is, for messages."""
+        try:
+            self.open()
+            byte = f"{self.offsets[record]}{' once inflated' if self._compressed else ''}"
+        except (DataError, OSError, IndexError):
+            return f"{self.stamp.path}, record {record}"
+        return f"{self.stamp.path}, record {record} (byte {byte})"

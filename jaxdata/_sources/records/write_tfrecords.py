@@ -1,0 +1,214 @@
+"""Any Dataset to TFRecord shards, which appear all together or not at all."""
+
+import collections
+import contextlib
+import itertools
+import os
+import re
+import secrets
+import tempfile
+import zlib
+from collections.abc import Generator, Iterable
+
+from jaxdata._core.dataset import Dataset
+from jaxdata._core.errors import DataError, listing, log, whole_number
+from jaxdata._core.fingerprint import spread
+from jaxdata._core.progress import Progress
+from jaxdata._core.source import Rows
+from jaxdata._core.threads import ordered_map
+from jaxdata._core.view import View
+from jaxdata._formats import tfrecord
+from jaxdata._formats.example import encoding, proto
+from jaxdata._formats.example.shard_metadata import ShardMetadata, ShardName
+from jaxdata._io import files
+
+__all__ = ["write_tfrecords"]
+
+_SHARD_BYTES = 256 << 20
+_CHUNK_BYTES = 4 << 20
+_CHUNK_ROWS = 4096
+_WINDOW_BITS = {"gzip": 31, "zlib": 15}
+
+
+def write_tfrecords(
+    dataset: Dataset,
+    prefix: str | os.PathLike,
+    *,
+    shards: int | None = None,
+    compression: str | None = None,
+) -> list[str]:
+    """Write a dataset, in order, to `prefix-00000-of-000NN` files of `tf.train.Example`.
+
+    TensorFlow parses the files with ordinary feature descriptions, and `from_tfrecords` reads
+    them back with the same shapes, dtypes and class names. Earlier shards with this prefix are
+    replaced once all the new ones are complete; if writing fails, they stay as they were.
+
+    Args:
+        dataset: The rows to write.
+        prefix: The start of the files' paths; local, `gs://` or `s3://`.
+        shards: The number of files. By default, one for about every 256 MiB.
+        compression: "gzip", "zlib" or None. Uncompressed files are the quickest to read.
+
+    Returns:
+        The paths of the shards.
+    """
+    if not isinstance(dataset, Dataset):
+        raise TypeError(
+            f"Expected a jaxdata.Dataset, got {type(dataset).__name__}. "
+            "Make one with jaxdata.from_arrays or jaxdata.from_generator."
+        )
+    method = compression.lower() if isinstance(compression, str) else compression
+    if method not in (None, *_WINDOW_BITS):
+        raise ValueError(f'compression must be "gzip", "zlib" or None, got {compression!r}.')
+    if not len(dataset):
+        raise ValueError("The dataset has no rows, so there is nothing to write.")
+    if shards is not None and whole_number("shards", shards) > len(dataset):
+        raise ValueError(f"{len(dataset)} rows can't fill {shards} shards. Ask for fewer.")
+    start = files.normalize(prefix)
+    if os.fspath(prefix).endswith(("/", os.sep)) or re.fullmatch(r"\w+://[^/]*", start):
+        raise ValueError(f"The prefix must end in a file name, such as {start}/train.tfrecord.")
+    records = _Encoder(dataset._view)
+    while True:
+        # Which layout a ragged field needs shows only in its values; it is seldom past the first.
+        try:
+            return _write(records, start, int(shards or records.default_shards()), method)
+        except encoding.MisfitError as misfit:
+            records.widen(misfit)
+
+
+class _Encoder:
+    """A view's rows as serialised Examples."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.layouts = {name: encoding.layout_for(name, field) for name, field in view.spec.items()}
+        self.mixed = [name for name in view.fields if not self._is_batchable(name)]
+
+    def _is_batchable(self, name: str) -> bool:
+        try:
+            self.view.source.check_batchable([name])
+        except DataError:
+            return self.layouts[name].encoding != "image"
+        return True
+
+    def check_keys(self) -> None:
+        keys = collections.Counter(
+            key.name
+            for name, layout in self.layouts.items()
+            for written in encoding.written_layouts(name, layout)
+            for key in written.keys
+        )
+        if clashes := [key for key, count in keys.items() if count > 1]:
+            raise ValueError(f"Two fields would be stored under {listing(clashes)}; rename one.")
+
+    def default_shards(self) -> int:
+        length = len(self.view.rows)
+        sample = self._payloads(spread(length, 16))
+        return min(length, 1 + sum(map(len, sample)) * length // len(sample) // _SHARD_BYTES)
+
+    def _payloads(self, positions: Rows) -> list[bytes]:
+        batch = self.view.read(positions, "encoded")
+        columns: dict[proto.Key, proto.Column] = {}
+        for name, layout in list(self.layouts.items()):
+            try:
+                columns |= encoding.encode(name, layout, batch[name])
+            except proto.RecordError as error:
+                place = self.view.locate(int(positions[error.index]))
+                raise DataError(f"{place}: {error}. Correct it or leave the field out.") from None
+        return proto.serialize(columns, len(positions))
+
+    def widen(self, misfit: encoding.MisfitError) -> None:
+        self.layouts[misfit.name] = misfit.layout
+        if misfit.layout.encoding == "image" and not misfit.layout.lengths:
+            self.mixed.append(misfit.name)
+
+    def payloads(self) -> Generator[bytes, None, None]:
+        length = len(self.view.rows)
+        count = max(1, min(_CHUNK_BYTES // self.view.row_size(), _CHUNK_ROWS))
+        parts = (range(start, min(start + count, length)) for start in range(0, length, count))
+        chunks = ordered_map(self._payloads, parts, 0 if length <= count else None)
+        with contextlib.closing(chunks), Progress("Writing", length) as progress:
+            for chunk in chunks:
+                progress.advance(len(chunk))
+                yield from chunk
+
+
+def _write(records: _Encoder, prefix: str, shards: int, compression: str | None) -> list[str]:
+    records.check_keys()
+    length, fingerprint = len(records.view.rows), records.view.fingerprint()
+    paths = [str(ShardName(prefix, i, shards)) for i in range(shards)]
+    token = secrets.token_hex(4)
+    staged: list[str] = []
+    files.make_dirs(os.path.dirname(prefix))
+    payloads = records.payloads()
+    try:
+        for i, path in enumerate(paths):
+            rows = length * (i + 1) // shards - length * i // shards
+            mixed = tuple(records.mixed)
+            metadata = ShardMetadata(i, shards, rows, fingerprint, records.layouts, mixed)
+            first = metadata.attach(next(payloads))
+            staged.append(_hidden(path, token, "partial"))
+            rest = itertools.islice(payloads, rows - 1)
+            _write_file(staged[-1], itertools.chain([first], rest), compression)
+        _publish(prefix, staged, paths, token)
+    except BaseException:
+        _remove(staged)
+        raise
+    finally:
+        payloads.close()
+    return paths
+
+
+def _hidden(path: str, token: str, state: str) -> str:
+    """A name beside `path` that no glob for the shards matches."""
+    name = os.path.basename(path)
+    return f"{path.removesuffix(name)}.{name}.{token}.{state}"
+
+
+def _write_file(path: str, payloads: Iterable[bytes], compression: str | None) -> None:
+    if files.is_remote(path):
+        with tempfile.TemporaryDirectory(prefix="jaxdata-") as folder:
+            _write_file(local := os.path.join(folder, "shard"), payloads, compression)
+            files.put(local, path)
+        return
+    # Unlike the gzip module, this puts no time or file name in the header.
+    deflater = zlib.compressobj(wbits=_WINDOW_BITS[compression]) if compression else None
+    with open(path, "wb", buffering=1 << 20) as file:
+        frames = map(tfrecord.frame, payloads)
+        file.writelines(map(deflater.compress, frames) if deflater else frames)
+        file.write(deflater.flush() if deflater else b"")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _publish(prefix: str, staged: list[str], paths: list[str], token: str) -> None:
+    """Swap the new shards in. Old ones leave first, so a crash can't leave a mixed set."""
+    folder = os.path.dirname(prefix)
+    names = (ShardName.of(files.join(folder, name)) for name in files.list_dir(folder))
+    earlier = [
+        str(name) for name in names if name and (name.prefix, name.extension) == (prefix, "")
+    ]
+    aside = [_hidden(path, token, "earlier") for path in earlier]
+    begun: list[tuple[str, str]] = []
+    try:
+        for move in [*zip(earlier, aside, strict=True), *zip(staged, paths, strict=True)]:
+            begun.append(move)
+            files.move(*move)
+    except BaseException:
+        _remove([path for _, path in begun[len(earlier) :]])
+        for path, hidden in begun[: len(earlier)]:
+            try:
+                if files.exists(hidden):
+                    files.move(hidden, path)
+            except (OSError, DataError) as error:
+                log.warning("Can't move %s back to %s (%s). Do it by hand.", hidden, path, error)
+        raise
+    _remove(aside)
+
+
+def _remove(paths: list[str]) -> None:
+    for path in paths:
+        try:
+            files.remove(path)
+        except (OSError, DataError) as error:
+            log.warning("Can't remove %s (%s).", path, error)

@@ -1,0 +1,148 @@
+"""features.json, in any of its three dialects, as the layout of each field in a record."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from jaxdata._core.fields import Field, Shape
+from jaxdata._formats.example.layout import Layout
+
+_BUILT_IN = "tensorflow_datasets.core.features."
+_NOT_CONTENT = ("pythonClassName", "python_class_name", "description", "valueRange", "value_range")
+
+#: Gives the lines of the label list with this file name, or None when there is no such file.
+LabelReader = Callable[[str], list[str] | None]
+
+
+@dataclasses.dataclass
+class Features:
+    """The features of a dataset.
+
+    Attributes:
+        layouts: The fields that can be read directly.
+        foreign: For each feature that only TFDS can decode, the reason.
+        classes: The names of the custom feature classes. They are never imported.
+    """
+
+    layouts: dict[str, Layout] = dataclasses.field(default_factory=dict)
+    foreign: dict[str, str] = dataclasses.field(default_factory=dict)
+    classes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def spec(self) -> dict[str, Field]:
+        """What the directly readable fields decode to."""
+        return {name: layout.field() for name, layout in self.layouts.items()}
+
+
+def parse_features(root: Any, labels: LabelReader) -> Features:
+    """Read the JSON. A malformed one raises ValueError, KeyError, TypeError or AttributeError."""
+    features = Features()
+    _walk(root, (), (), labels, features)
+    if "" in features.layouts or not (features.layouts or features.foreign):
+        raise ValueError("it names no fields")
+    return features
+
+
+def _unwrap(node: dict[str, Any]) -> tuple[str, Any, bool]:
+    """A feature's class name, its content, and whether that is in the oldest dialect."""
+    if "type" in node:
+        name, content = node["type"], node["content"]
+        content = json.loads(content) if isinstance(content, str) else content
+        return name, content, "proto_cls" not in node
+    name = node.get("pythonClassName") or node["python_class_name"]
+    key = next((key for key in node if key not in _NOT_CONTENT), None)
+    if key in ("jsonFeature", "json_feature"):
+        return name, json.loads(node[key].get("json", "{}")), True
+    return name, node[key] if key else {}, False
+
+
+def _walk(
+    node: Any, path: tuple[str, ...], lengths: Shape, labels: LabelReader, out: Features
+) -> None:
+    class_name, content, old = _unwrap(node)
+    kind = class_name.rpartition(".")[2] if class_name.startswith(_BUILT_IN) else None
+    key = "/".join(path)
+
+    def add(item: Field, encoding: Any = "none", *, name: str = "", axis: Shape = ()) -> None:
+        full = "/".join([*path, name]) if name else key
+        # Text may be optional without features.json saying so.
+        optional = bool(body.get("optional")) or (kind == "Text" and not lengths)
+        out.layouts[full] = Layout(
+            key=full, item=item, encoding=encoding, lengths=lengths + axis, optional=optional
+        )
+
+    if kind == "FeaturesDict":
+        children = content if old else content.get("features", {})
+        # The order in the file changes from one preparation to the next.
+        for name in sorted(children):
+            _walk(children[name], (*path, name), lengths, labels, out)
+        return
+    body = _snake_case(content) if kind else {}
+    encoding = (body.get("encoding") or "none").lower()
+    if kind in ("Sequence", "Dataset"):
+        length = _size(body.get("length") or None)
+        _walk(body["feature"], path, (*lengths, length), labels, out)
+    elif kind in ("Tensor", "Scalar"):
+        add(Field(_shape(body), _dtype(body)), encoding)
+    elif kind == "ClassLabel":
+        add(Field((), "int64", kind="label", names=_names(body, path, labels)))
+    elif kind == "Text" and "use_encoder" in body:
+        add(Field((None,), "int64"))
+    elif kind == "Text":
+        add(Field((), bytes))
+    elif kind == "BBoxFeature":
+        order = body.get("bbox_format")
+        add(Field((4,), "float32", kind="box", box_format=None if order == "REL_YXYX" else order))
+    elif kind == "Audio" and body.get("lazy_decode"):
+        out.foreign[key] = "lazily decoded audio"
+    elif kind == "Audio":
+        add(Field(_shape(body), _dtype(body), kind="audio"), encoding)
+    elif kind == "Image":
+        picture = "mask" if body.get("use_colormap") else "image"
+        add(Field(_shape(body), _dtype(body, "uint8"), kind=picture), "image")
+    elif kind == "LabeledImage":
+        count = _snake_case(body.get("label", {})).get("num_classes") or body.get("labels")
+        names = _names({"num_classes": count}, path, labels)
+        add(Field(_shape(body), _dtype(body, "uint8"), kind="mask", names=names), "image")
+    elif kind == "Video":
+        frames, *frame = _shape(body)
+        add(Field(tuple(frame), _dtype(body, "uint8"), kind="video"), "image", axis=(frames,))
+    elif kind == "Translation":
+        for language in sorted(body["languages"]):
+            add(Field((), bytes), name=language)
+    elif kind == "TranslationVariableLanguages":
+        for name in ("language", "translation"):
+            add(Field((), bytes), name=name, axis=(None,))
+    else:
+        out.foreign[key] = f"the custom feature {class_name}"
+        out.classes.append(class_name)
+
+
+def _snake_case(content: dict[str, Any]) -> dict[str, Any]:
+    return {re.sub("([A-Z])", r"_\1", key).lower(): value for key, value in content.items()}
+
+
+def _size(value: Any) -> int | None:
+    return None if value is None or int(value) == -1 else int(value)
+
+
+def _shape(body: dict[str, Any]) -> Shape:
+    shape = body.get("shape") or ()
+    return tuple(map(_size, shape.get("dimensions", ()) if isinstance(shape, dict) else shape))
+
+
+def _dtype(body: dict[str, Any], default: str | None = None) -> Any:
+    name = body.get("dtype") or default or body["dtype"]
+    return bytes if name in ("string", "str", "str_", "object") else name
+
+
+def _names(body: dict[str, Any], path: tuple[str, ...], labels: LabelReader) -> list[str] | None:
+    count = int(body.get("num_classes") or 0)
+    file = "-".join(part.replace("/", ".") for part in path) + ".labels.txt"
+    if (names := labels(file)) is None:
+        return [str(i) for i in range(count)] or None
+    if count and len(names) != count:
+        raise ValueError(f"it declares {count} classes, but {file} lists {len(names)}")
+    return names or None

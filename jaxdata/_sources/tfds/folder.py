@@ -1,0 +1,194 @@
+"""Prepared TFDS datasets on disk: finding one, and what its metadata says."""
+
+import contextlib
+import fnmatch
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata._core.dataset import Info
+from jaxdata._core.errors import DataError, listing, log
+from jaxdata._io import files
+from jaxdata._sources.records.shards import Shards
+from jaxdata._sources.tfds.features import parse_features
+
+INFO = "dataset_info.json"
+CONTAINERS = ("tfrecord", "array_record")
+AGAIN = "Delete the folder and load the dataset again, or copy it anew."
+
+_VERSION = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*)){2}")
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_FRAME_BYTES = 16
+
+
+class Split(NamedTuple):
+    """One split's entry in dataset_info.json."""
+
+    lengths: list[int]
+    payload_bytes: int
+    template: str
+
+
+def _children(folder: str) -> list[str]:
+    try:
+        return sorted(files.list_dir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _versions(folder: str) -> list[str]:
+    """The finished versions in a folder, highest first."""
+    names = filter(_VERSION.fullmatch, _children(folder))
+    finished = [name for name in names if files.exists(files.join(folder, name, INFO))]
+    return sorted(finished, key=lambda name: [*map(int, name.split("."))], reverse=True)
+
+
+def find(root: str, name: str, config: str | None, version: str | None) -> str | None:
+    """The folder of the highest prepared version that matches, if there is one."""
+    folder = files.join(root, name)
+    defaults = files.join(folder, ".config", "metadata.json")
+    configs = [config]
+    if config is None and files.exists(defaults):
+        with _reading(defaults):
+            configs.insert(0, json.loads(files.read_bytes(defaults)).get("default_config_name"))
+    for chosen in configs:
+        parent = files.join(folder, chosen) if chosen else folder
+        for found in _versions(parent):
+            if fnmatch.fnmatchcase(found, version or "*"):
+                return files.join(parent, found)
+    return None
+
+
+def dataset_names(root: str) -> list[str]:
+    """The datasets that have a folder in a data directory."""
+    return [name for name in _children(root) if name != "downloads" and "." not in name]
+
+
+def variants(folder: str) -> list[str]:
+    """The prepared `version` and `config/version` folders of one dataset."""
+    configs = [name for name in _children(folder) if not _VERSION.fullmatch(name)]
+    nested = [f"{c}/{version}" for c in configs for version in _versions(files.join(folder, c))]
+    return _versions(folder) + nested
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    """Blame a metadata file for whatever goes wrong while it is interpreted."""
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise DataError(f"{path} can't be read: {reason.rstrip('.')}. {AGAIN}") from None
+
+
+class Prepared:
+    """The metadata in the folder of one version of a dataset."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._present = set(_children(folder))
+        if INFO not in self._present:
+            below = [files.join(folder, variant) for variant in variants(folder)]
+            hint = f"Did you mean {listing(below)}?" if below else "It ends like 'mnist/3.0.1'."
+            raise FileNotFoundError(
+                f"There is no {INFO} in {folder}. Name the folder of one prepared version. {hint}"
+            )
+        path = files.join(folder, INFO)
+        with _reading(path):
+            info = json.loads(files.read_bytes(path))
+            self._read_info(info)
+        if "isBlocked" in info:
+            raise DataError(f"{path} marks this version as blocked: {info['isBlocked']}")
+        if "features.json" in self._present:
+            path = files.join(folder, "features.json")
+        elif "features" not in info:
+            raise DataError(
+                f"{folder} has no features.json: it is incomplete, or from TFDS 3.2.1 or earlier. "
+                f"Prepare it again, or read its shards with jaxdata.from_tfrecords."
+            )
+        with _reading(path):
+            root = info["features"] if path.endswith(INFO) else json.loads(files.read_bytes(path))
+            self.features = parse_features(root, self._labels)
+
+    def _read_info(self, info: dict[str, Any]) -> None:
+        self.name: str = info["name"]
+        formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", ())]
+        self.container: str = next((f for f in formats if f in CONTAINERS), formats[0])
+        self._is_main_format = self.container == formats[0]
+        self.splits = {
+            split["name"]: Split(
+                [int(n) for n in split.get("shardLengths", ())],
+                int(split.get("numBytes", 0)),
+                split.get("filepathTemplate") or _TEMPLATE,
+            )
+            for split in info.get("splits", ())
+        }
+        if not self.splits or any(n < 0 for s in self.splits.values() for n in s.lengths):
+            raise ValueError("it lists no splits, or a shard of negative length")
+        self.info = Info(
+            name="/".join(filter(None, [self.name, info.get("configName")])),
+            version=info.get("version", ""),
+            description=info.get("description", ""),
+            citation=info.get("citation", ""),
+            homepage=next(iter(info.get("location", {}).get("urls", ())), ""),
+            splits={name: sum(split.lengths) for name, split in self.splits.items()},
+            supervised_keys=_supervised_keys(info.get("supervisedKeys", {})),
+        )
+
+    def _labels(self, file: str) -> list[str] | None:
+        if file not in self._present:
+            return None
+        lines = files.read_bytes(files.join(self.folder, file)).decode().split("\n")
+        return [line.strip() for line in lines if line.strip()]
+
+    def shard_files(self, name: str) -> dict[str, int]:
+        """The path and row count of each shard of a split that holds any rows."""
+        lengths, _, template = self.splits[name]
+        if not any(lengths):
+            raise DataError(
+                f"{files.join(self.folder, INFO)} gives no shard lengths for {name!r}, so the "
+                f"split has no data. {AGAIN}"
+            )
+        width = max(5, len(str(len(lengths))))
+        found = {}
+        for i, length in enumerate(lengths):
+            index, count = f"{i:0{width}}", f"{len(lengths):0{width}}"
+            file = template
+            for variable, value in {
+                "DATASET": self.name,
+                "SPLIT": name,
+                "FILEFORMAT": self.container,
+                "SHARD_X_OF_Y": f"{index}-of-{count}",
+                "SHARD_INDEX": index,
+                "NUM_SHARDS": count,
+            }.items():
+                file = file.replace(f"{{{variable}}}", value)
+            if length:
+                found[files.join(self.folder, file)] = length
+        return found
+
+    def shards(self, name: str) -> Shards:
+        """A split's records, checked as far as the files' sizes allow."""
+        counts = self.shard_files(name)
+        shards = Shards(list(counts), list(counts.values()), container=self.container)
+        payload = self.splits[name].payload_bytes
+        if self.container != "tfrecord" or not self._is_main_format or not payload:
+            return shards
+        expected = payload + _FRAME_BYTES * len(shards)
+        if (size := sum(stamp.size for stamp in shards.stamps)) != expected:
+            log.info("%s: %r has %d bytes, not %d.", self.folder, name, size, expected)
+            # numBytes may be what is wrong, so the shards decide. Remote ones would all have to
+            # be downloaded; they are checked when first read.
+            for end in [] if shards.remote else np.cumsum(list(counts.values())):
+                shards.read(np.array([end - 1]))
+        return shards
+
+
+def _supervised_keys(keys: dict[str, Any]) -> tuple[str, str] | None:
+    """The (input, target) pair. Nested structures have no such pair."""
+    items = [item.get("featureKey") for item in keys.get("tuple", {}).get("items", ())]
+    first, second = items[:2] if len(items) > 1 else (keys.get("input"), keys.get("output"))
+    return (first, second) if first and second else None

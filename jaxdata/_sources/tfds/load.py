@@ -1,0 +1,150 @@
+"""`load` and `from_tfds_dir`: TFDS datasets, read without TensorFlow or TFDS."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any, Protocol, overload
+
+from jaxdata._core.dataset import Dataset
+from jaxdata._core.transforms.derived import concatenate
+from jaxdata._core.view import View
+from jaxdata._io import files
+from jaxdata._sources.options import ReadOptions
+from jaxdata._sources.records.example_source import ExampleSource
+from jaxdata._sources.tfds.folder import Prepared
+from jaxdata._sources.tfds.request import Request, ensure_prepared
+from jaxdata._sources.tfds.splits import check_split, resolve
+from jaxdata._sources.tfds.unsupported import decoded_by_tfds, obstacle
+
+PathLike = str | os.PathLike[str]
+
+
+class _SplitObject(Protocol):
+    def to_absolute(self, split_infos: Any) -> Any: ...
+
+
+Split = str | _SplitObject
+Splits = list[Any] | tuple[Any, ...]
+
+
+@overload
+def load(
+    name: Any,
+    *,
+    split: Split = ...,
+    data_dir: PathLike | None = ...,
+    download: bool = ...,
+    download_config: Any = ...,
+    **read: Any,
+) -> Dataset: ...
+@overload
+def load(
+    name: Any,
+    *,
+    split: Splits,
+    data_dir: PathLike | None = ...,
+    download: bool = ...,
+    download_config: Any = ...,
+    **read: Any,
+) -> list[Dataset]: ...
+def load(
+    name: Any,
+    *,
+    split: Split | Splits = "train",
+    data_dir: PathLike | None = None,
+    download: bool = True,
+    download_config: Any = None,
+    **read: Any,
+) -> Dataset | list[Dataset]:
+    """Open a TensorFlow Datasets dataset, having TFDS download and prepare it if need be.
+
+    Preparing happens once, in a child process, so TensorFlow never enters this one.
+
+        train, test = jaxdata.load("mnist", split=["train", "test"])
+
+    Args:
+        name: `name[/config][:version]`, or a TFDS builder class or instance. "digits" is
+            scikit-learn's 8x8 digits, and needs no network.
+        split: An expression such as "train[:80%]+test", a TFDS split object, or a list of them.
+        data_dir: Where datasets are kept, locally or at gs:// or s3://. The default is
+            `TFDS_DATA_DIR`, or else ~/tensorflow_datasets.
+        download: If false, a dataset that isn't prepared raises FileNotFoundError.
+        download_config: A `tfds.download.DownloadConfig` to prepare with, for `manual_dir` or
+            Beam options.
+        **read: `fields` to keep, `image_size` as (height, width), and `cache`: "auto", True
+            or False.
+
+    Returns:
+        A Dataset in file order, or a list of them for a list of splits.
+
+    Raises:
+        ValueError: The dataset, config, version or split is unknown.
+        ConnectionError: The download failed.
+        DataError: The prepared files are damaged.
+    """
+    options = _checked(split, read)
+    request = Request.of(name, data_dir)
+    folder = ensure_prepared(request, download, download_config)
+    return _open(Prepared(folder), split, options, request.builder)
+
+
+@overload
+def from_tfds_dir(path: PathLike, *, split: Split = ..., **read: Any) -> Dataset: ...
+@overload
+def from_tfds_dir(path: PathLike, *, split: Splits, **read: Any) -> list[Dataset]: ...
+def from_tfds_dir(
+    path: PathLike, *, split: Split | Splits = "train", **read: Any
+) -> Dataset | list[Dataset]:
+    """Open a prepared TFDS dataset by its folder, without the code that built it.
+
+    Args:
+        path: The folder that holds dataset_info.json, locally or at gs:// or s3://.
+        split: An expression such as "train[:80%]+test", a TFDS split object, or a list of them.
+        **read: `fields`, `image_size` and `cache`, as for `load`.
+
+    Returns:
+        A Dataset in file order, or a list of them for a list of splits.
+    """
+    options = _checked(split, read)
+    return _open(Prepared(files.normalize(path)), split, options, None)
+
+
+def _as_list(split: Any) -> Sequence[Any]:
+    return split if isinstance(split, list | tuple) else [split]
+
+
+def _checked(split: Any, read: dict[str, Any]) -> ReadOptions:
+    for each in _as_list(split):
+        check_split(each)
+    return ReadOptions.of(read)
+
+
+def _open(
+    prepared: Prepared, split: Any, options: ReadOptions, builder: Any
+) -> Dataset | list[Dataset]:
+    lengths = {name: entry.lengths for name, entry in prepared.splits.items()}
+    plans = [resolve(each, lengths) for each in _as_list(split)]
+    needed = list(dict.fromkeys(name for plan in plans for name, _ in plan))
+    views = dict(zip(needed, _views(prepared, needed, options, builder), strict=True))
+    datasets = []
+    for each, plan in zip(_as_list(split), plans, strict=True):
+        view = concatenate([dataclasses.replace(views[name], rows=rows) for name, rows in plan])
+        spelled = "+".join(f"{name}[{rows.start}:{rows.stop}]" for name, rows in plan)
+        text = str(each) if isinstance(each, str) else spelled
+        datasets.append(Dataset._of(view, dataclasses.replace(prepared.info, split=text)))
+    return datasets if isinstance(split, list | tuple) else datasets[0]
+
+
+def _views(prepared: Prepared, splits: list[str], options: ReadOptions, builder: Any) -> list[View]:
+    """All rows of each split."""
+    if reason := obstacle(prepared, options.fields):
+        stores = decoded_by_tfds(prepared, splits, options.image_size, builder, reason)
+        as_stored = dataclasses.replace(options, cache=False)
+        return [as_stored.view(store, prepared.info.name) for store in stores]
+    views = []
+    for split in splits:
+        source = ExampleSource(
+            prepared.shards(split), prepared.features.layouts, options.image_size
+        )
+        views.append(options.view(source, f"{prepared.info.name} {split}", source.decoding))
+    return views

@@ -1,0 +1,82 @@
+"""What the direct reader can't do: TFDS decodes it once, in the child process, into a store."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxdata._core.cache.folder import cache_root, ensure_stores, scratch_folder
+from jaxdata._core.cache.store import VERSION, Store
+from jaxdata._core.errors import DataError, log
+from jaxdata._core.fingerprint import digest, spec_digest
+from jaxdata._io import files
+from jaxdata._sources.tfds.child.launch import run_in_child
+from jaxdata._sources.tfds.folder import AGAIN, CONTAINERS, INFO, Prepared
+from jaxdata._sources.tfds.request import builder_classes, portable
+
+
+def obstacle(prepared: Prepared, fields: Sequence[str] | None) -> str | None:
+    """Why these fields can't be read directly, if they can't."""
+    if prepared.container not in CONTAINERS:
+        return f"its files are {prepared.container}"
+    asked = [fields] if isinstance(fields, str) else fields
+    for key, reason in prepared.features.foreign.items():
+        if asked is None or not key or any(_overlap(key, name) for name in asked):
+            return f"{key!r} is {reason}"
+    return None
+
+
+def _overlap(a: str, b: str) -> bool:
+    return f"{a}/".startswith(f"{b}/") or f"{b}/".startswith(f"{a}/")
+
+
+def decoded_by_tfds(
+    prepared: Prepared,
+    splits: list[str],
+    image_size: tuple[int, int] | None,
+    builder: Any,
+    reason: str,
+) -> list[Store]:
+    """A store of each split, decoded now unless the cache has it."""
+    keys = {f"columns-{_key(prepared, split, image_size)}": split for split in splits}
+
+    def build(partials: list[Path]) -> None:
+        log.warning("TFDS decodes %s once into the cache, since %s.", prepared.info.name, reason)
+        run_in_child(
+            f"Decoding {prepared.info.name}",
+            "decode",
+            classes=[*builder_classes(builder), *_loaded_classes(prepared.features.classes)],
+            folder=prepared.folder,
+            targets={keys[partial.stem]: str(partial) for partial in partials},
+            image_size=image_size,
+            builder=portable(builder),
+        )
+
+    try:
+        return ensure_stores([cache_root() / key for key in keys], build)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        log.warning("Can't write the cache in %s (%s); using a temporary one.", cache_root(), error)
+        root = scratch_folder()
+        return ensure_stores([root / key for key in keys], build)
+
+
+def _key(prepared: Prepared, split: str, image_size: Any) -> str:
+    paths = [files.join(prepared.folder, INFO), *prepared.shard_files(split)]
+    try:
+        stamps = files.stamps(paths)
+    except FileNotFoundError:
+        missing = next(path for path in paths if not files.exists(path))
+        raise DataError(f"{missing} is missing. {AGAIN}") from None
+    features = prepared.features
+    return digest(VERSION, "tfds", stamps, spec_digest(features.spec), features.foreign, image_size)
+
+
+def _loaded_classes(names: list[str]) -> list[type]:
+    """Those of the named feature classes that this process has defined. Nothing is imported."""
+    module = sys.modules.get("tensorflow_datasets.core.features.feature")
+    registered = module.FeatureConnector._registered_features if module else {}
+    # All are sent, since a custom feature may hold others that its JSON hides from us.
+    ours = "tensorflow_datasets."
+    return [c for c in registered.values() if names and not c.__module__.startswith(ours)]
