@@ -39,7 +39,7 @@ def fashion(folder: Path, _: Path) -> None:
     """Fashion-MNIST decoded, for the peers that start from memory; and ten copies of it."""
     train = jd.load("fashion_mnist", download=False)
     np.savez(folder / "train.npz", allow_pickle=False, **train.to_arrays())
-    shards = [stamp.path for stamp in train._view.source.stamps]
+    shards = [file_version.path for file_version in train._view.source.file_versions]
     _array_record(shards, folder / "train.array_record")
     (folder / "tfds_dir").write_text(str(Path(shards[0]).parent))
     (folder / "tenfold").mkdir()

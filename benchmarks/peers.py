@@ -44,7 +44,7 @@ def grain_memory(data: Path) -> Iterable[Any]:
 
 
 def grain_records(data: Path) -> Iterable[Any]:
-    """ArrayRecord decoded by TFDS, in one process a core."""
+    """ArrayRecord decoded by TFDS, in one process per core."""
     import grain
     import tensorflow_datasets as tfds
 
@@ -65,7 +65,7 @@ def _decode_jpeg(record: bytes) -> dict[str, Any]:
 
 
 def grain_jpeg(data: Path) -> Iterable[Any]:
-    """JPEGs in ArrayRecord, in one process a core."""
+    """JPEGs in ArrayRecord, in one process per core."""
     import grain
 
     source = grain.sources.ArrayRecordDataSource(str(data / "jpeg.array_record"))
@@ -98,7 +98,7 @@ class _Jpegs:
 
 
 def torch_jpeg(data: Path) -> Iterable[Any]:
-    """JPEGs already in memory, in one worker a core, with no pause between epochs."""
+    """JPEGs already in memory, in one worker per core, with no pause between epochs."""
     from torch.utils import data as td
 
     dataset: Any = _Jpegs(data / "jpeg.array_record")

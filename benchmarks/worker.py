@@ -27,7 +27,7 @@ def _rate(batches: Iterator[Any], size: int, seconds: float) -> float:
 
 
 def measure(work_name: str, index: int, data: Path, launched: float) -> dict[str, float]:
-    """Examples a second, seconds from process start to the first batch, and peak megabytes."""
+    """Examples per second, seconds from process start to the first batch, and peak megabytes."""
     work = WORKS[work_name]
     case = work.cases[index]
     module, function = case.call.split(".")

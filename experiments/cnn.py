@@ -22,7 +22,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     )
     parser.add_argument("dataset", nargs="?", default="fashion_mnist", help="a TFDS name")
     parser.add_argument("--epochs", type=int, default=15, help="passes over the data")
-    parser.add_argument("--batch-size", type=int, default=32, help="rows a step")
+    parser.add_argument("--batch-size", type=int, default=32, help="rows per step")
     parser.add_argument("--learning-rate", type=float, default=2e-3, help="at its peak")
     parser.add_argument(
         "--channels", type=int, nargs="+", default=[32, 64, 128], help="of each stage"

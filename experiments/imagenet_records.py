@@ -78,7 +78,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("--min-area", type=float, default=0.6, help="of a random crop")
     parser.add_argument("--flip", action="store_true", help="mirror half of the crops")
     parser.add_argument("--steps", type=int, default=2000, help="to train for")
-    parser.add_argument("--batch-size", type=int, default=32, help="rows a step")
+    parser.add_argument("--batch-size", type=int, default=32, help="rows per step")
     parser.add_argument("--seed", type=int, default=0, help="of weights and order")
     parser.add_argument("--quick", action="store_true", help="a few seconds on the 8x8 digits")
     if parser.parse_args(argv).quick:

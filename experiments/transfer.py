@@ -68,7 +68,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("--weights", default="timm/resnet18.a1_in1k", help="a name or a file")
     parser.add_argument("--size", type=int, default=60, help="of the square pictures")
     parser.add_argument("--epochs", type=int, default=4, help="passes over the data")
-    parser.add_argument("--batch-size", type=int, default=32, help="rows a step")
+    parser.add_argument("--batch-size", type=int, default=32, help="rows per step")
     parser.add_argument("--learning-rate", type=float, default=1e-2, help="at its peak")
     parser.add_argument("--seed", type=int, default=0, help="of weights and order")
     parser.add_argument("--quick", action="store_true", help="300 of the 8x8 digits")

@@ -73,8 +73,8 @@ def center_crop(
     def plan(height: int, width: int, rng: _Rng) -> _Geometry:
         scaled = fixed or (height, width)
         if shorter is not None:
-            least = min(height, width)
-            scaled = height * shorter // least, width * shorter // least
+            side = min(height, width)
+            scaled = height * shorter // side, width * shorter // side
         if scaled[0] < target[0] or scaled[1] < target[1]:
             raise ValueError(
                 f"Can't crop {target[0]}x{target[1]} from an image of {scaled[0]}x{scaled[1]}. "
@@ -114,7 +114,7 @@ def random_resized_crop(
             unless this is given; `masks=()` leaves such fields as they are.
     """
     target = height_width("size", size)
-    least, most = _interval("scale", scale, 1.0)
+    min_scale, max_scale = _interval("scale", scale, 1.0)
     narrow, wide = _interval("ratio", ratio, math.inf)
 
     def plan(height: int, width: int, rng: _Rng) -> _Geometry:
@@ -126,7 +126,7 @@ def random_resized_crop(
         # Only `random`: NumPy may change how its other methods use the generator's bits.
         mirror, down, across, *tries = rng.random(23).tolist()
         for u, v in zip(tries[::2], tries[1::2], strict=True):
-            area = height * width * (least + u * (most - least))
+            area = height * width * (min_scale + u * (max_scale - min_scale))
             aspect = narrow * (wide / narrow) ** v
             h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
             if 0 < h <= height and 0 < w <= width:
@@ -141,9 +141,9 @@ def random_resized_crop(
     return _Transform(plan, field, masks, antialias)
 
 
-def _interval(name: str, pair: Any, most: float) -> tuple[float, float]:
-    if np.shape(pair) != (2,) or not 0 < pair[0] <= pair[1] <= most or math.isinf(pair[1]):
-        bound = "" if math.isinf(most) else f" <= {most:g}"
+def _interval(name: str, pair: Any, limit: float) -> tuple[float, float]:
+    if np.shape(pair) != (2,) or not 0 < pair[0] <= pair[1] <= limit or math.isinf(pair[1]):
+        bound = "" if math.isinf(limit) else f" <= {limit:g}"
         raise ValueError(f"{name} must be (low, high) with 0 < low <= high{bound}, got {pair!r}.")
     return float(pair[0]), float(pair[1])
 

@@ -3,7 +3,7 @@
 A loss is `loss(model, batch, key) -> (per_example, {name: per_example})`. These call
 `model(batch["X"])` and compare the result with `batch["y"]`. Set options with `functools.partial`.
 
-They return one number a row and leave weights and averaging to the caller. The `_mask` metric
+They return one number per row and leave weights and averaging to the caller. The `_mask` metric
 marks the rows that count, so label -1 is in neither the numerator nor the denominator. A label out
 of range raises `ValueError`; inside `jit`, where nothing can raise, its row's loss is NaN.
 """

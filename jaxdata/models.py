@@ -84,7 +84,7 @@ class MLP(nnx.Module):
         if math.prod(x.shape[1:]) != self.in_features:
             raise ValueError(
                 f"This MLP has in_features={self.in_features}, but a batch of shape {x.shape} "
-                f"has {math.prod(x.shape[1:])} values an example."
+                f"has {math.prod(x.shape[1:])} values per example."
             )
         x = x.reshape(len(x), self.in_features)
         for layer in self.layers:

@@ -133,9 +133,9 @@ def dequantize(field: str = "X", levels: int = 256, dtype: Any = jnp.float32) ->
     field, levels, kind = _name(field), whole_number("levels", levels), jnp.dtype(dtype).name
     if kind not in ("float32", "bfloat16", "float16"):
         raise ValueError(f"dequantize gives float32, bfloat16 or float16, got dtype={kind}.")
-    if levels > (most := 2 ** _noise.precision(kind)):
+    if levels > (max_levels := 2 ** _noise.precision(kind)):
         raise ValueError(
-            f"{kind} can tell only {most} levels apart, got levels={levels}. "
+            f"{kind} can tell only {max_levels} levels apart, got levels={levels}. "
             "Use a wider dtype or fewer levels."
         )
 
@@ -169,7 +169,7 @@ def rescale(scale: float = 1 / 255, offset: float = 0.0, field: str = "X") -> _O
 
 
 def standardize(mean: Any, std: Any, field: str = "X") -> _Op:
-    """`(x - mean) / std`, each a number or an array over the last axes, such as one a channel."""
+    """`(x - mean) / std`, each a number or an array over the last axes, such as one per channel."""
     field = _name(field)
     mean, std = np.broadcast_arrays(np.asarray(mean, np.float64), np.asarray(std, np.float64))
     if not (np.isfinite(mean).all() and np.isfinite(std).all() and (std > 0).all()):
@@ -344,11 +344,11 @@ def class_weight(weights: Any, field: str = "y") -> _Op:
     """Multiply `_weight` by each row's class weight. Label -1 gets 0.
 
     Args:
-        weights: One number a class, as `ds.class_weights()` gives.
+        weights: One number per class, as `ds.class_weights()` gives.
         field: Class ids, or one-hot rows.
     """
     if isinstance(weights, Mapping | str):
-        raise TypeError("class_weight takes one number a class: pass ds.class_weights(...).")
+        raise TypeError("class_weight takes one number per class: pass ds.class_weights(...).")
     table, field = tuple(check_weights(weights, "Class weights").tolist()), _name(field)
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
@@ -364,7 +364,7 @@ def class_weight(weights: Any, field: str = "y") -> _Op:
         if "_weight" in batch:
             before = _checks.numbers(batch, "_weight")
             if before.shape not in (weight.shape, (*weight.shape, 1)):
-                raise ValueError(f"'_weight' needs one number a row, got shape {before.shape}.")
+                raise ValueError(f"'_weight' needs one number per row, got shape {before.shape}.")
             weight = weight * before.reshape(-1)
         return {**batch, "_weight": weight}
 

@@ -20,6 +20,7 @@ import jaxdata as jd
 from jaxdata._cli import source
 from jaxdata._cli.common import Report, at_least, counted, in_bytes, positive
 from jaxdata._core.fields import PICTURES, Batch, is_dense
+from jaxdata._core.source import ENCODED
 from jaxdata._core.threads import default_threads
 from jaxdata._core.view import View
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help=source.HELP)
     add("--batch-size", type=at_least(1), default=128, metavar="N", help="(default: 128)")
     add("--seconds", type=positive, default=3, metavar="S", help="time to stream for (default: 3)")
-    add("--threads", type=at_least(0), metavar="N", help="decoding threads (default: one a core)")
+    add("--threads", type=at_least(0), metavar="N", help="decoding threads (default: one per core)")
     add("--blocks", action="store_true", help="shuffle by blocks, as suits remote storage")
     caching = parser.add_mutually_exclusive_group().add_argument
     caching("--cache", action="store_true", default="auto", help="cache, whatever the size")
@@ -84,7 +85,7 @@ def _timed(call: Callable[..., Any], *args: Any) -> tuple[float, Any]:
 
 
 def _rate(call: Callable[[], object], seconds: float) -> float:
-    """Calls a second, after a warm-up that uses up whatever was read ahead."""
+    """Calls per second, after a warm-up that uses up whatever was read ahead."""
     for span in (seconds / 5, seconds):
         began, calls = time.perf_counter(), 0
         while (spent := time.perf_counter() - began) < span or not calls:
@@ -103,12 +104,12 @@ def _read_and_decode(plain: View, stored: View, args: argparse.Namespace) -> tup
     while len(reading) < 3 or (time.perf_counter() < deadline and len(reading) < 200):
         rows = random.integers(length, size=count)
         rows = (rows[0] + np.arange(count)) % length if args.blocks else rows
-        first, batch = _timed(stored.read, rows, "encoded")
+        first, batch = _timed(stored.read, rows, ENCODED)
         headers = _timed(_parse_headers, batch, stored)[0] if has_images else 0
         reading.append(max(first - headers, 0))
         if has_images:
             # The first read may have come from the disk; these two both come from its cache.
-            again = _timed(stored.read, rows, "encoded")[0]
+            again = _timed(stored.read, rows, ENCODED)[0]
             decoding.append(_timed(plain.read, rows)[0] - (again - headers))
     return float(np.median(reading)), max(float(np.median(decoding or [0])), 0.0)
 
@@ -166,7 +167,7 @@ def advise(found: dict[str, Any], blocks: bool, resized: bool, images: bool = Tr
         advice.append("Store the images at the size you train on: jaxdata convert --image-size.")
     if slowest == "reading" and not blocks:
         where = "This data is remote, so" if found["remote"] else "On slow or network disks,"
-        advice.append(f"{where} shuffle=jaxdata.Blocks() (--blocks) saves a request a row.")
+        advice.append(f"{where} shuffle=jaxdata.Blocks() (--blocks) saves a request per row.")
     return advice
 
 

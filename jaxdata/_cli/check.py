@@ -11,7 +11,7 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError
 from jaxdata._core.fields import Batch, Field, row_bytes
 from jaxdata._core.progress import Progress
-from jaxdata._core.source import Mode, Source
+from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding, Source
 from jaxdata._core.threads import ordered_map
 
 _CHUNK_BYTES = 4 << 20
@@ -58,12 +58,12 @@ class Check:
         try:
             return max(1, min(_CHUNK_BYTES // self._view.row_size(), _CHUNK_ROWS))
         except DataError:  # one of the rows sampled is damaged
-            least = sum(map(row_bytes, self._view.spec.values()))
-            return max(1, min(_CHUNK_BYTES // max(least, 1), _ROWS_OF_UNKNOWN_SIZE))
+            min_bytes = sum(map(row_bytes, self._view.spec.values()))
+            return max(1, min(_CHUNK_BYTES // max(min_bytes, 1), _ROWS_OF_UNKNOWN_SIZE))
 
     def _attempt(self, rows: range) -> Batch | str:
         try:
-            return self._view.read(rows, "loose")
+            return self._view.read(rows, ANY_SHAPE)
         except DataError as error:
             return str(error)
 
@@ -103,13 +103,13 @@ class _Frames(Source):
 
         self._shards = Shards([path])
         # Reads hold whole records, so a field of their mean size keeps each read small.
-        size = self._shards.stamps[0].size // max(len(self), 1)
+        size = self._shards.file_versions[0].size // max(len(self), 1)
         self.spec = {"frame": Field((size,), np.uint8)}
 
     def __len__(self) -> int:
         return len(self._shards)
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         self._shards.read(rows)
         return {"frame": np.empty((len(rows), 0), np.uint8)}
 

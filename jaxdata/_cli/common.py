@@ -33,12 +33,14 @@ def say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-def at_least(least: int) -> Callable[[str], int]:
+def at_least(minimum: int) -> Callable[[str], int]:
     """An argument type for whole numbers."""
 
     def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"expected a whole number from {least}, got {text!r}")
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(
+                f"expected a whole number from {minimum}, got {text!r}"
+            )
         return int(text)
 
     return parse

@@ -11,7 +11,7 @@ import numpy as np
 import jaxdata as jd
 from jaxdata._core.errors import listing, unknown
 from jaxdata._core.fields import Batch, check_fields, is_dense
-from jaxdata._core.fingerprint import spread
+from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._inspect.pictures import picture_fields
 from jaxdata._inspect.sample import brief, distinct_names
 
@@ -47,7 +47,7 @@ def choose_label(dataset: jd.Dataset, chosen: str | None, is_table: bool) -> str
         raise ValueError(unknown("field", chosen, spec))
     scalars = [name for name, field in spec.items() if field.shape in ((), (1,))]
     if chosen is not None and chosen not in scalars:
-        raise ValueError(f"--label needs one class a row, but {chosen!r} is {spec[chosen]}.")
+        raise ValueError(f"--label needs one class per row, but {chosen!r} is {spec[chosen]}.")
     declared = [name for name in scalars if spec[name].kind == "label"]
     usual = [n for word in _LABELS for n in scalars if n.rpartition("/")[2].lower() == word]
     suggested = (dataset.info.supervised_keys or ())[1:]
@@ -64,7 +64,7 @@ def choose_label(dataset: jd.Dataset, chosen: str | None, is_table: bool) -> str
 def has_labels(dataset: jd.Dataset, label: str) -> bool:
     """False for the test splits that are published with every label -1."""
     return bool(len(dataset)) and bool(
-        (dataset[spread(len(dataset), 16)].column(label) != -1).any()
+        (dataset[evenly_spaced(len(dataset), 16)].column(label) != -1).any()
     )
 
 
@@ -131,7 +131,7 @@ def _check_images(parts: list[jd.Dataset], name: str) -> None:
 
 
 def _moments(dataset: jd.Dataset, name: str) -> tuple[Any, Any]:
-    sample = dataset.select(name)[spread(len(dataset), _IMAGES_SAMPLED)]
+    sample = dataset.select(name)[evenly_spaced(len(dataset), _IMAGES_SAMPLED)]
     found = jd.statistics(sample, progress=False)[name]
     return found.mean, np.where(np.asarray(found.std) > 0, found.std, 1)
 
@@ -190,7 +190,7 @@ def _encode_labels(
 def _vectorizer(
     dataset: jd.Dataset, chosen: bool
 ) -> tuple[list[str], Callable[[Batch], np.ndarray]]:
-    """The usable fields, and a function that joins them into one vector a row.
+    """The usable fields, and a function that joins them into one vector per row.
 
     Numbers are standardized, with 0 for a missing one; categories become one-hot.
     """

@@ -23,7 +23,7 @@ from jaxdata._core.errors import listing
 
 _HELD_OUT = ("test", "validation", "val", "valid", "dev")
 _EPOCHS = 20
-_LEAST_STEPS = 500
+_MIN_STEPS = 500
 _BATCH = 128
 
 
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     training = parser.add_argument_group("training")
     add, length = training.add_argument, training.add_mutually_exclusive_group().add_argument
     add("--model", choices=("mlp", "cnn", "resnet18"), default="mlp", help="(default: mlp)")
-    length("--epochs", **count, help=f"(default: {_EPOCHS}, and {_LEAST_STEPS} steps at least)")
+    length("--epochs", **count, help=f"(default: {_EPOCHS}, and {_MIN_STEPS} steps at least)")
     length("--steps", **count, help="the step to stop at")
     add("--batch-size", **count, help=f"over all devices (default: {_BATCH}, rounded up to fit)")
     add("--learning-rate", type=positive, default=2e-3, metavar="R", help="peak (default: 0.002)")
@@ -93,7 +93,7 @@ def run(args: argparse.Namespace) -> Report | None:
     devices, main = jax.device_count(), jax.process_index() == 0
     batch_size = args.batch_size or math.ceil(_BATCH / devices) * devices
     steps = args.steps or math.ceil((args.epochs or _EPOCHS) * len(train) / batch_size)
-    steps = steps if args.steps or args.epochs else max(steps, _LEAST_STEPS)
+    steps = steps if args.steps or args.epochs else max(steps, _MIN_STEPS)
     model = _model(args, task)
     if main and not args.quiet:
         rows = f"{len(train):,} rows to train on, {len(test):,} to test on ({held_out})"

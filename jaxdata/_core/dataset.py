@@ -12,7 +12,7 @@ from jaxdata._core import labels
 from jaxdata._core.cache.policy import cache_view
 from jaxdata._core.errors import unknown, whole_number
 from jaxdata._core.fields import Batch, Example, Field, check_fields, examples
-from jaxdata._core.source import Rows, Source, UserSource, grouped, pick
+from jaxdata._core.source import ANY_SHAPE, Rows, Source, UserSource, grouped, pick
 from jaxdata._core.stream.batches import Batches
 from jaxdata._core.stream.order import Blocks, derive_key, make_order
 from jaxdata._core.stream.reader import Plan, Transform
@@ -51,7 +51,7 @@ class Dataset:
 
     Args:
         source: An object with `__len__`, a `spec` of `{name: Field}`, and a thread-safe
-            `read(indices, fields)` that returns `{name: array}` with one row an index.
+            `read(indices, fields)` that returns `{name: array}` with one row per index.
     """
 
     def __init__(self, source: Any) -> None:
@@ -91,7 +91,7 @@ class Dataset:
         return len(self._view.rows)
 
     def __iter__(self) -> Iterator[Example]:
-        for batch in self._view.chunks("loose"):
+        for batch in self._view.chunks(ANY_SHAPE):
             yield from examples(batch)
 
     @overload
@@ -116,7 +116,7 @@ class Dataset:
         positions = chosen.astype(np.int64).reshape(-1) % max(length, 1)
         if chosen.ndim:
             return self._take(positions)
-        return examples(self._view.read(positions, "loose"))[0]
+        return examples(self._view.read(positions, ANY_SHAPE))[0]
 
     def __repr__(self) -> str:
         title = f"{self._title}, " if self._title else ""
@@ -159,7 +159,7 @@ class Dataset:
 
     def _keys(self, name: str) -> np.ndarray:
         if name in self._view.fields and self.spec[name].shape not in ((), (1,)):
-            raise ValueError(f"{name!r} is {self.spec[name]}; this needs one value a row.")
+            raise ValueError(f"{name!r} is {self.spec[name]}; this needs one value per row.")
         return self.column(name).reshape(-1)
 
     def where(self, conditions: Mapping[str, Any] | None = None, /, **named: Any) -> "Dataset":
@@ -213,7 +213,7 @@ class Dataset:
     def class_weights(
         self, field: str = "label", weights: str | Mapping[Any, float] = "balanced"
     ) -> np.ndarray:
-        """One weight a class, for `preprocess.class_weight`.
+        """One weight per class, for `preprocess.class_weight`.
 
         Args:
             field: The class field.
@@ -284,7 +284,7 @@ class Dataset:
             shuffle: True for a fresh permutation each epoch, False for file order, or `Blocks`.
             transform: `transform(example, rng)`, with a NumPy generator keyed by seed and position.
             shard: `(index, count)` gives one host's contiguous rows of each batch.
-            threads: Decoding threads: one a core by default, 0 for none. It changes no batch.
+            threads: Decoding threads: one per core by default, 0 for none. It changes no batch.
         """
         n, seed = whole_number("Batch size", n), whole_number("seed", seed, 0)
         self._require_rows("stream")

@@ -13,11 +13,11 @@ class DataError(Exception):
     """A fault in the data. The message names the file, the record or line, and the fix."""
 
 
-def listing(items: Iterable[Any], most: int = 12) -> str:
+def listing(items: Iterable[Any], limit: int = 12) -> str:
     """Quote the first few items for a message."""
     items = list(items)
-    text = ", ".join(repr(item) for item in items[:most]) or "none"
-    return text + (f" and {len(items) - most} more" if len(items) > most else "")
+    text = ", ".join(repr(item) for item in items[:limit]) or "none"
+    return text + (f" and {len(items) - limit} more" if len(items) > limit else "")
 
 
 def unknown(what: str, name: Any, known: Iterable[Any]) -> str:
@@ -28,12 +28,12 @@ def unknown(what: str, name: Any, known: Iterable[Any]) -> str:
     return f"There is no {what} {name!r}.{hint} Available: {listing(known)}."
 
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     """Return `value` as an int, or say why it can't serve as `name`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}.")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
     return operator.index(value)
 
 

@@ -22,16 +22,16 @@ def spec_digest(spec: Spec) -> str:
     return digest({name: field_to_json(field) for name, field in spec.items()})
 
 
-def spread(length: int, most: int) -> np.ndarray:
-    """Up to `most` evenly spaced positions, the first and the last among them."""
-    count = min(length, most)
+def evenly_spaced(length: int, max_count: int) -> np.ndarray:
+    """Up to `max_count` evenly spaced positions, the first and the last among them."""
+    count = min(length, max_count)
     return np.array([i * (length - 1) // max(count - 1, 1) for i in range(count)], np.int64)
 
 
 def array_digest(array: np.ndarray) -> str:
     """A digest of an array's content: all of it up to 256 MiB, evenly spaced rows above."""
     if array.nbytes > _WHOLE_BYTES:
-        array = array[spread(len(array), min(4096, 2 + _SAMPLE_BYTES // array[:1].nbytes))]
+        array = array[evenly_spaced(len(array), min(4096, 2 + _SAMPLE_BYTES // array[:1].nbytes))]
     state = hashlib.sha256()
 
     def feed(value: Any) -> None:

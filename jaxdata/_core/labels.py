@@ -104,7 +104,7 @@ def check_weights(weights: Any, what: str) -> np.ndarray:
 
 
 def class_weights(labels: np.ndarray, weights: Any, name: str, field: Field) -> np.ndarray:
-    """One weight a class. See `Dataset.class_weights`."""
+    """One weight per class. See `Dataset.class_weights`."""
     if labels.dtype.kind not in "iub":
         raise ValueError(f"Class weights need integer labels, but {name!r} is {field}.")
     labels = labels.astype(np.int64)

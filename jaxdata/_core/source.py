@@ -8,18 +8,29 @@ import numpy as np
 
 from jaxdata._core.errors import DataError, user_fault
 from jaxdata._core.fields import Batch, Field, Spec, collate, conform, fresh, is_dense
-from jaxdata._core.fingerprint import batch_digest, digest, spread
+from jaxdata._core.fingerprint import batch_digest, digest, evenly_spaced
 
 Rows = range | np.ndarray
-# "batch" holds every value to the spec. "loose" lets images differ from a size that was only
-# inferred. "encoded" is loose, and may leave images undecoded.
-Mode = Literal["batch", "loose", "encoded"]
 # How eagerly a source should build its cache before reads: "never" only opens one that exists,
 # "try" gives up on damaged rows, which may lie outside the view being read.
 Warmth = Literal["never", "try", "all"]
 
 
-class Stamp(NamedTuple):
+class Decoding(NamedTuple):
+    """How far a read decodes, and how strictly."""
+
+    #: Whether images must have the spec's size, which may have been inferred from a sample.
+    strict_shapes: bool = True
+    #: If false, images may come as `Encoded` objects.
+    decode_images: bool = True
+
+
+STRICT = Decoding()
+ANY_SHAPE = Decoding(strict_shapes=False)
+ENCODED = Decoding(strict_shapes=False, decode_images=False)
+
+
+class FileVersion(NamedTuple):
     """What tells a file from an earlier one at its path."""
 
     path: str
@@ -33,26 +44,28 @@ class Source:
 
     spec: Spec
     #: The files behind the rows, for cache keys.
-    stamps: Sequence[Stamp] = ()
+    file_versions: Sequence[FileVersion] = ()
     #: Whether the files and the spec alone decide the rows, so that a cache may outlive us.
-    keyed = False
+    cacheable = False
     remote = False
     #: Rows that an ordered pass should read at once, where each read has a fixed cost.
-    run_length = 1
+    preferred_read_rows = 1
     #: The fraction of the stored rows that this source is made from.
     share = 1.0
 
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         """Fresh arrays for these rows. Safe to call from several threads."""
         raise NotImplementedError
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Identity of the data, whatever its path."""
-        return digest(len(self), batch_digest(self.read(spread(len(self), 8), list(self.spec))))
+        return digest(
+            len(self), batch_digest(self.read(evenly_spaced(len(self), 8), list(self.spec)))
+        )
 
     def identify(self, rows: Rows) -> tuple[str, Rows]:
         """A fingerprint and rows under it. Caches answer for what they cache."""
@@ -69,7 +82,7 @@ class Source:
     def warm(self, fields: Sequence[str], warmth: Warmth) -> None:
         """Get ready for many reads of these fields."""
 
-    def stage(self, rows: np.ndarray, fields: Sequence[str]) -> object:
+    def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
         """Fetch rows in bulk; reads use them for as long as the result is kept."""
         return None
 
@@ -78,7 +91,7 @@ class Source:
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
         """The stored rows behind these, as (identity of the store, its rows)."""
-        return [(self.stamps or id(self), rows)]
+        return [(self.file_versions or id(self), rows)]
 
     def locate(self, row: int) -> str:
         """Where a row is stored, for messages."""
@@ -146,7 +159,7 @@ class UserSource(Source):
     def __len__(self) -> int:
         return self._length
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         try:
             got = self._source.read(rows.copy(), list(fields))
         except Exception as error:

@@ -15,15 +15,15 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _IDLE_SECONDS = 0.25
-_PATIENCE_SECONDS = 2
-_MOST_THREADS = 32
+_TIMEOUT_SECONDS = 2
+_MAX_THREADS = 32
 _local = threading.local()
 
 
 def default_threads() -> int:
     """One thread a usable core, up to 32."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    return min(cores or 1, _MAX_THREADS)
 
 
 class Pool:
@@ -122,7 +122,7 @@ def on_worker() -> bool:
 
 def abandon(futures: Iterable[Future], pool: Pool) -> None:
     """Cancel jobs, wait briefly for those that have begun, and let the threads go."""
-    wait([future for future in futures if not future.cancel()], _PATIENCE_SECONDS)
+    wait([future for future in futures if not future.cancel()], _TIMEOUT_SECONDS)
     pool.retire()
 
 

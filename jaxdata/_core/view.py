@@ -6,8 +6,17 @@ from collections.abc import Generator
 import numpy as np
 
 from jaxdata._core.fields import Batch, Spec, batch_bytes, is_dense, row_bytes
-from jaxdata._core.fingerprint import array_digest, digest, spec_digest, spread
-from jaxdata._core.source import Mode, Rows, Source, Warmth, as_indices, pick
+from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced, spec_digest
+from jaxdata._core.source import (
+    ANY_SHAPE,
+    STRICT,
+    Decoding,
+    Rows,
+    Source,
+    Warmth,
+    as_indices,
+    pick,
+)
 from jaxdata._core.threads import ordered_map
 
 _CHUNK_BYTES = 4 << 20
@@ -31,9 +40,9 @@ class View:
         """The fraction of the stored rows that this view holds."""
         return self.source.share * len(self.rows) / max(len(self.source), 1)
 
-    def read(self, positions: Rows, mode: Mode = "batch") -> Batch:
+    def read(self, positions: Rows, decoding: Decoding = STRICT) -> Batch:
         """The rows at these positions of the view."""
-        return self.source.read(as_indices(pick(self.rows, positions)), self.fields, mode)
+        return self.source.read(as_indices(pick(self.rows, positions)), self.fields, decoding)
 
     def locate(self, position: int) -> str:
         """Where the row at a position is stored."""
@@ -49,18 +58,20 @@ class View:
         varying = [name for name, field in self.spec.items() if not is_dense(field)]
         size = sum(row_bytes(field) for field in self.spec.values() if is_dense(field))
         if varying and len(self.rows):
-            sample = spread(len(self.rows), 1 if self.source.remote else 8)
+            sample = evenly_spaced(len(self.rows), 1 if self.source.remote else 8)
             part = dataclasses.replace(self, fields=tuple(varying))
-            size += batch_bytes(part.read(sample, "loose")) // len(sample)
+            size += batch_bytes(part.read(sample, ANY_SHAPE)) // len(sample)
         return max(size, 1)
 
-    def chunks(self, mode: Mode = "batch", purpose: str = "read") -> Generator[Batch, None, None]:
+    def chunks(
+        self, decoding: Decoding = STRICT, purpose: str = "read"
+    ) -> Generator[Batch, None, None]:
         """Every row in order, a few megabytes at a time, read on the shared threads."""
         count = max(1, min(_CHUNK_BYTES // self.row_size(), _CHUNK_ROWS))
         length = len(self.rows)
         parts = (range(start, min(start + count, length)) for start in range(0, length, count))
         threads = 0 if length <= count or self.source.is_decoded(self.fields) else None
-        return ordered_map(lambda part: self.read(part, mode), parts, threads, purpose)
+        return ordered_map(lambda part: self.read(part, decoding), parts, threads, purpose)
 
     def fingerprint(self) -> str:
         """Identity of the rows and fields, however the view was arrived at."""

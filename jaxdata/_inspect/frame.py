@@ -54,7 +54,7 @@ class Frame(pd.DataFrame):
 
 
 def as_dataframe(x: Viewable, *, names: Sequence[str] | None = None) -> pd.DataFrame:
-    """A pandas frame with one row an example and one column a field.
+    """A pandas frame with one row per example and one column per field.
 
     Class fields become categorical columns of names, with label -1 as missing. A field that is
     not a scalar holds an array in each cell, and pictures show as thumbnails in a notebook.

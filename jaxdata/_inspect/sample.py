@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.fields import Batch, Field, Spec, describe, flatten, join, objects, widest
+from jaxdata._core.source import ANY_SHAPE
 from jaxdata._core.stream.stream import Stream
 
 Viewable = Dataset | Stream | Mapping[str, Any]
@@ -50,7 +51,7 @@ def take(x: Viewable, count: int | None = None, names: Sequence[str] | None = No
 def _rows(dataset: Dataset) -> Batch:
     if not len(dataset):
         return {name: objects([]) for name in dataset.spec}
-    parts = list(dataset._view.chunks("loose"))
+    parts = list(dataset._view.chunks(ANY_SHAPE))
     # Images of a size that was only inferred may stack in one chunk and not in the next.
     for name in dataset.spec:
         if len({part[name].shape[1:] for part in parts}) > 1:
@@ -64,7 +65,7 @@ def _upcoming(stream: Stream, count: int | None) -> Batch:
     if plan.transform is not None:
         return stream.at(stream.step)
     # Unlike `at`, this builds no cache for the sake of one look.
-    return plan.view.read(plan.indices(stream.step, 1, stream._slots[:count])[0], "loose")
+    return plan.view.read(plan.indices(stream.step, 1, stream._slots[:count])[0], ANY_SHAPE)
 
 
 def _on_host(batch: Mapping[str, Any]) -> Batch:

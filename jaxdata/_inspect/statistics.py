@@ -12,6 +12,7 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import unknown
 from jaxdata._core.fields import Batch, Spec, check_fields
 from jaxdata._core.progress import Progress
+from jaxdata._core.source import ANY_SHAPE
 from jaxdata._inspect.grid import PLAIN
 from jaxdata._inspect.html import block, table
 from jaxdata._inspect.sample import brief
@@ -29,7 +30,7 @@ _PANELS = 24
 def statistics(dataset: Dataset, *, progress: bool = True) -> "Statistics":
     """Summarise every field in one pass, in bounded memory.
 
-    For example, `stats["image"].mean` and `.std` hold one number a channel, in stored units, and
+    For example, `stats["image"].mean` and `.std` hold one number per channel, in stored units, and
     `stats["label"].counts` maps class names to rows.
 
     Args:
@@ -47,7 +48,7 @@ def statistics(dataset: Dataset, *, progress: bool = True) -> "Statistics":
     with Progress("Statistics", len(dataset), enabled=progress) as bar:
 
         def batches() -> Iterator[Batch]:
-            for batch in view.chunks("loose"):
+            for batch in view.chunks(ANY_SHAPE):
                 yield batch
                 bar.advance(len(batch[view.fields[0]]))
 

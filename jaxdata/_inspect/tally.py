@@ -12,9 +12,9 @@ from jaxdata._core.fields import Field
 from jaxdata._inspect.pictures import is_picture
 from jaxdata._inspect.sample import distinct_names
 
-_MOST_CHANNELS = 4096
-_MOST_NUMBERS = 1000
-_MOST_TEXTS = 100
+_MAX_CHANNELS = 4096
+_MAX_NUMBERS = 1000
+_MAX_TEXTS = 100
 _SAMPLED = 20_000
 
 
@@ -57,7 +57,7 @@ class Tally:
         self._rows = max(rows, 1)
         width = field.shape[-1] if field.shape else None
         grey = len(field.shape) == 2 and is_picture(name, field)
-        self._channels = width if width and width <= _MOST_CHANNELS and not grey else None
+        self._channels = width if width and width <= _MAX_CHANNELS and not grey else None
         self._numeric = field.dtype.kind in "biufV"
         self._count, self._mean, self._squares = np.zeros((3, self._channels or 1))
         self._low: Any = None
@@ -86,7 +86,7 @@ class Tally:
             return
         if self.field.dtype == object:
             self._missing += sum(not text for text in values)
-            self._add_counts(collections.Counter(filter(None, values)), _MOST_TEXTS)
+            self._add_counts(collections.Counter(filter(None, values)), _MAX_TEXTS)
         elif self._numeric:
             self._add_numbers(values.astype(np.float32) if values.dtype.kind == "V" else values)
             quota = math.ceil(_SAMPLED * len(column) / self._rows)
@@ -99,10 +99,10 @@ class Tally:
         seen = seen if self._shapes is None else np.concatenate([seen, self._shapes])
         self._shapes = np.stack([seen.min(0), seen.max(0)])
 
-    def _add_counts(self, counts: dict[Any, int], most: int) -> None:
+    def _add_counts(self, counts: dict[Any, int], limit: int) -> None:
         if self._counts is not None:
             self._counts.update(counts)
-            if len(self._counts) > most:
+            if len(self._counts) > limit:
                 self._counts = None
 
     def _add_numbers(self, values: np.ndarray) -> None:
@@ -120,8 +120,8 @@ class Tally:
         self._high = high if self._high is None else max(high, self._high)
         if self._counts is not None:
             found, counts = np.unique(present, return_counts=True)
-            most = _MOST_NUMBERS + (self.field.num_classes or 0)
-            self._add_counts(dict(zip(found.tolist(), counts.tolist(), strict=True)), most)
+            limit = _MAX_NUMBERS + (self.field.num_classes or 0)
+            self._add_counts(dict(zip(found.tolist(), counts.tolist(), strict=True)), limit)
         self._add_moments(values, None if present is values else valid)
 
     def _add_moments(self, values: np.ndarray, valid: np.ndarray | None) -> None:

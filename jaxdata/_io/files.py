@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxdata._core.source import Stamp
+from jaxdata._core.source import FileVersion
 from jaxdata._io import remote
 
 _URL = re.compile(r"(?!file://)[a-z][a-z0-9]+://")
@@ -81,20 +81,20 @@ def chunks(path: str, size: int, first: int) -> Iterator[bytes]:
         start, step = start + step, step * 4
 
 
-def stamp(path: str) -> Stamp:
+def file_version(path: str) -> FileVersion:
     """A file's size and version. Raises FileNotFoundError, or IsADirectoryError."""
     if is_remote(path):
-        return remote.stamp(path)
+        return remote.file_version(path)
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
         raise IsADirectoryError(f"{path} is a folder, not a file.")
-    return Stamp(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return FileVersion(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def stamps(paths: Sequence[str]) -> list[Stamp]:
-    """`stamp` of each path, with few requests. A FileNotFoundError has `filename`."""
-    listed = remote.stamps([path for path in paths if is_remote(path)])
-    return [listed.get(path) or stamp(path) for path in paths]
+def file_versions(paths: Sequence[str]) -> list[FileVersion]:
+    """`file_version` of each path, with few requests. A FileNotFoundError has `filename`."""
+    listed = remote.file_versions([path for path in paths if is_remote(path)])
+    return [listed.get(path) or file_version(path) for path in paths]
 
 
 def put(local: str | os.PathLike, path: str) -> None:

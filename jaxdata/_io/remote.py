@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from jaxdata._core.errors import DataError, log
-from jaxdata._core.source import Stamp
+from jaxdata._core.source import FileVersion
 from jaxdata._core.threads import Pool, abandon
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ REQUESTS = 16
 _ATTEMPTS = 6
 _FIRST_PAUSE = 0.2
 # Drivers retry too, so a count alone could mean many minutes.
-_PATIENCE_SECONDS = 30.0
+_TIMEOUT_SECONDS = 30.0
 _WORTH_LISTING = 8
 
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
@@ -48,7 +48,7 @@ class Span(NamedTuple):
 
 @functools.cache
 def _filesystem(scheme: str, process: int) -> Any:
-    """One client a process: a forked child can't use its parent's."""
+    """One client per process: a forked child can't use its parent's."""
     import fsspec
 
     try:
@@ -95,7 +95,7 @@ def _request(path: str, call: Callable[[Any], T]) -> T:
             raise _missing(path) from error
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
-            deadline = deadline or time.monotonic() + _PATIENCE_SECONDS
+            deadline = deadline or time.monotonic() + _TIMEOUT_SECONDS
             refused, final = _is_refusal(error), _is_final(error)
             if not (refused or final or attempt == _ATTEMPTS or time.monotonic() > deadline):
                 log.info("Trying %s again after %s", path, reason)
@@ -175,22 +175,22 @@ def glob(pattern: str) -> list[str]:
     return [f"{scheme}://{name.strip('/')}" for name in shown]
 
 
-def _stamp(path: str, entry: dict[str, Any]) -> Stamp:
+def _file_version(path: str, entry: dict[str, Any]) -> FileVersion:
     if entry["type"] == "directory":
         raise IsADirectoryError(f"{path} is a folder, not a file.")
     # Times come last: a listing and a single look-up round them differently.
     keys = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "created")
     version = next((entry[key] for key in keys if entry.get(key)), "")
-    return Stamp(path, int(entry["size"]), str(version).strip('"'))
+    return FileVersion(path, int(entry["size"]), str(version).strip('"'))
 
 
-def stamp(path: str) -> Stamp:
+def file_version(path: str) -> FileVersion:
     """An object's size and version."""
-    return _stamp(path, _request(path, lambda fs: fs.info(path)))
+    return _file_version(path, _request(path, lambda fs: fs.info(path)))
 
 
-def stamps(paths: Sequence[str]) -> dict[str, Stamp]:
-    """`stamp` of each path, from a listing where many share a folder."""
+def file_versions(paths: Sequence[str]) -> dict[str, FileVersion]:
+    """`file_version` of each path, from a listing where many share a folder."""
     found: dict[str, dict[str, Any]] = {}
     for folder, count in collections.Counter(path.rpartition("/")[0] for path in paths).items():
         if count >= _WORTH_LISTING:
@@ -198,8 +198,8 @@ def stamps(paths: Sequence[str]) -> dict[str, Stamp]:
             with contextlib.suppress(PermissionError, FileNotFoundError):
                 found |= {f"{folder}/{name}": entry for name, entry in _entries(folder).items()}
     rest = [path for path in paths if path not in found]
-    asked = dict(zip(rest, concurrently(stamp, rest, REQUESTS), strict=True))
-    return {path: asked.get(path) or _stamp(path, found[path]) for path in paths}
+    asked = dict(zip(rest, concurrently(file_version, rest, REQUESTS), strict=True))
+    return {path: asked.get(path) or _file_version(path, found[path]) for path in paths}
 
 
 def read_bytes(path: str) -> bytes:

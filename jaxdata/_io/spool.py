@@ -13,7 +13,7 @@ from pathlib import Path
 
 from jaxdata._core.cache.folder import scratch_folder
 from jaxdata._core.errors import log
-from jaxdata._core.source import Stamp
+from jaxdata._core.source import FileVersion
 
 MAX_BYTES = 64 << 30
 
@@ -25,7 +25,7 @@ class Spool:
         self._lock = threading.Lock()
         self._folder: Path | None = None
         self._room = self._used = 0
-        self._copies: dict[Stamp, str] = {}
+        self._copies: dict[FileVersion, str] = {}
 
     def folder(self) -> Path:
         """The folder, made on first use."""
@@ -35,21 +35,21 @@ class Spool:
                 self._room = shutil.disk_usage(self._folder).free // 2
             return self._folder
 
-    def find(self, stamp: Stamp) -> str | None:
+    def find(self, version: FileVersion) -> str | None:
         """The copy of a file, if there is one."""
-        copy = self._copies.get(stamp)
+        copy = self._copies.get(version)
         return copy if copy and os.path.exists(copy) else None
 
-    def keep(self, stamp: Stamp, chunks: Iterable[bytes]) -> str | None:
+    def keep(self, version: FileVersion, chunks: Iterable[bytes]) -> str | None:
         """Copy a file. With no room, return None and leave the rest of `chunks` unread."""
         try:
             copy = self.folder() / uuid.uuid4().hex
         except OSError:
             return None
         with self._lock:
-            if self._used + stamp.size > min(self._room, MAX_BYTES):
+            if self._used + version.size > min(self._room, MAX_BYTES):
                 return None
-            self._used += stamp.size
+            self._used += version.size
         try:
             with copy.open("wb") as file:
                 for chunk in chunks:
@@ -58,12 +58,12 @@ class Spool:
             with contextlib.suppress(OSError):
                 copy.unlink()
             with self._lock:
-                self._used -= stamp.size
+                self._used -= version.size
             if not isinstance(error, OSError) or error.errno is None:
                 raise
-            log.info("Keeping no copy of %s: %s", stamp.path, error)
+            log.info("Keeping no copy of %s: %s", version.path, error)
             return None
-        self._copies[stamp] = str(copy)
+        self._copies[version] = str(copy)
         return str(copy)
 
 

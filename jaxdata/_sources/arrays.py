@@ -23,7 +23,7 @@ from jaxdata._core.fields import (
     widen,
 )
 from jaxdata._core.fingerprint import batch_digest
-from jaxdata._core.source import Mode, Rows, Source
+from jaxdata._core.source import STRICT, Decoding, Rows, Source
 
 
 class ArraySource(Source):
@@ -55,7 +55,7 @@ class ArraySource(Source):
         plain = self._plain.issuperset(fields)
         return {name: self._columns[name] for name in fields} if plain else None
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         return {name: self._read(name, rows) for name in fields}
 
     def _read(self, name: str, rows: np.ndarray) -> np.ndarray:
@@ -118,7 +118,7 @@ def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
             "Convert it to numbers."
         )
     if not array.ndim:
-        raise ValueError(f"Field {name!r} needs one value a row, got {values!r:.80}.")
+        raise ValueError(f"Field {name!r} needs one value per row, got {values!r:.80}.")
     if array.dtype.kind in "US" and isinstance(values, list | tuple):
         array = np.array(values, object)  # NumPy would make text of numbers, and drop NULs
     if array.dtype == object and array.ndim == 1:
@@ -136,7 +136,7 @@ def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
 
 
 def from_arrays(mapping_or_dataframe: Any) -> Dataset:
-    """A Dataset over arrays with one row an example, without copying them.
+    """A Dataset over arrays with one row per example, without copying them.
 
     Takes a mapping of arrays, memory maps or lists (nested keys are joined with "/"), a pandas
     frame (categorical columns become class fields) or a structured array. Don't change the arrays

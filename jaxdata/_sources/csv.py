@@ -1,4 +1,4 @@
-"""CSV files as a Dataset, one field a column."""
+"""CSV files as a Dataset, one field per column."""
 
 import glob
 import os
@@ -122,7 +122,7 @@ def from_csv(
         if name not in names:
             raise ValueError(f"{first.path}: {unknown('column', name, names)}")
     if shaped := [name for name, field in declared.items() if field.shape]:
-        raise ValueError(f"A column holds one value a row, so {listing(shaped)} needs shape ().")
+        raise ValueError(f"A column holds one value per row, so {listing(shaped)} needs shape ().")
     try:
         kept = check_fields(names if fields is None else fields, dict.fromkeys(names))
     except ValueError as error:

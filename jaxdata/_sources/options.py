@@ -40,7 +40,7 @@ class ReadOptions:
     def view(self, source: Source, title: str, decoding: Any = None) -> View:
         """All rows of a source, with the chosen fields and caching.
 
-        `decoding` is whatever decides the rows besides the source's stamps and spec, as JSON.
+        `decoding` is whatever decides the rows besides the source's files and spec, as JSON.
         """
         chosen = source.spec if self.fields is None else self.fields
         fields = check_fields(chosen, source.spec)

@@ -196,13 +196,13 @@ def _mismatch(
     return None
 
 
-def _difference(was: Mapping[str, str], now: Mapping[str, str], most: int = 4) -> str:
+def _difference(was: Mapping[str, str], now: Mapping[str, str], limit: int = 4) -> str:
     found = [
         f"{name} was {was.get(name, 'absent')}, now {now.get(name, 'absent')}"
         for name in sorted(was.keys() | now.keys())
         if was.get(name) != now.get(name)
     ]
-    return "; ".join(found[:most]) + (f"; and {len(found) - most} more" if found[most:] else "")
+    return "; ".join(found[:limit]) + (f"; and {len(found) - limit} more" if found[limit:] else "")
 
 
 def _parts(state: Any) -> list[str]:

@@ -11,7 +11,7 @@ from jaxdata._train import flat
 from jaxdata._train.signature import remembered, signature
 from jaxdata._train.step import Arrays, Step
 
-#: A dispatch's metrics: their names, and an array of one line a step. One transfer fetches it.
+#: A dispatch's metrics: their names, and an array of one line per step. One transfer fetches it.
 Table = dict[tuple[str, ...], Any]
 
 

@@ -72,7 +72,7 @@ def predict(
     batch_size: int = BATCH_SIZE,
     mesh: Mesh | None = None,
 ) -> Any:
-    """`model(batch["X"])` in evaluation mode, as a NumPy array with one row an example, in order.
+    """`model(batch["X"])` in evaluation mode, as a NumPy array with one row per example, in order.
 
     A model that returns a tuple or dict gives one of such arrays. The arguments are `evaluate`'s.
     """

@@ -17,7 +17,7 @@ from jaxdata._train.step import Arrays
 
 # For backends that don't say how much memory they have, such as the CPU.
 _DEFAULT_ROOM = 4 << 30
-_RESIDENT_SHARE = 0.25
+_RESIDENT_FRACTION = 0.25
 # An order costs much the same for one batch as for thousands of positions.
 _ORDER_POSITIONS = 32768
 _REMEMBERED_FIELD_BYTES = 1 << 16
@@ -44,7 +44,7 @@ class Feed:
         """Inputs for `count` steps, padded to `capacity` steps if that is over 1. None ends."""
         raise NotImplementedError
 
-    def recall(self, step: int) -> Arrays:
+    def batch_at(self, step: int) -> Arrays:
         """The batch of a step since the last `forget`, to explain a failure."""
         raise NotImplementedError
 
@@ -72,7 +72,7 @@ class Streamed(Feed):
             return batch  # nothing to overlap, and jit takes NumPy faster than device_put does
         return self._placement.put_batch(batch, self.batch_size, int(capacity > 1))
 
-    def recall(self, step: int) -> Arrays:
+    def batch_at(self, step: int) -> Arrays:
         return device_fields(self._reader.peek(step))[0]
 
     def close(self) -> None:
@@ -107,15 +107,15 @@ class Resident(Feed):
         at = step - self._first
         return self._lines[at] if capacity == 1 else self._lines[at : at + capacity]
 
-    def recall(self, step: int) -> Arrays:
+    def batch_at(self, step: int) -> Arrays:
         return device_fields(self._view.read(self._plan.indices(step, 1, self._slots)[0]))[0]
 
     def close(self) -> None:
         self.resident = None
 
 
-class Pulled(Feed):
-    """Takes one batch a step from any iterator, on the calling thread, never ahead.
+class IteratorFeed(Feed):
+    """Takes one batch per step from any iterator, on the calling thread, never ahead.
 
     Every host's iterator gives the same whole batches.
     """
@@ -153,7 +153,7 @@ class Pulled(Feed):
         split = placement.batch_sharding() if divides else placement.replicated
         return {k: move(x, split if x.ndim else placement.replicated) for k, x in batch.items()}
 
-    def recall(self, step: int) -> Arrays:
+    def batch_at(self, step: int) -> Arrays:
         # Labels are small and were kept. Zeros stand in for the large fields.
         small = self._small[step]
         rows = next((len(x) for x in small.values() if x.ndim), self.batch_size)
@@ -169,7 +169,7 @@ class Pulled(Feed):
 def open_feed(stream: Any, placement: Placement, resident: bool | str) -> Feed:
     """The fastest feed that the data and the `resident` switch allow."""
     if not isinstance(stream, Stream):
-        return Pulled(stream, placement)
+        return IteratorFeed(stream, placement)
     plan = stream._plan
     view, dense = plan.view, [f for f in plan.view.spec.values() if is_dense(f)]
     obstacles = {
@@ -184,7 +184,7 @@ def open_feed(stream: Any, placement: Placement, resident: bool | str) -> Feed:
     if resident is False or any(obstacles.values()):
         return Streamed(stream, placement)
     size = len(view.rows) * sum(row_bytes(field) for field in dense)
-    if resident is True or size <= _RESIDENT_SHARE * free_memory(placement):
+    if resident is True or size <= _RESIDENT_FRACTION * free_memory(placement):
         plan.warm()
         if resident is True or view.source.is_decoded(view.fields):
             return Resident(stream, placement)

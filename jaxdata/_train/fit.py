@@ -29,7 +29,7 @@ from jaxdata._train.schedule import Schedule
 from jaxdata._train.step import Loss, Preprocess, Step, TrainStep, check_functions
 
 _CHECKPOINT_EVERY = 1000
-_INPUT_BOUND_SHARE, _INPUT_BOUND_SECONDS = 0.25, 1.0
+_INPUT_BOUND_FRACTION, _INPUT_BOUND_SECONDS = 0.25, 1.0
 
 
 def fit(
@@ -66,7 +66,7 @@ def fit(
         steps: The step to stop at. Without it, an iterable is read to its end.
         epochs: Instead of `steps`, passes over the Stream's rows, rounded up to a whole step.
         preprocess: `preprocess(batch, key)`, compiled into the step.
-        loss: `loss(model, batch, key)`, giving one value an example and optionally a dict of such
+        loss: `loss(model, batch, key)`, giving one value per example and optionally a dict of such
             metrics; `losses.cross_entropy` by default. It is averaged, times `_weight` if present.
         train_step: `train_step(model, optimizer, batch, key) -> {name: scalar}`, to replace the
             whole update. `loss` is then used for validation only.
@@ -159,8 +159,8 @@ def fit(
             progress=Progress("fit", schedule.last, "steps", done=first, enabled=shown, keep=True),
         )
         if _has_work(first, schedule.last, saved):
-            run.go()
-            _remark(run, first)
+            run.run()
+            _warn_after_run(run, first)
         else:
             run.conclude()
     pace = run.pace
@@ -289,7 +289,7 @@ def _has_work(first: int, last: int | None, saved: Any) -> bool:
     return False
 
 
-def _remark(run: Run, first: int) -> None:
+def _warn_after_run(run: Run, first: int) -> None:
     last, pace = run.schedule.last, run.pace
     if not run.stopped and (run.step == first or (last is not None and run.step < last)):
         goal = "" if last is None else f" of {last}"
@@ -297,7 +297,7 @@ def _remark(run: Run, first: int) -> None:
             f"The batches ran out at step {run.step}{goal}. Dataset.stream gives endless ones.",
             stacklevel=3,
         )
-    bound = pace.input_wait >= _INPUT_BOUND_SHARE and pace.waited >= _INPUT_BOUND_SECONDS
+    bound = pace.input_wait >= _INPUT_BOUND_FRACTION and pace.waited >= _INPUT_BOUND_SECONDS
     if bound and run.placement.is_main:
         log.warning(
             "The input is the bottleneck: the device waited for data %.0f%% of the time. Decode "

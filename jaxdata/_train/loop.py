@@ -17,7 +17,7 @@ from jaxdata._train import modes
 from jaxdata._train.compile import Dispatch, OneStep, Program, Table
 from jaxdata._train.diagnosis import label_fault, non_finite_fields, noting_host_fields
 from jaxdata._train.evaluate import Scorer
-from jaxdata._train.feed import Feed, Pulled
+from jaxdata._train.feed import Feed, IteratorFeed
 from jaxdata._train.interrupts import Interrupts
 from jaxdata._train.metrics import Entry, History
 from jaxdata._train.pace import Pace
@@ -65,7 +65,7 @@ class Run:
         self._program: Program | None = None
         self._capacity = self._recompiles = 0
 
-    def go(self) -> None:
+    def run(self) -> None:
         """Train. However this ends, the model is whole afterwards."""
         with self._interrupts, self.progress:
             try:
@@ -80,7 +80,7 @@ class Run:
         last = self.schedule.last
         while True:
             more = self._advance(self.schedule.next_stop(self.step))
-            self._settle()
+            self._sync_metrics()
             ending = not more or self.step == last
             visited = self._report(ending)
             if self.placement.any_host(self._interrupts.terminated):
@@ -135,7 +135,7 @@ class Run:
 
     def _take(self, count: int) -> Any:
         take = functools.partial(self.feed.take, self.step, count, self._capacity)
-        if self.donate or self.placement.hosts > 1 or not isinstance(self.feed, Pulled):
+        if self.donate or self.placement.hosts > 1 or not isinstance(self.feed, IteratorFeed):
             return self.pace.read(take)
         # An iterator is the user's code, which may look at the weights or replace them.
         with self._interrupts.held():
@@ -185,7 +185,7 @@ class Run:
         self._program = Program.of(dispatch, self.donate)
         return self._program
 
-    def _settle(self) -> None:
+    def _sync_metrics(self) -> None:
         """Fetch the metrics of the steps so far, and put the weights, if sound, in the model."""
         self.pace.stop()
         pending, self._pending = self._pending, []
@@ -215,7 +215,7 @@ class Run:
                 f"A parameter is no longer finite after step {step}. Look for a gradient that is "
                 f"undefined, such as that of sqrt at 0, or lower the learning rate.{kept}"
             )
-        batch = self.feed.recall(step)
+        batch = self.feed.batch_at(step)
         if self.placement.hosts == 1 and (fault := self._label_fault(step, batch)):
             raise ValueError(f"At step {step}: {fault}{kept}")
         advice = "Lower the learning rate, clip the gradients, or scale the inputs."
@@ -231,8 +231,8 @@ class Run:
         plain, key = self.plain, jax.random.fold_in(jax.random.key(self.seed), step)
 
         def score(prepared: Any) -> None:
-            if (least := np.min(np.asarray(prepared.get("_weight", 0)))) < 0:
-                raise ValueError(f"'_weight' holds {least:g}, but weights must not be negative.")
+            if (lowest := np.min(np.asarray(prepared.get("_weight", 0)))) < 0:
+                raise ValueError(f"'_weight' holds {lowest:g}, but weights must not be negative.")
             if plain.custom is None:
                 per_example(plain.loss, model, prepared, key)
             else:

@@ -21,7 +21,7 @@ class History:
         }
 
     def add(self, names: Sequence[str], lines: np.ndarray) -> None:
-        """Count some steps, one a line, each by the rows that its means were over."""
+        """Count some steps, one per line, each by the rows that its means were over."""
         columns = dict(zip(names, lines.astype(np.float64).T, strict=True))
         weights = columns.pop(ROWS, np.ones(len(lines)))
         for name, column in columns.items():

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _TABLE_ROWS = 10
-_PANELS_A_ROW = 3
+_PANELS_PER_ROW = 3
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -67,7 +67,7 @@ class Result:
         metrics = list(dict.fromkeys(name.removeprefix("val_") for name in self._names()))
         if not metrics:
             raise ValueError("There is nothing to plot: the history holds no metric.")
-        cols = min(len(metrics), _PANELS_A_ROW)
+        cols = min(len(metrics), _PANELS_PER_ROW)
         rows = math.ceil(len(metrics) / cols)
         figure = pyplot.figure(figsize=(4.2 * cols, 3.2 * rows), layout="constrained")
         for index, metric in enumerate(metrics, 1):

@@ -46,7 +46,7 @@ _IMPLIED = {
 }
 # With these, code can read attributes that it does not name.
 _DYNAMIC = {"getattr", "vars", "__dict__"}
-_MOST_OBJECTS = 200_000
+_MAX_OBJECTS = 200_000
 _SMALL_ARRAY = 16384
 _KEPT_PROGRAMS = 32
 
@@ -160,7 +160,7 @@ class _Walk:
             self.each(value)
         elif id(value) in self._seen:
             add(self._seen[id(value)][0])
-        elif len(self.tokens) > _MOST_OBJECTS:
+        elif len(self.tokens) > _MAX_OBJECTS:
             raise _TooLargeError
         else:
             self._seen[id(value)] = len(self._seen), value

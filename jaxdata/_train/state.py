@@ -16,7 +16,7 @@ from jaxdata._train import flat
 from jaxdata._train.feed import free_memory
 
 # The most of the free memory that a spare set of weights may take.
-_SPARE_SHARE = 0.125
+_SPARE_FRACTION = 0.125
 
 
 @jax.jit
@@ -38,7 +38,7 @@ class Weights:
         self._variables = flat.variables(self._objects, leaves)
         self.leaves = placement.place(leaves)
         size = sum(leaf.addressable_data(0).nbytes for leaf in self.leaves)
-        self._spare = not placement.any_host(size > _SPARE_SHARE * free_memory(placement))
+        self._spare = not placement.any_host(size > _SPARE_FRACTION * free_memory(placement))
         #: The arrays that the model holds, unless they have been given up for donation.
         self._shown: flat.Leaves | None = leaves
         self._adopt()

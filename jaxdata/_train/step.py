@@ -44,7 +44,7 @@ def preprocessed(preprocess: Preprocess | None, batch: Arrays, key: Any = None) 
 
 
 def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple[Arrays, Any]:
-    """The loss and its metrics, one value a row, and which rows count."""
+    """The loss and its metrics, one value per row, and which rows count."""
     result = (loss or losses.cross_entropy)(model, batch, key)
     values, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not hasattr(values, "shape") or not isinstance(metrics, Mapping) or "loss" in metrics:
@@ -58,7 +58,7 @@ def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple
     for name, column in columns.items():
         if jnp.shape(column) != shape:
             raise ValueError(
-                f"The loss must give one value an example, shape {list(shape)}, but {name!r} has "
+                f"The loss must give one value per example, shape {list(shape)}, but {name!r} has "
                 f"shape {list(jnp.shape(column))}. Reduce over the other axes only: the mean over "
                 "the batch is taken for you, with weights and padding accounted for."
             )
@@ -71,7 +71,7 @@ def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple
 def _column(batch: Arrays, name: str, shape: tuple[int, ...]) -> Any:
     if jnp.shape(batch[name]) not in (shape, (*shape, 1)):
         raise ValueError(
-            f"{name!r} must hold one value an example, shape {list(shape)}, "
+            f"{name!r} must hold one value per example, shape {list(shape)}, "
             f"got {list(jnp.shape(batch[name]))}."
         )
     return jnp.reshape(batch[name], shape)
@@ -96,7 +96,7 @@ class Step:
         model, optimizer = objects = structure.merge(leaves)
         modes.for_training(model, optimizer)
         batch, key = self.prepare(batch, key)
-        metrics = (self.custom or self._descend)(model, optimizer, batch, key)
+        metrics = (self.custom or self._gradient_step)(model, optimizer, batch, key)
         return structure.leaves_after(objects, leaves), _scalars(metrics)
 
     def prepare(self, batch: Arrays, key: Any) -> tuple[Arrays, Any]:
@@ -106,7 +106,7 @@ class Step:
         first, second = jax.random.split(key)
         return preprocessed(self.preprocess, batch, first), second
 
-    def _descend(self, model: Any, optimizer: Any, batch: Arrays, key: Any) -> Arrays:
+    def _gradient_step(self, model: Any, optimizer: Any, batch: Arrays, key: Any) -> Arrays:
         def objective(model: Any) -> tuple[Any, Arrays]:
             columns, mask = per_example(self.loss, model, batch, key)
             if "_weight" in batch:
@@ -150,7 +150,7 @@ def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None =
     waits for the device, so it does not check that the loss is finite.
 
     Args:
-        loss: `loss(model, batch, key)`, giving one value an example and optionally a dict of such
+        loss: `loss(model, batch, key)`, giving one value per example and optionally a dict of such
             metrics. By default `losses.cross_entropy` on `X` and `y`.
         preprocess: `preprocess(batch, key)`, compiled into the step.
     """

@@ -138,7 +138,7 @@ def test_ctrl_c_leaves_no_thread_and_loses_no_batch():
 
 
 def test_many_slow_streams_share_one_budget(monkeypatch):
-    monkeypatch.setattr(prefetch, "_MOST_BATCHES", 8)
+    monkeypatch.setattr(prefetch, "_MAX_BATCHES", 8)
     source = Counting(1000, delay=0.0005)
     streams = [jd.Dataset(source).stream(4, seed=i, threads=2) for i in range(50)]
     for _ in range(6):

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image, ImageOps
 
 import jaxdata as jd
+from jaxdata._core.source import ANY_SHAPE, ENCODED, STRICT
 from jaxdata._formats.image import codec
 from tests.formats.pictures import chunk, photo, png_of, random_png, saved
 
@@ -183,8 +184,8 @@ def test_an_odd_size_is_an_error_only_in_a_batch(format):
     files = [saved(photo(h, 8, seed=i), format) for i, h in enumerate((8, 5, 8, 6))]
     with pytest.raises(jd.DataError, match="record 1: the image is 5x8.*8x8.*image_size="):
         column(files, (8, 8, 3))
-    for shape, mode in [((8, 8, 3), "loose"), ((None, None, 3), "batch")]:
-        for pixels, data in zip(column(files, shape, mode=mode), files, strict=True):
+    for shape, decoding in [((8, 8, 3), ANY_SHAPE), ((None, None, 3), STRICT)]:
+        for pixels, data in zip(column(files, shape, decoding=decoding), files, strict=True):
             assert_array_equal(pixels, codec.decode(data))
 
 
@@ -202,18 +203,18 @@ def test_only_bytes_that_tensorflow_decodes_alike_are_portable():
     pixels = photo(8, 8)
     files = [saved(pixels, "JPEG"), saved(pixels, "PNG")]
     files += [saved(pixels, "JPEG", orientation=3), saved(pixels, "TIFF")]
-    encoded = column(files, (8, 8, 3), mode="encoded", exif=True)
+    encoded = column(files, (8, 8, 3), decoding=ENCODED, exif=True)
     assert [item.portable for item in encoded] == [True, True, False, False]
     assert [item.data for item in encoded] == files
 
 
 def test_the_upper_rows_of_a_jpeg_decode_exactly_without_the_rest():
     for data in jpegs(170, 40):
-        (encoded,) = column([data], (None, None, 3), mode="encoded")
+        (encoded,) = column([data], (None, None, 3), decoding=ENCODED)
         whole = encoded.decode()
         for rows in range(1, 171):
             assert_array_equal(encoded.peek(rows), whole[:rows])
-        (cut,) = column([data[:-20]], (None, None, 3), mode="encoded")
+        (cut,) = column([data[:-20]], (None, None, 3), decoding=ENCODED)
         with pytest.raises(jd.DataError, match="record 0: the JPEG is truncated"):
             cut.peek(1)
 

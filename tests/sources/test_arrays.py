@@ -47,7 +47,7 @@ def test_nested_keys_are_joined_and_text_becomes_objects():
     [
         ({"x": [1, 2, 3], "y": [1, 2]}, "'x' has 3, 'y' has 2"),
         ({}, "at least one field"),
-        ({"x": 3}, "one value a row"),
+        ({"x": 3}, "one value per row"),
         ({"_mask": [1]}, "reserved"),
         ({"x": ["a", 1]}, "'x', row 1"),
         (pd.DataFrame({"t": ["a", None]}), "'t', row 1.*missing values"),

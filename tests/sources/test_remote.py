@@ -72,7 +72,7 @@ def upload(folder, url):
 
 
 def size_of(urls):
-    return sum(stamp.size for stamp in files.stamps(urls))
+    return sum(file_version.size for file_version in files.file_versions(urls))
 
 
 def forget_downloads():
@@ -103,7 +103,7 @@ def test_files_behave_alike_on_disk_and_in_a_bucket(tmp_path, url):
         for _ in range(2):
             files.remove(f"{folder}/a")
         with pytest.raises(FileNotFoundError, match="sub/a"):
-            files.stamp(f"{folder}/a")
+            files.file_version(f"{folder}/a")
 
 
 def test_paths_are_normalized():
@@ -119,7 +119,7 @@ def test_many_shards_are_opened_with_one_listing(tmp_path, url, proxy):
     proxy.reset()
     shards = Shards(urls, [25] * 10)
     assert proxy.requests == 1
-    assert shards.stamps == [files.stamp(one) for one in urls]
+    assert shards.file_versions == [files.file_version(one) for one in urls]
     with pytest.raises(jd.DataError, match=f"{url}/gone is missing"):
         Shards([*urls, f"{url}/gone"])
 

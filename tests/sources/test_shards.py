@@ -143,8 +143,8 @@ def test_an_unwritable_cache_only_warns(tmp_path, cache_dir, kind):
 
 def test_a_file_rewritten_with_its_old_size_and_date_is_indexed_anew(tmp_path):
     (path,) = write(tmp_path, counts=[250])
-    before = Shards([path]).stamps[0]
-    while files.stamp(path) == before:  # until the clock ticks
+    before = Shards([path]).file_versions[0]
+    while files.file_version(path) == before:  # until the clock ticks
         write(tmp_path, payloads=PAYLOADS[::-1], counts=[250])
         os.utime(path, ns=(0, before.modified))
     assert everything(Shards([path])) == PAYLOADS[::-1]
@@ -170,7 +170,7 @@ def test_the_fingerprint_follows_the_content_and_not_the_path(tmp_path):
 
 def test_staged_rows_are_served_from_memory_while_the_stage_is_kept(tmp_path):
     shards = Shards(paths := write(tmp_path))
-    stages = [shards.stage(np.arange(30, 0, -1)), shards.stage(np.arange(20, 50))]
+    stages = [shards.prefetch(np.arange(30, 0, -1)), shards.prefetch(np.arange(20, 50))]
     os.remove(paths[0])
     rows = [45, 200, 3, 25, 3, 70]
     assert list(shards.read(np.array(rows))) == [PAYLOADS[row] for row in rows]

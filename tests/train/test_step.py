@@ -76,7 +76,7 @@ def test_a_loop_of_make_train_step_equals_fit():
 @pytest.mark.parametrize(
     ("loss", "error", "message"),
     [
-        (lambda m, b, k: m(b["X"]).mean(), ValueError, r"one value an example, shape \[8\]"),
+        (lambda m, b, k: m(b["X"]).mean(), ValueError, r"one value per example, shape \[8\]"),
         (lambda m, b, k: m(b["X"])[:, :1], ValueError, r"'loss' has shape \[8, 1\]"),
         (lambda m, b, k: (m(b["X"])[:, 0], {"top": 1.0}), ValueError, "'top' has shape"),
         (lambda m, b, k: None, TypeError, "A loss returns an array"),
@@ -94,7 +94,7 @@ def test_wrong_arguments_of_a_step_are_named():
         step(model, optax.sgd(0.1), arrays(8), KEY)
     with pytest.raises(TypeError, match="A batch is a dict"):
         step(model, sgd(model), tuple(arrays(8).values()), KEY)
-    with pytest.raises(ValueError, match="'_weight' must hold one value an example"):
+    with pytest.raises(ValueError, match="'_weight' must hold one value per example"):
         step(model, sgd(model), arrays(8) | {"_weight": np.ones((8, 3))}, KEY)
     with pytest.raises(ValueError, match="selects nothing"):
         step(model, sgd(model, wrt=nnx.PathContains("absent")), arrays(8), KEY)

@@ -13,9 +13,18 @@ from jaxdata._core.cache.folder import cache_root, ensure_stores, open_store, sc
 from jaxdata._core.cache.store import VERSION, Store, StoreWriter
 from jaxdata._core.errors import DataError, log
 from jaxdata._core.fields import PICTURES, Batch, is_dense
-from jaxdata._core.fingerprint import batch_digest, digest, spec_digest, spread
+from jaxdata._core.fingerprint import batch_digest, digest, evenly_spaced, spec_digest
 from jaxdata._core.progress import Progress
-from jaxdata._core.source import Mode, Rows, Source, Warmth, as_indices, pick
+from jaxdata._core.source import (
+    ANY_SHAPE,
+    STRICT,
+    Decoding,
+    Rows,
+    Source,
+    Warmth,
+    as_indices,
+    pick,
+)
 from jaxdata._core.view import View
 
 AUTO_BYTES = 1 << 30
@@ -51,8 +60,12 @@ class Cached(Source):
         self._view, self._stores = view, stores
         self.spec = view.spec
         inner = view.source
-        self.stamps, self.keyed, self.remote = inner.stamps, inner.keyed, inner.remote
-        self.run_length = inner.run_length
+        self.file_versions, self.cacheable, self.remote = (
+            inner.file_versions,
+            inner.cacheable,
+            inner.remote,
+        )
+        self.preferred_read_rows = inner.preferred_read_rows
 
     def __len__(self) -> int:
         return len(self._view.rows)
@@ -60,13 +73,13 @@ class Cached(Source):
     def identify(self, rows: Rows) -> tuple[str, Rows]:
         return self._view.source.identify(pick(self._view.rows, rows))
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         stores = dict(self._stores)
-        if mode == "encoded" and self.keyed:
+        if not decoding.decode_images and self.cacheable:
             stores = {n: store for n, store in stores.items() if self.spec[n].kind not in PICTURES}
         batch = {}
         if rest := tuple(name for name in fields if name not in stores):
-            batch = View(self._view.source, self._view.rows, rest).read(rows, mode)
+            batch = View(self._view.source, self._view.rows, rest).read(rows, decoding)
         return {
             name: batch[name] if name in batch else stores[name].read(rows, [name])[name]
             for name in fields
@@ -80,8 +93,8 @@ class Cached(Source):
             return None
         return {name: self._stores[name].dense[name] for name in fields}
 
-    def stage(self, rows: np.ndarray, fields: Sequence[str]) -> object:
-        return self._view.source.stage(as_indices(pick(self._view.rows, rows)), fields)
+    def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
+        return self._view.source.prefetch(as_indices(pick(self._view.rows, rows)), fields)
 
     def check_batchable(self, fields: Sequence[str]) -> None:
         self._view.source.check_batchable(fields)
@@ -104,7 +117,7 @@ class AutoCached(Cached):
 
     @functools.cached_property
     def _key(self) -> str:
-        return digest(VERSION, _DECODERS, self.stamps, self._options)
+        return digest(VERSION, _DECODERS, self.file_versions, self._options)
 
     def _folder(self, name: str) -> Path:
         return cache_root() / f"columns-{digest(self._key, spec_digest({name: self.spec[name]}))}"
@@ -166,12 +179,17 @@ def cache_view(view: View, path: Path | None, title: str) -> View:
         view.source.warm(view.fields, "never")
         if source.is_decoded(view.fields):
             return view
-        root = cache_root() if source.keyed else scratch_folder()
-        key = digest(VERSION, _DECODERS, source.stamps, view.fingerprint())
+        root = cache_root() if source.cacheable else scratch_folder()
+        key = digest(VERSION, _DECODERS, source.file_versions, view.fingerprint())
     else:
-        root, key = path, digest(view.fingerprint(), [stamp[1:3] for stamp in source.stamps])
+        root, key = (
+            path,
+            digest(
+                view.fingerprint(), [file_version[1:3] for file_version in source.file_versions]
+            ),
+        )
     # A function can't be hashed, but a few of its results can.
-    key = digest(key, batch_digest(view.read(spread(len(view.rows), 4), "loose")))
+    key = digest(key, batch_digest(view.read(evenly_spaced(len(view.rows), 4), ANY_SHAPE)))
     try:
         (store,) = ensure_stores(
             [root / f"columns-{key}"], lambda to: _fill(view, {to[0]: view.fields}, title)

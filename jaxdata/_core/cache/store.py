@@ -28,7 +28,7 @@ from jaxdata._core.fields import (
     objects,
 )
 from jaxdata._core.fingerprint import digest
-from jaxdata._core.source import Mode, Source, Stamp
+from jaxdata._core.source import STRICT, Decoding, FileVersion, Source
 
 VERSION = 1
 MANIFEST = "jaxdata.json"
@@ -146,7 +146,7 @@ class Store(Source):
         self._length: int = manifest["rows"]
         self._files = manifest["files"]
         self.spec = {name: Field(**field) for name, field in manifest["fields"]}
-        self.stamps = [Stamp(str(self._folder), self._length, digest(self._files))]
+        self.file_versions = [FileVersion(str(self._folder), self._length, digest(self._files))]
         self.dense: Batch = {}
         self._packed: dict[str, tuple[memoryview, np.ndarray]] = {}
         for i, (name, field) in enumerate(self.spec.items()):
@@ -184,7 +184,7 @@ class Store(Source):
             return {name: self.dense[name] for name in fields}
         return None
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         return {name: self._column(name, rows) for name in fields}
 
     def _column(self, name: str, rows: np.ndarray) -> np.ndarray:

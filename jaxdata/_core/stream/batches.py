@@ -43,7 +43,9 @@ class Batches:
         decoded = view.source.is_decoded(view.fields)
         size = len(slots) * view.row_size()
         run = (
-            1 if decoded else max(1, min(view.source.run_length // len(slots), _RUN_BYTES // size))
+            1
+            if decoded
+            else max(1, min(view.source.preferred_read_rows // len(slots), _RUN_BYTES // size))
         )
         threads = 0 if decoded else max(1, min(default_threads(), BUDGET_BYTES // size))
         runs = (range(step, min(step + run, len(self))) for step in range(0, len(self), run))

@@ -12,7 +12,7 @@ from jaxdata._core.fields import Batch, batch_bytes
 from jaxdata._core.threads import abandon, on_worker, shared_pool
 
 BUDGET_BYTES = 512 << 20
-_MOST_BATCHES = 128
+_MAX_BATCHES = 128
 # Handing a batch between threads costs about 80 microseconds.
 _WORTH_SECONDS = 300e-6
 # Calls in a row after which a stream may take the budget from streams that lie idle.
@@ -107,7 +107,7 @@ class Prefetcher:
         while others:
             held = [(len(p._ahead), p._bytes) for p in (*others, self)]
             within = sum(n * size for n, size in held) + self._bytes <= BUDGET_BYTES
-            if within and sum(n for n, _ in held) < _MOST_BATCHES:
+            if within and sum(n for n, _ in held) < _MAX_BATCHES:
                 break
             if self._streak < _BUSY_CALLS:
                 return False

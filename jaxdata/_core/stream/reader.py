@@ -18,7 +18,7 @@ from jaxdata._core.fields import (
     join,
     row_bytes,
 )
-from jaxdata._core.source import Mode, as_indices, pick
+from jaxdata._core.source import ANY_SHAPE, ENCODED, Decoding, as_indices, pick
 from jaxdata._core.stream.collate import Stack
 from jaxdata._core.stream.order import BlockShuffled, Order, Sequential, derive_key
 from jaxdata._core.stream.prefetch import Prefetcher
@@ -28,10 +28,10 @@ from jaxdata._core.view import View
 Transform = Callable[[Example, np.random.Generator], Example]
 
 # An order costs much the same for one batch as for thousands of positions.
-_MOST_POSITIONS = 16384
+_MAX_POSITIONS = 16384
 # Above this a batch is worth a thread even when it is only copied.
 _LARGE_BYTES = 2 << 20
-_LEAST_PIECE = 4
+_MIN_ROWS_PER_JOB = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Plan:
     blocks: bool
 
     def positions(self, step: int, count: int, slots: np.ndarray) -> np.ndarray:
-        """Stream positions of some slots of `count` batches, one batch a line."""
+        """Stream positions of some slots of `count` batches, one batch per line."""
         if (step + count) * self.batch_size >= 2**62:
             raise ValueError(f"Step {step} is past the end of any run; positions stop at 2**62.")
         return np.arange(step, step + count)[:, None] * self.batch_size + slots
@@ -68,8 +68,8 @@ class Plan:
         scattered = not isinstance(self.order, Sequential | BlockShuffled)
         if source.remote and scattered and not source.is_decoded(fields):
             warnings.warn(
-                "A global shuffle or a mix of remote data costs about one request a row, which is "
-                "slow. Use stream(shuffle=jaxdata.Blocks()), or keep a copy with cache=True.",
+                "A global shuffle or a mix of remote data costs about one request per row, which "
+                "is slow. Use stream(shuffle=jaxdata.Blocks()), or keep a copy with cache=True.",
                 stacklevel=5,
             )
 
@@ -115,7 +115,7 @@ class _Work:
         view = plan.view
         self._decoded = view.source.is_decoded(view.fields)
         lazy = getattr(plan.transform, "takes_encoded", False) and not self._decoded
-        self._mode: Mode = "encoded" if lazy else "loose"
+        self._decoding: Decoding = ENCODED if lazy else ANY_SHAPE
 
     def _source_rows(self, step: int, count: int) -> np.ndarray:
         return as_indices(pick(self._plan.view.rows, self._plan.indices(step, count, self._slots)))
@@ -123,7 +123,7 @@ class _Work:
     def _refill(self, step: int) -> tuple[int, np.ndarray]:
         # Growing with use keeps a thousand idle streams small.
         follows = step == self._first + len(self._lines)
-        count = min(2 * len(self._lines) if follows else 1, _MOST_POSITIONS // len(self._slots))
+        count = min(2 * len(self._lines) if follows else 1, _MAX_POSITIONS // len(self._slots))
         self._first, self._lines = step, self._source_rows(step, max(count, 1))
         return step, self._lines
 
@@ -162,7 +162,7 @@ class _Work:
         positions = self._plan.positions(step, 1, self._slots)[0]
         needed, coming = self._stages_for(positions)
         copied = self._decoded and self._plan.transform is None
-        pieces = 1 if copied else max(1, min(pieces, len(rows) // _LEAST_PIECE))
+        pieces = 1 if copied else max(1, min(pieces, len(rows) // _MIN_ROWS_PER_JOB))
         edges = [len(rows) * i // pieces for i in range(pieces + 1)]
         parts: list[Any] = [None] * pieces
         stack = Stack(self._plan.view.source, rows) if self._plan.transform else None
@@ -188,9 +188,9 @@ class _Work:
         view, transform = self._plan.view, self._plan.transform
         assert transform is not None
         # A few at a time, so that full-size images never pile up.
-        run = 64 if self._decoded or self._mode == "encoded" else 8
+        run = 64 if self._decoded or not self._decoding.decode_images else 8
         for start in range(0, len(rows), run):
-            batch = view.source.read(rows[start : start + run], view.fields, self._mode)
+            batch = view.source.read(rows[start : start + run], view.fields, self._decoding)
             # Seeding holds the interpreter lock, and takes far longer just after a decode.
             seeds = [(self._key << 64) + at for at in positions[start : start + run].tolist()]
             rngs = [np.random.Generator(np.random.PCG64(seed)) for seed in seeds]
@@ -232,7 +232,7 @@ class _Stage:
                 plan, positions = self._plan, as_indices(self._span)
                 positions = positions[np.isin(positions % plan.batch_size, self._slots)]
                 rows = as_indices(pick(plan.view.rows, plan.order.rows(positions)))
-                self._held.append(plan.view.source.stage(rows, plan.view.fields))
+                self._held.append(plan.view.source.prefetch(rows, plan.view.fields))
 
     def begin(self) -> None:
         """Fetch in the background. A failure is met again by the batch that needs the window."""

@@ -22,9 +22,11 @@ from jaxdata._core.fields import (
     objects,
     widest,
 )
-from jaxdata._core.fingerprint import digest, spread
+from jaxdata._core.fingerprint import digest, evenly_spaced
 from jaxdata._core.source import (
-    Mode,
+    ANY_SHAPE,
+    STRICT,
+    Decoding,
     Rows,
     Source,
     Warmth,
@@ -41,7 +43,7 @@ class Derived(Source):
 
     def __init__(self, view: View) -> None:
         self.view = view
-        self.stamps, self.remote = view.source.stamps, view.source.remote
+        self.file_versions, self.remote = view.source.file_versions, view.source.remote
         self.share = view.share
 
     def __len__(self) -> int:
@@ -59,9 +61,9 @@ class Derived(Source):
         view = self.inputs(fields)
         view.source.warm(view.fields, "never" if warmth == "never" else "try")
 
-    def stage(self, rows: np.ndarray, fields: Sequence[str]) -> object:
+    def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
         view = self.inputs(fields)
-        return view.source.stage(as_indices(pick(view.rows, rows)), view.fields)
+        return view.source.prefetch(as_indices(pick(view.rows, rows)), view.fields)
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
         return self.view.source.origins(pick(self.view.rows, rows))
@@ -84,8 +86,8 @@ class Mapped(Derived):
         self._function = function
         # The function may name fields that it passes on as they are, which need not wait for it.
         self._touched: tuple[str, ...] | None = getattr(function, "touches", None)
-        rows = spread(len(self), 1 if self.remote else 4)
-        before = examples(view.read(rows, "loose"))
+        rows = evenly_spaced(len(self), 1 if self.remote else 4)
+        before = examples(view.read(rows, ANY_SHAPE))
         after = [self._apply(example, row) for example, row in zip(before, rows, strict=True)]
         check_fields(spec or after[0], after[0])
         self.spec = {name: spec.get(name) or self._infer(name, before, after) for name in after[0]}
@@ -124,13 +126,13 @@ class Mapped(Derived):
         skips = self._skips(fields)
         return dataclasses.replace(self.view, fields=tuple(fields)) if skips else self.view
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         if self._skips(fields):
-            return self.inputs(fields).read(rows, mode)
+            return self.inputs(fields).read(rows, decoding)
         results: list[Example] = []
         for start in range(0, len(rows), 32):
             part = rows[start : start + 32]
-            results += map(self._apply, examples(self.view.read(part, "loose")), part)
+            results += map(self._apply, examples(self.view.read(part, ANY_SHAPE)), part)
         for row, result in zip(rows, results, strict=True):
             if result.keys() != self.spec.keys():
                 raise DataError(
@@ -155,7 +157,7 @@ class Padded(Derived):
         super().__init__(view)
         if not isinstance(lengths, Mapping):
             raise TypeError(f"pad needs a mapping such as {{'tokens': 128}}, got {lengths!r}.")
-        self.keyed, self._truncate = view.source.keyed, truncate
+        self.cacheable, self._truncate = view.source.cacheable, truncate
         spec = dict(view.spec)
         self._padded: dict[str, str] = {}  # each new field, and the field it is made from
         for group, length in lengths.items():
@@ -190,8 +192,10 @@ class Padded(Derived):
     def check_batchable(self, fields: Sequence[str]) -> None:
         self.view.source.check_batchable([name for name in fields if name not in self._padded])
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
-        batch = self.inputs(fields).read(rows, "loose" if mode == "encoded" else mode)
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
+        batch = self.inputs(fields).read(
+            rows, ANY_SHAPE if not decoding.decode_images else decoding
+        )
         for name in [name for name in batch if name in self._padded]:
             batch[name], batch[f"{name}_length"] = self._pad(name, batch[name], rows)
         return {name: batch[name] for name in fields}
@@ -234,10 +238,12 @@ class Joined(Source):
         self._views = views
         self._starts = np.cumsum([0, *(len(view.rows) for view in views)])
         self.spec = views[0].spec
-        self.stamps = [stamp for view in views for stamp in view.source.stamps]
-        self.keyed = all(view.source.keyed for view in views)
+        self.file_versions = [
+            file_version for view in views for file_version in view.source.file_versions
+        ]
+        self.cacheable = all(view.source.cacheable for view in views)
         self.remote = any(view.source.remote for view in views)
-        self.run_length = min(view.source.run_length for view in views)
+        self.preferred_read_rows = min(view.source.preferred_read_rows for view in views)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -255,11 +261,11 @@ class Joined(Source):
             parts.append((view.source, inner, where))
         return parts
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         parts = self._parts(rows)
         if not parts:
             return {name: collate([], self.spec[name]) for name in fields}
-        batches = [source.read(inner, fields, mode) for source, inner, _ in parts]
+        batches = [source.read(inner, fields, decoding) for source, inner, _ in parts]
         order = np.argsort(np.concatenate([where for _, _, where in parts]))
         batch = {}
         for name in fields:
@@ -277,8 +283,8 @@ class Joined(Source):
             whole = len(view.rows) == len(view.source)
             view.source.warm(fields, "try" if warmth == "all" and not whole else warmth)
 
-    def stage(self, rows: np.ndarray, fields: Sequence[str]) -> object:
-        return [source.stage(inner, fields) for source, inner, _ in self._parts(rows)]
+    def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
+        return [source.prefetch(inner, fields) for source, inner, _ in self._parts(rows)]
 
     def check_batchable(self, fields: Sequence[str]) -> None:
         for view in self._views:

@@ -13,7 +13,7 @@ from jaxdata._formats.csv.table import MISSING, TEXT
 Place = Callable[[int], str]
 
 _SPACES = " \u00a0\u202f'\u2019"
-_MOST_CLASS_ID = 100_000
+_MAX_CLASS_ID = 100_000
 _TRUTHS = ("false", "true")
 
 
@@ -159,8 +159,8 @@ def convert(
     if bad.any():
         row = int(bad.argmax())
         raise DataError(
-            f"{place(row)}: {cells[row]!r} in column {name!r} is no {field.dtype.name}. Correct "
-            "it, declare another dtype, or give the Field a default for missing values."
+            f"{place(row)}: {cells[row]!r} in column {name!r} does not fit {field.dtype.name}. "
+            "Correct it, declare another dtype, or give the Field a default for missing values."
         )
     return values
 
@@ -184,7 +184,7 @@ def as_classes(
                 f"{place(row)}: {cells[row]!r} in column {name!r} is no class. For a regression "
                 "target, leave label= out."
             )
-        ids = (values >= 0).all() and values.max() < _MOST_CLASS_ID
+        ids = (values >= 0).all() and values.max() < _MAX_CLASS_ID
         if names is None or not set(cells[~missing].tolist()) <= set(names):
             cells = np.array([f"{value:.15g}" for value in values], TEXT)
         if names is None:

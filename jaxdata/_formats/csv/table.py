@@ -16,8 +16,8 @@ import numpy as np
 
 from jaxdata._core.errors import DataError, listing
 
-MOST_BYTES = 4 << 30
-MOST_CELL = 16 << 20
+MAX_BYTES = 4 << 30
+MAX_CELL = 16 << 20
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "<na>")
 TEXT = np.dtypes.StringDType()
 
@@ -48,7 +48,7 @@ def _read_bytes(path: str) -> bytes:
         try:
             with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
                 # Measured first, so that a refusal needs no memory.
-                if file.seek(MOST_BYTES + 1) > MOST_BYTES:
+                if file.seek(MAX_BYTES + 1) > MAX_BYTES:
                     raise DataError(f"{path} inflates to more than 4 GiB. Unpack it first.")
             data = gzip.decompress(data)
         except (OSError, EOFError, zlib.error) as error:
@@ -111,7 +111,7 @@ def _rows(path: str, data: bytes, delimiter: str) -> Iterator[Row]:
 
 def _sample(path: str, data: bytes, delimiter: str) -> list[Row]:
     rows: list[Row] = []
-    data = data[: data.find(b"\n", 2 * MOST_CELL) + 1 or None]
+    data = data[: data.find(b"\n", 2 * MAX_CELL) + 1 or None]
     try:
         for line, cells in itertools.islice(_rows(path, data, delimiter), _SAMPLE_ROWS):
             rows.append((line, [cell.strip() for cell in cells]))
@@ -194,7 +194,7 @@ def _collect(path: str, rows: Iterator[Row], width: int) -> tuple[list[np.ndarra
                 if len(cells) < width or "".join(cells[width:]).strip():
                     raise DataError(
                         f"{path}, line {line}: expected {width} values, found {len(cells)} "
-                        f"({listing(cells, 4)[:120]}). Mend or remove the line, quote values that "
+                        f"({listing(cells, 4)[:120]}). Fix or remove the line, quote values that "
                         "hold the delimiter, or pass delimiter=."
                     )
                 del cells[width:]
@@ -222,7 +222,7 @@ def read_table(
 ) -> Table:
     """Read one file, finding its encoding, delimiter and header unless they are given."""
     path = str(path)
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     data = _as_utf8(path, _read_bytes(path), encoding)
     if hint := re.match(rb'"?sep=(.)"?(?=[\r\n])', data):
         delimiter, data = delimiter or hint[1].decode(), data[hint.end() :]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.fields import Field, Shape, as_value, collate, fits, objects
-from jaxdata._core.source import Mode
+from jaxdata._core.source import STRICT, Decoding
 from jaxdata._formats.example import tensor_proto
 from jaxdata._formats.example.layout import Layout
 from jaxdata._formats.example.proto import Column, Key, RecordError
@@ -26,7 +26,7 @@ def decode(
     columns: Mapping[Key, Column],
     *,
     image_size: tuple[int, int] | None = None,
-    mode: Mode = "batch",
+    decoding: Decoding = STRICT,
     locate: Callable[[int], str] = str,
 ) -> np.ndarray:
     """One field of every record. Raises RecordError, or for images DataError through `locate`."""
@@ -37,13 +37,13 @@ def decode(
     fill = _fill(layout, field)
     present = column.counts > (0 if None not in field.shape else -1)
     if fill is None or present.all():
-        return _Decoder(layout, columns, image_size, mode, locate).column()
+        return _Decoder(layout, columns, image_size, decoding, locate).column()
     kept = np.flatnonzero(present)
     out = collate([fill.copy() for _ in present], field)
     if len(kept):
         rest = {key: _keep(columns[key], present) for key in layout.keys}
         try:
-            found = _Decoder(layout, rest, image_size, mode, lambda i: locate(kept[i])).column()
+            found = _Decoder(layout, rest, image_size, decoding, lambda i: locate(kept[i])).column()
         except RecordError as error:
             raise RecordError(kept[error.index], str(error)) from None
         if found.ndim < out.ndim:  # images left encoded, or of other sizes
@@ -65,14 +65,14 @@ def _fill(layout: Layout, field: Field) -> np.ndarray | None:
     if not layout.optional or None in field.shape:
         return None
     if field.dtype.kind in "iu":
-        least: Any = np.iinfo(field.dtype).min
+        minimum: Any = np.iinfo(field.dtype).min
     elif field.dtype.kind in "bO":
-        least = {"text": "", "bytes": b""}.get(field.kind, False)
+        minimum = {"text": "", "bytes": b""}.get(field.kind, False)
     else:
         import ml_dtypes
 
-        least = ml_dtypes.finfo(field.dtype).min
-    return default_value(least, field)
+        minimum = ml_dtypes.finfo(field.dtype).min
+    return default_value(minimum, field)
 
 
 def default_value(default: Any, field: Field) -> np.ndarray:
@@ -112,15 +112,15 @@ def _owner(counts: np.ndarray, position: int) -> int:
     return int(np.searchsorted(counts.cumsum(), position, "right"))
 
 
-def inflate(data: bytes, most: int) -> bytes:
-    """Decompress zlib data, never to more than `most` bytes."""
+def inflate(data: bytes, max_bytes: int) -> bytes:
+    """Decompress zlib data, never to more than `max_bytes` bytes."""
     inflater = zlib.decompressobj()
     try:
-        raw = inflater.decompress(data, most + 1)
+        raw = inflater.decompress(data, max_bytes + 1)
     except zlib.error as error:
         raise ValueError(f"is not valid zlib data ({error})") from None
-    if len(raw) > most:
-        raise ValueError(f"inflates to more than {most:,} bytes")
+    if len(raw) > max_bytes:
+        raise ValueError(f"inflates to more than {max_bytes:,} bytes")
     if not inflater.eof:
         raise ValueError("holds zlib data that is cut short")
     return raw
@@ -134,10 +134,15 @@ class _Decoder:
         layout: Layout,
         columns: Mapping[Key, Column],
         image_size: tuple[int, int] | None,
-        mode: Mode,
+        decoding: Decoding,
         locate: Callable[[int], str],
     ) -> None:
-        self._layout, self._columns, self._mode, self._locate = layout, columns, mode, locate
+        self._layout, self._columns, self._decoding, self._locate = (
+            layout,
+            columns,
+            decoding,
+            locate,
+        )
         self._item = layout.item
         self._size = image_size if layout.resizes(image_size) else None
         self._values, self._found, widths = columns[layout.values_key]
@@ -328,7 +333,9 @@ class _Decoder:
 
     @property
     def _is_encoded(self) -> bool:
-        return self._layout.encoding == "image" and self._mode == "encoded" and not self._size
+        return (
+            self._layout.encoding == "image" and not self._decoding.decode_images and not self._size
+        )
 
     def _images(self) -> np.ndarray:
         item = self._layout.decoded_item(self._size)
@@ -338,7 +345,7 @@ class _Decoder:
             self._values.tolist(),
             item,
             size=self._size,
-            mode="batch" if self._levels and not self._is_encoded else self._mode,
+            decoding=STRICT if self._levels and not self._is_encoded else self._decoding,
             locate=lambda i: f"{self._locate(_owner(self._items, i))}, {self._layout.key!r}",
         )
 

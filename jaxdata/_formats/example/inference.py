@@ -14,7 +14,7 @@ from jaxdata._formats.example.layout import Encoding, Layout, list_kind
 from jaxdata._formats.image import codec
 
 # Bytes values of one feature of one record that are looked into.
-_VALUES_A_RECORD = 4
+_VALUES_PER_RECORD = 4
 
 
 class ColourError(proto.RecordError):
@@ -47,7 +47,7 @@ class Seen:
                 self.kind = kind
             self.widths.add(len(values))
             if kind == "bytes_list":
-                strings += values[: _VALUES_A_RECORD - len(strings)]
+                strings += values[: _VALUES_PER_RECORD - len(strings)]
         self.strings += [(index, value) for value in strings]
 
     def headers(self) -> dict[tuple, int]:

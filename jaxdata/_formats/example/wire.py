@@ -35,7 +35,7 @@ def _require(condition: np.ndarray | np.bool_ | bool) -> None:
 
 
 def varint(number: int) -> bytes:
-    """A number that is not negative, seven bits a byte."""
+    """A number that is not negative, seven bits per byte."""
     out = bytearray()
     while number > 127:
         out.append(number & 127 | 128)

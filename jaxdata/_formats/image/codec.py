@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxdata._core.errors import DataError
 from jaxdata._core.fields import Field, fits, objects
-from jaxdata._core.source import Mode
+from jaxdata._core.source import STRICT, Decoding
 from jaxdata._formats.image import jpeg, png
 from jaxdata._formats.image.pixels import (
     check_size,
@@ -203,7 +203,7 @@ def decode_column(
     field: Field,
     *,
     size: tuple[int, int] | None = None,
-    mode: Mode = "batch",
+    decoding: Decoding = STRICT,
     locate: Callable[[int], str],
     exif: bool = False,
 ) -> np.ndarray:
@@ -213,19 +213,19 @@ def decode_column(
         values: The encoded images. Each is asked for once, unless it is faulty.
         field: The result, so its shape starts with `size` if there is one.
         size: Height and width to resize to; masks take the nearest pixel.
-        mode: Outside "batch", sizes other than the field's give an object array, not an error.
-            "encoded" gives `Encoded` objects unless there is a `size`.
+        decoding: Without `strict_shapes`, other sizes than the field's give an object array.
+            Without `decode_images` it gives `Encoded` objects unless there is a `size`.
         locate: Names the place of `values[i]`.
         exif: Whether to turn images upright.
     """
-    if mode == "encoded" and size is None:
+    if not decoding.decode_images and size is None:
         return objects(
             [
                 Encoded(values[i], field, exif, functools.partial(locate, i))
                 for i in range(len(values))
             ]
         )
-    column = _Column(len(values), field, size, mode == "batch", locate, exif)
+    column = _Column(len(values), field, size, decoding.strict_shapes, locate, exif)
     alike: dict[bytes, tuple[list[int], list[bytes]]] = {}
     for i in range(len(values)):
         data = values[i]

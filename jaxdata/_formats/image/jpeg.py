@@ -18,7 +18,7 @@ _END = b"\xff\xd9"
 _SCAN, _ADOBE = 0xDA, 0xEE
 _SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _WARNINGS = ("Corrupt JPEG data", "Invalid SOS parameters", "Inconsistent progression")
-_MOST_SCRATCH_BYTES = 16 << 20
+_MAX_SCRATCH_BYTES = 16 << 20
 _thread = threading.local()
 
 
@@ -141,7 +141,7 @@ def _shortened(data: bytes, info: Jpeg, rows: int) -> bytes:
 def _scratch(shape: tuple[int, int, int]) -> np.ndarray:
     """This thread's buffer. Fresh memory costs a page fault for every 4 KiB decoded."""
     size = math.prod(shape)
-    if size > _MOST_SCRATCH_BYTES:
+    if size > _MAX_SCRATCH_BYTES:
         return np.empty(shape, np.uint8)
     if len(getattr(_thread, "buffer", ())) < size:
         _thread.buffer = np.empty(size, np.uint8)

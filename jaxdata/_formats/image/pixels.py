@@ -52,7 +52,7 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
 
 
 def with_depth(pixels: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Convert between 8 and 16 bits a sample."""
+    """Convert between 8 and 16 bits per sample."""
     if pixels.dtype == dtype:
         return pixels
     return (pixels >> 8).astype(np.uint8) if dtype == np.uint8 else pixels * np.uint16(257)

@@ -18,7 +18,7 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _HEAD = 33
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _PALETTE = 3
-# By colour type: samples a pixel, and the bits a sample may have.
+# By colour type: samples per pixel, and the bits per sample may have.
 _COLOURS = {0: (1, (1, 2, 4, 8, 16)), 2: (3, (8, 16)), 3: (1, (1, 2, 4, 8))}
 _COLOURS |= {4: (2, (8, 16)), 6: (4, (8, 16))}
 _COLOUR_OF = {1: 0, 2: 4, 3: 2, 4: 6}
@@ -176,7 +176,7 @@ def _inflate(data: bytes, size: int) -> bytes:
 
 
 def _unfilter(lines: np.ndarray, step: int) -> np.ndarray:
-    """Undo the filters of images given as (image, row, byte), with `step` bytes a pixel."""
+    """Undo the filters of images given as (image, row, byte), with `step` bytes per pixel."""
     count, height, line = lines.shape
     worst = lines[:, :, 0].max()
     if worst > 4:
@@ -186,7 +186,7 @@ def _unfilter(lines: np.ndarray, step: int) -> np.ndarray:
     if count > 1:
         # One tall image. Filters take the row above an image's first to be zero.
         lines = np.concatenate([lines, np.zeros((count, 1, line), np.uint8)], axis=1)
-    # Filters see only bytes, so any colour type with this many bytes a pixel will do.
+    # Filters see only bytes, so any colour type with this many bytes per pixel will do.
     bits, channels = (8, step) if step in (1, 3, 4) else (16, step // 2)
     tall = np.ascontiguousarray(lines).reshape(-1, line)
     cv2 = opencv()

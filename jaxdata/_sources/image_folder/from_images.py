@@ -11,8 +11,8 @@ import numpy as np
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing, log
 from jaxdata._core.fields import Batch, Field, check_fields, objects
-from jaxdata._core.fingerprint import array_digest, digest, spread
-from jaxdata._core.source import Mode, Source, Stamp
+from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
+from jaxdata._core.source import STRICT, Decoding, FileVersion, Source
 from jaxdata._formats.csv.cells import Place
 from jaxdata._formats.image import codec
 from jaxdata._io import files
@@ -20,7 +20,7 @@ from jaxdata._sources.image_folder import labels as image_labels
 from jaxdata._sources.image_folder.labels import SUFFIXES, composed
 from jaxdata._sources.options import ReadOptions
 
-MOST_FILE_BYTES = 2 << 30
+MAX_FILE_BYTES = 2 << 30
 _LABELS_FILE = "labels.csv"
 _SIZE_SAMPLE = 32
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir"}
@@ -164,15 +164,15 @@ def _find_images(root: str) -> tuple[list[str], list[str], str | None]:
 class _Contents(Sequence[bytes]):
     """Files read as they are asked for, so that a batch of large ones never piles up."""
 
-    def __init__(self, stamps: list[Stamp]) -> None:
-        self._stamps = stamps
+    def __init__(self, file_versions: list[FileVersion]) -> None:
+        self._file_versions = file_versions
 
     def __len__(self) -> int:
-        return len(self._stamps)
+        return len(self._file_versions)
 
     def __getitem__(self, i: Any) -> Any:
-        path, size = self._stamps[i][:2]
-        if size > MOST_FILE_BYTES:
+        path, size = self._file_versions[i][:2]
+        if size > MAX_FILE_BYTES:
             raise DataError(f"{path}: {size:,} bytes is over the limit of 2 GiB. Remove it.")
         try:
             if files.is_remote(path):
@@ -187,9 +187,9 @@ class _Contents(Sequence[bytes]):
 
 
 class ImageSource(Source):
-    """One row a file. Only the `image` field opens it."""
+    """One row per file. Only the `image` field opens it."""
 
-    keyed = True
+    cacheable = True
 
     def __init__(
         self, root: str, spec: dict[str, Field], stored: Batch, size: tuple[int, int] | None
@@ -198,14 +198,16 @@ class ImageSource(Source):
         self.remote = files.is_remote(root)
         self._stored, self._size, self._mixed = stored, size, ""
         try:
-            self.stamps = files.stamps([files.join(root, name) for name in stored["file"]])
+            self.file_versions = files.file_versions(
+                [files.join(root, name) for name in stored["file"]]
+            )
         except FileNotFoundError as error:
-            raise DataError(f"{error}: a broken link, or a file just removed. Mend it.") from None
+            raise DataError(f"{error}: a broken link, or a file just removed. Fix it.") from None
         if size is not None:
             self._declare(size)
 
     def __len__(self) -> int:
-        return len(self.stamps)
+        return len(self.file_versions)
 
     def _declare(self, size: tuple[int, int]) -> None:
         self._spec["image"] = Field((*size, self.spec["image"].shape[2]), np.uint8, kind="image")
@@ -213,9 +215,9 @@ class ImageSource(Source):
     def infer_size(self) -> None:
         """Declare the images' size if a sample agrees on it."""
         sizes: dict[tuple[int, int], str] = {}
-        for row in spread(len(self), 4 if self.remote else _SIZE_SAMPLE):
+        for row in evenly_spaced(len(self), 4 if self.remote else _SIZE_SAMPLE):
             try:
-                data = _Contents([self.stamps[row]])[0]
+                data = _Contents([self.file_versions[row]])[0]
                 sizes.setdefault(codec.header(data, exif=True)[:2], self.locate(row))
             except (ValueError, DataError):
                 continue  # the read that needs this image reports it
@@ -232,20 +234,20 @@ class ImageSource(Source):
                 "image_size=(height, width), or use a transform from jaxdata.images."
             )
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         return {
-            name: self._images(rows, mode) if name == "image" else self._stored[name].take(rows)
+            name: self._images(rows, decoding) if name == "image" else self._stored[name].take(rows)
             for name in fields
         }
 
-    def _images(self, rows: np.ndarray, mode: Mode) -> np.ndarray:
-        stamps = [self.stamps[row] for row in rows.tolist()]
+    def _images(self, rows: np.ndarray, decoding: Decoding) -> np.ndarray:
+        file_versions = [self.file_versions[row] for row in rows.tolist()]
         return codec.decode_column(
-            _Contents(stamps),
+            _Contents(file_versions),
             self.spec["image"],
             size=self._size,
-            mode=mode,
-            locate=lambda i: stamps[i].path,
+            decoding=decoding,
+            locate=lambda i: file_versions[i].path,
             exif=True,
         )
 
@@ -253,13 +255,15 @@ class ImageSource(Source):
         return "image" not in fields
 
     def locate(self, row: int) -> str:
-        return self.stamps[row].path
+        return self.file_versions[row].path
 
     @functools.cached_property
     def fingerprint(self) -> str:
         names = [composed(name) for name in self._stored["file"]]
         labels = self._stored.get("label", np.empty(0)).tolist()
         # Uncompressed images of one shape all have one size, so look inside a few.
-        sample = _Contents([self.stamps[row] for row in spread(len(self), 2)])
+        sample = _Contents([self.file_versions[row] for row in evenly_spaced(len(self), 2)])
         contents = [hashlib.sha256(data).hexdigest() for data in sample]
-        return digest(names, [stamp.size for stamp in self.stamps], labels, contents)
+        return digest(
+            names, [file_version.size for file_version in self.file_versions], labels, contents
+        )

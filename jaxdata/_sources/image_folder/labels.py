@@ -172,7 +172,7 @@ def _position(path: str, table: Table, column: str | int) -> int:
 
 def _choose_columns(path: str, table: Table, index: "_Index") -> tuple[int, int]:
     if len(table.names) < 2 or not len(table.lines):
-        raise DataError(f"{path} needs rows of a file name and a label. Mend or remove it.")
+        raise DataError(f"{path} needs rows of a file name and a label. Fix or remove it.")
     titles = [name.lower() for name in table.names]
     scores = []
     for title, column in zip(titles, table.columns, strict=True):
@@ -254,7 +254,7 @@ class _Index:
             if earlier >= 0 and values[earlier] != value:
                 raise DataError(
                     f"{place(i)}: {name!r} is labelled {value!r}, but {values[earlier]!r} at "
-                    f"{place(earlier)}. Keep one label an image."
+                    f"{place(earlier)}. Keep one label per image."
                 )
             entries[rows[0]] = i
         if missing := [name for name, i in zip(self._names, entries, strict=True) if i < 0]:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata._core.errors import DataError
 from jaxdata._core.fields import Batch, collate, objects
 from jaxdata._core.fingerprint import batch_digest, digest
-from jaxdata._core.source import Mode, Source
+from jaxdata._core.source import STRICT, Decoding, Source
 from jaxdata._formats.example import proto
 from jaxdata._formats.example.decoding import decode
 from jaxdata._formats.example.layout import Layout
@@ -22,7 +22,7 @@ _READ_BYTES = 32 << 20
 class ExampleSource(Source):
     """The fields that `layouts` describe, decoded from the records of `shards`."""
 
-    keyed = True
+    cacheable = True
 
     def __init__(
         self,
@@ -32,12 +32,14 @@ class ExampleSource(Source):
     ) -> None:
         self._shards, self._layouts, self._image_size = shards, dict(layouts), image_size
         self.spec = {name: layout.field(image_size) for name, layout in layouts.items()}
-        self.stamps, self.remote = shards.stamps, shards.remote
-        record_bytes = sum(stamp.size for stamp in self.stamps) // max(len(shards), 1)
+        self.file_versions, self.remote = shards.file_versions, shards.remote
+        record_bytes = sum(file_version.size for file_version in self.file_versions) // max(
+            len(shards), 1
+        )
         self._rows_at_once = max(1, _READ_BYTES // max(record_bytes, 1))
         # Images cost far more than a read does, and short runs spread them over the threads.
         has_images = any(layout.encoding == "image" for layout in layouts.values())
-        self.run_length = min(self._rows_at_once, 256 if has_images else _RUN_ROWS)
+        self.preferred_read_rows = min(self._rows_at_once, 256 if has_images else _RUN_ROWS)
 
     def __len__(self) -> int:
         return len(self._shards)
@@ -55,14 +57,16 @@ class ExampleSource(Source):
         defaults = {name: _default_digest(layout) for name, layout in self._layouts.items()}
         return digest(self._shards.fingerprint, {name: d for name, d in defaults.items() if d})
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode = "batch") -> Batch:
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         if not len(rows):
             return {name: collate([], self.spec[name]) for name in fields}
         step = self._rows_at_once
-        parts = [self._read(rows[i : i + step], fields, mode) for i in range(0, len(rows), step)]
+        parts = [
+            self._read(rows[i : i + step], fields, decoding) for i in range(0, len(rows), step)
+        ]
         return {name: _concatenate([part[name] for part in parts]) for name in fields}
 
-    def _read(self, rows: np.ndarray, fields: Sequence[str], mode: Mode) -> Batch:
+    def _read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding) -> Batch:
         def locate(index: int) -> str:
             return self.locate(int(rows[index]))
 
@@ -76,7 +80,7 @@ class ExampleSource(Source):
                     self._layouts[name],
                     columns,
                     image_size=self._image_size,
-                    mode=mode,
+                    decoding=decoding,
                     locate=locate,
                 )
                 for name in fields
@@ -90,8 +94,8 @@ class ExampleSource(Source):
     def _advice(self, error: proto.RecordError) -> str:
         return "The record does not match the dataset's features; prepare or download it again."
 
-    def stage(self, rows: np.ndarray, fields: Sequence[str]) -> object:
-        return self._shards.stage(rows)
+    def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
+        return self._shards.prefetch(rows)
 
     def locate(self, row: int) -> str:
         return self._shards.locate(row)

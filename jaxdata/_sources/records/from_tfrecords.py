@@ -11,7 +11,7 @@ import numpy as np
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing, unknown
 from jaxdata._core.fields import Field
-from jaxdata._core.fingerprint import spread
+from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._formats.example import inference
 from jaxdata._formats.example.decoding import default_value
 from jaxdata._formats.example.layout import Layout
@@ -82,7 +82,7 @@ def _checked(spec: Any) -> dict[str, Field]:
                 default_value(field.default, field)
         except (ValueError, TypeError) as error:
             raise ValueError(
-                f"The default of {name!r}, {field.default!r:.80}, is no {field}: {error}."
+                f"The default of {name!r}, {field.default!r:.80}, does not fit {field}: {error}."
             ) from None
     return dict(spec)
 
@@ -148,7 +148,7 @@ class _RecordSource(ExampleSource):
     ) -> None:
         self._shards = shards
         if not len(shards):
-            raise DataError(f"{shards.stamps[0].path} holds no records. Write it again.")
+            raise DataError(f"{shards.file_versions[0].path} holds no records. Write it again.")
         if written is None:
             layouts = {name: inference.infer(seen) for name, seen in self._seen.items()}
             mixed = [n for n, it in layouts.items() if it.encoding == "image" and not it.lengths]
@@ -172,12 +172,12 @@ class _RecordSource(ExampleSource):
     def _sample(self) -> np.ndarray:
         """Runs of rows from the first to the last."""
         length = len(self._shards)
-        size = max(map(len, self._shards.read(spread(length, 2)).views()))
+        size = max(map(len, self._shards.read(evenly_spaced(length, 2)).views()))
         count = min(max(_SAMPLE_BYTES // max(size, 1), 8), _SAMPLE_ROWS)
         if count >= length:
             return np.arange(length)
         run = max(count // _SAMPLE_RUNS, 1)
-        return np.unique(spread(length - run + 1, count // run)[:, None] + np.arange(run))
+        return np.unique(evenly_spaced(length - run + 1, count // run)[:, None] + np.arange(run))
 
     @functools.cached_property
     def _seen(self) -> dict[str, inference.Seen]:
@@ -227,7 +227,7 @@ class _RecordSource(ExampleSource):
         if self._known is not None and (new := names - self._known):
             self._known = self._known | new
             warnings.warn(
-                f"Some records of {_title([s.path for s in self.stamps])} hold "
+                f"Some records of {_title([s.path for s in self.file_versions])} hold "
                 f"{listing(sorted(new))}, "
                 "which the sampled ones lack, so it is not read. To read it, name it in spec= "
                 "with a default.",

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxdata._core.errors import DataError, unknown
-from jaxdata._core.fingerprint import digest, spread
+from jaxdata._core.fingerprint import digest, evenly_spaced
 from jaxdata._core.progress import Progress
 from jaxdata._core.threads import default_threads
 from jaxdata._formats.tfrecord import DAMAGED, HEADER, TRAILER, Records, first_damaged
@@ -30,7 +30,7 @@ _THREAD_BYTES = 1 << 20
 _SCATTERED_RUN = 3
 _GAP_BYTES = 64 << 10
 # A window this large has records so large that fetching them one by one loses little.
-_MOST_STAGE_BYTES = 4 << 30
+_MAX_STAGE_BYTES = 4 << 30
 _FINGERPRINT_SHARDS = 4
 _FINGERPRINT_BYTES = 256
 
@@ -56,19 +56,19 @@ class Shards:
         if container not in _CONTAINERS:
             raise ValueError(unknown("container", container, _CONTAINERS))
         try:
-            self.stamps = files.stamps(paths)
+            self.file_versions = files.file_versions(paths)
         except FileNotFoundError as error:
             raise DataError(f"{error.filename} is missing; write or download it again.") from None
         except IsADirectoryError as error:
             raise DataError(f"{error} Give only record files.") from None
         self.remote = any(map(files.is_remote, paths))
         self._framed = container == "tfrecord"
-        self._files: list[Any] = [_CONTAINERS[container](stamp) for stamp in self.stamps]
+        self._files: list[Any] = [_CONTAINERS[container](version) for version in self.file_versions]
         given = [None] * len(paths) if counts is None else list(counts)
-        for stamp, count in zip(self.stamps, given, strict=True):
-            if stamp.size == 0 and count != 0:
+        for version, count in zip(self.file_versions, given, strict=True):
+            if version.size == 0 and count != 0:
                 other = "" if count else " If it is meant to be empty, list only the other files."
-                raise DataError(f"{stamp.path}, record 0: the file is empty. {DAMAGED}{other}")
+                raise DataError(f"{version.path}, record 0: the file is empty. {DAMAGED}{other}")
         self._open([i for i, count in enumerate(given) if count is None], shown=True)
         self.counts: list[int] = [
             file.open() if count is None else int(count)
@@ -87,14 +87,14 @@ class Shards:
         """Identity of the files, wherever they are: sizes, counts, and the ends of a few."""
 
         def ends(shard: int) -> list[str]:
-            path, size = self.stamps[shard][:2]
+            path, size = self.file_versions[shard][:2]
             some = min(size, _FINGERPRINT_BYTES)
             with reading(path):
                 return [files.read_range(path, at, at + some).hex() for at in (0, size - some)]
 
-        chosen = spread(len(self.stamps), _FINGERPRINT_SHARDS).tolist()
+        chosen = evenly_spaced(len(self.file_versions), _FINGERPRINT_SHARDS).tolist()
         sample = remote.concurrently(ends, chosen, _DOWNLOADS if self.remote else 1)
-        return digest([stamp.size for stamp in self.stamps], self.counts, sample)
+        return digest([version.size for version in self.file_versions], self.counts, sample)
 
     def locate(self, row: int) -> str:
         """The file, record and byte of a row."""
@@ -111,11 +111,11 @@ class Shards:
         distinct, positions = np.unique(rows, return_inverse=True)
         return self._read_ascending(distinct).take(positions)
 
-    def stage(self, rows: np.ndarray) -> object:
+    def prefetch(self, rows: np.ndarray) -> object:
         """Fetch rows in bulk. `read` serves them from memory while the result is kept."""
         rows = np.unique(np.asarray(rows, np.int64))
-        mean = sum(stamp.size for stamp in self.stamps) / max(len(self), 1)
-        if not len(rows) or mean * len(rows) > _MOST_STAGE_BYTES:
+        mean = sum(version.size for version in self.file_versions) / max(len(self), 1)
+        if not len(rows) or mean * len(rows) > _MAX_STAGE_BYTES:
             return None
         stage = _Stage(rows, self._fetch(rows))
         with self._lock:
@@ -144,7 +144,7 @@ class Shards:
         closed = [self._files[i] for i in shards if not self._files[i].is_open]
         if not closed:
             return
-        large = sum(file.stamp.size for file in closed) > _THREAD_BYTES * len(closed)
+        large = sum(file.version.size for file in closed) > _THREAD_BYTES * len(closed)
         threads = _DOWNLOADS if self.remote else min(default_threads(), _DOWNLOADS) * large
         counting = threading.Lock()
         with Progress("Indexing", len(closed), "files", enabled=shown or self.remote) as progress:
@@ -211,7 +211,7 @@ def _read_frames(parts: list[tuple[TFRecordFile, slice]], records: np.ndarray) -
     last_runs = firsts.searchsorted([at.stop for _, at in parts]).tolist()
     reads = []
     for (file, _), runs in zip(parts, itertools.pairwise([0, *last_runs]), strict=True):
-        path = file.stamp.path
+        path = file.version.path
         spans = [Span(path, offsets[i], memory[bounds[i] : bounds[i + 1]]) for i in range(*runs)]
         reads.append((file, spans))
     scattered = len(records) < _SCATTERED_RUN * len(firsts)

@@ -17,7 +17,7 @@ import numpy as np
 from jaxdata._core.cache.folder import cache_root, replacing
 from jaxdata._core.errors import DataError
 from jaxdata._core.fingerprint import digest
-from jaxdata._core.source import Stamp
+from jaxdata._core.source import FileVersion
 from jaxdata._formats import tfrecord
 from jaxdata._io import files
 from jaxdata._io.remote import PART_BYTES, Span
@@ -31,7 +31,7 @@ _HOP_BYTES = 16 << 10
 _PEEK_BYTES = 1 << 10
 # A request to an object store takes about as long as this many bytes do.
 _REQUEST_BYTES = 256 << 10
-_LEAST_REQUESTS = 16
+_MIN_REQUESTS = 16
 _REOPEN = "since it was opened; open the dataset again."
 
 
@@ -56,15 +56,15 @@ def reading(path: str) -> Iterator[None]:
         raise DataError(f"{path} can't be read: {error.strerror}.") from error
 
 
-def read_chunks(stamp: Stamp, first: int = PART_BYTES) -> Iterator[bytes]:
+def read_chunks(version: FileVersion, first: int = PART_BYTES) -> Iterator[bytes]:
     """`files.chunks`, under `reading`."""
-    with reading(stamp.path):
-        yield from files.chunks(stamp.path, stamp.size, first)
+    with reading(version.path):
+        yield from files.chunks(version.path, version.size, first)
 
 
 def first_record(path: str) -> bytes | None:
     """A file's first payload, or None if it has none, without reading much more."""
-    chunks = read_chunks(files.stamp(path), _PEEK_BYTES)
+    chunks = read_chunks(files.file_version(path), _PEEK_BYTES)
     head, scanner, data = next(chunks, b""), tfrecord.Scanner(path), bytearray()
     kind = tfrecord.compression(path, head)
     for piece in tfrecord.inflate(itertools.chain([head], chunks), kind, scanner):
@@ -83,8 +83,8 @@ def first_record(path: str) -> bytes | None:
 class TFRecordFile:
     """A shard. `open` must come before `offsets` and `fill` are used."""
 
-    def __init__(self, stamp: Stamp) -> None:
-        self.stamp = stamp
+    def __init__(self, version: FileVersion) -> None:
+        self.version = version
         #: Where each frame begins in the plain bytes, then where the last one ends.
         self.offsets = np.zeros(0, np.int64)
         #: The plain bytes on this machine, if they are here.
@@ -110,7 +110,7 @@ class TFRecordFile:
         self.offsets = offsets.astype(np.uint32 if offsets[-1] < 2**32 else np.int64)
 
     def _entry(self, kind: str) -> Path:
-        return cache_root() / f"{kind}-{digest(_INDEX_VERSION, self.stamp)}"
+        return cache_root() / f"{kind}-{digest(_INDEX_VERSION, self.version)}"
 
     def _load(self) -> np.ndarray | None:
         """The kept index, unless it is absent or damaged, or the inflated copy is."""
@@ -126,13 +126,13 @@ class TFRecordFile:
         if self._compressed:
             self.local = str(self._entry("inflated"))
         else:
-            path = self.stamp.path
-            self.local = SPOOL.find(self.stamp) if files.is_remote(path) else path
+            path = self.version.path
+            self.local = SPOOL.find(self.version) if files.is_remote(path) else path
         return words[2:]
 
     def _build(self) -> np.ndarray:
-        path = self.stamp.path
-        chunks = read_chunks(self.stamp, PART_BYTES if files.is_remote(path) else _PEEK_BYTES)
+        path = self.version.path
+        chunks = read_chunks(self.version, PART_BYTES if files.is_remote(path) else _PEEK_BYTES)
         head = next(chunks, b"")
         kind, whole = tfrecord.compression(path, head), itertools.chain([head], chunks)
         self._compressed = kind != "none"
@@ -150,7 +150,7 @@ class TFRecordFile:
         return offsets
 
     def _scan(self) -> np.ndarray:
-        path, size = self.stamp[:2]
+        path, size = self.version[:2]
         scanner = tfrecord.Scanner(path)
         with reading(path), open(path, "rb", buffering=0) as file:
             while (at := scanner.position) + tfrecord.HEADER <= size:
@@ -163,12 +163,12 @@ class TFRecordFile:
         return scanner.finish(size)
 
     def _download(self, chunks: Iterator[bytes]) -> np.ndarray:
-        scanner = tfrecord.Scanner(self.stamp.path)
+        scanner = tfrecord.Scanner(self.version.path)
         scanned = tfrecord.inflate(chunks, "none", scanner)
-        self.local = SPOOL.keep(self.stamp, scanned)
+        self.local = SPOOL.keep(self.version, scanned)
         for _ in scanned:  # whatever the spool had no room for
             pass
-        return scanner.finish(self.stamp.size)
+        return scanner.finish(self.version.size)
 
     def _inflate(self, chunks: Iterator[bytes], kind: tfrecord.Compression) -> np.ndarray:
         try:
@@ -179,19 +179,19 @@ class TFRecordFile:
             _warn_unwritable(error)
         try:
             copy = SPOOL.folder() / self._entry("inflated").name
-            return self._inflate_to(copy, read_chunks(self.stamp), kind)
+            return self._inflate_to(copy, read_chunks(self.version), kind)
         except OSError as error:
             if error.errno is None:
                 raise
             raise OSError(
-                f"{self.stamp.path} must be inflated to be read, but neither the cache nor the "
+                f"{self.version.path} must be inflated to be read, but neither the cache nor the "
                 f"temporary folder takes it ({error}). Set JAXDATA_CACHE_DIR to a folder with room."
             ) from error
 
     def _inflate_to(
         self, copy: Path, chunks: Iterator[bytes], kind: tfrecord.Compression
     ) -> np.ndarray:
-        scanner = tfrecord.Scanner(self.stamp.path)
+        scanner = tfrecord.Scanner(self.version.path)
         with replacing(copy) as partial, partial.open("wb") as file:
             file.writelines(tfrecord.inflate(chunks, kind, scanner))
             offsets = scanner.finish(file.tell())
@@ -212,34 +212,34 @@ class TFRecordFile:
         except FileNotFoundError:
             return False
         except OSError as error:
-            raise DataError(f"{self.stamp.path} can't be read: {error.strerror}.") from error
-        is_copy = local != self.stamp.path
-        return is_copy or (status.st_size, status.st_mtime_ns) == self.stamp[1:3]
+            raise DataError(f"{self.version.path} can't be read: {error.strerror}.") from error
+        is_copy = local != self.version.path
+        return is_copy or (status.st_size, status.st_mtime_ns) == self.version[1:3]
 
     def wants_copy(self, spans: Sequence[Span]) -> bool:
         """Count ranged reads, and say whether they now cost more than a download would.
 
         Once a tenth has been fetched it is too late: an epoch should fetch the data about once.
         """
-        size, early = self.stamp.size, self._fetched <= self.stamp.size // 10
+        size, early = self.version.size, self._fetched <= self.version.size // 10
         self._requests += len(spans)
         self._fetched += sum(len(span.into) for span in spans)
-        costly = self._requests >= max(size // _REQUEST_BYTES, _LEAST_REQUESTS)
+        costly = self._requests >= max(size // _REQUEST_BYTES, _MIN_REQUESTS)
         return early and costly and not self._copy_tried
 
     def copy(self) -> None:
         """Download a remote file, once, if there is room."""
         with self._lock:
             if not self._copy_tried:
-                self.local = SPOOL.find(self.stamp) or SPOOL.keep(
-                    self.stamp, read_chunks(self.stamp)
+                self.local = SPOOL.find(self.version) or SPOOL.keep(
+                    self.version, read_chunks(self.version)
                 )
                 self._copy_tried = True
 
     def check_unchanged(self) -> None:
         """Raise if the file has been replaced or removed."""
-        with reading(path := self.stamp.path):
-            if files.stamp(path)[1:3] != self.stamp[1:3]:
+        with reading(path := self.version.path):
+            if files.file_version(path)[1:3] != self.version[1:3]:
                 raise DataError(f"{path} has changed {_REOPEN}")
 
     def renew(self) -> None:
@@ -248,7 +248,7 @@ class TFRecordFile:
         with self._lock:
             if self._compressed:
                 self._adopt(None)
-            elif files.is_remote(self.stamp.path):
+            elif files.is_remote(self.version.path):
                 self.local, self._copy_tried = None, True
 
     def locate(self, record: int) -> str:
@@ -257,5 +257,5 @@ class TFRecordFile:
             self.open()
             byte = f"{self.offsets[record]}{' once inflated' if self._compressed else ''}"
         except (DataError, OSError, IndexError):
-            return f"{self.stamp.path}, record {record}"
-        return f"{self.stamp.path}, record {record} (byte {byte})"
+            return f"{self.version.path}, record {record}"
+        return f"{self.version.path}, record {record} (byte {byte})"

@@ -12,9 +12,9 @@ from collections.abc import Generator, Iterable
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing, log, whole_number
-from jaxdata._core.fingerprint import spread
+from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.progress import Progress
-from jaxdata._core.source import Rows
+from jaxdata._core.source import ENCODED, Rows
 from jaxdata._core.threads import ordered_map
 from jaxdata._core.view import View
 from jaxdata._formats import tfrecord
@@ -103,11 +103,11 @@ class _Encoder:
 
     def default_shards(self) -> int:
         length = len(self.view.rows)
-        sample = self._payloads(spread(length, 16))
+        sample = self._payloads(evenly_spaced(length, 16))
         return min(length, 1 + sum(map(len, sample)) * length // len(sample) // _SHARD_BYTES)
 
     def _payloads(self, positions: Rows) -> list[bytes]:
-        batch = self.view.read(positions, "encoded")
+        batch = self.view.read(positions, ENCODED)
         columns: dict[proto.Key, proto.Column] = {}
         for name, layout in list(self.layouts.items()):
             try:

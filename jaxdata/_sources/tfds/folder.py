@@ -178,7 +178,7 @@ class Prepared:
         if self.container != "tfrecord" or not self._is_main_format or not payload:
             return shards
         expected = payload + _FRAME_BYTES * len(shards)
-        if (size := sum(stamp.size for stamp in shards.stamps)) != expected:
+        if (size := sum(file_version.size for file_version in shards.file_versions)) != expected:
             log.info("%s: %r has %d bytes, not %d.", self.folder, name, size, expected)
             # numBytes may be what is wrong, so the shards decide. Remote ones would all have to
             # be downloaded; they are checked when first read.

@@ -65,12 +65,14 @@ def decoded_by_tfds(
 def _key(prepared: Prepared, split: str, image_size: Any) -> str:
     paths = [files.join(prepared.folder, INFO), *prepared.shard_files(split)]
     try:
-        stamps = files.stamps(paths)
+        file_versions = files.file_versions(paths)
     except FileNotFoundError:
         missing = next(path for path in paths if not files.exists(path))
         raise DataError(f"{missing} is missing. {AGAIN}") from None
     features = prepared.features
-    return digest(VERSION, "tfds", stamps, spec_digest(features.spec), features.foreign, image_size)
+    return digest(
+        VERSION, "tfds", file_versions, spec_digest(features.spec), features.foreign, image_size
+    )
 
 
 def _loaded_classes(names: list[str]) -> list[type]:
