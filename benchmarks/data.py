@@ -15,6 +15,7 @@ import numpy as np
 
 import jaxdata as jd
 from benchmarks.cases import JPEGS
+from jaxdata._core import internal
 
 RECORDS = 1_000_000
 
@@ -39,7 +40,7 @@ def fashion(folder: Path, _: Path) -> None:
     """Fashion-MNIST decoded, for the peers that start from memory; and ten copies of it."""
     train = jd.load("fashion_mnist", download=False)
     np.savez(folder / "train.npz", allow_pickle=False, **train.to_arrays())
-    shards = [file_version.path for file_version in train._view.source.file_versions]
+    shards = [file_version.path for file_version in internal.view_of(train).source.file_versions]
     _array_record(shards, folder / "train.array_record")
     (folder / "tfds_dir").write_text(str(Path(shards[0]).parent))
     (folder / "tenfold").mkdir()

@@ -271,7 +271,7 @@ class ResNet18(nnx.Module):
 
         outputs = len(tensors.get("fc.bias", [0]))
         model = nnx.eval_shape(lambda: cls(outputs, rngs=nnx.Rngs(0)))
-        for unit, conv, norm in model._published_names():
+        for unit, conv, norm in model._published_names():  # noqa: SLF001
             fill(unit.conv, "kernel", f"{conv}.weight")
             for ours, theirs in _NORM_NAMES.items():
                 fill(unit.norm, ours, f"{norm}.{theirs}")

@@ -19,6 +19,7 @@ import numpy as np
 import jaxdata as jd
 from jaxdata._cli import source
 from jaxdata._cli.common import Report, at_least, counted, in_bytes, positive
+from jaxdata._core import internal
 from jaxdata._core.fields import PICTURES, Batch, is_dense
 from jaxdata._core.source import ENCODED
 from jaxdata._core.threads import default_threads
@@ -43,16 +44,16 @@ def run(args: argparse.Namespace) -> Report:
     """Measure, and advise."""
     kind = source.kind_of(args)
     opening, dataset = _timed(source.open_source, args, kind)
-    view = dataset._view
+    view = internal.view_of(dataset)
     shuffle = jd.Blocks() if args.blocks else True
     with dataset.stream(args.batch_size, shuffle=shuffle, threads=args.threads) as stream:
         first, batch = _timed(next, stream)
         rate = _rate(lambda: next(stream), args.seconds) * args.batch_size
     plain = stored = view
     if kind != "csv":
-        plain = stored = source.open_source(args, kind, cache=False)._view
+        plain = stored = internal.view_of(source.open_source(args, kind, cache=False))
     if args.image_size:  # resizing would decode the images
-        stored = source.open_source(args, kind, cache=False, image_size=None)._view
+        stored = internal.view_of(source.open_source(args, kind, cache=False, image_size=None))
     reading, decoding = _read_and_decode(plain, stored, args)
     transfer, device = _transfer({n: batch[n] for n, f in view.spec.items() if is_dense(f)}, args)
     seconds = {"reading": reading, "decoding": decoding, "transfer": transfer}
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> Report:
         "batch_size": args.batch_size,
         "threads": default_threads() if args.threads is None else args.threads,
         "device": device,
-        "cached": view.source.is_decoded(view.fields),
+        "cached": view.is_decoded,
         "remote": view.source.remote,
         "decoded_bytes": view.row_size() * len(dataset),
         "first_batch_seconds": opening + first,

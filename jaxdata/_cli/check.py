@@ -7,16 +7,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError
 from jaxdata._core.fields import Batch, Field, row_bytes
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding, Source
-from jaxdata._core.threads import ordered_map
 
-_CHUNK_BYTES = 4 << 20
-_CHUNK_ROWS = 8192
-_ROWS_OF_UNKNOWN_SIZE = 16
+_ASSUMED_ROW_BYTES = 256 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +31,13 @@ class Check:
     """Iterates over the sound rows in batches, gathering the rest in `damage`."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self._view = dataset._view
+        self._view = internal.view_of(dataset)
         self.damage: list[Damage] = []
 
     def __iter__(self) -> Iterator[Batch]:
-        rows, count = range(len(self._view.rows)), self._chunk_rows()
-        parts = (rows[start : start + count] for start in rows[::count])
-        with Progress("Checking", len(rows)) as progress:
-            for found in itertools.chain.from_iterable(ordered_map(self._read, parts)):
+        chunks = self._view.map_chunks(self._read, row_size=self._row_size())
+        with Progress("Checking", len(self._view.rows)) as progress:
+            for found in itertools.chain.from_iterable(chunks):
                 if isinstance(found, Damage):
                     self._note(found)
                     progress.advance(found.count or 0)
@@ -54,12 +51,11 @@ class Check:
         sound = (i for i in range(len(self._view.rows)) if not any(i in span for span in spans))
         return list(itertools.islice(sound, count))
 
-    def _chunk_rows(self) -> int:
+    def _row_size(self) -> int:
         try:
-            return max(1, min(_CHUNK_BYTES // self._view.row_size(), _CHUNK_ROWS))
+            return self._view.row_size()
         except DataError:  # one of the rows sampled is damaged
-            min_bytes = sum(map(row_bytes, self._view.spec.values()))
-            return max(1, min(_CHUNK_BYTES // max(min_bytes, 1), _ROWS_OF_UNKNOWN_SIZE))
+            return max(sum(map(row_bytes, self._view.spec.values())), _ASSUMED_ROW_BYTES)
 
     def _attempt(self, rows: range) -> Batch | str:
         try:

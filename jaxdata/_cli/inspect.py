@@ -18,6 +18,7 @@ import jaxdata as jd
 from jaxdata._cli import source
 from jaxdata._cli.check import Check, Damage, check_file
 from jaxdata._cli.common import Report, at_least, counted, one_line
+from jaxdata._core import internal
 from jaxdata._inspect.pictures import picture_fields
 from jaxdata._inspect.statistics import Statistics
 
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> Report:
         saved = _draw(args, dataset, check, stats) if stats.rows else {}
         data |= {"splits": dict(whole.info.splits), "rows": len(whole), "checked": len(dataset)}
         data |= {"fields": stats.to_dict()["fields"], **saved}
-        title = f"{whole._title if kind.startswith('tfds') else args.source} ({kind})"
+        title = f"{internal.title_of(whole) if kind.startswith('tfds') else args.source} ({kind})"
         splits = ", ".join(f"{name} {rows:,}" for name, rows in whole.info.splits.items())
         lines = [one_line(title) + (f"; splits: {splits}" if splits else ""), repr(stats), ""]
         lines += [f"Saved {path}" for path in saved.values()]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import jaxdata as jd
+from jaxdata._core import internal
 from jaxdata._core.errors import listing, unknown
 from jaxdata._core.fields import Batch, check_fields, is_dense
 from jaxdata._core.fingerprint import evenly_spaced
@@ -238,7 +239,7 @@ class _Recoded:
     def __init__(
         self, inputs: jd.Dataset, encode: Callable[[Batch], np.ndarray], ids: np.ndarray
     ) -> None:
-        self._view, self._encode, self._ids = inputs._view, encode, ids
+        self._view, self._encode, self._ids = internal.view_of(inputs), encode, ids
         self.spec: dict[str, jd.Field] = {}
 
     def __len__(self) -> int:
@@ -260,8 +261,8 @@ def _recoded(
     ids: np.ndarray,
     classes: list[str],
 ) -> jd.Dataset:
-    inputs._view.warm(repeated=True)
-    source, first = _Recoded(inputs, encode, ids), encode(inputs._view.read(range(1)))
+    internal.view_of(inputs).warm(repeated=True)
+    source, first = _Recoded(inputs, encode, ids), encode(internal.view_of(inputs).read(range(1)))
     source.spec[name] = jd.Field(first.shape[1:], first.dtype)
     source.spec[label] = jd.Field((), ids.dtype, names=classes)
     return jd.Dataset(source)

@@ -19,6 +19,7 @@ import jaxdata as jd
 from jaxdata._cli import source
 from jaxdata._cli.common import Report, at_least, counted, one_line, positive, say
 from jaxdata._cli.task import Task, choose_label, has_labels, hold_out, make_task
+from jaxdata._core import internal
 from jaxdata._core.errors import listing
 
 _HELD_OUT = ("test", "validation", "val", "valid", "dev")
@@ -169,7 +170,7 @@ def _load(args: argparse.Namespace, kind: str) -> tuple[jd.Dataset, jd.Dataset, 
         key, others = "split", others or [name for name in _HELD_OUT if name in train.info.splits]
     for other in [] if args.holdout else others:
         test = source.open_source(args, kind, **{key: other})
-        shared = test._view.shared_rows(train._view)
+        shared = internal.view_of(test).shared_rows(internal.view_of(train))
         if args.test and shared:
             raise ValueError(f"{counted(shared, 'row')} of --test {other} are training rows too.")
         if not shared and label in test.spec and has_labels(test, label):

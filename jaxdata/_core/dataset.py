@@ -13,10 +13,10 @@ from jaxdata._core.cache.policy import cache_view
 from jaxdata._core.errors import unknown, whole_number
 from jaxdata._core.fields import Batch, Example, Field, check_fields, examples
 from jaxdata._core.source import ANY_SHAPE, Rows, Source, UserSource, grouped, pick
-from jaxdata._core.stream.batches import Batches
+from jaxdata._core.stream.batches import Batches, Pass
 from jaxdata._core.stream.order import Blocks, derive_key, make_order
-from jaxdata._core.stream.reader import Plan, Transform
-from jaxdata._core.stream.stream import Stream, describe_shuffle
+from jaxdata._core.stream.plan import Plan, Transform
+from jaxdata._core.stream.stream import Stream, shard_slots
 from jaxdata._core.transforms.derived import Mapped, Padded
 from jaxdata._core.view import View
 
@@ -206,7 +206,7 @@ class Dataset:
             stratify: A field whose every value is shared out in those fractions, to within a row.
         """
         strata = None if stratify is None else self._keys(stratify)
-        self._require_rows("split")
+        self._view.require_rows("split")
         parts = labels.split_rows(len(self), fractions, whole_number("seed", seed, 0), strata)
         return [self._take(positions) for positions in parts]
 
@@ -264,7 +264,8 @@ class Dataset:
                 row and add `_mask`, True for real rows, to every batch.
             shard: `(index, count)` gives one host's contiguous rows of each batch.
         """
-        return Batches(self._view, whole_number("Batch size", n), remainder, shard)
+        n = whole_number("Batch size", n)
+        return Batches(Pass(self._view, n, remainder, shard_slots(n, shard)))
 
     def stream(
         self,
@@ -287,18 +288,6 @@ class Dataset:
             threads: Decoding threads: one per core by default, 0 for none. It changes no batch.
         """
         n, seed = whole_number("Batch size", n), whole_number("seed", seed, 0)
-        self._require_rows("stream")
-        view = self._view
+        self._view.require_rows("stream")
         order = make_order(len(self), derive_key("stream", seed), shuffle)
-        return Stream(
-            Plan(view, order, n, seed, transform, isinstance(shuffle, Blocks)),
-            lambda: {"shuffle": describe_shuffle(shuffle), "data": view.fingerprint()},
-            shard,
-            threads,
-        )
-
-    def _require_rows(self, verb: str) -> None:
-        if not len(self):
-            raise ValueError(
-                f"Can't {verb} an empty dataset. Check the slice or mask that made it."
-            )
+        return Stream(Plan(self._view, order, n, seed, shuffle, transform), shard, threads)

@@ -4,13 +4,49 @@ import difflib
 import logging
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 log = logging.getLogger("jaxdata")
 
 
 class DataError(Exception):
-    """A fault in the data. The message names the file, the record or line, and the fix."""
+    """A fault in the data. The message names the file, the record or line, and the fix.
+
+    Attributes:
+        path: The file at fault, if there is one.
+        record: The record of that file, from 0, or its line, from 1, if one is at fault.
+    """
+
+    def __init__(self, *args: Any, path: str | None = None, record: int | None = None) -> None:
+        super().__init__(*args)
+        self.path, self.record = path, record
+
+
+class RemoteError(OSError):
+    """A request to an object store failed."""
+
+
+class CacheWriteError(OSError):
+    """A cache or a temporary copy can't be written. Reading may go on without it."""
+
+
+class Location(NamedTuple):
+    """Where a row is stored. It prints as `text`."""
+
+    text: str
+    path: str | None = None
+    record: int | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+    def error(self, problem: str) -> DataError:
+        """The error of a problem here."""
+        return DataError(f"{self.text}: {problem}", path=self.path, record=self.record)
+
+    def within(self, part: str) -> "Location":
+        """A part of this row, such as a field."""
+        return self._replace(text=f"{self.text}, {part}")
 
 
 def listing(items: Iterable[Any], limit: int = 12) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ Shape = tuple[int | None, ...]
 _KINDS = ("tensor", "label", "image", "mask", "video", "audio", "box", "text", "bytes")
 #: The kinds of field that hold pixels.
 PICTURES = ("image", "mask", "video")
+#: How much a pass over a dataset holds at a time.
+CHUNK_BYTES, CHUNK_ROWS = 4 << 20, 16384
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -252,3 +254,16 @@ def batch_bytes(batch: Batch) -> int:
         return len(value) if isinstance(value, str | bytes) else 0
 
     return sum(map(size, batch.values()))
+
+
+def in_chunks(items: Iterable[Example]) -> Iterator[list[Example]]:
+    """Examples in lists of a few megabytes."""
+    chunk, size = [], 0
+    for item in items:
+        chunk.append(item)
+        size += batch_bytes(item)
+        if size >= CHUNK_BYTES or len(chunk) >= CHUNK_ROWS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

@@ -1,150 +1,80 @@
-"""The worker threads that all datasets and streams share.
+"""Worker threads. Each stream or pass has its own, so one that hangs holds up no other."""
 
-`ThreadPoolExecutor` keeps its threads until it is shut down, and nobody owns a shared pool. These
-start when there is work and end when there is none, so a dropped stream leaves nothing behind.
-"""
-
-import atexit
 import collections
-import functools
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_IDLE_SECONDS = 0.25
+
+_NAME = "jaxdata"
 _TIMEOUT_SECONDS = 2
 _MAX_THREADS = 32
-_local = threading.local()
 
 
 def default_threads() -> int:
-    """One thread a usable core, up to 32."""
+    """One thread per usable core, up to 32."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MAX_THREADS)
 
 
-class Pool:
-    """Up to `size` threads over one queue."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._reset()
-
-    def _reset(self) -> None:
-        self._changed = threading.Condition()
-        self._jobs: collections.deque[tuple[Future, Callable[[], Any]]] = collections.deque()
-        self._threads: set[threading.Thread] = set()
-        self._idle: set[threading.Thread] = set()
-        self._retirements = 0
-
-    def submit(self, call: Callable[..., T], *args: Any, urgent: bool = False) -> Future[T]:
-        """Run `call(*args)` on a worker; urgent jobs go ahead of those that read ahead."""
-        future: Future[T] = Future()
-        job = (future, functools.partial(call, *args))
-        with self._changed:
-            (self._jobs.appendleft if urgent else self._jobs.append)(job)
-            self._changed.notify()
-            if len(self._jobs) > len(self._idle) and len(self._threads) < self.size:
-                thread = threading.Thread(target=self._work, name="jaxdata", daemon=True)
-                # Counted only once it runs: one that never started would fill a place for good.
-                thread.start()
-                self._threads.add(thread)
-        return future
-
-    def _next_job(self) -> tuple[Future, Callable[[], Any]] | None:
-        me = threading.current_thread()
-        with self._changed:
-            retirements = self._retirements
-            self._idle.add(me)
-            if not self._jobs and len(self._idle) == len(self._threads):
-                self._changed.notify_all()
-            self._changed.wait_for(
-                lambda: self._jobs or retirements != self._retirements, _IDLE_SECONDS
-            )
-            self._idle.discard(me)
-            if self._jobs:
-                return self._jobs.popleft()
-            self._threads.discard(me)
-            return None
-
-    def _work(self) -> None:
-        _local.is_worker = True
-        while job := self._next_job():
-            future, call = job
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(call())
-                except BaseException as error:
-                    future.set_exception(error)
-            del job, future, call
-
-    def retire(self) -> None:
-        """End the threads now, unless others still have work for them."""
-        if on_worker():
-            return
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._idle) == len(self._threads), 0.02)
-            leaving = [] if self._jobs else list(self._idle)
-            self._retirements += 1
-            self._changed.notify_all()
-        for thread in leaving:
-            thread.join(0.1)
-
-    def _drain(self) -> None:
-        with self._changed:
-            for future, _ in self._jobs:
-                future.cancel()
-            threads = list(self._threads)
-        self.retire()
-        for thread in threads:
-            if thread.is_alive():
-                thread.join(5)
+def new_pool(threads: int) -> ThreadPoolExecutor:
+    """An executor whose threads `on_worker` knows. They end when it is shut down or dropped."""
+    return ThreadPoolExecutor(threads, initializer=_name_thread)
 
 
-@functools.cache
-def shared_pool(size: int, purpose: str) -> Pool:
-    """The one pool of this size and purpose. Jobs that others wait for need their own."""
-    pool = Pool(size)
-    # A daemon thread that the interpreter stops inside a C++ codec aborts the process.
-    atexit.register(pool._drain)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=pool._reset)
-    return pool
+def _name_thread() -> None:
+    threading.current_thread().name = _NAME
 
 
 def on_worker() -> bool:
-    """Whether this is a pool thread, which must not wait for other jobs of its pool."""
-    return getattr(_local, "is_worker", False)
+    """Whether this is one of our threads, where starting more would only crowd the cores."""
+    return threading.current_thread().name == _NAME
 
 
-def abandon(futures: Iterable[Future], pool: Pool) -> None:
-    """Cancel jobs, wait briefly for those that have begun, and let the threads go."""
-    wait([future for future in futures if not future.cancel()], _TIMEOUT_SECONDS)
-    pool.retire()
+def shut_down(pool: ThreadPoolExecutor, futures: Iterable[Future]) -> None:
+    """Cancel a pool's jobs and end its threads, waiting only briefly for jobs that have begun."""
+    hung = wait([future for future in futures if not future.cancel()], _TIMEOUT_SECONDS).not_done
+    pool.shutdown(wait=not hung and not on_worker(), cancel_futures=True)
 
 
 def ordered_map(
-    call: Callable[[Any], T],
-    items: Iterable[Any],
-    threads: int | None = None,
-    purpose: str = "read",
+    call: Callable[[Any], T], items: Iterable[Any], threads: int | None = None
 ) -> Generator[T, None, None]:
-    """`map` on the shared threads, running a bounded way ahead."""
-    size = default_threads() if threads is None else threads
-    if size == 0 or on_worker():
+    """`map` on threads, running a bounded way ahead."""
+    threads = default_threads() if threads is None else threads
+    if threads == 0 or on_worker():
         yield from map(call, items)
-        return
-    pool = shared_pool(size, purpose)
+    else:
+        yield from _map_ahead(call, items, threads, threads + 1)
+
+
+def concurrently(call: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+    """`map` for calls that wait rather than compute, and so gain from threads on a worker too."""
+    if len(items) < 2 or threads < 2:
+        return [call(item) for item in items]
+    return list(_map_ahead(call, items, threads, len(items)))
+
+
+def _map_ahead(
+    call: Callable[[Any], T], items: Iterable[Any], threads: int, depth: int
+) -> Generator[T, None, None]:
+    pool = new_pool(threads)
     pending: collections.deque[Future[T]] = collections.deque()
+
+    def oldest() -> T:
+        result = pending[0].result()  # still pending if Ctrl-C comes while it hangs
+        pending.popleft()
+        return result
+
     try:
         for item in items:
             pending.append(pool.submit(call, item))
-            if len(pending) > size + 1:
-                yield pending.popleft().result()
+            if len(pending) > depth:
+                yield oldest()
         while pending:
-            yield pending.popleft().result()
+            yield oldest()
     finally:
-        abandon(pending, pool)
+        shut_down(pool, pending)

@@ -1,11 +1,20 @@
 """Some rows and fields of a source: what a Dataset is made of."""
 
 import dataclasses
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar
 
 import numpy as np
 
-from jaxdata._core.fields import Batch, Spec, batch_bytes, is_dense, row_bytes
+from jaxdata._core.fields import (
+    CHUNK_BYTES,
+    CHUNK_ROWS,
+    Batch,
+    Spec,
+    batch_bytes,
+    is_dense,
+    row_bytes,
+)
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced, spec_digest
 from jaxdata._core.source import (
     ANY_SHAPE,
@@ -19,8 +28,7 @@ from jaxdata._core.source import (
 )
 from jaxdata._core.threads import ordered_map
 
-_CHUNK_BYTES = 4 << 20
-_CHUNK_ROWS = 16384
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +47,18 @@ class View:
     def share(self) -> float:
         """The fraction of the stored rows that this view holds."""
         return self.source.share * len(self.rows) / max(len(self.source), 1)
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether every value is in memory or in a cache."""
+        return self.source.is_decoded(self.fields)
+
+    def require_rows(self, verb: str) -> None:
+        """Refuse to do something with no rows."""
+        if not len(self.rows):
+            raise ValueError(
+                f"Can't {verb} an empty dataset. Check the slice or mask that made it."
+            )
 
     def read(self, positions: Rows, decoding: Decoding = STRICT) -> Batch:
         """The rows at these positions of the view."""
@@ -63,15 +83,18 @@ class View:
             size += batch_bytes(part.read(sample, ANY_SHAPE)) // len(sample)
         return max(size, 1)
 
-    def chunks(
-        self, decoding: Decoding = STRICT, purpose: str = "read"
-    ) -> Generator[Batch, None, None]:
-        """Every row in order, a few megabytes at a time, read on the shared threads."""
-        count = max(1, min(_CHUNK_BYTES // self.row_size(), _CHUNK_ROWS))
-        length = len(self.rows)
-        parts = (range(start, min(start + count, length)) for start in range(0, length, count))
-        threads = 0 if length <= count or self.source.is_decoded(self.fields) else None
-        return ordered_map(lambda part: self.read(part, decoding), parts, threads, purpose)
+    def chunks(self, decoding: Decoding = STRICT) -> Generator[Batch, None, None]:
+        """Every row in order, a few megabytes at a time."""
+        return self.map_chunks(lambda part: self.read(part, decoding), threaded=not self.is_decoded)
+
+    def map_chunks(
+        self, call: Callable[[range], T], threaded: bool = True, row_size: int | None = None
+    ) -> Generator[T, None, None]:
+        """`call(positions)` for each few megabytes of rows, in order."""
+        count = max(1, min(CHUNK_BYTES // (row_size or self.row_size()), CHUNK_ROWS))
+        whole = range(len(self.rows))
+        parts = (whole[start : start + count] for start in whole[::count])
+        return ordered_map(call, parts, None if threaded and len(whole) > count else 0)
 
     def fingerprint(self) -> str:
         """Identity of the rows and fields, however the view was arrived at."""
@@ -100,3 +123,8 @@ def _among(rows: np.ndarray, held: Rows) -> np.ndarray:
         return np.isin(rows, held)
     index, rest = np.divmod(rows - held.start, held.step)
     return (rest == 0) & (index >= 0) & (index < len(held))
+
+
+def fingerprint_of_all(views: Iterable[View]) -> str:
+    """Identity of several views, in order."""
+    return digest([view.fingerprint() for view in views])

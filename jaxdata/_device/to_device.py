@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
@@ -11,11 +12,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
+from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import whole_number
 from jaxdata._core.fields import Batch
-from jaxdata._core.stream.batches import Batches
-from jaxdata._core.stream.reader import Reader
+from jaxdata._core.stream.batches import Batches, Pass
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import assemble, batch_axis, for_device, local_slots, move
 
@@ -42,7 +43,7 @@ def to_device(
     """
     target, prefetch = _Target(sharding), whole_number("prefetch", prefetch, 0)
     if isinstance(batches, Stream):
-        slots = _slots(batches._slots, batches.batch_size, target)
+        slots = _slots(internal.slots_of(batches), batches.batch_size, target)
         return _follow(batches, target, slots, prefetch)
     if isinstance(batches, Dataset | Mapping | str | bytes) or not isinstance(batches, Iterable):
         raise TypeError(
@@ -50,9 +51,9 @@ def to_device(
             f"dataset.batches(128); got a {type(batches).__name__}."
         )
     if isinstance(batches, Batches):
-        _check_batches(batches, target)
+        _check_batches(internal.pass_of(batches), target)
         if target.spans_hosts:
-            return _ahead(_own_rows(batches, target), prefetch)
+            return _ahead(_own_rows(internal.pass_of(batches), target), prefetch)
     return _ahead((target.put(batch) for batch in batches), prefetch)
 
 
@@ -143,11 +144,11 @@ def _slots(own: np.ndarray, batch_size: int, target: _Target) -> np.ndarray:
     return slots
 
 
-def _check_batches(batches: Batches, target: _Target) -> None:
-    _slots(batches._slots, batches._size, target)
-    rest = len(batches._view.rows) % batches._size if batches._remainder == "keep" else 0
+def _check_batches(batches: Pass, target: _Target) -> None:
+    _slots(batches.slots, batches.batch_size, target)
+    rest = len(batches.view.rows) % batches.batch_size if batches.remainder == "keep" else 0
     try:
-        target.slots(rest if target.spans_hosts else int((batches._slots < rest).sum()))
+        target.slots(rest if target.spans_hosts else int((batches.slots < rest).sum()))
     except ValueError:
         raise ValueError(
             f"The last batch has {rest} rows, which don't divide among the devices. "
@@ -155,10 +156,10 @@ def _check_batches(batches: Batches, target: _Target) -> None:
         ) from None
 
 
-def _own_rows(batches: Batches, target: _Target) -> Generator[Any, None, None]:
-    view, size, keep = batches._view, batches._size, batches._remainder == "keep"
+def _own_rows(batches: Pass, target: _Target) -> Generator[Any, None, None]:
+    view, size, keep = batches.view, batches.batch_size, batches.remainder == "keep"
     slots = target.slots(size)
-    for batch in (Batches(view, size, "drop", None) if keep else batches)._read(slots):
+    for batch in (dataclasses.replace(batches, remainder="drop") if keep else batches).read(slots):
         yield target.put_rows(batch, slots, size)
     if keep and (rest := len(view.rows) % size):
         slots = target.slots(rest)
@@ -169,7 +170,7 @@ def _follow(
     stream: Stream, target: _Target, slots: np.ndarray, prefetch: int
 ) -> Generator[Any, None, None]:
     """Read by step, so that the stream moves only as batches are yielded."""
-    reader = Reader(stream._plan, slots, stream._threads)
+    reader = internal.open_reader(stream, slots)
 
     def send(step: int) -> Any:
         if target.spans_hosts:
@@ -177,15 +178,16 @@ def _follow(
         return target.put(reader.get(step))
 
     with contextlib.closing(reader):
-        while not stream._closed:
+        while True:
+            internal.check_open(stream)
             step = stream.step
             for batch in _ahead((send(s) for s in itertools.count(step)), prefetch):
-                stream._step = step = step + 1
+                internal.seek(stream, step := step + 1)
                 yield batch
+                internal.check_open(stream)
                 # `set_state` or `next(stream)` has made what was sent ahead stale.
-                if stream.step != step or stream._closed:
+                if stream.step != step:
                     break
-    raise ValueError("This stream is closed. Make a new one with Dataset.stream.")
 
 
 def _ahead(sent: Generator[Any, None, None], prefetch: int) -> Generator[Any, None, None]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import unknown
 from jaxdata._core.fields import Batch, Spec, check_fields
@@ -43,7 +44,7 @@ def statistics(dataset: Dataset, *, progress: bool = True) -> "Statistics":
             "For a stream, pass the dataset it reads; for a batch, "
             "use statistics(from_arrays(batch))."
         )
-    view = dataset._view
+    view = internal.view_of(dataset)
     view.source.warm(view.fields, "never")
     with Progress("Statistics", len(dataset), enabled=progress) as bar:
 

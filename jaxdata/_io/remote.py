@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jaxdata._core.errors import DataError, log
 from jaxdata._core.source import FileVersion
-from jaxdata._core.threads import Pool, abandon
+from jaxdata._core.threads import concurrently
 
 T = TypeVar("T")
 
@@ -126,19 +126,6 @@ def _missing(path: str) -> FileNotFoundError:
     error = _NotFoundError()
     error.filename = path
     return error
-
-
-def concurrently(call: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
-    """`map` on threads of its own, because the caller may be one of the shared pool's."""
-    if len(items) < 2 or threads < 2:
-        return [call(item) for item in items]
-    pool, futures = Pool(threads), []
-    try:
-        for item in items:
-            futures.append(pool.submit(call, item))
-        return [future.result() for future in futures]
-    finally:
-        abandon(futures, pool)
 
 
 def kind(path: str) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import DataError, listing, unknown
 from jaxdata._core.fields import Field, check_fields
@@ -150,7 +151,7 @@ def from_csv(
     source = _CsvSource(columns, found)
     source.lines = lines
     title = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
-    return Dataset._of(Dataset(source)._view, Info(name=title))
+    return internal.dataset_of(internal.view_of(Dataset(source)), Info(name=title))
 
 
 def _decimals(

@@ -15,18 +15,15 @@ from jaxdata._core.fields import (
     Batch,
     Field,
     as_value,
-    batch_bytes,
     check_fields,
     describe,
     flatten,
+    in_chunks,
     widen,
 )
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import conform_column
 from jaxdata._sources.arrays import check_names
-
-_CHUNK_BYTES = 4 << 20
-_CHUNK_ROWS = 2048
 
 
 def _as_example(item: Any, row: int) -> dict[str, Any]:
@@ -78,16 +75,11 @@ def _spool(
     return spec
 
 
-def _chunks(file: IO[bytes]) -> Iterator[list[Batch]]:
+def _unspool(file: IO[bytes]) -> Iterator[Batch]:
     end = file.tell()
     file.seek(0)
     while file.tell() < end:
-        chunk: list[Batch] = []
-        size = 0
-        while file.tell() < end and size < _CHUNK_BYTES and len(chunk) < _CHUNK_ROWS:
-            chunk.append(pickle.load(file))
-            size += batch_bytes(chunk[-1])
-        yield chunk
+        yield pickle.load(file)
 
 
 def _write(items: Iterable[Any], folder: Path, declared: Mapping[str, Field]) -> None:
@@ -95,7 +87,7 @@ def _write(items: Iterable[Any], folder: Path, declared: Mapping[str, Field]) ->
     with tempfile.TemporaryFile(dir=folder) as file:
         spec = _spool(items, file, declared)
         writer, done = StoreWriter(folder, spec), 0
-        for chunk in _chunks(file):
+        for chunk in in_chunks(_unspool(file)):
             writer.append({name: _column(chunk, name, field, done) for name, field in spec.items()})
             done += len(chunk)
     writer.finish("generator")

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxdata._core import internal
 from jaxdata._core.cache.policy import AutoCached
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import height_width, unknown
@@ -50,4 +51,4 @@ class ReadOptions:
 
     def dataset(self, source: Source, name: str, decoding: Any = None) -> Dataset:
         """`view`, as a Dataset."""
-        return Dataset._of(self.view(source, name, decoding), Info(name=name))
+        return internal.dataset_of(self.view(source, name, decoding), Info(name=name))

@@ -16,6 +16,7 @@ import jax
 from flax import nnx
 from jax.experimental import multihost_utils
 
+from jaxdata._core import internal
 from jaxdata._core.errors import DataError, listing, whole_number
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement, from_each_host
@@ -188,7 +189,7 @@ def _mismatch(
     if difference := _difference(manifest["optimizer"], states["optimizer"].describe()):
         return f"optimizer: {difference}."
     try:
-        stream._check_state(manifest["stream"])
+        internal.check_state(stream, manifest["stream"])
     except ValueError as error:
         return f"stream. {error}"
     if manifest["seed"] != seed:

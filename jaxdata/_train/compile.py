@@ -32,7 +32,7 @@ class Program:
         """The program of this function, which may donate its first argument."""
         program = remembered((signature(function), donate), lambda: cls(function, donate))
         # New shapes trace the caller's function: what an earlier one reads may have changed since.
-        program._function = function
+        program._function = function  # noqa: SLF001
         return program
 
 

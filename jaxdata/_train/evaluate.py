@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import listing, log, whole_number
 from jaxdata._device.placement import Placement
@@ -138,7 +139,7 @@ class Scorer:
     def _blame_labels(self, model: nnx.Module, score: "_Score", span: range) -> None:
         model = modes.for_evaluation(nnx.clone(model))
         fault = label_fault(
-            device_fields(self.dataset._view.read(span))[0],
+            device_fields(internal.view_of(self.dataset).read(span))[0],
             lambda batch: preprocessed(self.preprocess, batch),
             lambda batch: per_example(score.loss, model, batch, jax.random.key(0)),
         )
@@ -193,7 +194,7 @@ def _check_dataset(dataset: Any) -> None:
             f"Expected a Dataset to pass over once, got {type(dataset).__name__}. Give the "
             "dataset itself, not its stream or batches; for arrays, use jaxdata.from_arrays."
         )
-    dataset._require_rows("evaluate on")
+    internal.view_of(dataset).require_rows("evaluate on")
 
 
 def _outputs(
@@ -215,7 +216,7 @@ def _outputs(
         span, outputs = running.popleft()
         return span, jax.tree.map(placement.to_host, outputs), len(span)
 
-    batches = dataset.batches(size, "pad")._read(placement.slots(size))
+    batches = internal.pass_of(dataset.batches(size, "pad")).read(placement.slots(size))
     with contextlib.closing(batches):
         for start, batch in zip(itertools.count(0, size), batches):
             del batch["_mask"]  # padding is cut off on the host, where no user code can lose it

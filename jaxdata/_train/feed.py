@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdata._core import internal
 from jaxdata._core.fields import is_dense, row_bytes
-from jaxdata._core.stream.reader import Reader
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement, is_local, move
 from jaxdata._train.diagnosis import device_fields
@@ -60,7 +60,7 @@ class Streamed(Feed):
 
     def __init__(self, stream: Stream, placement: Placement) -> None:
         self.batch_size, self.left, self._placement = stream.batch_size, [], placement
-        self._reader = Reader(stream._plan, placement.slots(stream.batch_size), stream._threads)
+        self._reader = internal.open_reader(stream, placement.slots(stream.batch_size))
 
     def take(self, step: int, count: int, capacity: int) -> Any:
         batch, self.left = device_fields(self._reader.get(step))
@@ -89,7 +89,7 @@ class Resident(Feed):
     """Keeps the stream's rows on the device and sends only their numbers."""
 
     def __init__(self, stream: Stream, placement: Placement) -> None:
-        self.batch_size, self._plan = stream.batch_size, stream._plan
+        self.batch_size, self._plan = stream.batch_size, internal.plan_of(stream)
         self._slots = placement.slots(stream.batch_size)
         view = self._plan.view
         dense = tuple(name for name, field in view.spec.items() if is_dense(field))
@@ -170,7 +170,7 @@ def open_feed(stream: Any, placement: Placement, resident: bool | str) -> Feed:
     """The fastest feed that the data and the `resident` switch allow."""
     if not isinstance(stream, Stream):
         return IteratorFeed(stream, placement)
-    plan = stream._plan
+    plan = internal.plan_of(stream)
     view, dense = plan.view, [f for f in plan.view.spec.values() if is_dense(f)]
     obstacles = {
         "the stream has a transform": plan.transform is not None,
@@ -185,7 +185,7 @@ def open_feed(stream: Any, placement: Placement, resident: bool | str) -> Feed:
         return Streamed(stream, placement)
     size = len(view.rows) * sum(row_bytes(field) for field in dense)
     if resident is True or size <= _RESIDENT_FRACTION * free_memory(placement):
-        plan.warm()
-        if resident is True or view.source.is_decoded(view.fields):
+        plan.prepare()
+        if resident is True or view.is_decoded:
             return Resident(stream, placement)
     return Streamed(stream, placement)

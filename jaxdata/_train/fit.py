@@ -13,6 +13,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import log, whole_number
 from jaxdata._core.progress import Progress
@@ -103,7 +104,7 @@ def fit(
     seed, keep = _seed(seed), whole_number("keep_checkpoints", keep_checkpoints)
     epoch = None
     if isinstance(stream, Stream):
-        epoch = Fraction(len(stream._plan.view.rows), stream.batch_size)
+        epoch = Fraction(len(internal.plan_of(stream).view.rows), stream.batch_size)
     schedule = Schedule(
         last=_last_step(steps, epochs, epoch),
         log=whole_number("log_every", log_every),
@@ -121,7 +122,7 @@ def fit(
     if isinstance(stream, Stream):
         _check_stream(stream, placement)
     if placement.hosts > 1:
-        identity = stream._identity if isinstance(stream, Stream) else {}
+        identity = stream.get_state() | {"step": 0} if isinstance(stream, Stream) else {}
         settings = {f"the stream's {name}": value for name, value in identity.items()}
         placement.agree(settings | {"seed": seed, "the steps to run, log and save at": schedule})
 
@@ -195,11 +196,14 @@ def _check_batches(
 
 
 def _check_stream(stream: Stream, placement: Placement) -> None:
-    if stream._closed:
-        raise ValueError("This stream is closed. Make a new one with Dataset.stream.")
-    if len(stream._slots) not in (stream.batch_size, stream.batch_size / placement.hosts):
+    internal.check_open(stream)
+    held = len(internal.slots_of(stream))
+    if held not in (
+        stream.batch_size,
+        stream.batch_size / placement.hosts,
+    ):
         raise ValueError(
-            f"The stream's shard= holds {len(stream._slots)} of each {stream.batch_size} rows, but "
+            f"The stream's shard= holds {held} of each {stream.batch_size} rows, but "
             f"{placement.hosts} host(s) train. Leave shard= out: fit shares the rows out itself."
         )
     placement.slots(stream.batch_size)
@@ -267,7 +271,7 @@ def _scorer(
         error.add_note("This came from trying the validation data, before any training.")
         raise
     if isinstance(stream, Stream) and placement.is_main:
-        shared = validation._view.shared_rows(stream._plan.view)
+        shared = internal.view_of(validation).shared_rows(internal.plan_of(stream).view)
         if shared:
             warnings.warn(
                 f"{shared:,} of the {len(validation):,} validation rows are also training rows, so "

@@ -144,7 +144,8 @@ def test_many_slow_streams_share_one_budget(monkeypatch):
     for _ in range(6):
         for stream in streams:
             next(stream)
-    workers_after_settling()
+    for stream in streams:
+        stream.close()
     assert sum(len(rows) for rows, _ in source.reads) <= (50 * 6 + 8 + 3) * 4
 
 

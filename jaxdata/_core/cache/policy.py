@@ -36,8 +36,7 @@ def _fill(view: View, parts: dict[Path, Sequence[str]], title: str) -> None:
     """Write fields of a view to stores, in one pass."""
     writers = [StoreWriter(to, {n: view.spec[n] for n in names}) for to, names in parts.items()]
     with Progress(f"Caching {title}", len(view.rows)) as progress:
-        # The build holds locks that the reading threads may all be waiting for.
-        for batch in view.chunks(purpose="cache"):
+        for batch in view.chunks():
             for writer in writers:
                 writer.append(batch)
             progress.advance(len(batch[view.fields[0]]))

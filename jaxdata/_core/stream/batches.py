@@ -1,5 +1,6 @@
 """One ordered pass over a dataset."""
 
+import dataclasses
 from collections.abc import Generator, Iterator
 
 import numpy as np
@@ -7,7 +8,6 @@ import numpy as np
 from jaxdata._core.errors import unknown
 from jaxdata._core.fields import Batch
 from jaxdata._core.stream.prefetch import BUDGET_BYTES
-from jaxdata._core.stream.stream import shard_slots
 from jaxdata._core.threads import default_threads, ordered_map
 from jaxdata._core.view import View
 
@@ -17,27 +17,41 @@ _RUN_BYTES = 4 << 20
 class Batches:
     """What `Dataset.batches` returns: it has a length, and can be iterated again."""
 
-    def __init__(
-        self, view: View, size: int, remainder: str, shard: tuple[int, int] | None
-    ) -> None:
-        if remainder not in ("keep", "pad", "drop"):
-            raise ValueError(unknown("remainder", remainder, ("keep", "pad", "drop")))
-        self._view, self._size, self._remainder = view, size, remainder
-        self._slots = shard_slots(size, shard)
+    def __init__(self, ordered: "Pass") -> None:
+        self._pass = ordered
 
     def __len__(self) -> int:
-        full, rest = divmod(len(self._view.rows), self._size)
-        return full + (rest > 0 and self._remainder != "drop")
+        return len(self._pass)
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._read(self._slots)
+        return self._pass.read(self._pass.slots)
 
     def __repr__(self) -> str:
-        return f"Batches({len(self):,} of {self._size} rows, remainder={self._remainder!r})"
+        size, remainder = self._pass.batch_size, self._pass.remainder
+        return f"Batches({len(self):,} of {size} rows, remainder={remainder!r})"
 
-    def _read(self, slots: np.ndarray) -> Generator[Batch, None, None]:
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pass:
+    """Everything that decides the batches of one ordered pass."""
+
+    view: View
+    batch_size: int
+    remainder: str
+    #: The rows of each batch that `shard=` chose.
+    slots: np.ndarray
+
+    def __post_init__(self) -> None:
+        if self.remainder not in ("keep", "pad", "drop"):
+            raise ValueError(unknown("remainder", self.remainder, ("keep", "pad", "drop")))
+
+    def __len__(self) -> int:
+        full, rest = divmod(len(self.view.rows), self.batch_size)
+        return full + (rest > 0 and self.remainder != "drop")
+
+    def read(self, slots: np.ndarray) -> Generator[Batch, None, None]:
         """The given slots of every batch."""
-        view = self._view
+        view = self.view
         view.source.check_batchable(view.fields)
         view.warm(repeated=False)
         decoded = view.source.is_decoded(view.fields)
@@ -53,13 +67,13 @@ class Batches:
             yield from batches
 
     def _read_run(self, steps: range, slots: np.ndarray) -> list[Batch]:
-        length = len(self._view.rows)
-        positions = (np.array(steps)[:, None] * self._size + slots).ravel()
+        length = len(self.view.rows)
+        positions = (np.array(steps)[:, None] * self.batch_size + slots).ravel()
         real = positions < length
-        if self._remainder == "pad":
-            whole = self._view.read(np.minimum(positions, length - 1)) | {"_mask": real}
+        if self.remainder == "pad":
+            whole = self.view.read(np.minimum(positions, length - 1)) | {"_mask": real}
         else:
-            whole = self._view.read(positions[real])
+            whole = self.view.read(positions[real])
         if len(steps) == 1:
             return [whole]
         return [

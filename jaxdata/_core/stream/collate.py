@@ -1,6 +1,5 @@
 """Collecting transformed examples into a batch."""
 
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,8 @@ from jaxdata._core.fields import Batch, as_value, flatten, fresh
 from jaxdata._core.source import Source
 
 
-class Stack:
-    """A batch that several threads fill, one example at a time.
+class Collator:
+    """A batch that is filled one example at a time.
 
     Every field must come out in one shape, except a variable-length field that the transform
     handed back untouched in every example, which stays an object array. Nothing may depend on
@@ -21,7 +20,6 @@ class Stack:
 
     def __init__(self, source: Source, rows: np.ndarray) -> None:
         self._source, self._rows = source, rows
-        self._lock = threading.Lock()
         self._batch: Batch = {}
         self._ragged: set[str] = set()
         self._touched: set[str] = set()
@@ -31,9 +29,8 @@ class Stack:
         if not isinstance(after, Mapping) or not after:
             raise TypeError(f"transform must return a dict of fields, got {after!r:.80}.")
         values = {name: as_value(value) for name, value in flatten(after).items()}
-        with self._lock:
-            if not self._batch:
-                self._allocate(values)
+        if not self._batch:
+            self._allocate(values)
         if values.keys() != self._batch.keys():
             raise self._mismatch(slot, f"fields {list(values)}", str(list(self._batch)))
         for name, value in values.items():

@@ -13,12 +13,17 @@ from jaxdata._core.fingerprint import digest
 from jaxdata._core.labels import check_weights
 from jaxdata._core.source import grouped
 from jaxdata._core.stream.order import Blocks, Order, derive_key, make_order, permuted
-from jaxdata._core.stream.reader import Plan, Transform
-from jaxdata._core.stream.stream import Stream, describe_shuffle
+from jaxdata._core.stream.plan import Plan, Transform
+from jaxdata._core.stream.stream import Stream
 from jaxdata._core.transforms.derived import concatenate
 
 _BITS = 31
 _ONE = 1 << _BITS
+
+
+def round_up(count: int, unit: int) -> int:
+    """The least multiple of `unit` that is not below `count`."""
+    return -(-count // unit) * unit
 
 
 def _dealt(turns: np.ndarray, share: int) -> np.ndarray:
@@ -162,16 +167,8 @@ def mix(
     orders = [
         make_order(size, derive_key("mix", seed, i), shuffle) for i, size in enumerate(lengths)
     ]
-    unit, block = (1, n * -(-count // n)) if per == "example" else (n, count * -(-16 // count))
+    unit, block = (1, round_up(count, n)) if per == "example" else (n, round_up(16, count))
     order = Mixture(orders, lengths, shares, unit, block if shuffle else 1, derive_key("mix", seed))
-
-    def identify() -> dict[str, Any]:
-        return {
-            "shuffle": describe_shuffle(shuffle),
-            "per": per,
-            "weights": shares if count <= 8 else digest(shares),
-            "data": digest([view.fingerprint() for view in views]),
-        }
-
-    plan = Plan(concatenate(views), order, n, seed, transform, isinstance(shuffle, Blocks))
-    return Stream(plan, identify, shard, threads)
+    settings = {"per": per, "weights": shares if count <= 8 else digest(shares)}
+    plan = Plan(concatenate(views), order, n, seed, shuffle, transform, tuple(views), settings)
+    return Stream(plan, shard, threads)

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxdata._core.errors import whole_number
 from jaxdata._core.fields import Batch
-from jaxdata._core.stream.order import Blocks
-from jaxdata._core.stream.reader import Plan, Reader
+from jaxdata._core.stream.plan import Plan
+from jaxdata._core.stream.reader import Reader
 
 STATE_VERSION = 1
 
@@ -38,13 +38,6 @@ def check_divides(batch_size: int, count: int, what: str) -> None:
         )
 
 
-def describe_shuffle(shuffle: bool | Blocks) -> Any:
-    """A `shuffle=` argument as saved states hold it."""
-    if isinstance(shuffle, Blocks):
-        return {"size": shuffle.size, "window": shuffle.window}
-    return bool(shuffle)
-
-
 def _check_transform(transform: Any) -> None:
     try:
         inspect.signature(transform).bind("example", "rng")
@@ -63,16 +56,10 @@ class Stream:
     Made by `Dataset.stream` and `mix`. Nothing is read until a batch is asked for.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        identify: Callable[[], dict[str, Any]],
-        shard: tuple[int, int] | None,
-        threads: int | None,
-    ) -> None:
+    def __init__(self, plan: Plan, shard: tuple[int, int] | None, threads: int | None) -> None:
         if plan.transform is not None:
             _check_transform(plan.transform)
-        self._plan, self._identify = plan, identify
+        self._plan = plan
         self._slots = shard_slots(plan.batch_size, shard)
         self._threads = None if threads is None else whole_number("threads", threads, 0)
         self._step = 0
@@ -124,6 +111,9 @@ class Stream:
         if reader := self.__dict__.pop("_reader", None):
             reader.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k != "_reader"} | {"_get": None}
+
     def __enter__(self) -> Self:
         return self
 
@@ -145,15 +135,16 @@ class Stream:
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
-        plan = self._plan
-        shared = {"seed": plan.seed, "batch_size": plan.batch_size, "rows": len(plan.view.rows)}
-        return {**shared, "transform": plan.transform is not None, **self._identify()}
+        return self._plan.identity()
 
     def _start(self) -> Callable[[int], Batch]:
-        if self._closed:
-            raise ValueError("This stream is closed. Make a new one with Dataset.stream.")
+        self._check_open()
         self._get = self._reader.get
         return self._get
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("This stream is closed. Make a new one with Dataset.stream.")
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not {"version", "step"} <= state.keys():

@@ -12,12 +12,13 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing, unknown
 from jaxdata._core.fields import Field
 from jaxdata._core.fingerprint import evenly_spaced
+from jaxdata._core.threads import concurrently
 from jaxdata._formats.example import inference
 from jaxdata._formats.example.decoding import default_value
 from jaxdata._formats.example.layout import Layout
 from jaxdata._formats.example.proto import LIST_PREFIX, Column, Key, NotExampleError, RecordError
 from jaxdata._formats.example.shard_metadata import ShardMetadata, ShardName
-from jaxdata._io import files, remote
+from jaxdata._io import files
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.example_source import ExampleSource
 from jaxdata._sources.records.paths import Paths, record_paths
@@ -56,7 +57,7 @@ def from_tfrecords(
     spec = _checked({} if spec is None else spec)
     paths = record_paths(pattern_or_paths)
     threads = 8 if any(map(files.is_remote, paths)) else 1
-    described = remote.concurrently(_metadata, paths, threads)
+    described = concurrently(_metadata, paths, threads)
     written = _common(paths, described)
     shards = Shards(paths, list(map(_trusted_count, paths, described)))
     source = _RecordSource(shards, written, spec, options.image_size)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxdata._core.errors import DataError, unknown
 from jaxdata._core.fingerprint import digest, evenly_spaced
 from jaxdata._core.progress import Progress
-from jaxdata._core.threads import default_threads
+from jaxdata._core.threads import concurrently, default_threads
 from jaxdata._formats.tfrecord import DAMAGED, HEADER, TRAILER, Records, first_damaged
 from jaxdata._io import files, remote
 from jaxdata._io.remote import Span
@@ -93,7 +93,7 @@ class Shards:
                 return [files.read_range(path, at, at + some).hex() for at in (0, size - some)]
 
         chosen = evenly_spaced(len(self.file_versions), _FINGERPRINT_SHARDS).tolist()
-        sample = remote.concurrently(ends, chosen, _DOWNLOADS if self.remote else 1)
+        sample = concurrently(ends, chosen, _DOWNLOADS if self.remote else 1)
         return digest([version.size for version in self.file_versions], self.counts, sample)
 
     def locate(self, row: int) -> str:
@@ -154,7 +154,7 @@ class Shards:
                 with counting:
                     progress.advance()
 
-            remote.concurrently(index, closed, threads)
+            concurrently(index, closed, threads)
 
     def _check(self, shards: list[int]) -> None:
         """Open these files, and hold them to their counts."""
@@ -226,7 +226,7 @@ def _fill(reads: list[tuple[TFRecordFile, list[Span]]], gap: int) -> int | None:
     far: list[Span] = []
     try:
         wanted = [file for file, spans in reads if file.local is None and file.wants_copy(spans)]
-        remote.concurrently(TFRecordFile.copy, wanted, _DOWNLOADS)
+        concurrently(TFRecordFile.copy, wanted, _DOWNLOADS)
         for i, (file, spans) in enumerate(reads):
             if (local := file.local) is None:
                 far += spans

@@ -10,12 +10,12 @@ import tempfile
 import zlib
 from collections.abc import Generator, Iterable
 
+from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing, log, whole_number
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import ENCODED, Rows
-from jaxdata._core.threads import ordered_map
 from jaxdata._core.view import View
 from jaxdata._formats import tfrecord
 from jaxdata._formats.example import encoding, proto
@@ -25,8 +25,6 @@ from jaxdata._io import files
 __all__ = ["write_tfrecords"]
 
 _SHARD_BYTES = 256 << 20
-_CHUNK_BYTES = 4 << 20
-_CHUNK_ROWS = 4096
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 
 
@@ -67,7 +65,7 @@ def write_tfrecords(
     start = files.normalize(prefix)
     if os.fspath(prefix).endswith(("/", os.sep)) or re.fullmatch(r"\w+://[^/]*", start):
         raise ValueError(f"The prefix must end in a file name, such as {start}/train.tfrecord.")
-    records = _Encoder(dataset._view)
+    records = _Encoder(internal.view_of(dataset))
     while True:
         # Which layout a ragged field needs shows only in its values; it is seldom past the first.
         try:
@@ -123,11 +121,8 @@ class _Encoder:
             self.mixed.append(misfit.name)
 
     def payloads(self) -> Generator[bytes, None, None]:
-        length = len(self.view.rows)
-        count = max(1, min(_CHUNK_BYTES // self.view.row_size(), _CHUNK_ROWS))
-        parts = (range(start, min(start + count, length)) for start in range(0, length, count))
-        chunks = ordered_map(self._payloads, parts, 0 if length <= count else None)
-        with contextlib.closing(chunks), Progress("Writing", length) as progress:
+        chunks = self.view.map_chunks(self._payloads)
+        with contextlib.closing(chunks), Progress("Writing", len(self.view.rows)) as progress:
             for chunk in chunks:
                 progress.advance(len(chunk))
                 yield from chunk

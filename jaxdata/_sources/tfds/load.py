@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Protocol, overload
 
+from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.transforms.derived import concatenate
 from jaxdata._core.view import View
@@ -131,7 +132,7 @@ def _open(
         view = concatenate([dataclasses.replace(views[name], rows=rows) for name, rows in plan])
         spelled = "+".join(f"{name}[{rows.start}:{rows.stop}]" for name, rows in plan)
         text = str(each) if isinstance(each, str) else spelled
-        datasets.append(Dataset._of(view, dataclasses.replace(prepared.info, split=text)))
+        datasets.append(internal.dataset_of(view, dataclasses.replace(prepared.info, split=text)))
     return datasets if isinstance(split, list | tuple) else datasets[0]
 
 

@@ -18,10 +18,9 @@ from jaxdata._core.fields import (
     PICTURES,
     Field,
     Spec,
-    as_value,
-    batch_bytes,
     collate,
     flatten,
+    in_chunks,
     objects,
 )
 from jaxdata._formats.image import codec
@@ -30,8 +29,6 @@ from jaxdata._sources.records.shards import Shards
 from jaxdata._sources.tfds.child.main import make_builder, send
 from jaxdata._sources.tfds.folder import AGAIN, CONTAINERS, Prepared
 
-_CHUNK_BYTES = 16 << 20
-_CHUNK_ROWS = 1024
 _READ_ROWS = 32
 
 
@@ -69,7 +66,7 @@ def decode(folder: str, targets: dict[str, str], image_size: Any, builder: Any) 
         rows = (example(*r) for path, n in shards for r in _records(path, n, prepared.container))
         writer = StoreWriter(Path(target), spec)
         done = 0
-        for chunk in _chunks(rows):
+        for chunk in in_chunks(rows):
             writer.append({n: collate([row[n] for row in chunk], f) for n, f in spec.items()})
             done += len(chunk)
             send(progress=f"{split}: {done:,}/{prepared.info.splits[split]:,} rows")
@@ -151,18 +148,6 @@ def _resize(value: np.ndarray, size: tuple[int, int], nearest: bool) -> np.ndarr
     for index in np.ndindex(value.shape[:-3]):
         out[index] = codec.resize(value[index], size, nearest=nearest)
     return out
-
-
-def _chunks(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    chunk, size = [], 0
-    for row in rows:
-        chunk.append(row)
-        size += batch_bytes({name: as_value(value) for name, value in row.items()})
-        if size >= _CHUNK_BYTES or len(chunk) >= _CHUNK_ROWS:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
 
 
 def _records(path: str, count: int, container: str) -> Iterator[tuple[str, bytes]]:

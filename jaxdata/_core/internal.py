@@ -1,0 +1,66 @@
+"""What the rest of jaxdata may know of a Dataset, a Stream or Batches beyond their public methods.
+
+Nothing outside `_core` touches their private attributes; ruff's SLF001 holds that.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.dataset import Dataset, Info
+from jaxdata._core.stream.batches import Batches, Pass
+from jaxdata._core.stream.plan import Plan
+from jaxdata._core.stream.reader import Reader
+from jaxdata._core.stream.stream import Stream
+from jaxdata._core.view import View
+
+
+def view_of(dataset: Dataset) -> View:
+    """The source, rows and fields behind a dataset."""
+    return dataset._view
+
+
+def dataset_of(view: View, info: Info) -> Dataset:
+    """The dataset of a view."""
+    return Dataset._of(view, info)
+
+
+def title_of(dataset: Dataset) -> str:
+    """A dataset's name and split, or "" if it has neither."""
+    return dataset._title
+
+
+def pass_of(batches: Batches) -> Pass:
+    """Everything that decides the batches of one ordered pass."""
+    return batches._pass
+
+
+def plan_of(stream: Stream) -> Plan:
+    """Everything that decides a stream's batches."""
+    return stream._plan
+
+
+def slots_of(stream: Stream) -> np.ndarray:
+    """The rows of each batch that the stream's `shard=` chose."""
+    return stream._slots
+
+
+def check_open(stream: Stream) -> None:
+    """Raise if the stream is closed."""
+    stream._check_open()
+
+
+def open_reader(stream: Stream, slots: np.ndarray) -> Reader:
+    """A reader of the stream's batches that leaves the stream where it is. Close it after use."""
+    return Reader(stream._plan, slots, stream._threads)
+
+
+def seek(stream: Stream, step: int) -> None:
+    """Make `step` the stream's next one."""
+    stream._step = step
+
+
+def check_state(stream: Stream, state: Mapping[str, Any]) -> None:
+    """Raise what `set_state` would, without moving the stream."""
+    stream._check_state(state)
