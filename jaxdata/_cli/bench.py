@@ -20,6 +20,7 @@ import jaxdata as jd
 from jaxdata._cli import source
 from jaxdata._cli.common import Report, at_least, counted, in_bytes, positive
 from jaxdata._core import internal
+from jaxdata._core.errors import Location
 from jaxdata._core.fields import PICTURES, Batch, is_dense
 from jaxdata._core.source import ENCODED
 from jaxdata._core.threads import default_threads
@@ -122,7 +123,7 @@ def _parse_headers(batch: Batch, view: View) -> None:
     for name, field in view.spec.items():
         for value in batch[name] if batch[name].dtype == object else ():
             if type(value) is Encoded:
-                Encoded(value.data, field, False, str)
+                Encoded(value.data, field, False, lambda: Location("a sample"))
 
 
 def _transfer(batch: Batch, args: argparse.Namespace) -> tuple[float, str]:

@@ -77,7 +77,7 @@ class Check:
 
     def _locate(self, row: int) -> str:
         try:
-            return self._view.locate(row)
+            return str(self._view.locate(row))
         except DataError:
             return f"row {row}"
 
@@ -110,7 +110,7 @@ class _Frames(Source):
         return {"frame": np.empty((len(rows), 0), np.uint8)}
 
     def locate(self, row: int) -> str:
-        return self._shards.locate(row)
+        return str(self._shards.locate(row))
 
 
 def check_file(path: str) -> list[Damage]:

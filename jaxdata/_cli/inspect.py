@@ -107,10 +107,11 @@ def _open(args: argparse.Namespace, kind: str) -> tuple[jd.Dataset | None, list[
         try:
             return source.open_source(args, kind, source=paths, cache=False), damage
         except jd.DataError as error:
-            if not (named := [p for p in paths if str(error).startswith((f"{p},", f"{p}:"))]):
+            # Without a record, the fault is not in one file's content: two may disagree.
+            if error.path is None or error.path not in paths or error.record is None:
                 raise
-            damage += check_file(named[0]) or [Damage(None, None, named[0], str(error))]
-            paths.remove(named[0])
+            damage += check_file(error.path) or [Damage(None, None, error.path, str(error))]
+            paths.remove(error.path)
     return None, damage
 
 

@@ -14,7 +14,7 @@ from typing import Any, Literal, Self
 import google_crc32c
 import numpy as np
 
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import DataError, Location
 
 HEADER = 12
 TRAILER = 4
@@ -78,9 +78,10 @@ def frame(payload: bytes) -> bytes:
     return b"".join((length, sums[0], payload, sums[1]))
 
 
-def place(path: str, record: int, byte: int) -> str:
-    """Where a record is, for messages."""
-    return f"{path}, record {record} (byte {byte})"
+def place(path: str, record: int, byte: int | str | None = None) -> Location:
+    """Where a record is."""
+    offset = "" if byte is None else f" (byte {byte})"
+    return Location(f"{path}, record {record}{offset}", path, record)
 
 
 def _is_header(data: bytes) -> bool:
@@ -100,8 +101,8 @@ def compression(path: str, head: bytes) -> Compression:
 
 
 def _foreign(path: str, head: bytes) -> DataError:
-    return DataError(
-        f"{place(path, 0, 0)}: not a TFRecord file (plain, gzip or zlib), or its start is damaged; "
+    return place(path, 0, 0).error(
+        "not a TFRecord file (plain, gzip or zlib), or its start is damaged; "
         f"it begins {head[:HEADER]!r}. Leave the file out, or write or download it again."
     )
 
@@ -194,12 +195,12 @@ class Scanner:
             raise self._fault(-1, f"truncated inside the record's header. {DAMAGED}")
         return np.frombuffer(self._offsets, np.int64)
 
-    def reached(self) -> str:
-        """The last record met, for messages."""
+    def reached(self) -> Location:
+        """The last record met."""
         return place(self._path, max(len(self) - 1, 0), self._offsets[-1] if len(self) else 0)
 
     def _fault(self, back: int, problem: str) -> DataError:
-        return DataError(f"{place(self._path, len(self) + back, self._offsets[back])}: {problem}")
+        return place(self._path, len(self) + back, self._offsets[back]).error(problem)
 
 
 def inflate(chunks: Iterable[bytes], kind: Compression, scanner: Scanner) -> Iterator[bytes]:
@@ -221,14 +222,14 @@ def inflate(chunks: Iterable[bytes], kind: Compression, scanner: Scanner) -> Ite
                 piece = inflater.decompress(chunk, _INFLATE_BYTES)
             except zlib.error as error:
                 problem = f"the {kind} data from about here can't be inflated ({error})"
-                raise DataError(f"{scanner.reached()}: {problem}. {DAMAGED}") from None
+                raise scanner.reached().error(f"{problem}. {DAMAGED}") from None
             chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             given += len(piece)
             scanner.push(piece)
             limit = min(MAX_INFLATED_BYTES, MAX_RECORD_BYTES + MAX_INFLATION * (taken - len(chunk)))
             if given > limit:
-                raise DataError(
-                    f"{scanner.reached()}: the file inflates past the limit (1 GiB plus "
+                raise scanner.reached().error(
+                    "the file inflates past the limit (1 GiB plus "
                     f"{MAX_INFLATION} times its size, and at most 64 GiB). If it is meant to, "
                     "decompress it and read the result."
                 )
@@ -236,4 +237,4 @@ def inflate(chunks: Iterable[bytes], kind: Compression, scanner: Scanner) -> Ite
             if not chunk and (inflater.eof or len(piece) < _INFLATE_BYTES):
                 break
     if not inflater.eof:
-        raise DataError(f"{scanner.reached()}: the {kind} data is truncated. {DAMAGED}")
+        raise scanner.reached().error(f"the {kind} data is truncated. {DAMAGED}")

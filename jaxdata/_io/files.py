@@ -1,5 +1,6 @@
 """Files by `str` path, on a local disk or in an object store (`gs://`, `s3://`)."""
 
+import errno
 import glob as globbing
 import os
 import re
@@ -87,7 +88,7 @@ def file_version(path: str) -> FileVersion:
         return remote.file_version(path)
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
-        raise IsADirectoryError(f"{path} is a folder, not a file.")
+        raise IsADirectoryError(errno.EISDIR, "Is a folder, not a file", path)
     return FileVersion(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 

@@ -1,7 +1,6 @@
 """Object stores through fsspec: bounded retries, clear errors, and merged, concurrent reads.
 
-Endpoints and credentials are the driver's business. Errors raised here have no `errno`, which is
-how the cache tells them from faults of its own disk.
+Endpoints and credentials are the driver's business. A request that fails raises a `RemoteError`.
 """
 
 import collections
@@ -15,7 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from jaxdata._core.errors import DataError, log
+from jaxdata._core.errors import Location, RemoteError, log
 from jaxdata._core.source import FileVersion
 from jaxdata._core.threads import concurrently
 
@@ -36,6 +35,18 @@ _CREDENTIALS = {
     "gcsfs": "GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
 }
 _lock = threading.Lock()
+
+
+class RemoteNotFoundError(RemoteError, FileNotFoundError):
+    """The store has no such object."""
+
+
+class RemotePermissionError(RemoteError, PermissionError):
+    """Credentials are missing or were refused."""
+
+
+class RemoteConnectionError(RemoteError, ConnectionError):
+    """The store can't be reached, or keeps failing."""
 
 
 class Span(NamedTuple):
@@ -92,7 +103,7 @@ def _request(path: str, call: Callable[[Any], T]) -> T:
         try:
             return call(filesystem)
         except FileNotFoundError as error:
-            raise _missing(path) from error
+            raise RemoteNotFoundError(errno.ENOENT, "No such object", path) from error
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
             deadline = deadline or time.monotonic() + _TIMEOUT_SECONDS
@@ -106,26 +117,15 @@ def _request(path: str, call: Callable[[Any], T]) -> T:
             _filesystem.cache_clear()  # so that settings corrected in a notebook take effect
             if refused:
                 check = _CREDENTIALS.get(_DRIVERS.get(scheme, ""), "the driver's credentials")
-                raise PermissionError(
+                raise RemotePermissionError(
                     f"{path}: credentials are missing or were refused ({reason}). Check {check}."
                 ) from error
             if final:
-                raise OSError(f"{path}: the request was rejected ({reason}).") from error
-            raise ConnectionError(
+                raise RemoteError(f"{path}: the request was rejected ({reason}).") from error
+            raise RemoteConnectionError(
                 f"{path}: gave up after {attempt} attempts ({reason}). "
                 "Check the network and the store's endpoint."
             ) from error
-
-
-class _NotFoundError(FileNotFoundError):
-    def __str__(self) -> str:
-        return f"There is no {self.filename}."
-
-
-def _missing(path: str) -> FileNotFoundError:
-    error = _NotFoundError()
-    error.filename = path
-    return error
 
 
 def kind(path: str) -> str | None:
@@ -164,7 +164,7 @@ def glob(pattern: str) -> list[str]:
 
 def _file_version(path: str, entry: dict[str, Any]) -> FileVersion:
     if entry["type"] == "directory":
-        raise IsADirectoryError(f"{path} is a folder, not a file.")
+        raise IsADirectoryError(errno.EISDIR, "Is a folder, not a file", path)
     # Times come last: a listing and a single look-up round them differently.
     keys = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "created")
     version = next((entry[key] for key in keys if entry.get(key)), "")
@@ -200,8 +200,8 @@ def read_range(path: str, start: int, stop: int) -> bytes:
         return b""
     data = _request(path, lambda fs: fs.cat_file(path, start=start, end=stop))
     if len(data) != stop - start:
-        raise DataError(
-            f"{path}: asked for {stop - start:,} bytes at byte {start} and got {len(data):,}. "
+        raise Location(path, path).error(
+            f"asked for {stop - start:,} bytes at byte {start} and got {len(data):,}. "
             "The file has changed since it was opened; open the dataset again."
         )
     return data

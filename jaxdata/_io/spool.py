@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxdata._core.cache.folder import scratch_folder
-from jaxdata._core.errors import log
+from jaxdata._core.errors import RemoteError, log
 from jaxdata._core.source import FileVersion
 
 MAX_BYTES = 64 << 30
@@ -59,7 +59,7 @@ class Spool:
                 copy.unlink()
             with self._lock:
                 self._used -= version.size
-            if not isinstance(error, OSError) or error.errno is None:
+            if not isinstance(error, OSError) or isinstance(error, RemoteError):
                 raise
             log.info("Keeping no copy of %s: %s", version.path, error)
             return None

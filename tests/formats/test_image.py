@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image, ImageOps
 
 import jaxdata as jd
+from jaxdata._core.errors import Location
 from jaxdata._core.source import ANY_SHAPE, ENCODED, STRICT
 from jaxdata._formats.image import codec
 from tests.formats.pictures import chunk, photo, png_of, random_png, saved
@@ -32,7 +33,7 @@ def same_as_tensorflow(tf, data, channels, dtype=np.uint8):
 
 def column(values, shape, dtype=np.uint8, kind="image", **options):
     field = jd.Field(shape, dtype, kind=kind)
-    return codec.decode_column(values, field, locate=lambda i: f"record {i}", **options)
+    return codec.decode_column(values, field, locate=lambda i: Location(f"record {i}"), **options)
 
 
 def sampled(pixels, factor):

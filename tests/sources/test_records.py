@@ -321,3 +321,25 @@ def test_a_class_name_is_not_read_as_the_bytes_of_an_id(tmp_path):
     path = write(tmp_path / "d", [{"label": b"elephant"}])
     with pytest.raises(ValueError, match="class names, not ids"):
         jd.from_tfrecords(path, spec={"label": Field((), "int64", names=["cat", "elephant"])})
+
+
+def test_a_source_of_records_pickles_without_its_sample(tmp_path):
+    import pickle
+
+    from jaxdata._core import internal
+    from jaxdata._formats import tfrecord
+    from jaxdata._formats.example import proto
+    from tests.formats.pictures import photo, saved
+
+    images = np.array([saved(photo(8 + i % 2, 8, seed=i), "PNG") for i in range(200)], object)
+    column = proto.Column(images, np.ones(200, int))
+    records = proto.serialize({proto.Key("image", "bytes_list"): column}, 200)
+    (path := tmp_path / "d").write_bytes(b"".join(map(tfrecord.frame, records)))
+    source = internal.view_of(jd.from_tfrecords(path, cache=False)).source
+    with pytest.raises(jd.DataError, match="differ in size") as caught:
+        source.check_batchable(["image"])
+    assert (caught.value.path, caught.value.record) == (str(path), 1)
+    pickled = pickle.dumps(source)
+    assert len(pickled) < 2000
+    image = pickle.loads(pickled).read(np.array([7]), ["image"])["image"][0]
+    np.testing.assert_array_equal(image, photo(9, 8, seed=7))

@@ -3,6 +3,7 @@
 import concurrent.futures
 import gzip
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -93,7 +94,7 @@ def test_rows_come_in_the_order_asked_on_any_thread(tmp_path, kind, counts):
         for rows, records in zip(asks, pool.map(shards.read, asks), strict=True):
             assert list(records) == [PAYLOADS[row] for row in rows]
     assert (len(shards), shards.counts) == (250, COUNTS)
-    assert shards.locate(156).startswith(f"{tmp_path}/d-2, record 31")
+    assert str(shards.locate(156)).startswith(f"{tmp_path}/d-2, record 31")
     with pytest.raises(IndexError):
         shards.read(np.array([-1]))
 
@@ -292,3 +293,24 @@ rows = numpy.random.default_rng(0).permutation({count})
 print([int(record) for record in shards.read(rows)] == rows.tolist())
 """
     assert run_limited(script, tmp_path) == ["True"]
+
+
+@pytest.mark.parametrize("kind", ["plain", "gzip", "array_record"])
+def test_shards_pickle_small_and_notice_a_file_replaced_meanwhile(tmp_path, kind):
+    paths = write(tmp_path / "d", kind)
+    shards = opened(paths, kind)
+    size = len(pickle.dumps(shards))
+    held = shards.prefetch(np.arange(len(shards)))
+    pickled = pickle.dumps(shards)
+    assert held is not None and len(pickled) == size < 2000
+    copy = pickle.loads(pickled)
+    assert everything(copy) == PAYLOADS and copy.fingerprint == shards.fingerprint
+    assert copy.locate(156)[1:] == (paths[2], 31)
+    os.replace(paths[2], paths[1])
+    os.utime(paths[1], (1, 1))  # the two may be equal in size and time
+    copy = pickle.loads(pickled)
+    assert copy.read(np.array([0]))[0] == PAYLOADS[0]
+    for row, path, fault in [(70, paths[1], "has changed"), (156, paths[2], "has been removed")]:
+        with pytest.raises(DataError, match=fault) as caught:
+            copy.read(np.array([row]))
+        assert caught.value.path == path

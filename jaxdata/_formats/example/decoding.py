@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.errors import Location
 from jaxdata._core.fields import Field, Shape, as_value, collate, fits, objects
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._formats.example import tensor_proto
@@ -27,7 +28,7 @@ def decode(
     *,
     image_size: tuple[int, int] | None = None,
     decoding: Decoding = STRICT,
-    locate: Callable[[int], str] = str,
+    locate: Callable[[int], Location] = lambda i: Location(f"record {i}"),
 ) -> np.ndarray:
     """One field of every record. Raises RecordError, or for images DataError through `locate`."""
     column = columns[layout.values_key]
@@ -135,14 +136,10 @@ class _Decoder:
         columns: Mapping[Key, Column],
         image_size: tuple[int, int] | None,
         decoding: Decoding,
-        locate: Callable[[int], str],
+        locate: Callable[[int], Location],
     ) -> None:
-        self._layout, self._columns, self._decoding, self._locate = (
-            layout,
-            columns,
-            decoding,
-            locate,
-        )
+        self._layout, self._columns = layout, columns
+        self._decoding, self._locate = decoding, locate
         self._item = layout.item
         self._size = image_size if layout.resizes(image_size) else None
         self._values, self._found, widths = columns[layout.values_key]
@@ -346,7 +343,7 @@ class _Decoder:
             item,
             size=self._size,
             decoding=STRICT if self._levels and not self._is_encoded else self._decoding,
-            locate=lambda i: f"{self._locate(_owner(self._items, i))}, {self._layout.key!r}",
+            locate=lambda i: self._locate(_owner(self._items, i)).within(repr(self._layout.key)),
         )
 
     def _resize(self, pixels: np.ndarray) -> np.ndarray:

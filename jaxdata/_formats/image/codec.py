@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import DataError, Location
 from jaxdata._core.fields import Field, fits, objects
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._formats.image import jpeg, png
@@ -157,14 +157,16 @@ class _File:
             raise ValueError(f"the {name} image can't be decoded ({error})") from None
 
 
-def _fault(place: str, error: ValueError) -> DataError:
-    return DataError(f"{place}: {error}. Replace or remove this image.")
+def _fault(place: Location, error: ValueError) -> DataError:
+    return place.error(f"{error}. Replace or remove this image.")
 
 
 class Encoded:
     """An image not decoded yet, for readers that copy its bytes or need only part of it."""
 
-    def __init__(self, data: bytes, field: Field, exif: bool, place: Callable[[], str]) -> None:
+    def __init__(
+        self, data: bytes, field: Field, exif: bool, place: Callable[[], Location]
+    ) -> None:
         self.data, self._field, self._place = data, field, place
         try:
             self._file = _File(data, exif)
@@ -204,7 +206,7 @@ def decode_column(
     *,
     size: tuple[int, int] | None = None,
     decoding: Decoding = STRICT,
-    locate: Callable[[int], str],
+    locate: Callable[[int], Location],
     exif: bool = False,
 ) -> np.ndarray:
     """One column of a batch.
@@ -251,7 +253,7 @@ class _Column:
         field: Field,
         size: tuple[int, int] | None,
         strict: bool,
-        locate: Callable[[int], str],
+        locate: Callable[[int], Location],
         exif: bool,
     ) -> None:
         self._field, self._size, self._strict = field, size, strict
@@ -301,8 +303,8 @@ class _Column:
             self._out[slot] = pixels
         elif self._strict:
             want = "x".join("?" if n is None else str(n) for n in field.shape[:2])
-            raise DataError(
-                f"{self._locate(slot)}: the image is {pixels.shape[0]}x{pixels.shape[1]}, but "
+            raise self._locate(slot).error(
+                f"the image is {pixels.shape[0]}x{pixels.shape[1]}, but "
                 f"the others are {want}. Pass image_size=(height, width) to resize them all."
             )
         else:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, listing, log
+from jaxdata._core.errors import DataError, Location, listing, log
 from jaxdata._core.fields import Batch, Field, check_fields, objects
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.source import STRICT, Decoding, FileVersion, Source
@@ -247,7 +247,7 @@ class ImageSource(Source):
             self.spec["image"],
             size=self._size,
             decoding=decoding,
-            locate=lambda i: file_versions[i].path,
+            locate=lambda i: Location(file_versions[i].path, file_versions[i].path),
             exif=True,
         )
 

@@ -4,12 +4,12 @@ import functools
 import threading
 from typing import Any
 
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import Location
 from jaxdata._core.source import FileVersion
 from jaxdata._formats.tfrecord import DAMAGED
 from jaxdata._io import files
 from jaxdata._io.spool import SPOOL
-from jaxdata._sources.records.tfrecord_file import read_chunks
+from jaxdata._sources.records.record_file import RecordFile, check_unchanged, read_chunks
 
 _MAX_OPEN = 48
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
@@ -25,6 +25,8 @@ def _reader(local: str, version: FileVersion) -> tuple[Any, threading.Lock]:
         raise ImportError(
             f"{version.path} needs the array_record package. Run `pip install array-record`."
         ) from error
+    if local == version.path:
+        check_unchanged(version)
     reader = ArrayRecordReader(local, _RANDOM_ACCESS, file_reader_buffer_size=_BUFFER_BYTES)
     if not reader.ok():
         reader.close()  # raises the reason
@@ -32,23 +34,13 @@ def _reader(local: str, version: FileVersion) -> tuple[Any, threading.Lock]:
     return reader, threading.Lock()
 
 
-class ArrayRecordFile:
+class ArrayRecordFile(RecordFile):
     """A shard. `open` must come before `read`."""
 
-    def __init__(self, version: FileVersion) -> None:
-        self.version = version
-        self.is_open = False
-        self._local, self._count = version.path, 0
-        self._lock = threading.Lock()
-
-    def open(self) -> int:
-        """Read the file's own index, once, and return the number of records."""
-        with self._lock:
-            if not self.is_open:
-                if files.is_remote(self.version.path):
-                    self._local = self._download()
-                self._count, self.is_open = self._reader()[0].num_records(), True
-        return self._count
+    def _index(self) -> int:
+        path = self.version.path
+        self._local = self._download() if files.is_remote(path) else path
+        return self._reader()[0].num_records()
 
     def _download(self) -> str:
         copy = SPOOL.find(self.version) or SPOOL.keep(self.version, read_chunks(self.version))
@@ -66,7 +58,8 @@ class ArrayRecordFile:
         except RuntimeError as error:
             reason = f" ({error})" if str(error) else ""
             problem = f"truncated, or not an ArrayRecord file{reason}"
-            raise DataError(f"{self.version.path}: {problem}. {DAMAGED}") from None
+            path = self.version.path
+            raise Location(path, path).error(f"{problem}. {DAMAGED}") from None
 
     def read(self, records: list[int]) -> list[bytes]:
         """These payloads. The library checks their hashes."""
@@ -77,10 +70,6 @@ class ArrayRecordFile:
         except RuntimeError as error:
             _reader.cache_clear()  # a reader that has failed stays failed
             if len(records) == 1:
-                raise DataError(f"{self.locate(records[0])}: {error}. {DAMAGED}") from None
+                raise self.locate(records[0]).error(f"{error}. {DAMAGED}") from None
         half = len(records) // 2
         return self.read(records[:half]) + self.read(records[half:])
-
-    def locate(self, record: int) -> str:
-        """Where a record is, for messages."""
-        return f"{self.version.path}, record {record}"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch, collate, objects
 from jaxdata._core.fingerprint import batch_digest, digest
 from jaxdata._core.source import STRICT, Decoding, Source
@@ -67,7 +67,7 @@ class ExampleSource(Source):
         return {name: _concatenate([part[name] for part in parts]) for name in fields}
 
     def _read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding) -> Batch:
-        def locate(index: int) -> str:
+        def locate(index: int) -> Location:
             return self.locate(int(rows[index]))
 
         records = self._shards.read(rows)
@@ -86,7 +86,7 @@ class ExampleSource(Source):
                 for name in fields
             }
         except proto.RecordError as error:
-            raise DataError(f"{locate(error.index)}: {error}. {self._advice(error)}") from None
+            raise locate(error.index).error(f"{error}. {self._advice(error)}") from None
 
     def _notice(self, names: set[str], columns: Mapping[proto.Key, proto.Column]) -> None:
         """Told of the features that were seen in a read, and of those about to be decoded."""
@@ -97,7 +97,7 @@ class ExampleSource(Source):
     def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
         return self._shards.prefetch(rows)
 
-    def locate(self, row: int) -> str:
+    def locate(self, row: int) -> Location:  # type: ignore[override]
         return self._shards.locate(row)
 
 

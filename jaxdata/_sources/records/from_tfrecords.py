@@ -18,6 +18,7 @@ from jaxdata._formats.example.decoding import default_value
 from jaxdata._formats.example.layout import Layout
 from jaxdata._formats.example.proto import LIST_PREFIX, Column, Key, NotExampleError, RecordError
 from jaxdata._formats.example.shard_metadata import ShardMetadata, ShardName
+from jaxdata._formats.tfrecord import place
 from jaxdata._io import files
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.example_source import ExampleSource
@@ -97,7 +98,7 @@ def _metadata(path: str) -> ShardMetadata | None:
         return None if payload is None else ShardMetadata.of(payload)
     except RecordError as error:
         advice = f" {_OTHER_RECORDS}" * isinstance(error, NotExampleError)
-        raise DataError(f"{path}, record 0 (byte 0): {error}.{advice}") from None
+        raise place(path, 0, 0).error(f"{error}.{advice}") from None
 
 
 def _is_in_place(path: str, metadata: ShardMetadata) -> bool:
@@ -125,14 +126,16 @@ def _common(paths: list[str], described: list[ShardMetadata | None]) -> ShardMet
             if fingerprint != metadata.fingerprint:
                 raise DataError(
                     f"{other} and {path} were written from different data. "
-                    "Write or download the whole set again."
+                    "Write or download the whole set again.",
+                    path=path,
                 )
         if metadata.layouts is not first.layouts and metadata.layouts != first.layouts:
             names = first.layouts | metadata.layouts
             differing = [n for n in names if first.layouts.get(n) != metadata.layouts.get(n)]
             raise DataError(
                 f"{first_path} and {path} differ in the fields {listing(differing)}. "
-                "Read them as two datasets."
+                "Read them as two datasets.",
+                path=path,
             )
     return first
 
@@ -149,7 +152,8 @@ class _RecordSource(ExampleSource):
     ) -> None:
         self._shards = shards
         if not len(shards):
-            raise DataError(f"{shards.file_versions[0].path} holds no records. Write it again.")
+            path = shards.file_versions[0].path
+            raise DataError(f"{path} holds no records. Write it again.", path=path)
         if written is None:
             layouts = {name: inference.infer(seen) for name, seen in self._seen.items()}
             mixed = [n for n, it in layouts.items() if it.encoding == "image" and not it.lengths]
@@ -159,8 +163,6 @@ class _RecordSource(ExampleSource):
             layouts[name] = self._declared(name, field, layouts, written is not None)
         super().__init__(shards, layouts, image_size)
         self._mixed = {name for name in mixed if name not in spec and None in self.spec[name].shape}
-        if not self._mixed:
-            vars(self).pop("_seen", None)  # it holds megabytes of sampled values
         self._known = None if written else {k.full_name for it in layouts.values() for k in it.keys}
         self._grey = {
             it.values_key
@@ -168,6 +170,10 @@ class _RecordSource(ExampleSource):
             if not written and name not in spec and it.encoding == "image"
             if it.item.shape[-1] in (1, 2)
         }
+        vars(self).pop("_seen", None)  # it holds megabytes of sampled values
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_seen", "_sample")}
 
     @functools.cached_property
     def _sample(self) -> np.ndarray:
@@ -186,8 +192,8 @@ class _RecordSource(ExampleSource):
         try:
             return inference.survey([records[i] for i in range(len(records))])
         except RecordError as error:
-            place = self.locate(int(self._sample[error.index]))
-            raise DataError(f"{place}: {error}. {_OTHER_RECORDS}") from None
+            where = self.locate(int(self._sample[error.index]))
+            raise where.error(f"{error}. {_OTHER_RECORDS}") from None
 
     def _declared(
         self, name: str, field: Field, layouts: Mapping[str, Layout], written: bool
@@ -213,13 +219,13 @@ class _RecordSource(ExampleSource):
     def check_batchable(self, fields: Sequence[str]) -> None:
         for name in self._mixed.intersection(fields):
             sizes = {header[:2]: index for header, index in self._seen[name].headers().items()}
-            shown = [
-                f"{self.locate(int(self._sample[index]))} is {height}x{width}"
-                for (height, width), index in list(sizes.items())[:2]
-            ]
+            odd = [(self.locate(int(self._sample[i])), size) for size, i in sizes.items()][:2]
+            shown = " and ".join(f"{where} is {height}x{width}" for where, (height, width) in odd)
             raise DataError(
-                f"The images in {name!r} differ in size: {' and '.join(shown)}. "
-                "Pass image_size=(height, width) to resize them all."
+                f"The images in {name!r} differ in size: {shown}. "
+                "Pass image_size=(height, width) to resize them all.",
+                path=odd[-1][0].path if odd else None,
+                record=odd[-1][0].record if odd else None,
             )
 
     def _notice(self, names: set[str], columns: Mapping[Key, Column]) -> None:

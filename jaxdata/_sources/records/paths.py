@@ -36,7 +36,7 @@ def _expand(path: str) -> list[str]:
     if re.search(r"[*?[]", path) and (files.is_remote(path) or not files.exists(path)):
         found = files.glob(path)
         if not found:
-            raise DataError(f"No file matches {path}. Check the folder and the pattern.")
+            raise DataError(f"No file matches {path}. Check the folder and the pattern.", path=path)
     elif files.is_dir(path):
         names = files.list_dir(path)
         if "dataset_info.json" in names:
@@ -46,12 +46,12 @@ def _expand(path: str) -> list[str]:
             )
         found = [files.join(path, name) for name in names if not _NOT_RECORDS.fullmatch(name)]
         if not found:
-            raise DataError(f"The folder {path} holds no record files.")
+            raise DataError(f"The folder {path} holds no record files.", path=path)
     elif files.exists(path):
         return [path]
     else:
         hint = f" For the shards with this prefix, pass '{path}-*'." * bool(files.glob(f"{path}-*"))
-        raise DataError(f"{path} does not exist.{hint}")
+        raise DataError(f"{path} does not exist.{hint}", path=path)
     _check_complete(found)
     return found
 
@@ -65,7 +65,8 @@ def _check_complete(paths: list[str]) -> None:
         if other := next((name for name in names if name.shards != first.shards), None):
             raise DataError(
                 f"{first} and {other} belong to different sets of shards. "
-                f"Remove the stale set, or end the pattern with -of-{first.shards:05d}."
+                f"Remove the stale set, or end the pattern with -of-{first.shards:05d}.",
+                path=str(other),
             )
         present = {name.shard for name in names}
         # Some writers count from 1.
@@ -75,5 +76,6 @@ def _check_complete(paths: list[str]) -> None:
             raise DataError(
                 f"{first._replace(shard=missing)} is missing: found {len(present)} of "
                 f"{first.shards} shards. Write or download it again; to read only some shards, "
-                "pass a list of their paths."
+                "pass a list of their paths.",
+                path=str(first._replace(shard=missing)),
             )

@@ -10,15 +10,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxdata._core.errors import DataError, unknown
+from jaxdata._core.errors import DataError, Location, unknown
 from jaxdata._core.fingerprint import digest, evenly_spaced
 from jaxdata._core.progress import Progress
 from jaxdata._core.threads import concurrently, default_threads
-from jaxdata._formats.tfrecord import DAMAGED, HEADER, TRAILER, Records, first_damaged
+from jaxdata._formats.tfrecord import DAMAGED, HEADER, TRAILER, Records, first_damaged, place
 from jaxdata._io import files, remote
 from jaxdata._io.remote import Span
 from jaxdata._sources.records.array_record_file import ArrayRecordFile
-from jaxdata._sources.records.tfrecord_file import TFRecordFile, first_record, reading
+from jaxdata._sources.records.record_file import check_unchanged, reading
+from jaxdata._sources.records.tfrecord_file import TFRecordFile, first_record
 
 __all__ = ["Shards", "first_record"]
 
@@ -30,13 +31,13 @@ _THREAD_BYTES = 1 << 20
 _SCATTERED_RUN = 3
 _GAP_BYTES = 64 << 10
 # A window this large has records so large that fetching them one by one loses little.
-_MAX_STAGE_BYTES = 4 << 30
+_MAX_PREFETCH_BYTES = 4 << 30
 _FINGERPRINT_SHARDS = 4
 _FINGERPRINT_BYTES = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Stage:
+class _Prefetched:
     rows: np.ndarray
     records: Records
 
@@ -45,6 +46,7 @@ class Shards:
     """The records of some files, in order.
 
     Files whose `counts` are given are indexed, and held to the count, only when first read.
+    So are all files after unpickling: a pickle holds only their versions and counts.
     """
 
     def __init__(
@@ -58,9 +60,13 @@ class Shards:
         try:
             self.file_versions = files.file_versions(paths)
         except FileNotFoundError as error:
-            raise DataError(f"{error.filename} is missing; write or download it again.") from None
+            path = error.filename
+            raise DataError(f"{path} is missing; write or download it again.", path=path) from None
         except IsADirectoryError as error:
-            raise DataError(f"{error} Give only record files.") from None
+            path = error.filename
+            raise DataError(
+                f"{path} is a folder, not a file. Give only record files.", path=path
+            ) from None
         self.remote = any(map(files.is_remote, paths))
         self._framed = container == "tfrecord"
         self._files: list[Any] = [_CONTAINERS[container](version) for version in self.file_versions]
@@ -68,16 +74,28 @@ class Shards:
         for version, count in zip(self.file_versions, given, strict=True):
             if version.size == 0 and count != 0:
                 other = "" if count else " If it is meant to be empty, list only the other files."
-                raise DataError(f"{version.path}, record 0: the file is empty. {DAMAGED}{other}")
+                raise place(version.path, 0).error(f"the file is empty. {DAMAGED}{other}")
         self._open([i for i, count in enumerate(given) if count is None], shown=True)
         self.counts: list[int] = [
             file.open() if count is None else int(count)
             for file, count in zip(self._files, given, strict=True)
         ]
         self._edges = np.array([0, *itertools.accumulate(self.counts)], np.int64)
-        self._checked = {i for i, count in enumerate(given) if count is None}
-        self._stages: weakref.WeakSet[_Stage] = weakref.WeakSet()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._checked: set[int] = set()
+        self._prefetched: weakref.WeakSet[_Prefetched] = weakref.WeakSet()
         self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            k: v for k, v in vars(self).items() if k not in ("_checked", "_prefetched", "_lock")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
 
     def __len__(self) -> int:
         return int(self._edges[-1])
@@ -96,7 +114,7 @@ class Shards:
         sample = concurrently(ends, chosen, _DOWNLOADS if self.remote else 1)
         return digest([version.size for version in self.file_versions], self.counts, sample)
 
-    def locate(self, row: int) -> str:
+    def locate(self, row: int) -> Location:
         """The file, record and byte of a row."""
         shard = int(self._edges.searchsorted(row, "right")) - 1
         return self._files[shard].locate(int(row - self._edges[shard]))
@@ -115,21 +133,21 @@ class Shards:
         """Fetch rows in bulk. `read` serves them from memory while the result is kept."""
         rows = np.unique(np.asarray(rows, np.int64))
         mean = sum(version.size for version in self.file_versions) / max(len(self), 1)
-        if not len(rows) or mean * len(rows) > _MAX_STAGE_BYTES:
+        if not len(rows) or mean * len(rows) > _MAX_PREFETCH_BYTES:
             return None
-        stage = _Stage(rows, self._fetch(rows))
+        window = _Prefetched(rows, self._fetch(rows))
         with self._lock:
-            self._stages.add(stage)
-        return stage
+            self._prefetched.add(window)
+        return window
 
     def _read_ascending(self, rows: np.ndarray) -> Records:
         with self._lock:
-            stages = list(self._stages)
+            windows = list(self._prefetched)
         todo, found = np.arange(len(rows)), []
-        for stage in stages:
-            at = stage.rows.searchsorted(rows[todo]).clip(max=len(stage.rows) - 1)
-            if (held := stage.rows[at] == rows[todo]).any():
-                found.append((todo[held], stage.records.take(at[held])))
+        for window in windows:
+            at = window.rows.searchsorted(rows[todo]).clip(max=len(window.rows) - 1)
+            if (held := window.rows[at] == rows[todo]).any():
+                found.append((todo[held], window.records.take(at[held])))
                 todo = todo[~held]
         if not found:
             return self._fetch(rows)
@@ -141,7 +159,7 @@ class Shards:
 
     def _open(self, shards: Iterable[int], shown: bool = False) -> None:
         """Index these files, several at once where that helps."""
-        closed = [self._files[i] for i in shards if not self._files[i].is_open]
+        closed = [self._files[i] for i in shards if self._files[i].count is None]
         if not closed:
             return
         large = sum(file.version.size for file in closed) > _THREAD_BYTES * len(closed)
@@ -163,8 +181,8 @@ class Shards:
         for shard in new:
             file, expected = self._files[shard], self.counts[shard]
             if (count := file.open()) != expected:
-                raise DataError(
-                    f"{file.locate(min(count, expected))}: the file holds {count:,} records, but "
+                raise file.locate(min(count, expected)).error(
+                    f"the file holds {count:,} records, but "
                     f"its metadata says {expected:,}. It is truncated or belongs to other data; "
                     "write or download it again."
                 )
@@ -188,7 +206,7 @@ class Shards:
         renewed = set()
         while not isinstance(got := _read_frames(parts, records), Records):
             if (shard := int(shards[got])) in renewed:
-                raise DataError(f"{self.locate(int(rows[got]))}: checksum mismatch. {DAMAGED}")
+                raise self.locate(int(rows[got])).error(f"checksum mismatch. {DAMAGED}")
             renewed.add(shard)
             self._files[shard].renew()
         return got
@@ -238,6 +256,6 @@ def _fill(reads: list[tuple[TFRecordFile, list[Span]]], gap: int) -> int | None:
         raise
     except OSError:
         for file, _ in reads:
-            file.check_unchanged()
+            check_unchanged(file.version)
         raise
     return None

@@ -3,10 +3,8 @@
 Files are opened for each read and never mapped, so that thousands need only a few descriptors.
 """
 
-import contextlib
 import itertools
 import os
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,13 +13,20 @@ import google_crc32c
 import numpy as np
 
 from jaxdata._core.cache.folder import cache_root, replacing
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import DataError, Location, RemoteError
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.source import FileVersion
 from jaxdata._formats import tfrecord
 from jaxdata._io import files
 from jaxdata._io.remote import PART_BYTES, Span
 from jaxdata._io.spool import SPOOL
+from jaxdata._sources.records.record_file import (
+    REOPEN,
+    RecordFile,
+    check_unchanged,
+    read_chunks,
+    reading,
+)
 
 # A kept index is int64 words: the CRC32C of the rest, whether the file is compressed, the offsets.
 _INDEX_VERSION = 1
@@ -32,7 +37,6 @@ _PEEK_BYTES = 1 << 10
 # A request to an object store takes about as long as this many bytes do.
 _REQUEST_BYTES = 256 << 10
 _MIN_REQUESTS = 16
-_REOPEN = "since it was opened; open the dataset again."
 
 
 def _warn_unwritable(error: OSError) -> None:
@@ -41,25 +45,6 @@ def _warn_unwritable(error: OSError) -> None:
         "Set JAXDATA_CACHE_DIR to a writable folder with room.",
         stacklevel=1,
     )
-
-
-@contextlib.contextmanager
-def reading(path: str) -> Iterator[None]:
-    """Report a file that can't be read as a fault of the data, never of the cache."""
-    try:
-        yield
-    except FileNotFoundError:
-        raise DataError(f"{path} has been removed {_REOPEN}") from None
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise DataError(f"{path} can't be read: {error.strerror}.") from error
-
-
-def read_chunks(version: FileVersion, first: int = PART_BYTES) -> Iterator[bytes]:
-    """`files.chunks`, under `reading`."""
-    with reading(version.path):
-        yield from files.chunks(version.path, version.size, first)
 
 
 def first_record(path: str) -> bytes | None:
@@ -73,36 +58,26 @@ def first_record(path: str) -> bytes | None:
         if len(data) >= end:
             frame = np.frombuffer(data, np.uint8, end)
             if tfrecord.first_damaged(frame, np.array([0, end])) is not None:
-                where = tfrecord.place(path, 0, 0)
-                raise DataError(f"{where}: checksum mismatch. {tfrecord.DAMAGED}")
+                raise tfrecord.place(path, 0, 0).error(f"checksum mismatch. {tfrecord.DAMAGED}")
             return frame[tfrecord.HEADER : -tfrecord.TRAILER].tobytes()
     scanner.finish(len(data))
     return None
 
 
-class TFRecordFile:
+class TFRecordFile(RecordFile):
     """A shard. `open` must come before `offsets` and `fill` are used."""
 
-    def __init__(self, version: FileVersion) -> None:
-        self.version = version
+    def __init__(self, version: FileVersion, unpickled: bool = False) -> None:
+        super().__init__(version, unpickled)
         #: Where each frame begins in the plain bytes, then where the last one ends.
         self.offsets = np.zeros(0, np.int64)
         #: The plain bytes on this machine, if they are here.
         self.local: str | None = None
         self._compressed = self._copy_tried = False
         self._requests = self._fetched = 0
-        self._lock = threading.Lock()
 
-    @property
-    def is_open(self) -> bool:
-        """Whether `open` has nothing left to do."""
-        return len(self.offsets) > 0
-
-    def open(self) -> int:
-        """Load or build the index, once, and return the number of records."""
-        with self._lock:
-            if not self.is_open:
-                self._adopt(self._load())
+    def _index(self) -> int:
+        self._adopt(self._load())
         return len(self.offsets) - 1
 
     def _adopt(self, kept: np.ndarray | None) -> None:
@@ -158,7 +133,7 @@ class TFRecordFile:
                 file.seek(at)
                 scanner.feed(file.read(tfrecord.HEADER if hop else min(_SCAN_BYTES, size - at)), at)
                 if scanner.position == at:
-                    raise DataError(f"{path} has changed {_REOPEN}")
+                    raise DataError(f"{path} has changed {REOPEN}", path=path)
         self.local = path
         return scanner.finish(size)
 
@@ -173,16 +148,16 @@ class TFRecordFile:
     def _inflate(self, chunks: Iterator[bytes], kind: tfrecord.Compression) -> np.ndarray:
         try:
             return self._inflate_to(self._entry("inflated"), chunks, kind)
+        except RemoteError:
+            raise
         except OSError as error:
-            if error.errno is None:
-                raise
             _warn_unwritable(error)
         try:
             copy = SPOOL.folder() / self._entry("inflated").name
             return self._inflate_to(copy, read_chunks(self.version), kind)
+        except RemoteError:
+            raise
         except OSError as error:
-            if error.errno is None:
-                raise
             raise OSError(
                 f"{self.version.path} must be inflated to be read, but neither the cache nor the "
                 f"temporary folder takes it ({error}). Set JAXDATA_CACHE_DIR to a folder with room."
@@ -212,7 +187,8 @@ class TFRecordFile:
         except FileNotFoundError:
             return False
         except OSError as error:
-            raise DataError(f"{self.version.path} can't be read: {error.strerror}.") from error
+            path = self.version.path
+            raise DataError(f"{path} can't be read: {error.strerror}.", path=path) from error
         is_copy = local != self.version.path
         return is_copy or (status.st_size, status.st_mtime_ns) == self.version[1:3]
 
@@ -236,26 +212,20 @@ class TFRecordFile:
                 )
                 self._copy_tried = True
 
-    def check_unchanged(self) -> None:
-        """Raise if the file has been replaced or removed."""
-        with reading(path := self.version.path):
-            if files.file_version(path)[1:3] != self.version[1:3]:
-                raise DataError(f"{path} has changed {_REOPEN}")
-
     def renew(self) -> None:
         """After a bad read, give up any copy: the fault may be in it and not in the file."""
-        self.check_unchanged()
+        check_unchanged(self.version)
         with self._lock:
             if self._compressed:
                 self._adopt(None)
             elif files.is_remote(self.version.path):
                 self.local, self._copy_tried = None, True
 
-    def locate(self, record: int) -> str:
-        """Where a record is, for messages."""
+    def locate(self, record: int) -> Location:
+        """Where a record is, with its byte if the file can be indexed."""
         try:
             self.open()
             byte = f"{self.offsets[record]}{' once inflated' if self._compressed else ''}"
         except (DataError, OSError, IndexError):
-            return f"{self.version.path}, record {record}"
-        return f"{self.version.path}, record {record} (byte {byte})"
+            return super().locate(record)
+        return tfrecord.place(self.version.path, record, byte)

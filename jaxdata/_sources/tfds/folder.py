@@ -81,7 +81,7 @@ def _reading(path: str) -> Iterator[None]:
         yield
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise DataError(f"{path} can't be read: {reason.rstrip('.')}. {AGAIN}") from None
+        raise DataError(f"{path} can't be read: {reason.rstrip('.')}. {AGAIN}", path=path) from None
 
 
 class Prepared:
@@ -101,13 +101,14 @@ class Prepared:
             info = json.loads(files.read_bytes(path))
             self._read_info(info)
         if "isBlocked" in info:
-            raise DataError(f"{path} marks this version as blocked: {info['isBlocked']}")
+            raise DataError(f"{path} marks this version as blocked: {info['isBlocked']}", path=path)
         if "features.json" in self._present:
             path = files.join(folder, "features.json")
         elif "features" not in info:
             raise DataError(
                 f"{folder} has no features.json: it is incomplete, or from TFDS 3.2.1 or earlier. "
-                f"Prepare it again, or read its shards with jaxdata.from_tfrecords."
+                f"Prepare it again, or read its shards with jaxdata.from_tfrecords.",
+                path=folder,
             )
         with _reading(path):
             root = info["features"] if path.endswith(INFO) else json.loads(files.read_bytes(path))
@@ -148,9 +149,10 @@ class Prepared:
         """The path and row count of each shard of a split that holds any rows."""
         lengths, _, template = self.splits[name]
         if not any(lengths):
+            path = files.join(self.folder, INFO)
             raise DataError(
-                f"{files.join(self.folder, INFO)} gives no shard lengths for {name!r}, so the "
-                f"split has no data. {AGAIN}"
+                f"{path} gives no shard lengths for {name!r}, so the split has no data. {AGAIN}",
+                path=path,
             )
         width = max(5, len(str(len(lengths))))
         found = {}

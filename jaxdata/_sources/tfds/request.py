@@ -157,7 +157,9 @@ def ensure_prepared(request: Request, download: bool, download_config: Any) -> s
             others=request.others(),
         )
         if not Path(folder, INFO).exists():
-            raise DataError(f"{folder} has no {INFO}, so it was never finished. {AGAIN}")
+            raise DataError(
+                f"{folder} has no {INFO}, so it was never finished. {AGAIN}", path=folder
+            )
         return _upload(local, Path(folder), request.root) if remote else files.normalize(folder)
 
 

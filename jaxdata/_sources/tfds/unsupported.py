@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxdata._core.cache.folder import cache_root, ensure_stores, scratch_folder
 from jaxdata._core.cache.store import VERSION, Store
-from jaxdata._core.errors import DataError, log
+from jaxdata._core.errors import DataError, RemoteError, log
 from jaxdata._core.fingerprint import digest, spec_digest
 from jaxdata._io import files
 from jaxdata._sources.tfds.child.launch import run_in_child
@@ -54,9 +54,9 @@ def decoded_by_tfds(
 
     try:
         return ensure_stores([cache_root() / key for key in keys], build)
+    except (RemoteError, ConnectionError):
+        raise
     except OSError as error:
-        if error.errno is None:
-            raise
         log.warning("Can't write the cache in %s (%s); using a temporary one.", cache_root(), error)
         root = scratch_folder()
         return ensure_stores([root / key for key in keys], build)
@@ -66,9 +66,8 @@ def _key(prepared: Prepared, split: str, image_size: Any) -> str:
     paths = [files.join(prepared.folder, INFO), *prepared.shard_files(split)]
     try:
         file_versions = files.file_versions(paths)
-    except FileNotFoundError:
-        missing = next(path for path in paths if not files.exists(path))
-        raise DataError(f"{missing} is missing. {AGAIN}") from None
+    except FileNotFoundError as error:
+        raise DataError(f"{error.filename} is missing. {AGAIN}", path=error.filename) from None
     features = prepared.features
     return digest(
         VERSION, "tfds", file_versions, spec_digest(features.spec), features.foreign, image_size

@@ -13,7 +13,7 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from jaxdata._core.cache.store import StoreWriter
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import DataError, Location
 from jaxdata._core.fields import (
     PICTURES,
     Field,
@@ -24,6 +24,7 @@ from jaxdata._core.fields import (
     objects,
 )
 from jaxdata._formats.image import codec
+from jaxdata._formats.tfrecord import place
 from jaxdata._io import files
 from jaxdata._sources.records.shards import Shards
 from jaxdata._sources.tfds.child.main import make_builder, send
@@ -50,13 +51,13 @@ def decode(folder: str, targets: dict[str, str], image_size: Any, builder: Any) 
         spec[name] = dataclasses.replace(spec[name], shape=(*shape[:-3], *image_size, shape[-1]))
     parse = tf.function(features.deserialize_example, input_signature=[records.element_spec])
 
-    def example(place: str, record: bytes) -> dict[str, Any]:
+    def example(where: Location, record: bytes) -> dict[str, Any]:
         try:
             values = _to_numpy(parse(record), outputs)
         except tf.errors.OpError as error:
             reason = error.message.split("Detected at node")[-1].strip().splitlines()
             cause = next((line for line in reason[1:] if line[:1].isalpha()), reason[0])
-            raise DataError(f"{place}: TFDS can't decode it ({cause:.300}). {AGAIN}") from None
+            raise where.error(f"TFDS can't decode it ({cause:.300}). {AGAIN}") from None
         for name in resized:
             values[name] = _resize(values[name], image_size, spec[name].kind == "mask")
         return values
@@ -86,7 +87,8 @@ def _features(prepared: Prepared, builder: Any) -> Any:
             raise DataError(
                 f"{prepared.folder}: features.json names the custom feature {name}, and jaxdata "
                 "imports no code that a file names. If you trust it, import its module before "
-                "loading; or leave the field out with fields=."
+                "loading; or leave the field out with fields=.",
+                path=files.join(prepared.folder, "features.json"),
             )
         return connector._registered_features[name]
 
@@ -150,7 +152,7 @@ def _resize(value: np.ndarray, size: tuple[int, int], nearest: bool) -> np.ndarr
     return out
 
 
-def _records(path: str, count: int, container: str) -> Iterator[tuple[str, bytes]]:
+def _records(path: str, count: int, container: str) -> Iterator[tuple[Location, bytes]]:
     """Each record of a shard, after its place. There must be `count` of them."""
     if container in CONTAINERS:
         shards = Shards([path], [count], container=container)
@@ -161,13 +163,14 @@ def _records(path: str, count: int, container: str) -> Iterator[tuple[str, bytes
     found = 0
     try:
         for found, record in enumerate(_foreign_records(path, container), 1):
-            yield f"{path}, record {found - 1}", record
+            yield place(path, found - 1), record
     except (OSError, ValueError, tf.errors.OpError) as error:
-        raise DataError(f"{path}, record {found}: {error} {AGAIN}") from None
+        raise place(path, found).error(f"{error} {AGAIN}") from None
     if found != count:
         raise DataError(
             f"{path} holds {found} records, but dataset_info.json says {count}. Prepare the "
-            "dataset again as TFRecord or ArrayRecord; TFDS's Parquet writer can lose rows."
+            "dataset again as TFRecord or ArrayRecord; TFDS's Parquet writer can lose rows.",
+            path=path,
         )
 
 

@@ -15,10 +15,10 @@ import tempfile
 from collections.abc import Sequence
 from typing import IO, Any
 
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import CacheWriteError, DataError
 from jaxdata._core.progress import Progress
 
-ERRORS = (DataError, ConnectionError, FileNotFoundError, OSError, ValueError, RuntimeError)
+ERRORS = (DataError, ConnectionError, FileNotFoundError, CacheWriteError, ValueError, RuntimeError)
 
 _MARK = "_JAXDATA_TFDS_CHILD"
 _START = (
@@ -99,7 +99,8 @@ def _stop(child: Any) -> None:
 
 def _failure(title: str, reply: dict[str, Any], status: int, noise: IO[bytes]) -> Exception:
     if reply:
-        error = {kind.__name__: kind for kind in ERRORS}[reply["error"]](reply["message"])
+        kind = {kind.__name__: kind for kind in ERRORS}[reply["error"]]
+        error = kind(reply["message"], **reply["where"])
         details = reply["traceback"]
     else:
         noise.seek(max(0, noise.seek(0, os.SEEK_END) - 4000))

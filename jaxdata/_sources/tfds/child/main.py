@@ -15,7 +15,7 @@ import urllib.error
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jaxdata._core.errors import DataError, listing, unknown
+from jaxdata._core.errors import CacheWriteError, DataError, listing, unknown
 
 # TFDS's own ten retries without a timeout take minutes to report that there is no network.
 _RETRIES = 3
@@ -59,7 +59,9 @@ def main() -> NoReturn:
     except BaseException as error:
         known = _explain(title, error)
         details = traceback.format_exc() if isinstance(known, RuntimeError) else ""
-        send(error=type(known).__name__, message=" ".join(str(known).split()), traceback=details)
+        where = {"path": known.path, "record": known.record} if isinstance(known, DataError) else {}
+        message = " ".join(str(known).split())
+        send(error=type(known).__name__, message=message, traceback=details, where=where)
     watcher.join()
     os._exit(0)
 
@@ -94,7 +96,9 @@ def _explain(title: str, error: BaseException) -> Exception:
     if isinstance(error, Refusal):
         return error.args[0]
     if isinstance(error, DataError):
-        return DataError(error)
+        return DataError(error, path=error.path, record=error.record)
+    if isinstance(error, CacheWriteError):
+        return error
     cause: BaseException | None = error
     while cause is not None:
         kinds = {f"{c.__module__.split('.')[0]}.{c.__name__}" for c in type(cause).__mro__}
