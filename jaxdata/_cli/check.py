@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import DataError, Location
 from jaxdata._core.fields import Batch, Field, row_bytes
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding, Source
@@ -109,8 +109,8 @@ class _Frames(Source):
         self._shards.read(rows)
         return {"frame": np.empty((len(rows), 0), np.uint8)}
 
-    def locate(self, row: int) -> str:
-        return str(self._shards.locate(row))
+    def locate(self, row: int) -> Location:
+        return self._shards.locate(row)
 
 
 def check_file(path: str) -> list[Damage]:

@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxdata as jd
 from jaxdata._core import internal
+from jaxdata._core.cache.policy import prepare
 from jaxdata._core.errors import listing, unknown
 from jaxdata._core.fields import Batch, check_fields, is_dense
 from jaxdata._core.fingerprint import evenly_spaced
@@ -261,7 +262,7 @@ def _recoded(
     ids: np.ndarray,
     classes: list[str],
 ) -> jd.Dataset:
-    internal.view_of(inputs).warm(repeated=True)
+    prepare(internal.view_of(inputs), "epochs")
     source, first = _Recoded(inputs, encode, ids), encode(internal.view_of(inputs).read(range(1)))
     source.spec[name] = jd.Field(first.shape[1:], first.dtype)
     source.spec[label] = jd.Field((), ids.dtype, names=classes)

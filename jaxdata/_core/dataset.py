@@ -9,15 +9,19 @@ from typing import Any, overload
 import numpy as np
 
 from jaxdata._core import labels
-from jaxdata._core.cache.policy import cache_view
+from jaxdata._core.cache.policy import prepare
 from jaxdata._core.errors import unknown, whole_number
 from jaxdata._core.fields import Batch, Example, Field, check_fields, examples
-from jaxdata._core.source import ANY_SHAPE, Rows, Source, UserSource, grouped, pick
+from jaxdata._core.rows import Rows, grouped
+from jaxdata._core.source import ANY_SHAPE, Source
 from jaxdata._core.stream.batches import Batches, Pass
 from jaxdata._core.stream.order import Blocks, derive_key, make_order
 from jaxdata._core.stream.plan import Plan, Transform
 from jaxdata._core.stream.stream import Stream, shard_slots
-from jaxdata._core.transforms.derived import Mapped, Padded
+from jaxdata._core.transforms.cache import cache_view
+from jaxdata._core.transforms.map import Mapped
+from jaxdata._core.transforms.pad import Padded
+from jaxdata._core.user_source import UserSource
 from jaxdata._core.view import View
 
 
@@ -71,8 +75,7 @@ class Dataset:
         return dataset
 
     def _take(self, positions: Rows) -> "Dataset":
-        rows = pick(self._view.rows, positions)
-        return self._of(View(self._view.source, rows, self._view.fields), self._info)
+        return self._of(self._view.take(positions), self._info)
 
     def _derive(self, source: Source) -> "Dataset":
         return self._of(Dataset(source)._view, self._info)
@@ -91,6 +94,7 @@ class Dataset:
         return len(self._view.rows)
 
     def __iter__(self) -> Iterator[Example]:
+        prepare(self._view, "look")
         for batch in self._view.chunks(ANY_SHAPE):
             yield from examples(batch)
 
@@ -137,8 +141,8 @@ class Dataset:
         """Every field of every row, in memory."""
         view = self._view
         view.source.check_batchable(view.fields)
-        view.warm(repeated=False)
-        if not len(self) or view.source.is_decoded(view.fields):
+        prepare(view, "pass")
+        if not len(self) or view.is_decoded:
             return view.read(range(len(self)))
         arrays: Batch = {}
         done = 0
@@ -246,7 +250,7 @@ class Dataset:
 
         Args:
             path: A folder to keep them in between runs. Without it, the results of `map` last
-                only as long as the process. Delete the folder when the mapped function changes.
+                only as long as the dataset. Delete the folder when the mapped function changes.
         """
         if "://" in str(path):
             raise ValueError(f"A cache is memory-mapped, so it needs a local folder, got {path}.")

@@ -1,9 +1,12 @@
 """The library's exception, its logger, and checks shared by public calls."""
 
+import contextlib
 import difflib
+import errno
 import logging
 import operator
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 log = logging.getLogger("jaxdata")
@@ -86,3 +89,23 @@ def user_fault(error: Exception, note: str) -> None:
     error.add_note(note)
     if isinstance(error, StopIteration):
         raise RuntimeError(f"Your function raised StopIteration. {note}") from error
+
+
+@contextlib.contextmanager
+def writing(path: os.PathLike[str] | str) -> Iterator[None]:
+    """Blame a cache's file or folder for the OSErrors of a block that only writes to it."""
+    try:
+        yield
+    except OSError as error:
+        raise CacheWriteError(error.errno, error.strerror or str(error), str(path)) from error
+
+
+@contextlib.contextmanager
+def naming_full_disk(path: os.PathLike[str] | str) -> Iterator[None]:
+    """Give a path to the error of running out of room, which a write to an open file lacks."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and error.filename is None:
+            error.filename = str(path)
+        raise

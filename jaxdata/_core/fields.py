@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import listing, unknown, whole_number
+from jaxdata._core.errors import Location, listing, unknown, whole_number
 
 Batch = dict[str, np.ndarray]
 Example = dict[str, Any]
@@ -267,3 +267,31 @@ def in_chunks(items: Iterable[Example]) -> Iterator[list[Example]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+def conform_column(
+    values: Sequence[Any], field: Field, place: Callable[[int], Location], advice: str
+) -> np.ndarray:
+    """Collate values that users' code made, naming the first that doesn't fit."""
+    checked = []
+    for i, value in enumerate(values):
+        try:
+            checked.append(conform(value, field))
+        except TypeError as error:
+            raise place(i).error(f"{error}. {advice}") from None
+    return collate(checked, field)
+
+
+def is_flat(field: Field) -> bool:
+    """Whether a field is numbers that vary only in their first length, as tokens do."""
+    return field.dtype != object and field.shape[:1] == (None,) and None not in field.shape[1:]
+
+
+def items_of(values: Iterable[np.ndarray], field: Field) -> np.ndarray:
+    """The items along the first axis of these values, end to end, as a column of their own."""
+    item = dataclasses.replace(field, shape=field.shape[1:])
+    empty = collate([], item)
+    parts = [value for value in values if len(value)]
+    if all(part.ndim == empty.ndim and part.dtype == empty.dtype for part in parts):
+        return np.concatenate([empty, *parts])
+    return collate([each for part in parts for each in part], item)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata._core.errors import listing, unknown
 from jaxdata._core.fields import Field
-from jaxdata._core.source import grouped
+from jaxdata._core.rows import grouped
 from jaxdata._core.stream.order import derive_key, permuted
 
 

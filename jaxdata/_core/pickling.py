@@ -1,15 +1,64 @@
 """How the parts of a dataset that `pickle` can't take, or would copy, travel between processes."""
 
+import contextlib
+import mmap
+import os
 from typing import Any
 
+import numpy as np
 
-class Function:
-    """Unpickles as the function itself, even a lambda or one from a notebook."""
+from jaxdata._core.errors import DataError
+from jaxdata._core.fingerprint import array_digest, evenly_spaced
 
-    def __init__(self, function: Any) -> None:
-        self._function = function
+
+class Cloudpickled:
+    """Unpickles as the object itself, even a lambda or a class from a notebook."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
 
     def __reduce__(self) -> tuple:
         import cloudpickle
 
-        return cloudpickle.loads, (cloudpickle.dumps(self._function),)
+        return cloudpickle.loads, (cloudpickle.dumps(self._value),)
+
+
+def by_reference(array: np.ndarray) -> Any:
+    """What pickles as a reference to its file if the array is mapped from one, else the array."""
+    owner: Any = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    # A map in mode "c" may differ from its file.
+    shared = (
+        isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap) and owner.mode != "c"
+    )
+    if not (shared and array.size and owner.filename and os.path.exists(owner.filename)):
+        return array
+    return _Mapped(str(owner.filename), owner.offset + array.ctypes.data - owner.ctypes.data, array)
+
+
+class _Mapped:
+    def __init__(self, path: str, offset: int, array: np.ndarray) -> None:
+        self._arguments = path, offset, array.shape, array.dtype, array.strides, _sample(array)
+
+    def __reduce__(self) -> tuple:
+        return _map_again, self._arguments
+
+
+def _sample(array: np.ndarray) -> str:
+    return array_digest(array[evenly_spaced(len(array), 8)])
+
+
+def _map_again(
+    path: str, offset: int, shape: tuple, dtype: np.dtype, strides: tuple, sample: str
+) -> np.ndarray:
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+        array = np.asarray(np.memmap(path, np.uint8, "r"))
+        array = np.ndarray(shape, dtype, array, offset, strides)
+        if _sample(array) == sample:
+            return array
+    raise DataError(
+        f"{path} is missing, or has changed since the dataset over it was pickled. Put it back, "
+        "or make the dataset again.",
+        path=path,
+    )

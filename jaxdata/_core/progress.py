@@ -1,21 +1,34 @@
 """Progress that suits a terminal, a notebook or a log file."""
 
+import functools
 import sys
-import time
+import threading
 from typing import Any, Self
 
 _LOG_SECONDS = 15.0
 _QUIET_SECONDS = 1.0
 
 
-def _is_live() -> bool:
-    """Whether a line written to stderr can be redrawn."""
-    in_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
-    return in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
+@functools.cache
+def _tqdm() -> Any:
+    from tqdm import tqdm
+
+    # tqdm's monitor thread and process lock would outlive the work.
+    bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
+    bar.set_lock(threading.RLock())
+    return bar
+
+
+class _Log:
+    """Gives each redrawing of a bar a line of its own."""
+
+    def write(self, text: str) -> None:
+        if text := text.strip():
+            print(text, file=sys.stderr, flush=True)
 
 
 class Progress:
-    """A bar where one can be redrawn, and otherwise a plain line every 15 seconds.
+    """A tqdm bar where one can be redrawn, and otherwise a plain line every 15 seconds.
 
     Quick work shows nothing, unless `keep` asks for the last state to stay.
     """
@@ -30,51 +43,37 @@ class Progress:
         enabled: bool = True,
         keep: bool = False,
     ) -> None:
-        self._title, self._total, self._unit, self._done = title, total, unit, done
-        self._enabled, self._keep, self._live = enabled, keep, _is_live()
-        self._note = ""
-        self._bar: Any = None
-        self._began = time.monotonic()
-        wait = (0 if keep else _QUIET_SECONDS) if self._live else _LOG_SECONDS
-        self._due = self._began + wait
+        in_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
+        live = in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
+        count = "{n:,}" + "/{total:,}" * bool(total) + f" {unit}, " if unit else ""
+        self._keep = keep
+        self._bar = _tqdm()(
+            desc=title,
+            total=total,
+            initial=done,
+            unit=f" {unit}",
+            disable=not enabled,
+            leave=keep and live,
+            file=sys.stderr if live else _Log(),
+            position=None if live else 0,
+            dynamic_ncols=live,
+            miniters=0,
+            mininterval=0.2 if live else _LOG_SECONDS,
+            delay=(1e-6 if keep else _QUIET_SECONDS) if live else _LOG_SECONDS,
+            bar_format=None if live and unit else "{desc}: " + count + "{elapsed}{postfix}",
+        )
 
     def advance(self, count: int = 1, note: str | None = None) -> None:
         """Count finished work, and change the note beside it."""
-        self._done += count
-        self._note = self._note if note is None else note
-        if self._enabled and (now := time.monotonic()) >= self._due:
-            self._due = now + (0.2 if self._live else _LOG_SECONDS)
-            self._show()
-
-    def _show(self) -> None:
-        if not self._live:
-            total = "" if self._total is None else f"/{self._total:,}"
-            count = f"{self._done:,}{total} {self._unit}, " if self._unit else ""
-            line = f"{self._title}: {count}{time.monotonic() - self._began:.0f} s  {self._note}"
-            print(line.rstrip(), file=sys.stderr, flush=True)
-            return
-        if self._bar is None:
-            from tqdm import tqdm
-
-            # Without this, tqdm leaves a monitor thread running.
-            bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
-            self._bar = bar(
-                desc=self._title,
-                total=self._total,
-                initial=self._done,
-                unit=f" {self._unit}",
-                leave=self._keep,
-                dynamic_ncols=True,
-                bar_format=None if self._unit else "{desc}{postfix}",
-            )
-        self._bar.n = self._done
-        self._bar.set_postfix_str(self._note)
+        if note is not None:
+            self._bar.set_postfix_str(note, refresh=False)
+        self._bar.update(count)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        if self._enabled and self._keep and error_type is None:
-            self._show()
-        if self._bar is not None:
-            self._bar.close()
+        if self._keep and error_type is None:
+            self._bar.delay = 0
+            self._bar.refresh()
+        self._bar.close()

@@ -1,11 +1,12 @@
 """Some rows and fields of a source: what a Dataset is made of."""
 
 import dataclasses
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
+from jaxdata._core.errors import Location
 from jaxdata._core.fields import (
     CHUNK_BYTES,
     CHUNK_ROWS,
@@ -13,19 +14,12 @@ from jaxdata._core.fields import (
     Spec,
     batch_bytes,
     is_dense,
+    is_flat,
     row_bytes,
 )
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced, spec_digest
-from jaxdata._core.source import (
-    ANY_SHAPE,
-    STRICT,
-    Decoding,
-    Rows,
-    Source,
-    Warmth,
-    as_indices,
-    pick,
-)
+from jaxdata._core.rows import Rows, as_indices, pick
+from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding, Source
 from jaxdata._core.threads import ordered_map
 
 T = TypeVar("T")
@@ -39,19 +33,19 @@ class View:
     rows: Rows
     fields: tuple[str, ...]
 
+    @classmethod
+    def of(cls, source: Source) -> "View":
+        """All rows and fields of a source."""
+        return cls(source, range(len(source)), tuple(source.spec))
+
     @property
     def spec(self) -> Spec:
         return {name: self.source.spec[name] for name in self.fields}
 
     @property
-    def share(self) -> float:
-        """The fraction of the stored rows that this view holds."""
-        return self.source.share * len(self.rows) / max(len(self.source), 1)
-
-    @property
     def is_decoded(self) -> bool:
         """Whether every value is in memory or in a cache."""
-        return self.source.is_decoded(self.fields)
+        return self.source.is_decoded(self.rows, self.fields)
 
     def require_rows(self, verb: str) -> None:
         """Refuse to do something with no rows."""
@@ -64,14 +58,27 @@ class View:
         """The rows at these positions of the view."""
         return self.source.read(as_indices(pick(self.rows, positions)), self.fields, decoding)
 
-    def locate(self, position: int) -> str:
+    def take(self, positions: Rows, fields: Sequence[str] | None = None) -> "View":
+        """The view of some of these rows, and of other fields if they are given."""
+        chosen = self.fields if fields is None else tuple(fields)
+        return View(self.source, pick(self.rows, positions), chosen)
+
+    def locate(self, position: int) -> Location:
         """Where the row at a position is stored."""
         return self.source.locate(int(self.rows[position]))
 
-    def warm(self, repeated: bool, tolerant: bool = False) -> None:
-        """Let the source build its cache, unless this is one look at a small part of it."""
-        warmth: Warmth = "all" if self.share >= 1 and not tolerant else "try"
-        self.source.warm(self.fields, warmth if repeated or self.share >= 0.125 else "never")
+    def lengths(self, field: str) -> np.ndarray:
+        """The length of every row's value along its first axis, reading as little as it can."""
+        view = dataclasses.replace(self, fields=(field,))
+        if (fixed := view.spec[field].shape[0]) is not None:
+            return np.full(len(self.rows), fixed, np.int64)
+
+        def measure(part: range) -> np.ndarray:
+            return self.source.lengths(as_indices(pick(self.rows, part)), field)
+
+        decoded = view.is_decoded and is_flat(view.spec[field])
+        parts = view.map_chunks(measure, not decoded, row_size=8 if decoded else None)
+        return np.concatenate([np.empty(0, np.int64), *parts])
 
     def row_size(self) -> int:
         """Bytes in a decoded row; a sample decides for fields that vary."""
@@ -98,14 +105,14 @@ class View:
 
     def fingerprint(self) -> str:
         """Identity of the rows and fields, however the view was arrived at."""
-        source, rows = self.source.identify(self.rows)
+        source, rows = self.source.original(self.rows)
         if len(rows) > 1 and isinstance(rows, np.ndarray):
             steps = np.diff(rows)
             evenly = (steps == steps[0]).all()
             chosen = [int(rows[0]), int(steps[0])] if evenly else [array_digest(rows)]
         else:
             chosen = [int(rows[0]), int(rows[1] - rows[0])] if len(rows) > 1 else [*map(int, rows)]
-        return digest(source, len(rows), chosen, spec_digest(self.spec))
+        return digest(source.fingerprint, len(rows), chosen, spec_digest(self.spec))
 
     def shared_rows(self, other: "View") -> int:
         """How many of this view's rows are stored rows that `other` holds too."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxdata._core import internal
+from jaxdata._core.cache.policy import prepare
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import unknown
 from jaxdata._core.fields import Batch, Spec, check_fields
@@ -45,7 +46,7 @@ def statistics(dataset: Dataset, *, progress: bool = True) -> "Statistics":
             "use statistics(from_arrays(batch))."
         )
     view = internal.view_of(dataset)
-    view.source.warm(view.fields, "never")
+    prepare(view, "look")
     with Progress("Statistics", len(dataset), enabled=progress) as bar:
 
         def batches() -> Iterator[Batch]:

@@ -18,12 +18,16 @@ from jaxdata._core.fields import (
     conform,
     describe,
     flatten,
+    fresh,
     is_dense,
+    items_of,
     objects,
     widen,
 )
 from jaxdata._core.fingerprint import batch_digest
-from jaxdata._core.source import STRICT, Decoding, Rows, Source
+from jaxdata._core.pickling import by_reference
+from jaxdata._core.rows import Rows
+from jaxdata._core.source import STRICT, Column, Decoding, Source
 
 
 class ArraySource(Source):
@@ -48,12 +52,25 @@ class ArraySource(Source):
     def fingerprint(self) -> str:
         return batch_digest(self._columns)
 
-    def is_decoded(self, fields: Sequence[str]) -> bool:
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_columns": {k: by_reference(v) for k, v in self._columns.items()}}
+
+    def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
         return True
 
-    def arrays(self, fields: Sequence[str]) -> Batch | None:
-        plain = self._plain.issuperset(fields)
-        return {name: self._columns[name] for name in fields} if plain else None
+    def column(self, rows: Rows, field: str) -> Column | None:
+        return Column([self._columns[field]], rows) if field in self._plain else None
+
+    def lengths(self, rows: np.ndarray, field: str) -> np.ndarray:
+        return np.fromiter(map(len, map(self._columns[field].__getitem__, rows.tolist())), np.int64)
+
+    def read_spans(
+        self, rows: np.ndarray, field: str, starts: np.ndarray, stops: np.ndarray
+    ) -> np.ndarray:
+        column = self._columns[field]
+        spans = zip(rows.tolist(), starts.tolist(), stops.tolist(), strict=True)
+        items = items_of([column[row][start:stop] for row, start, stop in spans], self.spec[field])
+        return fresh(items) if items.dtype == object else items
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         return {name: self._read(name, rows) for name in fields}
@@ -63,19 +80,13 @@ class ArraySource(Source):
         if name in self._plain:
             return column.take(rows, 0)
         if None in field.shape:
-            return objects([_fresh(value) for value in column[rows]])
+            return objects([fresh(value) for value in column[rows]])
         return column[rows].astype(field.dtype, order="C", copy=False)
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
         # Two datasets over the same arrays hold the same rows.
         places = [(c.ctypes.data, c.shape, c.strides) for c in self._columns.values()]
         return [(places, rows)]
-
-
-def _fresh(value: np.ndarray) -> np.ndarray:
-    if value.dtype == object and value.size and isinstance(value.flat[0], np.ndarray):
-        return objects([_fresh(item) for item in value])
-    return value.copy()
 
 
 def _from_objects(name: str, values: Any) -> tuple[np.ndarray, Field]:

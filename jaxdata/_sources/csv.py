@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset, Info
-from jaxdata._core.errors import DataError, listing, unknown
+from jaxdata._core.errors import DataError, Location, listing, unknown
 from jaxdata._core.fields import Field, check_fields
-from jaxdata._core.source import Rows
+from jaxdata._core.rows import Rows
 from jaxdata._formats.csv import cells
 from jaxdata._formats.csv.table import Table, read_table
 from jaxdata._sources.arrays import ArraySource, check_names
@@ -37,8 +37,8 @@ class _Lines:
 class _CsvSource(ArraySource):
     lines: _Lines
 
-    def locate(self, row: int) -> str:
-        return self.lines(row)
+    def locate(self, row: int) -> Location:
+        return Location(self.lines(row))
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
         rows = np.asarray(rows)

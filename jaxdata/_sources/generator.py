@@ -7,22 +7,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from jaxdata._core.cache.folder import ensure_stores, scratch_folder
+from jaxdata._core.cache.folder import own_store
 from jaxdata._core.cache.store import StoreWriter
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, listing
+from jaxdata._core.errors import DataError, Location, listing, naming_full_disk
 from jaxdata._core.fields import (
     Batch,
     Field,
     as_value,
     check_fields,
+    conform_column,
     describe,
     flatten,
     in_chunks,
     widen,
 )
 from jaxdata._core.progress import Progress
-from jaxdata._core.source import conform_column
 from jaxdata._sources.arrays import check_names
 
 
@@ -84,7 +84,7 @@ def _unspool(file: IO[bytes]) -> Iterator[Batch]:
 
 def _write(items: Iterable[Any], folder: Path, declared: Mapping[str, Field]) -> None:
     # The spool has no name, so nothing but this process's own pickles is ever loaded.
-    with tempfile.TemporaryFile(dir=folder) as file:
+    with naming_full_disk(folder), tempfile.TemporaryFile(dir=folder) as file:
         spec = _spool(items, file, declared)
         writer, done = StoreWriter(folder, spec), 0
         for chunk in in_chunks(_unspool(file)):
@@ -97,7 +97,7 @@ def _column(chunk: list[Batch], name: str, field: Field, done: int) -> Any:
     values = [example[name] for example in chunk]
     advice = "Yield one dtype for each field, or correct spec=."
     return conform_column(
-        values, field, lambda i: f"Generator item {done + i}, field {name!r}", advice
+        values, field, lambda i: Location(f"Generator item {done + i}, field {name!r}"), advice
     )
 
 
@@ -113,7 +113,7 @@ def from_generator(
         make_iterable: A function that returns the iterable, or the iterable itself. Items are
             dicts, or `(X, y)` pairs. Lengths that differ make a variable-length field.
         path: A folder that keeps the result: while it is there the generator is not run again, so
-            delete it when the generator changes. Without it the rows go when the process ends.
+            delete it when the generator changes. Without it the rows go with the dataset.
         spec: Fields to declare rather than infer, such as a label with class names.
     """
     if not callable(make_iterable) and not isinstance(make_iterable, Iterable):
@@ -122,11 +122,9 @@ def from_generator(
         )
     if "://" in str(path):
         raise ValueError(f"The rows are memory-mapped, so path must be a local folder, got {path}.")
-    root = scratch_folder() if path is None else Path(path).expanduser().absolute()
+    parent = None if path is None else Path(path).expanduser().absolute()
 
-    def build(folders: list[Path]) -> None:
-        _write(
-            make_iterable() if callable(make_iterable) else make_iterable, folders[0], spec or {}
-        )
+    def build(folder: Path) -> None:
+        _write(make_iterable() if callable(make_iterable) else make_iterable, folder, spec or {})
 
-    return Dataset(ensure_stores([root / "generated"], build)[0])
+    return Dataset(own_store(parent, "generated", build))

@@ -1,8 +1,11 @@
+import gc
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -156,3 +159,67 @@ def test_version_1_stream_states_resume():
     for stream, case in zip(streams, saved, strict=True):
         stream.set_state(case["state"])
         assert next(stream)["id"].tolist() == case["next"]
+
+
+def cached_rows():
+    """The number of rows in each store of the shared cache."""
+    stores = [entry["path"] for entry in folder.entries() if entry["kind"] == "columns"]
+    return sorted(json.loads(Path(path, "jaxdata.json").read_text())["rows"] for path in stores)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda ds: ds[10:40],
+        lambda ds: ds[299:0:-10],
+        lambda ds: ds[[*range(0, 90, 3)] * 2],
+        lambda ds: ds.map(lambda example: example)[5:35],
+    ],
+)
+def test_a_small_view_caches_only_its_own_rows(records, cache_dir, part):
+    stream = part(jd.from_tfrecords(records, fields=["id"])).stream(8)
+    np.testing.assert_array_equal(take(stream, 9), take(part(numbered(300)).stream(8), 9))
+    assert cached_rows() == [30]
+
+
+def test_many_small_views_end_in_one_cache_of_the_whole(records, cache_dir):
+    ds = jd.from_tfrecords(records, fields=["id"])
+    for start in range(0, 300, 10):
+        batch = next(ds[start : start + 10].stream(10, shuffle=False))
+        assert batch["id"].tolist() == list(range(start, start + 10))
+    assert cached_rows() == [10, 10, 10, 10, 300]
+
+
+def test_damage_outside_a_view_leaves_its_cache_on(records, cache_dir, caplog):
+    data = Path(records).read_bytes()
+    Path(records).write_bytes(data[:-6] + b"\xff" + data[-5:])
+    stream = jd.from_tfrecords(records, fields=["id"])[:250].stream(10, shuffle=False)
+    next(stream)
+    Path(records).unlink()
+    assert stream.at(24)["id"].tolist() == list(range(240, 250))
+    assert not caplog.text
+
+
+def test_a_ragged_field_is_stored_as_its_values_end_to_end(tmp_path):
+    jd.from_arrays({"x": [np.int16([1, 2]), np.int16([]), np.int16([3])]}).cache(tmp_path)
+    (store,) = filter(Path.is_dir, tmp_path.iterdir())
+    assert np.fromfile(store / "0.bin", "<i2").tolist() == [1, 2, 3]
+    assert np.fromfile(store / "0.idx", "<i8").tolist() == [2, 2, 3]
+
+
+def test_temporary_files_go_with_their_dataset(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    datasets = [numbered(9).map(lambda e: e).cache()[2:], jd.from_generator(iter(numbered(9)))]
+    assert len(list(tmp_path.iterdir())) == 2
+    del datasets
+    gc.collect()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_mapped_caches_hold_no_file_descriptors(tmp_path):
+    rows = jd.from_arrays({"x": np.arange(1 << 18)})
+    before = len(os.listdir("/proc/self/fd"))
+    caches = [rows.cache(tmp_path) for _ in range(20)]
+    assert len(os.listdir("/proc/self/fd")) < before + 5
+    assert caches[-1][77] == {"x": 77}

@@ -1,6 +1,5 @@
 """The cache folder: where entries live, how they are locked and published, listed and cleared."""
 
-import atexit
 import contextlib
 import json
 import os
@@ -8,12 +7,14 @@ import re
 import shutil
 import tempfile
 import uuid
+import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxdata._core.cache.store import MANIFEST, NewerFormatError, Store
-from jaxdata._core.errors import DataError, log
+from jaxdata._core.errors import CacheWriteError, DataError, log, writing
 
 # What we write and nothing else: stores, offset indices, inflated records, and their leftovers.
 _OURS = re.compile(r"(columns|offsets|inflated)-[0-9a-f]{32}(\.lock|\.partial(-[0-9a-f]{32})?)?")
@@ -28,11 +29,36 @@ def cache_root() -> Path:
     return platformdirs.user_cache_path("jaxdata")
 
 
+class TemporaryFolder:
+    """A new folder that goes when this object does, or when the process that made it ends."""
+
+    def __init__(self) -> None:
+        with writing(Path(tempfile.gettempdir())):
+            self.path = Path(tempfile.mkdtemp(prefix="jaxdata-"))
+        weakref.finalize(self, _remove_own, self.path, os.getpid())
+
+
+def _remove_own(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child leaves it to its parent
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+_for_good: list[TemporaryFolder] = []
+
+
 def scratch_folder() -> Path:
     """A new folder that goes when this process ends."""
-    folder, owner = Path(tempfile.mkdtemp(prefix="jaxdata-")), os.getpid()
-    atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
-    return folder
+    _for_good.append(TemporaryFolder())
+    return _for_good[-1].path
+
+
+def warn_unwritable(error: OSError) -> None:
+    """Say that the shared cache is not used."""
+    warnings.warn(
+        f"Can't write the cache in {cache_root()} ({error.strerror}); reading goes on without it. "
+        "Set JAXDATA_CACHE_DIR to a writable folder with room.",
+        stacklevel=2,
+    )
 
 
 @contextlib.contextmanager
@@ -40,8 +66,10 @@ def locked(path: Path) -> Iterator[None]:
     """Hold `path` against other processes and hosts. A killed process lets go."""
     import filelock
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_name(f"{path.name}.lock")):
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held = filelock.FileLock(path.with_name(f"{path.name}.lock")).acquire()
+    with held:
         yield
 
 
@@ -59,13 +87,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def open_store(folder: Path) -> Store | None:
     """The store in a folder, or None when it is absent or damaged."""
-    if not folder.exists():
+    if not os.path.exists(folder):
         return None
     try:
         return Store(folder)
     except NewerFormatError:
         raise
-    except DataError as error:
+    except (DataError, PermissionError) as error:
         log.info("Rebuilding: %s", error)
         return None
 
@@ -84,14 +112,28 @@ def ensure_stores(folders: Sequence[Path], build: Callable[[list[Path]], None]) 
         partials = [folder.with_name(f"{folder.name}.partial") for folder in missing]
         for partial in partials:
             shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
+            with writing(partial):
+                partial.mkdir()
             locks.callback(shutil.rmtree, partial, ignore_errors=True)
         if missing:
             build(partials)
         for partial, folder in zip(partials, missing, strict=True):
             shutil.rmtree(folder, ignore_errors=True)
-            partial.rename(folder)
+            with writing(folder):
+                partial.rename(folder)
         return [stores[folder] or Store(folder) for folder in folders]
+
+
+def own_store(parent: Path | None, name: str, build: Callable[[Path], None]) -> Store:
+    """`ensure_stores` in a user's folder, or else in one that lasts as long as the store."""
+    try:
+        temporary = None if parent else TemporaryFolder()
+        folder = (temporary.path if temporary else parent) / name  # type: ignore[operator]
+        (store,) = ensure_stores([folder], lambda partials: build(partials[0]))
+    except CacheWriteError as error:  # there is no reading on without it
+        raise OSError(error.errno, error.strerror, error.filename) from None
+    store.temporary = temporary
+    return store
 
 
 def entries() -> list[dict[str, Any]]:

@@ -1,14 +1,19 @@
-"""Decoded columns on disk: the format of caches and of spooled generators.
+"""Decoded columns on disk: the format of caches and of stored generators.
 
 A store is a folder. `jaxdata.json` gives the format version, the row count, the fields, and each
-file's size and CRC-32. Field i is `i.bin`: a C-order array when it is dense, and otherwise packed
-values whose int64 end offsets are `i.idx`. Nothing is pickled, so opening one runs no code.
+file's size and CRC-32. Nothing is pickled, so opening one runs no code. Field i is `i.bin`:
+
+- dense: a C-order array;
+- flat (numbers whose first length alone varies): all rows' items end to end, with each row's end
+  offset, in items, as int64 in `i.idx`;
+- any other: packed values, with end offsets in bytes in `i.idx`.
+
+Version 1 packed flat fields too. Saved states know a store by the sizes and CRCs that its files
+would have in version 1, which version 2 keeps under `identity`.
 """
 
-import contextlib
 import functools
 import json
-import struct
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,76 +21,52 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import DataError
+from jaxdata._core.cache.packing import pack, unpack
+from jaxdata._core.errors import DataError, writing
 from jaxdata._core.fields import (
     Batch,
     Field,
     Spec,
-    as_value,
     collate,
     field_to_json,
     is_dense,
+    is_flat,
+    items_of,
     objects,
 )
 from jaxdata._core.fingerprint import digest
-from jaxdata._core.source import STRICT, Decoding, FileVersion, Source
+from jaxdata._core.memory_map import map_file
+from jaxdata._core.rows import Rows, take_spans
+from jaxdata._core.source import STRICT, Column, Decoding, FileVersion, Source
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "jaxdata.json"
+
 # Larger files are only checked for their size on opening; reading them whole would take too long.
 _VERIFY_BYTES = 256 << 20
-# A map holds a file descriptor, so small files are read instead.
+# A process may have only so many maps, so small files are read instead.
 _MAP_BYTES = 1 << 20
+
+#: Each file's size and CRC-32, by name.
+Checksums = dict[str, list[int]]
 
 
 class NewerFormatError(DataError):
     """A store that a later release wrote. It is left alone."""
 
 
-def pack(value: Any) -> bytes:
-    """One value as bytes: a tag, then text, or a shape with raw elements or with packed items."""
-    if isinstance(value, bytes):
-        return b"b" + value
-    if isinstance(value, str):
-        return b"s" + value.encode(errors="surrogatepass")
-    array = as_value(value)
-    shape = struct.pack(f"<B{array.ndim}q", array.ndim, *array.shape)
-    if array.dtype != object:
-        name = array.dtype.name.encode()
-        return b"a" + shape + bytes([len(name)]) + name + array.tobytes()
-    items = [pack(item) for item in array.flat]
-    return b"o" + shape + struct.pack(f"<{len(items)}q", *map(len, items)) + b"".join(items)
-
-
-@functools.cache
-def _dtype(name: bytes) -> np.dtype:
-    return Field((), name.decode()).dtype
-
-
-def unpack(data: memoryview) -> Any:
-    """The inverse of `pack`, as a fresh value."""
-    tag = chr(data[0])
-    if tag in "bs":
-        return bytes(data[1:]) if tag == "b" else str(data[1:], "utf-8", "surrogatepass")
-    shape = struct.unpack_from(f"<{data[1]}q", data, 2)
-    at = 2 + 8 * len(shape)
-    if tag == "a":
-        start = at + 1 + data[at]
-        dtype = _dtype(bytes(data[at + 1 : start]))
-        return np.frombuffer(data[start:], dtype).reshape(shape).copy()
-    count = int(np.prod(shape))
-    ends = np.cumsum([at + 8 * count, *struct.unpack_from(f"<{count}q", data, at)]).tolist()
-    items = [unpack(data[ends[i] : ends[i + 1]]) for i in range(count)]
-    return objects(items).reshape(shape)
-
-
 class StoreWriter:
-    """Appends batches to a store. It is one only once `finish` has written the manifest."""
+    """Appends batches to a store. It is one only once `finish` has written the manifest.
 
-    def __init__(self, folder: Path, spec: Spec) -> None:
-        self._folder, self._spec = folder, spec
+    A cache is known by what it caches, so without `identified` it skips the work for `identity`.
+    """
+
+    def __init__(self, folder: Path, spec: Spec, identified: bool = True) -> None:
+        self._folder, self._spec, self._identified = folder, spec, identified
         self._rows = 0
-        self._files: dict[str, list[int]] = {}
+        self._files: Checksums = {}
+        self._as_version_1: Checksums = {}
+        self._items = dict.fromkeys(spec, 0)
         self.append({name: collate([], field) for name, field in spec.items()})
 
     def append(self, batch: Batch) -> None:
@@ -93,22 +74,24 @@ class StoreWriter:
         for i, (name, field) in enumerate(self._spec.items()):
             column = batch[name]
             if is_dense(field):
-                flat = np.ascontiguousarray(column, field.dtype).reshape(-1)
-                self._write(f"{i}.bin", flat.view(np.uint8).data)
-                continue
-            packed = [pack(value) for value in column]
-            before = self._files.get(f"{i}.bin", [0])[0]
-            ends = before + np.cumsum([len(value) for value in packed], dtype="<i8")
-            self._write(f"{i}.idx", ends.tobytes())
-            self._write(f"{i}.bin", b"".join(packed))
+                self._write({f"{i}.bin": _bytes(column, field)})
+            elif not is_flat(field):
+                self._write(_packed(i, column, self._files))
+            else:
+                ends = self._items[name] + np.cumsum([*map(len, column)], dtype="<i8")
+                items = items_of(column, field)
+                self._write({f"{i}.idx": ends.tobytes(), f"{i}.bin": _bytes(items, field)})
+                self._items[name] += len(items)
+                if self._identified:
+                    _count(self._as_version_1, _packed(i, column, self._as_version_1))
         self._rows += len(column)
 
-    def _write(self, name: str, data: bytes | memoryview) -> None:
-        # Reopened each time: a wide table would otherwise run out of file descriptors.
-        with open(self._folder / name, "ab") as file:
-            file.write(data)
-        size, crc = self._files.get(name, (0, 0))
-        self._files[name] = [size + len(data), zlib.crc32(data, crc)]
+    def _write(self, parts: Mapping[str, Any]) -> None:
+        for name, data in parts.items():
+            # Reopened each time: a wide table would otherwise run out of file descriptors.
+            with writing(self._folder / name), open(self._folder / name, "ab") as file:
+                file.write(data)
+        _count(self._files, parts)
 
     def finish(self, title: str) -> None:
         """Write the manifest; `title` says what the store is of."""
@@ -118,79 +101,140 @@ class StoreWriter:
             "rows": self._rows,
             "fields": [[name, field_to_json(field)] for name, field in self._spec.items()],
             "files": self._files,
+            "identity": self._as_version_1,
         }
-        (self._folder / MANIFEST).write_text(json.dumps(manifest | {"digest": digest(manifest)}))
+        with writing(path := self._folder / MANIFEST):
+            path.write_text(json.dumps(manifest | {"digest": digest(manifest)}))
+
+
+def _bytes(array: np.ndarray, field: Field) -> memoryview:
+    return np.ascontiguousarray(array, field.dtype).reshape(-1).view(np.uint8).data
+
+
+def _packed(i: int, column: np.ndarray, before: Checksums) -> dict[str, bytes]:
+    packed = [pack(value) for value in column]
+    ends = before.get(f"{i}.bin", [0])[0] + np.cumsum([*map(len, packed)], dtype="<i8")
+    return {f"{i}.idx": ends.tobytes(), f"{i}.bin": b"".join(packed)}
+
+
+def _count(checksums: Checksums, parts: Mapping[str, Any]) -> None:
+    for name, data in parts.items():
+        size, crc = checksums.get(name, (0, 0))
+        checksums[name] = [size + len(data), zlib.crc32(data, crc)]
 
 
 class Store(Source):
-    """A store, opened and checked."""
+    """A store, opened and checked. It pickles by reference, unless it is temporary."""
+
+    #: What keeps a temporary store's folder.
+    temporary: object = None
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             if manifest["version"] > VERSION:
                 raise NewerFormatError(
                     f"{folder} has format version {manifest['version']}, and this jaxdata reads "
-                    f"up to {VERSION}. Upgrade jaxdata."
+                    f"up to {VERSION}. Upgrade jaxdata.",
+                    path=str(folder),
                 )
             if manifest.pop("digest") != digest(manifest):
                 raise ValueError(f"{MANIFEST} fails its checksum")
-            self._open(manifest)
+            files = {name: _load(folder / name, *sums) for name, sums in manifest["files"].items()}
+            self._open(manifest, files)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            raise DataError(
-                f"{folder} is damaged ({error}). Delete it to have it rebuilt."
-            ) from None
+            problem = f"is missing or damaged ({error}). Delete it to have it rebuilt."
+            raise DataError(f"{folder} {problem}", path=str(folder)) from None
 
-    def _open(self, manifest: Mapping[str, Any]) -> None:
+    def _open(self, manifest: Mapping[str, Any], files: Mapping[str, np.ndarray]) -> None:
+        self._manifest, self._files = manifest, files
         self._length: int = manifest["rows"]
-        self._files = manifest["files"]
+        self._identity = manifest["files"] | manifest.get("identity", {})
         self.spec = {name: Field(**field) for name, field in manifest["fields"]}
-        self.file_versions = [FileVersion(str(self._folder), self._length, digest(self._files))]
-        self.dense: Batch = {}
-        self._packed: dict[str, tuple[memoryview, np.ndarray]] = {}
+        self.file_versions = [FileVersion(str(self.folder), self._length, digest(self._identity))]
+        self._values: Batch = {}
+        self._ends: Batch = {}
+        self._flat = {n for n, f in self.spec.items() if is_flat(f) and manifest["version"] > 1}
         for i, (name, field) in enumerate(self.spec.items()):
-            data = self._load(f"{i}.bin")
-            if is_dense(field):
-                shape: Any = (self._length, *field.shape)
-                self.dense[name] = data.view(field.dtype).reshape(shape)
-            else:
-                self._packed[name] = data.data, self._load(f"{i}.idx").view("<i8")
+            data, count = files[f"{i}.bin"], self._length
+            if not is_dense(field):
+                self._ends[name] = ends = files[f"{i}.idx"].view("<i8")
+                count = ends[-1] if len(ends) else 0
+            if is_dense(field) or name in self._flat:
+                shape: Any = (count, *field.shape[name in self._flat :])
+                data = data.view(field.dtype).reshape(shape)
+            self._values[name] = data
 
-    def _load(self, name: str) -> np.ndarray:
-        path, (size, crc) = self._folder / name, self._files[name]
-        if path.stat().st_size != size:
-            raise ValueError(f"{name} has {path.stat().st_size} bytes, not {size}")
-        if size < _MAP_BYTES:
-            data = np.fromfile(path, np.uint8)
-        else:
-            data = np.asarray(np.memmap(path, np.uint8, "r"))
-        if size <= _VERIFY_BYTES and zlib.crc32(data.data) != crc:
-            raise ValueError(f"{name} fails its checksum")
-        return data
+    def __getstate__(self) -> dict[str, Any]:
+        if self.temporary is None:
+            return {"folder": self.folder, "files": self._manifest["files"]}
+        return {"folder": self.folder, "manifest": self._manifest, "contents": self._files}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "contents" in state:
+            self.folder, self.temporary = state["folder"], True
+            self._open(state["manifest"], state["contents"])
+            return
+        Store.__init__(self, state["folder"])
+        if self._manifest["files"] != state["files"]:
+            problem = "has changed since the dataset was pickled. Make the dataset again."
+            raise DataError(f"{self.folder} {problem}", path=str(self.folder))
 
     def __len__(self) -> int:
         return self._length
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return digest(self._length, self._files)
+        return digest(self._length, self._identity)
 
-    def is_decoded(self, fields: Sequence[str]) -> bool:
+    def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
         return True
 
-    def arrays(self, fields: Sequence[str]) -> Batch | None:
-        with contextlib.suppress(KeyError):
-            return {name: self.dense[name] for name in fields}
-        return None
+    def column(self, rows: Rows, field: str) -> Column | None:
+        return None if field in self._ends else Column([self._values[field]], rows)
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        return {name: self._column(name, rows) for name in fields}
+        return {name: self._read(name, rows) for name in fields}
 
-    def _column(self, name: str, rows: np.ndarray) -> np.ndarray:
-        if name in self.dense:
-            return self.dense[name].take(rows, 0)
-        data, ends = self._packed[name]
-        starts = np.where(rows > 0, ends[rows - 1], 0)
-        spans = zip(starts.tolist(), ends[rows].tolist(), strict=True)
+    def _read(self, name: str, rows: np.ndarray) -> np.ndarray:
+        values = self._values[name]
+        if name not in self._ends:
+            return values.take(rows, 0)
+        spans = zip(*(bounds.tolist() for bounds in self._bounds(name, rows)), strict=True)
+        if name in self._flat:
+            return objects([values[start:stop].copy() for start, stop in spans])
+        data = values.data
         return collate([unpack(data[start:stop]) for start, stop in spans], self.spec[name])
+
+    def _bounds(self, name: str, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ends = self._ends[name]
+        return np.where(rows > 0, ends[rows - 1], 0), ends[rows]
+
+    def lengths(self, rows: np.ndarray, field: str) -> np.ndarray:
+        if field not in self._flat:
+            return super().lengths(rows, field)
+        starts, stops = self._bounds(field, rows)
+        return stops - starts
+
+    def read_spans(
+        self, rows: np.ndarray, field: str, starts: np.ndarray, stops: np.ndarray
+    ) -> np.ndarray:
+        values = self._values[field]
+        if field in self._flat:
+            firsts = self._bounds(field, rows)[0]
+        elif field not in self._ends:
+            firsts = rows * values.shape[1]
+            values = values.reshape(len(values) * values.shape[1], *values.shape[2:])
+        else:
+            return super().read_spans(rows, field, starts, stops)
+        return take_spans(values, firsts + starts, firsts + stops)
+
+
+def _load(path: Path, size: int, crc: int) -> np.ndarray:
+    if path.stat().st_size != size:
+        raise ValueError(f"{path.name} has {path.stat().st_size} bytes, not {size}")
+    data = np.fromfile(path, np.uint8) if size < _MAP_BYTES else map_file(path)
+    if size <= _VERIFY_BYTES and zlib.crc32(data.data) != crc:
+        raise ValueError(f"{path.name} fails its checksum")
+    return data

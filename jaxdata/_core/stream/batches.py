@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
+from jaxdata._core.cache.policy import prepare
 from jaxdata._core.errors import unknown
 from jaxdata._core.fields import Batch
 from jaxdata._core.stream.prefetch import BUDGET_BYTES
@@ -53,8 +54,8 @@ class Pass:
         """The given slots of every batch."""
         view = self.view
         view.source.check_batchable(view.fields)
-        view.warm(repeated=False)
-        decoded = view.source.is_decoded(view.fields)
+        prepare(view, "pass")
+        decoded = view.is_decoded
         size = len(slots) * view.row_size()
         run = (
             1

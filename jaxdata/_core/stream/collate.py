@@ -68,7 +68,7 @@ class Collator:
                 self._batch[name] = np.empty((len(self._rows), *value.shape), value.dtype)
 
     def _mismatch(self, slot: int, got: str, others: str) -> DataError:
-        return DataError(
-            f"{self._source.locate(int(self._rows[slot]))}: transform gave {got}, but {others} "
-            "for another example. Give every example the same fields, shapes and dtypes."
+        return self._source.locate(int(self._rows[slot])).error(
+            f"transform gave {got}, but {others} for another example. "
+            "Give every example the same fields, shapes and dtypes."
         )

@@ -11,11 +11,11 @@ from jaxdata._core.errors import listing, unknown, whole_number
 from jaxdata._core.fields import Field
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.labels import check_weights
-from jaxdata._core.source import grouped
+from jaxdata._core.rows import grouped
 from jaxdata._core.stream.order import Blocks, Order, derive_key, make_order, permuted
 from jaxdata._core.stream.plan import Plan, Transform
 from jaxdata._core.stream.stream import Stream
-from jaxdata._core.transforms.derived import concatenate
+from jaxdata._core.transforms.concat import concatenate
 
 _BITS = 31
 _ONE = 1 << _BITS

@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from jaxdata._core.errors import whole_number
-from jaxdata._core.source import grouped
+from jaxdata._core.rows import grouped
 
 # A Feistel network is not uniform on tiny domains, so up to here we sort by hash.
 _SORT_LIMIT = 4096

@@ -1,16 +1,19 @@
 """A stream as data, and its batches as a pure function of that data."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxdata._core.cache.policy import Purpose, prepare
 from jaxdata._core.errors import user_fault
 from jaxdata._core.fields import Batch, Example, examples
-from jaxdata._core.pickling import Function
-from jaxdata._core.source import ANY_SHAPE, ENCODED, as_indices, pick
+from jaxdata._core.pickling import Cloudpickled
+from jaxdata._core.rows import as_indices, pick
+from jaxdata._core.source import ANY_SHAPE, ENCODED
 from jaxdata._core.stream.collate import Collator
 from jaxdata._core.stream.order import Blocks, BlockShuffled, Order, Sequential, derive_key
 from jaxdata._core.view import View, fingerprint_of_all
@@ -37,7 +40,13 @@ class Plan:
     _tables: dict[int, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"transform": Function(self.transform), "_tables": {}}
+        state = {k: v for k, v in vars(self).items() if k != "is_decoded"}
+        return state | {"transform": Cloudpickled(self.transform), "_tables": {}}
+
+    @functools.cached_property
+    def is_decoded(self) -> bool:
+        """Whether the view's values were in memory or in a cache when reading began."""
+        return self.view.is_decoded
 
     def identity(self) -> dict[str, Any]:
         """What a saved state is a position in. Saved states hold it, so only add to it."""
@@ -78,10 +87,8 @@ class Plan:
         source, fields = self.view.source, self.view.fields
         if self.transform is None:
             source.check_batchable(fields)
-        if isinstance(self.shuffle, Blocks):  # its first batch must not wait for a cache
-            source.warm(fields, "never")
-        else:
-            self.view.warm(repeated=True, tolerant=self.transform is not None)
+        purpose: Purpose = "blocks" if isinstance(self.shuffle, Blocks) else "epochs"
+        prepare(self.view, purpose, strict=self.transform is None)
         scattered = not isinstance(self.order, Sequential | BlockShuffled)
         if source.remote and scattered and not self.view.is_decoded:
             warnings.warn(
@@ -96,7 +103,7 @@ def read_batch(plan: Plan, step: int, slots: np.ndarray) -> Batch:
     view, transform, rows = plan.view, plan.transform, plan.source_rows(step, slots)
     if transform is None:
         return view.source.read(rows, view.fields)
-    decoded = view.is_decoded
+    decoded = plan.is_decoded
     encoded = getattr(transform, "takes_encoded", False) and not decoded
     first_seed = (derive_key("transform", plan.seed) << 64) + step * plan.batch_size
     collator = Collator(view.source, rows)

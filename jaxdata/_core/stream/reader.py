@@ -7,14 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxdata._core.fields import Batch, is_dense, join, row_bytes
-from jaxdata._core.source import Rows, as_indices, pick
+from jaxdata._core.rows import as_indices, pick
+from jaxdata._core.stream.gather import gatherer
 from jaxdata._core.stream.order import BlockShuffled
 from jaxdata._core.stream.plan import Plan, read_batch
 from jaxdata._core.stream.prefetch import Job, Join, Prefetcher
 from jaxdata._core.threads import default_threads, new_pool
 
-# An order is cheapest per position at about this many.
-_MAX_POSITIONS = 16384
 # Above this a batch is worth a thread even when it is only copied.
 _LARGE_BYTES = 2 << 20
 _MIN_ROWS_PER_JOB = 4
@@ -30,11 +29,11 @@ class Reader:
         size = len(slots) * sum(row_bytes(field) for field in view.spec.values())
         sized = all(is_dense(f) or f.kind not in ("image", "video") for f in view.spec.values())
         large = size >= _LARGE_BYTES or not sized
-        columns = None if plan.transform or large else view.source.arrays(view.fields)
+        gather = None if plan.transform or large else gatherer(plan, slots)
         self._prefetcher = None
         self.get: Callable[[int], Batch]
-        if columns is not None:
-            self.get = _gatherer(plan, slots, columns, view.rows)
+        if gather is not None:
+            self.get = gather
         else:
             threads = default_threads() if threads is None else threads
             self._prefetcher = Prefetcher(_Jobs(plan, slots), threads, large)
@@ -50,34 +49,11 @@ class Reader:
             self._prefetcher.close()
 
 
-def _gatherer(plan: Plan, slots: np.ndarray, columns: Batch, rows: Rows) -> Callable[[int], Batch]:
-    """The hot path for decoded columns, which takes microseconds: every lookup shows."""
-    takes = [(name, column.take) for name, column in columns.items()]
-    first = stop = 0
-    rows_by_step = np.empty((0, 0), np.int64)
-
-    def get(step: int) -> Batch:
-        nonlocal first, stop, rows_by_step
-        if not first <= step < stop:
-            # Growing with use keeps a thousand idle streams small.
-            count = 2 * len(rows_by_step) if step == stop else 1
-            count = max(1, min(count, _MAX_POSITIONS // len(slots)))
-            rows_by_step = as_indices(pick(rows, plan.indices(step, count, slots)))
-            first, stop = step, step + count
-        chosen = rows_by_step[step - first]
-        batch = {}
-        for name, take in takes:
-            batch[name] = take(chosen, 0)
-        return batch
-
-    return get
-
-
 class _Jobs:
     """Cuts a step's batch into jobs. They hold no reference to the stream, which may be dropped."""
 
     def __init__(self, plan: Plan, slots: np.ndarray) -> None:
-        self._plan, self._slots, self._decoded = plan, slots, plan.view.is_decoded
+        self._plan, self._slots, self._decoded = plan, slots, plan.is_decoded
         self._windows: dict[int, _Window] = {}
 
     def __call__(self, step: int, count: int) -> tuple[list[Job], Join]:

@@ -15,7 +15,7 @@ import itertools
 import numpy as np
 
 from jaxdata._core.fields import objects
-from jaxdata._core.source import grouped
+from jaxdata._core.rows import grouped
 
 #: Where `write_tfrecords` keeps its metadata: a field number that Example does not use.
 METADATA_FIELD = 0x6A64

@@ -12,6 +12,7 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, Location, listing, log
 from jaxdata._core.fields import Batch, Field, check_fields, objects
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
+from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Decoding, FileVersion, Source
 from jaxdata._formats.csv.cells import Place
 from jaxdata._formats.image import codec
@@ -218,7 +219,7 @@ class ImageSource(Source):
         for row in evenly_spaced(len(self), 4 if self.remote else _SIZE_SAMPLE):
             try:
                 data = _Contents([self.file_versions[row]])[0]
-                sizes.setdefault(codec.header(data, exif=True)[:2], self.locate(row))
+                sizes.setdefault(codec.header(data, exif=True)[:2], str(self.locate(row)))
             except (ValueError, DataError):
                 continue  # the read that needs this image reports it
             if len(sizes) > 1:
@@ -251,11 +252,11 @@ class ImageSource(Source):
             exif=True,
         )
 
-    def is_decoded(self, fields: Sequence[str]) -> bool:
+    def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
         return "image" not in fields
 
-    def locate(self, row: int) -> str:
-        return self.file_versions[row].path
+    def locate(self, row: int) -> Location:
+        return Location(path := self.file_versions[row].path, path)
 
     @functools.cached_property
     def fingerprint(self) -> str:

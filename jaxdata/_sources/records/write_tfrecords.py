@@ -15,7 +15,8 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing, log, whole_number
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.progress import Progress
-from jaxdata._core.source import ENCODED, Rows
+from jaxdata._core.rows import Rows
+from jaxdata._core.source import ENCODED
 from jaxdata._core.view import View
 from jaxdata._formats import tfrecord
 from jaxdata._formats.example import encoding, proto

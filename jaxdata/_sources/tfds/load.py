@@ -7,7 +7,7 @@ from typing import Any, Protocol, overload
 
 from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.transforms.derived import concatenate
+from jaxdata._core.transforms.concat import concatenate
 from jaxdata._core.view import View
 from jaxdata._io import files
 from jaxdata._sources.options import ReadOptions

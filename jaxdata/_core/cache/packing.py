@@ -1,0 +1,46 @@
+"""Any one value as bytes, for the fields that a store can't keep as an array."""
+
+import functools
+import struct
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.fields import Field, as_value, objects
+
+
+def pack(value: Any) -> bytes:
+    """One value as bytes: a tag, then text, or a shape with raw elements or with packed items."""
+    if isinstance(value, bytes):
+        return b"b" + value
+    if isinstance(value, str):
+        return b"s" + value.encode(errors="surrogatepass")
+    array = as_value(value)
+    shape = struct.pack(f"<B{array.ndim}q", array.ndim, *array.shape)
+    if array.dtype != object:
+        name = array.dtype.name.encode()
+        return b"a" + shape + bytes([len(name)]) + name + array.tobytes()
+    items = [pack(item) for item in array.flat]
+    return b"o" + shape + struct.pack(f"<{len(items)}q", *map(len, items)) + b"".join(items)
+
+
+@functools.cache
+def _dtype(name: bytes) -> np.dtype:
+    return Field((), name.decode()).dtype
+
+
+def unpack(data: memoryview) -> Any:
+    """The inverse of `pack`, as a fresh value."""
+    tag = chr(data[0])
+    if tag in "bs":
+        return bytes(data[1:]) if tag == "b" else str(data[1:], "utf-8", "surrogatepass")
+    shape = struct.unpack_from(f"<{data[1]}q", data, 2)
+    at = 2 + 8 * len(shape)
+    if tag == "a":
+        start = at + 1 + data[at]
+        dtype = _dtype(bytes(data[at + 1 : start]))
+        return np.frombuffer(data[start:], dtype).reshape(shape).copy()
+    count = int(np.prod(shape))
+    ends = np.cumsum([at + 8 * count, *struct.unpack_from(f"<{count}q", data, at)]).tolist()
+    items = [unpack(data[ends[i] : ends[i + 1]]) for i in range(count)]
+    return objects(items).reshape(shape)

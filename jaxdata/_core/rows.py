@@ -1,0 +1,76 @@
+"""Row numbers, as ranges or int64 arrays, and spans of items within rows."""
+
+from typing import Any
+
+import numpy as np
+
+Rows = range | np.ndarray
+
+# From this mean length on, slicing each span is quicker than gathering each item.
+_SLICED_BYTES = 512
+
+
+def as_indices(rows: Rows) -> np.ndarray:
+    """Rows as an int64 array."""
+    if isinstance(rows, range):
+        return np.arange(rows.start, rows.stop, rows.step, dtype=np.int64)
+    return rows
+
+
+def pick(rows: Rows, positions: Rows) -> Rows:
+    """`rows[positions]`, never spelling out a range."""
+    if isinstance(positions, range):
+        stop = positions.stop if positions.stop >= 0 else None
+        return rows[positions.start : stop : positions.step] if positions else range(0)
+    if isinstance(rows, range):
+        whole = rows.start == 0 and rows.step == 1
+        return positions if whole else rows.start + positions * rows.step
+    return rows[positions]
+
+
+def grouped(keys: np.ndarray) -> list[tuple[Any, np.ndarray]]:
+    """Each distinct key, ascending, with the positions that hold it."""
+    if not len(keys):
+        return []
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()]
+    bounds = zip(ordered[starts].tolist(), starts, [*starts[1:], len(keys)], strict=True)
+    return [(key, order[start:stop]) for key, start, stop in bounds]
+
+
+def distinct(rows: Rows) -> Rows:
+    """Each row once, ascending."""
+    if isinstance(rows, range):
+        return rows if rows.step > 0 else rows[::-1]
+    return np.unique(rows)
+
+
+def positions_in(ascending: Rows, rows: Rows) -> Rows | None:
+    """Where each of `rows` is among distinct, ascending rows; None unless all are there."""
+    if isinstance(rows, range) and len(rows) > len(ascending):
+        return None
+    if isinstance(rows, range) and isinstance(ascending, range) and rows == ascending:
+        return range(len(rows))
+    rows = as_indices(rows)
+    if isinstance(ascending, range):
+        found = (rows - ascending.start) // ascending.step
+    else:
+        found = ascending.searchsorted(rows)
+    inside = ((found >= 0) & (found < len(ascending))).all()
+    return found if inside and (as_indices(pick(ascending, found)) == rows).all() else None
+
+
+def span_indices(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`start, start + 1, ...` for each span, end to end."""
+    ends = lengths.cumsum()
+    return np.arange(ends[-1] if len(ends) else 0) + np.repeat(starts - ends + lengths, lengths)
+
+
+def take_spans(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """`values[start:stop]` for each span, end to end, as a fresh array."""
+    lengths = stops - starts
+    if lengths.sum() * values[:1].nbytes <= _SLICED_BYTES * len(lengths):
+        return values.take(span_indices(starts, lengths), 0)
+    spans = zip(starts.tolist(), stops.tolist(), strict=True)
+    return np.concatenate([values[start:stop] for start, stop in spans])

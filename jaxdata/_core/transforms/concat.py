@@ -1,0 +1,99 @@
+"""Views laid end to end."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxdata._core.fields import Batch, collate, fits, objects
+from jaxdata._core.rows import Rows, as_indices, grouped, span_indices
+from jaxdata._core.source import STRICT, Decoding
+from jaxdata._core.view import View, fingerprint_of_all
+from jaxdata._core.wrapper import Wrapper
+
+# Up to here, a number for each row is worth its memory.
+_MAX_LISTED_ROWS = 1 << 26
+
+
+class Concatenated(Wrapper):
+    """Views with the same fields, laid end to end."""
+
+    def __init__(self, views: Sequence[View]) -> None:
+        super().__init__(*views)
+        self._views = views
+        self._starts = np.cumsum([0, *(len(view.rows) for view in views)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint_of_all(self._views)
+
+    def _parts(self, rows: np.ndarray, fields: Sequence[str]) -> list[tuple[View, np.ndarray]]:
+        """The rows that lie in each view, and their places in `rows`."""
+        return [
+            (self._views[i].take(rows[where] - self._starts[i], fields), where)
+            for i, where in grouped(self._starts.searchsorted(rows, "right") - 1)
+        ]
+
+    def inputs(self, rows: Rows, fields: Sequence[str]) -> list[View]:
+        if not isinstance(rows, range) or rows.step != 1:
+            return [view for view, _ in self._parts(as_indices(rows), fields)]
+        parts = [
+            view.take(
+                range(len(view.rows))[max(rows.start - at, 0) : max(rows.stop - at, 0)], fields
+            )
+            for view, at in zip(self._views, self._starts.tolist(), strict=False)
+        ]
+        return [view for view in parts if len(view.rows)]
+
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
+        if not (parts := self._parts(rows, fields)):
+            return {name: collate([], self.spec[name]) for name in fields}
+        batches = [view.read(range(len(where)), decoding) for view, where in parts]
+        order = np.argsort(np.concatenate([where for _, where in parts]))
+        return {name: _joined([part[name] for part in batches]).take(order, 0) for name in fields}
+
+    def column(self, rows: Rows, field: str) -> None:
+        return None
+
+    def lengths(self, rows: np.ndarray, field: str) -> np.ndarray:
+        lengths = np.empty(len(rows), np.int64)
+        for view, where in self._parts(rows, [field]):
+            lengths[where] = view.source.lengths(as_indices(view.rows), field)
+        return lengths
+
+    def read_spans(
+        self, rows: np.ndarray, field: str, starts: np.ndarray, stops: np.ndarray
+    ) -> np.ndarray:
+        parts = self._parts(rows, [field]) or [(self.view.take(rows), rows)]
+        items = [
+            view.source.read_spans(as_indices(view.rows), field, starts[where], stops[where])
+            for view, where in parts
+        ]
+        if len(parts) == 1:
+            return items[0]
+        lengths, order = stops - starts, np.concatenate([where for _, where in parts])
+        firsts = np.empty_like(lengths)
+        firsts[order] = lengths[order].cumsum() - lengths[order]
+        return _joined(items).take(span_indices(firsts, lengths), 0)
+
+
+def _joined(columns: list[np.ndarray]) -> np.ndarray:
+    """Images whose size was only inferred may stack in one part and not in the next."""
+    if not all(fits(column.shape, (None, *columns[0].shape[1:])) for column in columns):
+        columns = [objects(list(column)) for column in columns]
+    return np.concatenate(columns)
+
+
+def concatenate(views: Sequence[View]) -> View:
+    """One view of several. Parts of one source stay on it, and so keep its fast paths."""
+    first = views[0]
+    if len(views) == 1:
+        return first
+    length = sum(len(view.rows) for view in views)
+    if all(view.source is first.source for view in views) and length <= _MAX_LISTED_ROWS:
+        rows = np.concatenate([as_indices(view.rows) for view in views])
+        return View(first.source, rows, first.fields)
+    return View(Concatenated(views), range(length), first.fields)

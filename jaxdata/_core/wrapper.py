@@ -1,0 +1,98 @@
+"""The base of sources that are made from other sources."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.errors import Location
+from jaxdata._core.fields import Batch
+from jaxdata._core.rows import Rows, as_indices, pick
+from jaxdata._core.source import STRICT, Column, Decoding, Source
+from jaxdata._core.view import View
+
+
+class Wrapper(Source):
+    """Passes on the rows and fields of a view, with every capability of its source.
+
+    A subclass says how it differs, by overriding `changes`, `input_fields` and `input_rows`, and
+    makes the fields that it changes in `read`.
+    """
+
+    def __init__(self, view: View, *others: View) -> None:
+        self.view, self.spec = view, view.spec
+        sources = list({id(each.source): each.source for each in (view, *others)}.values())
+        self.file_versions = view.source.file_versions
+        if others:
+            self.file_versions = [v for each in (view, *others) for v in each.source.file_versions]
+        self.cacheable = all(source.cacheable for source in sources)
+        self.remote = any(source.remote for source in sources)
+        self.preferred_read_rows = min(source.preferred_read_rows for source in sources)
+
+    def changes(self, field: str) -> bool:
+        """Whether a field is made or altered here."""
+        return False
+
+    def input_fields(self, fields: Sequence[str]) -> Sequence[str]:
+        """The view's fields that these are made from."""
+        return fields
+
+    def input_rows(self, rows: Rows) -> Rows:
+        """The view's row behind each of these, which gives the fields that are not changed."""
+        return rows
+
+    def inputs(self, rows: Rows, fields: Sequence[str]) -> list[View]:
+        """All that must be read to make these rows and fields."""
+        return [self.view.take(self.input_rows(rows), self.input_fields(fields))]
+
+    def source_rows(self, rows: Rows) -> np.ndarray:
+        """`input_rows`, as rows of the view's source."""
+        return as_indices(pick(self.view.rows, self.input_rows(rows)))
+
+    def __len__(self) -> int:
+        return len(self.view.rows)
+
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
+        return self.view.source.read(self.source_rows(rows), fields, decoding) if fields else {}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return self.view.fingerprint()
+
+    def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
+        views = self.inputs(rows, list(self.spec))
+        return [origin for view in views for origin in view.source.origins(view.rows)]
+
+    def locate(self, row: int) -> Location:
+        return self.inputs(np.array([row]), list(self.spec))[0].locate(0)
+
+    def check_batchable(self, fields: Sequence[str]) -> None:
+        if passed := [name for name in fields if not self.changes(name)]:
+            for view in self.inputs(range(len(self)), passed):
+                view.source.check_batchable(view.fields)
+
+    def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
+        changed = any(map(self.changes, fields))
+        return not changed and all(view.is_decoded for view in self.inputs(rows, fields))
+
+    def column(self, rows: Rows, field: str) -> Column | None:
+        if self.changes(field):
+            return None
+        return self.view.source.column(pick(self.view.rows, self.input_rows(rows)), field)
+
+    def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
+        views = self.inputs(rows, fields)
+        return [v.source.prefetch(as_indices(v.rows), v.fields) for v in views if not v.is_decoded]
+
+    def lengths(self, rows: np.ndarray, field: str) -> np.ndarray:
+        if self.changes(field):
+            return super().lengths(rows, field)
+        return self.view.source.lengths(self.source_rows(rows), field)
+
+    def read_spans(
+        self, rows: np.ndarray, field: str, starts: np.ndarray, stops: np.ndarray
+    ) -> np.ndarray:
+        if self.changes(field):
+            return super().read_spans(rows, field, starts, stops)
+        return self.view.source.read_spans(self.source_rows(rows), field, starts, stops)
