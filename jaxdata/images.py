@@ -161,7 +161,7 @@ class _Geometry(NamedTuple):
 
     def apply(self, value: Any, nearest: bool, antialias: bool) -> np.ndarray:
         bottom = self.top + self.height
-        pixels = value.peek(bottom) if isinstance(value, Encoded) else value
+        pixels = value.decode(bottom) if isinstance(value, Encoded) else value
         box = pixels[self.top : bottom, self.left : self.left + self.width]
         out = _pixels.resize(box, self.size, nearest=nearest, antialias=antialias)
         if self.keep is not None:

@@ -1,20 +1,19 @@
-"""Object stores through fsspec: bounded retries, clear errors, and merged, concurrent reads.
+"""Object stores through fsspec: clear errors, and merged, concurrent reads.
 
-Endpoints and credentials are the driver's business. A request that fails raises a `RemoteError`.
+Endpoints, credentials and retries are the driver's business. Failures raise `RemoteError`.
 """
 
+import bisect
 import collections
 import contextlib
 import errno
 import functools
 import os
-import random
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from jaxdata._core.errors import Location, RemoteError, log
+from jaxdata._core.errors import Location, RemoteError
 from jaxdata._core.source import FileVersion
 from jaxdata._core.threads import concurrently
 
@@ -22,10 +21,6 @@ T = TypeVar("T")
 
 PART_BYTES = 8 << 20
 REQUESTS = 16
-_ATTEMPTS = 6
-_FIRST_PAUSE = 0.2
-# Drivers retry too, so a count alone could mean many minutes.
-_TIMEOUT_SECONDS = 30.0
 _WORTH_LISTING = 8
 
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
@@ -84,8 +79,8 @@ def _is_refusal(error: Exception) -> bool:
     )
 
 
-def _is_final(error: Exception) -> bool:
-    """Whether asking again would give the same answer."""
+def _is_rejection(error: Exception) -> bool:
+    """Whether the request itself is at fault."""
     if isinstance(error, OSError):
         return error.errno in (errno.EINVAL, errno.ENOSPC)
     wrong_call = ValueError | TypeError | NotImplementedError | MemoryError
@@ -93,39 +88,27 @@ def _is_final(error: Exception) -> bool:
 
 
 def _request(path: str, call: Callable[[Any], T]) -> T:
-    """`call(filesystem)`, tried again after faults that may pass."""
+    """`call(filesystem)`, with the driver's errors explained."""
     scheme = path.partition("://")[0]
     with _lock:
         filesystem = _filesystem(scheme, os.getpid())
-    attempt, deadline = 0, None
-    while True:
-        attempt += 1
-        try:
-            return call(filesystem)
-        except FileNotFoundError as error:
-            raise RemoteNotFoundError(errno.ENOENT, "No such object", path) from error
-        except Exception as error:
-            reason = f"{type(error).__name__}: {error}"
-            deadline = deadline or time.monotonic() + _TIMEOUT_SECONDS
-            refused, final = _is_refusal(error), _is_final(error)
-            if not (refused or final or attempt == _ATTEMPTS or time.monotonic() > deadline):
-                log.info("Trying %s again after %s", path, reason)
-                time.sleep(
-                    _FIRST_PAUSE * 2 ** (attempt - 1) * (0.5 + random.SystemRandom().random())
-                )
-                continue
-            _filesystem.cache_clear()  # so that settings corrected in a notebook take effect
-            if refused:
-                check = _CREDENTIALS.get(_DRIVERS.get(scheme, ""), "the driver's credentials")
-                raise RemotePermissionError(
-                    f"{path}: credentials are missing or were refused ({reason}). Check {check}."
-                ) from error
-            if final:
-                raise RemoteError(f"{path}: the request was rejected ({reason}).") from error
-            raise RemoteConnectionError(
-                f"{path}: gave up after {attempt} attempts ({reason}). "
-                "Check the network and the store's endpoint."
+    try:
+        return call(filesystem)
+    except FileNotFoundError as error:
+        raise RemoteNotFoundError(errno.ENOENT, "No such object", path) from error
+    except Exception as error:
+        _filesystem.cache_clear()  # so that settings corrected in a notebook take effect
+        reason = f"{type(error).__name__}: {error}"
+        if _is_refusal(error):
+            check = _CREDENTIALS.get(_DRIVERS.get(scheme, ""), "the driver's credentials")
+            raise RemotePermissionError(
+                f"{path}: credentials are missing or were refused ({reason}). Check {check}."
             ) from error
+        if _is_rejection(error):
+            raise RemoteError(f"{path}: the request was rejected ({reason}).") from error
+        raise RemoteConnectionError(
+            f"{path}: gave up ({reason}). Check the network and the store's endpoint."
+        ) from error
 
 
 def kind(path: str) -> str | None:
@@ -208,29 +191,28 @@ def read_range(path: str, start: int, stop: int) -> bytes:
 
 
 def fill(spans: Sequence[Span], gap: int) -> None:
-    """Fetch spans, ascending within each file. Those up to `gap` bytes apart share a request."""
-    requests: list[list[Span]] = []
-    for path, first, whole in spans:
-        for at in range(0, len(whole), PART_BYTES):
-            span = Span(path, first + at, whole[at : at + PART_BYTES])
-            group = requests[-1] if requests else []
-            if (
-                group
-                and group[0].path == path
-                and 0 <= span.start - group[-1].start - len(group[-1].into) <= gap
-                and span.start + len(span.into) - group[0].start <= PART_BYTES
-            ):
-                group.append(span)
-            else:
-                requests.append([span])
+    """Fetch spans. Those up to `gap` bytes apart share a request."""
+    from fsspec.utils import merge_offset_ranges
 
-    def fetch(group: list[Span]) -> None:
-        base, last = group[0].start, group[-1]
-        data = memoryview(read_range(last.path, base, last.start + len(last.into)))
-        for _, start, into in group:
-            into[:] = data[start - base : start - base + len(into)]
+    parts = [
+        Span(path, start + at, into[at : at + PART_BYTES])
+        for path, start, into in spans
+        for at in range(0, len(into), PART_BYTES)
+    ]
+    parts.sort(key=lambda part: (part.path, part.start, len(part.into)))
+    ranges = [(path, start, start + len(into)) for path, start, into in parts]
+    paths, starts, stops = map(list, zip(*ranges, strict=True))
 
-    concurrently(fetch, requests, REQUESTS)
+    def fetch(request: tuple[str, int, int]) -> None:
+        path, first, last = request
+        data = memoryview(read_range(*request))
+        low, high = (bisect.bisect(ranges, (path, at)) for at in (first, last))
+        for _, start, into in parts[low:high]:
+            if start + len(into) <= last:  # spans overlap if a file is listed twice
+                into[:] = data[start - first : start - first + len(into)]
+
+    merged = merge_offset_ranges(paths, starts, stops, max_gap=gap, max_block=PART_BYTES)
+    concurrently(fetch, list(zip(*merged, strict=True)), REQUESTS)
 
 
 def put(local: str, path: str) -> None:

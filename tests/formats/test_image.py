@@ -173,6 +173,29 @@ def test_small_pngs_decoded_together_equal_tensorflow(tf):
     assert_array_equal(column(files, (28, 28, 3)), want, strict=True)
 
 
+@pytest.mark.parametrize(("colour", "bits"), PNG_KINDS)
+def test_large_pngs_equal_tensorflow(tf, colour, bits):
+    data = random_png(np.random.default_rng(bits), 70, 90, bits, colour)
+    for channels in (1, 3):
+        same_as_tensorflow(tf, data, channels)
+
+
+@pytest.mark.parametrize("side", [8, 80])
+def test_every_chunk_of_a_png_is_checked(side, capfd):
+    data = saved(photo(side, side), "PNG")
+    renamed = chunk(b"tRNS", bytes(6)).replace(b"tRNS", b"tRNs")
+    for extra, reason in [(renamed, "checksum mismatch"), (chunk(b"t\0NS", b""), "invalid name")]:
+        for at in (33, -12):
+            with pytest.raises(jd.DataError, match=f"record 1: .*{reason}"):
+                column([data, data[:at] + extra + data[at:]], (side, side, 3))
+    assert capfd.readouterr().err == ""
+
+
+def test_grey_with_alpha_is_written_as_pillow_reads_it():
+    pixels = photo(6, 9, 2)
+    assert_array_equal(Image.open(io.BytesIO(codec.encode_png(pixels))), pixels)
+
+
 def test_a_damaged_png_among_many_is_named():
     files = [saved(photo(8, 8, seed=i), "PNG") for i in range(9)]
     files[6] = files[6][:60] + bytes([files[6][60] ^ 1]) + files[6][61:]
@@ -214,10 +237,10 @@ def test_the_upper_rows_of_a_jpeg_decode_exactly_without_the_rest():
         (encoded,) = column([data], (None, None, 3), decoding=ENCODED)
         whole = encoded.decode()
         for rows in range(1, 171):
-            assert_array_equal(encoded.peek(rows), whole[:rows])
+            assert_array_equal(encoded.decode(rows), whole[:rows])
         (cut,) = column([data[:-20]], (None, None, 3), decoding=ENCODED)
         with pytest.raises(jd.DataError, match="record 0: the JPEG is truncated"):
-            cut.peek(1)
+            cut.decode(1)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP", "WEBP"])
@@ -267,7 +290,7 @@ def test_huge_images_are_refused_under_a_memory_cap(tmp_path):
     for i, data in enumerate(files):
         (tmp_path / str(i)).write_bytes(data)
     script = """
-import pathlib, resource, simplejpeg, PIL.BmpImagePlugin
+import cv2, pathlib, resource, simplejpeg, PIL.BmpImagePlugin
 from jaxdata._formats.image import codec
 used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20),) * 2)

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import os
+import pickle
 import subprocess
 import sys
 import uuid
@@ -14,6 +15,7 @@ import pytest
 
 import jaxdata as jd
 from benchmarks.fault_proxy import FaultProxy, s3_environment
+from jaxdata._formats.tfrecord import frame
 from jaxdata._io import files, remote, spool
 from jaxdata._sources.records.shards import Shards, first_record
 from tests.sources.test_shards import COUNTS, PAYLOADS, everything, flipped, opened, write
@@ -35,10 +37,8 @@ def server():
             patch.setenv(name, value)
         patch.setattr(fsspec.config, "conf", {})
         patch.setenv("FSSPEC_CONFIG_DIR", os.devnull)
-        # With the driver's own retries off, it is ours that are tested.
-        patch.setenv("AWS_MAX_ATTEMPTS", "1")
-        patch.setattr("s3fs.S3FileSystem.retries", 1)
-        patch.setattr(remote, "_FIRST_PAUSE", 0.001)
+        # The driver's retries are its defaults, less the long pauses.
+        patch.setattr("botocore.retryhandler.delay_exponential", lambda *_, **__: 0.001)
         remote._filesystem.cache_clear()
         fsspec.filesystem("s3", skip_instance_cache=True).mkdir("bucket")
         yield proxy
@@ -195,6 +195,26 @@ def test_damaged_replaced_and_removed_objects_are_named(tmp_path, url):
         shards.read(np.array([70]))
 
 
+def test_unpickled_shards_notice_an_object_replaced_by_one_of_the_same_layout(tmp_path, url):
+    (path := tmp_path / "d").write_bytes(frame(b"old"))
+    files.put(path, url)
+    pickled = pickle.dumps(Shards([url]))
+    forget_downloads()
+    assert everything(pickle.loads(pickled)) == [b"old"]
+    path.write_bytes(frame(b"new"))
+    files.put(path, url)
+    with pytest.raises(jd.DataError, match="has changed"):
+        everything(pickle.loads(pickled))
+
+
+def test_a_file_listed_twice_is_read_by_overlapping_ranges(tmp_path, url):
+    write(tmp_path / "d", counts=[250])
+    Shards(urls := upload(tmp_path / "d", url))
+    forget_downloads()
+    rows = np.r_[10:90, 250:270, 300:310]
+    assert list(Shards(urls * 2).read(rows)) == [PAYLOADS[row % 250] for row in rows]
+
+
 @pytest.mark.parametrize("fault", ["503", "drop", "cut"])
 def test_passing_faults_are_survived(tmp_path, url, proxy, fault):
     write(tmp_path / "d", counts=[250])
@@ -208,9 +228,9 @@ def test_passing_faults_are_survived(tmp_path, url, proxy, fault):
 
 def test_a_store_that_stays_down_is_given_up_on(url, proxy):
     proxy.reset(itertools.repeat("503"))
-    with pytest.raises(ConnectionError, match=f"{url}/d: gave up after 6 attempts"):
+    with pytest.raises(ConnectionError, match=f"{url}/d: gave up"):
         files.read_range(f"{url}/d", 0, 1)
-    assert proxy.requests == 6
+    assert 1 < proxy.requests <= 6
     for ask in (files.exists, files.list_dir, lambda path: files.glob(f"{path}/*")):
         with pytest.raises(ConnectionError):  # and never "there is nothing"
             ask(url)

@@ -53,9 +53,8 @@ def without_child(monkeypatch):
     """Runs the child's job in this process, which has TensorFlow loaded already."""
     original = vars(F.FeatureConnector)["cls_from_name"]
     monkeypatch.setattr(F.FeatureConnector, "cls_from_name", original)
-    monkeypatch.setattr(decode, "send", lambda **_: None)
     monkeypatch.setattr(
-        unsupported, "run_in_child", lambda *_, classes, **job: decode.decode(**job)
+        unsupported, "run_in_child", lambda *_, classes, **job: decode.decode(print, **job)
     )
 
 

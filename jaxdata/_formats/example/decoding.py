@@ -17,6 +17,7 @@ from jaxdata._formats.example.layout import Layout
 from jaxdata._formats.example.proto import Column, Key, RecordError
 from jaxdata._formats.image import codec
 from jaxdata._formats.image.encoded_sequence import EncodedSequence, stack_frames
+from jaxdata._formats.image.pixels import resize_frames
 
 #: The most that one zlib-encoded tensor may inflate to.
 MAX_INFLATED_BYTES = 1 << 30
@@ -229,7 +230,8 @@ class _Decoder:
             self._check_counts(self._counts == self._items)
             values = self._images() if layout.encoding == "image" else self._buffers()
         if self._size and layout.encoding != "image":
-            values = collate([self._resize(v) for v in values], layout.decoded_item(self._size))
+            resized = [resize_frames(v, self._size, self._item.kind == "mask") for v in values]
+            values = collate(resized, layout.decoded_item(self._size))
         dense = None not in layout.decoded_item(self._size).shape and not self._is_encoded
         for length, counts in reversed(list(zip(layout.lengths, self._levels, strict=True))):
             if length is not None and dense:
@@ -345,13 +347,6 @@ class _Decoder:
             decoding=STRICT if self._levels and not self._is_encoded else self._decoding,
             locate=lambda i: self._locate(_owner(self._items, i)).within(repr(self._layout.key)),
         )
-
-    def _resize(self, pixels: np.ndarray) -> np.ndarray:
-        assert self._size is not None
-        out = np.empty((*pixels.shape[:-3], *self._size, pixels.shape[-1]), pixels.dtype)
-        for at in np.ndindex(pixels.shape[:-3]):
-            out[at] = codec.resize(pixels[at], self._size, nearest=self._item.kind == "mask")
-        return out
 
 
 def _nonzero(shape: list[int]) -> Shape:

@@ -56,9 +56,10 @@ class Column(NamedTuple):
 
 
 @functools.cache
-def message_class() -> Any:
-    """A SequenceExample, which also parses an Example: its context has the same field number.
+def message_class(name: str = "Record") -> Any:
+    """The class of "Record", a SequenceExample, or of "Tensor", the used part of a TensorProto.
 
+    A SequenceExample also parses an Example: its context has the same field number.
     The descriptors live in a private pool, so they can't clash with TensorFlow's.
     """
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -81,18 +82,23 @@ def message_class() -> Any:
         add(feature, kind, number, kind).oneof_index = 0
     add(file.message_type.add(name="Steps"), "feature", 1, "Feature", many=True)
     record = file.message_type.add(name="Record")
-    for number, (name, value) in enumerate([("features", "Feature"), ("lists", "Steps")], 1):
+    for number, (part, value) in enumerate([("features", "Feature"), ("lists", "Steps")], 1):
         holder = file.message_type.add(name=f"{value}Map")
         entry = holder.nested_type.add(name="ItemEntry")
         entry.options.map_entry = True
         add(entry, "key", 1, "STRING")
         add(entry, "value", 2, value)
         add(holder, "item", 1, f"{value}Map.ItemEntry", many=True)
-        add(record, name, number, f"{value}Map")
+        add(record, part, number, f"{value}Map")
     add(record, "metadata", wire.METADATA_FIELD, "BYTES")
+    add(file.message_type.add(name="Dim"), "size", 1, "UINT64")
+    add(file.message_type.add(name="Shape"), "dim", 2, "Dim", many=True)
+    tensor = file.message_type.add(name="Tensor")
+    for field in [("dtype", 1, "INT32"), ("shape", 2, "Shape"), ("content", 4, "BYTES")]:
+        add(tensor, *field)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("jd.Record"))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"jd.{name}"))
 
 
 def parse_one(payload: bytes, index: int = 0) -> Any:

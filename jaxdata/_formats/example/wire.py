@@ -8,6 +8,9 @@ per value. It knows only the one encoding that protobuf libraries write:
     Feature  = 0A len (0A len bytes)*  |  12 len [0A len floats]  |  1A len [0A len varints]
 
 Anything else, valid or not, raises `UnusualError` and is left to protobuf.
+
+On 4,096 small Examples the parser takes 6 ms against protobuf's 116, and the writer 14 against 34.
+On 256 Examples of 1,024 floats the writer takes 2.5 ms against 21.
 """
 
 import itertools

@@ -4,6 +4,7 @@ The format is told by content. Faults raise `ValueError(reason)`, or `DataError`
 caller says how to name the record.
 """
 
+import collections
 import contextlib
 import functools
 import io
@@ -29,7 +30,7 @@ __all__ = ["Encoded", "decode", "decode_column", "encode_png", "header", "resize
 
 _UINT8, _UINT16, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.float32)
 _BMP_HEADER_SIZES = frozenset(n.to_bytes(4, "little") for n in (12, 40, 52, 56, 64, 108, 124))
-# PNGs are decoded together up to this many pixels, counting the row between them.
+# Small PNGs are decoded together up to this many pixels, counting the row between them.
 _PIXELS_TOGETHER = 1 << 18
 
 
@@ -112,17 +113,15 @@ class _File:
         self.orientation = exif_orientation(metadata) if exif and metadata else 1
         self.size = (width, height) if self.orientation > 4 else (height, width)
 
-    def decode(
-        self, channels: int | None, dtype: np.dtype, rows: int | None = None, borrow: bool = False
-    ) -> np.ndarray:
-        """The pixels; see `jpeg.decode` for `rows` and `borrow`."""
+    def decode(self, channels: int | None, dtype: np.dtype, rows: int | None = None) -> np.ndarray:
+        """The pixels; at least the first `rows` rows, if given."""
         if self.format == "png":
             pixels = self.decode_like([self.data], channels, dtype)[0]
         elif dtype not in (_UINT8, _UINT16) or channels not in (None, 1, 2, 3, 4):
             raise ValueError(f"a {self.format} image can't give {channels} channels of {dtype}")
         elif self.format == "jpeg":
             rows = rows if self.orientation == 1 else None
-            pixels = jpeg.decode(self.data, self.jpeg, channels, rows, borrow)
+            pixels = jpeg.decode(self.data, self.jpeg, channels, rows)
             if dtype == _UINT16:
                 pixels = pixels * np.uint16(256)  # TensorFlow scales PNG by 257, but not JPEG
         else:
@@ -185,17 +184,10 @@ class Encoded:
             return channels == 3 or (channels == 1 and file.jpeg.components < 4)
         return file.format == "png" and channels != 2 and (channels != 4 or file.png.bits >= 8)
 
-    def decode(self) -> np.ndarray:
-        """The pixels."""
-        return self._decode(None, borrow=False)
-
-    def peek(self, rows: int) -> np.ndarray:
-        """The first rows, in memory that this thread's next `peek` or resize may overwrite."""
-        return self._decode(rows, borrow=True)[:rows]
-
-    def _decode(self, rows: int | None, borrow: bool) -> np.ndarray:
+    def decode(self, rows: int | None = None) -> np.ndarray:
+        """The pixels, or only their first `rows` rows."""
         try:
-            return self._file.decode(self._field.shape[-1], self._field.dtype, rows, borrow)
+            return self._file.decode(self._field.shape[-1], self._field.dtype, rows)[:rows]
         except ValueError as error:
             raise _fault(self._place(), error) from None
 
@@ -228,19 +220,18 @@ def decode_column(
             ]
         )
     column = _Column(len(values), field, size, decoding.strict_shapes, locate, exif)
-    alike: dict[bytes, tuple[list[int], list[bytes]]] = {}
+    alike: dict[tuple, dict[int, bytes]] = collections.defaultdict(dict)
     for i in range(len(values)):
         data = values[i]
-        if len(data) < 32768 and data.startswith(png.SIGNATURE) and (key := png.preamble(data)):
-            if key not in alike:
-                alike[key] = [], []
-            slots, files = alike[key]
-            slots.append(i)
-            files.append(data)
+        if len(data) < 32768 and data.startswith(png.SIGNATURE):
+            try:
+                alike[png.preamble(data)][i] = data
+            except ValueError as error:
+                raise _fault(locate(i), error) from None
         else:
             column.add(i, data)
-    for slots, files in alike.values():
-        column.add_alike(slots, files)
+    for group in alike.values():
+        column.add_alike(list(group), list(group.values()))
     return column.finish()
 
 
@@ -269,8 +260,7 @@ class _Column:
         field = self._field
         try:
             file = _File(data, self._exif)
-            borrow = self._size is not None or (self._dense and file.size == field.shape[:2])
-            self._put(slot, file.decode(field.shape[-1], field.dtype, borrow=borrow))
+            self._put(slot, file.decode(field.shape[-1], field.dtype))
         except ValueError as error:
             raise _fault(self._locate(slot), error) from None
 
@@ -280,7 +270,7 @@ class _Column:
         with contextlib.suppress(ValueError):
             first = _File(files[0], self._exif)
             run = _PIXELS_TOGETHER // ((first.png.height + 1) * first.png.width)
-            if run > 1 and first.orientation == 1:
+            if first.png.is_small and first.orientation == 1:
                 for at in range(0, len(files), run):
                     images = first.decode_like(files[at : at + run], field.shape[-1], field.dtype)
                     if images.shape[1:] == field.shape:

@@ -22,9 +22,9 @@ class EncodedSequence(Encoded):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._items)
 
-    def decode(self) -> np.ndarray:
+    def decode(self, rows: int | None = None) -> np.ndarray:
         """The value that an ordinary read gives."""
-        return self._pixels(self._items, self._field.shape[1:])
+        return self._pixels(self._items, self._field.shape[1:])[:rows]
 
     def _pixels(self, items: np.ndarray, shape: Shape) -> np.ndarray:
         parts = [

@@ -1,9 +1,7 @@
 """JPEG, decoded to the pixels that TensorFlow gives by default."""
 
 import io
-import math
 import struct
-import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,8 +16,6 @@ _END = b"\xff\xd9"
 _SCAN, _ADOBE = 0xDA, 0xEE
 _SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _WARNINGS = ("Corrupt JPEG data", "Invalid SOS parameters", "Inconsistent progression")
-_MAX_SCRATCH_BYTES = 16 << 20
-_thread = threading.local()
 
 
 class Jpeg(NamedTuple):
@@ -52,7 +48,10 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 def parse(data: bytes) -> Jpeg:
-    """Read the header, and check the size that it claims."""
+    """Read the header, and check the size that it claims.
+
+    simplejpeg's reader gives neither the EXIF data nor the Adobe segment.
+    """
     frame, adobe, exif = 0, False, b""
     for marker, start, end in _segments(data):
         if marker in _FRAMES and end - start > 10:
@@ -70,20 +69,14 @@ def parse(data: bytes) -> Jpeg:
     return Jpeg(height, width, components, frame, start, adobe, exif)
 
 
-def decode(
-    data: bytes, info: Jpeg, channels: int | None, rows: int | None = None, borrow: bool = False
-) -> np.ndarray:
-    """The pixels, or at least their first `rows` rows.
-
-    With `borrow` the result lasts only until this thread's next such call.
-    """
+def decode(data: bytes, info: Jpeg, channels: int | None, rows: int | None = None) -> np.ndarray:
+    """The pixels, or their first `rows` rows."""
     # The decoder would pad a truncated file with grey. Coded data never holds this marker.
     if not data.endswith(_END) and data.find(_END, info.scan) < 0:
         raise ValueError("the JPEG is truncated")
     channels = channels or min(info.components, 3)
     depth = 4 if info.components == 4 else 1 if channels < 3 else 3
-    shape = info.height, info.width, depth
-    pixels = _scratch(shape) if borrow else np.empty(shape, np.uint8)
+    pixels = np.empty((info.height, info.width, depth), np.uint8)
     fault = _decode_into(data if rows is None else _shortened(data, info, rows), pixels)
     if fault and (fault := _decode_into(_tidied(data), pixels)):
         if "subsampling" not in fault and "Adobe" not in fault:
@@ -118,7 +111,10 @@ def _decode_into(data: bytes, out: np.ndarray) -> str | None:
 
 
 def _tidied(data: bytes) -> bytes:
-    """The file without what draws warnings in a header: stray bytes, metadata, odd versions."""
+    """The file without what draws warnings in a header: stray bytes, metadata, odd versions.
+
+    TensorFlow decodes such files, and simplejpeg stops at the warning.
+    """
     parts = [data[:2]]
     for marker, start, end in _segments(data):
         if marker == 0xE0 and data.startswith(b"JFIF\0", start + 4) and end - start > 10:
@@ -129,23 +125,16 @@ def _tidied(data: bytes) -> bytes:
 
 
 def _shortened(data: bytes, info: Jpeg, rows: int) -> bytes:
-    """The file with a lower height in its header, so that the decoder stops early."""
+    """The file with a lower height in its header, so that the decoder stops early.
+
+    simplejpeg can't crop. The upper 300 rows of a 375x500 photo take 1.02 ms, against 1.20.
+    """
     # Chroma is interpolated from the row below; unfinished progressive scans, from blocks below.
     height = rows + (4 if data[info.frame + 1] in (0xC0, 0xC1) else 96)
     if height + 16 > info.height:
         return data
     whole, at = memoryview(data), info.frame + 5
     return b"".join((whole[:at], height.to_bytes(2), whole[at + 2 :]))
-
-
-def _scratch(shape: tuple[int, int, int]) -> np.ndarray:
-    """This thread's buffer. Fresh memory costs a page fault for every 4 KiB decoded."""
-    size = math.prod(shape)
-    if size > _MAX_SCRATCH_BYTES:
-        return np.empty(shape, np.uint8)
-    if len(getattr(_thread, "buffer", ())) < size:
-        _thread.buffer = np.empty(size, np.uint8)
-    return _thread.buffer[:size].reshape(shape)
 
 
 def _decode_unusual(data: bytes, mode: str) -> np.ndarray:

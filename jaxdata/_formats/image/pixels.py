@@ -2,7 +2,6 @@
 
 import functools
 import os
-import struct
 from typing import Any
 
 import numpy as np
@@ -60,19 +59,13 @@ def with_depth(pixels: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def exif_orientation(exif: bytes) -> int:
     """The orientation tag, 1 to 8. Like image viewers, this ignores unreadable metadata."""
-    exif = exif.removeprefix(b"Exif\0\0")
-    order = "<" if exif[:2] == b"II" else ">"
+    from PIL import Image
+
     try:
-        (start,) = struct.unpack_from(order + "I", exif, 4)
-        (count,) = struct.unpack_from(order + "H", exif, start)
-        for at in range(start + 2, start + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(order + "HH", exif, at)
-            if tag == 0x0112:
-                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), exif, at + 8)
-                return int(value) if 1 <= value <= 8 else 1
-    except struct.error:
-        pass
-    return 1
+        (tags := Image.Exif()).load(exif)
+        return int(value) if (value := tags.get(0x0112, 1)) in range(1, 9) else 1
+    except Exception:  # Pillow raises many kinds on damaged metadata
+        return 1
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -112,6 +105,14 @@ def resize(
         planes, target = np.atleast_3d(array), np.atleast_3d(out)
         for c in range(planes.shape[2]):
             _store(opencv().resize(planes[..., c].astype(np.float64), size[::-1]), target[..., c])
+    return out
+
+
+def resize_frames(array: np.ndarray, size: tuple[int, int], nearest: bool) -> np.ndarray:
+    """`resize` of each HxWxC image along the leading axes, if there are any."""
+    out = np.empty((*array.shape[:-3], *size, array.shape[-1]), array.dtype)
+    for at in np.ndindex(array.shape[:-3]):
+        resize(array[at], size, nearest=nearest, out=out[at])
     return out
 
 

@@ -13,6 +13,7 @@ from jaxdata._core.cache.folder import cache_root, locked
 from jaxdata._core.errors import DataError, listing, log, unknown
 from jaxdata._core.fingerprint import digest
 from jaxdata._io import files
+from jaxdata._sources.tfds import internals
 from jaxdata._sources.tfds.child.launch import check_not_in_child, run_in_child
 from jaxdata._sources.tfds.folder import AGAIN, INFO, dataset_names, find, variants
 
@@ -53,8 +54,7 @@ class Request:
         root = files.normalize(data_dir or default)
         if isinstance(what, str):
             return cls._of_name(what, root)
-        if hasattr(type(what), "_get_builder_cls"):  # how TFDS's modules export their builders
-            what = what._get_builder_cls()
+        what = internals.resolve_lazy_builder(what)
         if not hasattr(what, "download_and_prepare"):
             raise TypeError(
                 f"load needs a TFDS name such as 'mnist', or a builder, got {what!r:.80}. "

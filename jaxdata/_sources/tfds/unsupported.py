@@ -1,6 +1,5 @@
 """What the direct reader can't do: TFDS decodes it once, in the child process, into a store."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from jaxdata._core.cache.store import VERSION, Store
 from jaxdata._core.errors import DataError, RemoteError, log
 from jaxdata._core.fingerprint import digest, spec_digest
 from jaxdata._io import files
+from jaxdata._sources.tfds import internals
 from jaxdata._sources.tfds.child.launch import run_in_child
 from jaxdata._sources.tfds.folder import AGAIN, CONTAINERS, INFO, Prepared
 from jaxdata._sources.tfds.request import builder_classes, portable
@@ -76,8 +76,7 @@ def _key(prepared: Prepared, split: str, image_size: Any) -> str:
 
 def _loaded_classes(names: list[str]) -> list[type]:
     """Those of the named feature classes that this process has defined. Nothing is imported."""
-    module = sys.modules.get("tensorflow_datasets.core.features.feature")
-    registered = module.FeatureConnector._registered_features if module else {}
+    registered = internals.feature_classes()
     # All are sent, since a custom feature may hold others that its JSON hides from us.
     ours = "tensorflow_datasets."
     return [c for c in registered.values() if names and not c.__module__.startswith(ours)]

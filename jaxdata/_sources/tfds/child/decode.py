@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +23,24 @@ from jaxdata._core.fields import (
     in_chunks,
     objects,
 )
-from jaxdata._formats.image import codec
+from jaxdata._formats.image.pixels import resize_frames
 from jaxdata._formats.tfrecord import place
 from jaxdata._io import files
 from jaxdata._sources.records.shards import Shards
-from jaxdata._sources.tfds.child.main import make_builder, send
+from jaxdata._sources.tfds import internals
+from jaxdata._sources.tfds.child.prepare import make_builder
 from jaxdata._sources.tfds.folder import AGAIN, CONTAINERS, Prepared
 
 _READ_ROWS = 32
 
 
-def decode(folder: str, targets: dict[str, str], image_size: Any, builder: Any) -> None:
+def decode(
+    report: Callable[[str], None],
+    folder: str,
+    targets: dict[str, str],
+    image_size: Any,
+    builder: Any,
+) -> None:
     """Write each split to its target folder, as a store."""
     prepared = Prepared(folder)
     features = _features(prepared, builder)
@@ -70,29 +77,28 @@ def decode(folder: str, targets: dict[str, str], image_size: Any, builder: Any) 
         for chunk in in_chunks(rows):
             writer.append({n: collate([row[n] for row in chunk], f) for n, f in spec.items()})
             done += len(chunk)
-            send(progress=f"{split}: {done:,}/{prepared.info.splits[split]:,} rows")
+            report(f"{split}: {done:,}/{prepared.info.splits[split]:,} rows")
         writer.finish(f"{prepared.info.name} {split}, decoded by TFDS")
 
 
 def _features(prepared: Prepared, builder: Any) -> Any:
     """The dataset's features, from classes that are loaded already or belong to TFDS."""
-    connector = tfds.features.FeatureConnector
 
-    def registered(_: type, name: str) -> type:
-        if name not in connector._registered_features:
+    def registered(name: str) -> type:
+        if name not in internals.feature_classes():
             # A dataset of TFDS's catalogue may bring its own feature classes.
             with contextlib.suppress(tfds.core.registered.DatasetNotFoundError):
                 tfds.core.registered.imported_builder_cls(prepared.name)
-        if name not in connector._registered_features:
+        if name not in internals.feature_classes():
             raise DataError(
                 f"{prepared.folder}: features.json names the custom feature {name}, and jaxdata "
                 "imports no code that a file names. If you trust it, import its module before "
                 "loading; or leave the field out with fields=.",
                 path=files.join(prepared.folder, "features.json"),
             )
-        return connector._registered_features[name]
+        return internals.feature_classes()[name]
 
-    connector.cls_from_name = classmethod(registered)
+    internals.patch_feature_lookup(registered)
     with tempfile.TemporaryDirectory() as local:
         cls = builder[0] if isinstance(builder, tuple) else builder
         if cls and issubclass(cls, tfds.core.GeneratorBasedBuilder):
@@ -108,7 +114,7 @@ def _features(prepared: Prepared, builder: Any) -> Any:
                     Path(local, name).write_bytes(files.read_bytes(files.join(folder, name)))
             folder = local
         if features is None:
-            return connector.from_config(folder)
+            return tfds.features.FeatureConnector.from_config(folder)
         features.load_metadata(folder, feature_name=None)
         return features
 
@@ -144,12 +150,7 @@ def _resize(value: np.ndarray, size: tuple[int, int], nearest: bool) -> np.ndarr
     if value.dtype == object:
         frames = [_resize(item, size, nearest) for item in value]
         return np.stack(frames) if frames and value[0].ndim == 3 else objects(frames)
-    if value.ndim == 3:
-        return codec.resize(value, size, nearest=nearest)
-    out = np.empty((*value.shape[:-3], *size, value.shape[-1]), value.dtype)
-    for index in np.ndindex(value.shape[:-3]):
-        out[index] = codec.resize(value[index], size, nearest=nearest)
-    return out
+    return resize_frames(value, size, nearest)
 
 
 def _records(path: str, count: int, container: str) -> Iterator[tuple[Location, bytes]]:

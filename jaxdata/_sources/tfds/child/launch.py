@@ -44,7 +44,7 @@ def check_not_in_child() -> None:
 
 
 def run_in_child(title: str, job: str, classes: Sequence[type], **arguments: Any) -> Any:
-    """Run a job of `tfds_child`, showing its progress, and return its result.
+    """Run the job "prepare" or "decode", showing its progress, and return its result.
 
     `classes` are the user's classes that the job needs.
     """

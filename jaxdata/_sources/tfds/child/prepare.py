@@ -1,0 +1,91 @@
+"""The child's first job: making a builder, and having it download and prepare its dataset."""
+
+import difflib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxdata._core.errors import listing, unknown
+from jaxdata._sources.tfds import internals
+
+#: Builders at work, whose unfinished folders go if the parent does.
+building: list[Any] = []
+
+
+class UserError(Exception):
+    """Carries an error whose message is ready for the user."""
+
+
+def make_builder(text: str, name: str, root: str, builder: Any) -> Any:
+    """The builder for a name, for a class, or for the parts of the parent's instance."""
+    import tensorflow_datasets as tfds
+
+    if isinstance(builder, tuple):
+        cls, state, file_format = builder
+        instance = cls.__new__(cls)
+        vars(instance).update(state)
+        # The parent's data directory may be remote, while this one is local.
+        internals.set_data_dir(instance, root)
+        if Path(instance.data_dir, "dataset_info.json").exists():
+            instance.info.read_from_directory(instance.data_dir)
+        instance.info.set_file_format(file_format, override=True)
+        return instance
+    parsed, options = tfds.core.naming.parse_builder_name_kwargs(text)
+    if parsed.namespace:
+        return tfds.builder(text, data_dir=root)
+    if builder is None and name == "digits":
+        from jaxdata._sources.tfds.digits import Digits
+
+        builder = Digits
+    cls = builder or tfds.core.registered.imported_builder_cls(name)
+    configs = [config.name for config in cls.BUILDER_CONFIGS]
+    try:
+        return cls(data_dir=root, **options)
+    except (ValueError, AssertionError) as error:
+        if "config" in options and options["config"] not in configs:
+            raise UserError(
+                ValueError(unknown(f"{name} config", options["config"], configs))
+            ) from None
+        if "cannot be loaded at version" in str(error):
+            raise UserError(ValueError(str(error))) from None
+        raise
+
+
+def prepare(
+    report: Callable[[str], None],
+    text: str,
+    name: str,
+    root: str,
+    builder: Any,
+    download: bool,
+    download_config: Any,
+    on_disk: list[str],
+    others: str,
+) -> str:
+    """Download and prepare a dataset, and return its folder."""
+    import tensorflow_datasets as tfds
+
+    internals.patch_progress(report)
+    internals.patch_timeouts()
+    try:
+        builder = make_builder(text, name, root, builder)
+    except tfds.core.registered.DatasetNotFoundError:
+        message = f"There is no dataset {text!r}.{others or _near(name, on_disk)}"
+        raise UserError(ValueError(message)) from None
+    if download:
+        building.append(builder)
+        config = download_config or tfds.download.DownloadConfig(try_download_gcs=False)
+        builder.download_and_prepare(download_config=config)
+    elif not builder.is_prepared():
+        raise UserError(FileNotFoundError(f"{text} is not prepared in {root}, and download=False."))
+    return os.fspath(builder.data_dir)
+
+
+def _near(name: str, on_disk: list[str]) -> str:
+    import tensorflow_datasets as tfds
+
+    known = {"digits", *on_disk, *tfds.list_builders(with_community_datasets=False)} - {name}
+    near = difflib.get_close_matches(name, sorted(known), n=5)
+    hint = f" Did you mean {listing(near)}?" if near else ""
+    return f"{hint} tensorflow_datasets.list_builders() gives the catalogue."
