@@ -97,7 +97,7 @@ class ExampleSource(Source):
     def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
         return self._shards.prefetch(rows)
 
-    def locate(self, row: int) -> Location:  # type: ignore[override]
+    def locate(self, row: int) -> Location:
         return self._shards.locate(row)
 
 

@@ -113,7 +113,7 @@ class _Encoder:
                 columns |= encoding.encode(name, layout, batch[name])
             except proto.RecordError as error:
                 place = self.view.locate(int(positions[error.index]))
-                raise DataError(f"{place}: {error}. Correct it or leave the field out.") from None
+                raise place.error(f"{error}. Correct it or leave the field out.") from None
         return proto.serialize(columns, len(positions))
 
     def widen(self, misfit: encoding.MisfitError) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxdata._core.cache.folder import cache_root, ensure_stores, scratch_folder
 from jaxdata._core.cache.store import VERSION, Store
-from jaxdata._core.errors import DataError, RemoteError, log
+from jaxdata._core.errors import CacheWriteError, DataError, log
 from jaxdata._core.fingerprint import digest, spec_digest
 from jaxdata._io import files
 from jaxdata._sources.tfds import internals
@@ -54,9 +54,7 @@ def decoded_by_tfds(
 
     try:
         return ensure_stores([cache_root() / key for key in keys], build)
-    except (RemoteError, ConnectionError):
-        raise
-    except OSError as error:
+    except CacheWriteError as error:
         log.warning("Can't write the cache in %s (%s); using a temporary one.", cache_root(), error)
         root = scratch_folder()
         return ensure_stores([root / key for key in keys], build)
