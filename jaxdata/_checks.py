@@ -14,12 +14,20 @@ import numpy as np
 from jaxdata._core.errors import unknown
 
 
+class FieldError(ValueError):
+    """The field of a batch that is named `field` is missing, or holds a value that it must not."""
+
+    def __init__(self, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.field = field
+
+
 def require(batch: Mapping[str, Any], field: str, advice: str = "") -> None:
     """Raise unless `batch` is a mapping that has `field`."""
     if not isinstance(batch, Mapping):
         raise TypeError(f"Expected a batch, a dict of arrays, got {type(batch).__name__}.")
     if field not in batch:
-        raise ValueError(f"{unknown('field', field, batch)} {advice}".strip())
+        raise FieldError(f"{unknown('field', field, batch)} {advice}".strip(), field)
 
 
 def numbers(batch: Mapping[str, Any], field: str, advice: str = "") -> Any:
@@ -55,7 +63,9 @@ def whole_between(values: Any, low: int, high: int, field: str, expected: str) -
     exact = np.asarray(values).astype(np.float64)
     valid = (exact >= low) & (exact < high) & (exact == np.floor(exact))
     if not valid.all():
-        raise ValueError(f"{field!r} holds {np.asarray(values)[~valid][0]}; expected {expected}.")
+        raise FieldError(
+            f"{field!r} holds {np.asarray(values)[~valid][0]}; expected {expected}.", field
+        )
     return values.astype(np.int32), True
 
 
@@ -70,4 +80,4 @@ def holds(valid: Any, values: Any, field: str, expected: str) -> None:
     if isinstance(valid, jax.core.Tracer) or not getattr(valid, "is_fully_addressable", True):
         return
     if len(bad := np.asarray(values)[~np.asarray(valid)]):
-        raise ValueError(f"{field!r} holds {bad[0]}; expected {expected}.")
+        raise FieldError(f"{field!r} holds {bad[0]}; expected {expected}.", field)

@@ -98,7 +98,7 @@ def cross_entropy(
         ids = target.argmax(-1)
     elif labels.shape in ((*positions,), (*positions, 1)):
         ids, valid = _checks.class_ids(labels.reshape(positions), classes, "y")
-        target = (ids[..., None] == jnp.arange(classes)).astype(logits.dtype)
+        target = jax.nn.one_hot(ids, classes, dtype=logits.dtype)
         labelled = (ids != -1) | ~jnp.asarray(valid)
     else:
         raise ValueError(

@@ -12,7 +12,7 @@ MAY_IMPORT = {
     "_formats": {"_core", "_formats"},
     "_sources": {"_core", "_io", "_formats", "_sources"},
     "_device": {"_core", "_device"},
-    "_train": {"_core", "_device", "_train", "losses"},
+    "_train": {"_checks", "_core", "_device", "_train", "losses"},
     "_inspect": {"_core", "_inspect"},
 }
 

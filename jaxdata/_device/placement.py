@@ -76,7 +76,9 @@ class Placement:
         return self._slots[batch_size]
 
     def put_batch(self, batch: Any, batch_size: int, leading_axes: int = 0) -> Any:
-        """Global arrays from this host's `slots` of a batch."""
+        """This host's `slots` of a batch, as a compiled program takes them."""
+        if self.mesh is None and jax.default_backend() == "cpu":
+            return batch  # nothing to overlap, and a program takes NumPy faster than device_put
         sharding, slots = self.batch_sharding(leading_axes), self.slots(batch_size)
         if self.hosts == 1:
             return jax.device_put(batch, sharding)
@@ -102,18 +104,18 @@ class Placement:
             f"axes {listing(self.mesh.axis_names)}. Pass the mesh it is sharded over, or none."
         )
 
-    def place(self, leaves: Any, *, copy: bool = True) -> Any:
+    def place(self, leaves: Sequence[Any], *, copy: bool = False) -> list[Any]:
         """The leaves on the mesh; with `copy`, as fresh arrays that may be donated."""
-        flat, structure = jax.tree.flatten(leaves)
-        if self.hosts > 1:
-            self._check_equal(flat)
-        shardings = [self.sharding_of(leaf) for leaf in flat]
-        moved = [move(leaf, sharding) for leaf, sharding in zip(flat, shardings, strict=True)]
+        shardings = [self.sharding_of(leaf) for leaf in leaves]
+        moved = [
+            leaf if getattr(leaf, "committed", False) and leaf.sharding == to else move(leaf, to)
+            for leaf, to in zip(leaves, shardings, strict=True)
+        ]
         if not copy:
-            return jax.tree.unflatten(structure, moved)
+            return moved
         # A transfer may share memory with its source, whatever `may_alias` says.
         with self.context():
-            return jax.tree.unflatten(structure, jax.jit(_copy, out_shardings=shardings)(moved))
+            return jax.jit(_copy, out_shardings=shardings)(moved)
 
     def give_back(self, leaves: Any) -> Any:
         """The same arrays on the user's own mesh, where it has Explicit axes."""
@@ -132,9 +134,9 @@ class Placement:
     def to_host(self, array: Any) -> np.ndarray:
         """The whole array on every host. All hosts must call this together."""
         if is_local(array) or array.is_fully_replicated:
-            return np.asarray(array)
+            return np.asarray(jax.device_get(array))
         with self.context():
-            return np.asarray(jax.jit(_copy, out_shardings=self.replicated)(array))
+            return jax.device_get(jax.jit(_copy, out_shardings=self.replicated)(array))
 
     def any_host(self, flag: bool) -> bool:
         """Whether the flag is set on any host. All hosts must call this together."""
@@ -152,8 +154,10 @@ class Placement:
                 "same data, seeds and global batch size; each reads its own rows by itself."
             )
 
-    def _check_equal(self, leaves: Sequence[Any]) -> None:
-        # Replicas that start apart stay apart, and nothing in JAX would notice.
+    def check_equal(self, leaves: Sequence[Any]) -> None:
+        """Refuse weights that differ between hosts: they would stay apart, unnoticed by JAX."""
+        if self.hosts == 1:
+            return
         self.agree({"the shapes of the weights": [np.shape(leaf) for leaf in leaves]})
         if differing := _differing([_checksum(leaf) for leaf in leaves]):
             raise ValueError(
@@ -170,15 +174,15 @@ def for_device(batch: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         ValueError: A field holds numbers that the device's dtype can't.
     """
     numeric: dict[str, Any] = {}
-    left = []
+    host_fields = []
     for name, value in batch.items():
         if isinstance(value, jax.Array):
             numeric[name] = value
         elif (column := np.asarray(value)).dtype.kind in "OUSTMm":
-            left.append(name)
+            host_fields.append(name)
         else:
             numeric[name] = _narrow(name, column)
-    return numeric, left
+    return numeric, host_fields
 
 
 def _narrow(name: str, column: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from flax import nnx
 from jax.experimental import multihost_utils
 
 from jaxdata._core import internal
-from jaxdata._core.errors import DataError, listing, whole_number
+from jaxdata._core.errors import DataError, listing
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement, from_each_host
 from jaxdata._train import snapshot
@@ -67,9 +67,9 @@ def restore(model: nnx.Module, checkpoint_dir: str | os.PathLike[str]) -> None:
 class Checkpoints:
     """The checkpoints of one run. On several hosts, all must make the same calls."""
 
-    def __init__(self, directory: str | os.PathLike[str], keep: int = 3) -> None:
+    def __init__(self, directory: str | os.PathLike[str], keep: int) -> None:
         self._root = _root(directory)
-        self._keep = whole_number("keep", keep)
+        self._keep = keep
         self._saved: int | None = None
 
     def resume(
@@ -114,8 +114,9 @@ class Checkpoints:
         seed: int,
         progress: dict[str, Any],
     ) -> None:
-        """Write one checkpoint, then remove the oldest. It is complete on return."""
-        step = whole_number("step", step, 0)
+        """Write this step's checkpoint, if it has none, then remove the oldest."""
+        if step == self._saved:
+            return
         states = {"model": snapshot.Snapshot(model), "optimizer": snapshot.Snapshot(optimizer)}
         manifest = {
             "version": FORMAT_VERSION,
@@ -129,22 +130,16 @@ class Checkpoints:
         }
         text = json.dumps(manifest, indent=1) + "\n"
         folder = _folder(self._root, step)
-        # A second save of a step has the same arrays, and must never take the first one away.
-        if step != self._saved:
-            if jax.process_index() == 0:
-                _remove(folder)
-                folder.mkdir(parents=True)
-            _barrier("begin")
-            snapshot.write(folder / "arrays", {k: state.arrays for k, state in states.items()})
+        if jax.process_index() == 0:
+            _remove(folder)
+            folder.mkdir(parents=True)
+        _barrier("begin")
+        snapshot.write(folder / "arrays", {k: state.arrays for k, state in states.items()})
         if jax.process_index() == 0:
             _commit(folder, text)
             self._prune()
         _barrier("saved")
         self._saved = step
-
-    def close(self) -> None:
-        """End the run. Saves are synchronous, so none is left to wait for."""
-        self._saved = None
 
     def _prepare(self) -> None:
         """Find out now, not at the first save, whether the folder can be written and is shared."""

@@ -1,118 +1,133 @@
-"""Compiled programs, kept between calls, and the one that runs several training steps."""
+"""Compiling without stale programs.
 
-import dataclasses
-from collections.abc import Callable
+`jax.jit` knows a function by identity. That recompiles for each fresh `optax.adam(1e-3)`, and keeps
+an old program when a number that the function reads has changed. Here every call of `fit`,
+`evaluate` or `predict` traces anew, and only equal lowered programs share an executable.
+"""
+
+import collections
+import hashlib
+import threading
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxdata._train import flat
-from jaxdata._train.signature import remembered, signature
-from jaxdata._train.step import Arrays, Step
+from jaxdata._train.captured import Captured, captured, static_parts
 
-#: A dispatch's metrics: their names, and an array of one line per step. One transfer fetches it.
-Table = dict[tuple[str, ...], Any]
+_MAX_EXECUTABLES = 32
+# An executable holds a copy of the arrays that its function captured. Large ones are not kept.
+_MAX_CONSTANT_BYTES = 1 << 20
+
+_executables: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_lock = threading.Lock()
 
 
 class Program:
-    """A compiled function that is shared by all functions of the same signature."""
+    """A compiled `function(leaves, *inputs)`, for the length of one call of the public API.
 
-    def __init__(self, function: Callable[..., Any], donate: bool) -> None:
-        self._function = function
-        self.traces = 0
-        self.run = jax.jit(self._trace, donate_argnums=(0,) * donate)
-
-    def _trace(self, *arguments: Any) -> Any:
-        self.traces += 1
-        return self._function(*arguments)
-
-    @classmethod
-    def of(cls, function: Callable[..., Any], donate: bool = False) -> "Program":
-        """The program of this function, which may donate its first argument."""
-        program = remembered((signature(function), donate), lambda: cls(function, donate))
-        # New shapes trace the caller's function: what an earlier one reads may have changed since.
-        program._function = function  # noqa: SLF001
-        return program
-
-
-@dataclasses.dataclass(frozen=True)
-class OneStep:
-    """A step of fixed structure, with its metrics as one vector."""
-
-    step: Step
-    structure: flat.Structure
-
-    def __call__(self, leaves: flat.Leaves, batch: Arrays, key: Any) -> tuple[flat.Leaves, Table]:
-        leaves, metrics = self.step(self.structure, leaves, batch, key)
-        names = tuple(sorted(metrics, key=lambda name: (name != "loss", name)))
-        return leaves, {names: jnp.array([metrics[name] for name in names])}
-
-    def has_convolution(self, leaves: flat.Leaves, batch: Arrays) -> bool:
-        """Whether the step convolves. The trace that tells is used again when compiling."""
-        traced = Program.of(self).run.trace(leaves, batch, jax.random.key(0))
-        return _convolves(traced.jaxpr)
-
-
-def _convolves(part: Any) -> bool:
-    if isinstance(part, tuple | list):
-        return any(_convolves(item) for item in part)
-    return any(
-        equation.primitive.name == "conv_general_dilated"
-        or _convolves(list(equation.params.values()))
-        for equation in getattr(part, "eqns", ())
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class Dispatch:
-    """Up to `capacity` steps in one call.
-
-    The count is an argument, not a shape, so one program serves every count and the places where
-    logs, checkpoints or a restart cut the run can't change a bit of the result.
+    Args:
+        build: Makes the function, for weights of a given structure and shardings.
+        functions: The users' functions that it calls.
+        objects: The Flax objects whose weights it takes.
+        donate: Whether it may overwrite `leaves`.
     """
 
-    one: OneStep
-    capacity: int
-    #: On a mesh: the shardings that the arrays must keep, and that of a batch.
-    shardings: tuple[Any, ...] | None
-    batch_sharding: Any
+    def __init__(
+        self,
+        build: Callable[[flat.Structure, list[Any]], Callable[..., Any]],
+        functions: tuple[Any, ...],
+        objects: Any,
+        donate: bool = False,
+    ) -> None:
+        self._build, self._functions, self._objects = build, functions, objects
+        self._donate = donate
+        #: How often the function has been traced, and the function itself.
+        self.traces = 0
+        self.function: Any = None
+        self._weights: tuple[Any, ...] = ()
+        self._captured: Captured | None = None
+        self._by_shape: dict[Hashable, Any] = {}
+        self._first: tuple[Any, Any, Hashable] | None = None
 
-    def __call__(
-        self, leaves: flat.Leaves, control: Any, inputs: Any, resident: Arrays | None
-    ) -> tuple[flat.Leaves, Table]:
-        """`control` is the first step, the count, then the seed's key; `inputs` a batch a step.
+    def follow(self, structure: flat.Structure, leaves: flat.Leaves) -> None:
+        """Take these weights from now on. Trace again if their types or a captured value differ."""
+        weights = structure, [leaf.sharding for leaf in leaves], [jax.typeof(x) for x in leaves]
+        if weights != self._weights or self._sees_change():
+            self._weights, self.function = weights, self._build(*weights[:2])
+            self._by_shape, self._captured, self._first = {}, None, None
 
-        With `resident` columns, `inputs` holds row numbers instead.
-        """
-        first, count, root = control[0], control[1], jax.random.wrap_key_data(control[2:])
-        step = Program.of(self.one).run
+    def __call__(self, leaves: flat.Leaves, *inputs: Any) -> Any:
+        arrays, tree = jax.tree.flatten(inputs)
+        shapes = tree, *[(array.shape, array.dtype) for array in arrays]
+        with jax.transfer_guard_host_to_device("allow"):  # NumPy inputs are sent on purpose
+            if (executable := self._by_shape.get(shapes)) is not None:
+                return executable(leaves, *inputs)
+            self.traces += 1
+            self._by_shape[shapes] = self._compile(jax.tree.map(_abstract, (leaves, *inputs)))
+            # After tracing, so that what tracing itself changes, such as a counter, is no change.
+            self._captured = self._captured or self._capture()
+            return self._by_shape[shapes](leaves, *inputs)
 
-        def advance(index: Any, leaves: flat.Leaves) -> tuple[flat.Leaves, Table]:
-            batch = inputs if self.capacity == 1 else jax.tree.map(lambda x: x[index], inputs)
-            if resident is not None:
-                batch = {
-                    name: column.at[batch].get(
-                        mode="promise_in_bounds", wrap_negative_indices=False
-                    )
-                    for name, column in resident.items()
-                }
-                if self.shardings is not None:
-                    batch = jax.lax.with_sharding_constraint(batch, self.batch_sharding)
-            leaves, line = step(leaves, batch, jax.random.fold_in(root, first + index))
-            if self.shardings is not None:
-                leaves = jax.lax.with_sharding_constraint(leaves, list(self.shardings))
-            return leaves, line
+    def missed_a_change(self) -> bool:
+        """Whether the function now lowers to another program, though `follow` sees no reason."""
+        if self._first is None or self._sees_change():
+            return False
+        arguments, mesh, key = self._first
+        with jax.set_mesh(mesh), jax.transfer_guard_host_to_device("allow"):
+            return self._lower(self._build(*self._weights[:2]), arguments)[1] != key
 
-        if self.capacity == 1:
-            leaves, line = advance(0, leaves)
-            return leaves, {names: values[None] for names, values in line.items()}
+    def _capture(self) -> Captured:
+        return captured(*self._functions, *static_parts(self._objects))
 
-        def body(index: Any, carry: tuple[flat.Leaves, Table]) -> tuple[flat.Leaves, Table]:
-            leaves, line = advance(index, carry[0])
-            return leaves, {names: carry[1][names].at[index].set(line[names]) for names in line}
+    def _sees_change(self) -> bool:
+        return self._captured is not None and self._captured != self._capture()
 
-        zero = jnp.zeros_like(count)
-        shapes = jax.eval_shape(advance, zero, leaves)[1]
-        table = jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape), x.dtype), shapes)
-        return jax.lax.fori_loop(zero, count, body, (leaves, table))
+    def _compile(self, arguments: Any) -> Any:
+        function, config = self.function, jax.config.values
+        if config["jax_disable_jit"] or config["jax_debug_nans"] or config["jax_debug_infs"]:
+            # Only `jit` can run a function op by op, and for that it needs the inputs undonated.
+            return jax.jit(lambda *arrays: function(*jax.device_put(arrays)))
+        lowered, key, shareable = self._lower(function, arguments)
+        self._first = self._first or (arguments, jax.sharding.get_mesh(), key)
+        if not shareable:
+            return lowered.compile()
+        with _lock:
+            executable = _executables.pop(key, None)
+        executable = executable or lowered.compile()
+        with _lock:
+            _executables[key] = executable
+            if len(_executables) > _MAX_EXECUTABLES:
+                _executables.popitem(last=False)
+        return executable
+
+    def _lower(self, function: Callable[..., Any], arguments: Any) -> tuple[Any, Hashable, bool]:
+        """The lowered function, what identifies it, and whether that is all there is to it."""
+
+        def program(*arrays: Any) -> Any:  # a new function, of which JAX has no trace
+            return function(*arrays)
+
+        # With unused arguments dropped, the text would not say which of two like fields is read.
+        jitted = jax.jit(program, donate_argnums=(0,) * self._donate, keep_unused=True)
+        traced = jitted.trace(*arguments)
+        lowered = traced.lower()
+        text, inputs = lowered.as_text(), jax.tree.leaves(arguments)
+        key = (
+            hashlib.sha256(text.encode()).digest(),
+            lowered.in_tree,
+            lowered.out_tree,
+            tuple(traced.jaxpr.in_avals + traced.jaxpr.out_avals),
+            frozenset(getattr(x.sharding, "mesh", x.sharding) for x in inputs),
+        )
+        # Python callbacks, mutable arrays and hoisted constants are not in the text.
+        hoisted = jax.config.values.get("jax_use_simplified_jaxpr_constants")
+        opaque = "callback" in text or traced.jaxpr.effects or hoisted
+        constant_bytes = sum(len(line) for line in text.splitlines() if 'dense<"0x' in line) // 2
+        return lowered, key, not opaque and constant_bytes <= _MAX_CONSTANT_BYTES
+
+
+def _abstract(array: Any) -> jax.ShapeDtypeStruct:
+    sharding = array.sharding if getattr(array, "committed", False) else None
+    weak_type = getattr(array, "weak_type", False)
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=weak_type)

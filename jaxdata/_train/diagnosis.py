@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdata._checks import FieldError
 from jaxdata._core.errors import listing
 from jaxdata._device.placement import for_device
 
@@ -18,24 +19,25 @@ def device_fields(batch: Any) -> tuple[dict[str, Any], list[str]]:
             f"A batch is a dict of arrays, got {type(batch).__name__}. For (X, y) pairs, pass "
             "({'X': X, 'y': y} for X, y in pairs)."
         )
-    numeric, left = for_device(batch)
+    numeric, host_fields = for_device(batch)
     if not numeric:
         raise ValueError(
-            f"No field of the batch can go to a device: {listing(left)}. Turn text into numbers "
-            "with Dataset.map, and give varying lengths a fixed one with Dataset.pad."
+            f"No field of the batch can go to a device: {listing(host_fields)}. Turn text into "
+            "numbers with Dataset.map, and give varying lengths a fixed one with Dataset.pad."
         )
-    return dict(numeric), list(left)
+    return numeric, host_fields
 
 
 @contextlib.contextmanager
-def noting_host_fields(left: Sequence[str]) -> Iterator[None]:
+def noting_host_fields(host_fields: Sequence[str]) -> Iterator[None]:
     """Explain an error about a field that never reached the device."""
     try:
         yield
-    except (KeyError, ValueError) as error:
-        if named := [name for name in left if repr(name) in str(error)]:
+    except (KeyError, FieldError) as error:
+        name = error.field if isinstance(error, FieldError) else next(iter(error.args), None)
+        if name in host_fields:
             error.add_note(
-                f"{listing(named)} holds text or varies in length, so it stays on the host. "
+                f"{name!r} holds text or varies in length, so it stays on the host. "
                 "Turn text into numbers with Dataset.map; fix lengths with Dataset.pad."
             )
         raise
@@ -51,15 +53,12 @@ def label_fault(
             prepared = prepare(jax.device_put(dict(batch)))
             score(prepared)
     except ValueError as error:
-        origins = [
-            f" {name!r} is the field {stored!r}."
-            for name, values in prepared.items()
-            for stored in batch
-            if name not in batch
-            and repr(name) in str(error)
-            and np.array_equal(values, batch[stored])
-        ]
-        return f"{error}{''.join(origins[:1])}"
+        name = error.field if isinstance(error, FieldError) else ""
+        if name in prepared and name not in batch:
+            for stored, values in batch.items():
+                if np.array_equal(prepared[name], values):
+                    return f"{error} {name!r} is the field {stored!r}."
+        return str(error)
     except Exception:  # code that only runs compiled must not hide the failure being explained
         return None
     return None

@@ -36,7 +36,7 @@ class Feed:
     #: Whole columns on the device, of which `take` gives row numbers.
     resident: Arrays | None = None
     #: Fields that stay on the host.
-    left: list[str]
+    host_fields: list[str]
     #: Rows, over all hosts, in each batch of the latest `take`.
     batch_size: int
 
@@ -59,17 +59,15 @@ class Streamed(Feed):
     """Reads a stream by step, with a reader of its own, so the user's stream never moves."""
 
     def __init__(self, stream: Stream, placement: Placement) -> None:
-        self.batch_size, self.left, self._placement = stream.batch_size, [], placement
+        self.batch_size, self.host_fields, self._placement = stream.batch_size, [], placement
         self._reader = internal.open_reader(stream, placement.slots(stream.batch_size))
 
     def take(self, step: int, count: int, capacity: int) -> Any:
-        batch, self.left = device_fields(self._reader.get(step))
+        batch, self.host_fields = device_fields(self._reader.get(step))
         if capacity > 1:
             batches = [batch]
             batches += [device_fields(self._reader.get(step + i))[0] for i in range(1, count)]
             batch = {name: _stack([b[name] for b in batches], capacity) for name in batch}
-        if self._placement.mesh is None and jax.default_backend() == "cpu":
-            return batch  # nothing to overlap, and jit takes NumPy faster than device_put does
         return self._placement.put_batch(batch, self.batch_size, int(capacity > 1))
 
     def batch_at(self, step: int) -> Arrays:
@@ -79,9 +77,9 @@ class Streamed(Feed):
         self._reader.close()
 
 
-def _stack(lines: Any, capacity: int) -> np.ndarray:
-    stacked = np.zeros((capacity, *lines[0].shape), lines[0].dtype)
-    np.stack(lines, out=stacked[: len(lines)])
+def _stack(arrays: Any, capacity: int) -> np.ndarray:
+    stacked = np.zeros((capacity, *arrays[0].shape), arrays[0].dtype)
+    np.stack(arrays, out=stacked[: len(arrays)])
     return stacked
 
 
@@ -93,19 +91,20 @@ class Resident(Feed):
         self._slots = placement.slots(stream.batch_size)
         view = self._plan.view
         dense = tuple(name for name, field in view.spec.items() if is_dense(field))
-        self.left = [name for name in view.fields if name not in dense]
+        self.host_fields = [name for name in view.fields if name not in dense]
         self._view = dataclasses.replace(view, fields=dense)
         columns = device_fields(self._view.read(range(len(view.rows))))[0]
         self.resident = placement.put_replicated(columns)
-        self._first, self._lines = 0, np.empty((0, 0), np.int32)
+        self._first, self._indices_by_step = 0, np.empty((0, 0), np.int32)
 
     def take(self, step: int, count: int, capacity: int) -> Any:
-        if not self._first <= step <= self._first + len(self._lines) - capacity:
-            ahead = max(capacity, min(2 * len(self._lines), _ORDER_POSITIONS // self.batch_size))
+        known = len(self._indices_by_step)
+        if not self._first <= step <= self._first + known - capacity:
+            ahead = max(capacity, min(2 * known, _ORDER_POSITIONS // self.batch_size))
             self._first = step
-            self._lines = self._plan.indices(step, ahead, self._slots).astype(np.int32)
+            self._indices_by_step = self._plan.indices(step, ahead, self._slots).astype(np.int32)
         at = step - self._first
-        return self._lines[at] if capacity == 1 else self._lines[at : at + capacity]
+        return self._indices_by_step[at if capacity == 1 else slice(at, at + capacity)]
 
     def batch_at(self, step: int) -> Arrays:
         return device_fields(self._view.read(self._plan.indices(step, 1, self._slots)[0]))[0]
@@ -122,7 +121,7 @@ class IteratorFeed(Feed):
 
     def __init__(self, batches: Iterable[Any], placement: Placement) -> None:
         self._batches, self._placement = iter(batches), placement
-        self.left = []
+        self.host_fields = []
         self._latest: Arrays = {}
         self._small: dict[int, Arrays] = {}
 
@@ -131,7 +130,7 @@ class IteratorFeed(Feed):
         batch = next(self._batches, self)
         if placement.any_host(batch is self):
             return None
-        batch, self.left = device_fields(batch)
+        batch, self.host_fields = device_fields(batch)
         rows = {name: len(x) for name, x in batch.items() if x.ndim}
         if len(set(rows.values())) > 1:
             raise ValueError(f"At step {step} the batch's fields differ in length: {rows}.")

@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
+from functools import partial
 from typing import Any, Literal
 
 import optax
@@ -19,12 +20,13 @@ from jaxdata._core.errors import log, whole_number
 from jaxdata._core.progress import Progress
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement, on_own_mesh
-from jaxdata._train import flat
+from jaxdata._train import flat, hooks
 from jaxdata._train.checkpoint import Checkpoints
 from jaxdata._train.evaluate import BATCH_SIZE, Scorer
 from jaxdata._train.feed import open_feed
-from jaxdata._train.loop import Run
+from jaxdata._train.loop import Loop
 from jaxdata._train.metrics import History
+from jaxdata._train.pace import Pace
 from jaxdata._train.result import Result
 from jaxdata._train.schedule import Schedule
 from jaxdata._train.step import Loss, Preprocess, Step, TrainStep, check_functions
@@ -126,48 +128,66 @@ def fit(
         settings = {f"the stream's {name}": value for name, value in identity.items()}
         placement.agree(settings | {"seed": seed, "the steps to run, log and save at": schedule})
 
-    with contextlib.ExitStack() as stack:
-        save, saved = None, None
-        if checkpoint_dir is not None:
-            assert isinstance(stream, Stream)
-            checkpoints = Checkpoints(checkpoint_dir, keep)
-            stack.callback(checkpoints.close)
-            saved = checkpoints.resume(model, optimizer, stream, seed, placement)
+    saved, save = None, None
+    if checkpoint_dir is not None:
+        assert isinstance(stream, Stream)
+        checkpoints = Checkpoints(checkpoint_dir, keep)
+        saved = checkpoints.resume(model, optimizer, stream, seed, placement)
 
-            def save(step: int, progress: dict[str, Any]) -> None:
-                checkpoints.save(step, model, optimizer, stream, seed, progress | {"step": step})
+        def save(step: int, progress: dict[str, Any]) -> None:
+            checkpoints.save(step, model, optimizer, stream, seed, progress)
 
-        first = saved["step"] if saved else int(placement.to_host(optimizer.step[...]))
-        scorer = _scorer(model, stream, validation, preprocess, loss, mesh, placement)
-        feed = open_feed(stream, placement, resident)
-        stack.callback(feed.close)
-        shown = bool(progress) and placement.is_main
-        run = Run(
-            model=model,
-            optimizer=optimizer,
-            plain=Step(loss, preprocess, train_step),
+    first = saved["step"] if saved else int(placement.to_host(optimizer.step.get_value()))
+    history = History(saved or {})
+    shown = bool(progress) and placement.is_main
+    bar = Progress("fit", schedule.last, "steps", done=first, enabled=shown, keep=True)
+    scorer = _scorer(model, stream, validation, preprocess, loss, mesh, placement)
+    scoring: list[hooks.Hook] = [partial(hooks.log, history, schedule)]
+    if scorer is not None:
+        scoring.append(partial(hooks.validate, history, schedule, scorer))
+    scoring.append(partial(hooks.show_progress, history, bar))
+
+    def conclude(step: int) -> None:
+        """End the history with this step, validated, where the loop did not know it was last."""
+        for hook in scoring:
+            hook(hooks.Event(step, trained=False, last=True))
+
+    with contextlib.closing(open_feed(stream, placement, resident)) as feed:
+        if not _has_work(first, schedule.last, saved):
+            conclude(first)
+            return Result(history.entries, first, optimizer, 0.0, 0.0)
+        loop = Loop(
+            objects=(model, optimizer),
+            step=Step(loss, preprocess, train_step),
             feed=feed,
             placement=placement,
             schedule=schedule,
-            history=History(saved or {}),
-            step=first,
+            history=history,
             seed=seed,
-            scorer=scorer,
-            callback=callback,
-            save=save,
             steps_per_dispatch=steps_per_dispatch,
             donate=isinstance(stream, Stream) if donate == "auto" else donate,
-            progress=Progress("fit", schedule.last, "steps", done=first, enabled=shown, keep=True),
+            progress=bar,
         )
-        if _has_work(first, schedule.last, saved):
-            run.run()
-            _warn_after_run(run, first)
-        else:
-            run.conclude()
-    pace = run.pace
-    return Result(
-        run.history.entries, run.step, optimizer, pace.examples_per_second, pace.input_wait
-    )
+        in_order, call_back = list(scoring), None
+        if callback is not None:
+            programs = [loop.program] if scorer is None else [loop.program, scorer.program]
+            in_order.append(call_back := hooks.CallBack(callback, placement, programs))
+        if save is not None:
+            in_order.append(partial(hooks.save, history, schedule, save))
+        with bar:
+            end = loop.run(first, in_order)
+            if end.stopped:
+                conclude(end.step)
+    if call_back is not None and call_back.missed_a_change:
+        warnings.warn(
+            "A Python value that the step or the validation reads changed during the run, and fit "
+            "did not notice: it went on with the old value. Keep the value in an nnx.Variable of "
+            "the model, and set that in the callback.",
+            stacklevel=2,
+        )
+    pace = loop.pace
+    _warn_after_run(end, first, schedule.last, pace, placement)
+    return Result(history.entries, end.step, optimizer, pace.examples_per_second, pace.input_wait)
 
 
 def _check_batches(
@@ -188,20 +208,17 @@ def _check_batches(
         "resident=True": resident is True,
         "steps_per_dispatch": steps_per_dispatch not in ("auto", 1),
     }
-    for name in filter(asked.get, asked):
+    if refused := [name for name, is_asked in asked.items() if is_asked]:
         raise ValueError(
-            f"{name} needs a Stream, which can be read at any step; got {type(stream).__name__}. "
-            "Pass dataset.stream(batch_size)."
+            f"{refused[0]} needs a Stream, which can be read at any step; got "
+            f"{type(stream).__name__}. Pass dataset.stream(batch_size)."
         )
 
 
 def _check_stream(stream: Stream, placement: Placement) -> None:
     internal.check_open(stream)
     held = len(internal.slots_of(stream))
-    if held not in (
-        stream.batch_size,
-        stream.batch_size / placement.hosts,
-    ):
+    if held not in (stream.batch_size, stream.batch_size / placement.hosts):
         raise ValueError(
             f"The stream's shard= holds {held} of each {stream.batch_size} rows, but "
             f"{placement.hosts} host(s) train. Leave shard= out: fit shares the rows out itself."
@@ -264,9 +281,9 @@ def _scorer(
     if isinstance(stream, Stream):
         # Without gradients, a few times the training batch fits in memory.
         size = max(stream.batch_size, min(size, 4 * stream.batch_size))
-    scorer = Scorer(validation, preprocess, loss, size, mesh)
     try:
-        scorer.check(model)
+        scorer = Scorer(model, validation, preprocess, loss, size, mesh)
+        scorer.check()
     except Exception as error:
         error.add_note("This came from trying the validation data, before any training.")
         raise
@@ -293,16 +310,17 @@ def _has_work(first: int, last: int | None, saved: Any) -> bool:
     return False
 
 
-def _warn_after_run(run: Run, first: int) -> None:
-    last, pace = run.schedule.last, run.pace
-    if not run.stopped and (run.step == first or (last is not None and run.step < last)):
+def _warn_after_run(
+    end: hooks.Event, first: int, last: int | None, pace: Pace, placement: Placement
+) -> None:
+    if not end.stopped and (end.step == first or (last is not None and end.step < last)):
         goal = "" if last is None else f" of {last}"
         warnings.warn(
-            f"The batches ran out at step {run.step}{goal}. Dataset.stream gives endless ones.",
+            f"The batches ran out at step {end.step}{goal}. Dataset.stream gives endless ones.",
             stacklevel=3,
         )
     bound = pace.input_wait >= _INPUT_BOUND_FRACTION and pace.waited >= _INPUT_BOUND_SECONDS
-    if bound and run.placement.is_main:
+    if bound and placement.is_main:
         log.warning(
             "The input is the bottleneck: the device waited for data %.0f%% of the time. Decode "
             "once with Dataset.cache, move a slow transform into preprocess=, or raise the "

@@ -1,4 +1,4 @@
-"""Per-step metrics, gathered into the entries of a run's history."""
+"""Metrics as sums and counts, and the history that a run makes of them."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -11,39 +11,51 @@ from jaxdata._train.step import ROWS
 Entry = dict[str, Any]
 
 
+class Sums(dict[str, tuple[float, float]]):
+    """Each metric's sum and count, in float64."""
+
+    def add(self, name: str, total: float, count: float) -> None:
+        """Count `count` more items, whose values add up to `total`."""
+        before = self.get(name, (0.0, 0.0))
+        self[name] = before[0] + total, before[1] + count
+
+    def means(self) -> dict[str, float]:
+        """Each metric's mean; NaN where nothing counted."""
+        return {name: total / n if n else np.nan for name, (total, n) in self.items()}
+
+
 class History:
     """The entries so far, and the sums over the steps since the last one."""
 
     def __init__(self, saved: Mapping[str, Any]) -> None:
         self.entries: list[Entry] = saved.get("history", [])
-        self._window: dict[str, list[float]] = {
-            name: [total, weight] for name, total, weight in saved.get("window", [])
-        }
+        self.window = Sums({name: (total, n) for name, total, n in saved.get("window", [])})
+        self._frozen: dict[str, Any] | None = None
 
-    def add(self, names: Sequence[str], lines: np.ndarray) -> None:
-        """Count some steps, one per line, each by the rows that its means were over."""
-        columns = dict(zip(names, lines.astype(np.float64).T, strict=True))
-        weights = columns.pop(ROWS, np.ones(len(lines)))
+    def add(self, names: Sequence[str], rows: np.ndarray) -> None:
+        """Count some steps, one per row, each by the examples that its means were over."""
+        columns = dict(zip(names, rows.T.tolist(), strict=True))
+        counts = columns.pop(ROWS, [1.0] * len(rows))
         for name, column in columns.items():
-            sums = self._window.setdefault(name, [0.0, 0.0])
             # One by one, so that how the steps were grouped can't change the rounding.
-            for value, weight in zip(column.tolist(), weights.tolist(), strict=True):
-                sums[0] += value * weight
-                sums[1] += weight
+            for mean, count in zip(column, counts, strict=True):
+                self.window.add(name, mean * count, count)
 
     def close_window(self, step: int) -> Entry:
         """Append the entry for the steps since the last one."""
-        means = {name: total / n if n else np.nan for name, (total, n) in self._window.items()}
-        self._window = {}
-        self.entries.append({"step": step, **means})
+        self.entries.append({"step": step, **self.window.means()})
+        self.window = Sums()
         return self.entries[-1]
 
-    @property
-    def has_open_window(self) -> bool:
-        """Whether steps have been counted since the last entry."""
-        return bool(self._window)
+    def freeze(self) -> None:
+        """Keep what follows out of checkpoints.
+
+        The end of a run adds an entry and a validation. A longer run that starts from its last
+        checkpoint must have the history of one that never paused.
+        """
+        self._frozen = self.to_json()
 
     def to_json(self) -> dict[str, Any]:
         """What a checkpoint keeps."""
-        window = [[name, *sums] for name, sums in self._window.items()]
-        return {"history": copy.deepcopy(self.entries), "window": window}
+        window = [[name, *sums] for name, sums in self.window.items()]
+        return self._frozen or {"history": copy.deepcopy(self.entries), "window": window}

@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
 from jaxdata import losses
 from jaxdata._core.errors import listing
 from jaxdata._train import flat, modes
-from jaxdata._train.diagnosis import device_fields, noting_host_fields
-from jaxdata._train.signature import signature
+from jaxdata._train.captured import captured
+from jaxdata._train.diagnosis import device_fields, label_fault, noting_host_fields
 
 Arrays = dict[str, Any]
 Loss = Callable[..., Any]
@@ -106,6 +107,26 @@ class Step:
         first, second = jax.random.split(key)
         return preprocessed(self.preprocess, batch, first), second
 
+    @property
+    def functions(self) -> tuple[Any, ...]:
+        """The users' functions that a step calls."""
+        return self.loss, self.preprocess, self.custom
+
+    def label_fault(self, objects: Any, batch: Arrays, key: Any) -> str | None:
+        """What is wrong with the labels or weights of a batch whose loss was not finite."""
+        model, optimizer = nnx.clone(objects)
+        modes.for_training(model, optimizer)
+
+        def score(prepared: Arrays) -> None:
+            if (lowest := np.min(np.asarray(prepared.get("_weight", 0)))) < 0:
+                raise ValueError(f"'_weight' holds {lowest:g}, but weights must not be negative.")
+            if self.custom is None:
+                per_example(self.loss, model, prepared, key)
+            else:
+                self.custom(model, optimizer, prepared, key)
+
+        return label_fault(batch, lambda batch: self.prepare(batch, key)[0], score)
+
     def _gradient_step(self, model: Any, optimizer: Any, batch: Arrays, key: Any) -> Arrays:
         def objective(model: Any) -> tuple[Any, Arrays]:
             columns, mask = per_example(self.loss, model, batch, key)
@@ -121,7 +142,9 @@ class Step:
             return means["loss"], means | {ROWS: rows}
 
         trained = nnx.DiffState(0, optimizer.wrt)
-        grads, metrics = nnx.grad(objective, argnums=trained, has_aux=True)(model)
+        with nnx.set_graph_mode(True):  # tree mode has no DiffState
+            gradient = nnx.grad(objective, argnums=trained, has_aux=True)
+        grads, metrics = gradient(model)
         if not jax.tree.leaves(grads):
             raise ValueError(f"The optimizer's wrt={optimizer.wrt!r} selects nothing to train.")
         takes_value = isinstance(optimizer.tx, optax.GradientTransformationExtraArgs)
@@ -156,26 +179,26 @@ def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None =
     """
     check_functions(loss=loss, preprocess=preprocess)
     plain = Step(loss, preprocess)
-    # The signature is an argument so that a changed number in the user's functions is traced anew.
+    # Captured values are an argument, so that a changed number is traced anew.
     compiled = jax.jit(lambda _, *arguments: plain(*arguments), static_argnums=(0, 1))
 
     def train_step(model: Any, optimizer: Any, batch: Any, key: Any) -> Arrays:
-        check_model_and_optimizer(model, optimizer)
+        flat.check_model(model)
+        if not isinstance(optimizer, nnx.Optimizer):
+            raise TypeError(
+                "optimizer must be an nnx.Optimizer, as in nnx.Optimizer(model, optax.adam(1e-3), "
+                f"wrt=nnx.Param); got {type(optimizer).__name__}."
+            )
         structure, leaves = flat.split((model, optimizer))
-        numeric, left = device_fields(batch)
-        with noting_host_fields(left):
-            leaves, metrics = compiled(signature(loss, preprocess), structure, leaves, numeric, key)
+        numeric, host_fields = device_fields(batch)
+        with noting_host_fields(host_fields):
+            if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves[:1]):
+                # The caller, such as `fit`, is tracing, and must not get an earlier trace.
+                leaves, metrics = plain(structure, leaves, numeric, key)
+            else:
+                values = captured(loss, preprocess, type(model))
+                leaves, metrics = compiled(values, structure, leaves, numeric, key)
         structure.update((model, optimizer), leaves)
         return {name: value for name, value in metrics.items() if name != ROWS}
 
     return train_step
-
-
-def check_model_and_optimizer(model: Any, optimizer: Any) -> None:
-    """Refuse what a step can't update in place."""
-    flat.check_model(model)
-    if not isinstance(optimizer, nnx.Optimizer):
-        raise TypeError(
-            "optimizer must be an nnx.Optimizer, as in nnx.Optimizer(model, optax.adam(1e-3), "
-            f"wrt=nnx.Param); got {type(optimizer).__name__}."
-        )

@@ -2,6 +2,7 @@ import itertools
 import signal
 import threading
 import warnings
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -219,22 +220,14 @@ def test_the_model_is_whole_after_an_error_in_the_data(monkeypatch, room):
 
 
 def test_ctrl_c_in_a_donating_dispatch_waits_until_the_weights_are_back(monkeypatch):
-    expected, model, real = trained(5), linear(), compile.Program.of
+    expected, model, real = trained(5), linear(), compile.Program.__call__
 
-    def interrupted(function, donate=False):
-        compiled = real(function, donate)
-        if donate:
-            run = compiled.run
+    def run_then_interrupt(*arguments):
+        result = real(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return result
 
-            def run_then_interrupt(*arguments):
-                result = run(*arguments)
-                signal.raise_signal(signal.SIGINT)
-                return result
-
-            monkeypatch.setattr(compiled, "run", run_then_interrupt)
-        return compiled
-
-    monkeypatch.setattr(compile.Program, "of", interrupted)
+    monkeypatch.setattr(compile.Program, "__call__", run_then_interrupt)
     with pytest.raises(KeyboardInterrupt):
         train(model, steps=99, log_every=5, steps_per_dispatch=32)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -256,6 +249,37 @@ def test_a_step_that_fails_on_the_device_leaves_the_last_logged_weights():
     with pytest.raises(Exception, match="device fault"):
         train(model := linear(), steps=9, log_every=4, train_step=step)
     assert model.bias[...].tolist() == [4, 4, 4]
+
+
+def test_without_room_for_a_rollback_copy_the_first_arrays_are_freed_before_a_step(monkeypatch):
+    monkeypatch.setattr(state, "free_memory", lambda placement: 0)
+    model, freed = linear(), []
+    original = weakref.ref(model.kernel.get_raw_value())
+
+    def batches():
+        freed.append(original() is None)
+        yield from itertools.islice(data().stream(8), 2)
+
+    train(model, batches(), donate=True)
+    assert freed == [True]
+    assert_same(model, trained(2), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        jax.disable_jit,
+        lambda: jax.debug_nans(True),
+        lambda: jax.transfer_guard("disallow"),
+        lambda: jax.numpy_rank_promotion("raise"),
+        lambda: nnx.set_graph_mode(False),
+    ],
+)
+def test_settings_of_jax_and_flax_change_no_result(setting):
+    optimizer = nnx.Optimizer(model := linear(), SGD, wrt=nnx.Param)
+    with setting():
+        fit(model, optimizer, data().stream(8), steps=2, validation=data(8, seed=1))
+    assert_same(model, trained(2), 1e-6)
 
 
 def test_fit_runs_off_the_main_thread():
@@ -300,6 +324,8 @@ def test_fields_that_a_device_cannot_hold_are_named():
         train(stream=data(id=np.full(50, 2**33)).stream(8), steps=1)
     with pytest.raises(KeyError, match="stays on the host"):
         train(stream=data(name=["a"] * 50).stream(8), steps=1, loss=lambda m, b, k: b["name"])
+    with pytest.raises(ValueError, match="'y' holds text or varies in length"):
+        train(stream=data(y=["a"] * 50).stream(8), steps=1)
 
 
 def test_validation_is_tried_before_any_training():

@@ -1,0 +1,101 @@
+"""What a run does between steps: log, validate, call back and save, in that order.
+
+While a hook runs, the model and the optimizer hold the current weights.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._core.progress import Progress
+from jaxdata._device.placement import Placement
+from jaxdata._train.compile import Program
+from jaxdata._train.evaluate import Scorer
+from jaxdata._train.metrics import Entry, History
+from jaxdata._train.schedule import Schedule, is_due
+
+
+@dataclasses.dataclass
+class Event:
+    """A pause in training. Each hook sees what those before it have set."""
+
+    step: int
+    #: Whether steps were taken since the pause before.
+    trained: bool
+    #: Whether the steps or the batches have run out.
+    last: bool
+    #: Whether SIGTERM has come to any host.
+    terminated: Callable[[], bool] = lambda: False
+    #: The history entry made now, if any.
+    entry: Entry | None = None
+    #: Whether users' code ran, and whether it asked to stop.
+    ran_user_code: bool = False
+    stopped: bool = False
+
+
+Hook = Callable[[Event], None]
+
+
+def log(history: History, schedule: Schedule, event: Event) -> None:
+    """Make a history entry, if one is due or the run ends with steps that are in none."""
+    due = is_due(event.step, schedule.log) or is_due(event.step, schedule.validate)
+    if due and event.trained:
+        event.entry = history.close_window(event.step)
+    elif event.last and (event.trained or history.window):
+        history.freeze()
+        event.entry = history.close_window(event.step)
+
+
+def validate(history: History, schedule: Schedule, scorer: Scorer, event: Event) -> None:
+    """Add the validation scores to the entry when they are due, and to the run's last one."""
+    if event.entry is not None and is_due(event.step, schedule.validate):
+        entry = event.entry
+    elif event.last and history.entries:
+        entry = history.entries[-1]
+        if any(name.startswith("val_") for name in entry):
+            return
+        history.freeze()
+    else:
+        return
+    entry.update({f"val_{name}": mean for name, mean in scorer.means()[0].items()})
+
+
+def show_progress(history: History, progress: Progress, event: Event) -> None:
+    """Put each metric's latest value beside the progress bar."""
+    latest = {k: v for entry in history.entries[-200:] for k, v in entry.items() if k != "step"}
+    progress.advance(0, ", ".join(f"{name} {value:.4g}" for name, value in latest.items()))
+
+
+@dataclasses.dataclass
+class CallBack:
+    """Gives the user's callback each entry, and at the end looks for changes that were missed."""
+
+    callback: Callable[[int, Entry], Any]
+    placement: Placement
+    programs: list[Program]
+    missed_a_change: bool = False
+
+    def __call__(self, event: Event) -> None:
+        if event.last:  # before the last call, whose changes no step would have seen
+            self._check()
+        if event.entry is not None:
+            event.ran_user_code = True
+            answer = self.callback(event.step, dict(event.entry))
+            stop = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
+            event.stopped = self.placement.any_host(stop) and not event.last
+        if event.stopped:
+            self._check()
+
+    def _check(self) -> None:
+        self.missed_a_change = any(program.missed_a_change() for program in self.programs)
+
+
+def save(
+    history: History, schedule: Schedule, write: Callable[[int, Any], None], event: Event
+) -> None:
+    """Write a checkpoint when one is due, or the run is about to end."""
+    if event.terminated() or event.last or event.stopped or is_due(event.step, schedule.save):
+        write(event.step, history.to_json() | {"step": event.step})
