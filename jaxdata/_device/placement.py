@@ -134,9 +134,9 @@ class Placement:
     def to_host(self, array: Any) -> np.ndarray:
         """The whole array on every host. All hosts must call this together."""
         if is_local(array) or array.is_fully_replicated:
-            return np.asarray(jax.device_get(array))
+            return np.asarray(array)
         with self.context():
-            return jax.device_get(jax.jit(_copy, out_shardings=self.replicated)(array))
+            return np.asarray(jax.jit(_copy, out_shardings=self.replicated)(array))
 
     def any_host(self, flag: bool) -> bool:
         """Whether the flag is set on any host. All hosts must call this together."""
