@@ -88,13 +88,18 @@ def captured(*roots: Any) -> Captured:
 
 def static_parts(objects: Any) -> list[Any]:
     """The classes of Flax objects, and the functions and settings that they hold."""
+    nodes = list(nnx.iter_graph(objects))
+    # What holds weights changes at each step, and is an argument of the program anyway.
+    weights = nnx.Pytree | nnx.Variable | jax.Array | np.ndarray
+    holders = {p[:i] for p, node in nodes if isinstance(node, weights) for i in range(len(p))}
     parts = {}
-    for _, node in nnx.iter_graph(objects):
+    for path, node in nodes:
         if isinstance(node, nnx.Pytree):
             parts[id(type(node))] = type(node)
-            parts |= {id(part): part for part in _attributes(node).values()}
-    flax_parts = nnx.Pytree | nnx.Variable | jax.Array | np.ndarray  # `flat.split` has these
-    return [p for p in parts.values() if type(p) not in _PLAIN and not isinstance(p, flax_parts)]
+            for name, part in _attributes(node).items():
+                if type(part) not in _PLAIN and (*path, name) not in holders:
+                    parts[id(part)] = part
+    return [part for part in parts.values() if not isinstance(part, weights)]
 
 
 def _named(
