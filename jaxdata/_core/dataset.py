@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -133,7 +134,7 @@ class Dataset:
 
     def column(self, name: str) -> np.ndarray:
         """One field of every row, reading no other."""
-        if name not in self._view.fields:
+        if name not in self._view.spec:
             raise ValueError(unknown("field", name, self._view.fields))
         return self.select(name).to_arrays()[name]
 
@@ -158,12 +159,12 @@ class Dataset:
         """Only these fields. The name of a nested group, such as "objects", keeps its members."""
         if len(fields) == 1 and isinstance(fields[0], list | tuple):
             fields = tuple(fields[0])
-        chosen = check_fields(fields, self.spec)
+        chosen = check_fields(fields, self._view.spec)
         return self._of(dataclasses.replace(self._view, fields=chosen), self._info)
 
     def _keys(self, name: str) -> np.ndarray:
-        if name in self._view.fields and self.spec[name].shape not in ((), (1,)):
-            raise ValueError(f"{name!r} is {self.spec[name]}; this needs one value per row.")
+        if (field := self._view.spec.get(name)) and field.shape not in ((), (1,)):
+            raise ValueError(f"{name!r} is {field}; this needs one value per row.")
         return self.column(name).reshape(-1)
 
     def where(self, conditions: Mapping[str, Any] | None = None, /, **named: Any) -> "Dataset":
@@ -269,6 +270,12 @@ class Dataset:
             shard: `(index, count)` gives one host's contiguous rows of each batch.
         """
         n = whole_number("Batch size", n)
+        if remainder == "drop" and 0 < len(self) < n:
+            warnings.warn(
+                f'remainder="drop" drops all {len(self):,} rows, as they do not fill a batch of '
+                f'{n:,}. Use a smaller batch, or remainder="pad".',
+                stacklevel=2,
+            )
         return Batches(Pass(self._view, n, remainder, shard_slots(n, shard)))
 
     def stream(

@@ -149,7 +149,21 @@ def as_value(value: Any) -> np.ndarray:
         array = np.asarray(value)
     except ValueError:
         return objects([as_value(item) for item in value])
+    if array.dtype == np.float64 and isinstance(value, list | tuple):
+        check_unrounded(value, array)
     return np.array(value, dtype=object) if array.dtype.kind in "UST" else array
+
+
+def check_unrounded(values: Sequence[Any], floats: np.ndarray) -> None:
+    """NumPy makes floats of a list that mixes floats and integers, or int64 and uint64."""
+    if (large := np.abs(floats) >= 2**53).any():
+        for given, kept in zip(
+            np.array(values, object)[large], floats[large].tolist(), strict=True
+        ):
+            if isinstance(given, int | np.integer) and int(given) != kept:
+                raise TypeError(
+                    f"the integer {given} would be rounded, as its neighbours need float64"
+                )
 
 
 def fresh(value: Any) -> Any:
@@ -218,8 +232,12 @@ def conform(value: Any, field: Field) -> np.ndarray:
     if array.dtype != object or not array.size:
         with np.errstate(all="ignore"):
             cast = array.astype(field.dtype)
-        if not array.size or np.array_equal(cast, array, equal_nan=True):
+            # Comparing an integer with a float rounds it first.
+            rounded = array.dtype.kind in "iu" and (cast.astype(array.dtype) != array).any()
+        if not array.size or (np.array_equal(cast, array, equal_nan=True) and not rounded):
             return cast
+        if rounded and field.dtype.kind == "f":
+            raise TypeError(f"it holds an integer that would be rounded in {field.dtype}")
     raise TypeError(f"expected {field}, got {describe(value)}")
 
 

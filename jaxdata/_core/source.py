@@ -35,6 +35,13 @@ class FileVersion(NamedTuple):
     changed: Any = None
 
 
+class Checksums(NamedTuple):
+    """Digests of a source's files: of a sample of their bytes, and of all if that is cheap."""
+
+    sample: str
+    whole: str | None
+
+
 class Column(NamedTuple):
     """Values that lie ready in memory: value i is row `rows[i]` of `arrays` laid end to end."""
 
@@ -73,6 +80,11 @@ class Source:
         """Identity of the data, whatever its path."""
         sample = self.read(evenly_spaced(len(self), 8), list(self.spec))
         return digest(len(self), batch_digest(sample))
+
+    @functools.cached_property
+    def checksums(self) -> frozenset[Checksums]:
+        """A closer look at files whose `fingerprint`, which may never change, sees too little."""
+        return frozenset()
 
     def original(self, rows: Rows) -> tuple["Source", Rows]:
         """The source and rows that these are a cache of, or else themselves."""

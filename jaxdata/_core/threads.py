@@ -1,7 +1,6 @@
 """Worker threads. Each stream or pass has its own, so one that hangs holds up no other."""
 
 import collections
-import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -15,9 +14,10 @@ _MAX_THREADS = 32
 
 
 def default_threads() -> int:
-    """One thread per usable core, up to 32."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_THREADS)
+    """One thread per core that affinity and cgroup quotas allow, up to 32."""
+    import joblib
+
+    return min(joblib.cpu_count(), _MAX_THREADS)
 
 
 def new_pool(threads: int) -> ThreadPoolExecutor:

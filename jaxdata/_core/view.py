@@ -1,6 +1,7 @@
 """Some rows and fields of a source: what a Dataset is made of."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
@@ -38,7 +39,7 @@ class View:
         """All rows and fields of a source."""
         return cls(source, range(len(source)), tuple(source.spec))
 
-    @property
+    @functools.cached_property
     def spec(self) -> Spec:
         return {name: self.source.spec[name] for name in self.fields}
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch
 from jaxdata._core.rows import Rows, as_indices, pick
-from jaxdata._core.source import STRICT, Column, Decoding, Source
+from jaxdata._core.source import STRICT, Checksums, Column, Decoding, Source
 from jaxdata._core.view import View
 
 
@@ -59,6 +59,11 @@ class Wrapper(Source):
     @functools.cached_property
     def fingerprint(self) -> str:
         return self.view.fingerprint()
+
+    @functools.cached_property
+    def checksums(self) -> frozenset[Checksums]:
+        views = self.inputs(range(len(self)), list(self.spec))
+        return frozenset().union(*(view.source.checksums for view in views))
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
         views = self.inputs(rows, list(self.spec))

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import listing
+from jaxdata._core.errors import DataError, Location, listing
 from jaxdata._core.fields import (
     Batch,
     Field,
     Spec,
-    collate,
-    conform,
+    check_unrounded,
+    conform_column,
     describe,
     flatten,
     fresh,
@@ -28,6 +28,8 @@ from jaxdata._core.fingerprint import batch_digest
 from jaxdata._core.pickling import by_reference
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Column, Decoding, Source
+
+_ONE_DTYPE = "Give the field as integers of one dtype, as floats, or as text."
 
 
 class ArraySource(Source):
@@ -103,7 +105,14 @@ def _from_objects(name: str, values: Any) -> tuple[np.ndarray, Field]:
                 f"Field {name!r}, row {row}: {error}. Fill in or drop missing values."
             ) from None
     assert field is not None
-    return collate([conform(value, field) for value in values], field), field
+
+    def place(row: int) -> Location:
+        return Location(f"Field {name!r}, row {row}")
+
+    try:
+        return conform_column(values, field, place, _ONE_DTYPE), field
+    except DataError as error:
+        raise ValueError(str(error)) from None
 
 
 def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
@@ -128,6 +137,11 @@ def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
             f"Field {name!r} is {getattr(values, 'dtype', array.dtype)}, which a batch can't hold. "
             "Convert it to numbers."
         )
+    if array.dtype == np.float64 and isinstance(values, list | tuple):
+        try:
+            check_unrounded(values, array)
+        except TypeError as error:
+            raise ValueError(f"Field {name!r}: {error}. {_ONE_DTYPE}") from None
     if not array.ndim:
         raise ValueError(f"Field {name!r} needs one value per row, got {values!r:.80}.")
     if array.dtype.kind in "US" and isinstance(values, list | tuple):

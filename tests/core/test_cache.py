@@ -223,3 +223,11 @@ def test_mapped_caches_hold_no_file_descriptors(tmp_path):
     caches = [rows.cache(tmp_path) for _ in range(20)]
     assert len(os.listdir("/proc/self/fd")) < before + 5
     assert caches[-1][77] == {"x": 77}
+
+
+def test_a_wide_source_is_cached_in_one_pass_and_one_store(tmp_path, cache_dir):
+    wide = jd.from_arrays({f"f{i}": np.arange(9) * i for i in range(100)})
+    paths = jd.write_tfrecords(wide, tmp_path / "wide")
+    for _ in range(2):
+        np.testing.assert_equal(next(jd.from_tfrecords(paths).stream(4)), next(wide.stream(4)))
+    assert cached_rows() == [9]

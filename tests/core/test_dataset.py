@@ -140,3 +140,8 @@ def test_where_does_not_depend_on_the_order_of_its_conditions():
         assert ds.where(conditions).column("id").tolist() == [4]
     with pytest.raises(ValueError, match="no row meets every condition"):
         ds.where(id=4, label=0)
+
+
+def test_a_pass_that_would_drop_every_row_warns():
+    with pytest.warns(UserWarning, match="drops all 5 rows"):
+        assert not list(numbered(5).batches(6, "drop"))

@@ -45,3 +45,11 @@ def test_batches_that_a_seek_skips_are_not_kept():
             stream.set_state(stream.get_state() | {"step": step})
             assert next(stream)["id"].tolist() == stream.at(step)["id"].tolist()
         assert 0 < len(stream._reader._prefetcher._ahead) <= 3
+
+
+def test_the_default_thread_count_is_joblibs_which_knows_cgroup_quotas(monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    before = set(threading.enumerate())
+    with jd.Dataset(Counting(100, delay=0.002)).stream(16) as stream:
+        take(stream, 6)
+        assert len(set(threading.enumerate()) - before) == 1

@@ -63,3 +63,26 @@ def test_frame_columns_that_numpy_would_change_are_refused():
         jd.from_arrays(pd.DataFrame({"id": pd.array([2**60 + 1, None], "Int64")}))
     with pytest.raises(ValueError, match=r"UTC.*Convert it to numbers"):
         jd.from_arrays(pd.DataFrame({"when": pd.to_datetime(["2020-01-01"], utc=True)}))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [2**53 + 1, 0.5],
+        [2**63 + 1, -1],
+        [[2**60 + 1, 3], [float("nan"), 1]],
+        [[2**60 + 1], [0.5, 1]],
+        [[2**60 + 1, 0.5], [1]],
+        [np.array([2**60 + 1]), np.array([1], np.uint64)],
+        np.array([2**60 + 1, 0.5], object),
+    ],
+)
+def test_a_large_integer_is_never_rounded(values):
+    with pytest.raises(ValueError, match=r"'id'.*rounded"):
+        jd.from_arrays({"id": values})
+
+
+def test_large_numbers_that_keep_their_value_are_taken():
+    columns = {"a": [2**60, 0.5], "b": [1e300, 3], "c": [2**63 + 1, 2**64 - 1]}
+    found = jd.from_arrays(columns).to_arrays()
+    assert {name: column.tolist() for name, column in found.items()} == columns

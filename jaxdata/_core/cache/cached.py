@@ -21,8 +21,8 @@ from jaxdata._core.wrapper import Wrapper
 
 # Raise this when a decoder's results change, so that the shared cache is built anew.
 DECODERS = 2
-# Each store holds a lock, and so a file descriptor, while it is built.
-_MAX_BUILT_TOGETHER = 64
+# Each store holds a lock, and so a file descriptor, while it is built. More fields share a store.
+_MAX_STORES = 64
 
 
 def fill(view: View, stores: Mapping[Path, Sequence[str]], title: str) -> None:
@@ -38,7 +38,7 @@ def fill(view: View, stores: Mapping[Path, Sequence[str]], title: str) -> None:
                 writer.append(batch)
             progress.advance(len(batch[view.fields[0]]))
     for writer, names in zip(writers, stores.values(), strict=True):
-        writer.finish(f"{title}: {', '.join(names)}")
+        writer.finish(f"{title}: {', '.join(names[:_MAX_STORES])}")
 
 
 class Part(NamedTuple):
@@ -106,7 +106,8 @@ class _Absent(Source):
     """Stands for a source that stayed behind, under its fingerprint."""
 
     def __init__(self, source: Source, spec: Spec) -> None:
-        self.spec, self._length, self.fingerprint = spec, len(source), source.fingerprint
+        self.spec, self._length = spec, len(source)
+        self.fingerprint, self.checksums = source.fingerprint, source.checksums
 
     def __len__(self) -> int:
         return self._length
@@ -129,32 +130,33 @@ class AutoCached(Cached):
         self.tried: set[tuple[str, tuple[str, ...]]] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        held = [(name, part.rows) for name, parts in self._parts.items() for part in parts]
+        held = {part.store.folder: part.rows for parts in self._parts.values() for part in parts}
         return vars(self) | {"_parts": held, "lock": None, "tried": set()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _parts={}, lock=threading.Lock())
-        for name, rows in state["_parts"]:
-            self.open_cache(range(len(self)) if rows is None else rows, [name])
+        for folder, rows in state["_parts"].items():
+            self._add(range(len(self)) if rows is None else rows, open_store(folder))
 
     @functools.cached_property
     def _key(self) -> str:
         return digest(VERSION, DECODERS, self.file_versions, self._options)
 
-    def _folders(self, rows: Rows, fields: Sequence[str]) -> dict[Path, str]:
-        """The store's folder for each of these fields that no open store has for these rows."""
+    def _folders(self, rows: Rows, fields: Sequence[str]) -> dict[Path, Sequence[str]]:
+        """The stores that these rows and fields still need, and the fields of each."""
+        missing = [name for name in fields if not self._find(rows, name)]
+        groups = [[name] for name in missing] if len(missing) <= _MAX_STORES else [list(fields)]
         root, key = cache_root(), rows_key(rows)
-        return {
-            root / f"columns-{digest(self._key, key, spec_digest({name: self.spec[name]}))}": name
-            for name in fields
-            if not self._find(rows, name)
-        }
+        digests = [spec_digest({name: self.spec[name] for name in group}) for group in groups]
+        names = [f"columns-{digest(self._key, key, each)}" for each in digests]
+        return {root / name: group for name, group in zip(names, groups, strict=True)}
 
-    def _add(self, rows: Rows, name: str, store: Store) -> None:
-        whole = len(rows) == len(self)
-        self._parts[name] = (
-            [Part(store)] if whole else [*self._parts.get(name, ()), Part(store, rows)]
-        )
+    def _add(self, rows: Rows, store: Store | None) -> None:
+        if store is None:
+            return
+        for name in store.spec:
+            others = self._parts.get(name, []) * (len(rows) < len(self))
+            self._parts[name] = [*others, Part(store, rows if len(rows) < len(self) else None)]
 
     def count_parts(self, fields: Sequence[str]) -> int:
         """The most stores that any of these fields is in."""
@@ -162,9 +164,8 @@ class AutoCached(Cached):
 
     def open_cache(self, rows: Rows, fields: Sequence[str]) -> None:
         """Use the stores that exist of exactly these distinct, ascending rows."""
-        for folder, name in self._folders(rows, fields).items():
-            if (store := open_store(folder)) is not None:
-                self._add(rows, name, store)
+        for folder in self._folders(rows, fields):
+            self._add(rows, open_store(folder))
 
     def build_cache(self, rows: Rows, fields: Sequence[str]) -> None:
         """Decode these distinct, ascending rows into stores, and use them."""
@@ -172,14 +173,13 @@ class AutoCached(Cached):
         title = self.title if len(rows) == len(self) else f"{self.title} ({len(rows):,} rows)"
 
         def build(partials: list[Path]) -> None:
-            stores = {partial: [names[partial.with_suffix("")]] for partial in partials}
-            fill(self.view.take(rows, [name for (name,) in stores.values()]), stores, title)
+            stores = {partial: names[partial.with_suffix("")] for partial in partials}
+            fill(
+                self.view.take(rows, [n for group in stores.values() for n in group]), stores, title
+            )
 
-        folders = list(names)
-        for start in range(0, len(folders), _MAX_BUILT_TOGETHER):
-            some = folders[start : start + _MAX_BUILT_TOGETHER]
-            for folder, store in zip(some, ensure_stores(some, build), strict=True):
-                self._add(rows, names[folder], store)
+        for store in ensure_stores(list(names), build):
+            self._add(rows, store)
 
 
 def rows_key(rows: Rows) -> str:

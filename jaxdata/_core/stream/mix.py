@@ -112,10 +112,10 @@ def _box_format(field: Field) -> str:
 
 
 def _check_alike(datasets: Mapping[Any, Dataset]) -> None:
-    (first_name, first), *others = datasets.items()
-    for name, dataset in others:
-        for field in first.spec | dataset.spec:
-            ours, theirs = first.spec.get(field), dataset.spec.get(field)
+    (first_name, first), *others = [(name, each._view.spec) for name, each in datasets.items()]
+    for name, spec in others:
+        for field in {**first, **spec}:
+            ours, theirs = first.get(field), spec.get(field)
             same = ours and theirs and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
             what = _other_meaning(ours, theirs) if ours and theirs and same else theirs or "absent"
             if what:

@@ -11,9 +11,10 @@ import numpy as np
 from jaxdata._core.cache.policy import Purpose, prepare
 from jaxdata._core.errors import user_fault
 from jaxdata._core.fields import Batch, Example, examples
+from jaxdata._core.fingerprint import digest
 from jaxdata._core.pickling import Cloudpickled
 from jaxdata._core.rows import as_indices, pick
-from jaxdata._core.source import ANY_SHAPE, ENCODED
+from jaxdata._core.source import ANY_SHAPE, ENCODED, Checksums
 from jaxdata._core.stream.collate import Collator
 from jaxdata._core.stream.order import Blocks, BlockShuffled, Order, Sequential, derive_key
 from jaxdata._core.view import View, fingerprint_of_all
@@ -60,6 +61,12 @@ class Plan:
             **self.settings,
             "data": fingerprint_of_all(self.parts) if self.parts else self.view.fingerprint(),
         }
+
+    def checksums(self) -> dict[str, str]:
+        """Digests of the files' content. Two states are compared by those that both have."""
+        found = self.view.source.checksums
+        kinds = {kind: {getattr(each, kind) for each in found} for kind in Checksums._fields}
+        return {k: digest(sorted(sums)) for k, sums in kinds.items() if sums and None not in sums}
 
     def positions(self, step: int, count: int, slots: np.ndarray) -> np.ndarray:
         """Stream positions of some slots of `count` batches, one batch per line."""

@@ -12,7 +12,8 @@ from jaxdata._core.fields import Batch
 from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.reader import Reader
 
-STATE_VERSION = 1
+# Version 2 added `checksums`.
+STATE_VERSION = 2
 
 
 def shard_slots(batch_size: int, shard: tuple[int, int] | None) -> np.ndarray:
@@ -94,7 +95,8 @@ class Stream:
 
     def get_state(self) -> dict[str, Any]:
         """The position and what it is a position in, as a small JSON-compatible dict."""
-        return {"version": STATE_VERSION, "step": self._step, **self._identity}
+        position = {"version": STATE_VERSION, "step": self._step}
+        return {**position, **self._identity, "checksums": self._plan.checksums()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Carry on from a saved position.
@@ -149,17 +151,23 @@ class Stream:
     def _check_state(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not {"version", "step"} <= state.keys():
             raise ValueError(f"Expected the dict that get_state returns, got {state!r:.200}.")
-        if state["version"] != STATE_VERSION:
+        if state["version"] not in range(1, STATE_VERSION + 1):
             raise ValueError(
                 f"This stream state has format version {state['version']}, and this jaxdata reads "
-                f"version {STATE_VERSION}. Upgrade jaxdata."
+                f"up to version {STATE_VERSION}. Upgrade jaxdata."
             )
         words = {"data": "the dataset's fingerprint", "batch_size": "batch size"}
         differences = [
             f"{words.get(key, key)} was {state.get(key)!r:.80}, now {self._identity.get(key)!r:.80}"
-            for key in sorted((self._identity.keys() | state.keys()) - {"version", "step"})
+            for key in sorted(
+                (self._identity.keys() | state.keys()) - {"version", "step", "checksums"}
+            )
             if state.get(key) != self._identity.get(key)
         ]
+        if not differences and (saved := state.get("checksums")):
+            now = self._plan.checksums()
+            if any(saved[kind] != now[kind] for kind in saved.keys() & now.keys()):
+                differences.append("the data files have the same sizes, but other content")
         if differences:
             raise ValueError(
                 f"The saved state is of another stream: {'; '.join(differences)}. "

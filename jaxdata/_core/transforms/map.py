@@ -44,14 +44,16 @@ class Mapped(Wrapper):
         before = examples(view.read(rows, ANY_SHAPE))
         after = [self._apply(example, row) for example, row in zip(before, rows, strict=True)]
         check_fields(spec or after[0], after[0])
-        self.spec = {name: spec.get(name) or self._infer(name, before, after) for name in after[0]}
+        # Class names, and lengths that vary, follow a value that is passed on or renamed.
+        passed = {tuple(id(b[name]) for b in before): view.spec[name] for name in view.fields[::-1]}
+        self.spec = {
+            name: spec.get(name)
+            or passed.get(tuple(id(a.get(name)) for a in after))
+            or self._infer(name, [example[name] for example in after if name in example])
+            for name in after[0]
+        }
 
-    def _infer(self, name: str, before: list[Example], after: list[Example]) -> Field:
-        values = [example[name] for example in after if name in example]
-        for old_name, old in self.view.spec.items():
-            # Class names, and lengths that vary, follow a value that is passed on or renamed.
-            if all(b[old_name] is a.get(name) for b, a in zip(before, after, strict=True)):
-                return old
+    def _infer(self, name: str, values: list) -> Field:
         try:
             field = widest(values)
         except TypeError as error:
