@@ -9,7 +9,7 @@ Loading and streaming import neither JAX nor TensorFlow; the rest loads on first
 import importlib as _importlib
 import typing as _typing
 
-from jaxdata._core.dataset import Dataset
+from jaxdata._core.dataset import Dataset, concat
 from jaxdata._core.errors import DataError
 from jaxdata._core.fields import Field
 from jaxdata._core.stream.mix import mix
@@ -45,6 +45,7 @@ __all__ = [
     "Result",
     "Stream",
     "as_dataframe",
+    "concat",
     "evaluate",
     "fit",
     "from_arrays",

@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 import jaxdata as jd
 from jaxdata._cli import source
-from jaxdata._cli.check import Check, Damage, check_file
+from jaxdata._cli.check import check_file
 from jaxdata._cli.common import Report, at_least, counted, one_line
 from jaxdata._core import internal
+from jaxdata._core.transforms.drop_damaged import Check, Damage
 from jaxdata._inspect.pictures import picture_fields
 from jaxdata._inspect.statistics import Statistics
 
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> Report:
         if args.grid and not picture_fields(whole.spec):
             raise ValueError(f"{args.source} has no picture field for --grid. Try --plot.")
         dataset = whole[: args.limit]
-        check = Check(dataset)
+        check = Check(internal.view_of(dataset))
         stats = Statistics(dataset.spec, len(dataset), check)
         saved = _draw(args, dataset, check, stats) if stats.rows else {}
         data |= {"splits": dict(whole.info.splits), "rows": len(whole), "checked": len(dataset)}

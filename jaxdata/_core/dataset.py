@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -20,9 +20,13 @@ from jaxdata._core.stream.order import Blocks, derive_key, make_order
 from jaxdata._core.stream.plan import Plan, Transform
 from jaxdata._core.stream.stream import Stream, shard_slots
 from jaxdata._core.transforms.cache import cache_view
-from jaxdata._core.transforms.map import Mapped
+from jaxdata._core.transforms.concat import Concatenated, check_alike
+from jaxdata._core.transforms.drop_damaged import sound_rows
+from jaxdata._core.transforms.filter import passing_rows
+from jaxdata._core.transforms.map import BatchMapped, Mapped
 from jaxdata._core.transforms.pad import Padded
-from jaxdata._core.user_source import UserSource
+from jaxdata._core.transforms.with_columns import WithColumns
+from jaxdata._core.user_source import user_source
 from jaxdata._core.view import View
 
 
@@ -55,12 +59,15 @@ class Dataset:
     """Rows with named fields, in file order. Methods return new views and copy no data.
 
     Args:
-        source: An object with `__len__`, a `spec` of `{name: Field}`, and a thread-safe
-            `read(indices, fields)` that returns `{name: array}` with one row per index.
+        source: Anything with `__len__` and a `__getitem__` that gives a dict or `(X, y)`, such as
+            a PyTorch or Grain dataset. Or, to read many rows at once, an object with `__len__`, a
+            `spec` of `{name: Field}`, and `read(indices, fields)` that returns `{name: array}`
+            with one row per index. Either is called from several threads.
+        spec: Fields to declare rather than infer, such as a length that varies or class names.
     """
 
-    def __init__(self, source: Any) -> None:
-        source = source if isinstance(source, Source) else UserSource(source)
+    def __init__(self, source: Any, *, spec: Mapping[str, Field] | None = None) -> None:
+        source = source if isinstance(source, Source) else user_source(source, spec)
         if "_mask" in source.spec:
             raise ValueError(
                 "The name '_mask' is reserved for padding. Rename the field; to leave rows out, "
@@ -190,18 +197,48 @@ class Dataset:
             raise ValueError("Each value given to where occurs, but no row meets every condition.")
         return self._take(np.flatnonzero(kept))
 
+    def filter(self, fn: Callable[[Any], Any], batched: bool = False) -> "Dataset":
+        """The rows for which `fn(example)` is true, decided now in one pass.
+
+        With `batched`, `fn(batch)` gives one bool per row. The pass reads every field, so to test
+        only a few, index with a mask: `ds[ds.column("age") > 30]`.
+        """
+        return self._take(passing_rows(self._view, fn, batched))
+
+    def drop_damaged(self) -> "Dataset":
+        """The rows that can be read, from one pass. Each fault is logged with its place.
+
+        A file that can't be opened or read still raises, since its rows may be sound.
+        """
+        return self._take(sound_rows(self._view))
+
+    def with_columns(self, columns: Mapping[str, Any] | None = None, /, **named: Any) -> "Dataset":
+        """Add or replace fields with arrays or lists of one value per row, reading no other.
+
+        Class ids that replace a class field keep its names; a pandas categorical brings its own.
+        """
+        return self._derive(WithColumns(self._view, {**(columns or {}), **named}))
+
     def groups(self, field: str) -> dict[Any, "Dataset"]:
         """`{value: the rows that have it}`, by ascending value, from one pass over the field."""
+        return {value: self._take(positions) for value, positions in grouped(self._groups(field))}
+
+    def _groups(self, field: str) -> np.ndarray:
         keys = self._keys(field)
-        if keys.dtype.kind == "f" and len(missing := np.flatnonzero(np.isnan(keys))):
+        if keys.dtype.kind in "fmM" and len(missing := np.flatnonzero(np.isnan(keys))):
             raise ValueError(
                 f"{self._view.locate(missing[0])}: {field!r} is missing (NaN), so the row has no "
                 "group. Drop such rows with a mask first."
             )
-        return {value: self._take(positions) for value, positions in grouped(keys)}
+        return keys
 
     def split(
-        self, fractions: Sequence[float], seed: int = 0, stratify: str | None = None
+        self,
+        fractions: Sequence[float],
+        seed: int = 0,
+        stratify: str | None = None,
+        *,
+        group: str | None = None,
     ) -> list["Dataset"]:
         """Random disjoint parts that cover the whole, each in file order.
 
@@ -209,10 +246,15 @@ class Dataset:
             fractions: Each part's share; they sum to 1.
             seed: Decides the parts.
             stratify: A field whose every value is shared out in those fractions, to within a row.
+            group: A field, such as a patient's id, whose rows of one value all go to one part.
+                The fractions, and `stratify`, then hold as nearly as whole groups allow.
         """
         strata = None if stratify is None else self._keys(stratify)
         self._view.require_rows("split")
-        parts = labels.split_rows(len(self), fractions, whole_number("seed", seed, 0), strata)
+        groups = None if group is None else self._groups(group)
+        parts = labels.split_rows(
+            len(self), fractions, whole_number("seed", seed, 0), strata, groups
+        )
         return [self._take(positions) for positions in parts]
 
     def class_weights(
@@ -229,22 +271,39 @@ class Dataset:
         return labels.class_weights(self._keys(field), weights, field, self.spec[field])
 
     def map(
-        self, fn: Callable[[Example], Example], *, spec: Mapping[str, Field] | None = None
+        self,
+        fn: Callable[[Example], Example],
+        *,
+        spec: Mapping[str, Field] | None = None,
+        batched: bool = False,
     ) -> "Dataset":
         """Apply a deterministic function to each example, lazily, on the reading threads.
 
         The new fields are learnt from a few rows and every result is checked against them;
-        `spec` declares fields instead. For random changes use `stream(transform=)`.
+        `spec` declares fields instead. With `batched`, `fn` takes a batch and returns arrays or
+        lists of one value per row, and must treat its rows independently. For random changes use
+        `stream(transform=)`.
         """
-        return self._derive(Mapped(self._view, fn, spec or {}))
+        return self._derive((BatchMapped if batched else Mapped)(self._view, fn, spec or {}))
 
-    def pad(self, lengths: Mapping[str, int | Sequence[int]], truncate: bool = False) -> "Dataset":
+    def pad(
+        self,
+        lengths: Mapping[str, int | Sequence[int]],
+        truncate: bool = False,
+        *,
+        value: Any = None,
+        side: str = "right",
+    ) -> "Dataset":
         """Give variable-length fields a fixed length, and add `<field>_length` for each.
 
-        Numbers are padded with 0, labels with -1 and text with empty text. A field with several
-        varying axes takes one length for each. A longer value raises unless `truncate` is set.
+        Args:
+            lengths: By field or group. A field with several varying axes takes one for each.
+            truncate: Whether a longer value loses its end, instead of raising.
+            value: What to pad with, or a mapping of that by field. By default numbers get 0,
+                labels -1 and text empty text.
+            side: "left" pads before the values, and adds `<field>_mask`, True on the real ones.
         """
-        return self._derive(Padded(self._view, lengths, truncate))
+        return self._derive(Padded(self._view, lengths, truncate, value, side))
 
     def cache(self, path: str | os.PathLike[str] | None = None) -> "Dataset":
         """The same rows, decoded now into memory-mapped columns.
@@ -302,3 +361,18 @@ class Dataset:
         self._view.require_rows("stream")
         order = make_order(len(self), derive_key("stream", seed), shuffle)
         return Stream(Plan(self._view, order, n, seed, shuffle, transform), shard, threads)
+
+
+def concat(datasets: Sequence[Dataset]) -> Dataset:
+    """The rows of several datasets end to end. Their fields and class names must agree."""
+    parts = (
+        list(datasets)
+        if isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
+        else []
+    )
+    if not parts or not all(isinstance(part, Dataset) for part in parts):
+        raise TypeError(f"concat needs a list of one or more Datasets, got {datasets!r:.200}.")
+    check_alike({i: part._view.spec for i, part in enumerate(parts)}, "Concatenated")
+    infos = [dataclasses.replace(part.info, split="") for part in parts]
+    info = infos[0] if all(each == infos[0] for each in infos) else Info()
+    return Dataset._of(View.of(Concatenated([part._view for part in parts])), info)

@@ -25,6 +25,10 @@ class DataError(Exception):
         self.path, self.record = path, record
 
 
+class FileAccessError(DataError):
+    """A file can't be opened or read, or has changed since it was. Its records may be sound."""
+
+
 class RemoteError(OSError):
     """A request to an object store failed."""
 

@@ -111,6 +111,16 @@ def field_to_json(field: Field) -> dict[str, Any]:
     }
 
 
+def check_spec(spec: Any) -> dict[str, Field]:
+    """A `spec=` argument as a dict."""
+    if not isinstance(spec, Mapping) or not all(isinstance(f, Field) for f in spec.values()):
+        raise TypeError(
+            'A spec maps names to jaxdata.Field, as in {"x": jaxdata.Field((28, 28), "float32")}; '
+            f"got {spec!r:.200}."
+        )
+    return dict(spec)
+
+
 def check_fields(names: Iterable[str], spec: Mapping[str, Any]) -> tuple[str, ...]:
     """Return the names once each; the name of a nested group stands for its members."""
     found: list[str] = []

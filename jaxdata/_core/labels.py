@@ -65,10 +65,30 @@ def _check_fractions(fractions: Sequence[float]) -> np.ndarray:
 
 
 def split_rows(
-    length: int, fractions: Sequence[float], seed: int, strata: np.ndarray | None
+    length: int,
+    fractions: Sequence[float],
+    seed: int,
+    strata: np.ndarray | None,
+    groups: np.ndarray | None,
 ) -> list[np.ndarray]:
     """Disjoint, covering parts in file order, with each stratum shared out to within a row."""
     shares = _check_fractions(fractions)
+    part = (
+        _deal_rows(length, shares, seed, strata)
+        if groups is None
+        else _deal_groups(groups, shares, seed, strata)
+    )
+    parts = [np.flatnonzero(part == i) for i in range(len(shares))]
+    for share, rows in zip(shares, parts, strict=True):
+        if not len(rows):
+            raise ValueError(
+                f"A fraction of {share:g} of {length} rows gives an empty part. "
+                f"Use a larger fraction or more {'rows' if groups is None else 'groups'}."
+            )
+    return parts
+
+
+def _deal_rows(length: int, shares: np.ndarray, seed: int, strata: np.ndarray | None) -> np.ndarray:
     shuffled = permuted(derive_key("split", seed), length, np.arange(length))
     groups = [shuffled] if strata is None else [shuffled[at] for _, at in grouped(strata[shuffled])]
     part = np.empty(length, np.int64)
@@ -83,14 +103,27 @@ def split_rows(
         counts[spare] += 1
         owed[spare] -= 1
         part[rows] = np.repeat(np.arange(len(shares)), counts)
-    parts = [np.flatnonzero(part == i) for i in range(len(shares))]
-    for share, rows in zip(shares, parts, strict=True):
-        if not len(rows):
-            raise ValueError(
-                f"A fraction of {share:g} of {length} rows gives an empty part. "
-                "Use a larger fraction or more rows."
-            )
-    return parts
+    return part
+
+
+def _deal_groups(
+    groups: np.ndarray, shares: np.ndarray, seed: int, strata: np.ndarray | None
+) -> np.ndarray:
+    """Each group in turn goes to the part that is furthest below its fraction."""
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order = permuted(derive_key("split", seed), len(sizes), np.arange(len(sizes)))
+    if strata is not None:
+        # Dealing by commonest value keeps each value's rows near the fractions too.
+        values = np.unique(strata, return_inverse=True)[1]
+        pairs, counts = np.unique(np.stack([group, values], 1), axis=0, return_counts=True)
+        commonest = np.lexsort((counts, pairs[:, 0]))[np.bincount(pairs[:, 0]).cumsum() - 1]
+        order = order[np.argsort(pairs[commonest, 1][order], kind="stable")]
+    part, owed, fractions = np.empty(len(sizes), np.int64), [0.0] * len(shares), shares.tolist()
+    for index, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        owed = [debt + size * fraction for debt, fraction in zip(owed, fractions, strict=True)]
+        part[index] = chosen = owed.index(max(owed))
+        owed[chosen] -= size
+    return part[group]
 
 
 def check_weights(weights: Any, what: str) -> np.ndarray:

@@ -20,6 +20,9 @@ class Wrapper(Source):
     makes the fields that it changes in `read`.
     """
 
+    #: Whether the changes only copy values about, so that they need no thread and no cache.
+    only_copies = False
+
     def __init__(self, view: View, *others: View) -> None:
         self.view, self.spec = view, view.spec
         sources = list({id(each.source): each.source for each in (view, *others)}.values())
@@ -78,7 +81,7 @@ class Wrapper(Source):
                 view.source.check_batchable(view.fields)
 
     def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
-        changed = any(map(self.changes, fields))
+        changed = not self.only_copies and any(map(self.changes, fields))
         return not changed and all(view.is_decoded for view in self.inputs(rows, fields))
 
     def column(self, rows: Rows, field: str) -> Column | None:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core import internal
+from jaxdata._core.arrays import ArraySource, check_names
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import DataError, Location, listing, unknown
 from jaxdata._core.fields import Field, check_fields
 from jaxdata._core.rows import Rows
 from jaxdata._formats.csv import cells
 from jaxdata._formats.csv.table import Table, read_table
-from jaxdata._sources.arrays import ArraySource, check_names
 
 PathLike = str | os.PathLike[str]
 _SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from jaxdata._core.arrays import check_names
 from jaxdata._core.cache.folder import own_store
 from jaxdata._core.cache.store import StoreWriter
 from jaxdata._core.dataset import Dataset
@@ -14,29 +15,14 @@ from jaxdata._core.errors import DataError, Location, listing, naming_full_disk
 from jaxdata._core.fields import (
     Batch,
     Field,
-    as_value,
     check_fields,
     conform_column,
     describe,
-    flatten,
     in_chunks,
     widen,
 )
 from jaxdata._core.progress import Progress
-from jaxdata._sources.arrays import check_names
-
-
-def _as_example(item: Any, row: int) -> dict[str, Any]:
-    if isinstance(item, tuple | list) and len(item) == 2:
-        item = {"X": item[0], "y": item[1]}
-    if not isinstance(item, Mapping) or not item:
-        raise TypeError(
-            f"Generator item {row}: expected a dict or an (X, y) pair, got {item!r:.80}."
-        )
-    # tfds.as_numpy leaves ragged tensors as they are.
-    return {
-        k: as_value(v.numpy() if hasattr(v, "row_splits") else v) for k, v in flatten(item).items()
-    }
+from jaxdata._core.results import as_example
 
 
 def _spool(
@@ -47,7 +33,7 @@ def _spool(
     seen: dict[str, Any] = {}
     with Progress("Running the generator") as progress:
         for row, item in enumerate(items):
-            example = _as_example(item, row)
+            example = as_example(item, f"Generator item {row}")
             if not row:
                 check_names(example)
                 check_fields(declared or example, example)

@@ -8,14 +8,13 @@ import numpy as np
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import listing, unknown, whole_number
-from jaxdata._core.fields import Field
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.labels import check_weights
 from jaxdata._core.rows import grouped
 from jaxdata._core.stream.order import Blocks, Order, derive_key, make_order, permuted
 from jaxdata._core.stream.plan import Plan, Transform
 from jaxdata._core.stream.stream import Stream
-from jaxdata._core.transforms.concat import concatenate
+from jaxdata._core.transforms.concat import check_alike, concatenate
 
 _BITS = 31
 _ONE = 1 << _BITS
@@ -98,33 +97,6 @@ def _weights_for(names: list[Any], weights: Any) -> np.ndarray:
     return array
 
 
-def _other_meaning(ours: Field, theirs: Field) -> Field | str | None:
-    """How a field of the same shape and dtype still holds something else."""
-    if ours.names != theirs.names:
-        return "other class names"
-    if ours.kind == theirs.kind == "box" and _box_format(ours) != _box_format(theirs):
-        return f"another box format ({_box_format(theirs)})"
-    return theirs if {ours.kind, theirs.kind} == {"text", "bytes"} else None
-
-
-def _box_format(field: Field) -> str:
-    return field.box_format or "REL_YXYX"
-
-
-def _check_alike(datasets: Mapping[Any, Dataset]) -> None:
-    (first_name, first), *others = [(name, each._view.spec) for name, each in datasets.items()]
-    for name, spec in others:
-        for field in {**first, **spec}:
-            ours, theirs = first.get(field), spec.get(field)
-            same = ours and theirs and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            what = _other_meaning(ours, theirs) if ours and theirs and same else theirs or "absent"
-            if what:
-                raise ValueError(
-                    f"Mixed datasets need the same fields, but {field!r} is {ours or 'absent'} in "
-                    f"{first_name!r} and {what} in {name!r}. Align them with select, map or pad."
-                )
-
-
 def mix(
     datasets: Sequence[Dataset] | Mapping[Any, Dataset],
     n: int,
@@ -156,7 +128,7 @@ def mix(
     if per not in ("example", "batch"):
         raise ValueError(f'per must be "example" or "batch", got {per!r}.')
     n, seed = whole_number("Batch size", n), whole_number("seed", seed, 0)
-    _check_alike(named)
+    check_alike({name: each._view.spec for name, each in named.items()}, "Mixed")
     given = _weights_for(list(named), weights)
     used = [(name, w) for name, w in zip(named, given.tolist(), strict=True) if w > 0]
     if empty := [name for name, _ in used if not len(named[name])]:

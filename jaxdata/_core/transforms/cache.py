@@ -10,6 +10,7 @@ from jaxdata._core.errors import CacheWriteError
 from jaxdata._core.fingerprint import batch_digest, digest, evenly_spaced
 from jaxdata._core.source import ANY_SHAPE
 from jaxdata._core.view import View
+from jaxdata._core.wrapper import Wrapper
 
 
 def cache_view(view: View, path: Path | None, title: str) -> View:
@@ -17,7 +18,8 @@ def cache_view(view: View, path: Path | None, title: str) -> View:
     source = view.source
     if path is None:
         prepare(view, "look")
-        if view.is_decoded:
+        changed = isinstance(source, Wrapper) and any(map(source.changes, view.fields))
+        if view.is_decoded and not changed:
             return view
         key = digest(VERSION, DECODERS, source.file_versions, view.fingerprint())
     else:

@@ -1,13 +1,15 @@
 """Views laid end to end."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from jaxdata._core.fields import Batch, collate, fits, objects
-from jaxdata._core.rows import Rows, as_indices, grouped, span_indices
-from jaxdata._core.source import STRICT, Decoding
+from jaxdata._core.fields import Batch, Field, Spec, collate, fits, objects
+from jaxdata._core.rows import Rows, as_indices, grouped, pick, span_indices
+from jaxdata._core.source import STRICT, Column, Decoding
 from jaxdata._core.view import View, fingerprint_of_all
 from jaxdata._core.wrapper import Wrapper
 
@@ -55,8 +57,27 @@ class Concatenated(Wrapper):
         order = np.argsort(np.concatenate([where for _, where in parts]))
         return {name: _joined([part[name] for part in batches]).take(order, 0) for name in fields}
 
-    def column(self, rows: Rows, field: str) -> None:
-        return None
+    def column(self, rows: Rows, field: str) -> Column | None:
+        arrays: list[np.ndarray] = []
+        starts: dict[int, int] = {}
+        parts, total = [], 0
+        for view in self._views:
+            if (found := view.source.column(view.rows, field)) is None:
+                return None
+            # Parts of one dataset share their array.
+            if len(found.arrays) > 1 or id(found.arrays[0]) not in starts:
+                start = total
+                arrays, total = arrays + found.arrays, total + sum(map(len, found.arrays))
+                starts |= {id(found.arrays[0]): start} if len(found.arrays) == 1 else {}
+            else:
+                start = starts[id(found.arrays[0])]
+            parts.append(pick(range(start, total), found.rows))
+        spans = [range(*pair) for pair in itertools.pairwise(self._starts.tolist())]
+        if all(isinstance(a, range) and a == b for a, b in zip(parts, spans, strict=True)):
+            return Column(arrays, rows)
+        if len(self) * len(self.spec) > _MAX_LISTED_ROWS:
+            return None
+        return Column(arrays, pick(np.concatenate([*map(as_indices, parts)]), rows))
 
     def lengths(self, rows: np.ndarray, field: str) -> np.ndarray:
         lengths = np.empty(len(rows), np.int64)
@@ -97,3 +118,31 @@ def concatenate(views: Sequence[View]) -> View:
         rows = np.concatenate([as_indices(view.rows) for view in views])
         return View(first.source, rows, first.fields)
     return View(Concatenated(views), range(length), first.fields)
+
+
+def _other_meaning(ours: Field, theirs: Field) -> Field | str | None:
+    """How a field of the same shape and dtype still holds something else."""
+    if ours.names != theirs.names:
+        return "other class names"
+    if ours.kind == theirs.kind == "box" and _box_format(ours) != _box_format(theirs):
+        return f"another box format ({_box_format(theirs)})"
+    return theirs if {ours.kind, theirs.kind} == {"text", "bytes"} else None
+
+
+def _box_format(field: Field) -> str:
+    return field.box_format or "REL_YXYX"
+
+
+def check_alike(specs: Mapping[Any, Spec], how: str) -> None:
+    """Refuse to join datasets whose fields differ in name, shape, dtype or meaning."""
+    (first_name, first), *others = specs.items()
+    for name, spec in others:
+        for field in {**first, **spec}:
+            ours, theirs = first.get(field), spec.get(field)
+            same = ours and theirs and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+            what = _other_meaning(ours, theirs) if ours and theirs and same else theirs or "absent"
+            if what:
+                raise ValueError(
+                    f"{how} datasets need the same fields, but {field!r} is {ours or 'absent'} in "
+                    f"{first_name!r} and {what} in {name!r}. Align them with select, map or pad."
+                )

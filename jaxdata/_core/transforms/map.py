@@ -6,30 +6,35 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import listing, user_fault
+from jaxdata._core.errors import Location, user_fault
 from jaxdata._core.fields import (
     Batch,
     Example,
     Field,
     Spec,
     check_fields,
-    conform_column,
+    collate,
     examples,
     flatten,
     fresh,
-    widest,
 )
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.pickling import Cloudpickled
+from jaxdata._core.results import check_same_fields, checked_column, collate_results, infer_field
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Wrapper
+
+_ADVICE = "If it varies, declare it: map(fn, spec={name: Field((None,), dtype)})."
 
 
 class Mapped(Wrapper):
     """A function applied to each example as it is read."""
 
-    def __init__(self, view: View, function: Callable[[Example], Example], spec: Spec) -> None:
+    #: Rows whose results stand for the function in a cache's key.
+    sampled_rows = 32
+
+    def __init__(self, view: View, function: Callable[[Any], Any], spec: Spec) -> None:
         super().__init__(view)
         if not callable(function):
             raise TypeError(f"map needs a function of one example, got {function!r}.")
@@ -40,40 +45,43 @@ class Mapped(Wrapper):
         self._function, self.cacheable = function, False
         # The function may name fields that it passes on as they are, which need not wait for it.
         self._touched: tuple[str, ...] | None = getattr(function, "touches", None)
-        rows = evenly_spaced(len(self), 1 if self.remote else 4)
-        before = examples(view.read(rows, ANY_SHAPE))
-        after = [self._apply(example, row) for example, row in zip(before, rows, strict=True)]
-        check_fields(spec or after[0], after[0])
+        results, passed = self._try()
+        check_fields(spec or results[0], results[0])
         # Class names, and lengths that vary, follow a value that is passed on or renamed.
-        passed = {tuple(id(b[name]) for b in before): view.spec[name] for name in view.fields[::-1]}
         self.spec = {
-            name: spec.get(name)
-            or passed.get(tuple(id(a.get(name)) for a in after))
-            or self._infer(name, [example[name] for example in after if name in example])
-            for name in after[0]
+            name: spec.get(name) or passed.get(name) or self._infer(name, results)
+            for name in results[0]
         }
 
-    def _infer(self, name: str, values: list) -> Field:
-        try:
-            field = widest(values)
-        except TypeError as error:
-            raise TypeError(f"map's field {name!r}: {error}.") from None
+    def _try(self) -> tuple[list[Example], Spec]:
+        """The results for a few rows, and the fields that they pass on."""
+        view, rows = self.view, evenly_spaced(len(self), 1 if self.remote else 4)
+        before = examples(view.read(rows, ANY_SHAPE))
+        after = [self._apply(example, row) for example, row in zip(before, rows, strict=True)]
+        return after, _passed_on(before, after, view.spec)
+
+    def _infer(self, name: str, results: list[Example]) -> Field:
+        field = infer_field(results, name, "map")
         old = self.view.spec.get(name, field)
         if old.kind in ("image", "mask", "video", "audio") and len(old.shape) == len(field.shape):
             return dataclasses.replace(old, shape=field.shape, dtype=field.dtype)
         return field
 
-    def _apply(self, example: Example, row: int) -> Example:
+    def _call(self, given: dict[str, Any], where: Callable[[], str]) -> dict[str, Any]:
         try:
-            result = self._function(dict(example))
+            result = self._function(dict(given))
         except Exception as error:
-            user_fault(error, f"While mapping {self.locate(row)}.")
+            user_fault(error, f"While mapping {where()}.")
             raise
         if not isinstance(result, Mapping) or not result:
             raise TypeError(f"map's function must return a dict of fields, got {result!r:.80}.")
+        return flatten(result)
+
+    def _apply(self, example: Example, row: int) -> Example:
+        result = self._call(example, lambda: str(self.locate(row)))
         # The function may reuse a buffer, or hand out part of a table of its own.
         given = {id(value) for value in example.values()}
-        return {name: v if id(v) in given else fresh(v) for name, v in flatten(result).items()}
+        return {name: v if id(v) in given else fresh(v) for name, v in result.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_function": Cloudpickled(self._function)}
@@ -94,18 +102,57 @@ class Mapped(Wrapper):
         for start in range(0, len(rows), 32):
             part = rows[start : start + 32]
             results += map(self._apply, examples(self.view.read(part, ANY_SHAPE)), part)
-        for row, result in zip(rows, results, strict=True):
-            if result.keys() != self.spec.keys():
-                raise self.locate(row).error(
-                    f"map gave the fields {listing(result)}, but "
-                    f"{listing(self.spec)} for the first row. Return the same fields for each."
-                )
-        return {name: self._column(name, results, rows) for name in fields}
-
-    def _column(self, name: str, results: list[Example], rows: np.ndarray) -> np.ndarray:
-        return conform_column(
-            [result[name] for result in results],
-            self.spec[name],
-            lambda i: self.locate(rows[i]).within(f"field {name!r} after map"),
-            "If it varies, declare it: map(fn, spec={name: Field((None,), dtype)}).",
+        return collate_results(
+            results, self.spec, fields, lambda i: self.locate(rows[i]), "map", _ADVICE
         )
+
+
+class BatchMapped(Mapped):
+    """A function applied to the rows of each read at once."""
+
+    sampled_rows = 256
+
+    def _try(self) -> tuple[list[Example], Spec]:
+        self.view.source.check_batchable(self.view.fields)
+        rows = evenly_spaced(len(self), 4 if self.remote else 32)
+        before = self.view.read(rows)
+        after = self._apply_to_batch(before, rows)
+        results = [{name: values[i] for name, values in after.items()} for i in range(len(rows))]
+        return results, _passed_on([before], [after], self.view.spec)
+
+    def _apply_to_batch(self, batch: Batch, rows: np.ndarray) -> dict[str, Any]:
+        def where() -> str:
+            return f"a batch of {len(rows)} rows, the first of them {self.locate(rows[0])}"
+
+        result = self._call(batch, where)
+        for name, values in result.items():
+            if not isinstance(values, list | tuple):
+                values = result[name] = np.asanyarray(values)
+            if getattr(values, "ndim", 1) == 0 or len(values) != len(rows):
+                raise ValueError(
+                    f"map(batched=True) needs one value of {name!r} for each row, but got "
+                    f"{values!r:.60} for {where()}. To drop rows use filter; to add rows, explode."
+                )
+        return result
+
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
+        if not len(rows):
+            return {name: collate([], self.spec[name]) for name in fields}
+        given = self.view.read(rows)
+        result = self._apply_to_batch(given, rows)
+        check_same_fields(result, self.spec, lambda: self.locate(rows[0]), "map")
+
+        def column(name: str) -> np.ndarray:
+            def place(i: int) -> Location:
+                return self.locate(rows[i]).within(f"field {name!r} after map")
+
+            return checked_column(result[name], self.spec[name], place, _ADVICE)
+
+        return {name: column(name) for name in fields}
+
+
+def _passed_on(before: list[Example], after: list[Example], spec: Spec) -> Spec:
+    """The field of each result that is, in every example, the very value that was given."""
+    given = {tuple(id(b[name]) for b in before): spec[name] for name in reversed(list(spec))}
+    found = {name: given.get(tuple(id(a.get(name)) for a in after)) for name in after[0]}
+    return {name: field for name, field in found.items() if field}

@@ -1,0 +1,84 @@
+"""What users' code returns, as examples, fields and checked columns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.errors import Location, listing
+from jaxdata._core.fields import (
+    Batch,
+    Example,
+    Field,
+    Spec,
+    as_value,
+    conform_column,
+    flatten,
+    fresh,
+    is_dense,
+    widest,
+)
+
+
+def as_example(item: Any, place: object) -> Example:
+    """A dict or an `(X, y)` pair as a flat dict of arrays."""
+    if isinstance(item, tuple | list) and len(item) == 2:
+        item = {"X": item[0], "y": item[1]}
+    if not isinstance(item, Mapping) or not item:
+        raise TypeError(f"{place}: expected a dict or an (X, y) pair, got {item!r:.80}.")
+    # tfds.as_numpy leaves ragged tensors as they are.
+    return {
+        k: as_value(v.numpy() if hasattr(v, "row_splits") else v) for k, v in flatten(item).items()
+    }
+
+
+def infer_field(results: Sequence[Example], name: str, maker: str) -> Field:
+    """A field that holds this value of each result."""
+    try:
+        return widest(result[name] for result in results if name in result)
+    except TypeError as error:
+        raise TypeError(f"{maker}'s field {name!r}: {error}.") from None
+
+
+def check_same_fields(
+    result: Mapping[str, Any], spec: Spec, place: Callable[[], Location], maker: str
+) -> None:
+    """Refuse a result whose fields are not those of the first."""
+    if result.keys() != spec.keys():
+        raise place().error(
+            f"{maker} gave the fields {listing(result)}, but {listing(spec)} for the first row. "
+            "Return the same fields for each."
+        )
+
+
+def collate_results(
+    results: Sequence[Example],
+    spec: Spec,
+    fields: Sequence[str],
+    locate: Callable[[int], Location],
+    maker: str,
+    advice: str,
+) -> Batch:
+    """Some fields of these examples as a batch, naming the first value that doesn't fit."""
+    for i, result in enumerate(results):
+        check_same_fields(result, spec, lambda: locate(i), maker)  # noqa: B023
+
+    def column(name: str) -> np.ndarray:
+        def place(i: int) -> Location:
+            return locate(i).within(f"field {name!r} after {maker}")
+
+        return conform_column([result[name] for result in results], spec[name], place, advice)
+
+    return {name: column(name) for name in fields}
+
+
+def checked_column(
+    values: Any, field: Field, place: Callable[[int], Location], advice: str
+) -> np.ndarray:
+    """A whole column from users' code, as a copy: that code may reuse its buffers."""
+    exact = isinstance(values, np.ndarray) and values.dtype == field.dtype
+    if exact and is_dense(field) and values.shape[1:] == field.shape:
+        return np.array(values)
+    if None in field.shape:
+        values = [fresh(value) for value in values]
+    return conform_column(values, field, place, advice)

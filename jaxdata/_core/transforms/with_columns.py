@@ -1,0 +1,62 @@
+"""`Dataset.with_columns`."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.arrays import array_source
+from jaxdata._core.fields import Batch, Field
+from jaxdata._core.fingerprint import digest
+from jaxdata._core.rows import Rows
+from jaxdata._core.source import STRICT, Column, Decoding
+from jaxdata._core.view import View
+from jaxdata._core.wrapper import Wrapper
+
+
+class WithColumns(Wrapper):
+    """A view beside arrays of one value per row."""
+
+    only_copies = True
+
+    def __init__(self, view: View, columns: Mapping[str, Any]) -> None:
+        super().__init__(view)
+        if not columns:
+            raise TypeError("with_columns needs fields, as in with_columns(id=np.arange(len(ds))).")
+        self._added, self.cacheable = array_source(columns), False
+        if len(self._added) != len(self):
+            raise ValueError(
+                f"{next(iter(self._added.spec))!r} has {len(self._added):,} values, but the "
+                f"dataset has {len(self):,} rows. Give one value per row, in the dataset's order."
+            )
+        self.spec = {**view.spec, **{name: self._field(name) for name in self._added.spec}}
+
+    def _field(self, name: str) -> Field:
+        new, old = self._added.spec[name], self.view.spec.get(name)
+        if not (old and old.names and not new.names and new.shape == old.shape == ()):
+            return new
+        ids = self._added.read(np.arange(len(self)), [name])[name]
+        are_ids = ids.dtype.kind in "iu" and ((ids >= -1) & (ids < len(old.names))).all()
+        return dataclasses.replace(old, dtype=new.dtype) if are_ids else new
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digest(self.view.fingerprint(), self._added.fingerprint)
+
+    def changes(self, field: str) -> bool:
+        return field in self._added.spec
+
+    def input_fields(self, fields: Sequence[str]) -> Sequence[str]:
+        return [name for name in fields if not self.changes(name)]
+
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
+        batch = super().read(rows, self.input_fields(fields), decoding)
+        batch |= self._added.read(rows, [name for name in fields if name not in batch])
+        return {name: batch[name] for name in fields}
+
+    def column(self, rows: Rows, field: str) -> Column | None:
+        return (
+            self._added.column(rows, field) if self.changes(field) else super().column(rows, field)
+        )

@@ -1,0 +1,189 @@
+"""concat, with_columns, filter, drop_damaged, batched map, grouped split, pad and indexables."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxdata as jd
+from tests.core.sources import Counting, numbered, take
+
+NAMES = ("ash", "elm", "oak")
+
+
+def trees(n=12):
+    return jd.from_arrays(
+        {"id": np.arange(n), "label": pd.Series(NAMES * (n // 3), dtype="category")}
+    )
+
+
+def ragged():
+    return jd.from_arrays({"x": [[1, 2, 3], [], [4]], "words": [["a"], ["b", "c"], []]})
+
+
+@pytest.mark.parametrize("width", [1, 40_000])
+@pytest.mark.parametrize("layout", ["whole", "sliced", "nested", "uncached"])
+def test_concat_streams_as_the_joined_arrays_do(layout, width):
+    values = np.arange(300, dtype=np.uint8)[:, None].repeat(width, 1)
+    a, b = (jd.from_arrays({"x": v, "id": v[:, 0]}) for v in (values[:100], values[100:]))
+    joined, rows = {
+        "whole": (jd.concat([a, b[:0], b]), np.r_[:300]),
+        "sliced": (jd.concat([b[::2], a, b[[7, 3]]])[::-1], np.r_[100:300:2, :100, 107, 103][::-1]),
+        "nested": (jd.concat([jd.concat([b, a])[150:], a[5:]]), np.r_[250:300, :100, 5:100]),
+        "uncached": (jd.concat([a.map(lambda e: e), b]), np.r_[:300]),
+    }[layout]
+    expected = jd.from_arrays({"x": values[rows], "id": values[rows, 0]})
+    np.testing.assert_equal(joined.to_arrays(), expected.to_arrays())
+    ours, theirs = joined.stream(16), expected.stream(16)
+    np.testing.assert_equal([next(ours) for _ in range(40)], [next(theirs) for _ in range(40)])
+
+
+def test_concat_refuses_fields_that_disagree():
+    other = jd.from_arrays({"id": [0], "label": pd.Series(["fir"], dtype="category")})
+    with pytest.raises(ValueError, match="'label'.*other class names"):
+        jd.concat([trees(), other])
+    with pytest.raises(ValueError, match="'label'.*absent"):
+        jd.concat([trees(), trees().select("id")])
+    with pytest.raises(TypeError, match="list"):
+        jd.concat(trees())
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda ds: jd.concat([ds, ds]),
+        lambda ds: ds.with_columns(extra=np.ones(12)),
+        lambda ds: ds.with_columns(label=np.zeros(12, int)),
+        lambda ds: ds.filter(lambda e: e["id"] > 3),
+        lambda ds: ds.drop_damaged(),
+        lambda ds: ds.map(lambda b: b | {"id": b["id"] + 1}, batched=True),
+        lambda ds: ds.split([0.5, 0.5], group="id")[0],
+    ],
+)
+def test_class_names_survive(operation):
+    assert operation(trees()).spec["label"].names == NAMES
+
+
+def test_with_columns_adds_and_replaces_without_reading_the_rest():
+    source = Counting(6)
+    ds = jd.Dataset(source)[::-1].with_columns({"a/b": list("uvwxyz")}, label=np.arange(6.0))
+    assert (ds.column("label").tolist(), source.reads) == ([0, 1, 2, 3, 4, 5], [])
+    assert ds[1] == {"id": 4, "label": 1, "a/b": "v"}
+    with pytest.raises(ValueError, match="5 values.*6 rows"):
+        ds.with_columns(short=np.arange(5))
+    states = [numbered(6).with_columns(w=[k] * 6).stream(2).get_state() for k in (0, 1)]
+    assert states[0] != states[1]
+    assert trees().with_columns(label=np.arange(12)).spec["label"].names is None
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_filter_keeps_the_rows_that_pass(batched):
+    kept = numbered(20_000)[::-1].filter(lambda e: e["id"] % 7 == 0, batched)
+    assert kept.column("id").tolist() == list(range(0, 20_000, 7))[::-1]
+    with pytest.raises(TypeError, match="row 0: filter's function must return"):
+        numbered(5).filter(lambda e: None, batched)
+
+
+def test_drop_damaged_logs_each_fault_but_raises_for_a_lost_file(tmp_path, caplog):
+    paths = jd.write_tfrecords(numbered(90), tmp_path / "n", shards=3)
+    ds = jd.from_tfrecords(paths, cache=False)
+    for path in paths[:2]:
+        data = Path(path).read_bytes()
+        Path(path).write_bytes(data[:-6] + b"\xff" + data[-5:])
+    sound = jd.from_tfrecords(paths).drop_damaged()
+    assert sound.column("id").tolist() == [i for i in range(90) if i not in (29, 59)]
+    assert all(f"{path}, record 29" in caplog.text for path in paths[:2])
+    Path(paths[2]).unlink()
+    with pytest.raises(jd.DataError, match="removed"):
+        ds[60:].drop_damaged()
+
+
+def test_a_batched_map_equals_the_map_of_each_row():
+    def each(e):
+        return {"double": e["id"] * 2.0, "ids": list(range(e["id"] % 4)), "text": str(e["id"])}
+
+    def whole(b):
+        ids = [list(range(i % 4)) for i in b["id"]]
+        return {"double": b["id"] * 2.0, "ids": ids, "text": b["id"].astype(str)}
+
+    ours, theirs = numbered(50).map(whole, batched=True), numbered(50).map(each)
+    assert ours.spec == theirs.spec
+    np.testing.assert_equal(list(ours[::-3]), list(theirs[::-3]))
+    with pytest.raises(ValueError, match="one value of 'id' for each row"):
+        numbered(9).map(lambda b: {"id": b["id"][1:]}, batched=True)
+    late = numbered(999).map(lambda b: {"v": [[0] * (1 + (i == 5)) for i in b["id"]]}, batched=True)
+    with pytest.raises(jd.DataError, match="row 5, field 'v'.*spec="):
+        late.to_arrays()
+
+
+@pytest.mark.parametrize("stratify", [None, "label"])
+def test_no_group_is_in_two_parts(stratify):
+    patients = np.random.default_rng(0).integers(300, size=3000)
+    ds = jd.from_arrays({"patient": patients.astype(str), "label": patients % 5 == 0})
+    parts = ds.split([0.6, 0.1, 0.3], 1, stratify, group="patient")
+    held = [set(part.column("patient")) for part in parts]
+    assert sum(map(len, held)) == len(set(patients))
+    np.testing.assert_allclose([len(part) for part in parts], [1800, 300, 900], atol=25)
+    if stratify:
+        np.testing.assert_allclose([p.column("label").mean() for p in parts], 0.2, atol=0.05)
+    assert held[1] != set(ds.split([0.6, 0.1, 0.3], 2, group="patient")[1].column("patient"))
+
+
+def test_a_grouped_split_keeps_its_parts_for_a_seed():
+    part = numbered(12, classes=6).split([0.5, 0.5], seed=3, group="label")[0]
+    assert part.column("id").tolist() == [0, 2, 3, 6, 8, 9]
+
+
+@pytest.mark.parametrize("make", [ragged, lambda: ragged().map(lambda e: e)])
+def test_pad_takes_values_and_a_side(make):
+    left = make().pad({"x": 2, "words": 2}, True, value={"x": -7, "words": "_"}, side="left")
+    found = {name: column.tolist() for name, column in left.to_arrays().items()}
+    assert found["x"] == [[1, 2], [-7, -7], [-7, 4]]
+    assert found["x_mask"] == [[True, True], [False, False], [False, True]]
+    assert (found["x_length"], found["words"][0]) == ([2, 0, 1], ["_", "a"])
+    assert make().pad({"x": 3}, value=9).column("x").tolist() == [[1, 2, 3], [9, 9, 9], [4, 9, 9]]
+    with pytest.raises(ValueError, match="'x' with 0.5"):
+        make().pad({"x": 3}, value=0.5)
+    states = [make().pad({"x": 3}, value=v).stream(2).get_state() for v in (None, 1)]
+    assert states[0] != states[1]
+
+
+class Pairs:
+    def __init__(self, broken=None):
+        self.broken, self.buffer = broken, np.zeros(2, np.float32)
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, i):
+        if i == self.broken:
+            raise KeyError("lost")
+        return np.full(2 + (i == 50), i, np.float32), i % 3
+
+
+def test_an_indexable_is_a_dataset():
+    spec = {"X": jd.Field((None,), "float32"), "y": jd.Field((), int, names=NAMES)}
+    ds = jd.Dataset(Pairs(), spec=spec)
+    assert ds.spec == spec
+    np.testing.assert_array_equal(
+        take(ds.stream(8), 20, "y"), take(numbered(100).stream(8), 20, "label")
+    )
+    assert ds.cache()[50]["X"].tolist() == [50, 50, 50]
+    assert jd.Dataset([{"a": {"b": "text"}}])[0] == {"a/b": "text"}
+
+
+def test_the_faults_of_an_indexable_name_the_row():
+    with pytest.raises(jd.DataError, match=r"Pairs\[50\], field 'X'.*spec="):
+        jd.Dataset(Pairs()).to_arrays()
+    with pytest.raises(KeyError, match=r"Pairs\[7\]"):
+        jd.Dataset(Pairs(broken=7))[7]
+
+    class Random(Pairs):
+        rng = np.random.default_rng(0)
+
+        def __getitem__(self, i):
+            return {"x": self.rng.random()}
+
+    with pytest.raises(ValueError, match="transform="):
+        jd.Dataset(Random())
