@@ -18,8 +18,8 @@ from jaxdata._core.fields import (
     flatten,
     fresh,
     is_dense,
-    items_of,
     objects,
+    slices_of,
     widen,
 )
 from jaxdata._core.fingerprint import batch_digest
@@ -61,16 +61,17 @@ class ArraySource(Source):
     def column(self, rows: Rows, field: str) -> Column | None:
         return Column([self._columns[field]], rows) if field in self._plain else None
 
-    def lengths(self, rows: np.ndarray, field: str) -> np.ndarray:
-        return np.fromiter(map(len, map(self._columns[field].__getitem__, rows.tolist())), np.int64)
+    def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+        return {
+            name: np.fromiter((len(self._columns[name][row]) for row in rows.tolist()), np.int64)
+            for name in fields
+        }
 
     def read_spans(
-        self, rows: np.ndarray, field: str, starts: np.ndarray, stops: np.ndarray
-    ) -> np.ndarray:
-        column = self._columns[field]
-        spans = zip(rows.tolist(), starts.tolist(), stops.tolist(), strict=True)
-        items = items_of([column[row][start:stop] for row, start, stop in spans], self.spec[field])
-        return fresh(items) if items.dtype == object else items
+        self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
+    ) -> Batch:
+        batch = {n: slices_of(self._columns[n], rows, starts, stops, self.spec[n]) for n in fields}
+        return {n: fresh(items) if items.dtype == object else items for n, items in batch.items()}
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         return {name: self._read(name, rows) for name in fields}

@@ -323,3 +323,11 @@ def items_of(values: Iterable[np.ndarray], field: Field) -> np.ndarray:
     if all(part.ndim == empty.ndim and part.dtype == empty.dtype for part in parts):
         return np.concatenate([empty, *parts])
     return collate([each for part in parts for each in part], item)
+
+
+def slices_of(
+    column: np.ndarray, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray, field: Field
+) -> np.ndarray:
+    """The items `column[row][start:stop]` of each span, end to end."""
+    spans = zip(rows.tolist(), starts.tolist(), stops.tolist(), strict=True)
+    return items_of([column[row][start:stop] for row, start, stop in spans], field)

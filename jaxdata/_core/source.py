@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import Batch, Spec, items_of
+from jaxdata._core.fields import Batch, Spec, slices_of
 from jaxdata._core.fingerprint import batch_digest, digest, evenly_spaced
 from jaxdata._core.rows import Rows
 
@@ -115,15 +115,15 @@ class Source:
         """Fetch rows in bulk; reads use them for as long as the result is kept."""
         return None
 
-    def lengths(self, rows: np.ndarray, field: str) -> np.ndarray:
-        """The length of each row's value along its first axis."""
-        return np.fromiter(map(len, self.read(rows, [field], ANY_SHAPE)[field]), np.int64)
+    def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+        """The length of each row's values along their first axis."""
+        batch = self.read(rows, fields, ANY_SHAPE)
+        return {name: np.fromiter(map(len, batch[name]), np.int64) for name in fields}
 
     def read_spans(
-        self, rows: np.ndarray, field: str, starts: np.ndarray, stops: np.ndarray
-    ) -> np.ndarray:
+        self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
+    ) -> Batch:
         """`value[start:stop]` of each row, end to end. The spans must lie within the values."""
         needed, which = np.unique(rows, return_inverse=True)
-        values = self.read(needed, [field])[field]
-        spans = zip(which.tolist(), starts.tolist(), stops.tolist(), strict=True)
-        return items_of([values[i][start:stop] for i, start, stop in spans], self.spec[field])
+        batch = self.read(needed, fields)
+        return {n: slices_of(batch[n], which, starts, stops, self.spec[n]) for n in fields}

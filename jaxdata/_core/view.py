@@ -1,5 +1,6 @@
 """Some rows and fields of a source: what a Dataset is made of."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -68,18 +69,24 @@ class View:
         """Where the row at a position is stored."""
         return self.source.locate(int(self.rows[position]))
 
-    def lengths(self, field: str) -> np.ndarray:
-        """The length of every row's value along its first axis, reading as little as it can."""
-        view = dataclasses.replace(self, fields=(field,))
-        if (fixed := view.spec[field].shape[0]) is not None:
-            return np.full(len(self.rows), fixed, np.int64)
+    def lengths(self) -> Batch:
+        """The length of every value along its first axis, reading as little as it can."""
+        found = {
+            n: np.full(len(self.rows), f.shape[0] or 0, np.int64) for n, f in self.spec.items()
+        }
+        varying = tuple(name for name, field in self.spec.items() if field.shape[0] is None)
+        view = dataclasses.replace(self, fields=varying)
 
-        def measure(part: range) -> np.ndarray:
-            return self.source.lengths(as_indices(pick(self.rows, part)), field)
+        def measure(part: range) -> None:
+            rows = as_indices(pick(self.rows, part))
+            for name, lengths in self.source.lengths(rows, varying).items():
+                found[name][part.start : part.stop] = lengths
 
-        decoded = view.is_decoded and is_flat(view.spec[field])
-        parts = view.map_chunks(measure, not decoded, row_size=8 if decoded else None)
-        return np.concatenate([np.empty(0, np.int64), *parts])
+        # A flat column's offsets tell, so its rows' size is of no concern.
+        flat = view.is_decoded and all(map(is_flat, view.spec.values()))
+        if varying:
+            collections.deque(view.map_chunks(measure, not flat, 8 if flat else None), maxlen=0)
+        return found
 
     def row_size(self) -> int:
         """Bytes in a decoded row; a sample decides for fields that vary."""

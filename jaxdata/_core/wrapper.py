@@ -93,14 +93,14 @@ class Wrapper(Source):
         views = self.inputs(rows, fields)
         return [v.source.prefetch(as_indices(v.rows), v.fields) for v in views if not v.is_decoded]
 
-    def lengths(self, rows: np.ndarray, field: str) -> np.ndarray:
-        if self.changes(field):
-            return super().lengths(rows, field)
-        return self.view.source.lengths(self.source_rows(rows), field)
+    def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+        if any(map(self.changes, fields)):
+            return super().lengths(rows, fields)
+        return self.view.source.lengths(self.source_rows(rows), fields)
 
     def read_spans(
-        self, rows: np.ndarray, field: str, starts: np.ndarray, stops: np.ndarray
-    ) -> np.ndarray:
-        if self.changes(field):
-            return super().read_spans(rows, field, starts, stops)
-        return self.view.source.read_spans(self.source_rows(rows), field, starts, stops)
+        self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
+    ) -> Batch:
+        if any(map(self.changes, fields)):
+            return super().read_spans(rows, fields, starts, stops)
+        return self.view.source.read_spans(self.source_rows(rows), fields, starts, stops)

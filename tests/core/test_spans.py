@@ -27,10 +27,10 @@ def test_lengths_and_spans_equal_slices(kind, longest, tmp_path):
     }
     view = KINDS[kind](jd.from_arrays(columns), tmp_path)
     for name, values in columns.items():
-        lengths = view.lengths(name)
+        lengths = view.lengths()[name]
         assert lengths.tolist() == [len(value) for value in values]
         chosen = rng.integers(20, size=50)
         starts, stops = np.sort(rng.integers(0, lengths[chosen] + 1, (2, 50)), axis=0)
-        spans = view.source.read_spans(np.asarray(view.rows)[chosen], name, starts, stops)
+        spans = view.source.read_spans(np.asarray(view.rows)[chosen], [name], starts, stops)[name]
         expected = [values[i][a:b] for i, a, b in zip(chosen, starts, stops, strict=True)]
         np.testing.assert_array_equal(spans, np.concatenate(expected), strict=True)

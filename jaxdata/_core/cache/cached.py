@@ -69,6 +69,10 @@ class Cached(Wrapper):
                 return store, positions
         return None
 
+    def stores(self) -> list[Store]:
+        """The stores in use, by field."""
+        return [part.store for parts in self._parts.values() for part in parts]
+
     def original(self, rows: Rows) -> tuple[Source, Rows]:
         return self.view.source.original(pick(self.view.rows, rows))
 
@@ -90,16 +94,19 @@ class Cached(Wrapper):
         found = self._find(rows, field)
         return found[0].column(found[1], field) if found else None
 
-    def lengths(self, rows: np.ndarray, field: str) -> np.ndarray:
-        found = self._find(rows, field)
-        return found[0].lengths(found[1], field) if found else super().lengths(rows, field)
+    def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+        if not all(found := [self._find(rows, name) for name in fields]):
+            return super().lengths(rows, fields)
+        pairs = zip(fields, filter(None, found), strict=True)
+        return {name: store.lengths(at, [name])[name] for name, (store, at) in pairs}
 
     def read_spans(
-        self, rows: np.ndarray, field: str, starts: np.ndarray, stops: np.ndarray
-    ) -> np.ndarray:
-        if found := self._find(rows, field):
-            return found[0].read_spans(found[1], field, starts, stops)
-        return super().read_spans(rows, field, starts, stops)
+        self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
+    ) -> Batch:
+        if not all(found := [self._find(rows, name) for name in fields]):
+            return super().read_spans(rows, fields, starts, stops)
+        pairs = zip(fields, filter(None, found), strict=True)
+        return {n: store.read_spans(at, [n], starts, stops)[n] for n, (store, at) in pairs}
 
 
 class _Absent(Source):

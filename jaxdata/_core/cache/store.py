@@ -188,6 +188,10 @@ class Store(Source):
     def fingerprint(self) -> str:
         return digest(self._length, self._identity)
 
+    def only_row(self) -> Batch:
+        """The values of a store of one dense row, without a copy."""
+        return {name: values[0, ...] for name, values in self._values.items()}
+
     def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
         return True
 
@@ -211,23 +215,29 @@ class Store(Source):
         ends = self._ends[name]
         return np.where(rows > 0, ends[rows - 1], 0), ends[rows]
 
-    def lengths(self, rows: np.ndarray, field: str) -> np.ndarray:
-        if field not in self._flat:
-            return super().lengths(rows, field)
-        starts, stops = self._bounds(field, rows)
-        return stops - starts
+    def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+        batch = super().lengths(rows, [name for name in fields if name not in self._flat])
+        for name in self._flat.intersection(fields):
+            starts, stops = self._bounds(name, rows)
+            batch[name] = stops - starts
+        return batch
 
     def read_spans(
-        self, rows: np.ndarray, field: str, starts: np.ndarray, stops: np.ndarray
+        self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
+    ) -> Batch:
+        return {name: self._read_spans(rows, name, starts, stops) for name in fields}
+
+    def _read_spans(
+        self, rows: np.ndarray, name: str, starts: np.ndarray, stops: np.ndarray
     ) -> np.ndarray:
-        values = self._values[field]
-        if field in self._flat:
-            firsts = self._bounds(field, rows)[0]
-        elif field not in self._ends:
+        values = self._values[name]
+        if name in self._flat:
+            firsts = self._bounds(name, rows)[0]
+        elif name not in self._ends:
             firsts = rows * values.shape[1]
             values = values.reshape(len(values) * values.shape[1], *values.shape[2:])
         else:
-            return super().read_spans(rows, field, starts, stops)
+            return super().read_spans(rows, [name], starts, stops)[name]
         return take_spans(values, firsts + starts, firsts + stops)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.fields import Batch, Field, Spec, collate, fits, objects
-from jaxdata._core.rows import Rows, as_indices, grouped, pick, span_indices
+from jaxdata._core.rows import Rows, as_indices, grouped, pick, take_spans
 from jaxdata._core.source import STRICT, Column, Decoding
 from jaxdata._core.view import View, fingerprint_of_all
 from jaxdata._core.wrapper import Wrapper
@@ -79,26 +79,28 @@ class Concatenated(Wrapper):
             return None
         return Column(arrays, pick(np.concatenate([*map(as_indices, parts)]), rows))
 
-    def lengths(self, rows: np.ndarray, field: str) -> np.ndarray:
-        lengths = np.empty(len(rows), np.int64)
-        for view, where in self._parts(rows, [field]):
-            lengths[where] = view.source.lengths(as_indices(view.rows), field)
-        return lengths
+    def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+        batch = {name: np.empty(len(rows), np.int64) for name in fields}
+        for view, where in self._parts(rows, fields):
+            for name, lengths in view.source.lengths(as_indices(view.rows), fields).items():
+                batch[name][where] = lengths
+        return batch
 
     def read_spans(
-        self, rows: np.ndarray, field: str, starts: np.ndarray, stops: np.ndarray
-    ) -> np.ndarray:
-        parts = self._parts(rows, [field]) or [(self.view.take(rows), rows)]
-        items = [
-            view.source.read_spans(as_indices(view.rows), field, starts[where], stops[where])
+        self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
+    ) -> Batch:
+        parts = self._parts(rows, fields) or [(self.view.take(rows), rows)]
+        batches = [
+            view.source.read_spans(as_indices(view.rows), fields, starts[where], stops[where])
             for view, where in parts
         ]
         if len(parts) == 1:
-            return items[0]
+            return batches[0]
         lengths, order = stops - starts, np.concatenate([where for _, where in parts])
         firsts = np.empty_like(lengths)
         firsts[order] = lengths[order].cumsum() - lengths[order]
-        return _joined(items).take(span_indices(firsts, lengths), 0)
+        items = {name: _joined([batch[name] for batch in batches]) for name in fields}
+        return {name: take_spans(items[name], firsts, firsts + lengths) for name in fields}
 
 
 def _joined(columns: list[np.ndarray]) -> np.ndarray:

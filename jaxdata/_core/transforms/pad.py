@@ -87,8 +87,8 @@ class Padded(Wrapper):
         batch = super().read(rows, rest, decoding._replace(decode_images=True))
         for name in padded:
             if name in flat:
-                lengths = self._fitted(name, source.lengths(inner, name), rows)
-                items = source.read_spans(inner, name, np.zeros_like(lengths), lengths)
+                lengths = self._fitted(name, source.lengths(inner, [name])[name], rows)
+                items = source.read_spans(inner, [name], np.zeros_like(lengths), lengths)[name]
             elif None not in source.spec[name].shape[1:]:
                 values = batch[name]
                 lengths = self._fitted(name, np.fromiter(map(len, values), np.int64), rows)
