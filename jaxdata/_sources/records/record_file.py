@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from jaxdata._core.errors import DataError, Location, RemoteError
+from jaxdata._core.errors import FileAccessError, Location, RemoteError
 from jaxdata._core.source import FileVersion
 from jaxdata._formats.tfrecord import place
 from jaxdata._io import files
@@ -19,11 +19,11 @@ def reading(path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise DataError(f"{path} has been removed {REOPEN}", path=path) from None
+        raise FileAccessError(f"{path} has been removed {REOPEN}", path=path) from None
     except RemoteError:
         raise
     except OSError as error:
-        raise DataError(f"{path} can't be read: {error.strerror}.", path=path) from error
+        raise FileAccessError(f"{path} can't be read: {error.strerror}.", path=path) from error
 
 
 def read_chunks(version: FileVersion, first: int = PART_BYTES) -> Iterator[bytes]:
@@ -36,7 +36,7 @@ def check_unchanged(version: FileVersion) -> None:
     """Raise if a file has been replaced or removed."""
     with reading(path := version.path):
         if files.file_version(path)[1:3] != version[1:3]:
-            raise DataError(f"{path} has changed {REOPEN}", path=path)
+            raise FileAccessError(f"{path} has changed {REOPEN}", path=path)
 
 
 class RecordFile:
