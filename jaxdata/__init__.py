@@ -29,6 +29,7 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.records.from_tfrecords import from_tfrecords
     from jaxdata._sources.records.write_tfrecords import write_tfrecords
     from jaxdata._sources.tfds.load import from_tfds_dir, load
+    from jaxdata._sources.tokens import from_tokens
     from jaxdata._train.checkpoint import restore
     from jaxdata._train.evaluate import evaluate, predict
     from jaxdata._train.fit import fit
@@ -54,6 +55,7 @@ __all__ = [
     "from_images",
     "from_tfds_dir",
     "from_tfrecords",
+    "from_tokens",
     "images",
     "load",
     "losses",
@@ -80,6 +82,7 @@ _HOMES = {
     "from_images": "_sources.image_folder.from_images",
     "from_tfrecords": "_sources.records.from_tfrecords",
     "from_tfds_dir": "_sources.tfds.load",
+    "from_tokens": "_sources.tokens",
     "load": "_sources.tfds.load",
     "write_tfrecords": "_sources.records.write_tfrecords",
     "restore": "_train.checkpoint",

@@ -1,42 +1,14 @@
 """What every kind of record file has: a version that it is held to, and a small pickle."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
 
-from jaxdata._core.errors import FileAccessError, Location, RemoteError
+from jaxdata._core.errors import Location
 from jaxdata._core.source import FileVersion
 from jaxdata._formats.tfrecord import place
 from jaxdata._io import files
-from jaxdata._io.remote import PART_BYTES
+from jaxdata._io.access import REOPEN, check_unchanged, read_chunks, reading
 
-REOPEN = "since it was opened; open the dataset again."
-
-
-@contextlib.contextmanager
-def reading(path: str) -> Iterator[None]:
-    """Report a file that can't be read as a fault of the data, never of the cache."""
-    try:
-        yield
-    except FileNotFoundError:
-        raise FileAccessError(f"{path} has been removed {REOPEN}", path=path) from None
-    except RemoteError:
-        raise
-    except OSError as error:
-        raise FileAccessError(f"{path} can't be read: {error.strerror}.", path=path) from error
-
-
-def read_chunks(version: FileVersion, first: int = PART_BYTES) -> Iterator[bytes]:
-    """`files.chunks`, under `reading`."""
-    with reading(version.path):
-        yield from files.chunks(version.path, version.size, first)
-
-
-def check_unchanged(version: FileVersion) -> None:
-    """Raise if a file has been replaced or removed."""
-    with reading(path := version.path):
-        if files.file_version(path)[1:3] != version[1:3]:
-            raise FileAccessError(f"{path} has changed {REOPEN}", path=path)
+__all__ = ["REOPEN", "RecordFile", "check_unchanged", "read_chunks", "reading"]
 
 
 class RecordFile:
