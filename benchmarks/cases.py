@@ -69,6 +69,17 @@ WORKS = {
         Case("jaxdata, building its cache", "ours.records", {"cache": "auto"}, cold=True),
         Case("jaxdata, a tenth of the data", "ours.records", {"pattern": "tenth"}, cold=True),
     ], once=True),
+    **{
+        f"csv-{name}": Work(f"100 MB of CSV, {title}", "csv", [
+            Case("jaxdata", "tables.ours", {"name": name}),
+            Case("bare Arrow reader", "tables.arrow", {"name": name, "block_size": block_size}),
+            Case("pandas", "tables.pandas", {"name": name}),
+        ], once=True)
+        for name, title, block_size in [
+            ("numbers", "numbers", 1 << 20), ("text", "text", 1 << 20),
+            ("wide", "5,000 columns", 16 << 20),
+        ]
+    },
     "mlp": Work("Training an MLP 784-128-10", "fashion", [
         Case("jaxdata", "training.fit", {"model": "mlp"}),
         Case("bare step", "training.bare", {"model": "mlp"}),
@@ -104,6 +115,12 @@ RATIOS = [
     ("jpeg", "jaxdata, cached", "tf.data, cached", "rate"),
     ("records", "jaxdata", "tuned tf.data", "rate"),
     ("records", "jaxdata", "tf.data, in file order", "rate"),
+    *(
+        (f"csv-{name}", "jaxdata", peer, figure)
+        for name in ("numbers", "text", "wide")
+        for peer in ("bare Arrow reader", "pandas")
+        for figure in ("rate", "memory")
+    ),
     ("mlp", "jaxdata", "tutorial loop", "rate"),
     ("mlp", "jaxdata", "tutorial loop, noise compiled", "rate"),
     ("mlp", "jaxdata", "bare step", "rate"),

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxdata as jd
+from benchmarks import tables
 from benchmarks.cases import JPEGS
 from jaxdata._core import internal
 
@@ -99,6 +100,7 @@ MAKERS: dict[str, Callable[[Path, Path], None]] = {
     "fashion": fashion,
     "jpeg": jpeg,
     "records": records,
+    "csv": tables.make,
 }
 
 

@@ -1,17 +1,24 @@
 """What the commands share: their result, argument types and wording."""
 
 import argparse
+import ast
 import math
 import re
+import shlex
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 # Messages from the library advise keyword arguments; these have flags of the same meaning.
-_KEYWORDS = re.compile(
-    r"(?<![\w/.-])(image_size|data_dir|checkpoint_dir|labels|header|delimiter|decimal|encoding)"
-    r"(?:=(?:\(height, width\))?(?=[\s.,;:)]|$))"
+_FLAGS = (
+    "image_size|data_dir|checkpoint_dir|labels|label_type|unlabelled|columns|classes|header|names"
+    "|delimiter|decimal|encoding|quoting|skip_rows|skip_footer|skip_blank_rows"
 )
+_TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*["]"""
+_VALUE = (
+    rf"{_TEXT}|True|False|\d+|\[(?:{_TEXT}|[\d, ])*\]|\((?:{_TEXT}|[\d, \[\]]|height, width)*\)"
+)
+_KEYWORDS = re.compile(rf"(?<![\w/.-])({_FLAGS})=({_VALUE})?(?=[\s.,;:)]|$)")
 
 
 class Report(NamedTuple):
@@ -25,7 +32,23 @@ class Report(NamedTuple):
 def one_line(message: object) -> str:
     """A message as one printable line, with flags in place of keyword arguments."""
     text = "".join(c if c.isprintable() else "?" for c in " ".join(str(message).split()))
-    return _KEYWORDS.sub(lambda match: f"--{match[1].replace('_', '-')}", text)
+    return _KEYWORDS.sub(_as_flag, text)
+
+
+def _as_flag(advice: re.Match[str]) -> str:
+    """`name=value` as it is typed in a shell."""
+    flag = f"--{advice[1].replace('_', '-')}"
+    try:
+        value = ast.literal_eval(advice[2] or "")
+    except (SyntaxError, ValueError):
+        return flag
+    if isinstance(value, bool):
+        return f"{flag} {'yes' if value else 'no'}"
+    if advice[1] == "image_size" and isinstance(value, tuple):
+        return f"{flag} {'x'.join(map(str, value))}"
+    items = value if isinstance(value, list | tuple) else [value]
+    words = [word for item in items for word in (item if isinstance(item, list) else [item])]
+    return shlex.join([flag, *(str(word).replace("\t", r"\t") for word in words)])
 
 
 def say(line: str) -> None:

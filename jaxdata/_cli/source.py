@@ -6,23 +6,39 @@ import re
 from typing import Any
 
 import jaxdata as jd
-from jaxdata._cli.common import size
+from jaxdata._cli.common import at_least, size
+from jaxdata._sources.csv import CSV_NAME
 
 KINDS = ("tfds", "tfds-dir", "tfrecords", "images", "csv")
 HELP = "a TFDS name or folder, a TFRecord file or quoted glob, an image folder, or a CSV file"
 
 _NAME = re.compile(r"[A-Za-z]\w*(/[\w.=,-]+)*(:[\w.*/-]+)?")
-_CSV = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
 _RECORDS = re.compile(r"\.(tfrec|record|array_record)|-\d{5}-of-\d{5}", re.IGNORECASE)
 _IMAGE = re.compile(r"\.(jpe?g|png|bmp|gif|webp|tiff?|p[pg]m)$", re.IGNORECASE)
+_PACKED_TEXT = re.compile(r"\.(txt|data?|tab)\.(gz|bz2|xz|zst)$", re.IGNORECASE)
 _INFO = "dataset_info.json"
-_CSV_FLAGS = ("header", "delimiter", "decimal", "encoding")
+_CSV_FLAGS = ("header", "names", "delimiter", "decimal", "encoding", "quoting")
+_SKIP_FLAGS = ("skip_rows", "skip_footer", "skip_blank_rows")
+_LABEL_FLAGS = ("labels", "columns", "unlabelled", "label_type")
+_ANSWERS = {"yes": True, "no": False}
+# Files that people pass for data, by how they start, and what to do with them.
+_OTHER_FILES = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or zip file. Save it as CSV, or unpack it",
+    rb"PAR1|ARROW1": "a Parquet or Arrow table. Read it in Python, with jaxdata.from_arrays",
+    rb"\x93NUMPY|\x89HDF": "a NumPy or HDF5 file. Read it in Python, with jaxdata.from_arrays",
+    rb"SQLite format 3": "an SQLite database. Export a table as CSV",
+    rb"(?s:.{257})ustar": "a tar archive. Unpack it",
+    rb"%PDF-": "a PDF document, which holds no dataset",
+    rb"(\xef\xbb\xbf)?\s*(\{\s*\"|\[\s*[{\[])": "JSON. Read it in Python, with jaxdata.from_arrays",
+    rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|\?xml)": "a web page or XML. Download the data itself",
+}
 _FLAGS_FOR = {
     "split": ("tfds", "tfds-dir"),
     "data_dir": ("tfds",),
-    "labels": ("images",),
+    "classes": ("images", "csv"),
+    **dict.fromkeys(_LABEL_FLAGS, ("images",)),
     "image_size": KINDS[:-1],
-    **dict.fromkeys(_CSV_FLAGS, ("csv",)),
+    **dict.fromkeys(_CSV_FLAGS + _SKIP_FLAGS, ("csv",)),
 }
 
 
@@ -34,7 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser, fields: bool = True) -> None:
     add("--data-dir", metavar="DIR", help="where TFDS keeps datasets (default: $TFDS_DATA_DIR)")
     add("--no-download", action="store_true", help="fail if a TFDS dataset is not prepared yet")
     add("--image-size", type=size, metavar="HxW", help="resize images, as in 64 or 240x320")
-    add("--labels", metavar="CSV", help="file names and labels of an image folder")
+    add("--labels", metavar="CSV", help="file names and labels of an image folder, or 'no'")
+    add("--columns", nargs="+", metavar="COLUMN", help="its file column, then its label's")
+    add("--unlabelled", choices=("error", "drop"), help="for images that --labels doesn't name")
+    add("--label-type", choices=("class", "multi", "number"), help="what --labels holds")
+    add("--classes", nargs="+", metavar="NAME", help="class names, in order of id")
     if fields:
         add("--fields", nargs="+", metavar="FIELD", help="read only these fields")
         add("--label", metavar="COLUMN", help="the CSV column that holds classes")
@@ -42,6 +62,11 @@ def add_arguments(parser: argparse.ArgumentParser, fields: bool = True) -> None:
     add("--delimiter", metavar="CHAR", help=r"CSV delimiter; '\t' is a tab (default: detected)")
     add("--decimal", choices=(".", ","), metavar="MARK", help="CSV decimal mark, '.' or ','")
     add("--encoding", metavar="NAME", help="CSV text encoding (default: detected)")
+    add("--names", nargs="+", metavar="NAME", help="names for all the columns of a CSV")
+    add("--quoting", choices=("yes", "no", "'"), help="whether quotes enclose CSV values")
+    add("--skip-rows", type=at_least(0), metavar="N", help="lines above a CSV's table")
+    add("--skip-footer", type=at_least(0), metavar="N", help="lines below a CSV's table")
+    add("--skip-blank-rows", choices=("yes", "no"), help="'no' keeps them as missing values")
 
 
 def detect(source: str) -> str:
@@ -51,7 +76,7 @@ def detect(source: str) -> str:
     path = files.normalize(source)
     if files.is_dir(path):
         return _folder_kind(path)
-    if _CSV.search(source):
+    if CSV_NAME.search(source):
         return "csv"
     first, nested, _ = source.partition("/")
     pathlike = _RECORDS.search(source) or files.is_remote(path) or (nested and os.path.isdir(first))
@@ -61,7 +86,27 @@ def detect(source: str) -> str:
         raise ValueError(f"Nothing is at {source}. SOURCE is {HELP}.")
     if _IMAGE.search(found[0]) or found[0].endswith(_INFO):
         raise ValueError(f"For {source}, pass the folder instead. SOURCE is {HELP}.")
-    return "csv" if all(_CSV.search(name) for name in found) else "tfrecords"
+    if all(CSV_NAME.search(name) for name in found):
+        return "csv"
+    return "tfrecords" if _RECORDS.search(found[0]) else _file_kind(found[0])
+
+
+def _file_kind(path: str) -> str:
+    """What a file with a name that says nothing seems to be. Records are not text."""
+    from jaxdata._io import files
+
+    if files.is_dir(path):
+        return "tfrecords"
+    head = files.read_range(path, 0, min(files.file_version(path).size, 1024))
+    # A record starts with its length in 8 bytes, which could begin like anything.
+    if head[4:8] == bytes(4) and not head.startswith(b"PK\x03\x04"):
+        return "tfrecords"
+    for start, what in _OTHER_FILES.items():
+        if re.match(start, head):
+            raise ValueError(f"{path} seems to be {what}. --format overrides this guess.")
+    marked = head.startswith((b"\xff\xfe", b"\xfe\xff"))
+    is_text = marked or (head and not re.search(rb"[\x00-\x08\x0e-\x19]", head))
+    return "csv" if is_text or _PACKED_TEXT.search(path) else "tfrecords"
 
 
 def _folder_kind(path: str) -> str:
@@ -72,7 +117,7 @@ def _folder_kind(path: str) -> str:
         return "tfds-dir"
     if any(_RECORDS.search(name) for name in names):
         return "tfrecords"
-    if any(_CSV.search(name) for name in names) and not any(
+    if any(CSV_NAME.search(name) for name in names) and not any(
         _IMAGE.search(name) for _, _, inside in os.walk(path) for name in inside
     ):
         return "csv"
@@ -89,6 +134,12 @@ def kind_of(args: argparse.Namespace) -> str:
                 f"--{flag.replace('_', '-')} is for sources of format {', '.join(kinds)}, and "
                 f"{args.source} is {kind}. Leave it out, or set --format."
             )
+    if (
+        kind == "csv"
+        and args.classes
+        and not (getattr(args, "label", None) or getattr(args, "target", None))
+    ):
+        raise ValueError("--classes needs --label, to say which column holds them.")
     return kind
 
 
@@ -105,13 +156,24 @@ def open_source(args: argparse.Namespace, kind: str, **changes: Any) -> jd.Datas
     if kind == "tfrecords":
         return jd.from_tfrecords(source, **read)
     if kind == "images":
-        return jd.from_images(source, labels=given["labels"], **read)
+        chosen = {name: given[name] for name in _LABEL_FLAGS if given[name] is not None}
+        if chosen.get("labels") == "no":
+            chosen["labels"] = False
+        if columns := [int(c) if c.isdecimal() else c for c in chosen.get("columns", ())]:
+            chosen["columns"] = (columns[0], columns[1:]) if len(columns) > 2 else columns
+        return jd.from_images(source, classes=given["classes"], **chosen, **read)
     return jd.from_csv(
         source,
-        label=given.get("label"),
+        label=given.get("label") or (given["classes"] and given["target"]),
+        classes=given["classes"],
         fields=read["fields"],
-        header="auto" if given["header"] is None else given["header"] == "yes",
+        header=_ANSWERS.get(given["header"], "auto"),
+        names=given["names"],
         delimiter=given["delimiter"] and given["delimiter"].replace(r"\t", "\t"),
         decimal=given["decimal"],
         encoding=given["encoding"],
+        quoting=_ANSWERS.get(given["quoting"], given["quoting"] or "auto"),
+        skip_rows=given["skip_rows"],
+        skip_footer=given["skip_footer"],
+        skip_blank_rows=_ANSWERS.get(given["skip_blank_rows"]),
     )

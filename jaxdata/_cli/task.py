@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxdata._core.cache.policy import prepare
 from jaxdata._core.errors import listing, unknown
 from jaxdata._core.fields import Batch, check_fields, is_dense
 from jaxdata._core.fingerprint import evenly_spaced
+from jaxdata._formats.csv.class_names import warn_of_lookalikes
 from jaxdata._inspect.pictures import picture_fields
 from jaxdata._inspect.sample import brief, distinct_names
 
@@ -21,6 +23,8 @@ _LABELS = ("label", "class", "target", "y", "category", "species")
 # Row numbers give the label away in a table that is sorted by class.
 _IDENTIFIER = re.compile(r"(.*[_/ ])?id|idx|index|unnamed: \d+|_weight", re.IGNORECASE)
 _IMAGES_SAMPLED = 512
+_FEW_CLASSES = 20
+_MIN_COUNTED_ROWS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +36,14 @@ class Task:
     #: The fields of the source that the input is made from.
     features: list[str]
     label: str
+    #: Empty for regression.
     classes: list[str]
     #: What to standardize the input with, if it is an image.
     moments: tuple[Any, Any] | None
+    #: Why each other field is no input.
+    dropped: dict[str, str]
+    #: The standard deviation that a regression target was divided by.
+    target_scale: float = 1.0
 
     @property
     def input(self) -> str:
@@ -70,6 +79,42 @@ def has_labels(dataset: jd.Dataset, label: str) -> bool:
     )
 
 
+def refuse_quantity(dataset: jd.Dataset, label: str) -> None:
+    """Stop whole numbers that measure something from passing for class ids."""
+    field = dataset.spec[label]
+    if field.kind == "label" or field.dtype.kind not in "iuf":
+        return
+    column = dataset.column(label).reshape(-1)
+    values, counts = np.unique(column[np.isfinite(column) & (column != -1)], return_counts=True)
+    if not _FEW_CLASSES < len(values) <= len(column) / 2 or (values != np.round(values)).any():
+        return  # few enough to be classes, or refused later as no classes at all
+    are_ids = values[0] in (0, 1) and values[-1] <= len(values)
+    if are_ids and counts.max() <= 3 * counts.min():
+        return
+    message = (
+        f"{label!r} has {len(values):,} distinct numbers from {values[0]:g} to {values[-1]:g}, "
+        "which looks like a regression target. Pass --task regress, or --task classify if they "
+        "are classes."
+    )
+    named = label.rpartition("/")[2].lower() in ("label", "class", "category")
+    if np.median(counts) < 10 and not (are_ids or named):
+        raise ValueError(message)
+    warnings.warn(f"{message} They are taken for classes.", stacklevel=1)
+
+
+def with_targets(dataset: jd.Dataset, label: str) -> jd.Dataset:
+    """The rows that have a number to regress on."""
+    field = dataset.spec[label]
+    if field.dtype.kind not in "iufb" or field.names:
+        raise ValueError(f"--task regress needs numbers, but {label!r} is {field}.")
+    known = np.isfinite(dataset.column(label).reshape(-1))
+    if not known.any():
+        raise ValueError(f"{label!r} holds no number. Name another field with --label.")
+    if not known.all():
+        warnings.warn(f"Rows without a {label!r} are left out: {(~known).sum():,}.", stacklevel=1)
+    return dataset if known.all() else dataset[known]
+
+
 def hold_out(dataset: jd.Dataset, label: str, share: float, seed: int) -> list[jd.Dataset]:
     """Training and test rows, with each class shared out in proportion."""
     values = _class_values(dataset, label)
@@ -79,15 +124,26 @@ def hold_out(dataset: jd.Dataset, label: str, share: float, seed: int) -> list[j
 
 
 def make_task(
-    train: jd.Dataset, test: jd.Dataset, label: str, features: Sequence[str] | None
+    train: jd.Dataset,
+    test: jd.Dataset,
+    label: str,
+    features: Sequence[str] | None,
+    regress: bool = False,
 ) -> Task:
     """Choose the inputs, and put them and the labels in the form that the models take."""
-    names = _choose_features(train, label, features)
+    names, dropped = _choose_features(train, label, features, len(train) + len(test))
     for name in [*names, label]:
         if name not in test.spec:
             raise ValueError(f"In the test data: {unknown('field', name, test.spec)}")
     parts = [train, test]
-    classes, ids = _encode_labels(parts, label)
+    classes: list[str]
+    ids: list[np.ndarray] | None
+    if regress:
+        targets = [part.column(label).reshape(-1).astype(np.float64) for part in parts]
+        classes, scale = [], float(targets[0].std()) or 1.0
+        ids = [((y - targets[0].mean()) / scale).astype(np.float32) for y in targets]
+    else:
+        (classes, ids), scale = _encode_labels(parts, label), 1.0
     if len(names) == 1 and names[0] in picture_fields(train.spec):
         (name,) = names
         _check_images(parts, name)
@@ -97,30 +153,56 @@ def make_task(
             encode = operator.itemgetter(name)
             recoded = zip(parts, ids, strict=True)
             parts = [_recoded(p.select(name), name, encode, label, y, classes) for p, y in recoded]
-        return Task(parts[0], parts[1], names, label, classes, moments)
-    names, vectorize = _vectorizer(train.select(*names), features is not None)
+        return Task(parts[0], parts[1], names, label, classes, moments, dropped, scale)
+    usable, vectorize = _vectorizer(train.select(*names), features is not None)
+    for name in sorted(set(names) - set(usable), key=names.index):
+        is_text = train.spec[name].dtype == object
+        dropped[name] = "text that seldom repeats" if is_text else "no numbers of a fixed shape"
+    names = usable
     ids = ids or [part.column(label) for part in parts]
     parts = [
         _recoded(part.select(*names), f"{label} inputs", vectorize, label, y, classes).cache()
         for part, y in zip(parts, ids, strict=True)
     ]
-    return Task(parts[0], parts[1], names, label, classes, None)
+    return Task(parts[0], parts[1], names, label, classes, None, dropped, scale)
 
 
-def _choose_features(dataset: jd.Dataset, label: str, chosen: Sequence[str] | None) -> list[str]:
+def _counts_rows(dataset: jd.Dataset, name: str, total: int) -> bool:
+    """Whether a field numbers the rows of a source of `total` rows, in any order."""
+    field = dataset.spec[name]
+    if field.shape or field.dtype.kind not in "iu" or len(dataset) < _MIN_COUNTED_ROWS:
+        return False
+    if len(np.unique(dataset[:100].column(name))) < min(len(dataset), 100):
+        return False
+    values = np.unique(column := dataset.column(name))
+    # An index that pandas wrote has no name. It has gaps if rows were filtered.
+    unnamed = name == "0" == next(iter(dataset.spec)) and "1" not in dataset.spec
+    dense = int(values[-1]) - int(values[0]) < 2 * total
+    return len(values) == len(column) and (dense or unnamed)
+
+
+def _choose_features(
+    dataset: jd.Dataset, label: str, chosen: Sequence[str] | None, total: int
+) -> tuple[list[str], dict[str, str]]:
+    """The inputs, and why any field that might have been one is not."""
     spec = {name: field for name, field in dataset.spec.items() if name != label}
     if chosen is not None:
         if label in chosen:
             raise ValueError(f"{label!r} is the label, so it can't be among the --features.")
-        return list(check_fields(chosen, spec))
+        return list(check_fields(chosen, spec)), {}
     suggested = (dataset.info.supervised_keys or ("",))[0]
     images = [n for n in picture_fields(spec) if spec[n].kind not in ("mask", "video")]
-    if suggested in spec:
-        return [suggested]
-    names = images[:1] or [name for name in spec if not _IDENTIFIER.fullmatch(name)]
-    if not names:
+    if suggested in spec or images:
+        return [suggested if suggested in spec else images[0]], {}
+    dropped = {}
+    for name in spec:
+        if _IDENTIFIER.fullmatch(name):
+            dropped[name] = "a sample weight" if name == "_weight" else "an identifier"
+        elif _counts_rows(dataset, name, total):
+            dropped[name] = "a row counter"
+    if not (names := [name for name in spec if name not in dropped]):
         raise ValueError(f"There is no field to predict {label!r} from. Name some with --features.")
-    return names
+    return names, dropped
 
 
 def _check_images(parts: list[jd.Dataset], name: str) -> None:
@@ -146,8 +228,8 @@ def _class_values(dataset: jd.Dataset, label: str) -> list[Any]:
     known = column[np.isfinite(column)]
     if field.dtype.kind == "f" and len(fractions := known[known != np.round(known)]):
         raise ValueError(
-            f"train fits classifiers, but {label!r} holds {fractions[0]:g}. Name a class field "
-            "with --label; for regression, call jaxdata.fit with losses.squared_error."
+            f"{label!r} holds {fractions[0]:g}, which is no class. Name a class field with "
+            "--label; for regression, pass --task regress."
         )
     signed = field.kind != "label" and set(np.unique(known).tolist()) == {-1, 1}
     names = dict(enumerate(distinct_names(field.names or ())))
@@ -159,10 +241,11 @@ def _class_values(dataset: jd.Dataset, label: str) -> list[Any]:
 
 def _classes(values: list[Any], label: str) -> list[Any]:
     classes = sorted(set(values) - {None}, key=lambda value: (isinstance(value, str), value))
-    if len(classes) < 2 or len(classes) > max(len(values) / 2, 20):
+    if len(classes) < 2 or len(classes) > max(len(values) / 2, _FEW_CLASSES):
         raise ValueError(
             f"{label!r} has {len(classes):,} distinct values in {len(values):,} rows, which makes "
-            "no classes to learn. Name another field with --label."
+            "no classes to learn. Name another field with --label; for regression, pass "
+            "--task regress."
         )
     return classes
 
@@ -186,6 +269,8 @@ def _encode_labels(
             "for testing. Store the classes in one way."
         )
     classes = _classes(values[0] + values[1], label)
+    if first.dtype == object:  # other names were checked when they were loaded
+        warn_of_lookalikes(repr(label), classes)
     return [str(value) for value in classes], [_ids(some, classes) for some in values]
 
 
@@ -265,5 +350,5 @@ def _recoded(
     prepare(internal.view_of(inputs), "epochs")
     source, first = _Recoded(inputs, encode, ids), encode(internal.view_of(inputs).read(range(1)))
     source.spec[name] = jd.Field(first.shape[1:], first.dtype)
-    source.spec[label] = jd.Field((), ids.dtype, names=classes)
+    source.spec[label] = jd.Field((), ids.dtype, names=classes or None)
     return jd.Dataset(source)

@@ -1,4 +1,4 @@
-"""Train a baseline classifier, and report its test accuracy and speed.
+"""Train a baseline model, and report its test score and speed.
 
 It picks the image or the feature columns, the label and a held-out split, and says which.
 With no SOURCE it trains on 'digits', which needs no network.
@@ -8,6 +8,7 @@ examples:
   jaxdata train fashion_mnist --model cnn --checkpoint-dir runs/cnn
   jaxdata train photos/ --image-size 64 --class-weights balanced
   jaxdata train table.csv --label species
+  jaxdata train houses.csv --label price --task regress
 """
 
 import argparse
@@ -18,7 +19,15 @@ from typing import Any
 import jaxdata as jd
 from jaxdata._cli import source
 from jaxdata._cli.common import Report, at_least, counted, one_line, positive, say
-from jaxdata._cli.task import Task, choose_label, has_labels, hold_out, make_task
+from jaxdata._cli.task import (
+    Task,
+    choose_label,
+    has_labels,
+    hold_out,
+    make_task,
+    refuse_quantity,
+    with_targets,
+)
 from jaxdata._core import internal
 from jaxdata._core.errors import listing
 
@@ -34,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", nargs="?", default="digits", help=source.HELP)
 
     add = parser.add_argument_group("what to learn").add_argument
-    add("--label", dest="target", metavar="FIELD", help="the class field or column to predict")
+    add("--label", dest="target", metavar="FIELD", help="the field or column to predict")
+    add("--task", choices=("classify", "regress"), help="(default: classify)")
     add("--features", nargs="+", metavar="FIELD", help="the fields to predict it from")
     add("--test", metavar="SOURCE", help="test data: a split of a TFDS dataset, else a source")
     add("--holdout", type=_share, metavar="SHARE", help="test on this share of SOURCE instead")
@@ -84,10 +94,17 @@ def run(args: argparse.Namespace) -> Report | None:
         raise ValueError("Pass --test or --holdout, not both.")
     if args.checkpoint_every and not args.checkpoint_dir:
         raise ValueError("--checkpoint-every needs --checkpoint-dir.")
+    if args.label_type == "multi":
+        raise ValueError("train predicts one class or number. For tags, call jaxdata.fit.")
+    if args.label_type == "number":
+        args.task = args.task or "regress"
+    regress = args.task == "regress"
+    if regress and args.class_weights:
+        raise ValueError("--class-weights is for classes, so leave it out with --task regress.")
     kind = source.kind_of(args)
     _join_hosts(args)
     train, test, label, held_out = _load(args, kind)
-    task = make_task(train, test, label, args.features)
+    task = make_task(train, test, label, args.features, regress)
 
     import jax
 
@@ -99,18 +116,32 @@ def run(args: argparse.Namespace) -> Report | None:
     if main and not args.quiet:
         rows = f"{len(train):,} rows to train on, {len(test):,} to test on ({held_out})"
         say(one_line(f"{args.source}: {rows}"))
-        say(f"Predicting {label!r} ({len(task.classes):,} classes) from {listing(task.features)}")
+        what = "a number" if regress else f"{len(task.classes):,} classes"
+        say(f"Predicting {label!r} ({what}) from {listing(task.features)}")
+        for reason in dict.fromkeys(task.dropped.values()):
+            names = [name for name, why in task.dropped.items() if why == reason]
+            say(f"Leaving out {listing(names)}: {reason}")
         where = counted(devices, f"{jax.devices()[0].device_kind} device")
         say(f"{type(model).__name__}, {counted(steps, 'step')} of {batch_size} rows on {where}")
     result, scores = _fit(args, task, model, batch_size, steps)
     if not main:
         return None
 
+    if regress:  # back in the target's own units
+        scale = task.target_scale
+        scores = {"loss": scores["loss"] * scale**2, "mae": scores["absolute_error"] * scale}
+        scores["rmse"] = math.sqrt(scores["loss"])
+        score = f"test RMSE {scores['rmse']:.4g}, MAE {scores['mae']:.4g}"
+    else:
+        scores = {name: scores[name] for name in ("loss", "accuracy")}
+        score = f"test accuracy {scores['accuracy']:.4f}"
     rate = result.examples_per_second
     data = {
         "source": args.source,
         "features": task.features,
+        "dropped": task.dropped,
         "label": label,
+        "task": args.task or "classify",
         "classes": task.classes,
         "train_rows": len(train),
         "test_rows": len(test),
@@ -119,13 +150,12 @@ def run(args: argparse.Namespace) -> Report | None:
         "devices": devices,
         "batch_size": batch_size,
         "steps": result.step,
-        "test_loss": _finite(scores["loss"]),
-        "test_accuracy": _finite(scores["accuracy"]),
+        **{f"test_{name}": _finite(value) for name, value in scores.items()},
         "examples_per_second": _finite(rate) or None,
         "input_wait": _finite(result.input_wait),
     }
     speed = f"{rate:,.0f} examples/s" if data["examples_per_second"] else "no steps were left"
-    return Report(data, f"test accuracy {scores['accuracy']:.4f}, {speed}")
+    return Report(data, f"{score}, {speed}")
 
 
 def _finite(value: float | None) -> float | None:
@@ -166,6 +196,10 @@ def _load(args: argparse.Namespace, kind: str) -> tuple[jd.Dataset, jd.Dataset, 
             path, others = os.path.join(path, "train"), others or beside
     train = source.open_source(args, kind, source=path)
     label = choose_label(train, args.target, kind == "csv")
+    if args.task == "regress":
+        train = with_targets(train, label)
+    elif args.task is None:
+        refuse_quantity(train, label)
     if kind.startswith("tfds"):
         key, others = "split", others or [name for name in _HELD_OUT if name in train.info.splits]
     for other in [] if args.holdout else others:
@@ -174,10 +208,14 @@ def _load(args: argparse.Namespace, kind: str) -> tuple[jd.Dataset, jd.Dataset, 
         if args.test and shared:
             raise ValueError(f"{counted(shared, 'row')} of --test {other} are training rows too.")
         if not shared and label in test.spec and has_labels(test, label):
+            test = with_targets(test, label) if args.task == "regress" else test
             return train, test, label, f"split {other}" if key == "split" else other
         if args.test:
             raise ValueError(f"--test {other} has no labels in {label!r}. Try --holdout 0.2.")
     share = args.holdout or 0.2
+    if args.task == "regress":
+        train, test = train.split([1 - share, share], args.seed)
+        return train, test, label, f"a random {share * 100:g}%"
     train, test = hold_out(train, label, share, args.seed)
     return train, test, label, f"a stratified {share * 100:g}%"
 
@@ -186,7 +224,7 @@ def _model(args: argparse.Namespace, task: Task) -> Any:
     from flax import nnx
 
     shape: Any = task.train.spec[task.input].shape
-    classes, rngs = len(task.classes), nnx.Rngs(args.seed)
+    classes, rngs = len(task.classes) or 1, nnx.Rngs(args.seed)
     if args.model == "mlp":
         return jd.models.MLP(math.prod(shape), classes, hidden=(256, 128), rngs=rngs)
     if task.moments is None:
@@ -217,7 +255,7 @@ def _fit(
             ids = {str(i): i for i in ids.values()} | ids
             weights = {ids.get(name, name): weight for name, weight in weights.items()}
         ops.append(pp.class_weight(task.train.class_weights(task.label, weights)))
-    preprocess = pp.chain(*ops)
+    preprocess, loss = pp.chain(*ops), None if task.classes else jd.losses.squared_error
     schedule = optax.cosine_decay_schedule(args.learning_rate, steps)
     shuffle = jd.Blocks() if args.blocks else True
     with task.train.stream(batch_size, seed=args.seed, shuffle=shuffle) as stream:
@@ -227,9 +265,12 @@ def _fit(
             stream,
             steps=steps,
             preprocess=preprocess,
+            loss=loss,
             progress=not args.quiet,
             seed=args.seed,
             checkpoint_dir=args.checkpoint_dir,
             checkpoint_every=args.checkpoint_every,
         )
-    return result, jd.evaluate(model, task.test, preprocess=preprocess, batch_size=batch_size)
+    return result, jd.evaluate(
+        model, task.test, preprocess=preprocess, loss=loss, batch_size=batch_size
+    )

@@ -1,4 +1,8 @@
+import bz2
 import gzip
+import lzma
+import pickle
+import re
 
 import numpy as np
 import pandas as pd
@@ -32,6 +36,10 @@ SAVED = {
     .replace("g\n", "g,\n")
     .replace("d\n", "d,\n")
     .encode(),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "cr": CLEAN.replace("\n", "\r").encode(),
+    "comment": f"# pets\n{CLEAN}".encode(),
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -49,6 +57,7 @@ def lists(ds):
     return {name: column.tolist() for name, column in ds.to_arrays().items()}
 
 
+@pytest.mark.filterwarnings("ignore:.*(not UTF-8|blank rows)")
 @pytest.mark.parametrize("form", SAVED)
 def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
     ds = read(SAVED[form], label="kind")
@@ -128,3 +137,118 @@ def test_many_files_join_by_column_name_and_share_classes(tmp_path):
 def test_faults_and_ambiguities_name_the_file_and_line(read, data, options, message):
     with pytest.raises(jd.DataError, match=f"t.csv.*{message}"):
         read(data, **options)
+
+
+def rows(ds):
+    return [[None if v != v else v for v in row] for row in zip(*lists(ds).values(), strict=True)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("data", "options", "names", "expected"),
+    [
+        ("  1.5   20\n 12.5  -3 \n", {}, "0 1", [[1.5, 20], [12.5, -3]]),
+        ("# t v\n1e0 2.5\n2e0 3.5\n", {}, "t v", [[1, 2.5], [2, 3.5]]),
+        ('"w" "s"\n"1" 4 "a b"\n"2" NA "c"\n', {}, "0 w s", [[1, 4, "a b"], [2, None, "c"]]),
+        ('"","w"\n"1",4.5\n"2",6\n', {}, "0 w", [[1, 4.5], [2, 6]]),
+        (",0\n0,7.5\n1,8.5\n", {}, "Unnamed: 0 0", [[0, 7.5], [1, 8.5]]),
+        ("address\n12 Elm\n14 Oak\n", {}, "address", [["12 Elm"], ["14 Oak"]]),
+        ('v\n2\n""\n4\n', {}, "v", [[2], [None], [4]]),
+        ("v\n2\n\n4\n", {"skip_blank_rows": False}, "v", [[2], [None], [4]]),
+        ("a,b\n1,2\nNA,NA\n\n", {}, "a b", [[1, 2], [None, None]]),
+        ("0,1\n0,1\n2,3\n", {"header": True}, "0 1", [[0, 1], [2, 3]]),
+        ("k,,\n4,5,6\n", {"header": True}, "k 1 2", [[4, 5, 6]]),
+        ("a,b\n1,2\na,b\n3,4\n", {}, "a b", [[1, 2], [3, 4]]),
+        ('s,n\n"x,1\ny",2\n', {"quoting": False}, "s n", [['"x', 1], ['y"', 2]]),
+        ("s,n\n'x,y',2\n", {"quoting": "'"}, "s n", [["x,y", 2]]),
+        ('t,s\n"1,2",7.125\n"3,4,5",8.375\n', {}, "t s", [["1,2", 7.125], ["3,4,5", 8.375]]),
+        ("a;b\n1,5;2,125\n", {}, "a b", [[1.5, 2.125]]),
+        ("a,b\nx,1\ny,2\nSum,3\n", {"skip_footer": 1}, "a b", [["x", 1], ["y", 2]]),
+        ("p,q\na,b\n1,2\n", {"skip_rows": 1}, "a b", [[1, 2]]),
+        (f"n\n{2**64 - 1}\n1.0\n", {"spec": {"n": "uint64"}}, "n", [[2**64 - 1], [1]]),
+        ("name\nЮля\n".encode("cp1251"), {"encoding": "cp1251"}, "name", [["Юля"]]),
+    ],
+)
+def test_every_row_and_value_is_kept_without_a_word(read, data, options, names, expected):
+    ds = read(data, **options)
+    assert (" ".join(ds.spec), rows(ds)) == (names, expected)
+
+
+@pytest.mark.parametrize("late", ["007", "0x1F", str(2**63), "12E999"])
+@pytest.mark.parametrize("start", ["1", ""])
+def test_a_code_far_below_the_sample_is_not_changed(read, late, start):
+    data = f"a,b\n{start},1\n" + "5,1\n" * 6000 + f"{late},1\n"
+    if late == "0x1F":
+        with pytest.raises(jd.DataError, match="line 6003.*spec={'a': 'str'}"):
+            read(data)
+    else:
+        assert read(data)[-1]["a"] == late
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("name\nЮля\n".encode("cp1251"), "line 2.*Windows-1252.*encoding='cp1251'"),
+        ("a,b\n1,2\n,\n3,4\n", "line 3.*skip_blank_rows=False"),
+        ("0\n2.5\n3.5\n", "header=True"),
+        ("pear,plum\nfig,lime\n", "header=False"),
+        ("name:age\nTom:3\n", "delimiter=':'"),
+        ('t,s\n"1,2",7.125\n"3,4",8.375\n', "decimal='.'"),
+        ('s\tn\n"A" is first\t1\n', "line 2.*quoting=False"),
+    ],
+)
+def test_a_guess_between_two_readings_is_named(read, data, message):
+    with pytest.warns(UserWarning) as heard:
+        read(data)
+    assert any(re.search(message, str(warning.message)) for warning in heard)
+
+
+def test_stray_quotes_do_not_merge_the_rows_of_a_tsv(read):
+    data = 'n\ts\n1\t"open\n2\tplain\n3\tshut"\n4\tlast\n'
+    with pytest.raises(jd.DataError, match="line 2.*quoting=False"):
+        read(data)
+    assert (len(read(data, quoting=False)), len(read(data, quoting=True))) == (4, 2)
+
+
+def test_dates_are_read_as_declared_and_never_cut(read):
+    data = "at,n\n2024-02-29 12:30,1\n,2\n"
+    got = read(data, spec={"at": "datetime64[s]"}).column("at")
+    np.testing.assert_array_equal(got, np.array(["2024-02-29T12:30", "NaT"], "datetime64[s]"))
+    with pytest.raises(jd.DataError, match=r"line 2.*'datetime64\[m\]'"):
+        read(data, spec={"at": "datetime64[D]"})
+    with pytest.raises(jd.DataError, match="line 2.*no date"):
+        read("at,n\n20240229,1\n", spec={"at": "datetime64[D]"})
+
+
+def test_labels_keep_their_ids_and_digits(read, caplog):
+    assert read("x,y\n1,3\n1,-1\n1,0\n", label="y").column("y").tolist() == [3, -1, 0]
+    assert "-1 in column 'y' is read as no label" in caplog.text
+    assert read("x,y\n1,07\n1,7\n", label="y").spec["y"].names == ("07", "7")
+    long = (str(10**17), str(10**17 + 1))
+    assert read("x,y\n1,{}\n1,{}\n".format(*long), label="y").spec["y"].names == long
+    with pytest.raises(jd.DataError, match="no label in any row"):
+        read("x,y\n1,\n2,\n", label="y")
+    assert read("x,y\n1,\n2,NA\n", label="y", classes=["a"]).column("y").tolist() == [-1, -1]
+    read("x,y\n1,sea-lion\n2,Sea lion\n", label="y")
+    assert "'Sea lion' and 'sea-lion' look alike" in caplog.text
+
+
+def test_rows_and_errors_know_their_line_and_the_dataset_pickles(read, tmp_path):
+    ds = pickle.loads(pickle.dumps(read(CLEAN + "\nIvo,3,0.5,dog\n")))
+    assert ds.column("name").tolist() == [*EXPECTED["name"], "Ivo"]
+    place = ds._view.locate(3)
+    assert (place.path, place.record) == (str(tmp_path / "t.csv"), 7)
+    with pytest.raises(jd.DataError) as raised:
+        read(CLEAN + "short,1\n")
+    assert (raised.value.path, raised.value.record) == (place.path, 6)
+
+
+def test_files_of_several_blocks_join_and_keep_their_text(tmp_path):
+    notes = [f"note {i}, \n{'é' * 200}" for i in range(6000)]
+    frame = pd.DataFrame({"note": notes, "ok": True, "code": "012", "n": np.arange(6000)})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    frame.assign(n=0.5).to_csv(tmp_path / "b.csv", index=False, sep=";", decimal=",")
+    ds = jd.from_csv(tmp_path, label="code")
+    assert ds.column("note").tolist() == notes * 2 and ds.column("ok").all()
+    assert ds[5999] == {"note": notes[-1], "ok": True, "code": 0, "n": 5999}
+    assert (ds[-1]["n"], ds._view.locate(5999).record) == (0.5, 12_000)

@@ -1,207 +1,181 @@
 """Columns of text to typed arrays, refusing what could be read in two ways."""
 
+import dataclasses
+import decimal
 import re
 import warnings
-from collections.abc import Callable, Sequence
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from jaxdata._core.errors import DataError, listing
 from jaxdata._core.fields import Field
-from jaxdata._formats.csv.table import MISSING, TEXT
+from jaxdata._formats.csv.numbers import is_missing, mask
+from jaxdata._formats.csv.options import Place
 
-Place = Callable[[int], str]
-
-_SPACES = " \u00a0\u202f'\u2019"
-_MAX_CLASS_ID = 100_000
 _TRUTHS = ("false", "true")
+_ISO_DATE = re.compile(r"\d{4}(-\d\d(-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d+)?)?)?(Z|[-+][\d:]+)?)?)?)?")
 
 
-def _pattern(decimal: str) -> re.Pattern[str]:
-    mark, group = re.escape(decimal), f"[{_SPACES}{'.' if decimal == ',' else ','}]"
-    whole = rf"(\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)"
-    return re.compile(
-        rf"[-+\u2212]?(({whole}({mark}\d*)?|{mark}\d+)(e[-+]?\d+)?|inf(inity)?)", re.I | re.A
-    )
+def floats(numbers: pa.Array) -> np.ndarray:
+    """Normalized numbers as float64, with NaN for null."""
+    return numbers.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
-_NUMBERS = {decimal: _pattern(decimal) for decimal in ".,"}
-
-
-def find_decimal(columns: Sequence[np.ndarray], delimiter: str, place: Place) -> str:
-    """One file's decimal mark, told by the values that only one mark explains."""
-    votes = {".": 0, ",": 0}
-    doubt = None
-    for column in columns:
-        marked = np.flatnonzero(
-            (np.strings.find(column, ",") >= 0) | (np.strings.find(column, ".") >= 0)
-        )
-        for row in marked[:: 1 + len(marked) // 500]:
-            marks = [mark for mark in votes if _NUMBERS[mark].fullmatch(column[row])]
-            if len(marks) == 1:
-                votes[marks[0]] += 1
-            # 1.234 is in doubt only with semicolons, the delimiter of decimal-comma locales.
-            elif marks and doubt is None and ("," in column[row] or delimiter == ";"):
-                doubt = f"{place(row)}: {column[row]!r}"
-    if doubt and not any(votes.values()):
-        raise DataError(
-            f"{doubt} could be a fraction or thousands. Pass decimal='.' or decimal=','."
-        )
-    return "," if votes[","] > votes["."] else "."
-
-
-def normalize(column: np.ndarray, decimal: str) -> np.ndarray:
-    """Numbers respelled as Python reads them, and "" for whatever is no number."""
-    allowed = "0123456789+-eE" + decimal
-    if not np.strings.lstrip(column, allowed).astype(bool).any():
-        plain = np.strings.replace(column, ",", ".") if decimal == "," else column
-        try:
-            plain[plain != ""].astype(np.float64)
-        except ValueError:
-            pass
-        else:
-            return plain
-    table = str.maketrans(decimal + "\u2212", ".-", _SPACES + ("." if decimal == "," else ","))
-    is_number = _NUMBERS[decimal].fullmatch
-    return np.array([c.translate(table) if is_number(c) else "" for c in column.tolist()], TEXT)
-
-
-def is_missing(cells: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """Which cells are empty or say so, as "NA" does."""
-    missing = numbers == ""
-    missing[missing] = [cell.lower() in MISSING for cell in cells[missing].tolist()]
-    return missing
-
-
-def _integers(numbers: np.ndarray) -> np.ndarray | None:
+def _integers(numbers: pa.Array) -> np.ndarray | None:
     try:
-        return numbers.astype(np.int64)
-    except (ValueError, OverflowError):
+        return pc.ascii_ltrim(numbers, "+").cast(pa.int64()).to_numpy()
+    except pa.ArrowInvalid:
         return None
 
 
+def _is_in(cells: pa.Array, words: tuple[str, ...]) -> np.ndarray:
+    return mask(pc.is_in(pc.ascii_lower(cells), pa.array(words, cells.type)))
+
+
+def has_codes(numbers: pa.Array) -> bool:
+    """Whether a value such as 007 would lose digits as a number."""
+    padded = pc.and_(pc.starts_with(numbers, "0"), pc.greater(pc.binary_length(numbers), 1))
+    return bool(pc.any(pc.and_(padded, pc.ascii_is_decimal(numbers))).as_py())
+
+
 def check_stray_words(
-    name: str,
-    cells: np.ndarray,
-    numbers: np.ndarray,
-    missing: np.ndarray,
-    place: Place,
-    fix: str = "name every class with classes=",
+    name: str, cells: pa.Array, numbers: pa.Array, missing: np.ndarray, place: Place, fix: str
 ) -> None:
     """Refuse a few words among numbers, since one slip would turn the whole column into text."""
-    words = np.flatnonzero((numbers == "") & ~missing)
+    words = np.flatnonzero(mask(numbers.is_null()) & ~missing)
     if not len(words):
         return
     share = len(words) / np.count_nonzero(~missing)
-    message = (
-        f"{place(words[0])}: {cells[words[0]]!r} is not a number, though most of column "
-        f"{name!r} is. Correct it, or {fix}."
+    problem = (
+        f"{cells[words[0]].as_py()!r} is not a number, though most of column {name!r} is. "
+        f"Correct it, or {fix}."
     )
     if share <= 0.25:
-        raise DataError(message)
+        raise place(words[0]).error(problem)
     if share < 0.5:
-        warnings.warn(f"{message} It is read as text.", stacklevel=4)
+        warnings.warn(f"{place(words[0])}: {problem} It is read as text.", stacklevel=2)
+
+
+def infer_words(cells: pa.Array) -> tuple[pa.Array | np.ndarray, Field]:
+    """A column that is not one of numbers, as bool or text."""
+    if cells[0].as_py().lower() in _TRUTHS and _is_in(cells, _TRUTHS).all():
+        return _is_in(cells, ("true",)), Field((), bool)
+    return cells, Field((), str)
 
 
 def infer(
-    name: str, cells: np.ndarray, numbers: np.ndarray, place: Place
-) -> tuple[np.ndarray, Field]:
+    name: str, cells: pa.Array, numbers: pa.Array, place: Place
+) -> tuple[pa.Array | np.ndarray, Field]:
     """int64, float64 (missing is NaN), bool or text, whichever keeps every value."""
-    missing = is_missing(cells, numbers)
-    words = np.flatnonzero((numbers == "") & ~missing)
-    text = cells, Field((), str)
-    if len(words):
-        if len(words) == len(cells) and all(cell.lower() in _TRUTHS for cell in cells):
-            return _truths(cells), Field((), bool)
-        fix = f"pass spec={{{name!r}: jaxdata.Field((), str)}} for text"
+    missing = is_missing(cells) if numbers.null_count else np.zeros(len(cells), bool)
+    if numbers.null_count > np.count_nonzero(missing):
+        fix = f"pass spec={{{name!r}: 'str'}} for text"
         check_stray_words(name, cells, numbers, missing, place, fix)
-        return text
-    present = numbers[~missing]
-    digits = np.strings.isdigit(np.strings.lstrip(present, "+-"))
-    lengths = np.strings.str_len(present)
-    if (digits & (lengths > 1) & np.strings.startswith(present, "0")).any():
-        return text  # codes such as 007
-    if digits.all() and not missing.any() and (whole := _integers(numbers)) is not None:
+        return infer_words(cells)
+    if has_codes(numbers):
+        return cells, Field((), str)
+    digits = pc.ascii_is_decimal(pc.ascii_ltrim(numbers, "+-"))
+    all_digits = pc.all(digits, min_count=0).as_py()
+    if all_digits and not missing.any() and (whole := _integers(numbers)) is not None:
         return whole, Field((), np.int64)
-    if digits.all() and (lengths > 15).any():
-        return text  # identifiers that a float would round
-    return np.where(missing, "nan", numbers).astype(np.float64), Field((), np.float64)
+    values = floats(numbers)
+    long = pc.any(pc.and_(digits, pc.greater(pc.binary_length(numbers), 15))).as_py()
+    if long and first_fraction(values[~missing]) is None:
+        return cells, Field((), str)  # identifiers that a float would round
+    if (
+        np.isinf(values).any()
+        and (
+            np.isinf(values)
+            & ~mask(pc.match_substring(cells.fill_null(""), "inf", ignore_case=True))
+        ).any()
+    ):
+        return cells, Field((), str)  # codes such as 12E999
+    return values, Field((), np.float64)
 
 
-def _truths(cells: np.ndarray) -> np.ndarray:
-    return np.strings.startswith(cells, "t") | np.strings.startswith(cells, "T") | (cells == "1")
+def _dates(name: str, cells: pa.Array, field: Field, place: Place) -> tuple[np.ndarray, Field]:
+    missing, texts = is_missing(cells) | _is_in(cells, ("nat",)), cells.to_pylist()
+    # NumPy would take any whole number for a year.
+    shortest = 4 if np.datetime_data(field.dtype)[0] == "Y" else 7
+    exact = []
+    with warnings.catch_warnings(action="ignore"):  # that a time with a zone becomes UTC
+        for row, text in enumerate(texts):
+            try:
+                if not (missing[row] or (len(text) >= shortest and _ISO_DATE.fullmatch(text))):
+                    raise ValueError(text)
+                exact.append(np.datetime64("NaT" if missing[row] else text))
+            except ValueError:
+                raise place(row).error(
+                    f"{text!r} in column {name!r} is no date like 2024-12-31 or 2024-12-31 "
+                    f"23:59:59. Correct it, or pass spec={{{name!r}: 'str'}} and parse it yourself."
+                ) from None
+    found = np.array(exact, "datetime64")
+    values = found.astype(field.dtype)
+    if (bad := (values.astype(found.dtype) != found) & ~missing).any():
+        row = int(bad.argmax())
+        raise place(row).error(
+            f"{texts[row]!r} in column {name!r} does not fit {field.dtype.name}. Pass "
+            f"spec={{{name!r}: {found.dtype.name!r}}}."
+        )
+    if field.default is not None:
+        values[missing] = field.default
+    return values, dataclasses.replace(field, dtype=values.dtype)
+
+
+def _whole_numbers(numbers: pa.Array, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Integers of a dtype that never pass through a float, and which of them don't fit."""
+    limits = np.iinfo(dtype)
+    if (exact := _integers(numbers)) is not None:
+        return exact.astype(dtype), (exact < limits.min) | (exact > limits.max)
+    found = [decimal.Decimal(number) for number in numbers.to_pylist()]
+    fits = [limits.min <= n <= limits.max and n == int(n) for n in found]
+    values = [int(n) if fit else 0 for n, fit in zip(found, fits, strict=True)]
+    return np.array(values, dtype), ~np.array(fits, bool)
+
+
+def as_text(cells: pa.Array, field: Field) -> pa.Array | np.ndarray:
+    """A column that the user declared as `str` or `bytes`."""
+    if (default := field.default) is not None:
+        default = default.decode() if isinstance(default, bytes) else str(default)
+        cells = pc.if_else(pc.equal(cells, ""), pa.scalar(default, cells.type), cells)
+    return (
+        np.array(cells.cast(pa.large_binary()).to_pylist(), "S") if field.kind == "bytes" else cells
+    )
 
 
 def convert(
-    name: str, cells: np.ndarray, numbers: np.ndarray, field: Field, place: Place
-) -> np.ndarray:
-    """A column as the field that the user declared."""
-    if field.dtype == object:
-        filled = cells if field.default is None else np.where(cells == "", field.default, cells)
-        return np.strings.encode(filled) if field.kind == "bytes" else filled
-    missing = is_missing(cells, numbers)
+    name: str, cells: pa.Array, numbers: pa.Array, field: Field, place: Place
+) -> tuple[np.ndarray, Field]:
+    """A column as the numbers, truth values or dates that the user declared."""
+    if field.dtype.kind == "M":
+        return _dates(name, cells, field, place)
+    missing, known = is_missing(cells), numbers.fill_null("0")
     if field.dtype == bool:
-        values = _truths(cells)
-        bad = np.array([cell.lower() not in (*_TRUTHS, "0", "1") for cell in cells], bool)
+        values, bad = _is_in(cells, ("true", "1")), ~_is_in(cells, (*_TRUTHS, "0", "1"))
     else:
-        known = np.where(numbers == "", "0", numbers).astype(TEXT)
-        exact = _integers(known) if field.dtype.kind in "iu" else None
-        exact = known.astype(np.float64) if exact is None else exact
-        with np.errstate(all="ignore"):
-            values = exact.astype(field.dtype)
-        changed = (
-            values != exact if field.dtype.kind in "iu" else np.isinf(values) != np.isinf(exact)
-        )
-        bad = changed | (numbers == "")
+        if field.dtype.kind in "iu":
+            values, bad = _whole_numbers(known, field.dtype)
+        else:
+            with np.errstate(all="ignore"):
+                values = (exact := floats(known)).astype(field.dtype)
+            bad = np.isinf(values) != np.isinf(exact)
+        bad |= mask(numbers.is_null())
     if field.default is not None or field.dtype.kind not in "iub":
         values[missing] = np.nan if field.default is None else field.default
         bad &= ~missing
     if bad.any():
         row = int(bad.argmax())
-        raise DataError(
-            f"{place(row)}: {cells[row]!r} in column {name!r} does not fit {field.dtype.name}. "
-            "Correct it, declare another dtype, or give the Field a default for missing values."
+        other = "str" if not (numbers[row].is_valid or missing[row]) else "float64"
+        raise place(row).error(
+            f"{cells[row].as_py()!r} in column {name!r} does not fit {field.dtype.name}. Correct "
+            f"it, declare another dtype as in spec={{{name!r}: {other!r}}}, or give the Field a "
+            "default for missing values."
         )
-    return values
+    return values, field
 
 
 def first_fraction(values: np.ndarray) -> int | None:
     """The first row that is no whole number, and so no class id."""
     fractions = (values != np.round(values)) | np.isinf(values)
     return int(fractions.argmax()) if fractions.any() else None
-
-
-def as_classes(
-    name: str, cells: np.ndarray, numbers: np.ndarray, names: Sequence[str] | None, place: Place
-) -> tuple[np.ndarray, Field]:
-    """Class ids and their names. An empty cell has no label: -1."""
-    missing = is_missing(cells, numbers)
-    numeric = (missing | (numbers != "")).all() and not missing.all()
-    if numeric:
-        values = np.where(missing, "0", numbers).astype(np.float64)
-        if names is None and (row := first_fraction(values)) is not None:
-            raise DataError(
-                f"{place(row)}: {cells[row]!r} in column {name!r} is no class. For a regression "
-                "target, leave label= out."
-            )
-        ids = (values >= 0).all() and values.max() < _MAX_CLASS_ID
-        if names is None or not set(cells[~missing].tolist()) <= set(names):
-            cells = np.array([f"{value:.15g}" for value in values], TEXT)
-        if names is None:
-            found = range(int(values.max()) + 1) if ids else np.unique(values[~missing])
-            names = [f"{value:.15g}" for value in found]
-    else:
-        if names is None:
-            check_stray_words(name, cells, numbers, missing, place)
-            names = sorted(set(cells.tolist()) - {""})
-        missing = cells == ""
-    index = {known: i for i, known in enumerate(names)}
-    labels = np.array([index.get(cell, -2) for cell in cells.tolist()], np.int64)
-    labels[missing] = -1
-    if (labels == -2).any():
-        row = int(labels.argmin())
-        raise DataError(
-            f"{place(row)}: {cells[row]!r} in column {name!r} is not among the classes "
-            f"{listing(names)}. Correct it, or add it to classes=."
-        )
-    return labels, Field((), np.int64, names=names)

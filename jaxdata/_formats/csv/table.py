@@ -1,253 +1,158 @@
-"""Delimited text, as people and spreadsheets save it, to columns of text."""
+"""Delimited text, as people and programs save it, to columns."""
 
-import codecs
-import collections
-import csv
 import dataclasses
-import gzip
-import io
-import itertools
 import re
-import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Collection
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-from jaxdata._core.errors import DataError, listing
+from jaxdata._core.errors import Location
+from jaxdata._formats.csv.dialect import QuoteError, find_dialect, head_of, is_number
+from jaxdata._formats.csv.layout import find_layout
+from jaxdata._formats.csv.options import Options
+from jaxdata._formats.csv.rows import Column, RowReader, line_offset
+from jaxdata._formats.csv.text import as_utf8
 
-MAX_BYTES = 4 << 30
-MAX_CELL = 16 << 20
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "<na>")
-TEXT = np.dtypes.StringDType()
-
-# On a tie the comma loses, since it is also a decimal mark.
-_DELIMITERS = "\t;|,"
-_NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.I)
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt):?", re.I)
-_SAMPLE_ROWS = 200
-
-Row = tuple[int, list[str]]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Table:
-    """Stripped cells by column, with the line on which each row starts."""
+    """Columns, with the line on which each row starts."""
 
-    path: str
+    options: Options
     names: list[str]
-    columns: list[np.ndarray]
+    columns: list[Column]
     lines: np.ndarray
     delimiter: str
     has_header: bool
 
+    def place(self, row: int) -> Location:
+        """Where a row was written."""
+        return self.options.at(self.lines[row])
 
-def _read_bytes(path: str) -> bytes:
-    data = Path(path).read_bytes()
-    if data.startswith(b"\x1f\x8b"):
-        try:
-            with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
-                # Measured first, so that a refusal needs no memory.
-                if file.seek(MAX_BYTES + 1) > MAX_BYTES:
-                    raise DataError(f"{path} inflates to more than 4 GiB. Unpack it first.")
-            data = gzip.decompress(data)
-        except (OSError, EOFError, zlib.error) as error:
-            raise DataError(f"{path}: damaged gzip data ({error}). Copy it again.") from None
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise DataError(f"{path} is a spreadsheet or zip file, not text. Save it as CSV.")
-    return data
+    def keep(self, rows: np.ndarray) -> None:
+        """Leave only the rows of a mask."""
+        if not rows.all():
+            self.lines, mask = self.lines[rows], pa.array(rows)
+            for i, column in enumerate(self.columns):
+                is_text = not isinstance(column, np.ndarray)
+                self.columns[i] = column.filter(mask) if is_text else column[rows]
 
 
-def _as_utf8(path: str, data: bytes, encoding: str | None) -> bytes:
-    head = data[:4096]
-    if encoding is not None:
-        codecs.lookup(encoding)
-    elif head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif head.count(0) > len(head) // 4:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        try:
-            text = data.decode(encoding or "utf-8")
-        except UnicodeDecodeError:
-            # Valid accents beside a stray byte mean damaged UTF-8, not Windows-1252.
-            if encoding or not data.decode("utf-8", "ignore").isascii():
-                raise
-            text = data.decode("cp1252")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DataError(
-            f"{path}, line {line}: not valid {encoding or 'UTF-8 or Windows-1252'} text. "
-            "Pass encoding=, or save the file as UTF-8."
-        ) from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise DataError(f"{path}, line {line}: binary data, not CSV text. Leave the file out.")
-    return text.lstrip("\ufeff").rstrip("\x1a").encode()
+def _repeated_headers(table: Table, header: list[str]) -> np.ndarray:
+    """The rows that equal the header in every column of text."""
+    same = np.full(len(table.lines), len(header) > 1)
+    words = [i for i, name in enumerate(header) if name and not is_number(name)]
+    if not words or any(isinstance(table.columns[i], np.ndarray) for i in words):
+        return np.zeros_like(same)
+    for column, name in zip(table.columns, header, strict=True):
+        if not isinstance(column, np.ndarray) and same.any():
+            same &= pc.equal(column, name).to_numpy(zero_copy_only=False)
+    return same
 
 
-def _rows(path: str, data: bytes, delimiter: str) -> Iterator[Row]:
-    """Rows that hold anything, with their first line."""
-    if b'" ' in data:
-        # Spaces after a closing quote are padding, which the strict parser would refuse.
-        start = rb"(?<![^\r\n%s])" % re.escape(delimiter.encode())
-        data = re.sub(start + rb'( *"[^"]*(?:""[^"]*)*+") *', rb"\1", data)
-    source = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=None)
-    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            if cells and (cells[0].strip() or "".join(cells).strip()):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise DataError(
-            f"{path}, line {line}: {error}. A quote is probably left open; a quote inside a "
-            'quoted value is written twice ("").'
-        ) from None
-
-
-def _sample(path: str, data: bytes, delimiter: str) -> list[Row]:
-    rows: list[Row] = []
-    data = data[: data.find(b"\n", 2 * MAX_CELL) + 1 or None]
-    try:
-        for line, cells in itertools.islice(_rows(path, data, delimiter), _SAMPLE_ROWS):
-            rows.append((line, [cell.strip() for cell in cells]))
-    except DataError:
-        pass  # the full pass reports it, if this delimiter is chosen
-    return rows
-
-
-def _width(rows: list[Row]) -> tuple[int, int]:
-    """The commonest number of cells, and how many rows have it."""
-    counts = collections.Counter(len(cells) for _, cells in rows)
-    return max(counts.items(), key=lambda item: item[::-1], default=(0, 0))
-
-
-def _find_delimiter(path: str, data: bytes) -> str:
-    def agreement(delimiter: str) -> int:
-        width, rows = _width(_sample(path, data, delimiter))
-        return rows if width > 1 else 0
-
-    best = max(_DELIMITERS, key=agreement)
-    return best if agreement(best) else ","
-
-
-def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
-
-
-def _is_header(path: str, rows: list[Row]) -> bool:
-    (line, first), rest = rows[0], [cells for _, cells in rows[1:] if cells != rows[0][1]]
-    numbers, repeated = [], False
-    for i, cell in enumerate(first):
-        below = [cells[i] for cells in rest if i < len(cells) and cells[i].lower() not in MISSING]
-        if _is_number(cell):
-            numbers.append(cell)
-        elif cell.lower() not in MISSING:
-            if sum(map(_is_number, below)) > len(below) / 2:
-                return True
-            repeated = repeated or cell in below
-    if repeated:
-        return False
-    counted = [int(cell) for cell in numbers if cell.isdigit() and len(cell) < 10]
-    steps = {b - a for a, b in itertools.pairwise(counted)}
-    years = all(1900 <= n <= 2100 for n in counted)
-    if counted and len(counted) == len(numbers) and steps == {1} and (years or not counted[0]):
-        raise DataError(
-            f"{path}, line {line}: can't tell whether {listing(first, 5)} are column names or "
-            "data. Pass header=True or header=False."
-        )
-    return not numbers
-
-
-def _title_rows(rows: list[Row], header: bool | str) -> int:
-    """How many leading rows are a title or notes rather than the table."""
-    width = _width(rows)[0]
-    used = max(max(i + 1 for i, cell in enumerate(cells) if cell) for _, cells in rows)
-    for count, (_, cells) in enumerate(rows):
-        lone = not any(cells[1:]) and used > 1
-        short = len(cells) < min(width, used) - 1 or (cells[0][:1] == "#" and len(cells) < width)
-        if not (lone and len(cells) < width if header is False else lone or short):
-            return count
-    return 0
-
-
-def _column_names(path: str, row: Row) -> list[str]:
-    line, cells = row
-    names = [cell or str(i) for i, cell in enumerate(cells)]
-    if repeated := [name for name, n in collections.Counter(names).items() if n > 1]:
-        raise DataError(
-            f"{path}, line {line}: several columns are named {listing(repeated)}. Rename them, or "
-            "pass header=False if this line is data."
-        )
-    return names
-
-
-def _collect(path: str, rows: Iterator[Row], width: int) -> tuple[list[np.ndarray], np.ndarray]:
-    blocks, lines = [np.empty((0, width), TEXT)], []
-    while chunk := list(itertools.islice(rows, 1 + (1 << 16) // width)):
-        for line, cells in chunk:
-            if len(cells) != width:
-                if len(cells) < width or "".join(cells[width:]).strip():
-                    raise DataError(
-                        f"{path}, line {line}: expected {width} values, found {len(cells)} "
-                        f"({listing(cells, 4)[:120]}). Fix or remove the line, quote values that "
-                        "hold the delimiter, or pass delimiter=."
-                    )
-                del cells[width:]
-            lines.append(line)
-        blocks.append(np.strings.strip(np.array([cells for _, cells in chunk], TEXT)))
-    columns = [np.concatenate([block[:, i] for block in blocks]) for i in range(width)]
-    return columns, np.array(lines, np.int64)
-
-
-def _refuse_totals(path: str, columns: list[np.ndarray], lines: np.ndarray) -> None:
+def _refuse_totals(table: Table) -> None:
     """A spreadsheet's row of totals would pass for an example."""
-    if len(lines) > 2 and _TOTAL.fullmatch(word := columns[0][-1]) and word not in columns[0][:-1]:
-        raise DataError(
-            f"{path}, line {lines[-1]}: {word!r} looks like a row of totals, not an example. "
-            "Remove it; if it is data, move it up a line."
+    first = table.columns[0]
+    if len(table.lines) > 2 and not isinstance(first, np.ndarray):
+        word = first[-1].as_py()
+        if _TOTAL.fullmatch(word) and pc.index(first, word).as_py() == len(first) - 1:
+            raise table.options.error(
+                table.lines[-1],
+                f"{word!r} looks like a row of totals, not an example",
+                "skip_footer=1 to leave it out, or skip_footer=0 to keep it",
+                "",
+            )
+
+
+def _refuse_merged_rows(data: bytes, table: Table, first_line: int) -> None:
+    """In a file written without quoting, two stray quotes would make one row of many."""
+    lines = data[line_offset(data, first_line) :].split(b"\n")
+    if all(line.count(b"\t") == len(table.names) - 1 for line in lines if line.strip()):
+        gaps = np.flatnonzero(np.diff(table.lines) > 1)
+        raise table.options.error(
+            table.lines[gaps[0] if len(gaps) else -1],
+            "a quoted value spans lines that could each be a row",
+            "quoting=False if they are rows, or quoting=True",
+            "remove the quotes",
         )
+
+
+def _read(
+    data: bytes, options: Options, numeric: Callable[[list[str]], Collection[int]] | None
+) -> Table:
+    head = head_of(data)
+    dialect, sample = find_dialect(head, options)
+    if dialect.delimiter == "\t" and options.quoting is None and b'"' in head:
+        # The head may end inside a value, so only the whole file can tell an open quote.
+        try:
+            sum(1 for _ in dialect.rows(head))
+        except QuoteError as error:
+            if head is data or "end of data" not in error.args[1]:
+                raise QuoteError(*error.args, dialect) from None
+    try:
+        if not sample:
+            sum(1 for _ in dialect.rows(data))
+            raise options.error(None, "the file is empty", "", "leave it out, or save it again")
+        layout = find_layout(sample, head, dialect, options)
+        reader = RowReader(data, dialect, layout, options)
+        found = reader.by_arrow(numeric(layout.names) if numeric else ()) or reader.by_rows()
+    except QuoteError as error:
+        raise QuoteError(*error.args, dialect) from None
+    table = Table(options, layout.names, *found, dialect.delimiter, layout.header is not None)
+    if dialect[:2] == ("\t", '"') and reader.multiline and options.quoting is None:
+        _refuse_merged_rows(data, table, layout.first_line)
+    if layout.header and (same := _repeated_headers(table, layout.header)).any():
+        # Files joined with `cat` repeat their header.
+        if any(isinstance(column, np.ndarray) for column in table.columns):
+            return _read(data, options, None)
+        if not any(is_number(cell) for cells in layout.body for cell in cells):
+            guess = "passed over, as it repeats the header"
+            options.warn(table.lines[same][0], guess, "header=False to keep every row")
+        table.keep(~same)
+    if options.skip_blank_rows is None and (gaps := [n for n, gap in reader.blank.items() if gap]):
+        options.warn(
+            gaps[0],
+            f"blank rows are passed over ({len(gaps):,} in all)",
+            "skip_blank_rows=False if they stand for missing values, or skip_blank_rows=True",
+        )
+    return table
 
 
 def read_table(
-    path: str | Path,
-    header: bool | str = "auto",
-    *,
-    delimiter: str | None = None,
-    encoding: str | None = None,
+    data: bytes, options: Options, numeric: Callable[[list[str]], Collection[int]] | None = None
 ) -> Table:
-    """Read one file, finding its encoding, delimiter and header unless they are given."""
-    path = str(path)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    data = _as_utf8(path, _read_bytes(path), encoding)
+    """Read a file's bytes, finding whatever `options` leave open.
+
+    `numeric` picks, from the names, the positions of the columns that need not come as text.
+    """
+    data = as_utf8(data, options)
     if hint := re.match(rb'"?sep=(.)"?(?=[\r\n])', data):
-        delimiter, data = delimiter or hint[1].decode(), data[hint.end() :]
-    delimiter = delimiter or _find_delimiter(path, data)
-    rows = _rows(path, data, delimiter)
-    if not (sample := _sample(path, data, delimiter)):
-        next(rows, None)
-        raise DataError(f"{path} is empty. Leave it out, or save it again.")
-    skipped = _title_rows(sample, header)
-    has_header = _is_header(path, sample[skipped:]) if header == "auto" else bool(header)
-    if skipped and not has_header and header == "auto":
-        raise DataError(
-            f"{path}, line {sample[0][0]}: can't tell whether this short line is a title, a header "
-            "or data. Remove it, or pass header= or delimiter=."
+        options = dataclasses.replace(options, delimiter=options.delimiter or hint[1].decode())
+        data = data[hint.end() :]
+    if options.skip_rows:  # the lines stay, empty, so that the rest keep their numbers
+        data = b"\n" * options.skip_rows + data[line_offset(data, options.skip_rows + 1) :]
+    if options.skip_footer:
+        data = data.rstrip().rsplit(b"\n", options.skip_footer)[0]
+    try:
+        table = _read(data, options, numeric)
+    except QuoteError as error:
+        line, reason, dialect = error.args
+        if dialect.delimiter != "\t" or options.quoting is not None:
+            raise options.error(
+                line,
+                f"{reason}. A quote is probably left open",
+                "quoting=False if quotes are ordinary characters",
+                'close it, and write a quote inside a quoted value twice ("")',
+            ) from None
+        options.warn(
+            line, "a quote here encloses no value, so all are kept as text", "quoting=False"
         )
-    line, first = sample[skipped]
-    # A delimiter at the end of every line makes a column with no name and no values.
-    while len(first) > 1 and not any("".join(c[len(first) - 1 :]) for _, c in sample[skipped:]):
-        first = first[:-1]
-    names = _column_names(path, (line, first)) if has_header else [*map(str, range(len(first)))]
-    columns, lines = _collect(path, itertools.islice(rows, skipped + has_header, None), len(names))
-    if has_header and len(first) > 1:
-        # Files joined with `cat` repeat their header.
-        keep = np.any([column != cell for column, cell in zip(columns, first, strict=True)], 0)
-        if not keep.all():
-            columns, lines = [column[keep] for column in columns], lines[keep]
-    _refuse_totals(path, columns, lines)
-    return Table(path, names, columns, lines, delimiter, has_header)
+        table = _read(data, dataclasses.replace(options, delimiter="\t", quoting=False), numeric)
+    if options.skip_footer is None and options.has_arguments:
+        _refuse_totals(table)
+    return table

@@ -14,15 +14,13 @@ from jaxdata._core.fields import Batch, Field, check_fields, objects
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Decoding, FileVersion, Source
-from jaxdata._formats.csv.cells import Place
 from jaxdata._formats.image import codec
 from jaxdata._io import files
-from jaxdata._sources.image_folder import labels as image_labels
-from jaxdata._sources.image_folder.labels import SUFFIXES, composed
+from jaxdata._sources.image_folder.labels import SUFFIXES, Labelled, composed, from_subfolders
 from jaxdata._sources.options import ReadOptions
 
 MAX_FILE_BYTES = 2 << 30
-_LABELS_FILE = "labels.csv"
+_LABELS_FILE, _METADATA_FILE = "labels.csv", "metadata.csv"
 _SIZE_SAMPLE = 32
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir"}
 _CLUTTER |= {"__pycache__", "$recycle.bin", "system volume information", "lost+found"}
@@ -36,7 +34,9 @@ def from_images(
     *,
     labels: _Labels = None,
     classes: Sequence[str] | None = None,
-    columns: tuple[str | int, str | int] | None = None,
+    columns: tuple[str | int, str | int | Sequence[str | int]] | None = None,
+    unlabelled: Literal["error", "drop"] = "error",
+    label_type: Literal["class", "multi", "number"] = "class",
     channels: int = 3,
     **read: Any,
 ) -> Dataset:
@@ -47,49 +47,33 @@ def from_images(
     Args:
         folder: Searched at every depth. Hidden files and system clutter are passed over.
         labels: A CSV file of file names and labels, a mapping of the same, or False for no
-            labels. By default the folder's labels.csv if there is one, else its subfolders'
-            names, else none. File names may lack their extension.
+            labels. By default the folder's labels.csv, else a metadata.csv with a label column,
+            else its subfolders' names, else none. File names may lack their extension.
         classes: Class names in order of id. By default they are sorted: by value if all are
             whole numbers, else by code point. In a CSV file or a mapping, whole numbers from 0
             are the ids themselves.
-        columns: The CSV file's (file name, label) columns, where they can't be told.
+        columns: The CSV file's (file name, label) columns, where they can't be told. The label
+            may be a list of columns.
+        unlabelled: "drop" leaves out the images to which the table or mapping gives no label.
+        label_type: "class" is a class id, also from one-hot columns; "multi" a multi-hot vector,
+            from lists of tags or columns of 0 and 1; "number" a float.
         channels: 3 for RGB, 1 for grey or 4 for RGBA, whatever each file holds.
         **read: `fields`, `image_size` and `cache`, as for `load`.
     """
     options = ReadOptions.of(read)
     order = _check_arguments(labels, classes, columns, channels)
+    _check_label_options(unlabelled, label_type, order)
     root = files.normalize(folder)
     names, subfolders, table = _find_images(root)
-    if isinstance(labels, str | os.PathLike):
-        table = _find_table(root, labels)
-    elif labels is not None:
-        table = None
-    if columns is not None and table is None:
-        raise ValueError("columns= describes a CSV file, but none is in use. Pass labels=path.")
-
-    def path(row: int) -> str:
-        return files.join(root, names[row])
-
-    place: Place = path
-    found: list[str] | None = None
-    empty: set[str] = set()
-    if table is not None:
-        found, place = image_labels.from_csv(root, names, table, columns)
-    elif isinstance(labels, Mapping):
-        found, place = image_labels.from_mapping(root, names, labels)
-    elif labels is None:
-        found = image_labels.from_subfolders(root, names, trusted=order is not None)
-        empty = {composed(name) for name in subfolders}
+    listed = _find_table(root, labels) if isinstance(labels, str | os.PathLike) else labels
+    request = (order, columns, label_type, unlabelled == "drop")
+    found = _find_labels(root, names, subfolders, table if labels is None else listed, request)
+    names = names if found is None else found.names
 
     spec = {"image": Field((None, None, channels), np.uint8, kind="image")}
     stored = {"file": objects(names)}
-    listed = table is not None or isinstance(labels, Mapping)
-    if found and listed and (numbered := image_labels.numbered(found, order, place)):
-        stored["label"], spec["label"] = numbered
-    elif found is not None:
-        order = order or image_labels.class_order(root, {*found, *empty})
-        spec["label"] = Field((), np.int64, names=order)
-        stored["label"] = image_labels.class_ids(found, order, place)
+    if found is not None:
+        stored["label"], spec["label"] = found.labels, found.field
     elif order is not None:
         raise ValueError(f"classes= was given, but the images in {root} have no labels.")
     spec["file"] = Field((), str)
@@ -118,6 +102,44 @@ def _check_arguments(labels: Any, classes: Any, columns: Any, channels: Any) -> 
     if not order or len(set(order)) != len(order):
         raise ValueError(f"classes must name each class once, got {listing(order)}.")
     return order
+
+
+def _check_label_options(unlabelled: Any, label_type: Any, classes: Any) -> None:
+    if unlabelled not in ("error", "drop"):
+        raise ValueError(f"unlabelled must be 'error' or 'drop', got {unlabelled!r}.")
+    if label_type not in ("class", "multi", "number"):
+        raise ValueError(f"label_type must be 'class', 'multi' or 'number', got {label_type!r}.")
+    if label_type == "number" and classes is not None:
+        raise ValueError("A label of type 'number' has no classes. Pass classes=None.")
+
+
+def _find_labels(
+    root: str, names: list[str], subfolders: list[str], labels: Any, arguments: tuple[Any, ...]
+) -> Labelled | None:
+    """From a table's path or a mapping; for None, from metadata.csv or else the subfolders."""
+    classes, columns, label_type, _ = arguments
+    metadata = files.join(root, _METADATA_FILE)
+    has_metadata = labels is None and files.exists(metadata)
+    if columns is not None and not (isinstance(labels, str) or has_metadata):
+        raise ValueError("columns= describes a CSV file, but none is in use. Pass labels=path.")
+    if labels is False:
+        return None
+    if labels is not None or has_metadata:
+        # Imported here, as they bring in Arrow.
+        from jaxdata._sources.image_folder import label_table
+        from jaxdata._sources.image_folder.index import ImageIndex
+        from jaxdata._sources.image_folder.label_values import Request
+
+        index, request = ImageIndex(root, names), Request(*arguments)
+        if isinstance(labels, Mapping):
+            return label_table.from_mapping(index, labels, request)
+        if labels is not None:
+            return label_table.from_table(index, labels, request)
+        if found := label_table.from_metadata(index, metadata, request):
+            return found
+    if label_type != "class":
+        raise ValueError(f"label_type={label_type!r} needs a table or a mapping. Pass labels=path.")
+    return from_subfolders(root, names, subfolders, classes)
 
 
 def _find_table(root: str, labels: str | os.PathLike[str]) -> str:
@@ -237,7 +259,7 @@ class ImageSource(Source):
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         return {
-            name: self._images(rows, decoding) if name == "image" else self._stored[name].take(rows)
+            name: self._images(rows, decoding) if name == "image" else self._stored[name][rows]
             for name in fields
         }
 

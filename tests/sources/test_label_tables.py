@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import jaxdata as jd
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Loads three images, with a table written beside them."""
+
+    def load(text=None, name="labels.csv", images=("a.png", "b c.png", "d.png"), **options):
+        for image in images:
+            (tmp_path / image).parent.mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (2, 2)).save(tmp_path / image)
+        if text is not None:
+            (tmp_path / name).write_text(text)
+        return jd.from_images(tmp_path, **options)
+
+    return load
+
+
+def labels(ds):
+    return ds.spec["label"].names, ds.column("label").tolist()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("labels.csv", "d.png red oak\nb c.png elm\na.png  red oak\n"),
+        ("labels.csv", "image label\nd.png red oak\nb c.png elm\na.png red oak\n"),
+        ("labels.csv", "file,elm,red oak\na,0,1\nb c,1,0\nd,0.0,1.0\n"),
+        ("labels.csv", '"","f","tree"\n"1","a","red oak"\n"2","b c","elm"\n"3","d","red oak"\n'),
+        ("metadata.csv", "file_name,by,label\na.png,x,red oak\nb c.png,y,elm\nd.png,z,red oak\n"),
+    ],
+)
+def test_each_kind_of_table_gives_the_same_classes(load, name, text, caplog):
+    assert labels(load(text, name)) == (("elm", "red oak"), [1, 0, 1])
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,tags\na,sky sea\nb c,\nd,sea\n",
+        "file,tags\na,sea|sky\nb c,\nd,sea\n",
+        "file,tags\na,\"['sky', 'sea']\"\nb c,[]\nd,['sea']\n",
+        "file,tag\na,sky\na,sea\nb c,\nd,sea\n",
+        "file,sea,sky\na,1,1\nb c,0,0\nd,1,0\n",
+    ],
+)
+def test_tags_become_multi_hot_when_asked_for(load, text):
+    assert labels(load(text, label_type="multi")) == (("sea", "sky"), [[1, 1], [0, 0], [1, 0]])
+    reordered = load(label_type="multi", classes=["sky", "sun", "sea"])
+    assert reordered.column("label").tolist() == [[1, 0, 1], [0, 0, 0], [0, 0, 1]]
+    with pytest.raises(jd.DataError, match="label_type='multi'|unlabelled='drop'"):
+        load()
+
+
+def test_a_mapping_may_hold_tags_or_numbers(load):
+    tags = {"a": [2, 0], "b c": [], "d": {1}}
+    assert labels(load(labels=tags, label_type="multi"))[1] == [[1, 0, 1], [0, 0, 0], [0, 1, 0]]
+    some = load(labels={"a": 0.125, "d": np.nan}, label_type="number", unlabelled="drop")
+    assert labels(some) == (None, [0.125])
+
+
+def test_numeric_targets_keep_their_values(load):
+    ds = load("id;kg;cm\na;2,5;10\nb c;-1;20\nd;1,125;30\n", label_type="number", columns=(0, "kg"))
+    assert ds.column("label").tolist() == [2.5, -1, 1.125]
+    both = load(label_type="number", columns=("id", ["kg", "cm"]))
+    assert both[2]["label"].tolist() == [1.125, 30]
+    with pytest.raises(jd.DataError, match="label_type='number'"):
+        load(columns=(0, 1))
+
+
+def test_a_label_that_could_be_thousands_is_refused(load):
+    with pytest.raises(jd.DataError, match="line 2: '1,000' could be a fraction or") as raised:
+        load("id;label\na;1,000\nb c;2,000\nd;1,000\n")
+    assert raised.value.record == 2 and "decimal=" not in str(raised.value)
+    assert labels(load(classes=["1,000", "2,000"]))[1] == [0, 1, 0]
+
+
+def test_a_table_may_name_a_subset(load):
+    with pytest.raises(jd.DataError, match="unlabelled='drop'"):
+        load("id,label\nd,4\na,1\n")
+    ds = load(unlabelled="drop")
+    assert (ds.column("file").tolist(), labels(ds)[1]) == (["a.png", "d.png"], [1, 4])
+
+
+@pytest.mark.parametrize(
+    ("text", "images", "said"),
+    [
+        ("id,label\na,x\nd,x\n", ["a.png", "d.png"], "one class, 'x'"),
+        (None, ["all/x/a.png", "all/y/d.png"], "one class, the subfolder 'all'. If the class"),
+        ("id,label\na,x y\nd,y x\n", ["a.png", "d.png"], "label_type='multi'"),
+        (None, ["red_oak/a.png", "Red Oak/d.png"], "look alike"),
+    ],
+)
+def test_doubtful_classes_are_mentioned(load, caplog, text, images, said):
+    load(text, images=images)
+    assert said in caplog.text
+
+
+@pytest.mark.parametrize("text", ["file_name,text\nx/a.png,A\n", "file_name,label\na,1\nd,0\n"])
+def test_class_folders_stand_beside_metadata_that_does_not_contradict_them(load, text, caplog):
+    assert labels(load(text, "metadata.csv", ["x/a.png", "y/d.png"])) == (("x", "y"), [0, 1])
+    assert not caplog.text
