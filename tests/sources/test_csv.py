@@ -148,6 +148,8 @@ def rows(ds):
     ("data", "options", "names", "expected"),
     [
         ("  1.5   20\n 12.5  -3 \n", {}, "0 1", [[1.5, 20], [12.5, -3]]),
+        ("1\t 2  3\n4\t\t5 6\n", {}, "0 1 2", [[1, 2, 3], [4, 5, 6]]),
+        (",\n4,5\n", {"header": True}, "0 1", [[4, 5]]),
         ("# t v\n1e0 2.5\n2e0 3.5\n", {}, "t v", [[1, 2.5], [2, 3.5]]),
         ('"w" "s"\n"1" 4 "a b"\n"2" NA "c"\n', {}, "0 w s", [[1, 4, "a b"], [2, None, "c"]]),
         ('"","w"\n"1",4.5\n"2",6\n', {}, "0 w", [[1, 4.5], [2, 6]]),
@@ -252,3 +254,9 @@ def test_files_of_several_blocks_join_and_keep_their_text(tmp_path):
     assert ds.column("note").tolist() == notes * 2 and ds.column("ok").all()
     assert ds[5999] == {"note": notes[-1], "ok": True, "code": 0, "n": 5999}
     assert (ds[-1]["n"], ds._view.locate(5999).record) == (0.5, 12_000)
+
+
+def test_a_line_break_far_below_the_sample_stays_in_its_value(read):
+    broken = '2.5,"' + "3.5,b\n" * 400_000 + 'end"\n'
+    ds = read("x,s\n" + "1.5,a\n" * 6000 + broken + "4.5,c\n")
+    assert (len(ds), ds[-1], len(ds[-2]["s"])) == (6002, {"x": 4.5, "s": "c"}, 2_400_003)

@@ -54,8 +54,12 @@ def test_tags_become_multi_hot_when_asked_for(load, text):
     assert labels(load(text, label_type="multi")) == (("sea", "sky"), [[1, 1], [0, 0], [1, 0]])
     reordered = load(label_type="multi", classes=["sky", "sun", "sea"])
     assert reordered.column("label").tolist() == [[1, 0, 1], [0, 0, 0], [0, 0, 1]]
-    with pytest.raises(jd.DataError, match="label_type='multi'|unlabelled='drop'"):
-        load()
+
+
+@pytest.mark.parametrize("rows", ["x,y\na,1,1\nb c,0,1\nd,1,0", "tag\na,x\na,y\nb c,x\nd,y"])
+def test_an_image_in_several_classes_asks_for_multi(load, rows):
+    with pytest.raises(jd.DataError, match="label_type='multi'"):
+        load(f"file,{rows}\n")
 
 
 def test_a_mapping_may_hold_tags_or_numbers(load):
@@ -94,6 +98,7 @@ def test_a_table_may_name_a_subset(load):
         ("id,label\na,x\nd,x\n", ["a.png", "d.png"], "one class, 'x'"),
         (None, ["all/x/a.png", "all/y/d.png"], "one class, the subfolder 'all'. If the class"),
         ("id,label\na,x y\nd,y x\n", ["a.png", "d.png"], "label_type='multi'"),
+        ("id,label\na,x|y\nd,z\n", ["a.png", "d.png"], "looks like a list"),
         (None, ["red_oak/a.png", "Red Oak/d.png"], "look alike"),
     ],
 )

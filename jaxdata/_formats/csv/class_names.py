@@ -42,6 +42,8 @@ def warn_of_lookalikes(origin: str, names: Collection[str], tags_advice: str = "
             problem = f"{first!r} and {name!r} have the same words but are separate classes"
         elif len(found) > 1 and all(word in spellings for word in found):
             problem = f"{name!r} is a class of its own, though each of its words is a class too"
+        elif re.fullmatch(r"\[.*,.*\]|.+\|.+", name):
+            problem = f"{name!r} is one class, though it looks like a list"
         else:
             continue
         advice = tags_advice or "spell each list in one order"

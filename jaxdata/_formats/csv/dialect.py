@@ -127,13 +127,17 @@ def _is_spaced_table(rows: list[Row], plain: list[Row], options: Options) -> boo
     body = [cells for _, cells in rows[-count:][count > 1 :]]
     if any(len(cells) != width for cells in body):
         return False
-    if plain[1:] and all(_SPACED_NUMBER.fullmatch(cells[0]) for _, cells in plain[1:]):
+    # 1 234 may be one number.
+    grouped = bool(plain[1:]) and all(_SPACED_NUMBER.fullmatch(c[0]) for _, c in plain[1:])
+    if grouped and not is_number(rows[0].cells[0]):
         return False
     numeric = [
         any(map(is_number, column)) and all(is_number(c) or c.lower() in MISSING for c in column)
         for column in zip(*body, strict=True)
     ]
-    if all(numeric) or len(plain) < len(rows):  # quoted cells in a row stop any other reading
+    if (all(numeric) and not grouped) or len(plain) < len(
+        rows
+    ):  # quoted cells in a row stop any other reading
         return True
     if any(numeric) and len(rows) - count <= 1:
         guess = f"spaces are taken to separate {width} columns"
@@ -162,6 +166,17 @@ def _warn_of_others(best: str, samples: dict[str, list[Row]], options: Options) 
                 guess = f"split at {best!r}, though {other!r} gives even rows too"
                 options.warn(None, guess, f"delimiter={best!r} or delimiter={other!r}")
                 return
+
+
+def mixes_tabs_and_spaces(head: bytes) -> bool:
+    """Whether these are even rows of numbers only if any run of white space is one delimiter."""
+    lines = [line for line in head.decode().splitlines()[:_MAX_SAMPLE_ROWS] if line.strip()]
+    if b"\t" not in head or len({len(line.split()) for line in lines}) != 1:
+        return False
+    by_tabs = {line.strip().count("\t") + 1 for line in lines}
+    if by_tabs == {len(lines[0].split())} or (len(by_tabs) == 1 and b"  " not in head):
+        return False
+    return bool(lines[1:]) and all(is_number(cell) for line in lines[1:] for cell in line.split())
 
 
 def find_dialect(head: bytes, options: Options) -> tuple[Dialect, list[Row]]:

@@ -145,7 +145,9 @@ def _title_rows(rows: list[Row], options: Options) -> int:
             title = title or (bool(below) and below[0].line > rows[count].line + 1)
         else:
             nearly = (
-                len(cells) == used - 1 and rows[count + 1 :] and _heads_numbers(rows[count + 1 :])
+                len(cells) + 1 == used == width
+                and rows[count + 1 :]
+                and _heads_numbers(rows[count + 1 :])
             )
             title = lone or len(cells) < min(width, used) - 1 or bool(nearly)
         if not title:
@@ -183,6 +185,12 @@ def find_layout(rows: list[Row], head: bytes, dialect: Dialect, options: Options
         rows = [Row(rows[0].line, ["", *rows[0].cells]), *rows[1:]]
     skipped = 0 if options.skip_rows is not None else _title_rows(rows, options)
     title, rows = rows[:skipped], rows[skipped:]
+    if options.header is True and not title and not any(map(_is_word, rows[0].cells)):
+        # A header of nothing but empty names is not in the sample.
+        line, empty = rows[0].line - 1, [""] * len(rows[0].cells)
+        above = head.split(b"\n", line)[line - 1].strip(b"\r").replace(b'""', b"")
+        if line and empty[1:] and above == dialect.delimiter.join(empty).encode():
+            rows = [Row(line, empty), *rows]
     line, first = rows[0]
     if callable(options.header):
         has_header = options.header([cells for _, cells in rows])

@@ -1,10 +1,12 @@
 """The rows below a header, as columns. Arrow parses them; uneven files go row by row."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Collection
-from typing import TypeAlias
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,15 +20,15 @@ from jaxdata._formats.csv.options import MISSING, Options
 from jaxdata._formats.csv.scan import Scan, scan
 
 TEXT = pa.large_string()
-#: Stripped text, or numbers (missing is NaN) that nothing else could be read from.
-Column: TypeAlias = pa.Array | pa.ChunkedArray | np.ndarray
+#: An Arrow array of stripped text, or a NumPy array of numbers whose text could mean nothing else.
+Column: TypeAlias = Any
 
 _NULLS = sorted({f(word) for word in MISSING for f in (str.lower, str.upper, str.title)} | {"NaN"})
 # In UTF-8, the first byte of any white space, and the last but one of any beyond ASCII.
 _STARTS_SPACE = np.isin(np.arange(256), [*range(33), 0xC2, 0xE1, 0xE2, 0xE3])
 _IN_WIDE_SPACE = np.isin(np.arange(256), [0xC2, 0x80, 0x81, 0x9A])
 _NULL = "|".join(map(re.escape, _NULLS))
-_PLAIN = re.compile(rf"(?:(?:-?[0-9]++(?:\.[0-9]++)?(?:[eE][-+]?[0-9]++)?|{_NULL})\n)*+")
+_PLAIN = re.compile(rf"(?:(?:-?(?!0[0-9])[0-9]++(?:\.[0-9]++)?(?:[eE][-+]?[0-9]++)?|{_NULL})\n)*+")
 
 
 def whole(column: Column) -> Column:
@@ -60,10 +62,14 @@ def _number_types(layout: Layout, dialect: Dialect, options: Options) -> dict[in
 
 
 def _parse(
-    data: pa.Buffer, dialect: Dialect, width: int, rows: Scan, types: dict[int, pa.DataType | None]
+    data: pa.Buffer,
+    dialect: Dialect,
+    width: int,
+    multiline: bool,
+    longest: int,
+    types: dict[int, pa.DataType | None],
 ) -> dict[int, pa.ChunkedArray]:
     """Some columns, each of its type or, for None, of the type that Arrow infers."""
-    longest = int(np.diff(rows.starts).max())
     table = pyarrow.csv.read_csv(
         pa.BufferReader(data),
         pyarrow.csv.ReadOptions(
@@ -74,7 +80,7 @@ def _parse(
         pyarrow.csv.ParseOptions(
             delimiter=dialect.delimiter,
             quote_char=dialect.quote or False,
-            newlines_in_values=rows.multiline,
+            newlines_in_values=multiline,
             ignore_empty_lines=False,
         ),
         pyarrow.csv.ConvertOptions(
@@ -86,14 +92,12 @@ def _parse(
             include_columns=[*map(str, types)],
         ),
     )
-    if table.num_rows != len(rows.lines):
-        raise pa.ArrowInvalid("The rows differ from those scanned.")
     return dict(zip(types, table.columns, strict=True))
 
 
 def _as_numbers(column: pa.ChunkedArray, has_fractions: bool) -> np.ndarray | None:
     """Arrow's numbers, unless only their text can tell what they are."""
-    if column.type not in (pa.int64(), pa.float64()):
+    if column.type not in (pa.int64(), pa.float64()) or not len(column):
         return None
     values = column.to_numpy()
     if values.dtype.kind == "i":
@@ -167,10 +171,17 @@ class RowReader:
                 return None
         types = _number_types(layout, dialect, self._options) if numeric else {}
         types = {i: has_fractions for i, has_fractions in types.items() if i in numeric}
-        rows = scan(np.frombuffer(data, np.uint8, offset=start), dialect, bool(types))
+        kinds = dict.fromkeys(range(layout.width), TEXT)
+        kinds |= {i: pa.float64() if types[i] else None for i in types}
+        parse = functools.partial(_parse, pa.py_buffer(data)[start:], dialect, layout.width)
+        multiline = any("\n" in "".join(cells) for cells in layout.body)
+        # Arrow starts on the sample's word, and the scan meanwhile finds whether that holds.
+        with ThreadPoolExecutor(1) as pool:
+            early = pool.submit(parse, multiline, 0, kinds)
+            rows = scan(np.frombuffer(data, np.uint8, offset=start), dialect, bool(types))
         if rows is None:
             return None
-        self.multiline, buffer = rows.multiline, pa.py_buffer(data)[start:]
+        self.multiline = rows.multiline
         blank = _blank_rows(data, rows, start, dialect)
         lines = rows.lines + self._first_line
         for row in blank.tolist():
@@ -179,23 +190,26 @@ class RowReader:
         kept = np.ones(len(lines), bool)
         kept[np.isin(lines, _skipped(self.blank, self._options))] = False
 
-        def parse(kinds: dict[int, pa.DataType | None]) -> dict[int, pa.ChunkedArray]:
-            found = _parse(buffer, dialect, layout.width, rows, kinds)
+        def kept_rows(found: dict[int, pa.ChunkedArray]) -> dict[int, pa.ChunkedArray]:
+            if len(next(iter(found.values()))) != len(kept):
+                raise pa.ArrowInvalid("The rows differ from those scanned.")
             mask = None if kept.all() else pa.array(kept)
             return found if mask is None else {i: c.filter(mask) for i, c in found.items()}
 
         columns: dict[int, Column] = {}
         texts = {}
-        if types and not rows.has_codes:
+        if multiline >= rows.multiline:
             with contextlib.suppress(pa.ArrowInvalid):
-                floats = {i: pa.float64() if types[i] else None for i in types}
-                texts = parse(dict.fromkeys(range(layout.width), TEXT) | floats)
+                texts = kept_rows(early.result())
                 for i, has_fractions in types.items():
-                    if (values := _as_numbers(texts.pop(i), has_fractions)) is not None:
+                    values = _as_numbers(texts.pop(i), has_fractions)
+                    if values is not None and not rows.has_codes:
                         columns[i] = values
+        del early
         if rest := [i for i in range(layout.width) if i not in columns and i not in texts]:
             try:
-                texts |= parse(dict.fromkeys(rest, TEXT))
+                longest = int(np.diff(rows.starts).max())
+                texts |= kept_rows(parse(rows.multiline, longest, dict.fromkeys(rest, TEXT)))
             except pa.ArrowInvalid:
                 return None
         if not kept.any():

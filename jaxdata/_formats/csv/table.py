@@ -10,7 +10,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from jaxdata._core.errors import Location
-from jaxdata._formats.csv.dialect import QuoteError, find_dialect, head_of, is_number
+from jaxdata._formats.csv.dialect import (
+    QuoteError,
+    find_dialect,
+    head_of,
+    is_number,
+    mixes_tabs_and_spaces,
+)
 from jaxdata._formats.csv.layout import find_layout
 from jaxdata._formats.csv.options import Options
 from jaxdata._formats.csv.rows import Column, RowReader, line_offset
@@ -138,6 +144,8 @@ def read_table(
         data = b"\n" * options.skip_rows + data[line_offset(data, options.skip_rows + 1) :]
     if options.skip_footer:
         data = data.rstrip().rsplit(b"\n", options.skip_footer)[0]
+    if options.delimiter in (None, " ") and mixes_tabs_and_spaces(head_of(data)):
+        data, options = data.replace(b"\t", b" "), dataclasses.replace(options, delimiter=" ")
     try:
         table = _read(data, options, numeric)
     except QuoteError as error:
