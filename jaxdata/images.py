@@ -6,6 +6,7 @@
 Results keep their dtype, and don't depend on whether the dataset is cached.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from jaxdata._core.errors import height_width, listing, unknown, whole_number
-from jaxdata._core.fields import Example
+from jaxdata._core.fields import Example, Spec
 from jaxdata._formats.image import pixels as _pixels
 from jaxdata._formats.image.codec import Encoded
 
@@ -184,11 +185,20 @@ class _Transform:
         aligned: bool = True,
     ) -> None:
         self._plan, self._antialias, self._aligned = plan, antialias, aligned
-        self._masks, self._watchful = _names(masks or ()), masks is None
+        #: The fields that take the nearest pixel.
+        self.nearest, self._watchful = set(_names(masks or ())), masks is None
         #: Lets `map` read the other fields without decoding an image.
-        self.touches = tuple(dict.fromkeys(_names(field) + self._masks))
+        self.touches = tuple(dict.fromkeys(_names(field) + _names(masks or ())))
         if not self.touches:
             raise ValueError("Name at least one field in field= or masks=.")
+
+    def for_spec(self, spec: Spec) -> "_Transform":
+        """This transform, knowing which fields of a dataset are masks."""
+        bound = copy.copy(self)
+        bound.nearest = self.nearest | {
+            name for name in self.touches if name in spec and _pixels.holds_ids(spec[name])
+        }
+        return bound
 
     def __call__(self, example: Example, rng: _Rng = None) -> Example:
         result = dict(example)
@@ -205,7 +215,7 @@ class _Transform:
                 fitted = self._plan(*own, rng)
             else:
                 fitted = geometry
-            result[name] = fitted.apply(example[name], name in self._masks, self._antialias)
+            result[name] = fitted.apply(example[name], name in self.nearest, self._antialias)
         for name, value in example.items():
             if name in self.touches:
                 continue

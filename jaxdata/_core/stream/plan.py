@@ -110,6 +110,8 @@ def read_batch(plan: Plan, step: int, slots: np.ndarray) -> Batch:
     view, transform, rows = plan.view, plan.transform, plan.source_rows(step, slots)
     if transform is None:
         return view.source.read(rows, view.fields)
+    if hasattr(transform, "for_spec"):
+        transform = transform.for_spec(view.spec)
     decoded = plan.is_decoded
     encoded = getattr(transform, "takes_encoded", False) and not decoded
     first_seed = (derive_key("transform", plan.seed) << 64) + step * plan.batch_size

@@ -42,6 +42,8 @@ class Mapped(Wrapper):
             raise ValueError(
                 "Can't map an empty dataset: there is no example to learn fields from."
             )
+        if hasattr(function, "for_spec"):
+            function = function.for_spec(view.spec)
         self._function, self.cacheable = function, False
         # The function may name fields that it passes on as they are, which need not wait for it.
         self._touched: tuple[str, ...] | None = getattr(function, "touches", None)

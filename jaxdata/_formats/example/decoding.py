@@ -1,5 +1,6 @@
 """From the parsed features of many records to one column of a batch, checked against a Layout."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -230,7 +231,7 @@ class _Decoder:
             self._check_counts(self._counts == self._items)
             values = self._images() if layout.encoding == "image" else self._buffers()
         if self._size and layout.encoding != "image":
-            resized = [resize_frames(v, self._size, self._item.kind == "mask") for v in values]
+            resized = [resize_frames(v, self._size, layout.holds_ids) for v in values]
             values = collate(resized, layout.decoded_item(self._size))
         dense = None not in layout.decoded_item(self._size).shape and not self._is_encoded
         for length, counts in reversed(list(zip(layout.lengths, self._levels, strict=True))):
@@ -342,7 +343,7 @@ class _Decoder:
             return collate([], item)
         return codec.decode_column(
             self._values.tolist(),
-            item,
+            dataclasses.replace(item, kind="mask") if self._layout.mask_frames else item,
             size=self._size,
             decoding=STRICT if self._levels and not self._is_encoded else self._decoding,
             locate=lambda i: self._locate(_owner(self._items, i)).within(repr(self._layout.key)),

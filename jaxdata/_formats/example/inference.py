@@ -15,6 +15,8 @@ from jaxdata._formats.image import codec
 
 # Bytes values of one feature of one record that are looked into.
 _VALUES_PER_RECORD = 4
+# These stay bytes unless spec= asks for an image. Text can start as a PPM or PBM does.
+_NOT_INFERRED = ("ppm", "pbm", "bigtiff")
 
 
 class ColourError(proto.RecordError):
@@ -50,7 +52,7 @@ class Seen:
                 strings += values[: _VALUES_PER_RECORD - len(strings)]
         self.strings += [(index, value) for value in strings]
 
-    def headers(self) -> dict[tuple, int]:
+    def headers(self, declared: bool = False) -> dict[tuple, int]:
         """Each distinct image header and a record that has it; none unless most are images."""
         if self.kind != "bytes_list":
             return {}
@@ -58,8 +60,11 @@ class Seen:
         count = 0
         for index, data in self.strings:
             with contextlib.suppress(ValueError):
-                if codec.sniff(data):
-                    found.setdefault(codec.header(data), index)
+                if (format := codec.sniff(data)) and (declared or format not in _NOT_INFERRED):
+                    *shape, dtype = codec.header(data)
+                    if format == "tiff" and shape[2] > 2:  # saved states hold this field as uint8
+                        dtype = np.dtype(np.uint8)
+                    found.setdefault((*shape, dtype), index)
                     count += 1
         # The rest are damaged images, which a read reports.
         return found if 2 * count >= len(self.strings) else {}
@@ -125,7 +130,7 @@ def declare(name: str, field: Field, seen: Seen) -> Layout:
     if kind != "bytes_list" or field.dtype == object:
         layout = dataclasses.replace(layout, stored=kind)
         depth += seen.stepped and field.shape[1:2] == (None,)
-    elif seen.headers():
+    elif seen.headers(declared=len(field.shape) >= 3):
         depth = len(field.shape) - 3
         if not seen.stepped <= depth <= 1 + seen.stepped:
             raise refuse("it holds encoded images. End the shape with height, width and channels")

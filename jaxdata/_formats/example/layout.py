@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxdata._core.fields import PICTURES, Field, Shape, field_to_json
 from jaxdata._formats.example.proto import Key
+from jaxdata._formats.image.pixels import holds_ids
 
 Encoding = Literal["none", "bytes", "zlib", "tensor", "image"]
 
@@ -27,6 +28,7 @@ class Layout:
         stepped: Whether this is a feature list of a SequenceExample. The first length counts its
             steps, and a second, if given, the items in each step.
         stored: The kind of list, where the dtype does not imply it.
+        mask_frames: Whether the frames of a video are masks.
     """
 
     key: str
@@ -37,6 +39,12 @@ class Layout:
     shaped: bool = False
     stepped: bool = False
     stored: str | None = None
+    mask_frames: bool = False
+
+    @property
+    def holds_ids(self) -> bool:
+        """Whether the items are pictures of class ids."""
+        return self.mask_frames or holds_ids(self.item)
 
     @property
     def has_shapes(self) -> bool:
@@ -94,6 +102,8 @@ class Layout:
     def to_json(self) -> dict[str, Any]:
         """The stored form, without the default. Written files hold it: only add to it."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if not self.mask_frames:
+            del values["mask_frames"]  # earlier releases refuse keys that they don't know
         return values | {"item": field_to_json(self.item), "lengths": list(self.lengths)}
 
     @classmethod

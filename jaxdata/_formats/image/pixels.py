@@ -1,10 +1,14 @@
 """What the image codecs share: limits, channel conversion, orientation and resizing."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
+from jaxdata._core.fields import Field
 
 MAX_PIXELS = 1 << 28
 MAX_SIDE = 500_000
@@ -21,6 +25,22 @@ def opencv() -> Any:
     if not chosen:
         cv2.setNumThreads(1)
     return cv2
+
+
+@contextlib.contextmanager
+def library_faults(format: str) -> Iterator[None]:
+    """Turn the many kinds of error that libraries raise on damaged files into ValueError."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"the {format} image can't be decoded ({error})") from None
+
+
+def holds_ids(field: Field) -> bool:
+    """Whether a picture's values are class ids, which must not be scaled or blended."""
+    return field.kind == "mask" or field.names is not None
 
 
 def check_size(height: int, width: int) -> None:
@@ -55,6 +75,12 @@ def with_depth(pixels: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if pixels.dtype == dtype:
         return pixels
     return (pixels >> 8).astype(np.uint8) if dtype == np.uint8 else pixels * np.uint16(257)
+
+
+def stretched(pixels: np.ndarray, white: int) -> np.ndarray:
+    """Samples from 0 to `white`, over the whole range of their dtype."""
+    full = np.iinfo(pixels.dtype).max
+    return pixels if white == full else np.rint(pixels / white * full).astype(pixels.dtype)
 
 
 def exif_orientation(exif: bytes) -> int:

@@ -47,6 +47,10 @@ class Png(NamedTuple):
         return _COLOURS[self.colour][0]
 
     @property
+    def has_palette(self) -> bool:
+        return self.colour == _PALETTE
+
+    @property
     def is_small(self) -> bool:
         """Whether `decode` takes many such files at once."""
         return self.height * self.width <= _SMALL_PIXELS and not self.interlaced
@@ -101,6 +105,14 @@ def decode(files: Sequence[bytes], info: Png, channels: int | None, dtype: np.dt
         scale = max(255 // (2**info.bits - 1), 1)
         pixels[(stored == np.frombuffer(clear, ">u2").astype(int) * scale).all(axis=3), -1] = 0
     return with_depth(pixels, dtype)
+
+
+def stored_values(data: bytes, info: Png) -> np.ndarray:
+    """One file's samples as they are stored: a palette's indices, and few bits unscaled."""
+    # Indices are laid out as grey samples are.
+    plain = info._replace(colour=0 if info.has_palette else info.colour, chunks={})
+    pixels = decode([data], plain, None, np.dtype(np.uint16 if info.bits == 16 else np.uint8))[0]
+    return pixels // (255 // (2**info.bits - 1)) if info.bits < 8 else pixels
 
 
 def _stacked(streams: list[bytes], info: Png) -> tuple[bytes, int]:

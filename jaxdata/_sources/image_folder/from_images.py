@@ -1,20 +1,24 @@
 """Folders of image files."""
 
+import contextlib
+import dataclasses
 import functools
 import hashlib
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, Location, listing, log
-from jaxdata._core.fields import Batch, Field, check_fields, objects
+from jaxdata._core.errors import DataError, FileAccessError, Location, RemoteError, listing, log
+from jaxdata._core.fields import Batch, Field, as_dtype, check_fields, objects
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Decoding, FileVersion, Source
-from jaxdata._formats.image import codec
+from jaxdata._formats.image import codec, masks
+from jaxdata._formats.image.file import ImageFile
 from jaxdata._io import files
 from jaxdata._sources.image_folder.labels import SUFFIXES, Labelled, composed, from_subfolders
 from jaxdata._sources.options import ReadOptions
@@ -38,11 +42,13 @@ def from_images(
     unlabelled: Literal["error", "drop"] = "error",
     label_type: Literal["class", "multi", "number"] = "class",
     channels: int = 3,
+    dtype: Any = "uint8",
+    kind: Literal["image", "mask"] | None = None,
     **read: Any,
 ) -> Dataset:
     """The images under a folder, in order of path, as the fields `image`, `label` and `file`.
 
-    Images come out as uint8, turned upright by their EXIF orientation.
+    Images are turned upright by their EXIF orientation.
 
     Args:
         folder: Searched at every depth. Hidden files and system clutter are passed over.
@@ -58,11 +64,15 @@ def from_images(
         label_type: "class" is a class id, also from one-hot columns; "multi" a multi-hot vector,
             from lists of tags or columns of 0 and 1; "number" a float.
         channels: 3 for RGB, 1 for grey or 4 for RGBA, whatever each file holds.
+        dtype: uint8, or uint16 to keep 16-bit files whole.
+        kind: "mask", with `channels=1`, for files of class ids, which are then never scaled or
+            blended. By default they are images, with a warning if they seem to be masks.
         **read: `fields`, `image_size` and `cache`, as for `load`.
     """
     options = ReadOptions.of(read)
     order = _check_arguments(labels, classes, columns, channels)
     _check_label_options(unlabelled, label_type, order)
+    image = _image_field(channels, dtype, kind)
     root = files.normalize(folder)
     names, subfolders, table = _find_images(root)
     listed = _find_table(root, labels) if isinstance(labels, str | os.PathLike) else labels
@@ -70,7 +80,7 @@ def from_images(
     found = _find_labels(root, names, subfolders, table if labels is None else listed, request)
     names = names if found is None else found.names
 
-    spec = {"image": Field((None, None, channels), np.uint8, kind="image")}
+    spec = {"image": image}
     stored = {"file": objects(names)}
     if found is not None:
         stored["label"], spec["label"] = found.labels, found.field
@@ -78,8 +88,8 @@ def from_images(
         raise ValueError(f"classes= was given, but the images in {root} have no labels.")
     spec["file"] = Field((), str)
     source = ImageSource(root, spec, stored, options.image_size)
-    if options.image_size is None and "image" in check_fields(options.fields or spec, spec):
-        source.infer_size()
+    if "image" in check_fields(options.fields or spec, spec):
+        source.look_at_sample(notice_masks=kind is None)
     decoding = array_digest(stored["label"]) if "label" in stored else None
     return options.dataset(source, os.path.basename(root.rstrip("/")), decoding)
 
@@ -142,6 +152,14 @@ def _find_labels(
     return from_subfolders(root, names, subfolders, classes)
 
 
+def _image_field(channels: int, dtype: Any, kind: str | None) -> Field:
+    if as_dtype(dtype) not in (np.uint8, np.uint16):
+        raise ValueError(f'dtype must be "uint8" or "uint16", got {dtype!r}.')
+    if kind not in (None, "image", "mask"):
+        raise ValueError(f'kind must be "image" or "mask", got {kind!r}.')
+    return Field((None, None, channels), dtype, kind=kind or "image")
+
+
 def _find_table(root: str, labels: str | os.PathLike[str]) -> str:
     for path in (files.normalize(labels), files.join(root, os.fspath(labels))):
         if files.exists(path) and not files.is_dir(path):
@@ -162,7 +180,7 @@ def _find_images(root: str) -> tuple[list[str], list[str], str | None]:
         here = files.join(root, prefix[:-1]) if prefix else root
         real = here if files.is_remote(here) else os.path.realpath(here)
         if real in above:
-            raise DataError(f"{here} links back to a folder above it. Remove the link.")
+            raise DataError(f"{here} links back to a folder above it. Remove the link.", path=here)
         for name in files.list_dir(here):
             lower = name.lower()
             if name.startswith(".") or lower in _CLUTTER:
@@ -178,7 +196,9 @@ def _find_images(root: str) -> tuple[list[str], list[str], str | None]:
                 others.append(prefix + name)
     if not names:
         hint = f" It holds {listing(sorted(others), 3)}." if others else ""
-        raise DataError(f"{root} has no images: no file ends in {', '.join(SUFFIXES)}.{hint}")
+        raise DataError(
+            f"{root} has no images: no file ends in {', '.join(SUFFIXES)}.{hint}", path=root
+        )
     if others:
         log.warning("%s: not images by name, so left out: %s", root, listing(sorted(others), 5))
     return sorted(names, key=composed), subfolders, table
@@ -194,25 +214,38 @@ class _Contents(Sequence[bytes]):
         return len(self._file_versions)
 
     def __getitem__(self, i: Any) -> Any:
-        path, size = self._file_versions[i][:2]
+        version = self._file_versions[i]
+        path, size = version[:2]
         if size > MAX_FILE_BYTES:
-            raise DataError(f"{path}: {size:,} bytes is over the limit of 2 GiB. Remove it.")
+            raise Location(path, path).error(
+                f"{size:,} bytes is over the limit of 2 GiB. Remove it."
+            )
         try:
-            if files.is_remote(path):
-                return files.read_bytes(path)
-            if not size:
-                return b""  # opening a pipe would block
-            with open(path, "rb", buffering=0) as file:
-                return file.read()
-        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+            # The version is taken after the read, so that no change can come between them.
+            if files.is_remote(path) or not size:
+                data = files.read_bytes(path) if size else b""  # opening a pipe would block
+                now = files.file_version(path)[1:3]
+            else:
+                with open(path, "rb", buffering=0) as file:
+                    data, status = file.read(), os.fstat(file.fileno())
+                now = status.st_size, status.st_mtime_ns
+        except RemoteError:
+            raise
+        except OSError as error:
             reason = error.strerror or type(error).__name__
-            raise DataError(f"{path}: {reason}. Restore it, or load the folder again.") from None
+            problem = f"{path}: {reason}. Restore it, or load the folder again."
+            raise FileAccessError(problem, path=path) from None
+        if now != version[1:3]:
+            problem = f"{path} has changed since it was opened; load the folder again."
+            raise FileAccessError(problem, path=path)
+        return data
 
 
 class ImageSource(Source):
     """One row per file. Only the `image` field opens it."""
 
     cacheable = True
+    _odd_path: str | None = None
 
     def __init__(
         self, root: str, spec: dict[str, Field], stored: Batch, size: tuple[int, int] | None
@@ -220,12 +253,14 @@ class ImageSource(Source):
         self.spec = self._spec = spec
         self.remote = files.is_remote(root)
         self._stored, self._size, self._mixed = stored, size, ""
+        self._title, self._losses = os.path.basename(root.rstrip("/")), set[str]()
         try:
             self.file_versions = files.file_versions(
                 [files.join(root, name) for name in stored["file"]]
             )
         except FileNotFoundError as error:
-            raise DataError(f"{error}: a broken link, or a file just removed. Fix it.") from None
+            problem = f"{error}: a broken link, or a file just removed. Fix it."
+            raise FileAccessError(problem, path=error.filename) from None
         if size is not None:
             self._declare(size)
 
@@ -233,9 +268,38 @@ class ImageSource(Source):
         return len(self.file_versions)
 
     def _declare(self, size: tuple[int, int]) -> None:
-        self._spec["image"] = Field((*size, self.spec["image"].shape[2]), np.uint8, kind="image")
+        field = self.spec["image"]
+        self._spec["image"] = dataclasses.replace(field, shape=(*size, field.shape[2]))
 
-    def infer_size(self) -> None:
+    def look_at_sample(self, notice_masks: bool) -> None:
+        """Infer the size, and warn now of what decoding will lose, since a cache may hide it."""
+        if self._size is None:
+            self._infer_size()
+        field, sample = self.spec["image"], []
+        for row in evenly_spaced(len(self), masks.SAMPLE_FILES):
+            if self.file_versions[row].path.lower().endswith((".jpg", ".jpeg")):
+                continue
+            with contextlib.suppress(ValueError, DataError):  # the read that needs it reports it
+                file = ImageFile(_Contents([self.file_versions[row]])[0])
+                sample.append(file.data)
+                if file.dtype.itemsize > field.dtype.itemsize:
+                    file.decode(field.shape[2], field.dtype, ids=field.kind == "mask")
+                for loss in file.losses:
+                    self._warn(self.locate(row), loss)
+        resized = self._size is not None
+        if notice_masks and (harm := masks.mask_harm(self._title, sample, resized, field.shape[2])):
+            warnings.warn(
+                f'{self._title} seems to hold masks, and {harm}. Pass kind="mask", channels='
+                f'{masks.id_channels(sample)}; or kind="image" if they are pictures.',
+                stacklevel=3,
+            )
+
+    def _warn(self, place: Location, loss: str) -> None:
+        if loss not in self._losses:
+            warnings.warn(f"{place}: {loss}", stacklevel=2)
+            self._losses.add(loss)
+
+    def _infer_size(self) -> None:
         """Declare the images' size if a sample agrees on it."""
         sizes: dict[tuple[int, int], str] = {}
         for row in evenly_spaced(len(self), 4 if self.remote else _SIZE_SAMPLE):
@@ -246,6 +310,7 @@ class ImageSource(Source):
                 continue  # the read that needs this image reports it
             if len(sizes) > 1:
                 self._mixed = " but ".join(f"{p} is {h}x{w}" for (h, w), p in sizes.items())
+                self._odd_path = self.locate(row).path
                 return
         if sizes:
             self._declare(*sizes)
@@ -254,7 +319,8 @@ class ImageSource(Source):
         if self._mixed and "image" in fields:
             raise DataError(
                 f"The images differ in size, so they can't form a batch: {self._mixed}. Pass "
-                "image_size=(height, width), or use a transform from jaxdata.images."
+                "image_size=(height, width), or use a transform from jaxdata.images.",
+                path=self._odd_path,
             )
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
@@ -272,6 +338,7 @@ class ImageSource(Source):
             decoding=decoding,
             locate=lambda i: Location(file_versions[i].path, file_versions[i].path),
             exif=True,
+            warn=self._warn,
         )
 
     def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:

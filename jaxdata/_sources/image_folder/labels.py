@@ -24,6 +24,10 @@ SUFFIXES = (
     ".tif",
     ".tiff",
     ".avif",
+    ".ppm",
+    ".pgm",
+    ".pbm",
+    ".pnm",
 )
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing, unknown
-from jaxdata._core.fields import Field
+from jaxdata._core.fields import Field, check_fields
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.threads import concurrently
 from jaxdata._formats.example import inference
@@ -24,6 +24,7 @@ from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.example_source import ExampleSource
 from jaxdata._sources.records.paths import Paths, record_paths
 from jaxdata._sources.records.shards import Shards, first_record
+from jaxdata._sources.records.undeclared_masks import warn_of_masks
 
 __all__ = ["from_tfrecords"]
 
@@ -31,6 +32,7 @@ _SAMPLE_ROWS = 1024
 _SAMPLE_BYTES = 16 << 20
 # The sample is read in runs, which cost an object store one request each.
 _SAMPLE_RUNS = 32
+_DECLARE_MASK = 'Pass spec={{{name!r}: {field}}}, or kind="image" there if it is a picture.'
 _OTHER_RECORDS = (
     "jaxdata reads only those two; decode other records yourself and use jaxdata.from_generator."
 )
@@ -62,6 +64,10 @@ def from_tfrecords(
     written = _common(paths, described)
     shards = Shards(paths, list(map(_trusted_count, paths, described)))
     source = _RecordSource(shards, written, spec, options.image_size)
+    chosen = check_fields(options.fields or source.spec, source.spec)
+    declared = {name for name, field in spec.items() if field.kind != "tensor"}
+    undeclared = {name: source.layouts[name] for name in chosen if name not in declared}
+    warn_of_masks(shards, undeclared, options.image_size is not None, _DECLARE_MASK)
     return options.dataset(source, _title(paths), source.decoding)
 
 
@@ -162,6 +168,7 @@ class _RecordSource(ExampleSource):
         for name, field in spec.items():
             layouts[name] = self._declared(name, field, layouts, written is not None)
         super().__init__(shards, layouts, image_size)
+        self.layouts = layouts
         self._mixed = {name for name in mixed if name not in spec and None in self.spec[name].shape}
         self._known = None if written else {k.full_name for it in layouts.values() for k in it.keys}
         self._grey = {

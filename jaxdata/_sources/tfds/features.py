@@ -109,6 +109,8 @@ def _walk(
     elif kind == "Video":
         frames, *frame = _shape(body)
         add(Field(tuple(frame), _dtype(body, "uint8"), kind="video"), "image", axis=(frames,))
+        if body.get("use_colormap"):
+            out.layouts[key] = dataclasses.replace(out.layouts[key], mask_frames=True)
     elif kind == "Translation":
         for language in sorted(body["languages"]):
             add(Field((), bytes), name=language)

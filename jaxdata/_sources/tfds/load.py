@@ -7,11 +7,14 @@ from typing import Any, Protocol, overload
 
 from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
+from jaxdata._core.fields import check_fields
 from jaxdata._core.transforms.concat import concatenate
 from jaxdata._core.view import View
+from jaxdata._formats.image.masks import is_mask_name
 from jaxdata._io import files
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.example_source import ExampleSource
+from jaxdata._sources.records.undeclared_masks import warn_of_masks
 from jaxdata._sources.tfds.folder import Prepared
 from jaxdata._sources.tfds.request import Request, ensure_prepared
 from jaxdata._sources.tfds.splits import check_split, resolve
@@ -144,8 +147,12 @@ def _views(prepared: Prepared, splits: list[str], options: ReadOptions, builder:
         return [as_stored.view(store, prepared.info.name) for store in stores]
     views = []
     for split in splits:
-        source = ExampleSource(
-            prepared.shards(split), prepared.features.layouts, options.image_size
-        )
+        shards, layouts = prepared.shards(split), prepared.features.layouts
+        source = ExampleSource(shards, layouts, options.image_size)
+        if options.image_size:
+            chosen = check_fields(options.fields or layouts, layouts)
+            named = {name: layouts[name] for name in chosen if is_mask_name(name)}
+            fix = "Drop image_size, and use map(jaxdata.images.resize(224, masks={name!r}))."
+            warn_of_masks(shards, named, True, fix)
         views.append(options.view(source, f"{prepared.info.name} {split}", source.decoding))
     return views

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxdata._core.cache.cached import DECODERS
 from jaxdata._core.cache.folder import cache_root, ensure_stores, scratch_folder
 from jaxdata._core.cache.store import VERSION, Store
 from jaxdata._core.errors import CacheWriteError, DataError, log
@@ -68,7 +69,13 @@ def _key(prepared: Prepared, split: str, image_size: Any) -> str:
         raise DataError(f"{error.filename} is missing. {AGAIN}", path=error.filename) from None
     features = prepared.features
     return digest(
-        VERSION, "tfds", file_versions, spec_digest(features.spec), features.foreign, image_size
+        VERSION,
+        DECODERS,
+        "tfds",
+        file_versions,
+        spec_digest(features.spec),
+        features.foreign,
+        image_size,
     )
 
 

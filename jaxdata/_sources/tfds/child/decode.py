@@ -23,6 +23,7 @@ from jaxdata._core.fields import (
     in_chunks,
     objects,
 )
+from jaxdata._formats.example import decoding, proto
 from jaxdata._formats.image.pixels import resize_frames
 from jaxdata._formats.tfrecord import place
 from jaxdata._io import files
@@ -56,6 +57,7 @@ def decode(
     for name in resized:
         shape = spec[name].shape
         spec[name] = dataclasses.replace(spec[name], shape=(*shape[:-3], *image_size, shape[-1]))
+    masks = {name: it for name, it in prepared.features.layouts.items() if it.holds_ids}
     parse = tf.function(features.deserialize_example, input_signature=[records.element_spec])
 
     def example(where: Location, record: bytes) -> dict[str, Any]:
@@ -65,8 +67,13 @@ def decode(
             reason = error.message.split("Detected at node")[-1].strip().splitlines()
             cause = next((line for line in reason[1:] if line[:1].isalpha()), reason[0])
             raise where.error(f"TFDS can't decode it ({cause:.300}). {AGAIN}") from None
+        # TensorFlow would give a palette's brightness, and scale ids to the dtype's range.
+        for name, layout in masks.items():
+            if layout.encoding == "image":
+                columns = proto.parse_with_protobuf([record], layout.keys)[0]
+                values[name] = decoding.decode(layout, columns, locate=lambda i: where)[0]
         for name in resized:
-            values[name] = _resize(values[name], image_size, spec[name].kind == "mask")
+            values[name] = _resize(values[name], image_size, name in masks)
         return values
 
     for split, target in targets.items():
