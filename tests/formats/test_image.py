@@ -138,6 +138,15 @@ def test_png_transparency_and_gamma_equal_tensorflow(tf):
                 same_as_tensorflow(tf, data[:33] + gamma + data[33:], channels)
 
 
+@pytest.mark.parametrize("subsampling", [1, 2])
+def test_subsampled_cmyk_is_a_few_levels_from_tensorflow(tf, subsampling):
+    file = io.BytesIO()
+    inks = Image.frombytes("CMYK", (30, 20), photo(20, 30, 4).tobytes())
+    inks.save(file, "JPEG", subsampling=subsampling)
+    want = tf.image.decode_image(file.getvalue(), 3).numpy().astype(int)
+    assert np.abs(codec.decode(file.getvalue(), 3) - want).max() <= 6
+
+
 def test_bmp_gif_and_webp_equal_tensorflow(tf):
     pixels = photo(21, 18)
     for data in (saved(pixels, "BMP"), saved(pixels, "GIF")):

@@ -62,7 +62,7 @@ def test_every_kind_of_file_comes_out_as_upright_rgb(tmp_path):
     assert batch["image"].shape == (len(cases), 16, 24, 3)
     for name, pixels in zip(batch["file"], batch["image"], strict=True):
         assert np.abs(pixels.astype(int) - cases[name][1]).max() <= 8, name
-    assert jd.from_images(tmp_path, channels=1)[0]["image"].shape == (16, 24, 1)
+    assert jd.from_images(tmp_path, channels=1, kind="image")[0]["image"].shape == (16, 24, 1)
 
 
 def test_clutter_is_passed_over_and_other_files_are_mentioned(tmp_path, caplog):

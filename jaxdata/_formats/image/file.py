@@ -147,13 +147,15 @@ class ImageFile:
             if self.format == "png":
                 pixels = png.decode([self.data], self.png, channels, self.dtype)[0]
             else:
-                pixels = with_channels(self._samples(False, dtype), channels or self.channels)
+                pixels = self._samples(False, dtype)
             if pixels.dtype == UINT16 and dtype == UINT8 and _is_dark(pixels):
                 self.losses.append(
                     f"a 16-bit image whose values are mostly below {_DARK:,} is nearly black as "
                     f"uint8, which keeps the high byte. To keep the values, {_KEEP_16_BITS}."
                 )
-            pixels = with_depth(pixels, dtype)
+            # Grey is weighed at the lesser of the two depths.
+            pixels = with_depth(pixels, UINT8) if dtype == UINT8 else pixels
+            pixels = with_depth(with_channels(pixels, channels or self.channels), dtype)
         return upright(pixels, self.orientation)
 
     def decode_like(self, files: list[bytes], channels: int | None, dtype: np.dtype) -> np.ndarray:
