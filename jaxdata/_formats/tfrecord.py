@@ -6,6 +6,7 @@ its masked CRC32C (u32), all little-endian. A file is frames end to end, perhaps
 
 import array
 import dataclasses
+import itertools
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -64,18 +65,55 @@ class Records:
         return [data[start:end] for start, end in spans]
 
 
-def _checksum(data: Any) -> int:
-    crc = google_crc32c.value(data)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pieces:
+    """A payload too large to copy: its size, and its bytes in pieces that can be taken once."""
+
+    size: int
+    pieces: Iterable[bytes]
+
+    @classmethod
+    def join(cls, parts: Iterable["bytes | Pieces"]) -> Self:
+        """These parts end to end."""
+        parts = list(parts)
+        each = ([part] if isinstance(part, bytes) else part.pieces for part in parts)
+        return cls(sum(map(len, parts)), itertools.chain.from_iterable(each))
+
+    def __len__(self) -> int:
+        return self.size
+
+
+def _masked(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF
+
+
+def _checksum(data: Any) -> int:
+    return _masked(google_crc32c.value(data))
+
+
+def _header(size: int) -> bytes:
+    if size > MAX_RECORD_BYTES:
+        raise ValueError(f"A record of {size:,} bytes is above the limit of 1 GiB.")
+    return _HEADER.pack(size, _checksum(size.to_bytes(8, "little")))
 
 
 def frame(payload: bytes) -> bytes:
     """A payload as it is stored."""
-    if len(payload) > MAX_RECORD_BYTES:
-        raise ValueError(f"A record of {len(payload):,} bytes is above the limit of 1 GiB.")
-    length = len(payload).to_bytes(8, "little")
-    sums = [_checksum(part).to_bytes(4, "little") for part in (length, payload)]
-    return b"".join((length, sums[0], payload, sums[1]))
+    return b"".join((_header(len(payload)), payload, _checksum(payload).to_bytes(4, "little")))
+
+
+def frames(payloads: Iterable[bytes | Pieces]) -> Iterator[bytes]:
+    """The bytes of a file of these payloads."""
+    for payload in payloads:
+        if isinstance(payload, bytes):
+            yield frame(payload)
+            continue
+        yield _header(len(payload))
+        crc = 0
+        for piece in payload.pieces:
+            crc = google_crc32c.extend(crc, piece)
+            yield piece
+        yield _masked(crc).to_bytes(4, "little")
 
 
 def place(path: str, record: int, byte: int | str | None = None) -> Location:

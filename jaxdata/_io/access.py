@@ -1,7 +1,7 @@
 """Reading a file that is held to the version that was opened."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jaxdata._core.errors import FileAccessError, RemoteError
 from jaxdata._core.source import FileVersion
@@ -35,3 +35,19 @@ def check_unchanged(version: FileVersion) -> None:
     with reading(path := version.path):
         if files.file_version(path)[1:3] != version[1:3]:
             raise FileAccessError(f"{path} has changed {REOPEN}", path=path)
+
+
+def versions_of(paths: Sequence[str]) -> list[FileVersion]:
+    """`files.file_versions`, for files that are about to be opened."""
+    try:
+        return files.file_versions(paths)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError):
+            problem = "is missing; write or download it again."
+        elif isinstance(error, IsADirectoryError):
+            problem = "is a folder, not a file. Give only record files."
+        elif isinstance(error, RemoteError):
+            raise
+        else:
+            problem = f"can't be read: {error.strerror}."
+        raise FileAccessError(f"{error.filename} {problem}", path=error.filename) from None

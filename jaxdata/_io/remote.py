@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from jaxdata._core.errors import Location, RemoteError
+from jaxdata._core.errors import FileAccessError, RemoteError
 from jaxdata._core.source import FileVersion
 from jaxdata._core.threads import concurrently
 
@@ -183,9 +183,10 @@ def read_range(path: str, start: int, stop: int) -> bytes:
         return b""
     data = _request(path, lambda fs: fs.cat_file(path, start=start, end=stop))
     if len(data) != stop - start:
-        raise Location(path, path).error(
-            f"asked for {stop - start:,} bytes at byte {start} and got {len(data):,}. "
-            "The file has changed since it was opened; open the dataset again."
+        raise FileAccessError(
+            f"{path}: asked for {stop - start:,} bytes at byte {start} and got {len(data):,}. "
+            "The file has changed since it was opened; open the dataset again.",
+            path=path,
         )
     return data
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import Field, Shape, as_value, collate, fits, objects
+from jaxdata._core.fields import Field, Shape, as_value, collate, fits, is_dense, objects
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._formats.example import tensor_proto
 from jaxdata._formats.example.layout import Layout
@@ -37,6 +37,12 @@ def decode(
     field = layout.field(image_size)
     if not len(column.counts):
         return collate([], field)
+    # Wide tables have thousands of plain fields, which need none of what follows.
+    plain = layout.encoding == "none" and not layout.lengths and not layout.resizes(image_size)
+    if plain and not layout.has_shapes and is_dense(field) and column.values.dtype == field.dtype:
+        unit = _unit(field.shape)
+        if unit and (column.counts == unit).all():
+            return column.values.reshape(-1, *field.shape)  # type: ignore[arg-type]
     fill = _fill(layout, field)
     present = column.counts > (0 if None not in field.shape else -1)
     if fill is None or present.all():
@@ -103,7 +109,9 @@ def _unit(shape: Shape) -> int:
 
 def run_sums(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The sums of consecutive runs of these lengths."""
-    return np.diff(np.concatenate([[0], values.cumsum()])[counts.cumsum()], prepend=0)
+    totals = np.concatenate([[0], values.cumsum()])
+    ends = counts.cumsum()
+    return totals[ends] - totals[ends - counts]
 
 
 def _split(values: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
@@ -301,6 +309,8 @@ class _Decoder:
 
     def _buffers(self) -> np.ndarray:
         item = self._item
+        if self._layout.encoding == "tensor":
+            return collate(self._each(self._parsed), item)
         if None in item.shape:
             shapes = itertools.repeat(item.shape) if self._shapes is None else self._shapes.tolist()
             return objects(self._each(self._tensor, shapes))
@@ -309,14 +319,18 @@ class _Decoder:
             raw = self._each(functools.partial(self._raw, shape=item.shape))  # type: ignore[assignment]
         return self._array(bytearray().join(raw)).reshape(len(raw), *item.shape)  # type: ignore[arg-type]
 
+    def _parsed(self, data: bytes) -> np.ndarray:
+        item, tensor = self._item, tensor_proto.parse(data)
+        if tensor.dtype != item.dtype or not fits(tensor.shape, item.shape):
+            raise ValueError(f"holds {Field(tensor.shape, tensor.dtype)}, where {item} is expected")
+        if item.kind == "text":
+            return objects([*map(_text, tensor.flat)]).reshape(tensor.shape)
+        return tensor.copy() if None in item.shape else tensor
+
     def _raw(self, data: bytes, shape: Shape) -> bytes:
         size, varies = _unit(shape) * self._item.dtype.itemsize, None in shape
         if self._layout.encoding == "zlib":
             data = inflate(data, MAX_INFLATED_BYTES if varies else min(size, MAX_INFLATED_BYTES))
-        elif self._layout.encoding == "tensor":
-            dtype, stored, data = tensor_proto.parse(data)
-            if dtype != self._item.dtype.name or not fits(stored, shape):
-                raise ValueError(f"holds {dtype}{list(stored)}, where {self._item} is expected")
         if len(data) % size if varies and size else len(data) != size:
             wanted = f"a multiple of {size}" if varies else size
             described = Field(shape, self._item.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata._core.fields import PICTURES, Field, as_value, fits, objects
 from jaxdata._formats.example.decoding import run_sums
 from jaxdata._formats.example.layout import Layout, list_kind
-from jaxdata._formats.example.proto import LIST_DTYPES, Column, Key, RecordError
+from jaxdata._formats.example.proto import Column, Key, RecordError
 from jaxdata._formats.image import codec
 
 
@@ -42,8 +42,9 @@ def layout_for(name: str, field: Field, depth: int = 0) -> Layout:
 
 def written_layouts(name: str, layout: Layout) -> list[Layout]:
     """The layout that is read back, after any that is there for other readers."""
-    plain = dataclasses.replace(layout, key=name, encoding="none")
-    return [layout] if layout.key == name else [plain, layout]
+    if layout.key == name:
+        return [layout]
+    return [dataclasses.replace(layout, key=name, encoding="none"), layout]
 
 
 def encode(name: str, layout: Layout, column: np.ndarray) -> dict[Key, Column]:
@@ -93,7 +94,8 @@ def _tensors(
     if layout.lengths or None in field.shape or items.shape[1:] != field.shape:
         arrays = [_array(name, layout, *pair) for pair in zip(items, owners, strict=True)]
         sizes = np.array([array.size for array in arrays], np.int64)
-        flat = np.concatenate([np.empty(0, field.dtype), *(array.ravel() for array in arrays)])
+        parts = [array.ravel() for array in arrays]
+        flat = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, field.dtype), *parts])
     else:
         sizes, flat = np.full(len(items), items[:1].size), items.ravel()
     if layout.has_shapes:
@@ -101,18 +103,15 @@ def _tensors(
         features[layout.shapes_key] = Column(shapes, counts * len(field.shape))
     key = layout.values_key
     if layout.encoding == "bytes":
-        data = flat.astype(field.dtype.newbyteorder("<"), copy=False).tobytes()
+        data = flat.astype(field.dtype.newbyteorder("<"), copy=False).view(np.uint8).data
         ends = (sizes.cumsum() * field.dtype.itemsize).tolist()
         values = objects([data[a:b] for a, b in zip([0, *ends], ends, strict=False)])
         return features | {key: Column(values, counts)}
     if field.dtype == object:
-        values = objects(
+        flat = objects(
             [_bytes(name, *pair) for pair in zip(flat, owners.repeat(sizes), strict=True)]
         )
-    else:
-        with np.errstate(over="ignore", invalid="ignore"):
-            values = flat.astype(LIST_DTYPES[key.kind])
-    return features | {key: Column(values, run_sums(sizes, counts))}
+    return features | {key: Column(flat, run_sums(sizes, counts))}
 
 
 def _array(name: str, layout: Layout, item: Any, owner: int) -> np.ndarray:

@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdata._core.fields import PICTURES, Field
-from jaxdata._formats.example import proto, tensor_proto
-from jaxdata._formats.example.decoding import MAX_INFLATED_BYTES, inflate, run_sums
+from jaxdata._formats.example import large, proto, tensor_proto
+from jaxdata._formats.example.decoding import MAX_INFLATED_BYTES, run_sums
 from jaxdata._formats.example.layout import Encoding, Layout, list_kind
 from jaxdata._formats.image import codec
 
@@ -36,21 +37,29 @@ class Seen:
     steps: set[int] = dataclasses.field(default_factory=set)
     #: Some bytes values, each with the index of its record.
     strings: list[tuple[int, bytes]] = dataclasses.field(default_factory=list)
+    _large: dict[Any, bytes] = dataclasses.field(default_factory=dict)
 
-    def add(self, index: int, features: Sequence[Any]) -> None:
-        """Take note of one record's feature, or of its steps."""
+    def add(self, index: int, lists: Sequence[tuple[str | None, Any]]) -> None:
+        """Take note of the kind and values of one record's feature, or of its steps."""
         self.records += 1
-        self.steps.add(len(features))
+        self.steps.add(len(lists))
         strings: list[bytes] = []
-        for feature in features:
-            kind = feature.WhichOneof("kind")
-            values = getattr(feature, kind).value if kind else ()
+        for kind, values in lists:
             if kind and (values or not self.kind) and not any(self.widths):
                 self.kind = kind
             self.widths.add(len(values))
             if kind == "bytes_list":
                 strings += values[: _VALUES_PER_RECORD - len(strings)]
-        self.strings += [(index, value) for value in strings]
+        self.strings += [(index, self._kept(value)) for value in strings]
+
+    def _kept(self, value: bytes) -> bytes:
+        """One large value stands for all with the same image header, or with none."""
+        if len(value) < large.MIN_BYTES:
+            return value
+        header = None
+        with contextlib.suppress(ValueError):
+            header = codec.sniff(value) and codec.header(value)
+        return self._large.setdefault(header, value)
 
     def headers(self, declared: bool = False) -> dict[tuple, int]:
         """Each distinct image header and a record that has it; none unless most are images."""
@@ -70,7 +79,7 @@ class Seen:
         return found if 2 * count >= len(self.strings) else {}
 
 
-def survey(payloads: Sequence[bytes]) -> dict[str, Seen]:
+def survey(payloads: Iterable[memoryview]) -> dict[str, Seen]:
     """What these records hold, by field name, sorted."""
     found: dict[tuple[str, bool], Seen] = {}
 
@@ -79,17 +88,18 @@ def survey(payloads: Sequence[bytes]) -> dict[str, Seen]:
             found[key, stepped] = Seen(key, stepped)
         return found[key, stepped]
 
-    for index, payload in enumerate(payloads):
-        message = proto.parse_one(payload, index)
-        for key, feature in message.features.item.items():
-            under(key, False).add(index, [feature])
-        for key, steps in message.lists.item.items():
-            under(key, True).add(index, steps.feature)
+    count, start = 0, b""
+    for payload in payloads:
+        for (key, stepped), lists in proto.lists_of(payload, count).items():
+            under(key, stepped).add(count, lists)
+        start = start if count else bytes(payload[:64])
+        count += 1
+        payload = lists = None  # type: ignore[assignment]  # let go before the next is read
     if not found:
-        raise proto.not_an_example(payloads[0], 0)
+        raise proto.not_an_example(start, 0)
     named = {}
     for (key, stepped), seen in sorted(found.items()):
-        if seen.records < len(payloads):
+        if seen.records < count:
             (seen.steps if stepped else seen.widths).add(0)
         named[proto.LIST_PREFIX + key if stepped and (key, False) in found else key] = seen
     return named
@@ -127,7 +137,10 @@ def declare(name: str, field: Field, seen: Seen) -> Layout:
     depth = int(seen.stepped)
     if kind != "bytes_list" and field.dtype == object:
         raise refuse(f"it is stored as {kind}. Give a numeric dtype")
-    if kind != "bytes_list" or field.dtype == object:
+    if field.dtype == object and _holds_string_tensors(field, seen):
+        layout = dataclasses.replace(layout, encoding="tensor")
+        depth += max(seen.widths) > 1
+    elif kind != "bytes_list" or field.dtype == object:
         layout = dataclasses.replace(layout, stored=kind)
         depth += seen.stepped and field.shape[1:2] == (None,)
     elif seen.headers(declared=len(field.shape) >= 3):
@@ -158,6 +171,18 @@ def _buffer_encoding(seen: Seen) -> Encoding:
     if sample and all(map(_is_tensor, sample)):
         return "tensor"
     return "zlib" if sample and all(map(_is_zlib, sample)) else "bytes"
+
+
+def _holds_string_tensors(field: Field, seen: Seen) -> bool:
+    """Whether the values are tensors of the field's rank. A scalar of bytes is left as it is."""
+    rank = len(field.shape) - seen.stepped - (max(seen.widths, default=0) > 1)
+    if not seen.strings or (rank < 1 and field.kind != "text"):
+        return False
+    try:
+        tensors = (tensor_proto.parse(data) for _, data in seen.strings[:4])
+        return all(tensor.dtype == object for tensor in tensors)
+    except ValueError:
+        return False
 
 
 def _is_tensor(data: bytes) -> bool:
@@ -193,8 +218,11 @@ def check_grey(key: str, column: proto.Column) -> None:
 
 def _is_zlib(data: bytes) -> bool:
     """zlib data ends in a checksum, so other bytes don't pass for it."""
-    try:
-        inflate(data, MAX_INFLATED_BYTES >> 4)
-    except ValueError:
-        return False
-    return True
+    inflater, step = zlib.decompressobj(), 1 << 14
+    size = 0
+    with contextlib.suppress(zlib.error):
+        for at in range(0, len(data), step):
+            size += len(inflater.decompress(data[at : at + step]))
+            if inflater.eof or size > MAX_INFLATED_BYTES:
+                return True
+    return False

@@ -1,6 +1,7 @@
 """How a field is laid out in the features of an Example. The conventions are those of TFDS."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -49,7 +50,8 @@ class Layout:
     @property
     def has_shapes(self) -> bool:
         """Whether each item's shape is under `key/shape`, and its elements under `key/value`."""
-        return self.encoding != "image" and (self.shaped or self.item.shape.count(None) > 1)
+        says_its_shape = self.encoding in ("image", "tensor")
+        return not says_its_shape and (self.shaped or self.item.shape.count(None) > 1)
 
     @property
     def _is_ragged(self) -> bool:
@@ -59,7 +61,7 @@ class Layout:
     def _base(self) -> str:
         return f"{self.key}/value" if self.has_shapes else self.key
 
-    @property
+    @functools.cached_property
     def values_key(self) -> Key:
         """The feature with the items."""
         kind = list_kind(self.item.dtype) if self.encoding == "none" else "bytes_list"
@@ -78,7 +80,7 @@ class Layout:
         levels = range(len(self.lengths) - 1 if self._is_ragged else 0)
         return [Key(f"{self._base}/ragged_row_lengths_{i}", "int64_list") for i in levels]
 
-    @property
+    @functools.cached_property
     def keys(self) -> list[Key]:
         """Every feature that decoding needs."""
         return [self.values_key, *self.length_keys, *[self.shapes_key] * self.has_shapes]
@@ -89,14 +91,16 @@ class Layout:
 
     def decoded_item(self, image_size: tuple[int, int] | None = None) -> Field:
         """One item, as decoding gives it."""
-        shape = self.item.shape
+        item = self.item
         if image_size and self.resizes(image_size):
-            shape = (*shape[:-3], *image_size, shape[-1])
-        return dataclasses.replace(self.item, shape=shape, default=None)
+            item = dataclasses.replace(item, shape=(*item.shape[:-3], *image_size, item.shape[-1]))
+        return item if item.default is None else dataclasses.replace(item, default=None)
 
     def field(self, image_size: tuple[int, int] | None = None) -> Field:
         """The whole value, as decoding gives it."""
         item = self.decoded_item(image_size)
+        if not self.lengths:
+            return item
         return dataclasses.replace(item, shape=(*self.lengths, *item.shape))
 
     def to_json(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jaxdata._formats.example import proto, wire
 from jaxdata._formats.example.layout import Layout
+from jaxdata._formats.tfrecord import Pieces
 
 VERSION = 1
 _SUFFIX = re.compile(r"(.*)-(\d{5,})-of-(\d{5,})(\.[^/\\]*)?", re.DOTALL)
@@ -46,19 +47,19 @@ class ShardMetadata:
     #: Image fields that could not be batched without `image_size`.
     mixed: tuple[str, ...] = ()
 
-    def attach(self, payload: bytes) -> bytes:
+    def attach(self, payload: bytes | Pieces) -> Pieces:
         """A record with this metadata added."""
         stored = vars(self) | {
             "jaxdata": VERSION,
             "layouts": [[name, layout.to_json()] for name, layout in self.layouts.items()],
         }
         text = json.dumps(stored, sort_keys=True, separators=(",", ":"))
-        return payload + wire.delimited(wire.METADATA_FIELD, text.encode())
+        return Pieces.join([payload, wire.delimited(wire.METADATA_FIELD, text.encode())])
 
     @classmethod
-    def of(cls, payload: bytes) -> "ShardMetadata | None":
+    def of(cls, payload: bytes | bytearray) -> "ShardMetadata | None":
         """The metadata in a record, if any. Raises RecordError."""
-        text = proto.parse_one(payload).metadata
+        text = proto.metadata(memoryview(payload))
         if not text.startswith(b"{") or b'"jaxdata":' not in text:
             return None
         try:

@@ -14,16 +14,19 @@ On 256 Examples of 1,024 floats the writer takes 2.5 ms against 21.
 """
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from jaxdata._core.fields import objects
-from jaxdata._core.rows import grouped
+from jaxdata._core.rows import span_indices
+from jaxdata._formats.example import varints
 
 #: Where `write_tfrecords` keeps its metadata: a field number that Example does not use.
 METADATA_FIELD = 0x6A64
-_NUMBERS = {"bytes_list": 1, "float_list": 2, "int64_list": 3}
+LIST_NUMBERS = {"bytes_list": 1, "float_list": 2, "int64_list": 3}
 _LONGEST_KEY = 256
+_ENTRIES_AT_ONCE = 1 << 13
 _MASKS = np.array([(1 << 8 * n) - 1 for n in range(9)], np.uint64)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -67,14 +70,14 @@ class Features:
         key_starts, key_ends = self._field(first, last, 1)
         self._starts, self._ends = self._field(key_ends, last, 2)
         _require(self._ends == last)
-        #: The entries under each name.
+        #: The entries under each name, in the order of their records.
         self.names = self._by_name(key_starts, key_ends - key_starts)
 
     def _length(self, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The spans announced by the lengths at these offsets."""
         length = self._buffer.take(at, mode="clip").astype(np.int64)
         start = at + 1
-        longer = np.flatnonzero(length > 127)
+        (longer,) = (length > 127).nonzero()
         for shift in (7, 14, 21):
             if not len(longer):
                 break
@@ -98,17 +101,21 @@ class Features:
 
     def _repeated(self, at: np.ndarray, limit: np.ndarray) -> list[np.ndarray]:
         """Owner, start and end of every field 1 in these spans: all firsts, all seconds, ..."""
-        owners = np.arange(len(at))
-        found = [(owners[:0],) * 3]
+        owners, limits = np.arange(len(at)), limit
+        found = [(owners[:0],) * 4]
         while True:
-            if not (more := at < limit).all():
+            if np.count_nonzero(more := at < limit) < len(owners):
                 owners, at, limit = owners[more], at[more], limit[more]
             if not len(owners):
-                return [np.concatenate(part) for part in zip(*found, strict=True)]
+                break
             # A few long lists would cost a round of NumPy calls for each value.
             _require(len(found) < 256 or len(owners) >= 16)
-            start, at = self._field(at, limit, 1)
-            found.append((owners, start, at))
+            start, end = self._length(at + 1)
+            found.append((owners, at, start, end))
+            at = end
+        owners, tags, start, end = map(np.concatenate, zip(*found, strict=True))
+        _require((self._buffer[tags] == 1 << 3 | 2) & (end <= limits[owners]))
+        return [owners, start, end]
 
     def _by_name(self, starts: np.ndarray, lengths: np.ndarray) -> dict[str, np.ndarray]:
         longest = int(lengths.max(initial=0))
@@ -121,37 +128,57 @@ class Features:
         hashes = np.zeros(len(starts), np.uint64)
         for part in parts:
             hashes = (hashes ^ hashes >> np.uint64(29) ^ part) * _MIXER
-        names = {}
-        for _, members in grouped(hashes):
-            first = members[0]
-            for part in parts:
-                _require(part[members] == part[first])
-            name = self._buffer[starts[first] : starts[first] + lengths[first]].tobytes()
-            try:
-                names[name.decode()] = members
-            except UnicodeDecodeError:
-                raise UnusualError from None
-        return names
+        if not len(hashes):
+            return {}
+        # One sort orders by name and then by record. Names that collide fail the check below.
+        bits = np.uint64(self._count.bit_length())
+        keys = hashes >> bits << bits | self._owners.astype(np.uint64)
+        order = np.argsort(keys)
+        keys = keys[order]
+        _require(keys[1:] != keys[:-1])
+        same = keys[1:] >> bits == keys[:-1] >> bits
+        for part in parts:
+            part = part[order]
+            _require((part[1:] == part[:-1]) | ~same)
+        bounds = [0, *(np.flatnonzero(~same) + 1).tolist(), len(order)]
+        firsts, data = order[bounds[:-1]], self._buffer.data
+        spans = zip(starts[firsts].tolist(), lengths[firsts].tolist(), strict=True)
+        try:
+            names = [str(data[at : at + length], "utf-8") for at, length in spans]
+        except UnicodeDecodeError:
+            raise UnusualError from None
+        return {name: order[a:b] for name, a, b in zip(names, bounds, bounds[1:], strict=False)}
 
-    def column(self, name: str, kind: str) -> tuple[np.ndarray, np.ndarray]:
-        """One feature's values end to end, and their number in each record (-1: missing)."""
-        members = self.names.get(name, self._owners[:0])
-        members = members[np.argsort(self._owners[members], kind="stable")]
-        _require(np.diff(self._owners[members]) > 0)
-        members = members[self._starts[members] < self._ends[members]]
+    def columns(self, names: Sequence[str], kind: str) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each feature's values end to end, and their number in each record (-1: missing)."""
+        # Features are read several at once, as far as their temporaries fit the CPU's cache.
+        step = max(1, _ENTRIES_AT_ONCE // self._count)
+        groups = (names[at : at + step] for at in range(0, len(names), step))
+        return [column for group in groups for column in self._columns(group, kind)]
+
+    def _columns(self, names: Sequence[str], kind: str) -> list[tuple[np.ndarray, np.ndarray]]:
+        each = [self.names.get(name, self._owners[:0]) for name in names]
+        members, which = np.concatenate(each), np.arange(len(each)).repeat([*map(len, each)])
+        listed = self._starts[members] < self._ends[members]
+        members, which = members[listed], which[listed]
         limit = self._ends[members]
-        start, end = self._field(self._starts[members], limit, _NUMBERS[kind])
+        start, end = self._field(self._starts[members], limit, LIST_NUMBERS[kind])
         _require(end == limit)
-        counts = np.full(self._count, -1)
         if kind == "bytes_list":
-            values, counts[self._owners[members]] = self._strings(start, end)
-            return values, counts
-        filled = start < end
-        start[filled], end = self._field(start[filled], end[filled], 1)
-        _require(end == limit[filled])
-        read = _floats if kind == "float_list" else _integers
-        values, counts[self._owners[members]] = read(self._join(start, limit), limit - start)
-        return values, counts
+            values, found = self._strings(start, end)
+        else:
+            filled = start < end
+            start[filled], end = self._field(start[filled], end[filled], 1)
+            _require(end == limit[filled])
+            read = _floats if kind == "float_list" else _integers
+            values, found = read(self._join(start, limit), limit - start)
+        counts = np.full((len(names), self._count), -1)
+        counts[which, self._owners[members]] = found
+        if len(names) == 1:
+            return [(values, counts[0])]
+        # Copied, so that a field that is kept doesn't keep the others.
+        bounds = itertools.pairwise([0, *np.maximum(counts, 0).sum(1).cumsum().tolist()])
+        return [(values[a:b].copy(), row) for (a, b), row in zip(bounds, counts, strict=True)]
 
     def _strings(self, start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         owners, first, last = self._repeated(start, end)
@@ -166,9 +193,9 @@ class Features:
         sizes = end - start
         total = int(sizes.sum())
         if total > 96 * len(start):
-            spans = zip(start.tolist(), end.tolist(), strict=True)
-            return np.concatenate([self._buffer[a:b] for a, b in spans])
-        return self._buffer.take(np.arange(total) + np.repeat(end - sizes.cumsum(), sizes))
+            data, spans = self._buffer.data, zip(start.tolist(), end.tolist(), strict=True)
+            return np.frombuffer(bytearray().join([data[a:b] for a, b in spans]), np.uint8)
+        return self._buffer.take(span_indices(start, sizes))
 
 
 def _floats(data: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -177,36 +204,29 @@ def _floats(data: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def _integers(data: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    final = data < 128
-    if final.all():
+    if data.max(initial=0) < 128:
         return data.astype(np.int64), sizes
     bounds = sizes.cumsum()
-    _require(final[bounds[sizes > 0] - 1])
-    ends = np.flatnonzero(final)
-    widths = np.diff(ends, prepend=-1)
-    widest = int(widths.max())
-    _require(widest < 10 or (widest == 10 and (data[ends[widths == 10]] < 2).all()))
-    values = data[ends].astype(np.int64)
-    longer = np.flatnonzero(widths > 1)
-    for back in range(1, widest):
-        values[longer] = values[longer] << 7 | data[ends[longer] - back] & 127
-        longer = longer[widths[longer] > back + 1]
-    return values, np.diff(np.searchsorted(ends, bounds), prepend=0)
+    _require(data[bounds[sizes > 0] - 1] < 128)
+    if (decoded := varints.decode(data)) is None:
+        raise UnusualError
+    counts = decoded[1].searchsorted(bounds)
+    counts[1:] -= counts[:-1].copy()
+    return decoded[0], counts
 
 
-def _varints(values: np.ndarray) -> tuple[bytes, np.ndarray]:
-    """int64 values as varints, and the offset of each, with the total at the end."""
-    bits = values.view(np.uint64)
-    widest = len(varint(int(bits.max(initial=0))))
-    groups = np.empty((len(bits), widest), np.uint8)
-    used = np.ones(groups.shape, bool)
-    for i in range(widest):
-        groups[:, i] = bits & np.uint64(127)
-        bits = bits >> np.uint64(7)
-        if i + 1 < widest:
-            used[:, i + 1] = bits > 0
-    groups[:, :-1] |= used[:, 1:].view(np.uint8) << 7
-    return groups[used].tobytes(), np.concatenate([[0], used.sum(1).cumsum()])
+def float_bytes(values: np.ndarray) -> bytes:
+    """Floats as a float_list holds them."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return values.astype("<f4", copy=False).tobytes()
+
+
+def entry_head(name: str, kind: str, size: int) -> bytes:
+    """What precedes a list of this many bytes in its Entry."""
+    text = b"\n" + varint(size) if size and kind != "bytes_list" else b""
+    text = bytes([LIST_NUMBERS[kind] << 3 | 2]) + varint(len(text) + size) + text
+    text = delimited(1, name.encode()) + b"\x12" + varint(len(text) + size) + text
+    return b"\n" + varint(len(text) + size) + text
 
 
 def entries(name: str, kind: str, values: np.ndarray, counts: np.ndarray) -> list[bytes]:
@@ -217,18 +237,11 @@ def entries(name: str, kind: str, values: np.ndarray, counts: np.ndarray) -> lis
         lists = [b"".join(items[a:b]) for a, b in itertools.pairwise(bounds.tolist())]
     else:
         if kind == "float_list":
-            data, bounds = values.astype("<f4").tobytes(), bounds * 4
+            data, bounds = float_bytes(values), bounds * 4
         else:
-            data, offsets = _varints(values)
-            bounds = offsets[bounds]
+            parts = varints.blocks(values)
+            data = b"".join(map(varints.encode, parts))
+            bounds = np.concatenate([[0], *map(varints.sizes, parts)]).cumsum()[bounds]
         lists = [data[a:b] for a, b in itertools.pairwise(bounds.tolist())]
-
-    def head(size: int) -> bytes:
-        """What precedes a list of this many bytes."""
-        text = b"\n" + varint(size) if size and kind != "bytes_list" else b""
-        text = bytes([_NUMBERS[kind] << 3 | 2]) + varint(len(text) + size) + text
-        text = delimited(1, name.encode()) + b"\x12" + varint(len(text) + size) + text
-        return b"\n" + varint(len(text) + size) + text
-
-    heads = {size: head(size) for size in set(map(len, lists))}
+    heads = {size: entry_head(name, kind, size) for size in set(map(len, lists))}
     return [heads[len(data)] + data for data in lists]

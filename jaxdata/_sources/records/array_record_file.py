@@ -9,7 +9,7 @@ from jaxdata._core.source import FileVersion
 from jaxdata._formats.tfrecord import DAMAGED
 from jaxdata._io import files
 from jaxdata._io.spool import SPOOL
-from jaxdata._sources.records.record_file import RecordFile, check_unchanged, read_chunks
+from jaxdata._sources.records.record_file import RecordFile, check_unchanged, read_chunks, reading
 
 _MAX_OPEN = 48
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
@@ -27,6 +27,8 @@ def _reader(local: str, version: FileVersion) -> tuple[Any, threading.Lock]:
         ) from error
     if local == version.path:
         check_unchanged(version)
+        with reading(local):  # the library reports a refusal as it does damage
+            files.read_range(local, 0, 0)
     reader = ArrayRecordReader(local, _RANDOM_ACCESS, file_reader_buffer_size=_BUFFER_BYTES)
     if not reader.ok():
         reader.close()  # raises the reason
@@ -69,6 +71,8 @@ class ArrayRecordFile(RecordFile):
                 return reader.read(records)
         except RuntimeError as error:
             _reader.cache_clear()  # a reader that has failed stays failed
+            if self._local == self.version.path:
+                check_unchanged(self.version)
             if len(records) == 1:
                 raise self.locate(records[0]).error(f"{error}. {DAMAGED}") from None
         half = len(records) // 2

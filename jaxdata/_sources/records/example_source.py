@@ -1,17 +1,18 @@
 """Shards of Examples as a Source: what TFDS datasets and plain TFRecord files have in common."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch, collate, objects
 from jaxdata._core.fingerprint import batch_digest, digest
-from jaxdata._core.source import STRICT, Decoding, Source
+from jaxdata._core.source import STRICT, Checksums, Decoding, Source
 from jaxdata._formats.example import proto
 from jaxdata._formats.example.decoding import decode
 from jaxdata._formats.example.layout import Layout
+from jaxdata._sources.records.checksums import checksums_of
 from jaxdata._sources.records.shards import Shards
 
 _RUN_ROWS = 8192
@@ -32,6 +33,7 @@ class ExampleSource(Source):
     ) -> None:
         self._shards, self._layouts, self._image_size = shards, dict(layouts), image_size
         self.spec = {name: layout.field(image_size) for name, layout in layouts.items()}
+        self._dtypes = _number_dtypes(layouts.values())
         self.file_versions, self.remote = shards.file_versions, shards.remote
         record_bytes = sum(file_version.size for file_version in self.file_versions) // max(
             len(shards), 1
@@ -57,6 +59,10 @@ class ExampleSource(Source):
         defaults = {name: _default_digest(layout) for name, layout in self._layouts.items()}
         return digest(self._shards.fingerprint, {name: d for name, d in defaults.items() if d})
 
+    @functools.cached_property
+    def checksums(self) -> frozenset[Checksums]:
+        return frozenset([checksums_of(self.file_versions)])
+
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         if not len(rows):
             return {name: collate([], self.spec[name]) for name in fields}
@@ -70,10 +76,9 @@ class ExampleSource(Source):
         def locate(index: int) -> Location:
             return self.locate(int(rows[index]))
 
-        records = self._shards.read(rows)
         keys = [key for name in fields for key in self._layouts[name].keys]
         try:
-            columns, names = proto.parse(records, keys)
+            columns, names = proto.parse(self._shards.read(rows), keys, self._dtypes)
             self._notice(names, columns)
             return {
                 name: decode(
@@ -99,6 +104,10 @@ class ExampleSource(Source):
 
     def locate(self, row: int) -> Location:
         return self._shards.locate(row)
+
+
+def _number_dtypes(layouts: Iterable[Layout]) -> dict[proto.Key, np.dtype]:
+    return {it.values_key: it.item.dtype for it in layouts if it.values_key.kind != "bytes_list"}
 
 
 def _default_digest(layout: Layout) -> str | None:

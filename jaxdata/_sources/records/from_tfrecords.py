@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
+import os
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, listing, unknown
+from jaxdata._core.errors import DataError, listing, log, unknown
 from jaxdata._core.fields import Field, check_fields
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.threads import concurrently
@@ -18,11 +19,11 @@ from jaxdata._formats.example.decoding import default_value
 from jaxdata._formats.example.layout import Layout
 from jaxdata._formats.example.proto import LIST_PREFIX, Column, Key, NotExampleError, RecordError
 from jaxdata._formats.example.shard_metadata import ShardMetadata, ShardName
-from jaxdata._formats.tfrecord import place
+from jaxdata._formats.tfrecord import DAMAGED, place
 from jaxdata._io import files
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.example_source import ExampleSource
-from jaxdata._sources.records.paths import Paths, record_paths
+from jaxdata._sources.records.paths import Paths, entries_of, record_paths
 from jaxdata._sources.records.shards import Shards, first_record
 from jaxdata._sources.records.undeclared_masks import warn_of_masks
 
@@ -58,11 +59,13 @@ def from_tfrecords(
     """
     options = ReadOptions.of(read)
     spec = _checked({} if spec is None else spec)
-    paths = record_paths(pattern_or_paths)
+    entries = entries_of(pattern_or_paths)
+    paths = record_paths(entries)
     threads = 8 if any(map(files.is_remote, paths)) else 1
-    described = concurrently(_metadata, paths, threads)
-    written = _common(paths, described)
-    shards = Shards(paths, list(map(_trusted_count, paths, described)))
+    starts = concurrently(_start, paths, threads)
+    written = _common(paths, [start.metadata for start in starts])
+    shards = Shards(paths, _trusted_counts(paths, starts))
+    _check_empty(shards, set(entries))
     source = _RecordSource(shards, written, spec, options.image_size)
     chosen = check_fields(options.fields or source.spec, source.spec)
     declared = {name for name, field in spec.items() if field.kind != "tensor"}
@@ -95,13 +98,17 @@ def _checked(spec: Any) -> dict[str, Field]:
     return dict(spec)
 
 
-def _metadata(path: str) -> ShardMetadata | None:
+class _Start(NamedTuple):
+    """What the start of a file tells."""
+
+    empty: bool
+    metadata: ShardMetadata | None
+
+
+def _start(path: str) -> _Start:
+    payload = first_record(path)
     try:
-        payload = first_record(path)
-    except (FileNotFoundError, IsADirectoryError):
-        return None  # Shards has the messages for these
-    try:
-        return None if payload is None else ShardMetadata.of(payload)
+        return _Start(True, None) if payload is None else _Start(False, ShardMetadata.of(payload))
     except RecordError as error:
         advice = f" {_OTHER_RECORDS}" * isinstance(error, NotExampleError)
         raise place(path, 0, 0).error(f"{error}.{advice}") from None
@@ -113,8 +120,37 @@ def _is_in_place(path: str, metadata: ShardMetadata) -> bool:
     return name is not None and (name.shard, name.shards) == (metadata.shard, metadata.shards)
 
 
-def _trusted_count(path: str, metadata: ShardMetadata | None) -> int | None:
-    return metadata.rows if metadata and _is_in_place(path, metadata) else None
+def _trusted_counts(paths: list[str], starts: list[_Start]) -> list[int | None]:
+    """The records in each file, where that is known without counting."""
+    counts: list[int | None] = [
+        metadata.rows if metadata and _is_in_place(path, metadata) else 0 if empty else None
+        for path, (empty, metadata) in zip(paths, starts, strict=True)
+    ]
+    sets = [name and name._replace(shard=0) for name in map(ShardName.of, paths)]
+    written = {name for name, count in zip(sets, counts, strict=True) if count}
+    for path, name, count in zip(paths, sets, counts, strict=True):
+        if count == 0 and name in written:  # write_tfrecords leaves no shard empty
+            raise place(path, 0).error(f"the file is empty. {DAMAGED}")
+    return counts
+
+
+def _check_empty(shards: Shards, listed: set[str]) -> None:
+    """A download that failed looks like an empty shard. Spark's part files often are empty."""
+    empty = [path for path, size, *_ in shards.file_versions if not size]
+    for path in empty:
+        if ShardName.of(path) and path not in listed:
+            raise place(path, 0).error(
+                f"the file is empty. {DAMAGED} If it is meant to be empty, pass the shards as a "
+                "list, such as sorted(glob.glob(pattern))."
+            )
+    if not len(shards):
+        return
+    if doubtful := [path for path in empty if not os.path.basename(path).startswith("part-")]:
+        log.warning(
+            "No records are read from the empty files %s. If they should hold some, write or "
+            "download them again.",
+            listing(doubtful, 4),
+        )
 
 
 def _common(paths: list[str], described: list[ShardMetadata | None]) -> ShardMetadata | None:
@@ -183,10 +219,20 @@ class _RecordSource(ExampleSource):
         return {k: v for k, v in vars(self).items() if k not in ("_seen", "_sample")}
 
     @functools.cached_property
+    def _record_bytes(self) -> int:
+        ends = evenly_spaced(len(self._shards), 2)
+        return max(len(self._shards.read(row).views()[0]) for row in ends[:, None])
+
+    def _sampled(self) -> Iterator[memoryview]:
+        step = max(_SAMPLE_BYTES // max(self._record_bytes, 1), 1)
+        for at in range(0, len(self._sample), step):
+            yield from self._shards.read(self._sample[at : at + step]).views()
+
+    @functools.cached_property
     def _sample(self) -> np.ndarray:
         """Runs of rows from the first to the last."""
         length = len(self._shards)
-        size = max(map(len, self._shards.read(evenly_spaced(length, 2)).views()))
+        size = self._record_bytes
         count = min(max(_SAMPLE_BYTES // max(size, 1), 8), _SAMPLE_ROWS)
         if count >= length:
             return np.arange(length)
@@ -195,9 +241,8 @@ class _RecordSource(ExampleSource):
 
     @functools.cached_property
     def _seen(self) -> dict[str, inference.Seen]:
-        records = self._shards.read(self._sample)
         try:
-            return inference.survey([records[i] for i in range(len(records))])
+            return inference.survey(self._sampled())
         except RecordError as error:
             where = self.locate(int(self._sample[error.index]))
             raise where.error(f"{error}. {_OTHER_RECORDS}") from None

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import DataError, FileAccessError
 from jaxdata._formats.example.shard_metadata import ShardName
 from jaxdata._io import files
 
@@ -19,11 +19,16 @@ _NOT_RECORDS = re.compile(
 )
 
 
-def record_paths(given: Paths) -> list[str]:
-    """The files, in the order given; the matches of a glob and a folder's files are sorted."""
+def entries_of(given: Paths) -> list[str]:
+    """Each glob, folder or file that was given, normalized."""
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         given = [given]  # type: ignore[list-item]
-    paths = [path for entry in given for path in _expand(files.normalize(entry))]
+    return [files.normalize(entry) for entry in given]
+
+
+def record_paths(given: Paths) -> list[str]:
+    """The files, in the order given; the matches of a glob and a folder's files are sorted."""
+    paths = [path for entry in entries_of(given) for path in _expand(entry)]
     if not paths:
         raise ValueError("No files were given. Pass a glob, a folder or a list of paths.")
     return paths
@@ -51,7 +56,7 @@ def _expand(path: str) -> list[str]:
         return [path]
     else:
         hint = f" For the shards with this prefix, pass '{path}-*'." * bool(files.glob(f"{path}-*"))
-        raise DataError(f"{path} does not exist.{hint}", path=path)
+        raise FileAccessError(f"{path} does not exist.{hint}", path=path)
     _check_complete(found)
     return found
 
@@ -73,7 +78,7 @@ def _check_complete(paths: list[str]) -> None:
         start = int(0 not in present and first.shards in present)
         absent = (i for i in range(start, start + first.shards) if i not in present)
         if (missing := next(absent, None)) is not None:
-            raise DataError(
+            raise FileAccessError(
                 f"{first._replace(shard=missing)} is missing: found {len(present)} of "
                 f"{first.shards} shards. Write or download it again; to read only some shards, "
                 "pass a list of their paths.",

@@ -10,16 +10,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxdata._core.errors import DataError, Location, unknown
+from jaxdata._core.errors import Location, unknown
 from jaxdata._core.fingerprint import digest, evenly_spaced
 from jaxdata._core.progress import Progress
 from jaxdata._core.threads import concurrently, default_threads
 from jaxdata._formats.tfrecord import DAMAGED, HEADER, TRAILER, Records, first_damaged, place
 from jaxdata._io import files, remote
+from jaxdata._io.access import versions_of
 from jaxdata._io.remote import Span
 from jaxdata._sources.records.array_record_file import ArrayRecordFile
 from jaxdata._sources.records.record_file import check_unchanged, reading
-from jaxdata._sources.records.tfrecord_file import TFRecordFile, first_record
+from jaxdata._sources.records.tfrecord_file import Runs, TFRecordFile, first_record
 
 __all__ = ["Shards", "first_record"]
 
@@ -57,24 +58,14 @@ class Shards:
     ) -> None:
         if container not in _CONTAINERS:
             raise ValueError(unknown("container", container, _CONTAINERS))
-        try:
-            self.file_versions = files.file_versions(paths)
-        except FileNotFoundError as error:
-            path = error.filename
-            raise DataError(f"{path} is missing; write or download it again.", path=path) from None
-        except IsADirectoryError as error:
-            path = error.filename
-            raise DataError(
-                f"{path} is a folder, not a file. Give only record files.", path=path
-            ) from None
+        self.file_versions = versions_of(paths)
         self.remote = any(map(files.is_remote, paths))
         self._framed = container == "tfrecord"
         self._files: list[Any] = [_CONTAINERS[container](version) for version in self.file_versions]
         given = [None] * len(paths) if counts is None else list(counts)
         for version, count in zip(self.file_versions, given, strict=True):
             if version.size == 0 and count != 0:
-                other = "" if count else " If it is meant to be empty, list only the other files."
-                raise place(version.path, 0).error(f"the file is empty. {DAMAGED}{other}")
+                raise place(version.path, 0).error(f"the file is empty. {DAMAGED}")
         self._open([i for i, count in enumerate(given) if count is None], shown=True)
         self.counts: list[int] = [
             file.open() if count is None else int(count)
@@ -224,14 +215,13 @@ def _read_frames(parts: list[tuple[TFRecordFile, slice]], records: np.ndarray) -
     buffer = np.empty(edges[-1], np.uint8)
 
     firsts = np.flatnonzero(begins_run)
-    memory, bounds = buffer.data, [*edges[firsts].tolist(), len(buffer)]
-    offsets = starts[firsts].tolist()
+    bounds = np.append(edges[firsts], len(buffer))
+    offsets, sizes = starts[firsts].tolist(), (bounds[1:] - bounds[:-1]).tolist()
     last_runs = firsts.searchsorted([at.stop for _, at in parts]).tolist()
-    reads = []
-    for (file, _), runs in zip(parts, itertools.pairwise([0, *last_runs]), strict=True):
-        path = file.version.path
-        spans = [Span(path, offsets[i], memory[bounds[i] : bounds[i + 1]]) for i in range(*runs)]
-        reads.append((file, spans))
+    reads = [
+        (file, Runs(offsets[a:b], sizes[a:b], buffer.data[bounds[a] : bounds[b]]))
+        for (file, _), (a, b) in zip(parts, itertools.pairwise([0, *last_runs]), strict=True)
+    ]
     scattered = len(records) < _SCATTERED_RUN * len(firsts)
     if (failed := _fill(reads, _GAP_BYTES if scattered else 0)) is not None:
         return parts[failed][1].start
@@ -239,16 +229,16 @@ def _read_frames(parts: list[tuple[TFRecordFile, slice]], records: np.ndarray) -
     return Records(buffer, edges[:-1] + HEADER, edges[1:] - TRAILER) if bad is None else bad
 
 
-def _fill(reads: list[tuple[TFRecordFile, list[Span]]], gap: int) -> int | None:
-    """Read each file's spans, or else give the position of a file that is not as indexed."""
+def _fill(reads: list[tuple[TFRecordFile, Runs]], gap: int) -> int | None:
+    """Read each file's runs, or else give the position of a file that is not as indexed."""
     far: list[Span] = []
     try:
-        wanted = [file for file, spans in reads if file.local is None and file.wants_copy(spans)]
+        wanted = [file for file, runs in reads if file.local is None and file.wants_copy(runs)]
         concurrently(TFRecordFile.copy, wanted, _DOWNLOADS)
-        for i, (file, spans) in enumerate(reads):
+        for i, (file, runs) in enumerate(reads):
             if (local := file.local) is None:
-                far += spans
-            elif not file.fill(local, spans):
+                far += runs.spans(file.version.path)
+            elif not file.fill(local, runs):
                 return i
         if far:
             remote.fill(far, gap)

@@ -6,18 +6,20 @@ Files are opened for each read and never mapped, so that thousands need only a f
 import itertools
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import google_crc32c
 import numpy as np
 
 from jaxdata._core.cache.folder import cache_root, replacing
-from jaxdata._core.errors import DataError, Location, RemoteError
+from jaxdata._core.errors import DataError, FileAccessError, Location, RemoteError
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.source import FileVersion
 from jaxdata._formats import tfrecord
 from jaxdata._io import files
+from jaxdata._io.access import versions_of
 from jaxdata._io.remote import PART_BYTES, Span
 from jaxdata._io.spool import SPOOL
 from jaxdata._sources.records.record_file import (
@@ -37,6 +39,38 @@ _PEEK_BYTES = 1 << 10
 # A request to an object store takes about as long as this many bytes do.
 _REQUEST_BYTES = 256 << 10
 _MIN_REQUESTS = 16
+# Below this mean size, one system call for each run and a copy beat two calls and no copy.
+_PREAD_BYTES = 16 << 10
+
+
+class Runs(NamedTuple):
+    """Ranges of one file, and the memory that they fill end to end."""
+
+    offsets: list[int]
+    sizes: list[int]
+    into: memoryview
+
+    def spans(self, path: str) -> list[Span]:
+        """Each range with its part of the memory."""
+        bounds = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        pairs = zip(self.offsets, bounds, strict=True)
+        return [Span(path, offset, self.into[start:stop]) for offset, (start, stop) in pairs]
+
+    def fill(self, file: BinaryIO) -> bool:
+        """Read them. Returns False if the file ends too soon."""
+        if hasattr(os, "pread") and len(self.into) < _PREAD_BYTES * len(self.sizes):
+            descriptors = itertools.repeat(file.fileno())
+            data = b"".join(map(os.pread, descriptors, self.sizes, self.offsets))
+            if len(data) == len(self.into):
+                self.into[:] = data
+                return True
+        for _, start, into in self.spans(file.name):
+            file.seek(start)
+            while (got := file.readinto(into)) < len(into):  # type: ignore[attr-defined]
+                if not got:
+                    return False
+                into = into[got:]
+        return True
 
 
 def _warn_unwritable(error: OSError) -> None:
@@ -47,19 +81,20 @@ def _warn_unwritable(error: OSError) -> None:
     )
 
 
-def first_record(path: str) -> bytes | None:
+def first_record(path: str) -> bytearray | None:
     """A file's first payload, or None if it has none, without reading much more."""
-    chunks = read_chunks(files.file_version(path), _PEEK_BYTES)
+    chunks = read_chunks(versions_of([path])[0], _PEEK_BYTES)
     head, scanner, data = next(chunks, b""), tfrecord.Scanner(path), bytearray()
     kind = tfrecord.compression(path, head)
     for piece in tfrecord.inflate(itertools.chain([head], chunks), kind, scanner):
         data += piece
         end = tfrecord.HEADER + int.from_bytes(data[:8], "little") + tfrecord.TRAILER
         if len(data) >= end:
-            frame = np.frombuffer(data, np.uint8, end)
-            if tfrecord.first_damaged(frame, np.array([0, end])) is not None:
+            edges = np.array([0, end])
+            if tfrecord.first_damaged(np.frombuffer(data, np.uint8, end), edges) is not None:
                 raise tfrecord.place(path, 0, 0).error(f"checksum mismatch. {tfrecord.DAMAGED}")
-            return frame[tfrecord.HEADER : -tfrecord.TRAILER].tobytes()
+            del data[end - tfrecord.TRAILER :], data[: tfrecord.HEADER]
+            return data
     scanner.finish(len(data))
     return None
 
@@ -133,7 +168,7 @@ class TFRecordFile(RecordFile):
                 file.seek(at)
                 scanner.feed(file.read(tfrecord.HEADER if hop else min(_SCAN_BYTES, size - at)), at)
                 if scanner.position == at:
-                    raise DataError(f"{path} has changed {REOPEN}", path=path)
+                    raise FileAccessError(f"{path} has changed {REOPEN}", path=path)
         self.local = path
         return scanner.finish(size)
 
@@ -173,33 +208,29 @@ class TFRecordFile(RecordFile):
         self.local = str(copy)
         return offsets
 
-    def fill(self, local: str, spans: Sequence[Span]) -> bool:
-        """Read spans from `local`. Returns False if the file is no longer the one indexed."""
+    def fill(self, local: str, runs: Runs) -> bool:
+        """Read runs from `local`. Returns False if the file is no longer the one indexed."""
         try:
             with open(local, "rb", buffering=0) as file:
-                for _, start, into in spans:
-                    file.seek(start)
-                    while (got := file.readinto(into)) < len(into):
-                        if not got:
-                            return False
-                        into = into[got:]
+                if not runs.fill(file):
+                    return False
                 status = os.fstat(file.fileno())
         except FileNotFoundError:
             return False
         except OSError as error:
             path = self.version.path
-            raise DataError(f"{path} can't be read: {error.strerror}.", path=path) from error
+            raise FileAccessError(f"{path} can't be read: {error.strerror}.", path=path) from error
         is_copy = local != self.version.path
         return is_copy or (status.st_size, status.st_mtime_ns) == self.version[1:3]
 
-    def wants_copy(self, spans: Sequence[Span]) -> bool:
+    def wants_copy(self, runs: Runs) -> bool:
         """Count ranged reads, and say whether they now cost more than a download would.
 
         Once a tenth has been fetched it is too late: an epoch should fetch the data about once.
         """
         size, early = self.version.size, self._fetched <= self.version.size // 10
-        self._requests += len(spans)
-        self._fetched += sum(len(span.into) for span in spans)
+        self._requests += len(runs.sizes)
+        self._fetched += len(runs.into)
         costly = self._requests >= max(size // _REQUEST_BYTES, _MIN_REQUESTS)
         return early and costly and not self._copy_tried
 

@@ -8,11 +8,12 @@ import re
 import secrets
 import tempfile
 import zlib
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 
 from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, listing, log, whole_number
+from jaxdata._core.errors import DataError, listing, log, naming_full_disk, whole_number
+from jaxdata._core.fields import CHUNK_BYTES
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.progress import Progress
 from jaxdata._core.rows import Rows
@@ -21,11 +22,14 @@ from jaxdata._core.view import View
 from jaxdata._formats import tfrecord
 from jaxdata._formats.example import encoding, proto
 from jaxdata._formats.example.shard_metadata import ShardMetadata, ShardName
+from jaxdata._formats.tfrecord import Pieces
 from jaxdata._io import files
 
 __all__ = ["write_tfrecords"]
 
 _SHARD_BYTES = 256 << 20
+# Rows of this size are encoded one at a time, since each thread would hold some.
+_LARGE_ROW_BYTES = 16 << 20
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 
 
@@ -82,6 +86,9 @@ class _Encoder:
         self.view = view
         self.layouts = {name: encoding.layout_for(name, field) for name, field in view.spec.items()}
         self.mixed = [name for name in view.fields if not self._is_batchable(name)]
+        self._row_size = view.take(range(1)).row_size()
+        if self._row_size < _LARGE_ROW_BYTES:
+            self._row_size = view.row_size()
 
     def _is_batchable(self, name: str) -> bool:
         try:
@@ -102,10 +109,12 @@ class _Encoder:
 
     def default_shards(self) -> int:
         length = len(self.view.rows)
-        sample = self._payloads(evenly_spaced(length, 16))
-        return min(length, 1 + sum(map(len, sample)) * length // len(sample) // _SHARD_BYTES)
+        sample, step = evenly_spaced(length, 16), max(CHUNK_BYTES // self._row_size, 1)
+        parts = (sample[at : at + step] for at in range(0, len(sample), step))
+        size = sum(sum(map(len, self._payloads(part))) for part in parts)
+        return min(length, 1 + size * length // len(sample) // _SHARD_BYTES)
 
-    def _payloads(self, positions: Rows) -> list[bytes]:
+    def _payloads(self, positions: Rows) -> Sequence[bytes | Pieces]:
         batch = self.view.read(positions, ENCODED)
         columns: dict[proto.Key, proto.Column] = {}
         for name, layout in list(self.layouts.items()):
@@ -121,12 +130,14 @@ class _Encoder:
         if misfit.layout.encoding == "image" and not misfit.layout.lengths:
             self.mixed.append(misfit.name)
 
-    def payloads(self) -> Generator[bytes, None, None]:
-        chunks = self.view.map_chunks(self._payloads)
+    def payloads(self) -> Generator[bytes | Pieces, None, None]:
+        threaded = self._row_size < _LARGE_ROW_BYTES
+        chunks = self.view.map_chunks(self._payloads, threaded, self._row_size)
         with contextlib.closing(chunks), Progress("Writing", len(self.view.rows)) as progress:
             for chunk in chunks:
                 progress.advance(len(chunk))
                 yield from chunk
+                del chunk  # before the next is read
 
 
 def _write(records: _Encoder, prefix: str, shards: int, compression: str | None) -> list[str]:
@@ -161,7 +172,7 @@ def _hidden(path: str, token: str, state: str) -> str:
     return f"{path.removesuffix(name)}.{name}.{token}.{state}"
 
 
-def _write_file(path: str, payloads: Iterable[bytes], compression: str | None) -> None:
+def _write_file(path: str, payloads: Iterable[bytes | Pieces], compression: str | None) -> None:
     if files.is_remote(path):
         with tempfile.TemporaryDirectory(prefix="jaxdata-") as folder:
             _write_file(local := os.path.join(folder, "shard"), payloads, compression)
@@ -169,8 +180,8 @@ def _write_file(path: str, payloads: Iterable[bytes], compression: str | None) -
         return
     # Unlike the gzip module, this puts no time or file name in the header.
     deflater = zlib.compressobj(wbits=_WINDOW_BITS[compression]) if compression else None
-    with open(path, "wb", buffering=1 << 20) as file:
-        frames = map(tfrecord.frame, payloads)
+    with naming_full_disk(path), open(path, "wb", buffering=1 << 20) as file:
+        frames = tfrecord.frames(payloads)
         file.writelines(map(deflater.compress, frames) if deflater else frames)
         file.write(deflater.flush() if deflater else b"")
         file.flush()

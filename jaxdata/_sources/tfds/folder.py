@@ -30,6 +30,8 @@ class Split(NamedTuple):
     lengths: list[int]
     payload_bytes: int
     template: str
+    #: Whether it is said to hold data, whatever its shard lengths say.
+    claims_data: bool
 
 
 def _children(folder: str) -> list[str]:
@@ -124,6 +126,13 @@ class Prepared:
                 [int(n) for n in split.get("shardLengths", ())],
                 int(split.get("numBytes", 0)),
                 split.get("filepathTemplate") or _TEMPLATE,
+                any(
+                    int(n)
+                    for n in (
+                        split.get("numBytes", 0),
+                        split.get("statistics", {}).get("numExamples", 0),
+                    )
+                ),
             )
             for split in info.get("splits", ())
         }
@@ -147,8 +156,8 @@ class Prepared:
 
     def shard_files(self, name: str) -> dict[str, int]:
         """The path and row count of each shard of a split that holds any rows."""
-        lengths, _, template = self.splits[name]
-        if not any(lengths):
+        lengths, _, template, claims_data = self.splits[name]
+        if not lengths and (claims_data or not any(s.lengths for s in self.splits.values())):
             path = files.join(self.folder, INFO)
             raise DataError(
                 f"{path} gives no shard lengths for {name!r}, so the split has no data. {AGAIN}",
@@ -177,7 +186,7 @@ class Prepared:
         counts = self.shard_files(name)
         shards = Shards(list(counts), list(counts.values()), container=self.container)
         payload = self.splits[name].payload_bytes
-        if self.container != "tfrecord" or not self._is_main_format or not payload:
+        if self.container != "tfrecord" or not self._is_main_format or not (payload and counts):
             return shards
         expected = payload + _FRAME_BYTES * len(shards)
         if (size := sum(file_version.size for file_version in shards.file_versions)) != expected:

@@ -26,6 +26,12 @@ def feature_classes() -> dict[str, type]:
     return module.FeatureConnector._registered_features if module else {}
 
 
+def added_data_dirs() -> list[Any]:
+    """The folders that this process gave to `tfds.core.add_data_dir`."""
+    module = sys.modules.get("tensorflow_datasets.core.utils.file_utils")
+    return list(getattr(module, "_REGISTERED_DATA_DIRS", ()))
+
+
 def set_data_dir(builder: Any, root: str) -> None:
     """Point a builder at another data directory."""
     builder._data_dir_root, builder._data_dir = builder._build_data_dir(root)

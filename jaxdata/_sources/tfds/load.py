@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, overload
 
 from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
+from jaxdata._core.errors import DataError, listing
 from jaxdata._core.fields import check_fields
 from jaxdata._core.transforms.concat import concatenate
 from jaxdata._core.view import View
@@ -16,11 +17,28 @@ from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.example_source import ExampleSource
 from jaxdata._sources.records.undeclared_masks import warn_of_masks
 from jaxdata._sources.tfds.folder import Prepared
-from jaxdata._sources.tfds.request import Request, ensure_prepared
+from jaxdata._sources.tfds.preparing import download_mode, ensure_prepared
+from jaxdata._sources.tfds.request import Request
 from jaxdata._sources.tfds.splits import check_split, resolve
 from jaxdata._sources.tfds.unsupported import decoded_by_tfds, obstacle
 
 PathLike = str | os.PathLike[str]
+
+# What to write in place of the keywords of `tfds.load` and `tfds.data_source`.
+_TFDS_KEYWORDS = {
+    "as_supervised": "Rows are dicts, and ds.info.supervised_keys names the input and the target",
+    "with_info": "The dataset has it, as ds.info and ds.spec",
+    "batch_size": "Call ds.stream(32) or ds.batches(32), or ds.to_arrays() for all rows at once",
+    "shuffle_files": "ds.stream(32, seed=0) shuffles all the rows",
+    "read_config": "ds.stream takes the seed, the shuffle, the shard and the number of threads",
+    "decoders": "Choose features with fields=, resize with image_size=, or call ds.map",
+    "deserialize_method": "Rows are always decoded; choose features with fields=",
+    "as_dataset_kwargs": "Choose features with fields=, and batches with ds.stream",
+    "builder_kwargs": 'Name the config and version, as in "glue/cola:2.0.0", or pass a builder',
+    "download_and_prepare_kwargs": "Pass its download_config to load itself",
+    "file_format": "Prepared files are read in their own format; to choose it, pass a builder",
+    "try_gcs": 'For TFDS\'s public copies, pass data_dir="gs://tfds-data/datasets"',
+}
 
 
 class _SplitObject(Protocol):
@@ -71,10 +89,11 @@ def load(
             scikit-learn's 8x8 digits, and needs no network.
         split: An expression such as "train[:80%]+test", a TFDS split object, or a list of them.
         data_dir: Where datasets are kept, locally or at gs:// or s3://. The default is
-            `TFDS_DATA_DIR`, or else ~/tensorflow_datasets.
+            `TFDS_DATA_DIR`, or else ~/tensorflow_datasets; then the folders given to
+            `tfds.core.add_data_dir` are searched too.
         download: If false, a dataset that isn't prepared raises FileNotFoundError.
-        download_config: A `tfds.download.DownloadConfig` to prepare with, for `manual_dir` or
-            Beam options.
+        download_config: A `tfds.download.DownloadConfig` to prepare with, for `manual_dir`,
+            `download_mode` or Beam options.
         **read: `fields` to keep, `image_size` as (height, width), and `cache`: "auto", True
             or False.
 
@@ -88,8 +107,11 @@ def load(
     """
     options = _checked(split, read)
     request = Request.of(name, data_dir)
+    if folders := request.folders_by_split():
+        download_mode(request, download, download_config)
+        return _open(_spread(folders, request), split, options, None)
     folder = ensure_prepared(request, download, download_config)
-    return _open(Prepared(folder), split, options, request.builder)
+    return _open(_whole(folder), split, options, request.builder)
 
 
 @overload
@@ -110,7 +132,7 @@ def from_tfds_dir(
         A Dataset in file order, or a list of them for a list of splits.
     """
     options = _checked(split, read)
-    return _open(Prepared(files.normalize(path)), split, options, None)
+    return _open(_whole(files.normalize(path)), split, options, None)
 
 
 def _as_list(split: Any) -> Sequence[Any]:
@@ -120,22 +142,61 @@ def _as_list(split: Any) -> Sequence[Any]:
 def _checked(split: Any, read: dict[str, Any]) -> ReadOptions:
     for each in _as_list(split):
         check_split(each)
+    for name in read:
+        if name in _TFDS_KEYWORDS:
+            raise TypeError(
+                f"There is no read option {name!r}, which is TFDS's. {_TFDS_KEYWORDS[name]}."
+            )
     return ReadOptions.of(read)
 
 
+def _whole(folder: str) -> dict[str, list[Prepared]]:
+    """The splits of a dataset that lies in one folder."""
+    prepared = Prepared(folder)
+    return {name: [prepared] for name in prepared.splits}
+
+
+def _spread(folders: Mapping[str, list[str]], request: Request) -> dict[str, list[Prepared]]:
+    """The splits of a dataset that lies in several folders, whose features must agree."""
+    paths = [files.normalize(request.builder.data_dir), *sorted(set().union(*folders.values()))]
+    opened = {path: Prepared(path) for path in dict.fromkeys(paths)}
+    first = opened[paths[0]]
+    for other in opened.values():
+        ours, theirs = (each.features.spec | each.features.foreign for each in (first, other))
+        if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+            raise DataError(
+                f"The folders {first.folder} and {other.folder} differ in the features or class "
+                f"names of {listing(differing)}. Read each with jaxdata.from_tfds_dir.",
+                path=other.folder,
+            )
+    # TFDS keeps these splits in the order of a set, which changes from run to run.
+    names = dict.fromkeys(name for each in opened.values() for name in each.splits)
+    return {name: [opened[path] for path in folders[name]] for name in names if name in folders}
+
+
 def _open(
-    prepared: Prepared, split: Any, options: ReadOptions, builder: Any
+    parts: Mapping[str, list[Prepared]], split: Any, options: ReadOptions, builder: Any
 ) -> Dataset | list[Dataset]:
-    lengths = {name: entry.lengths for name, entry in prepared.splits.items()}
+    """Open splits, given the folders in which each lies."""
+    lengths = {
+        name: [length for prepared in each for length in prepared.splits[name].lengths]
+        for name, each in parts.items()
+    }
     plans = [resolve(each, lengths) for each in _as_list(split)]
     needed = list(dict.fromkeys(name for plan in plans for name, _ in plan))
-    views = dict(zip(needed, _views(prepared, needed, options, builder), strict=True))
+    opened = {}
+    for prepared in dict.fromkeys(prepared for name in needed for prepared in parts[name]):
+        names = [name for name in needed if name in prepared.splits]
+        opened[prepared] = dict(zip(names, _views(prepared, names, options, builder), strict=True))
+    views = {name: concatenate([opened[each][name] for each in parts[name]]) for name in needed}
+    sizes = {name: sum(each) for name, each in lengths.items()}
+    info = dataclasses.replace(next(iter(parts.values()))[0].info, splits=sizes)
     datasets = []
     for each, plan in zip(_as_list(split), plans, strict=True):
         view = concatenate([dataclasses.replace(views[name], rows=rows) for name, rows in plan])
         spelled = "+".join(f"{name}[{rows.start}:{rows.stop}]" for name, rows in plan)
         text = str(each) if isinstance(each, str) else spelled
-        datasets.append(internal.dataset_of(view, dataclasses.replace(prepared.info, split=text)))
+        datasets.append(internal.dataset_of(view, dataclasses.replace(info, split=text)))
     return datasets if isinstance(split, list | tuple) else datasets[0]
 
 

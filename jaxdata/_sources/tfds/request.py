@@ -1,21 +1,15 @@
-"""From a name or a builder to a prepared folder, preparing it once among all who ask."""
+"""From a name or a builder to the folder that it means."""
 
-import contextlib
 import dataclasses
 import os
 import re
 import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from jaxdata._core.cache.folder import cache_root, locked
-from jaxdata._core.errors import DataError, listing, log, unknown
-from jaxdata._core.fingerprint import digest
+from jaxdata._core.errors import listing
 from jaxdata._io import files
 from jaxdata._sources.tfds import internals
-from jaxdata._sources.tfds.child.launch import check_not_in_child, run_in_child
-from jaxdata._sources.tfds.folder import AGAIN, INFO, dataset_names, find, variants
+from jaxdata._sources.tfds.folder import INFO, find, variants
 
 _NAME = re.compile(
     r"(?P<namespace>[\w-]+:)?(?P<name>[a-zA-Z]\w*)"
@@ -37,6 +31,7 @@ class Request:
         version: The version that was named; `*` stands for any number.
         builder: The user's builder class or instance, if any.
         opaque: Whether only TFDS can tell which folder the name means.
+        added: Further data directories to look in, from `tfds.core.add_data_dir`.
     """
 
     text: str
@@ -46,14 +41,17 @@ class Request:
     version: str | None = None
     builder: Any = None
     opaque: bool = False
+    added: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, what: Any, data_dir: Any) -> "Request":
         """Interpret `load`'s arguments."""
         default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
         root = files.normalize(data_dir or default)
+        registered = () if data_dir else map(files.normalize, internals.added_data_dirs())
+        added = tuple(sorted(set(registered) - {root}))
         if isinstance(what, str):
-            return cls._of_name(what, root)
+            return dataclasses.replace(cls._of_name(what, root), added=added)
         what = internals.resolve_lazy_builder(what)
         if not hasattr(what, "download_and_prepare"):
             raise TypeError(
@@ -61,7 +59,7 @@ class Request:
                 "For a folder, use jaxdata.from_tfds_dir."
             )
         if isinstance(what, type):
-            return cls(what.name, what.name, root, builder=what)  # type: ignore[attr-defined]
+            return cls(what.name, what.name, root, builder=what, added=added)  # type: ignore[attr-defined]
         own = files.normalize(what.data_dir_root)
         if data_dir and root != own:
             raise ValueError(
@@ -83,6 +81,40 @@ class Request:
         builder = None if match["namespace"] else _users_builder(name)
         opaque = bool(match["namespace"] or match["arguments"])
         return cls(text, name, root, match["config"], match["version"], builder, opaque)
+
+    def located(self) -> "Request":
+        """This request, in whichever data directory has the dataset. The default comes first."""
+        if not self.added or self.opaque or self.find():
+            return self
+        found = [root for root in self.added if dataclasses.replace(self, root=root).find()]
+        return dataclasses.replace(self, root=self.only(found)) if found else self
+
+    def only(self, roots: list[str]) -> str:
+        """The one data directory, of those that have the dataset."""
+        if len(roots) > 1:
+            raise ValueError(
+                f"{self.text} is prepared in each of {listing(roots)}. "
+                f"Choose one, as in data_dir={roots[0]!r}."
+            )
+        return roots[0]
+
+    def folders_by_split(self) -> dict[str, list[str]] | None:
+        """Each split's folders, for a builder from `tfds.builder_from_directories`."""
+        if self.builder is None or isinstance(self.builder, type):
+            return None
+        splits = dict(self.builder.info.splits.items())
+        if not any(hasattr(split, "split_infos") for split in splits.values()):
+            return None
+        parts = {name: getattr(split, "split_infos", [split]) for name, split in splits.items()}
+        if any(not hasattr(part, "filename_template") for each in parts.values() for part in each):
+            raise ValueError(
+                "The builder joins slices of splits in several folders. Open each with "
+                "jaxdata.from_tfds_dir, and join them with jaxdata.concat."
+            )
+        return {
+            name: [files.normalize(part.filename_template.data_dir) for part in each]
+            for name, each in parts.items()
+        }
 
     def find(self) -> str | None:
         """The prepared folder, if there is one."""
@@ -115,54 +147,6 @@ def _users_builder(name: str) -> type | None:
     return None if not builder or builder.__module__.startswith("tensorflow_datasets.") else builder
 
 
-def ensure_prepared(request: Request, download: bool, download_config: Any) -> str:
-    """The dataset's folder, prepared now if it wasn't."""
-    if folder := request.find():
-        return folder
-    if not download and not request.opaque:
-        near = (
-            request.others() or f" {unknown('folder', request.name, dataset_names(request.root))}"
-        )
-        raise FileNotFoundError(
-            f"{request.text} is not prepared in {request.root}, and download=False.{near}"
-        )
-    check_not_in_child()
-    remote = files.is_remote(request.root)
-    with contextlib.ExitStack() as stack:
-        local = cache_root() if remote else Path(request.root)
-        try:
-            key = digest(request.root, request.name) if remote else request.name
-            stack.enter_context(locked(local / ".jaxdata-locks" / key))
-        except OSError as error:
-            raise OSError(
-                f"Can't prepare {request.text} in {local} ({error}). Set "
-                f"{'JAXDATA_CACHE_DIR' if remote else 'data_dir'} to a writable folder."
-            ) from None
-        if folder := request.find():
-            return folder
-        if remote:
-            local = Path(stack.enter_context(tempfile.TemporaryDirectory(".tfds", dir=local)))
-        log.info("Preparing %s in %s with TFDS.", request.text, request.root)
-        folder = run_in_child(
-            f"Preparing {request.text}",
-            "prepare",
-            classes=builder_classes(request.builder),
-            text=request.text,
-            name=request.name,
-            root=str(local),
-            builder=portable(request.builder),
-            download=download,
-            download_config=download_config,
-            on_disk=dataset_names(request.root),
-            others=request.others(),
-        )
-        if not Path(folder, INFO).exists():
-            raise DataError(
-                f"{folder} has no {INFO}, so it was never finished. {AGAIN}", path=folder
-            )
-        return _upload(local, Path(folder), request.root) if remote else files.normalize(folder)
-
-
 def builder_classes(builder: Any) -> list[type]:
     """The class of a builder, in a list that is empty when there is no builder."""
     return [] if builder is None else [builder if isinstance(builder, type) else type(builder)]
@@ -177,11 +161,3 @@ def portable(builder: Any) -> Any:
         return builder
     file_format = builder.info.file_format
     return type(builder), vars(builder), file_format and file_format.value
-
-
-def _upload(local: Path, folder: Path, root: str) -> str:
-    """Copy a prepared dataset to remote storage. The file that marks it finished goes last."""
-    paths = [*local.glob("*/.config/metadata.json"), *filter(Path.is_file, folder.rglob("*"))]
-    for path in sorted(paths, key=lambda path: path == folder / INFO):
-        files.put(str(path), files.join(root, *path.relative_to(local).parts))
-    return files.join(root, *folder.relative_to(local).parts)

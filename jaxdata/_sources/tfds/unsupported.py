@@ -7,7 +7,7 @@ from typing import Any
 from jaxdata._core.cache.cached import DECODERS
 from jaxdata._core.cache.folder import cache_root, ensure_stores, scratch_folder
 from jaxdata._core.cache.store import VERSION, Store
-from jaxdata._core.errors import CacheWriteError, DataError, log
+from jaxdata._core.errors import CacheWriteError, FileAccessError, log
 from jaxdata._core.fingerprint import digest, spec_digest
 from jaxdata._io import files
 from jaxdata._sources.tfds import internals
@@ -66,7 +66,9 @@ def _key(prepared: Prepared, split: str, image_size: Any) -> str:
     try:
         file_versions = files.file_versions(paths)
     except FileNotFoundError as error:
-        raise DataError(f"{error.filename} is missing. {AGAIN}", path=error.filename) from None
+        raise FileAccessError(
+            f"{error.filename} is missing. {AGAIN}", path=error.filename
+        ) from None
     features = prepared.features
     return digest(
         VERSION,

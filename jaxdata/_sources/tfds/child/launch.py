@@ -15,11 +15,20 @@ import tempfile
 from collections.abc import Sequence
 from typing import IO, Any
 
-from jaxdata._core.errors import CacheWriteError, DataError
+from jaxdata._core.errors import CacheWriteError, DataError, FileAccessError
 from jaxdata._core.progress import Progress
 
-ERRORS = (DataError, ConnectionError, FileNotFoundError, CacheWriteError, ValueError, RuntimeError)
+ERRORS = (
+    DataError,
+    FileAccessError,
+    ConnectionError,
+    FileNotFoundError,
+    CacheWriteError,
+    ValueError,
+    RuntimeError,
+)
 
+_REPLY_STARTS = (b'{"progress": ', b'{"result": ', b'{"error": ')
 _MARK = "_JAXDATA_TFDS_CHILD"
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
@@ -76,7 +85,7 @@ def run_in_child(title: str, job: str, classes: Sequence[type], **arguments: Any
 def _await_reply(lines: IO[bytes], progress: Progress) -> dict[str, Any]:
     for line in lines:
         # Start-up hooks may print before the child takes over its stdout.
-        if line.startswith(b'{"') and line.endswith(b"}\n"):
+        if line.startswith(_REPLY_STARTS) and line.rstrip().endswith(b"}"):
             reply = json.loads(line)
             if "progress" not in reply:
                 return reply

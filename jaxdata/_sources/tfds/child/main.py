@@ -13,21 +13,23 @@ import urllib.error
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jaxdata._core.errors import CacheWriteError, DataError
+from jaxdata._core.errors import CacheWriteError, DataError, FileAccessError
 from jaxdata._sources.tfds.child.prepare import UserError, building, prepare
 
 
 def main() -> NoReturn:
     """Run the job that the parent sends."""
     # Builders may print, and may start programs that read their stdin.
-    replies, parent = os.fdopen(os.dup(1), "w"), os.fdopen(os.dup(0), "rb")
+    replies, parent = os.fdopen(os.dup(1), "wb"), os.fdopen(os.dup(0), "rb")
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sending = threading.Lock()
 
     def send(**reply: Any) -> None:
         with sending, contextlib.suppress(BrokenPipeError):
-            print(json.dumps(reply), file=replies, flush=True)
+            # The first newline ends any line that a start-up hook left open.
+            replies.write(f"\n{json.dumps(reply)}\n".encode())
+            replies.flush()
 
     title, job, payload = pickle.load(parent)
     watcher = threading.Thread(target=_end_with_parent, args=(parent,))
@@ -82,7 +84,8 @@ def _explain(title: str, error: BaseException) -> Exception:
     if isinstance(error, UserError):
         return error.args[0]
     if isinstance(error, DataError):
-        return DataError(error, path=error.path, record=error.record)
+        kind = FileAccessError if isinstance(error, FileAccessError) else DataError
+        return kind(error, path=error.path, record=error.record)
     if isinstance(error, CacheWriteError):
         return error
     cause: BaseException | None = error

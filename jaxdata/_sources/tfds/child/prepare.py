@@ -60,10 +60,12 @@ def prepare(
     builder: Any,
     download: bool,
     download_config: Any,
+    download_dir: str | None,
+    elsewhere: list[str],
     on_disk: list[str],
     others: str,
 ) -> str:
-    """Download and prepare a dataset, and return its folder."""
+    """Return a dataset's folder, prepared if `download` and its path is not among `elsewhere`."""
     import tensorflow_datasets as tfds
 
     internals.patch_progress(report)
@@ -73,12 +75,11 @@ def prepare(
     except tfds.core.registered.DatasetNotFoundError:
         message = f"There is no dataset {text!r}.{others or _near(name, on_disk)}"
         raise UserError(ValueError(message)) from None
-    if download:
+    if download and Path(os.path.relpath(builder.data_dir, root)).as_posix() not in elsewhere:
         building.append(builder)
         config = download_config or tfds.download.DownloadConfig(try_download_gcs=False)
-        builder.download_and_prepare(download_config=config)
-    elif not builder.is_prepared():
-        raise UserError(FileNotFoundError(f"{text} is not prepared in {root}, and download=False."))
+        folders = {"download_dir": download_dir} if download_dir else {}
+        builder.download_and_prepare(download_config=config, **folders)
     return os.fspath(builder.data_dir)
 
 

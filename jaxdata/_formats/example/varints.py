@@ -1,0 +1,73 @@
+"""Protobuf's packed integers, seven bits per byte, many at a time."""
+
+import numpy as np
+
+#: Values or bytes to work on at once. Temporaries are tens of times as large.
+BLOCK = 1 << 16
+# Each step closes the gap between pairs of groups: (the lower groups' bits, the gap's width).
+_STEPS = [(0x007F007F007F007F, 1), (0x00003FFF00003FFF, 2), (0x000000000FFFFFFF, 4)]
+
+
+def decode(data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """The int64 values of whole varints, and where each begins. None if one is too long."""
+    begins = np.ones(len(data), bool)
+    np.less(data[:-1], 128, out=begins[1:])
+    starts = np.flatnonzero(begins)
+    padded = np.concatenate([data, np.zeros(9, np.uint8)])
+    for size in (4, 8):
+        words = np.ndarray(len(data), f"<u{size}", padded, strides=(1,)).take(starts)
+        # The lowest bit set marks the value's last byte, if that is within the word.
+        marks = ~words & int.from_bytes(b"\x80" * size)
+        if marks.min(initial=1):
+            break
+    longer = np.flatnonzero(marks == 0)
+    marks ^= marks - 1
+    words &= marks
+    words &= int.from_bytes(b"\x7f" * size)
+    for mask, gap in _STEPS[: size.bit_length() - 1]:
+        lower = np.bitwise_and(words, mask & (1 << 8 * size) - 1, out=marks)
+        words ^= lower
+        words >>= gap
+        words |= lower
+    if len(longer):
+        ninth = padded[starts[longer] + 8].astype(np.uint64)
+        tenth = padded[starts[longer] + 9] * (ninth >> 7)
+        if tenth.max() > 1:
+            return None
+        words[longer] |= (ninth & 127) << 56 | tenth << 63
+    return words.astype(np.int64), starts
+
+
+def _unsigned(values: np.ndarray) -> tuple[np.ndarray, int]:
+    """Integers as the bits of their int64, in the narrowest type; and the longest varint's size."""
+    bits = values.astype(np.int64, copy=False).view(np.uint64)
+    highest = int(bits.max(initial=1))
+    return bits.astype(np.min_scalar_type(highest), copy=False), (highest.bit_length() + 6) // 7
+
+
+def sizes(values: np.ndarray) -> np.ndarray:
+    """The bytes that each value takes."""
+    bits, widest = _unsigned(values)
+    found = np.ones(len(bits), np.uint8)
+    for i in range(1, widest):
+        found += bits >= 1 << 7 * i
+    return found
+
+
+def encode(values: np.ndarray) -> bytes:
+    """Integers or booleans, end to end."""
+    bits, widest = _unsigned(values)
+    groups = np.empty((len(bits), widest), np.uint8)
+    used = np.ones(groups.shape, bool)
+    for i in range(widest - 1):
+        rest = bits >> 7
+        used[:, i + 1] = more = rest > 0
+        groups[:, i] = bits.astype(np.uint8) & 127 | more.view(np.uint8) << 7
+        bits = rest
+    groups[:, -1] = bits
+    return groups.ravel().compress(used.ravel()).tobytes()
+
+
+def blocks(values: np.ndarray) -> list[np.ndarray]:
+    """An array in views of `BLOCK` values, or one empty view."""
+    return [values[at : at + BLOCK] for at in range(0, max(len(values), 1), BLOCK)]
