@@ -188,8 +188,9 @@ def standardize(mean: Any, std: Any, field: str = "X") -> _Op:
             raise ValueError(
                 f"mean and std have shape {shape}, but an example of {field!r} has {x.shape[1:]}."
             )
-        centred = _at_least_32(x) - np.reshape(means, own)
-        return {**batch, field: (centred / np.reshape(stds, own)).astype(x.dtype)}
+        full_rank = (1,) * (x.ndim - len(own)) + own
+        centred = _at_least_32(x) - np.reshape(means, full_rank)
+        return {**batch, field: (centred / np.reshape(stds, full_rank)).astype(x.dtype)}
 
     return operation
 
@@ -221,8 +222,8 @@ def one_hot(classes: int, field: str = "y") -> _Op:
         if labels.shape[1:] == (1,):
             labels = labels[:, 0]
         ids, valid = _checks.class_ids(labels, classes, field)
-        hot = (ids[..., None] == jnp.arange(classes)).astype(jnp.float32)
-        return {**batch, field: jnp.where(jnp.expand_dims(valid, -1), hot, jnp.nan)}
+        hot = jax.nn.one_hot(ids, classes, dtype=jnp.float32)
+        return {**batch, field: hot if valid is True else jnp.where(valid[..., None], hot, jnp.nan)}
 
     return operation
 
@@ -306,12 +307,13 @@ def random_crop(
                 )
             x = jnp.pad(x, [(padding,) * 2 if a in axes else (0, 0) for a in range(x.ndim)])
             room = np.subtract(x.shape[first : first + 2], window)
-            corners = None if key is None else jax.random.randint(key, (len(x), 2), 0, room + 1)
+            ends = room[None] + 1
+            corners = None if key is None else jax.random.randint(key, (len(x), 2), 0, ends)
             for i, axis in enumerate(axes):
                 if corners is None:
                     x = jax.lax.slice_in_dim(x, room[i] // 2, room[i] // 2 + window[i], axis=axis)
                 else:
-                    kept = corners[:, i, None] + jnp.arange(window[i])
+                    kept = corners[:, i, None] + jnp.arange(window[i])[None]
                     kept = jnp.expand_dims(kept, [a for a in range(1, x.ndim) if a != axis])
                     x = jnp.take_along_axis(x, kept, axis, mode="promise_in_bounds")
             result[name] = x
@@ -360,7 +362,7 @@ def class_weight(weights: Any, field: str = "y") -> _Op:
                 f"class_weight has {len(table)} weights, so {field!r} needs shape [batch] or "
                 f"[batch, {len(table)}], got {labels.shape}."
             )
-        weight = (labels * jnp.asarray(table, jnp.float32)).sum(-1)
+        weight = (labels * jnp.asarray([table], jnp.float32)).sum(-1)
         if "_weight" in batch:
             before = _checks.numbers(batch, "_weight")
             if before.shape not in (weight.shape, (*weight.shape, 1)):

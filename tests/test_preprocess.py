@@ -267,3 +267,22 @@ def test_chain_gives_each_operation_its_own_key():
 def test_wrong_calls_say_what_is_wrong(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_no_operation_needs_rank_promotion():
+    op = pp.chain(
+        pp.preprocess_batch,
+        pp.standardize([0.1, 0.2], [1.0, 2.0]),
+        pp.random_crop(3, padding=1),
+        pp.random_flip(),
+        pp.standardize_per_image(),
+        pp.class_weight([1.0, 2.0, 3.0]),
+        pp.one_hot(3),
+    )
+    batch = {"image": np.arange(64, dtype=np.uint8).reshape(2, 4, 4, 2), "label": np.array([2, -1])}
+    expected = jax.jit(op)(batch, jax.random.key(1))
+    for run in (op, jax.jit(op)):
+        with jax.numpy_rank_promotion("raise"):
+            got = run(batch, jax.random.key(1))
+        np.testing.assert_allclose(got["X"], expected["X"], atol=1e-5)
+        assert (got["y"].tolist(), got["_weight"].tolist()) == ([[0, 0, 1], [0, 0, 0]], [3, 0])

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import warnings
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -133,10 +134,11 @@ class Placement:
 
     def to_host(self, array: Any) -> np.ndarray:
         """The whole array on every host. All hosts must call this together."""
-        if is_local(array) or array.is_fully_replicated:
+        if not (is_local(array) or array.is_fully_replicated):
+            with self.context():
+                array = jax.jit(_copy, out_shardings=self.replicated)(array)
+        with jax.transfer_guard_device_to_host("allow"):
             return np.asarray(array)
-        with self.context():
-            return np.asarray(jax.jit(_copy, out_shardings=self.replicated)(array))
 
     def any_host(self, flag: bool) -> bool:
         """Whether the flag is set on any host. All hosts must call this together."""
@@ -198,7 +200,26 @@ def _narrow(name: str, column: np.ndarray) -> np.ndarray:
             "Leave the field out with Dataset.select, map it to smaller numbers, or set "
             "JAX_ENABLE_X64=1."
         )
+    if dtype.kind == "f" and column.size and _is_blurred(*np.atleast_1d(column, cast)):
+        # Without the values, so that Python shows it once and not for every batch.
+        warnings.warn(
+            f"Field {name!r} is {column.dtype}, and the device's {dtype} can't tell its values "
+            "apart. Subtract an offset or rescale it with Dataset.map, leave it out with "
+            "Dataset.select, or set JAX_ENABLE_X64=1.",
+            stacklevel=1,
+        )
     return cast
+
+
+def _is_blurred(column: np.ndarray, cast: np.ndarray) -> bool:
+    """Whether rounding changes a feature's whole units, or a hundredth of its range."""
+    with np.errstate(all="ignore"):
+        low, high = np.fmin.reduce(column, keepdims=True), np.fmax.reduce(column, keepdims=True)
+        size, spread = np.maximum(-low, high), high - low
+        gap = np.spacing(size.astype(cast.dtype))
+        varies = spread > 1e-13 * size  # by more than float64's own rounding
+        coarse = (gap > 1) | (varies & (gap > spread / 100))
+    return bool(coarse.any() and (coarse & (cast != column) & np.isfinite(column)).any())
 
 
 def on_own_mesh(leaves: Any) -> contextlib.AbstractContextManager[Any]:
@@ -278,7 +299,7 @@ def like(leaf: Any, data: jax.Array) -> jax.Array:
 
 def from_each_host(value: Any) -> np.ndarray:
     """Every host's value, stacked. All hosts must call this together."""
-    with jax.set_mesh(None):
+    with jax.set_mesh(None), jax.transfer_guard("allow"):
         return np.asarray(multihost_utils.process_allgather(np.asarray(value)))
 
 

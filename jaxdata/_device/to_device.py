@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -54,7 +55,8 @@ def to_device(
         _check_batches(internal.pass_of(batches), target)
         if target.spans_hosts:
             return _ahead(_own_rows(internal.pass_of(batches), target), prefetch)
-    return _ahead((target.put(batch) for batch in batches), prefetch)
+    borrowed = not isinstance(batches, Batches)
+    return _ahead((target.put(batch, borrowed=borrowed) for batch in batches), prefetch)
 
 
 class _Target:
@@ -83,16 +85,21 @@ class _Target:
         """Which of so many rows this host holds; raises if they don't divide."""
         return np.arange(rows) if self._sharding is None else local_slots(self._cut(rows, 1), rows)
 
-    def put(self, value: Any, name: str = "") -> Any:
-        """Send a whole batch."""
+    def put(self, value: Any, name: str = "", borrowed: bool = False) -> Any:
+        """Send a whole batch. A borrowed one is copied, as its memory may be filled again."""
         if isinstance(value, Mapping):
-            return {k: self.put(v, f"{name}/{k}" if name else str(k)) for k, v in value.items()}
+            prefix = f"{name}/" if name else ""
+            return {k: self.put(v, f"{prefix}{k}", borrowed) for k, v in value.items()}
         if isinstance(value, tuple) or (isinstance(value, list) and not name):
-            items = [self.put(item, f"{name}[{i}]") for i, item in enumerate(value)]
+            items = [self.put(item, f"{name}[{i}]", borrowed) for i, item in enumerate(value)]
             return getattr(value, "_make", type(value))(items)
         array = for_device({name: value})[0].get(name)
         if array is None:
-            return value
+            return (
+                copy.deepcopy(value) if borrowed and isinstance(value, np.ndarray | list) else value
+            )
+        if borrowed and isinstance(array, np.ndarray):
+            array = array.copy()
         if self._sharding is None:
             return jax.device_put(array)
         with _naming(name):

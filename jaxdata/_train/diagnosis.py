@@ -49,7 +49,7 @@ def label_fault(
     """Run preprocessing and the loss eagerly, where they check labels, and give their complaint."""
     prepared: Mapping[str, Any] = {}
     try:
-        with jax.disable_jit():
+        with jax.disable_jit(), jax.transfer_guard("allow"):
             prepared = prepare(jax.device_put(dict(batch)))
             score(prepared)
     except ValueError as error:

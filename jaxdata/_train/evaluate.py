@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh
 
 from jaxdata._checks import FieldError
@@ -17,7 +18,7 @@ from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import listing, log, whole_number
 from jaxdata._device.placement import Placement
-from jaxdata._train import flat, modes
+from jaxdata._train import classes, flat, modes
 from jaxdata._train.compile import Program
 from jaxdata._train.diagnosis import device_fields, label_fault, noting_host_fields
 from jaxdata._train.metrics import Sums
@@ -28,6 +29,7 @@ from jaxdata._train.step import (
     check_functions,
     per_example,
     preprocessed,
+    with_mask,
 )
 
 BATCH_SIZE = 256
@@ -46,20 +48,24 @@ def evaluate(
     """The mean loss and metrics in evaluation mode, counting each row exactly once.
 
     Rows with label -1 are not counted, and `_weight` is ignored. The model is not changed.
+    If `fit` or `restore` gave it its weights, class ids are aligned with training's by name.
 
     Args:
         model: A Flax NNX module.
         dataset: The rows to score.
         preprocess: `preprocess(batch, None)`: it gets no key, so it adds no noise.
-        loss: As for `fit`. It gets the same key every time.
+        loss: As for `fit`. `batch["_mask"]` is false for padding. Batch `i` gets
+            `jax.random.key(i)`.
         batch_size: Rows at a time, rounded up to a multiple of the devices.
         mesh: The devices to use; all of them by default.
 
     Raises:
-        ValueError: A label is outside the model's classes, or no row has a label.
+        ValueError: A label is outside the model's classes or of a class that it was not
+            trained on, or no row has a label.
     """
     check_functions(preprocess=preprocess, loss=loss)
-    means, rows = Scorer(model, dataset, preprocess, loss, batch_size, mesh).means()
+    names = classes.remembered(model)
+    means, rows = Scorer(model, dataset, names, preprocess, loss, batch_size, mesh).means(model)
     if rows < len(dataset) and jax.process_index() == 0:
         log.warning(
             "Scored %d of %d rows; the rest have label -1 or are masked.", rows, len(dataset)
@@ -80,7 +86,8 @@ def predict(
     A model that returns a tuple or dict gives one of such arrays. The arguments are `evaluate`'s.
     """
     check_functions(preprocess=preprocess)
-    passes = _Pass(_forward, model, dataset, preprocess, batch_size, mesh).outputs()
+    names = classes.remembered(model)
+    passes = _Pass(_forward, model, dataset, names, preprocess, batch_size, mesh).outputs(model)
     whole, done = None, 0
     with contextlib.closing(passes):
         for _, part, real in passes:
@@ -94,28 +101,26 @@ def predict(
     return whole
 
 
-def _forward(model: Any, batch: Arrays) -> Any:
+def _forward(model: Any, batch: Arrays, key: Any) -> Any:
     if "X" not in batch:
+        fields = [name for name in batch if name != "_mask"]
         raise FieldError(
-            f"predict calls the model on 'X', but the batch has {listing(batch)}. Pass "
+            f"predict calls the model on 'X', but the batch has {listing(fields)}. Pass "
             "preprocess=jaxdata.preprocess.preprocess_batch, or a preprocess.rename.",
             "X",
         )
     return model(batch["X"])
 
 
-def _score(loss: Loss | None, model: Any, batch: Arrays) -> Any:
-    return per_example(loss, model, batch, jax.random.key(0))
-
-
 class _Pass:
-    """`function(model, batch)` over a dataset, in evaluation mode. Repeats share one trace."""
+    """`function(model, batch, key)` over a dataset, in evaluation mode. Repeats share one trace."""
 
     def __init__(
         self,
-        function: Callable[[Any, Arrays], Any],
+        function: Callable[[Any, Arrays, Any], Any],
         model: nnx.Module,
         dataset: Dataset,
+        names: classes.Names,
         preprocess: Preprocess | None,
         batch_size: int,
         mesh: Mesh | None,
@@ -127,16 +132,19 @@ class _Pass:
             )
         internal.view_of(dataset).require_rows("evaluate on")
         flat.check_model(model)
-        self._model, self._dataset = model, dataset
+        self._dataset = dataset
+        self._alignment = classes.Alignment(names, internal.view_of(dataset))
         self._placement = Placement(mesh, flat.split(model)[1])
         # A small dataset is padded only to a power of two, so that few shapes are ever compiled.
         size = min(whole_number("batch_size", batch_size), 1 << (len(dataset) - 1).bit_length())
         self._size = size + -size % self._placement.count
 
-        def apply(structure: flat.Structure, leaves: flat.Leaves, batch: Arrays) -> Any:
-            model = modes.for_evaluation(structure.merge(leaves))
-            outputs = function(model, preprocessed(preprocess, batch))
-            rows = len(jax.tree.leaves(batch)[0])
+        def apply(
+            structure: flat.Structure, leaves: flat.Leaves, batch: Arrays, real: Any, index: Any
+        ) -> Any:
+            model, rows = modes.for_evaluation(structure.merge(leaves)), len(real)
+            batch = with_mask(preprocessed(preprocess, batch), real)
+            outputs = function(model, batch, jax.random.key(index))
             if wrong := [x.shape for x in jax.tree.leaves(outputs) if x.shape[:1] != (rows,)]:
                 raise ValueError(
                     f"Expected one result for each of {rows} rows, got shape {list(wrong[0])}."
@@ -147,10 +155,10 @@ class _Pass:
             lambda structure, _: functools.partial(apply, structure), (function, preprocess), model
         )
 
-    def outputs(self) -> Generator[tuple[range, Any, int], None, None]:
+    def outputs(self, model: nnx.Module) -> Generator[tuple[range, Any, int], None, None]:
         """For each batch: its rows of the dataset, the function's result, and how many are real."""
         placement, dataset, size = self._placement, self._dataset, self._size
-        structure, leaves = flat.split(self._model)
+        structure, leaves = flat.split(model)
         placement.check_equal(leaves)
         leaves = placement.place(leaves)
         self.program.follow(structure, leaves)
@@ -162,41 +170,56 @@ class _Pass:
 
         batches = internal.pass_of(dataset.batches(size, "pad")).read(placement.slots(size))
         with contextlib.closing(batches):
-            for start, batch in zip(itertools.count(0, size), batches):
-                del batch["_mask"]  # padding is cut off on the host, where no user code can lose it
+            for index, batch in enumerate(batches):
+                # Padding is also cut off on the host, where no user code can lose it.
+                real, start = batch.pop("_mask"), index * size
                 numeric, host_fields = device_fields(batch)
+                sent = placement.put_batch((self._alignment.apply(numeric), real), size)
                 with placement.context(), noting_host_fields(host_fields):
-                    outputs = self.program(leaves, placement.put_batch(numeric, size))
+                    if not index and self._alignment.unknown:
+                        self._alignment.check(self._fields_read(leaves, *sent))
+                    outputs = self.program(leaves, *sent, np.uint32(index))
                 running.append((range(start, min(start + size, len(dataset))), outputs))
                 if len(running) > _IN_FLIGHT:
                     yield oldest()
         while running:
             yield oldest()
 
+    def _fields_read(self, leaves: flat.Leaves, batch: Arrays, real: Any) -> list[str]:
+        """The fields that the result depends on."""
+
+        def result(batch: Arrays, *rest: Any) -> Any:
+            return self.program.function(rest[0], batch, rest[1], np.uint32(0))
+
+        jaxpr = jax.make_jaxpr(result)(batch, leaves, real).jaxpr
+        used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+        return list(itertools.compress(sorted(batch), used))
+
 
 class Scorer(_Pass):
-    """Evaluation of one model, as it is at each call, on one dataset."""
+    """Evaluation on one dataset, of a model whose weights may differ at each call."""
 
     def __init__(
         self,
         model: nnx.Module,
         dataset: Dataset,
+        names: classes.Names,
         preprocess: Preprocess | None,
         loss: Loss | None,
         batch_size: int,
         mesh: Mesh | None,
     ) -> None:
-        self._preprocess, self._score = preprocess, functools.partial(_score, loss)
-        super().__init__(self._score, model, dataset, preprocess, batch_size, mesh)
+        self._preprocess, self._score = preprocess, functools.partial(per_example, loss)
+        super().__init__(self._score, model, dataset, names, preprocess, batch_size, mesh)
 
-    def check(self) -> None:
+    def check(self, model: nnx.Module) -> None:
         """Raise now, from the first batch, what would be raised after an epoch of training."""
-        if not self._sums(batches=1)["loss"][1]:
-            self.means()
+        if not self._sums(model, batches=1)["loss"][1]:
+            self.means(model)
 
-    def means(self) -> tuple[dict[str, float], int]:
+    def means(self, model: nnx.Module) -> tuple[dict[str, float], int]:
         """Each metric's mean over the rows that count, and how many those are."""
-        sums = self._sums()
+        sums = self._sums(model)
         if not (rows := int(sums["loss"][1])):
             raise ValueError(
                 f"None of the {len(self._dataset):,} rows can be scored: every label is -1, as in "
@@ -204,23 +227,24 @@ class Scorer(_Pass):
             )
         return sums.means(), rows
 
-    def _sums(self, batches: int | None = None) -> Sums:
+    def _sums(self, model: nnx.Module, batches: int | None = None) -> Sums:
         sums = Sums(loss=(0.0, 0.0))
-        with contextlib.closing(self.outputs()) as outputs:
+        with contextlib.closing(self.outputs(model)) as outputs:
             for span, (columns, mask), real in itertools.islice(outputs, batches):
                 counted = np.flatnonzero(mask[:real])
                 was_finite = np.isfinite(sums["loss"][0])
                 for name, column in columns.items():
                     sums.add(name, float(column[counted].sum(dtype=np.float64)), len(counted))
                 if was_finite and not np.isfinite(sums["loss"][0]):
-                    self._blame_labels(span)
+                    self._blame_labels(model, span)
         return sums
 
-    def _blame_labels(self, span: range) -> None:
+    def _blame_labels(self, model: nnx.Module, span: range) -> None:
+        model, real = modes.for_evaluation(nnx.clone(model)), np.ones(len(span), bool)
         fault = label_fault(
-            device_fields(internal.view_of(self._dataset).read(span))[0],
+            self._alignment.apply(device_fields(internal.view_of(self._dataset).read(span))[0]),
             functools.partial(preprocessed, self._preprocess),
-            functools.partial(self._score, modes.for_evaluation(nnx.clone(self._model))),
+            lambda batch: self._score(model, with_mask(batch, real), jax.random.key(0)),
         )
         if fault:
             raise ValueError(f"In rows {span.start} to {span.stop - 1}: {fault}")

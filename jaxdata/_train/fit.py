@@ -19,11 +19,12 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import log, whole_number
 from jaxdata._core.progress import Progress
 from jaxdata._core.stream.stream import Stream
-from jaxdata._device.placement import Placement, on_own_mesh
-from jaxdata._train import flat, hooks
+from jaxdata._device.placement import Placement
+from jaxdata._train import classes, flat, hooks, optimizers
 from jaxdata._train.checkpoint import Checkpoints
 from jaxdata._train.evaluate import BATCH_SIZE, Scorer
 from jaxdata._train.feed import open_feed
+from jaxdata._train.interrupts import SIGTERM_STATUS, Interrupts
 from jaxdata._train.loop import Loop
 from jaxdata._train.metrics import History
 from jaxdata._train.pace import Pace
@@ -64,7 +65,7 @@ def fit(
     Args:
         model: A Flax NNX module.
         optimizer: An Optax transformation, which starts at step 0; or an `nnx.Optimizer`, which
-            trains the variables of its `wrt` and starts at its own step.
+            trains the variables of its `wrt` and starts after the batches that it has seen.
         stream: A Stream, which is read by step and does not move; or any iterable of batches.
         steps: The step to stop at. Without it, an iterable is read to its end.
         epochs: Instead of `steps`, passes over the Stream's rows, rounded up to a whole step.
@@ -73,7 +74,8 @@ def fit(
             metrics; `losses.cross_entropy` by default. It is averaged, times `_weight` if present.
         train_step: `train_step(model, optimizer, batch, key) -> {name: scalar}`, to replace the
             whole update. `loss` is then used for validation only.
-        validation: A Dataset to `evaluate` on, at the end and every `eval_every` steps.
+        validation: A Dataset to `evaluate` on, at the end and every `eval_every` steps. Its
+            class ids are aligned with the stream's by name.
         eval_every: Steps between validations; an epoch by default.
         log_every: Steps between history entries.
         callback: `callback(step, metrics)`, called with each history entry. It may read or change
@@ -93,7 +95,8 @@ def fit(
             other iterable can then see the current model as it makes a batch.
 
     Raises:
-        ValueError: A label is outside the model's classes, or the checkpoint is of another run.
+        ValueError: A label is outside the model's classes, or `checkpoint_dir` is in use or of
+            another run.
         FloatingPointError: The loss or a parameter stopped being finite.
     """
     flat.check_model(model)
@@ -119,42 +122,58 @@ def fit(
             checkpoint_dir,
         ),
     )
-    placement = Placement(mesh, flat.split(model)[1])
-    optimizer = _optimizer(model, optimizer)
-    if isinstance(stream, Stream):
-        _check_stream(stream, placement)
-    if placement.hosts > 1:
-        identity = stream.get_state() | {"step": 0} if isinstance(stream, Stream) else {}
-        settings = {f"the stream's {name}": value for name, value in identity.items()}
-        placement.agree(settings | {"seed": seed, "the steps to run, log and save at": schedule})
+    with contextlib.ExitStack() as held:
+        interrupts = held.enter_context(Interrupts(catch_sigterm=checkpoint_dir is not None))
+        placement = Placement(mesh, flat.split(model)[1])
+        optimizer = optimizers.as_nnx(model, optimizer)
+        if isinstance(stream, Stream):
+            _check_stream(stream, placement)
+        if placement.hosts > 1:
+            identity = stream.get_state() | {"step": 0} if isinstance(stream, Stream) else {}
+            settings = {f"the stream's {name}": value for name, value in identity.items()}
+            settings |= {"seed": seed, "the steps to run, log and save at": schedule}
+            placement.agree(settings)
+        saved = checkpoints = None
+        if checkpoint_dir is not None:
+            assert isinstance(stream, Stream)
+            objects = model, optimizer
+            checkpoints = Checkpoints(checkpoint_dir, keep, objects, stream, seed, placement)
+            saved = held.enter_context(contextlib.closing(checkpoints)).resume()
+        if saved:
+            optimizers.set_batches_seen(optimizer, placement, saved["step"])
+        first, names = optimizers.batches_seen(optimizer, placement), classes.names_of(stream)
+        history = History(saved or {})
+        shown = bool(progress) and placement.is_main
+        bar = Progress("fit", schedule.last, "steps", done=first, enabled=shown, keep=True)
+        scorer = _scorer(model, stream, validation, preprocess, loss, mesh, placement)
+        scoring: list[hooks.Hook] = [partial(hooks.log, history, schedule)]
+        if scorer is not None:
 
-    saved, save = None, None
-    if checkpoint_dir is not None:
-        assert isinstance(stream, Stream)
-        checkpoints = Checkpoints(checkpoint_dir, keep)
-        saved = checkpoints.resume(model, optimizer, stream, seed, placement)
+            def score() -> dict[str, float]:
+                return scorer.means(optimizers.at_evaluation_weights(model, optimizer))[0]
 
-        def save(step: int, progress: dict[str, Any]) -> None:
-            checkpoints.save(step, model, optimizer, stream, seed, progress)
+            scoring.append(partial(hooks.validate, history, schedule, score))
+        scoring.append(partial(hooks.show_progress, history, bar))
 
-    first = saved["step"] if saved else int(placement.to_host(optimizer.step.get_value()))
-    history = History(saved or {})
-    shown = bool(progress) and placement.is_main
-    bar = Progress("fit", schedule.last, "steps", done=first, enabled=shown, keep=True)
-    scorer = _scorer(model, stream, validation, preprocess, loss, mesh, placement)
-    scoring: list[hooks.Hook] = [partial(hooks.log, history, schedule)]
-    if scorer is not None:
-        scoring.append(partial(hooks.validate, history, schedule, scorer))
-    scoring.append(partial(hooks.show_progress, history, bar))
+        def conclude(step: int) -> None:
+            """End the history with this step, validated, if the loop didn't know it was last."""
+            for hook in scoring:
+                hook(hooks.Event(step, trained=False, last=True))
 
-    def conclude(step: int) -> None:
-        """End the history with this step, validated, where the loop did not know it was last."""
-        for hook in scoring:
-            hook(hooks.Event(step, trained=False, last=True))
+        def exit_if_terminated() -> None:
+            """For a SIGTERM that came while there was nothing left to save."""
+            if checkpoints is not None and placement.any_host(interrupts.terminated):
+                raise SystemExit(SIGTERM_STATUS)
 
-    with contextlib.closing(open_feed(stream, placement, resident)) as feed:
-        if not _has_work(first, schedule.last, saved):
+        feed = held.enter_context(contextlib.closing(open_feed(stream, placement, resident)))
+        has_work = schedule.last is None or first < schedule.last
+        if saved or has_work:
+            classes.remember(model, names)
+        if placement.is_main:
+            _warn_before_run(stream, first, schedule.last, resumed=bool(saved))
+        if not has_work:
             conclude(first)
+            exit_if_terminated()
             return Result(history.entries, first, optimizer, 0.0, 0.0)
         loop = Loop(
             objects=(model, optimizer),
@@ -167,17 +186,21 @@ def fit(
             steps_per_dispatch=steps_per_dispatch,
             donate=isinstance(stream, Stream) if donate == "auto" else donate,
             progress=bar,
+            interrupts=interrupts,
         )
         in_order, call_back = list(scoring), None
         if callback is not None:
             programs = [loop.program] if scorer is None else [loop.program, scorer.program]
             in_order.append(call_back := hooks.CallBack(callback, placement, programs))
-        if save is not None:
-            in_order.append(partial(hooks.save, history, schedule, save))
+        if checkpoints is not None:
+            in_order.append(partial(hooks.save, history, schedule, checkpoints.save))
+        if placement.is_main:
+            in_order.append(hooks.WarnOfUnusedData(history))
         with bar:
             end = loop.run(first, in_order)
             if end.stopped:
                 conclude(end.step)
+        exit_if_terminated()
     if call_back is not None and call_back.missed_a_change:
         warnings.warn(
             "A Python value that the step or the validation reads changed during the run, and fit "
@@ -254,18 +277,6 @@ def _period(name: str, value: Any, default: Any, needs: str, subject: Any) -> An
     return default if value is None else whole_number(name, value)
 
 
-def _optimizer(model: nnx.Module, optimizer: Any) -> nnx.Optimizer:
-    if isinstance(optimizer, nnx.Optimizer):
-        return optimizer
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            "optimizer must be an Optax transformation such as optax.adam(1e-3), or an "
-            f"nnx.Optimizer; got {optimizer!r:.80}."
-        )
-    with on_own_mesh(nnx.state(model)):
-        return nnx.Optimizer(model, optimizer, wrt=nnx.Param)
-
-
 def _scorer(
     model: nnx.Module,
     stream: Any,
@@ -282,8 +293,8 @@ def _scorer(
         # Without gradients, a few times the training batch fits in memory.
         size = max(stream.batch_size, min(size, 4 * stream.batch_size))
     try:
-        scorer = Scorer(model, validation, preprocess, loss, size, mesh)
-        scorer.check()
+        scorer = Scorer(model, validation, classes.names_of(stream), preprocess, loss, size, mesh)
+        scorer.check(model)
     except Exception as error:
         error.add_note("This came from trying the validation data, before any training.")
         raise
@@ -298,16 +309,22 @@ def _scorer(
     return scorer
 
 
-def _has_work(first: int, last: int | None, saved: Any) -> bool:
-    if last is None or first < last:
-        return True
-    if first > last or (first and not saved):
+def _warn_before_run(stream: Any, first: int, last: int | None, resumed: bool) -> None:
+    if last is not None and first >= last:
         warnings.warn(
-            f"Nothing was trained: the {'checkpoint' if saved else 'optimizer'} is at step {first} "
-            f"and the run is to stop at step {last}. steps and epochs count from the very start.",
+            f"Nothing was trained: the {'checkpoint' if resumed else 'optimizer'} is at step "
+            f"{first} and the run is to stop at step {last}. steps and epochs count from the very "
+            f"start; raise them{', or pass another checkpoint_dir' if resumed else ''}.",
             stacklevel=3,
         )
-    return False
+    elif isinstance(stream, Stream) and stream.step not in (0, first):
+        warnings.warn(
+            f"The stream was moved on to step {stream.step}, but fit reads it from step {first}, "
+            f"where the {'checkpoint' if resumed else 'optimizer'} is. To start at the stream's "
+            f"position, pass an nnx.Optimizer after setting optimizer.step[...] = {stream.step}. "
+            "To look at a batch without moving the stream, use stream.at(0).",
+            stacklevel=3,
+        )
 
 
 def _warn_after_run(

@@ -35,6 +35,11 @@ class Structure:
         """Put these arrays into the objects."""
         nnx.update(objects, self.treedef.unflatten(leaves))
 
+    def indices(self, kind: Any) -> list[int]:
+        """Which of the arrays are those of a kind of variable."""
+        numbered = self.treedef.unflatten(range(self.treedef.num_leaves))
+        return jax.tree.leaves(nnx.filter_state(numbered, kind))
+
     def leaves_after(self, objects: Any, before: Sequence[Any]) -> Leaves:
         """The arrays of merged objects that a step has changed, typed as they were before."""
         old = _by_path(self.treedef.unflatten(before))

@@ -1,9 +1,10 @@
-"""What a run does between steps: log, validate, call back and save, in that order.
+"""What a run does between steps: log, validate, call back, save and warn, in that order.
 
 While a hook runs, the model and the optimizer hold the current weights.
 """
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,6 @@ import numpy as np
 from jaxdata._core.progress import Progress
 from jaxdata._device.placement import Placement
 from jaxdata._train.compile import Program
-from jaxdata._train.evaluate import Scorer
 from jaxdata._train.metrics import Entry, History
 from jaxdata._train.schedule import Schedule, is_due
 
@@ -49,7 +49,9 @@ def log(history: History, schedule: Schedule, event: Event) -> None:
         event.entry = history.close_window(event.step)
 
 
-def validate(history: History, schedule: Schedule, scorer: Scorer, event: Event) -> None:
+def validate(
+    history: History, schedule: Schedule, score: Callable[[], Entry], event: Event
+) -> None:
     """Add the validation scores to the entry when they are due, and to the run's last one."""
     if event.entry is not None and is_due(event.step, schedule.validate):
         entry = event.entry
@@ -60,7 +62,7 @@ def validate(history: History, schedule: Schedule, scorer: Scorer, event: Event)
         history.freeze()
     else:
         return
-    entry.update({f"val_{name}": mean for name, mean in scorer.means()[0].items()})
+    entry.update({f"val_{name}": mean for name, mean in score().items()})
 
 
 def show_progress(history: History, progress: Progress, event: Event) -> None:
@@ -99,3 +101,31 @@ def save(
     """Write a checkpoint when one is due, or the run is about to end."""
     if event.terminated() or event.last or event.stopped or is_due(event.step, schedule.save):
         write(event.step, history.to_json() | {"step": event.step})
+
+
+@dataclasses.dataclass
+class WarnOfUnusedData:
+    """Says once, as soon as it is known, that rows or whole batches were not learnt from."""
+
+    history: History
+    said_unlabelled: bool = False
+    said_skipped: bool = False
+
+    def __call__(self, event: Event) -> None:
+        history = self.history
+        if history.unlabelled and not self.said_unlabelled:
+            self.said_unlabelled = True
+            warnings.warn(
+                f"Up to step {event.step}, {history.unlabelled:,} of "
+                f"{history.rows + history.unlabelled:,} rows were left out of training: they have "
+                "label -1, which means unlabelled, or the loss masks them. If -1 is a class, "
+                "number the classes from 0.",
+                stacklevel=4,
+            )
+        if history.skipped and not self.said_skipped:
+            self.said_skipped = True
+            warnings.warn(
+                f"Up to step {event.step}, the optimizer skipped {history.skipped:,} update(s) for "
+                "their gradients. Skipped steps are left out of the history.",
+                stacklevel=4,
+            )

@@ -14,20 +14,20 @@ from flax import nnx
 from jaxdata._core.errors import listing, log
 from jaxdata._core.progress import Progress
 from jaxdata._device.placement import Placement
+from jaxdata._train import optimizers
 from jaxdata._train.compile import Program
 from jaxdata._train.diagnosis import non_finite_fields, noting_host_fields
 from jaxdata._train.dispatch import Dispatch, Table
 from jaxdata._train.feed import Feed, IteratorFeed
 from jaxdata._train.hooks import Event, Hook
-from jaxdata._train.interrupts import Interrupts
+from jaxdata._train.interrupts import SIGTERM_STATUS, Interrupts
 from jaxdata._train.metrics import History
 from jaxdata._train.pace import Pace
 from jaxdata._train.schedule import Schedule
 from jaxdata._train.state import State, Weights
-from jaxdata._train.step import Step
+from jaxdata._train.step import SKIPPED, Step
 
 _AUTO_CAPACITY = 32
-_SIGTERM_STATUS = 143
 _MANY_RECOMPILES = 5
 
 
@@ -45,23 +45,25 @@ class Loop:
     steps_per_dispatch: int | str
     donate: bool
     progress: Progress
+    interrupts: Interrupts
 
     def __post_init__(self) -> None:
         self.pace = Pace()
         build = functools.partial(Dispatch, self.step, self.placement)
         self.program = Program(build, self.step.functions, self.objects, self.donate)
         self._weights = Weights(self.objects, self.placement, self.donate)
-        self._interrupts = Interrupts(catch_sigterm=self.schedule.save is not None)
         with jax.transfer_guard("allow"):
             self._root = jax.random.key_data(jax.random.key(self.seed)).tolist()
         self._capacity = 0
+        self._step_in_model: int | None = None
         #: Set only while the loop has the weights, so that it never holds a second copy.
         self._state: State
 
     def run(self, step: int, hooks: Sequence[Hook]) -> Event:
         """Train from `step`, and return the last pause. However this ends, the model is whole."""
         after_user_code = True
-        with self._interrupts, contextlib.closing(self.pace):
+        with contextlib.closing(self.pace), contextlib.ExitStack() as at_exit:
+            at_exit.callback(self._count_batches)
             while True:
                 reached, more = self._train(step, after_user_code)
                 last = not more or reached == self.schedule.last
@@ -70,13 +72,17 @@ class Loop:
                 for hook in hooks:
                     hook(event)
                 if event.terminated():
-                    raise SystemExit(_SIGTERM_STATUS)
+                    raise SystemExit(SIGTERM_STATUS)
                 if event.last or event.stopped:
                     return event
                 step, after_user_code = reached, event.ran_user_code
 
+    def _count_batches(self) -> None:
+        if self._step_in_model is not None:
+            optimizers.set_batches_seen(self.objects[1], self.placement, self._step_in_model)
+
     def _is_terminated(self) -> bool:
-        return self.placement.any_host(self._interrupts.terminated)
+        return self.placement.any_host(self.interrupts.terminated)
 
     def _train(self, step: int, after_user_code: bool) -> tuple[int, bool]:
         """Take the steps up to the next pause. Returns the step, and whether batches are left."""
@@ -101,15 +107,16 @@ class Loop:
         return reached, more
 
     def _read(self, step: int, after_user_code: bool) -> State | None:
-        with self._interrupts.held():
+        with self.interrupts.held():
             self._state, rollback_copy = self._weights.read_from_model(step, after_user_code)
         if after_user_code:
             self.program.follow(self._state.structure, self._state.leaves)
         return rollback_copy
 
     def _write(self, state: State) -> None:
-        with self._interrupts.held():
+        with self.interrupts.held():
             self._weights.write_to_model(state)
+            self._step_in_model = state.step
 
     def _advance(self, stop: int, tables: list[tuple[int, Table]]) -> bool:
         """Dispatch the steps up to `stop`, waiting for none. False if the batches ran out."""
@@ -117,7 +124,7 @@ class Loop:
         alone = self.placement.hosts == 1
         self._capacity = self._capacity or self._choose_capacity()
         pace.start()
-        while self._state.step < stop and not (alone and self._interrupts.terminated):
+        while self._state.step < stop and not (alone and self.interrupts.terminated):
             count = min(stop - self._state.step, self._capacity)
             if self.steps_per_dispatch == "auto":
                 count = min(count, pace.stride)
@@ -126,7 +133,7 @@ class Loop:
             inputs = inputs if self._capacity == 1 else [inputs]
             (step, structure, leaves), traces, began = self._state, program.traces, perf_counter()
             control = np.array([step, count, *self._root], np.uint32)
-            with self._interrupts.held(), self.placement.context():
+            with self.interrupts.held(), self.placement.context():
                 with noting_host_fields(feed.host_fields):
                     leaves, table = program(leaves, control, inputs, feed.resident)
                 self._state = State(step + count, structure, leaves)
@@ -181,9 +188,12 @@ class Loop:
         for count, table in tables:
             ((names, array),) = table.items()
             rows = self.placement.to_host(array)[:count]
-            if "loss" in names and not (finite := np.isfinite(rows[:, 0])).all():
-                first = int(finite.argmin())
-                return step + first, rows[first, 0]
+            if "loss" in names and not (sound := np.isfinite(rows[:, 0])).all():
+                if SKIPPED in names:
+                    sound |= rows[:, names.index(SKIPPED)] > 0
+                if not sound.all():
+                    first = int(sound.argmin())
+                    return step + first, rows[first, 0]
             self.history.add(names, rows)
             step += count
         return None if self._weights.is_finite(self._state) else (step - 1, None)
@@ -199,7 +209,8 @@ class Loop:
             advice += " Check too that every label is within the model's classes."
         else:
             batch = self.feed.batch_at(step)
-            key = jax.random.fold_in(jax.random.key(self.seed), step)
+            with jax.transfer_guard("allow"):
+                key = jax.random.fold_in(jax.random.key(self.seed), step)
             if fault := self.step.label_fault(self.objects, batch, key):
                 return ValueError(f"At step {step}: {fault}{kept}")
             if fields := non_finite_fields(batch):

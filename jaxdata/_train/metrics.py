@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._train.step import ROWS
+from jaxdata._train.step import ROWS, SKIPPED, UNLABELLED
 
 Entry = dict[str, Any]
 
@@ -31,11 +31,20 @@ class History:
         self.entries: list[Entry] = saved.get("history", [])
         self.window = Sums({name: (total, n) for name, total, n in saved.get("window", [])})
         self._frozen: dict[str, Any] | None = None
+        #: Over this call of `fit`: rows that counted, rows that did not, and skipped updates.
+        self.rows = self.unlabelled = self.skipped = 0
 
     def add(self, names: Sequence[str], rows: np.ndarray) -> None:
         """Count some steps, one per row, each by the examples that its means were over."""
         columns = dict(zip(names, rows.T.tolist(), strict=True))
         counts = columns.pop(ROWS, [1.0] * len(rows))
+        self.rows += int(sum(counts))
+        self.unlabelled += int(sum(columns.pop(UNLABELLED, ())))
+        for i, skipped in enumerate(columns.pop(SKIPPED, ())):
+            if skipped:
+                self.skipped += 1
+                for column in (counts, *columns.values()):
+                    column[i] = 0.0
         for name, column in columns.items():
             # One by one, so that how the steps were grouped can't change the rounding.
             for mean, count in zip(column, counts, strict=True):

@@ -59,7 +59,7 @@ def write(path: Any, trees: Trees) -> None:
             return np.asarray(data) if is_local(data) and jax.process_count() > 1 else data
         return np.asarray(data, _dtype(data))
 
-    with jax.set_mesh(None), ocp.PyTreeCheckpointer() as checkpointer:
+    with jax.set_mesh(None), jax.transfer_guard("allow"), ocp.PyTreeCheckpointer() as checkpointer:
         checkpointer.save(path, args=ocp.args.PyTreeSave(jax.tree.map(stored, _filled(trees))))
 
 
@@ -97,7 +97,7 @@ def read(path: Any, trees: Trees, placement: Placement | None = None) -> dict[st
     arguments = ocp.args.PyTreeRestore(
         jax.tree.map(lambda _: 0, wanted), restore_args=requests, partial_restore=True
     )
-    with jax.set_mesh(None), ocp.PyTreeCheckpointer() as checkpointer:
+    with jax.set_mesh(None), jax.transfer_guard("allow"), ocp.PyTreeCheckpointer() as checkpointer:
         try:
             loaded = checkpointer.restore(path, args=arguments)
         except Exception as error:  # TensorStore's faults come as plain Exceptions.

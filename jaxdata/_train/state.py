@@ -67,8 +67,7 @@ class Weights:
         else:
             leaves = placement.place(leaves, copy=self._donate)
         if replaced:
-            indices = structure.treedef.unflatten(range(len(leaves)))
-            self._params = jax.tree.leaves(nnx.filter_state(indices, nnx.Param))
+            self._params = structure.indices(nnx.Param)
             self._allowed = self._non_finite(leaves)  # a parameter may hold -inf on purpose
         return State(step, structure, leaves), rollback_copy
 

@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 
 from jaxdata import losses
 from jaxdata._core.errors import listing
-from jaxdata._train import flat, modes
+from jaxdata._train import flat, modes, optimizers
 from jaxdata._train.captured import captured
 from jaxdata._train.diagnosis import device_fields, label_fault, noting_host_fields
 
@@ -23,6 +22,10 @@ TrainStep = Callable[[Any, Any, Any, Any], Mapping[str, Any]]
 
 #: Among a step's metrics, how many rows its means are over.
 ROWS = "_rows"
+#: How many rows, padding aside, the loss left out.
+UNLABELLED = "_unlabelled"
+#: Whether the optimizer skipped the update. Only one that can has this metric.
+SKIPPED = "_skipped"
 
 
 def check_functions(**functions: Any) -> None:
@@ -69,6 +72,13 @@ def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple
     return {name: _widened(column) for name, column in columns.items()}, mask
 
 
+def with_mask(batch: Arrays, real: Any) -> Arrays:
+    """The batch with a `_mask` that is false, too, where `real` is."""
+    if "_mask" in batch:
+        real &= _column(batch, "_mask", real.shape).astype(bool)
+    return batch | {"_mask": real}
+
+
 def _column(batch: Arrays, name: str, shape: tuple[int, ...]) -> Any:
     if jnp.shape(batch[name]) not in (shape, (*shape, 1)):
         raise ValueError(
@@ -97,8 +107,13 @@ class Step:
         model, optimizer = objects = structure.merge(leaves)
         modes.for_training(model, optimizer)
         batch, key = self.prepare(batch, key)
-        metrics = (self.custom or self._gradient_step)(model, optimizer, batch, key)
-        return structure.leaves_after(objects, leaves), _scalars(metrics)
+        metrics = _scalars((self.custom or self._gradient_step)(model, optimizer, batch, key))
+        after = structure.leaves_after(objects, leaves)
+        if (skipped := optimizers.skipped_update(optimizer)) is not None:
+            metrics[SKIPPED] = _widened(skipped)
+            for i in structure.indices(nnx.BatchStat):  # the bad batch has reached these too
+                after[i] = jnp.where(skipped, leaves[i], after[i])
+        return after, metrics
 
     def prepare(self, batch: Arrays, key: Any) -> tuple[Arrays, Any]:
         """The preprocessed batch, and the key that is left for the loss."""
@@ -139,7 +154,8 @@ class Step:
                 name: jnp.where(mask, column, 0).sum() / jnp.maximum(rows, 1)
                 for name, column in columns.items()
             }
-            return means["loss"], means | {ROWS: rows}
+            real = jnp.count_nonzero(batch["_mask"]) if "_mask" in batch else mask.size
+            return means["loss"], means | {ROWS: rows, UNLABELLED: real - rows}
 
         trained = nnx.DiffState(0, optimizer.wrt)
         with nnx.set_graph_mode(True):  # tree mode has no DiffState
@@ -147,7 +163,7 @@ class Step:
         grads, metrics = gradient(model)
         if not jax.tree.leaves(grads):
             raise ValueError(f"The optimizer's wrt={optimizer.wrt!r} selects nothing to train.")
-        takes_value = isinstance(optimizer.tx, optax.GradientTransformationExtraArgs)
+        takes_value = optimizers.takes_value(optimizer.tx)
         optimizer.update(model, grads, **({"value": metrics["loss"]} if takes_value else {}))
         return metrics
 
@@ -199,6 +215,6 @@ def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None =
                 values = captured(loss, preprocess, type(model))
                 leaves, metrics = compiled(values, structure, leaves, numeric, key)
         structure.update((model, optimizer), leaves)
-        return {name: value for name, value in metrics.items() if name != ROWS}
+        return {k: v for k, v in metrics.items() if k not in (ROWS, UNLABELLED, SKIPPED)}
 
     return train_step

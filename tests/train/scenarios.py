@@ -11,6 +11,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxlib import _jax
@@ -158,7 +160,9 @@ def transfers(folder):
 def disagreements(folder):
     host = jax.process_index()
     stream = job.data().stream(job.BATCH, seed=host)
+    own = jax.sharding.Mesh(np.array(jax.local_devices()), ("data",))
     return {
+        "apart": refusal(lambda: job.train(job.Net(), 2, mesh=own, checkpoint_dir=folder / "one")),
         "weights": refusal(lambda: job.train(job.Net(seed=host), 2)),
         "stream": refusal(lambda: job.train(job.Net(), 2, stream=stream)),
         "seed": refusal(lambda: job.train(job.Net(), 2, seed=host)),
@@ -175,11 +179,18 @@ def stopped(folder):
         if host == 1 and step == 8:
             os.kill(os.getpid(), signal.SIGTERM)
 
+    found = {"step": step, "code": None}
     try:
         job.train(job.Net(), 100, callback=terminate, checkpoint_dir=folder / "terminated")
     except SystemExit as stop:
-        return {"step": step, "code": stop.code}
-    return {"step": step, "code": None}
+        found["code"] = stop.code
+    for call in range(600):
+        found["jax heard it"] = multihost_utils.reached_preemption_sync_point(call)
+        if found["jax heard it"]:
+            break
+        time.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGTERM)  # fatal unless JAX has its handler back
+    return found
 
 
 def cached(folder):

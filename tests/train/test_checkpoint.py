@@ -3,6 +3,7 @@ import random
 import shutil
 import signal
 import time
+import warnings
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import pytest
 from flax import nnx
 
 import jaxdata as jd
-from tests.train import checkpoint_v1, job
+from tests.train import checkpoint_v1, checkpoint_v2, job, toys
 
 STEPS = 160
 
@@ -157,8 +158,8 @@ def test_damage_and_newer_formats_are_named(folder):
     (newest / "manifest.json").write_text('{"version": 1, "st')
     with pytest.raises(jd.DataError, match="manifest.json is damaged"):
         jd.restore(job.Net(), folder)
-    (newest / "manifest.json").write_text('{"version": 2}')
-    with pytest.raises(ValueError, match="format version 2"):
+    (newest / "manifest.json").write_text('{"version": 3}')
+    with pytest.raises(ValueError, match="format version 3"):
         jd.restore(job.Net(), folder)
 
 
@@ -183,3 +184,113 @@ def test_a_version_1_checkpoint_still_opens_and_resumes(tmp_path):
     result = checkpoint_v1.train(model := checkpoint_v1.Total(), folder, 5)
     assert model.total[...] == checkpoint_v1.expected(5)
     assert [entry["step"] for entry in result.history] == [1, 2, 3, 4, 5]
+
+
+def test_a_version_2_checkpoint_still_opens_with_its_class_names_and_resumes(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/v2/checkpoint", tmp_path / "old")
+    jd.restore(model := checkpoint_v1.Total(), folder)
+    assert model.total[...] == checkpoint_v1.expected(3)
+    swapped = checkpoint_v2.data(("high", "low"))
+    assert jd.evaluate(model, swapped, loss=lambda m, b, key: b["y"]) == {"loss": 0.25}
+    checkpoint_v2.train(model := checkpoint_v1.Total(), folder, 5)
+    assert model.total[...] == checkpoint_v1.expected(5)
+
+
+def test_a_flipped_bit_in_any_file_is_refused_and_changes_no_weight(folder):
+    newest, model, places = folder / "jaxdata-step-00000020", job.Net(seed=3), random.Random(0)
+    before, files = job.weights(model), [path for path in newest.rglob("*") if path.is_file()]
+    assert len(files) > 4
+    for path in files:
+        if not (sound := path.read_bytes()):
+            continue
+        at = sound.index(b'"loss": ') + 8 if path == newest / "manifest.json" else None
+        at = at or places.randrange(len(sound))
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ 2]) + sound[at + 1 :])
+        for load in (jd.restore, lambda model, folder: job.train(model, 30, checkpoint_dir=folder)):
+            with pytest.raises(jd.DataError, match="is damaged.*remove .*00000020") as refusal:
+                load(model, folder)
+            assert refusal.value.path == str(path)
+        path.write_bytes(sound)
+    job.assert_same(job.weights(model), before)
+
+
+def small_run(folder, steps, tx=None, model=None, **options):
+    model, tx = model or toys.linear(), tx or optax.sgd(0.1)
+    return toys.fit(model, tx, toys.data().stream(8), steps=steps, checkpoint_dir=folder, **options)
+
+
+def test_a_folder_in_use_is_refused_until_its_run_ends_however_it_does(tmp_path):
+    def start_another(step, metrics):
+        small_run(tmp_path, 9)
+
+    with pytest.raises(ValueError, match="in use by another run"):
+        small_run(tmp_path, 2, callback=start_another)
+    assert names(tmp_path) == []
+    assert small_run(tmp_path, 2).step == 2
+
+
+def test_a_run_beyond_the_locks_reach_is_noticed_by_its_checkpoint(tmp_path, trained):
+    def save_from_elsewhere(step, metrics):
+        shutil.copytree(trained[0] / "jaxdata-step-00000012", tmp_path / "jaxdata-step-00000012")
+
+    with pytest.raises(ValueError, match="in use by another run"):
+        small_run(tmp_path, 2, callback=save_from_elsewhere)
+    assert saved_steps(tmp_path) == [12]
+
+
+def test_only_a_hyperparameter_that_the_checkpoint_overrides_is_named(tmp_path):
+    def tx(momentum):
+        rate = optax.linear_schedule(0.5, 0.1, 4)
+        return optax.chain(optax.inject_hyperparams(optax.sgd)(rate, momentum=momentum))
+
+    small_run(tmp_path, 1, tx(0.5))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        small_run(tmp_path, 2, tx(0.5))
+    with pytest.warns(UserWarning, match=r"optimizer's: momentum is 0\.5, not 0\.25\. "):
+        result = small_run(tmp_path, 3, tx(0.25))
+    assert result.optimizer.opt_state[0].hyperparams["momentum"][...] == 0.5
+
+
+@pytest.mark.parametrize("steps", [20, 0])
+def test_a_finished_run_loads_and_says_that_it_trained_nothing(trained, folder, steps):
+    with pytest.warns(UserWarning, match="Nothing was trained: the checkpoint is at step 20"):
+        result = job.train(model := job.Net(seed=3), steps, checkpoint_dir=folder)
+    assert result.step == 20
+    job.assert_same(job.weights(model), trained[1])
+
+
+def test_sigterm_before_the_first_step_saves_and_exits(tmp_path):
+    def terminate(batch, key):
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+        signal.raise_signal(signal.SIGTERM)
+        return batch
+
+    with pytest.raises(SystemExit) as stop:
+        small_run(tmp_path, 9, validation=toys.data(seed=1), preprocess=terminate)
+    assert (stop.value.code, saved_steps(tmp_path)) == (143, [0])
+
+
+def test_a_full_disk_names_the_folder_and_spares_earlier_checkpoints(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_the_disk(step, metrics):
+        if step == 2:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+
+    model = toys.linear()
+    model.table = nnx.Variable(jnp.asarray(np.random.default_rng(0).random(1 << 20, np.float32)))
+    options = {"log_every": 1, "checkpoint_every": 1, "callback": fill_the_disk}
+    try:
+        with pytest.raises(OSError, match="Make room") as refusal:
+            small_run(tmp_path, 2, model=model, **options)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert refusal.value.filename == str(tmp_path / "jaxdata-step-00000002")
+    assert saved_steps(tmp_path) == [1]
+
+
+def test_a_gs_folder_saves_resumes_and_restores_without_tensorflow():
+    with job.running("bucket") as process:
+        output = process.communicate(timeout=600)[0]
+    assert output.splitlines()[-1] == f"{checkpoint_v1.expected(4)} 4", output

@@ -183,6 +183,7 @@ def test_one_host_prints(two_hosts):
         ("stream", "the stream's seed"),
         ("seed", "hosts differ in 'seed'"),
         ("folder", "every host shares"),
+        ("apart", "hosts train apart"),
     ],
 )
 def test_hosts_that_disagree_all_raise(two_hosts, what, words):
@@ -194,6 +195,7 @@ def test_a_stop_or_sigterm_on_one_host_stops_both(two_hosts):
     first, second = two_hosts["stopped"]
     assert first == second
     assert 8 <= first["step"] < 100 and first["code"] == 143
+    assert first["jax heard it"]
     assert len(list((two_hosts.folder / "terminated").glob("*/manifest.json"))) == 1
 
 

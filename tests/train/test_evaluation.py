@@ -77,3 +77,22 @@ def test_what_cannot_be_evaluated_is_refused():
         jd.evaluate(linear(), data(), batch_size=0)
     with pytest.raises(ValueError, match="calls the model on 'X'"):
         jd.predict(linear(), data().select("y"))
+
+
+def test_the_loss_sees_which_rows_are_padding():
+    def minus_batch_mean(model, batch, key):
+        return batch["v"] - batch["v"].mean(where=batch["_mask"])
+
+    rows = jd.from_arrays({"v": np.arange(11, dtype=np.float32)})
+    for preprocess in (None, lambda batch, key: {"v": 2 * batch["v"]}):
+        options = {"loss": minus_batch_mean, "batch_size": 8, "preprocess": preprocess}
+        assert jd.evaluate(linear(), rows, **options) == {"loss": 0}
+
+
+def test_each_batch_gets_other_noise():
+    def loss(model, batch, key):
+        return jax.random.uniform(key, batch["y"].shape)
+
+    draws = [jax.random.uniform(jax.random.key(i), (8,)) for i in range(3)]
+    got = jd.evaluate(linear(), data(20), loss=loss, batch_size=8)
+    assert got["loss"] == pytest.approx(np.concatenate(draws)[:20].mean())

@@ -134,7 +134,8 @@ def test_logged_means_are_over_the_labelled_rows():
 def test_the_stream_is_read_by_step_and_not_moved():
     stream, model = data().stream(8), linear()
     next(stream)
-    train(model, stream, steps=9)
+    with pytest.warns(UserWarning, match="moved on to step 1"):
+        train(model, stream, steps=9)
     assert stream.step == 1
     assert_same(model, trained(9))
 
@@ -275,11 +276,15 @@ def test_without_room_for_a_rollback_copy_the_first_arrays_are_freed_before_a_st
         lambda: nnx.set_graph_mode(False),
     ],
 )
-def test_settings_of_jax_and_flax_change_no_result(setting):
-    optimizer = nnx.Optimizer(model := linear(), SGD, wrt=nnx.Param)
+def test_settings_of_jax_and_flax_change_no_result(setting, tmp_path):
+    model, restored, expected = linear(), linear(), trained(2)
     with setting():
-        fit(model, optimizer, data().stream(8), steps=2, validation=data(8, seed=1))
-    assert_same(model, trained(2), 1e-6)
+        for steps in (1, 2):
+            train(model, steps=steps, validation=data(8, seed=1), checkpoint_dir=tmp_path)
+        jd.restore(restored, tmp_path)
+        logits = jd.predict(restored, data(8))
+    assert_same(model, expected, 1e-6)
+    np.testing.assert_allclose(logits, expected(arrays(8)["X"]), atol=1e-5)
 
 
 def test_fit_runs_off_the_main_thread():

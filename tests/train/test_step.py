@@ -128,6 +128,42 @@ def test_a_part_in_evaluation_mode_stays_in_it():
     assert model.drop.rngs.count[...] == 5
 
 
+@pytest.mark.parametrize("resting", [["body"], ["body", "top"]])
+def test_a_frozen_part_keeps_evaluation_mode_while_the_rest_trains(resting):
+    class Tuned(nnx.Module):
+        def __init__(self):
+            self.body, self.top = Net(), linear()
+            if "top" in resting:
+                self.top = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(1)), self.top)
+
+        def __call__(self, x):
+            return self.body(x) + self.top(x)
+
+    model = Tuned()
+    for name in resting:
+        getattr(model, name).eval()
+    optimizer = sgd(model, wrt=nnx.All(nnx.Param, nnx.PathContains("top")))
+    fit(model, optimizer, data().stream(8), steps=3, resident=False)
+    assert_same(model.body, Net())
+    assert "top" not in resting or model.top.layers[0].rngs.count[...] == 3
+
+
+def test_a_fresh_attention_layer_trains_with_its_dropout_on():
+    def attention(**mode):
+        return nnx.MultiHeadAttention(
+            1, 2, decode=False, dropout_rate=0.5, rngs=nnx.Rngs(0), **mode
+        )
+
+    def loss(model, batch, key):
+        return model(batch["X"].reshape(-1, 2, 2)).sum((1, 2))
+
+    fresh, told = attention(), attention(deterministic=False)
+    for model in (fresh, told):
+        fit(model, optax.sgd(0.1), data().stream(8), steps=2, loss=loss, resident=False)
+    assert_same(fresh, told)
+    assert (fresh.rngs.count[...], fresh.deterministic) == (2, None)
+
+
 def test_a_custom_step_gets_weights_and_its_own_metrics_on_unlabelled_data():
     def step(model, optimizer, batch, key):
         def objective(model):

@@ -1,4 +1,5 @@
 import collections
+import warnings
 
 import jax
 import numpy as np
@@ -82,3 +83,43 @@ def test_wrong_calls_say_what_is_expected():
         jd.to_device([], sharding=jax.P("data"))
     with pytest.raises(ValueError, match="prefetch"):
         jd.to_device([], prefetch=-1)
+
+
+def test_an_iterator_may_fill_the_same_buffers_again():
+    memory = np.zeros(2048, np.int32)
+    aligned = memory[-memory.ctypes.data % 256 // 4 :][:1024]  # which the CPU device would share
+    text = np.array([""], object)
+
+    def batches():
+        for i in range(5):
+            aligned[:], text[0] = i, str(i)
+            yield aligned, {"text": text}
+
+    sent = list(jd.to_device(batches()))
+    assert [(int(x.max()), rest["text"][0]) for x, rest in sent] == [(i, str(i)) for i in range(5)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[2.0**24 + 1], [[0.1, 52.5200001], [9.0, 52.5200002]], [1e-60, 3e-60], [np.nan, 1e12 + 1]],
+    ids=["id", "one feature", "underflow", "gap"],
+)
+def test_float64_values_that_float32_blurs_get_a_warning(values):
+    with pytest.warns(UserWarning, match="'when' is float64.*JAX_ENABLE_X64=1"):
+        next(jd.to_device([{"when": np.array(values)}]))
+
+
+def test_ordinary_rounding_gets_no_warning():
+    noise = np.random.default_rng(0).normal(size=(8, 9))
+    columns = [
+        noise,
+        np.full(3, 0.1),
+        [0.3, 0.1 + 0.2],
+        [2.0**40, 0],
+        [1e-60, 1],
+        [np.inf, 0.1],
+        0.1,
+    ]
+    with warnings.catch_warnings(action="error"):
+        for batch in jd.to_device({"x": np.array(column)} for column in columns):
+            assert batch["x"].dtype == np.float32

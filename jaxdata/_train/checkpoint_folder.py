@@ -1,0 +1,202 @@
+"""A folder of checkpoints: its layout, manifests, checksums and lock.
+
+    <dir>/jaxdata-step-00000100/arrays/          written by Orbax, each host its own shards
+    <dir>/jaxdata-step-00000100/manifest.json    written last and removed first
+
+A checkpoint exists exactly when its manifest does, which is atomic on object stores too.
+Folders are `etils.epath` paths, to be used under `without_tensorflow`.
+"""
+
+import contextlib
+import errno
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import google_crc32c
+import jax
+
+from jaxdata._core.errors import DataError
+from jaxdata._device.placement import from_each_host
+
+# Version 2 added `classes`, `files` and `checksum`.
+FORMAT_VERSION = 2
+MANIFEST = "manifest.json"
+STEP_FOLDER = re.compile(r"jaxdata-step-(\d+)")
+
+_V1_KEYS = {"step", "seed", "stream", "model", "optimizer", "optimizer_parts", "random", "progress"}
+_CHUNK_BYTES = 8 << 20
+
+
+def root_of(directory: str | os.PathLike[str]) -> Any:
+    """The path of a `checkpoint_dir` argument."""
+    from etils import epath
+
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+        raise TypeError(f"checkpoint_dir must be the path of a folder, got {directory!r:.80}.")
+    path = str(directory) if "://" in str(directory) else os.fspath(directory)
+    if "://" not in path:
+        path = os.path.abspath(os.path.expanduser(path))
+        if os.path.isfile(path):
+            raise ValueError(f"checkpoint_dir must be a folder, but {path} is a file.")
+    elif not path.startswith("gs://"):
+        raise ValueError(f"checkpoint_dir must be a local, mounted or gs:// folder, got {path}.")
+    return epath.Path(path)
+
+
+@contextlib.contextmanager
+def without_tensorflow() -> Iterator[None]:
+    """Have our paths and Orbax's reach gs:// through gcsfs. `epath` prefers TensorFlow."""
+    before = os.environ.get("EPATH_USE_TF")
+    os.environ["EPATH_USE_TF"] = "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop("EPATH_USE_TF", None)
+        else:
+            os.environ["EPATH_USE_TF"] = before
+
+
+def step_folder(root: Any, step: int) -> Any:
+    """The folder of one step's checkpoint."""
+    return root / f"jaxdata-step-{step:08d}"
+
+
+def names_in(folder: Any) -> list[str]:
+    """What a folder holds now; nothing if it is absent."""
+    if _is_remote(folder):
+        from etils.epath import backend
+
+        # gcsfs keeps listings, and would miss what other hosts and TensorStore have written.
+        backend.fsspec_backend.fs(str(folder)).invalidate_cache()
+    return [path.name for path in folder.iterdir() if path != folder] if folder.exists() else []
+
+
+def complete_steps(root: Any) -> list[int]:
+    """The steps that have a checkpoint, in rising order."""
+    found = filter(None, map(STEP_FOLDER.fullmatch, names_in(root)))
+    return sorted(int(match[1]) for match in found if (root / match[0] / MANIFEST).exists())
+
+
+def commit(folder: Any, manifest: Mapping[str, Any]) -> None:
+    """Make a folder of arrays a checkpoint, by adding its manifest with the checksums."""
+    files = {name: _file_checksum(folder / name) for name in _files(folder, "arrays")}
+    manifest = {"version": FORMAT_VERSION, **manifest, "files": files}
+    text = json.dumps({**manifest, "checksum": _json_checksum(manifest)}, indent=1) + "\n"
+    if _is_remote(folder):
+        (folder / MANIFEST).write_text(text)
+        return
+    partial = folder / f"{MANIFEST}.partial"
+    with open(partial, "w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(partial, folder / MANIFEST)
+
+
+def read_manifest(folder: Any) -> dict[str, Any]:
+    """A checkpoint's manifest, if it is sound and of a version that we know."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text())
+        version = int(manifest["version"])
+    except (ValueError, KeyError, TypeError):
+        raise _damaged(folder, MANIFEST) from None
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"The checkpoint {folder} has format version {version}, and this jaxdata reads "
+            f"up to version {FORMAT_VERSION}. Upgrade jaxdata."
+        )
+    checksum = manifest.pop("checksum", None)
+    expected = None if version == 1 else _json_checksum(manifest)
+    if checksum != expected or not manifest.keys() >= _V1_KEYS:
+        raise _damaged(folder, MANIFEST)
+    return manifest
+
+
+def verify(folder: Any, manifest: Mapping[str, Any]) -> None:
+    """Raise unless the arrays' files are as they were written. Hosts share out the reading."""
+    files = list(manifest.get("files", {}).items())
+    bad = -1
+    for i in range(jax.process_index(), len(files), jax.process_count()):
+        name, checksum = files[i]
+        if not (folder / name).exists() or _file_checksum(folder / name) != checksum:
+            bad = i
+            break
+    if jax.process_count() > 1:
+        bad = int(from_each_host(bad).max())
+    if bad >= 0:
+        raise _damaged(folder, files[bad][0], ": it is missing or its checksum differs")
+
+
+def remove(folder: Any) -> None:
+    """Delete a checkpoint, or what a save left of one."""
+    if folder.exists():
+        (folder / MANIFEST).unlink(missing_ok=True)
+        folder.rmtree()
+
+
+def try_lock(root: Any, held: contextlib.ExitStack) -> bool:
+    """Lock the folder until `held` closes or the process dies. False if another run has it.
+
+    The lock is on the folder itself, so it leaves no file. Where there are no such locks it is
+    True, and a second run is only noticed by its checkpoints.
+    """
+    if _is_remote(root) or sys.platform == "win32":
+        return True
+    import fcntl
+
+    descriptor = os.open(root, os.O_RDONLY)
+    held.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child shares the descriptor
+    return True
+
+
+@contextlib.contextmanager
+def explaining_full_disk(folder: Any) -> Iterator[None]:
+    """Raise running out of room as an OSError with the path. TensorStore gives only its text."""
+    try:
+        yield
+    except Exception as error:
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if getattr(error, "errno", None) == code or os.strerror(code) in str(error):
+                advice = "Earlier checkpoints are whole. Make room, then run again; can't write"
+                raise OSError(code, f"{os.strerror(code)}. {advice}", str(folder)) from error
+        raise
+
+
+def _is_remote(folder: Any) -> bool:
+    return "://" in str(folder)
+
+
+def _files(folder: Any, name: str) -> list[str]:
+    if not (folder / name).is_dir():
+        return [name]
+    inside = sorted(names_in(folder / name))
+    return [file for part in inside for file in _files(folder, f"{name}/{part}")]
+
+
+def _file_checksum(path: Any) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            checksum = google_crc32c.extend(checksum, chunk)
+    return checksum
+
+
+def _json_checksum(value: Any) -> int:
+    return google_crc32c.value(json.dumps(value).encode())
+
+
+def _damaged(folder: Any, name: str, how: str = "") -> DataError:
+    return DataError(
+        f"{folder / name} is damaged{how}. To use the checkpoint before it, remove {folder}.",
+        path=str(folder / name),
+    )

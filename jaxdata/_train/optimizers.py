@@ -1,0 +1,114 @@
+"""What `fit` must know of Optax's wrappers, and an optimizer's count of batches."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from jaxdata._device.placement import Placement, on_own_mesh
+
+# The attribute for (updates, batches), on an optimizer whose steps made not one update each.
+_COUNTS = "jaxdata_counts"
+
+
+def as_nnx(model: nnx.Module, optimizer: Any) -> nnx.Optimizer:
+    """The optimizer itself, or one that applies a transformation to all parameters."""
+    if isinstance(optimizer, nnx.Optimizer):
+        return optimizer
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            "optimizer must be an Optax transformation such as optax.adam(1e-3), or an "
+            f"nnx.Optimizer; got {optimizer!r:.80}."
+        )
+    with on_own_mesh(nnx.state(model)), jax.transfer_guard("allow"):
+        return nnx.Optimizer(model, optimizer, wrt=nnx.Param)
+
+
+def batches_seen(optimizer: nnx.Optimizer, placement: Placement) -> int:
+    """The step to carry on from. `optimizer.step` counts updates, which a step may skip."""
+    updates = int(placement.to_host(optimizer.step.get_value()))
+    then, batches = getattr(optimizer, _COUNTS, (0, 0))
+    return updates if updates < then else batches + updates - then
+
+
+def set_batches_seen(optimizer: nnx.Optimizer, placement: Placement, batches: int) -> None:
+    """Have `batches_seen` give this number."""
+    updates = optimizer.step.get_value()
+    if isinstance(updates, jax.Array) and updates.is_deleted():  # a failed step took it along
+        return
+    if batches_seen(optimizer, placement) != batches:
+        setattr(optimizer, _COUNTS, (int(placement.to_host(updates)), batches))
+
+
+def states(state: Any) -> Iterator[Any]:
+    """Every named tuple in an Optax state, outermost first."""
+    if isinstance(state, dict):
+        state = [state[key] for key in sorted(state, key=str)]
+    if hasattr(state, "_fields"):
+        yield state
+    if isinstance(state, tuple | list):
+        for item in state:
+            yield from states(item)
+
+
+def takes_value(tx: Any) -> bool:
+    """Whether `update` accepts the loss. Wrappers such as `MultiSteps` do without saying so."""
+    return isinstance(tx, optax.GradientTransformationExtraArgs) or any(
+        parameter.name == "value" or parameter.kind is parameter.VAR_KEYWORD
+        for parameter in inspect.signature(tx.update).parameters.values()
+    )
+
+
+def skipped_update(optimizer: nnx.Optimizer) -> Any:
+    """Whether the last update was left out for its gradients; None if none ever is."""
+    flags = []
+    for state in states(optimizer.opt_state):
+        if isinstance(state, optax.ApplyIfFiniteState):
+            flags.append(~nnx.as_pure(state).last_finite)
+        elif isinstance(state, optax.MultiStepsState):
+            said = nnx.as_pure(state.skip_state)
+            if isinstance(said, dict) and "should_skip" in said:
+                flags.append(said["should_skip"])
+    return jnp.stack(flags).any() if flags else None
+
+
+def hyperparameters(optimizer: nnx.Optimizer) -> list[tuple[str, Any]]:
+    """The settings that are part of the state, apart from those that a schedule sets."""
+    found = []
+    for state in states(optimizer.opt_state):
+        if isinstance(state, optax.InjectStatefulHyperparamsState):
+            names = sorted(state.hyperparams.keys() - state.hyperparams_states.keys())
+            found += [(name, state.hyperparams[name]) for name in names]
+        elif isinstance(state, optax.contrib.ScheduleFreeState):
+            found.append(("b1", state.b1))
+    with jax.transfer_guard("allow"):
+        return [(name, np.asarray(variable.get_value())) for name, variable in found]
+
+
+def at_evaluation_weights(model: nnx.Module, optimizer: nnx.Optimizer) -> nnx.Module:
+    """The model to validate: under `schedule_free`, a copy with the averaged weights."""
+    for state in states(optimizer.opt_state):
+        if isinstance(state, optax.contrib.ScheduleFreeState):
+            params = nnx.as_pure(nnx.state(model, optimizer.wrt))
+            model = nnx.clone(model)
+            with on_own_mesh(params):
+                nnx.update(model, _averaged(nnx.as_pure(state), params))
+    return model
+
+
+@jax.jit
+def _averaged(state: Any, params: Any) -> Any:
+    def is_masked(z: Any) -> bool:
+        return isinstance(z, optax.MaskedNode)
+
+    def average(z: Any, y: Any) -> Any:
+        if is_masked(z):
+            return y
+        return optax.contrib.schedule_free_eval_params(state._replace(z=z), y).astype(y.dtype)
+
+    return jax.tree.map(average, state.z, params, is_leaf=is_masked)

@@ -1,0 +1,107 @@
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxdata as jd
+from tests.train.toys import Net, arrays, assert_same, data, fit, linear, numbers, row_losses
+
+SGD = optax.sgd(0.1)
+
+
+@pytest.mark.parametrize("updates", [0, 2])
+def test_training_further_takes_the_next_batch_however_many_updates_a_step_makes(updates):
+    def step(model, optimizer, batch, key):
+        optimizer.step[...] += updates
+        return {"row": batch["row"][0]}
+
+    def interrupt(step, metrics):
+        if step == 5:
+            raise KeyboardInterrupt
+
+    model, stream = linear(), data(row=np.arange(50)).stream(2, shuffle=False)
+    options = {"train_step": step, "log_every": 1, "steps_per_dispatch": 1}
+    optimizer = fit(model, SGD, stream, steps=3, **options).optimizer
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, optimizer, stream, steps=7, callback=interrupt, **options)
+    result = fit(model, nnx.clone(optimizer), stream, steps=7, **options)
+    assert result.history == [{"step": 6, "row": 10}, {"step": 7, "row": 12}]
+
+
+def test_a_stream_that_was_moved_on_gets_a_warning_whose_advice_works():
+    stream = data().stream(8)
+    stream.set_state(stream.get_state() | {"step": 4})
+    with pytest.warns(UserWarning, match=r"to step 4, but fit reads it from step 0.*\] = 4"):
+        fit(linear(), SGD, stream, steps=5)
+    optimizer = nnx.Optimizer(model := linear(), SGD, wrt=nnx.Param)
+    optimizer.step[...] = 4
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        (entry,) = fit(model, optimizer, stream, steps=5).history
+    assert entry["loss"] == pytest.approx(row_losses(linear(), stream.at(4))[0].mean(), rel=1e-5)
+
+
+def test_no_steps_train_nothing_and_say_so():
+    with pytest.warns(UserWarning, match="Nothing was trained.*stop at step 0"):
+        result = fit(model := linear(), SGD, data().stream(8), steps=0)
+    assert (result.step, result.history) == (0, [])
+    assert_same(model, linear())
+
+
+def spoiled():
+    x = arrays(24)["X"]
+    x[10, 0] = np.inf
+    return data(24, X=x).stream(8, shuffle=False)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.apply_if_finite(SGD, 3),
+        optax.MultiSteps(SGD, 1, should_skip_update_fn=optax.skip_not_finite),
+    ],
+    ids=["apply_if_finite", "skip_not_finite"],
+)
+def test_a_skipped_batch_reaches_neither_weights_nor_statistics_nor_history(tx):
+    model, expected, stream = Net(), Net(), spoiled()
+    model.drop.rate = expected.drop.rate = 0.0
+    with pytest.warns(UserWarning, match="skipped 1 update"):
+        result = fit(model, tx, stream, steps=3, resident=False)
+    (entry,) = fit(expected, SGD, [stream.at(0), stream.at(2)]).history
+    assert_same(model, expected, 1e-6)
+    assert result.history == [pytest.approx(entry | {"step": 3})]
+
+
+def test_an_optimizer_that_gives_up_skipping_still_raises():
+    with pytest.raises(FloatingPointError, match="no longer finite"):
+        fit(model := linear(), optax.apply_if_finite(SGD, 0), spoiled(), steps=3)
+    assert all(np.isfinite(array).all() for array in numbers(model))
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.MultiSteps.gradient_transformation])
+def test_the_loss_is_passed_on_through_multi_steps(wrap):
+    def keep_value(updates, state, params=None, *, value):
+        return updates, {"value": value}
+
+    inner = optax.GradientTransformationExtraArgs(lambda _: {"value": jnp.zeros(())}, keep_value)
+    stream = data().stream(8)
+    result = fit(linear(), wrap(optax.MultiSteps(inner, 2)), stream, steps=2, resident=False)
+    kept = result.optimizer.opt_state.inner_opt_state["value"][...]
+    assert kept == pytest.approx(row_losses(linear(), stream.at(1))[0].mean(), rel=1e-5)
+
+
+def test_schedule_free_is_validated_at_its_evaluation_weights():
+    model, held_out = linear(), data(seed=1)
+    tx = optax.contrib.schedule_free_sgd(1.0, b1=0.5)
+    result = fit(
+        model, optax.chain(optax.clip(9), tx), data().stream(8), steps=5, validation=held_out
+    )
+    at_training_weights = jd.evaluate(model, held_out)["loss"]
+    z = result.optimizer.opt_state[1].z
+    for name in ("kernel", "bias"):
+        getattr(model, name)[...] = 2 * getattr(model, name)[...] - z[name][...]
+    expected = row_losses(model, arrays(seed=1))[0].mean()
+    assert result.history[-1]["val_loss"] == pytest.approx(expected, rel=1e-5)
+    assert abs(at_training_weights - expected) > 1e-3
