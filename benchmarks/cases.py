@@ -80,6 +80,17 @@ WORKS = {
             ("wide", "5,000 columns", 16 << 20),
         ]
     },
+    "parquet": Work("Fashion-MNIST from Parquet, batch 128", "parquet", [
+        Case("jaxdata", "columnar.parquet"),
+        Case("datasets, PNG", "columnar.hugging_face", needs=("datasets",)),
+        Case("datasets, decoded beforehand", "columnar.hugging_face_decoded", needs=("datasets",)),
+        Case("jaxdata, no cache yet", "columnar.parquet", cold=True),
+        Case("jaxdata from TFDS, no cache yet", "ours.fashion", cold=True),
+    ]),
+    "concat": Work("Two cached datasets end to end, batch 128", "fashion", [
+        Case("jaxdata, both", "columnar.concatenated"),
+        Case("jaxdata, one of them", "ours.fashion"),
+    ]),
     "mlp": Work("Training an MLP 784-128-10", "fashion", [
         Case("jaxdata", "training.fit", {"model": "mlp"}),
         Case("bare step", "training.bare", {"model": "mlp"}),
@@ -121,6 +132,10 @@ RATIOS = [
         for peer in ("bare Arrow reader", "pandas")
         for figure in ("rate", "memory")
     ),
+    ("parquet", "jaxdata", "datasets, PNG", "rate"),
+    ("parquet", "jaxdata", "datasets, decoded beforehand", "rate"),
+    ("parquet", "jaxdata, no cache yet", "jaxdata from TFDS, no cache yet", "first"),
+    ("concat", "jaxdata, both", "jaxdata, one of them", "rate"),
     ("mlp", "jaxdata", "tutorial loop", "rate"),
     ("mlp", "jaxdata", "tutorial loop, noise compiled", "rate"),
     ("mlp", "jaxdata", "bare step", "rate"),

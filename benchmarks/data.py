@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxdata as jd
-from benchmarks import tables
+from benchmarks import columnar, tables
 from benchmarks.cases import JPEGS
 from jaxdata._core import internal
 
@@ -99,6 +99,7 @@ def records(folder: Path, _: Path) -> None:
 MAKERS: dict[str, Callable[[Path, Path], None]] = {
     "fashion": fashion,
     "jpeg": jpeg,
+    "parquet": columnar.write_fashion,
     "records": records,
     "csv": tables.make,
 }
@@ -107,7 +108,7 @@ MAKERS: dict[str, Callable[[Path, Path], None]] = {
 def make(data: Path, photos: Path, name: str) -> None:
     """Make one work's files, unless they were made before from the same photographs."""
     target, origin = data / name, str(photos.resolve()) if name == "jpeg" else ""
-    if name == "fashion":
+    if name in ("fashion", "parquet"):
         try:
             jd.load("fashion_mnist", download=False)
         except FileNotFoundError:

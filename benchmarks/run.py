@@ -21,6 +21,7 @@ from benchmarks import report
 from benchmarks.cases import JPEGS, WORKS
 
 _PACKAGES = "jaxdata jax flax numpy tensorflow tensorflow-cpu tensorflow-datasets grain torch"
+_PACKAGES += " pyarrow datasets"
 _DEVICE = "import jax; print(jax.device_count(), 'x', jax.devices()[0].device_kind)"
 
 
@@ -51,7 +52,7 @@ def _run(work: str, data: Path, repeats: int) -> dict[str, Any]:
     for index, case in enumerate(cases):
         absent = [module for module in case.needs if find_spec(module) is None]
         results[case.name] = f"absent: no {absent[0]}" if absent else []
-        if case.call.startswith("ours") and WORKS[work].data and not case.cold:
+        if case.call.startswith(("ours", "columnar")) and WORKS[work].data and not case.cold:
             _measure(work, index, data)  # builds the cache that the timed runs find
     for repeat in range(repeats):
         for index, case in list(enumerate(cases))[:: -1 if repeat % 2 else 1]:

@@ -23,6 +23,8 @@ if _typing.TYPE_CHECKING:
     from jaxdata._inspect.grid import show_examples
     from jaxdata._inspect.statistics import statistics
     from jaxdata._sources.arrays import from_arrays
+    from jaxdata._sources.arrow.from_huggingface import from_huggingface
+    from jaxdata._sources.arrow.from_parquet import from_parquet
     from jaxdata._sources.csv import from_csv
     from jaxdata._sources.generator import from_generator
     from jaxdata._sources.image_folder.from_images import from_images
@@ -52,7 +54,9 @@ __all__ = [
     "from_arrays",
     "from_csv",
     "from_generator",
+    "from_huggingface",
     "from_images",
+    "from_parquet",
     "from_tfds_dir",
     "from_tfrecords",
     "from_tokens",
@@ -77,6 +81,8 @@ _HOMES = {
     "show_examples": "_inspect.grid",
     "statistics": "_inspect.statistics",
     "from_arrays": "_sources.arrays",
+    "from_huggingface": "_sources.arrow.from_huggingface",
+    "from_parquet": "_sources.arrow.from_parquet",
     "from_csv": "_sources.csv",
     "from_generator": "_sources.generator",
     "from_images": "_sources.image_folder.from_images",

@@ -1,6 +1,7 @@
 """Columns that are already in memory or mapped, as a source."""
 
 import dataclasses
+import datetime
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -90,11 +91,28 @@ class ArraySource(Source):
         return [(places, rows)]
 
 
+def _times(values: Any) -> np.ndarray | None:
+    """Python's dates, times or durations as NumPy's, in UTC; None if the values are others."""
+    given = [value for value in values if value is not None]
+    kinds = {"M8": datetime.date, "m8": datetime.timedelta}
+    kind = next((k for k in kinds if given and all(isinstance(v, kinds[k]) for v in given)), None)
+
+    def plain(value: Any) -> Any:
+        if hasattr(value, "to_numpy"):  # pandas' own, which have nanoseconds
+            return value.to_numpy()
+        zoned = getattr(value, "tzinfo", None)
+        return value.astimezone(datetime.UTC).replace(tzinfo=None) if zoned else value
+
+    return None if kind is None else np.array([plain(value) for value in values], kind)
+
+
 def _from_objects(name: str, values: Any) -> tuple[np.ndarray, Field]:
     """A column from Python values: text, numbers, or arrays whose lengths may vary."""
     for text in (str, bytes):
         if all(isinstance(value, text) for value in values):
             return values if isinstance(values, np.ndarray) else objects(values), Field((), text)
+    if (times := _times(values)) is not None:
+        return times, Field((), times.dtype)
     field = None
     for row, value in enumerate(values):
         try:
@@ -115,23 +133,28 @@ def _from_objects(name: str, values: Any) -> tuple[np.ndarray, Field]:
 
 
 def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
-    if hasattr(values, "cat"):
+    if hasattr(getattr(values, "cat", None), "codes"):
         codes = values.cat.codes.to_numpy().astype(np.int64)
         return codes, Field((), np.int64, names=values.cat.categories)
     if np.ma.is_masked(values):
         raise ValueError(f"Field {name!r} has masked values. Fill them in with .filled(value).")
-    declared = getattr(getattr(values, "dtype", None), "kind", None)
+    dtype: Any = getattr(values, "dtype", None)
+    if getattr(dtype, "tz", None):  # pandas would make objects of times with a zone
+        values = values.to_numpy(f"M8[{dtype.unit}]")
+    # Arrow and Polars name their types in words.
+    named = str(getattr(values, "type", dtype)).lower().startswith(("int", "uint"))
+    integers = named or getattr(dtype, "kind", None) in ("i", "u")
     try:
         array = np.asarray(values)
     except ValueError:
         return _from_objects(name, values)
-    # pandas makes floats of integers with gaps, and objects of times with a zone.
-    if declared in ("i", "u") and array.dtype.kind == "f" and (np.abs(array) >= 2**53).any():
+    # Frames make floats of integers with gaps.
+    if integers and array.dtype.kind == "f" and (np.abs(array) >= 2**53).any():
         raise ValueError(
             f"Field {name!r} has missing values, and integers too large to be floats. "
             "Fill it in with .fillna(value)."
         )
-    if declared in ("m", "M") or array.dtype.kind in "mM" or array.dtype.names:
+    if array.dtype.names:
         raise ValueError(
             f"Field {name!r} is {getattr(values, 'dtype', array.dtype)}, which a batch can't hold. "
             "Convert it to numbers."
@@ -152,7 +175,8 @@ def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
         shape = (*array.shape[1:], *field.shape)
         return flat.reshape(len(array), *shape), dataclasses.replace(field, shape=shape)
     field = Field(
-        array.shape[1:], array.dtype.newbyteorder("=") if array.dtype.kind in "iuf" else array.dtype
+        array.shape[1:],
+        array.dtype.newbyteorder("=") if array.dtype.kind in "iufmM" else array.dtype,
     )
     if len(array) and is_dense(field):
         field = dataclasses.replace(field, kind=describe(array[0]).kind)

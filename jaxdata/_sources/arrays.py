@@ -16,8 +16,8 @@ def from_arrays(mapping_or_dataframe: Any) -> Dataset:
     """A Dataset over arrays with one row per example, without copying them.
 
     Takes a mapping of arrays, memory maps or lists (nested keys are joined with "/"), a pandas
-    frame (categorical columns become class fields) or a structured array. Don't change the arrays
-    afterwards.
+    frame, an Arrow table such as pyarrow's or Polars', or a structured array. Categorical columns
+    become class fields, and dates datetime64. Don't change the arrays afterwards.
     """
     data, pandas = mapping_or_dataframe, sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.DataFrame):
@@ -29,6 +29,14 @@ def from_arrays(mapping_or_dataframe: Any) -> Dataset:
         data = dict(data.items())
     elif isinstance(data, np.ndarray) and data.dtype.names:
         data = {name: data[name] for name in data.dtype.names}
+    elif hasattr(data, "__arrow_c_stream__") and not hasattr(data, "dtype"):
+        import pyarrow
+
+        from jaxdata._sources.arrow.source import TableSource
+
+        return Dataset(
+            TableSource(data if isinstance(data, pyarrow.Table) else pyarrow.table(data))
+        )
     if not isinstance(data, Mapping):
         raise TypeError(
             f"from_arrays needs a mapping or a data frame, got {type(data).__name__}. "

@@ -61,8 +61,6 @@ def test_bad_arrays_get_one_clear_message(data, message):
 def test_frame_columns_that_numpy_would_change_are_refused():
     with pytest.raises(ValueError, match="too large to be floats"):
         jd.from_arrays(pd.DataFrame({"id": pd.array([2**60 + 1, None], "Int64")}))
-    with pytest.raises(ValueError, match=r"UTC.*Convert it to numbers"):
-        jd.from_arrays(pd.DataFrame({"when": pd.to_datetime(["2020-01-01"], utc=True)}))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Sources over Arrow columns: Parquet files, Hugging Face datasets and tables in memory."""
