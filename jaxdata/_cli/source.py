@@ -9,11 +9,15 @@ import jaxdata as jd
 from jaxdata._cli.common import at_least, size
 from jaxdata._sources.csv import CSV_NAME
 
-KINDS = ("tfds", "tfds-dir", "tfrecords", "images", "csv")
-HELP = "a TFDS name or folder, a TFRecord file or quoted glob, an image folder, or a CSV file"
+KINDS = ("tfds", "tfds-dir", "tfrecords", "parquet", "huggingface", "images", "csv")
+HELP = (
+    "a TFDS name or folder, a TFRecord or Parquet file or quoted glob, a Hugging Face folder, "
+    "an image folder, or a CSV file"
+)
 
 _NAME = re.compile(r"[A-Za-z]\w*(/[\w.=,-]+)*(:[\w.*/-]+)?")
 _RECORDS = re.compile(r"\.(tfrec|record|array_record)|-\d{5}-of-\d{5}", re.IGNORECASE)
+_PARQUET = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
 _IMAGE = re.compile(r"\.(jpe?g|png|bmp|gif|webp|tiff?|p[pg]m)$", re.IGNORECASE)
 _PACKED_TEXT = re.compile(r"\.(txt|data?|tab)\.(gz|bz2|xz|zst)$", re.IGNORECASE)
 _INFO = "dataset_info.json"
@@ -24,7 +28,7 @@ _ANSWERS = {"yes": True, "no": False}
 # Files that people pass for data, by how they start, and what to do with them.
 _OTHER_FILES = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or zip file. Save it as CSV, or unpack it",
-    rb"PAR1|ARROW1": "a Parquet or Arrow table. Read it in Python, with jaxdata.from_arrays",
+    rb"ARROW1": "an Arrow table. Read it in Python, with jaxdata.from_arrays",
     rb"\x93NUMPY|\x89HDF": "a NumPy or HDF5 file. Read it in Python, with jaxdata.from_arrays",
     rb"SQLite format 3": "an SQLite database. Export a table as CSV",
     rb"(?s:.{257})ustar": "a tar archive. Unpack it",
@@ -33,7 +37,7 @@ _OTHER_FILES = {
     rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|\?xml)": "a web page or XML. Download the data itself",
 }
 _FLAGS_FOR = {
-    "split": ("tfds", "tfds-dir"),
+    "split": ("tfds", "tfds-dir", "huggingface"),
     "data_dir": ("tfds",),
     "classes": ("images", "csv"),
     **dict.fromkeys(_LABEL_FLAGS, ("images",)),
@@ -46,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser, fields: bool = True) -> None:
     """The flags that say how to read SOURCE."""
     add = parser.add_argument_group("reading SOURCE").add_argument
     add("--format", choices=KINDS, help="what SOURCE is (default: found from the path)")
-    add("--split", help="TFDS split, such as 'train[:10%%]' (default: train)")
+    add("--split", help="the split, such as 'train[:10%%]' (default: train)")
     add("--data-dir", metavar="DIR", help="where TFDS keeps datasets (default: $TFDS_DATA_DIR)")
     add("--no-download", action="store_true", help="fail if a TFDS dataset is not prepared yet")
     add("--image-size", type=size, metavar="HxW", help="resize images, as in 64 or 240x320")
@@ -78,6 +82,8 @@ def detect(source: str) -> str:
         return _folder_kind(path)
     if CSV_NAME.search(source):
         return "csv"
+    if _PARQUET.search(source):
+        return "parquet"
     first, nested, _ = source.partition("/")
     pathlike = _RECORDS.search(source) or files.is_remote(path) or (nested and os.path.isdir(first))
     if _NAME.fullmatch(source) and not pathlike and not files.exists(path):
@@ -88,6 +94,8 @@ def detect(source: str) -> str:
         raise ValueError(f"For {source}, pass the folder instead. SOURCE is {HELP}.")
     if all(CSV_NAME.search(name) for name in found):
         return "csv"
+    if all(_PARQUET.search(name) for name in found):
+        return "parquet"
     return "tfrecords" if _RECORDS.search(found[0]) else _file_kind(found[0])
 
 
@@ -98,6 +106,8 @@ def _file_kind(path: str) -> str:
     if files.is_dir(path):
         return "tfrecords"
     head = files.read_range(path, 0, min(files.file_version(path).size, 1024))
+    if head.startswith(b"PAR1"):
+        return "parquet"
     # A record starts with its length in 8 bytes, which could begin like anything.
     if head[4:8] == bytes(4) and not head.startswith(b"PK\x03\x04"):
         return "tfrecords"
@@ -113,8 +123,14 @@ def _folder_kind(path: str) -> str:
     from jaxdata._io import files
 
     names = [name for name in files.list_dir(path) if not name.startswith(".")]
+    if "dataset_dict.json" in names or {"state.json", _INFO} <= set(names):
+        return "huggingface"
     if _INFO in names or any(re.fullmatch(r"\d+\.\d+\.\d+", name) for name in names):
         return "tfds-dir"
+    if any(map(_PARQUET.search, names)):
+        return "parquet"
+    if "data" in names and files.glob(files.join(path, "data", "*.parquet")):
+        return "huggingface"  # a repository from the Hub, whose splits `datasets` tells apart
     if any(_RECORDS.search(name) for name in names):
         return "tfrecords"
     if any(CSV_NAME.search(name) for name in names) and not any(
@@ -155,6 +171,10 @@ def open_source(args: argparse.Namespace, kind: str, **changes: Any) -> jd.Datas
         return jd.from_tfds_dir(source, split=split, **read)
     if kind == "tfrecords":
         return jd.from_tfrecords(source, **read)
+    if kind == "parquet":
+        return jd.from_parquet(source, **read)
+    if kind == "huggingface":
+        return jd.from_huggingface(source, split=split, **read)
     if kind == "images":
         chosen = {name: given[name] for name in _LABEL_FLAGS if given[name] is not None}
         if chosen.get("labels") == "no":

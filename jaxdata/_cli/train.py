@@ -200,7 +200,7 @@ def _load(args: argparse.Namespace, kind: str) -> tuple[jd.Dataset, jd.Dataset, 
         train = with_targets(train, label)
     elif args.task is None:
         refuse_quantity(train, label)
-    if kind.startswith("tfds"):
+    if kind in ("tfds", "tfds-dir", "huggingface"):
         key, others = "split", others or [name for name in _HELD_OUT if name in train.info.splits]
     for other in [] if args.holdout else others:
         test = source.open_source(args, kind, **{key: other})

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 import jaxdata as jd
+from jaxdata._core import internal
 from jaxdata._core.cache import folder
 from jaxdata._io import files
 from jaxdata._sources.arrow import parquet_column
@@ -40,7 +41,8 @@ def test_blocks_fetch_each_row_group_about_once_and_copy_nothing(stored, proxy):
 def test_small_blocks_warn_with_a_size_that_works(stored):
     ds = jd.from_parquet(stored[1], fields=["x"])
     with pytest.warns(match=r"Blocks\(size=256, window=2\)"):
-        batches(ds, 4, shuffle=jd.Blocks(1, 32), threads=0)
+        for start in range(3):  # the windows of Blocks(1, 32), without a thread that outlasts us
+            internal.view_of(ds).source.prefetch(np.arange(start, ROWS, 48), ["x"])
     assert not folder.entries()
 
 

@@ -116,3 +116,27 @@ def test_parquet_is_read_and_its_rows_are_counted(tmp_path, without_child):
     path.write_text(json.dumps(info))
     with pytest.raises(jd.DataError, match="00001-of-00002 holds . records, but .* 450"):
         jd.from_tfds_dir(builder.data_dir)
+
+
+def test_parquet_needs_no_child_and_resumes_a_state_from_its_store(
+    tmp_path, without_child, monkeypatch
+):
+    features = {"words": F.Sequence(F.Text()), "n": F.Sequence(np.int64), "image": F.Image()}
+    rows = [
+        {"words": ["a"] * n, "n": list(range(n)), "image": np.full((2, 3, 3), n, np.uint8)}
+        for n in range(9)
+    ]
+    cls = builder_class("pictures", features, {"train": rows})
+    folder = prepare(cls, tmp_path, 2, file_format="parquet").data_dir
+    with monkeypatch.context() as patch:
+        patch.setattr(unsupported, "CONTAINERS", ())
+        stored = jd.from_tfds_dir(folder).stream(
+            4, threads=0, transform=lambda x, _: {"n": len(x["n"])}
+        )
+    next(stored)
+    monkeypatch.delattr(unsupported, "run_in_child")
+    direct = jd.from_tfds_dir(folder).stream(
+        4, threads=0, transform=lambda x, _: {"n": len(x["n"])}
+    )
+    direct.set_state(stored.get_state())
+    assert next(direct)["n"].tolist() == next(stored)["n"].tolist()

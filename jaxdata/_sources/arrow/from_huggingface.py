@@ -50,7 +50,7 @@ def from_huggingface(
     options = ReadOptions.of(read)
     if not isinstance(split, str):
         raise TypeError(f"split must be one name, got {split!r:.80}. Call once for each split.")
-    dataset, split = _resolve(source, config, split, revision)
+    dataset, split, splits = _resolve(source, config, split, revision)
     if dataset.format["type"] == "custom":
         raise ValueError(
             "The dataset has a transform, which reading its files would pass over. Pass "
@@ -65,12 +65,14 @@ def from_huggingface(
     if (chosen := dataset._indices) is not None:  # noqa: SLF001
         parts = [values.numbers_of(chunk).astype(np.int64) for chunk in chosen.column(0).chunks]
         view = view.take(np.concatenate([np.empty(0, np.int64), *parts]))
-    info = Info(name or "", "", split, about.description, about.citation, about.homepage)
+    info = Info(name or "", "", split, about.description, about.citation, about.homepage, splits)
     return internal.dataset_of(view, info)
 
 
-def _resolve(source: Any, config: str | None, split: str, revision: str | None) -> tuple[Any, str]:
-    """The `datasets.Dataset` that the arguments mean, and the name of its split."""
+def _resolve(
+    source: Any, config: str | None, split: str, revision: str | None
+) -> tuple[Any, str, dict[str, int]]:
+    """The `datasets.Dataset` that the arguments mean, its split, and all splits' sizes."""
     try:
         import datasets
     except ImportError as error:
@@ -79,8 +81,9 @@ def _resolve(source: Any, config: str | None, split: str, revision: str | None) 
         ) from error
     if isinstance(source, str | os.PathLike):
         path = os.path.expanduser(source)
-        if not is_saved(path):
-            return datasets.load_dataset(path, config, split=split, revision=revision), split
+        if not _is_saved(path):
+            loaded = datasets.load_dataset(path, config, split=split, revision=revision)
+            return loaded, split, {k: v.num_examples for k, v in (loaded.info.splits or {}).items()}
         for name in glob.glob(
             os.path.join(glob.escape(path), "**", "data-*.arrow"), recursive=True
         ):
@@ -94,7 +97,7 @@ def _resolve(source: Any, config: str | None, split: str, revision: str | None) 
     if isinstance(source, datasets.DatasetDict):
         if split not in source:
             raise ValueError(unknown("split", split, source))
-        return source[split], split
+        return source[split], split, dict(source.num_rows)
     if not isinstance(source, datasets.Dataset):
         raise TypeError(
             f"from_huggingface needs a datasets.Dataset, a folder or a name, got "
@@ -102,10 +105,10 @@ def _resolve(source: Any, config: str | None, split: str, revision: str | None) 
         )
     if split not in ("train", own := str(source.split or "")):
         raise ValueError(f"This is a single dataset, with no split {split!r}. Leave split= out.")
-    return source, own
+    return source, own, {}
 
 
-def is_saved(path: str) -> bool:
+def _is_saved(path: str) -> bool:
     """Whether a folder is one that `save_to_disk` wrote."""
     return any(os.path.isfile(f"{path}/{name}") for name in ("state.json", "dataset_dict.json"))
 

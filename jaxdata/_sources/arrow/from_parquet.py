@@ -12,7 +12,7 @@ from jaxdata._core.errors import listing
 from jaxdata._core.fields import Field
 from jaxdata._formats.example.shard_metadata import ShardName
 from jaxdata._io import files
-from jaxdata._io.patterns import Paths, find_paths
+from jaxdata._io.patterns import Paths, find_paths, versions_of
 from jaxdata._sources.arrow.parquet_table import ParquetTable
 from jaxdata._sources.arrow.source import ArrowSource
 from jaxdata._sources.options import ReadOptions
@@ -35,7 +35,7 @@ def from_parquet(
     """
     options = ReadOptions.of(read)
     paths = _paths(pattern_or_paths)
-    table = ParquetTable(paths, options.fields, keep=bool(options.cache))
+    table = ParquetTable(versions_of(paths), options.fields, keep=bool(options.cache))
     source = ArrowSource(table, table.features, spec, options)
     one = isinstance(pattern_or_paths, str | os.PathLike)
     return source.dataset(options, os.fspath(pattern_or_paths) if one else paths[0])  # type: ignore[arg-type]

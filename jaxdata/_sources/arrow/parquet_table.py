@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import threading
 import warnings
 import weakref
@@ -13,26 +12,22 @@ import numpy as np
 import pyarrow as pa
 
 from jaxdata._core.errors import Location
-from jaxdata._core.fingerprint import digest, evenly_spaced
+from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import grouped
-from jaxdata._core.source import Checksums
+from jaxdata._core.source import Checksums, FileVersion
 from jaxdata._core.threads import concurrently
 from jaxdata._formats.arrow import values
 from jaxdata._formats.arrow.schema import Leaf, features_of, leaves_of, plain_type
 from jaxdata._io import files, remote
-from jaxdata._io.access import read_chunks, reading
-from jaxdata._io.patterns import versions_of
 from jaxdata._sources.arrow import parquet_column
 from jaxdata._sources.arrow.parquet_column import ParquetColumn
 from jaxdata._sources.arrow.parquet_file import ParquetFile
 from jaxdata._sources.arrow.table import Chunks, Found, Table
+from jaxdata._sources.records.checksums import checksums_of
 
 _DOWNLOADS = 8
 # Up to this many rows in order are what a pass reads to learn the size of a row.
 _SAMPLE_ROWS = 8
-# Saved states depend on these four.
-_WHOLE_BYTES = 64 << 20
-_SAMPLED_FILES, _SAMPLES_PER_FILE, _SAMPLE_BYTES = 4, 4, 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,14 +42,16 @@ class ParquetTable(Table):
     """The columns that files have in common.
 
     Args:
-        paths: The files, in order.
+        versions: The files, in order.
         fields: The fields or groups that are to be read, if not all. Only these must agree.
         keep: Whether local copies belong in the shared cache.
     """
 
-    def __init__(self, paths: Sequence[str], fields: Sequence[str] | None, keep: bool) -> None:
-        self.file_versions = versions_of(paths)
-        self.remote, self._keep = any(map(files.is_remote, paths)), keep
+    def __init__(
+        self, versions: Sequence[FileVersion], fields: Sequence[str] | None, keep: bool
+    ) -> None:
+        self.file_versions = versions
+        self.remote, self._keep = any(files.is_remote(v.path) for v in versions), keep
         self._files = concurrently(ParquetFile, self.file_versions, remote.REQUESTS * self.remote)
         self._edges = np.cumsum([0, *map(len, self._files)])
         self.schema, self.features = _common_schema(self._files, fields)
@@ -82,24 +79,8 @@ class ParquetTable(Table):
         return digest([file.digest for file in self._files])
 
     def checksums(self) -> frozenset[Checksums]:
-        """Digests of a few pages of a few files, and of all of small local ones."""
-
-        def sample(file: int) -> list[str]:
-            path, size = self.file_versions[file][:2]
-            starts = [size * i // _SAMPLES_PER_FILE for i in range(_SAMPLES_PER_FILE)]
-            with reading(path):
-                parts = [files.read_range(path, at, min(size, at + _SAMPLE_BYTES)) for at in starts]
-            return [hashlib.sha256(part).hexdigest() for part in parts]
-
-        chosen = evenly_spaced(len(self._files), _SAMPLED_FILES).tolist()
-        some = digest(concurrently(sample, chosen, _DOWNLOADS * self.remote))
-        if self.remote or sum(version.size for version in self.file_versions) > _WHOLE_BYTES:
-            return frozenset([Checksums(some, None)])
-        whole = hashlib.sha256()
-        for version in self.file_versions:
-            for chunk in read_chunks(version):
-                whole.update(chunk)
-        return frozenset([Checksums(some, whole.hexdigest()[:32])])
+        """Digests of the files' bytes."""
+        return frozenset([checksums_of(self.file_versions)])
 
     def _column(self, file: int, name: str) -> ParquetColumn:
         with self._lock:

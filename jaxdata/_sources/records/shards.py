@@ -19,12 +19,17 @@ from jaxdata._io import files, remote
 from jaxdata._io.access import versions_of
 from jaxdata._io.remote import Span
 from jaxdata._sources.records.array_record_file import ArrayRecordFile
+from jaxdata._sources.records.parquet_record_file import ParquetRecordFile
 from jaxdata._sources.records.record_file import check_unchanged, reading
 from jaxdata._sources.records.tfrecord_file import Runs, TFRecordFile, first_record
 
 __all__ = ["Shards", "first_record"]
 
-_CONTAINERS = {"tfrecord": TFRecordFile, "array_record": ArrayRecordFile}
+_CONTAINERS = {
+    "tfrecord": TFRecordFile,
+    "array_record": ArrayRecordFile,
+    "parquet": ParquetRecordFile,
+}
 _DOWNLOADS = 8
 # Smaller local files are indexed sooner than threads can be of use.
 _THREAD_BYTES = 1 << 20
@@ -54,7 +59,7 @@ class Shards:
         self,
         paths: Sequence[str],
         counts: Sequence[int | None] | None = None,
-        container: Literal["tfrecord", "array_record"] | str = "tfrecord",
+        container: Literal["tfrecord", "array_record", "parquet"] | str = "tfrecord",
     ) -> None:
         if container not in _CONTAINERS:
             raise ValueError(unknown("container", container, _CONTAINERS))

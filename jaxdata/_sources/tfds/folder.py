@@ -16,7 +16,8 @@ from jaxdata._sources.records.shards import Shards
 from jaxdata._sources.tfds.features import parse_features
 
 INFO = "dataset_info.json"
-CONTAINERS = ("tfrecord", "array_record")
+_PREFERRED = ("tfrecord", "array_record")
+CONTAINERS = (*_PREFERRED, "parquet")
 AGAIN = "Delete the folder and load the dataset again, or copy it anew."
 
 _VERSION = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*)){2}")
@@ -119,7 +120,7 @@ class Prepared:
     def _read_info(self, info: dict[str, Any]) -> None:
         self.name: str = info["name"]
         formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", ())]
-        self.container: str = next((f for f in formats if f in CONTAINERS), formats[0])
+        self.container: str = next((f for f in formats if f in _PREFERRED), formats[0])
         self._is_main_format = self.container == formats[0]
         self.splits = {
             split["name"]: Split(
@@ -184,6 +185,8 @@ class Prepared:
     def shards(self, name: str) -> Shards:
         """A split's records, checked as far as the files' sizes allow."""
         counts = self.shard_files(name)
+        if self.container == "parquet":
+            return _parquet_shards(counts)
         shards = Shards(list(counts), list(counts.values()), container=self.container)
         payload = self.splits[name].payload_bytes
         if self.container != "tfrecord" or not self._is_main_format or not (payload and counts):
@@ -196,6 +199,19 @@ class Prepared:
             for end in [] if shards.remote else np.cumsum(list(counts.values())):
                 shards.read(np.array([end - 1]))
         return shards
+
+
+def _parquet_shards(counts: dict[str, int]) -> Shards:
+    """The footers give the counts, so they are checked at once."""
+    shards = Shards(list(counts), container="parquet")
+    for (path, count), found in zip(counts.items(), shards.counts, strict=True):
+        if found != count:
+            raise DataError(
+                f"{path} holds {found} records, but {INFO} says {count}. Prepare the dataset "
+                "again as TFRecord or ArrayRecord; TFDS's Parquet writer can lose rows.",
+                path=path,
+            )
+    return shards
 
 
 def _supervised_keys(keys: dict[str, Any]) -> tuple[str, str] | None:

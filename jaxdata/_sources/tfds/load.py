@@ -17,6 +17,7 @@ from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.example_source import ExampleSource
 from jaxdata._sources.records.undeclared_masks import warn_of_masks
 from jaxdata._sources.tfds.folder import Prepared
+from jaxdata._sources.tfds.parquet import ParquetExamples
 from jaxdata._sources.tfds.preparing import download_mode, ensure_prepared
 from jaxdata._sources.tfds.request import Request
 from jaxdata._sources.tfds.splits import check_split, resolve
@@ -209,7 +210,8 @@ def _views(prepared: Prepared, splits: list[str], options: ReadOptions, builder:
     views = []
     for split in splits:
         shards, layouts = prepared.shards(split), prepared.features.layouts
-        source = ExampleSource(shards, layouts, options.image_size)
+        kind = ParquetExamples if prepared.container == "parquet" else ExampleSource
+        source = kind(shards, layouts, options.image_size)
         if options.image_size:
             chosen = check_fields(options.fields or layouts, layouts)
             named = {name: layouts[name] for name in chosen if is_mask_name(name)}

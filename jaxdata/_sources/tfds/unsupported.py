@@ -20,6 +20,8 @@ def obstacle(prepared: Prepared, fields: Sequence[str] | None) -> str | None:
     """Why these fields can't be read directly, if they can't."""
     if prepared.container not in CONTAINERS:
         return f"its files are {prepared.container}"
+    if prepared.container == "parquet":  # its fingerprint is of all fields
+        fields = None
     asked = [fields] if isinstance(fields, str) else fields
     for key, reason in prepared.features.foreign.items():
         if asked is None or not key or any(_overlap(key, name) for name in asked):

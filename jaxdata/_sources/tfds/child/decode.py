@@ -176,8 +176,7 @@ def _records(path: str, count: int, container: str) -> Iterator[tuple[Location, 
         raise place(path, found).error(f"{error} {AGAIN}") from None
     if found != count:
         raise DataError(
-            f"{path} holds {found} records, but dataset_info.json says {count}. Prepare the "
-            "dataset again as TFRecord or ArrayRecord; TFDS's Parquet writer can lose rows.",
+            f"{path} holds {found} records, but dataset_info.json says {count}. {AGAIN}",
             path=path,
         )
 
@@ -187,14 +186,6 @@ def _foreign_records(path: str, container: str) -> Iterator[bytes]:
         if files.is_remote(path):
             data, path = files.read_bytes(path), os.path.join(scratch, "shard")
             Path(path).write_bytes(data)
-        if container == "parquet":
-            import pyarrow.parquet
-
-            for batch in pyarrow.parquet.ParquetFile(path).iter_batches(
-                _READ_ROWS, columns=["data"]
-            ):
-                yield from batch.column(0).to_pylist()
-        else:
-            adapters = tfds.core.file_adapters
-            adapter = adapters.ADAPTER_FOR_FORMAT[adapters.FileFormat(container)]
-            yield from adapter.make_tf_data(path).as_numpy_iterator()
+        adapters = tfds.core.file_adapters
+        adapter = adapters.ADAPTER_FOR_FORMAT[adapters.FileFormat(container)]
+        yield from adapter.make_tf_data(path).as_numpy_iterator()
