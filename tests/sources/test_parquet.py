@@ -176,6 +176,7 @@ def test_less_common_types(tmp_path):
 
 def test_a_spec_gives_defaults_lengths_dtypes_and_classes(tmp_path):
     columns = {"n": [1, None], "v": [[1.0, 2, 3, 4], None], "pet": ["dog", None], "big": [1, 300]}
+    columns |= {"f": [1.0, np.nan], "t": np.array([0, 1500], "M8[ms]"), "sign": [1, -1]}
     path = write(tmp_path / "a.parquet", columns)
     spec = {
         "n": jd.Field((), "int8", default=-7),
@@ -189,6 +190,9 @@ def test_a_spec_gives_defaults_lengths_dtypes_and_classes(tmp_path):
     assert other.column("n").tolist() == [1, 9]
     for name, field, message in [
         ("big", jd.Field((), "uint8"), "row 1, 'big': 300 does not fit uint8"),
+        ("f", jd.Field((), "int64"), "row 1, 'f': nan does not fit"),
+        ("t", jd.Field((), "M8[s]"), "row 1, 't': .*01.500 does not fit"),
+        ("sign", jd.Field((), "uint64"), "row 1, 'sign': -1 does not fit"),
         ("v", jd.Field((3,), "float32"), "row 0, 'v': a list has 4 items, where 3"),
         ("pet", jd.Field((), "int8", names=["cat"]), "row 0, 'pet'.*no class 'dog'"),
     ]:
@@ -249,6 +253,19 @@ def test_truncated_and_foreign_files_are_named(tmp_path, documents):
         with pytest.raises(jd.DataError, match=message) as caught:
             jd.from_parquet(path)
         assert caught.value.path == str(path)
+
+
+def test_any_damaged_byte_of_a_footer_is_located_if_it_is_noticed(tmp_path):
+    data = write(tmp_path / "a", {"n": [[1], [2, 3]]}, store_schema=False).read_bytes()
+    faults = 0
+    for at in range(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), len(data)):
+        (path := tmp_path / str(at)).write_bytes(data[:at] + bytes([data[at] ^ 2]) + data[at + 1 :])
+        try:
+            jd.from_parquet(path, cache=False).to_arrays()
+        except jd.DataError as error:
+            faults += 1
+            assert error.path == str(path)
+    assert faults > 20
 
 
 def test_a_damaged_page_costs_only_its_rows_and_its_column(tmp_path, documents, little_memory):
@@ -349,6 +366,8 @@ def test_lengths_and_spans_come_from_the_offsets(tmp_path, documents, monkeypatc
         source = internal.view_of(ds).source
         assert source.lengths(rows, ["doc/ids"])["doc/ids"].tolist() == lengths.tolist()
         assert source.read_spans(rows, ["doc/ids"], starts, stops)["doc/ids"].tolist() == spans
+        few = source.read_spans(rows[:5], ["doc/ids"], starts[:5], stops[:5])["doc/ids"]
+        assert few.tolist() == spans[: (stops - starts)[:5].sum()]
 
 
 def png(pixels):

@@ -180,8 +180,9 @@ def _cast(values: np.ndarray, field: Field, items: Items) -> np.ndarray:
         if values.dtype.kind == field.dtype.kind == "f":  # rounding is what was asked for
             changed = np.isinf(cast) & np.isfinite(values)
         else:
-            changed = (cast.astype(values.dtype) != values) | ((cast < 0) != (values < 0))
-            changed &= values == values
+            changed = cast.astype(values.dtype) != values
+            if values.dtype.kind in "iu":  # the way back undoes a change of sign
+                changed |= (cast < 0) != (values < 0)
     if changed.any():
         problem = f"{values[changed.argmax()]} does not fit {field.dtype}. Widen it in spec=."
         raise items.fault(changed.argmax(), problem)

@@ -63,14 +63,14 @@ class _Group:
     """A row group, which can only be decoded from its start.
 
     Attributes:
-        edges: The first row of each piece that has been seen, and the end of the last.
-        pieces: What is left of a pass that is under way, numbered.
-        upcoming: The number of that pass's next piece.
-        fault: Why there is nothing past the last edge.
+        starts: The first row of each piece that has been seen, ascending.
+        pieces: What is left of a pass that is under way.
+        upcoming: The first row of that pass's next piece.
+        fault: Why there is nothing from its row on.
     """
 
     def __init__(self, start: int) -> None:
-        self.lock, self.edges, self.upcoming = threading.Lock(), [start], 0
+        self.lock, self.starts, self.upcoming = threading.Lock(), [start], start
         self.pieces: Iterator[pa.Array] | None = None
         self.fault: DataError | None = None
 
@@ -116,7 +116,7 @@ class ParquetColumn:
                 start, piece = self._piece(group, int(rows[at[0]]))
                 here, at = np.split(at, [rows[at].searchsorted(start + len(piece))])
                 self._wasted = max(0, self._wasted - _FAIR_RATIO * len(here))
-                yield Found(piece, rows[here] - start, here)
+                yield Found(piece, rows[here] - start, here, {})
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:
@@ -130,34 +130,31 @@ class ParquetColumn:
     def _piece(self, number: int, row: int) -> tuple[int, pa.Array]:
         """The first row of the piece that holds a row, and the piece."""
         group = self._groups.setdefault(number, _Group(int(self._file.edges[number])))
-        key = self._key, self._piece_bytes, number
         with group.lock:
-            wanted = bisect.bisect(group.edges, row) - 1
-            if wanted < len(group.edges) - 1:
-                if (piece := _RECENT.get((*key, wanted))) is not None:
-                    return group.edges[wanted], piece
-            elif group.fault is not None:
-                raise DataError(*group.fault.args, path=group.fault.path, record=group.fault.record)
-            pieces, index, group.pieces = group.pieces, group.upcoming, None
-            if pieces is None or index > wanted:
+            start = group.starts[bisect.bisect(group.starts, row) - 1]
+            if (piece := _RECENT.get((self._key, start))) is not None and row < start + len(piece):
+                return start, piece
+            if (fault := group.fault) and row >= (fault.record or 0):
+                raise DataError(*fault.args, path=fault.path, record=fault.record)
+            pieces, end, group.pieces = group.pieces, group.upcoming, None
+            if pieces is None or end > row:
                 pieces = self._file.pieces(number, self._name, self._kind, self._piece_bytes)
-                index = 0
-            while True:
+                end = group.starts[0]
+            while end <= row:
                 try:
                     piece = next(pieces)
                 except DataError as error:
                     group.fault = None if isinstance(error, FileAccessError) else error
                     raise
+                start, end = end, end + len(piece)
                 self._wasted += len(piece)
-                _RECENT.put((*key, index), piece)
-                group.edges[index + 1 : index + 2] = [group.edges[index] + len(piece)]
-                index += 1
-                if row < group.edges[index]:
-                    break
-            if group.edges[index] < self._file.edges[number + 1]:
-                group.pieces, group.upcoming = pieces, index
+                _RECENT.put((self._key, start), piece)
+                if start > group.starts[-1]:
+                    group.starts.append(start)
+            if end < self._file.edges[number + 1]:
+                group.pieces, group.upcoming = pieces, end
                 _remember_pass(group, self._piece_bytes)
-            return group.edges[index - 1], piece
+            return start, piece
 
     def _open_copy(self, path: Path) -> Chunks | None:
         def checked(array: pa.Array, _: int) -> pa.Array:

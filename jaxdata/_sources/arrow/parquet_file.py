@@ -51,6 +51,15 @@ class _Ranges(io.RawIOBase):
             return files.read_range(path, start, self._at)
 
 
+class _UnreadError(Exception):
+    """pyarrow has come as far as reading."""
+
+
+class _Unreadable(_Ranges):
+    def read(self, size: int = -1) -> bytes:
+        raise _UnreadError
+
+
 class ParquetFile:
     """A file whose footer has been read. It pickles without the footer.
 
@@ -120,10 +129,10 @@ class ParquetFile:
         check_unchanged(self.version)
         return self._parse(self._read_footer())
 
-    def _reader(self, buffer_bytes: int = 0) -> Any:
+    def _reader(self, buffer_bytes: int = 1, kind: type[_Ranges] = _Ranges) -> Any:
         reader = pq.ParquetReader()
         reader.open(
-            pa.PythonFile(_Ranges(self.version), "r"),
+            pa.PythonFile(kind(self.version), "r"),
             metadata=self._metadata,
             buffer_size=buffer_bytes,
             pre_buffer=False,
@@ -131,10 +140,20 @@ class ParquetFile:
         )
         return reader
 
+    @functools.cached_property
+    def _probe(self) -> Any:
+        """A reader that gets no further than the footer."""
+        return self._reader(kind=_Unreadable)
+
+    @functools.cached_property
+    def _readers(self) -> dict[int, Any]:
+        """By batch size, which a reader's passes share. Opening one costs for every column."""
+        return {}
+
     def schema(self) -> pa.Schema:
         """The columns."""
         with self._footer_faults():
-            schema = self._reader().schema_arrow
+            schema = self._probe.schema_arrow
             # Names are decoded only when asked for.
             str([plain_type(column.type) for column in schema] + schema.names)
         return schema
@@ -143,7 +162,7 @@ class ParquetFile:
     def _indices(self) -> dict[str, list[int]]:
         """The file's own columns, which are leaves, under each column at the top level."""
         found: dict[str, list[int]] = {}
-        for index, path in enumerate(self._reader().column_paths):
+        for index, path in enumerate(self._probe.column_paths):
             found.setdefault(path[0], []).append(index)
         return found
 
@@ -174,6 +193,9 @@ class ParquetFile:
         far, described = files.is_remote(self.version.path), self._metadata.row_group(group)
         if not far:  # asking a store would cost a request
             check_unchanged(self.version)
+        # Describing a damaged column aborts the process, whereas beginning to read it raises.
+        with contextlib.suppress(_UnreadError):
+            next(self._probe.iter_batches(1, [group], self._indices[column], use_threads=False), 0)
         chunks = [described.column(index) for index in self._indices[column]]
         stored = sum(chunk.total_compressed_size for chunk in chunks)
         inflated = sum(chunk.total_uncompressed_size for chunk in chunks)
@@ -184,9 +206,12 @@ class ParquetFile:
                 f"{column!r} inflates past the limit: 1 GiB a row, and for a row group 1 GiB plus "
                 f"{MAX_INFLATION} times its size. Leave it out with fields=, or write smaller ones."
             )
-        count = max(1, int(_BATCH_BYTES / row_bytes))
+        count = 1 << (max(1, int(_BATCH_BYTES / row_bytes)).bit_length() - 1)
         if any(c.has_dictionary_page and c.physical_type == "BYTE_ARRAY" for c in chunks):
             count = min(count, _DICTIONARY_BATCH_ROWS)
-        reader = self._reader(max(1, min(stored, remote.PART_BYTES if far else _BUFFER_BYTES)))
+        if far:  # a reader makes one request at a time
+            reader = self._reader(max(1, min(stored, remote.PART_BYTES)))
+        elif (reader := self._readers.get(count)) is None:
+            reader = self._readers[count] = self._reader(_BUFFER_BYTES)
         for batch in reader.iter_batches(count, [group], self._indices[column], use_threads=False):
             yield batch.column(0)

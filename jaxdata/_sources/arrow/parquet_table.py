@@ -122,7 +122,7 @@ class ParquetTable(Table):
         def fetch(job: tuple[str, int, np.ndarray]) -> list[pa.Array]:
             name, file, own = job
             found = self._column(file, name).find(own, copy=not self.remote)
-            return [values.take(array, items) for array, items, _ in found]
+            return [values.take(array, items) for array, items, *_ in found]
 
         jobs = [(name, *run) for name in columns for run in runs]
         parts: dict[str, list[pa.Array]] = {name: [] for name in columns}
@@ -144,7 +144,7 @@ class ParquetTable(Table):
 
 
 def _among(found: Iterator[Found], positions: np.ndarray) -> Iterator[Found]:
-    return (Found(array, items, positions[at]) for array, items, at in found)
+    return (Found(array, items, positions[at], memo) for array, items, at, memo in found)
 
 
 def _within(name: str, group: str) -> bool:

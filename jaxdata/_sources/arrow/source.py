@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +34,16 @@ from jaxdata._sources.options import ReadOptions
 
 # The first rows, because any others cost a row group each. Specs, and so states, depend on it.
 _SAMPLE_ROWS = 32
+# Up to this many spans of one array are sliced sooner than their indices are worked out.
+_FEW_SPANS = 8
+
+
+class _Lists(NamedTuple):
+    """An array of lists. `numbers` are their items, if those need no conversion."""
+
+    offsets: np.ndarray
+    nulls: np.ndarray | None
+    numbers: np.ndarray | None
 
 
 class ArrowSource(Source):
@@ -185,14 +195,17 @@ class ArrowSource(Source):
         described = f"jaxdata.Field({field.shape}, {dtype}{kind}, default={default})"
         return f"Give it a default, as in spec={{{name!r}: {described}}}, or use drop_damaged()."
 
-    def _lists(self, name: str, rows: np.ndarray) -> Iterator[Found]:
-        """The arrays that hold the outermost lists of a field in these rows."""
-        leaf = self._leaves[name]
-        for array, items, positions in self._table.find(leaf.column, rows):
-            members = iter(leaf.members)
+    def _lists(self, name: str, found: Found) -> _Lists:
+        """The outermost lists of a field in an array."""
+        if name not in found.memo:
+            array, members = found.array, iter(self._leaves[name].members)
             while not schema.is_list(array.type):
                 array = values.member_of(array, next(members))
-            yield Found(array, items, positions)
+            nulls = values.nulls_of(array) if array.null_count else None
+            ready = _is_ready(items := array.values, self.spec[name])
+            numbers = values.numbers_of(items) if ready else None
+            found.memo[name] = _Lists(values.offsets_of(array), nulls, numbers)
+        return found.memo[name]
 
     def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         return {name: self._lengths(rows, name) for name in fields}
@@ -201,11 +214,10 @@ class ArrowSource(Source):
         if not self._leaves[name].depth or self.spec[name].shape[0] is not None:
             return super().lengths(rows, [name])[name]
         lengths = np.empty(len(rows), np.int64)
-        for lists, items, positions in self._lists(name, rows):
-            offsets = values.offsets_of(lists)
-            lengths[positions] = offsets[items + 1] - offsets[items]
-            if lists.null_count:
-                lengths[positions[values.nulls_of(lists)[items]]] = 0
+        for found in self._table.find(self._leaves[name].column, rows):
+            (offsets, nulls, _), items = self._lists(name, found), found.items
+            counts = offsets[items + 1] - offsets[items]
+            lengths[found.positions] = counts if nulls is None else counts * ~nulls[items]
         return lengths
 
     def read_spans(
@@ -220,13 +232,16 @@ class ArrowSource(Source):
         if field.shape != (None,) or field.dtype.kind not in "iuf" or not len(rows):
             return super().read_spans(rows, [name], starts, stops)[name]
         parts, order = [], []
-        for lists, items, at in self._lists(name, rows):
-            if _is_ready(stored := lists.values, field):
-                firsts = values.offsets_of(lists)[items]
-                numbers = values.numbers_of(stored)
-                parts.append(take_spans(numbers, firsts + starts[at], firsts + stops[at]))
-            else:  # there are nulls to fill, or a cast to check
+        for found in self._table.find(self._leaves[name].column, rows):
+            (offsets, _, numbers), at = self._lists(name, found), found.positions
+            if numbers is None:  # there are nulls to fill, or a cast to check
                 parts.append(super().read_spans(rows[at], [name], starts[at], stops[at])[name])
+            elif len(at) > _FEW_SPANS:
+                firsts = offsets[found.items]
+                parts.append(take_spans(numbers, firsts + starts[at], firsts + stops[at]))
+            else:
+                spans = zip(offsets[found.items].tolist(), at.tolist(), strict=True)
+                parts += [numbers[i + starts[j] : i + stops[j]].copy() for i, j in spans]
             order.append(at)
         positions = np.concatenate(order)
         ends = np.empty(len(rows), np.int64)

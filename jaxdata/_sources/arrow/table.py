@@ -23,11 +23,15 @@ _DIGEST_ROWS = 16384
 
 
 class Found(NamedTuple):
-    """Of the rows that were asked for, those at `positions` are items `items` of `array`."""
+    """Of the rows that were asked for, those at `positions` are items `items` of `array`.
+
+    `memo` keeps what a reader has worked out about the array, for as long as the array is kept.
+    """
 
     array: pa.Array
     items: np.ndarray
     positions: np.ndarray
+    memo: dict[str, Any]
 
 
 class Table:
@@ -64,7 +68,8 @@ class Table:
     def take(self, column: str, rows: np.ndarray) -> pa.Array:
         """One or more rows of a column, in this order."""
         # Not `ChunkedArray.take`, which joins all chunks of a list or text column first.
-        parts = [(values.take(array, items), at) for array, items, at in self.find(column, rows)]
+        found = self.find(column, rows)
+        parts = [(values.take(array, items), at) for array, items, at, _ in found]
         if len(parts) == 1:
             joined, positions = parts[0]
         else:
@@ -82,16 +87,18 @@ class Chunks:
     ) -> None:
         self._arrays, self._prepare = arrays, prepare
         self._edges = np.cumsum([0, *map(len, arrays)])
-        self._ready = dict(enumerate(arrays)) if prepare is None else {}
+        self._ready: dict[int, tuple[pa.Array, dict[str, Any]]] = {}
 
     def find(self, rows: np.ndarray) -> Iterator[Found]:
         """As for a `Table`."""
         chunks = self._edges.searchsorted(rows, "right") - 1
         items = rows - self._edges[chunks]
         for chunk, at in grouped(chunks):
-            if chunk not in self._ready and self._prepare:
-                self._ready[chunk] = self._prepare(self._arrays[chunk], int(self._edges[chunk]))
-            yield Found(self._ready[chunk], items[at], at)
+            if chunk not in self._ready:
+                array, first = self._arrays[chunk], int(self._edges[chunk])
+                self._ready[chunk] = self._prepare(array, first) if self._prepare else array, {}
+            array, memo = self._ready[chunk]
+            yield Found(array, items[at], at, memo)
 
 
 def as_plain(array: pa.Array, kind: pa.DataType) -> pa.Array:
