@@ -22,6 +22,8 @@ from jaxdata._core.fingerprint import digest
 from jaxdata._core.memory_map import map_file
 from jaxdata._core.progress import Progress
 from jaxdata._core.rows import grouped
+from jaxdata._io import files
+from jaxdata._io.access import check_unchanged
 from jaxdata._sources.arrow.parquet_file import ParquetFile
 from jaxdata._sources.arrow.table import Chunks, Found
 
@@ -89,6 +91,8 @@ class ParquetColumn:
     def __init__(
         self, file: ParquetFile, name: str, kind: pa.DataType, piece_bytes: int, keep: bool
     ) -> None:
+        if not files.is_remote(file.version.path):  # memory or a copy may spare us the file
+            check_unchanged(file.version)
         self._file, self._name, self._kind = file, name, kind
         self._piece_bytes, self._keep = piece_bytes, keep
         self._key = digest("parquet", file.version, name, str(kind))
