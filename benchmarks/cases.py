@@ -91,6 +91,17 @@ WORKS = {
         Case("jaxdata, both", "columnar.concatenated"),
         Case("jaxdata, one of them", "ours.fashion"),
     ]),
+    "tar": Work("JPEGs in tar shards to 224x224", "tar", [
+        Case("jaxdata", "files.our_tar"),
+        Case("tuned webdataset", "files.webdataset_tar", needs=("webdataset", "torch")),
+        Case("webdataset, Pillow", "files.webdataset_tar", {"pillow": True},
+             ("webdataset", "torch")),
+    ]),
+    "jsonl": Work("200 MB of JSON Lines, first pass", "jsonl", [
+        Case("jaxdata", "files.our_jsonl", cold=True),
+        Case("datasets", "files.datasets_jsonl", needs=("datasets",)),
+        Case("jaxdata, building its cache", "files.our_jsonl", {"cache": "auto"}, cold=True),
+    ], once=True),
     "mlp": Work("Training an MLP 784-128-10", "fashion", [
         Case("jaxdata", "training.fit", {"model": "mlp"}),
         Case("bare step", "training.bare", {"model": "mlp"}),
@@ -136,6 +147,8 @@ RATIOS = [
     ("parquet", "jaxdata", "datasets, decoded beforehand", "rate"),
     ("parquet", "jaxdata, no cache yet", "jaxdata from TFDS, no cache yet", "first"),
     ("concat", "jaxdata, both", "jaxdata, one of them", "rate"),
+    ("tar", "jaxdata", "tuned webdataset", "rate"),
+    ("jsonl", "jaxdata", "datasets", "rate"),
     ("mlp", "jaxdata", "tutorial loop", "rate"),
     ("mlp", "jaxdata", "tutorial loop, noise compiled", "rate"),
     ("mlp", "jaxdata", "bare step", "rate"),

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxdata as jd
-from benchmarks import columnar, tables
+from benchmarks import columnar, files, tables
 from benchmarks.cases import JPEGS
 from jaxdata._core import internal
 
@@ -101,13 +101,15 @@ MAKERS: dict[str, Callable[[Path, Path], None]] = {
     "jpeg": jpeg,
     "parquet": columnar.write_fashion,
     "records": records,
+    "tar": files.make_tar,
+    "jsonl": files.make_jsonl,
     "csv": tables.make,
 }
 
 
 def make(data: Path, photos: Path, name: str) -> None:
     """Make one work's files, unless they were made before from the same photographs."""
-    target, origin = data / name, str(photos.resolve()) if name == "jpeg" else ""
+    target, origin = data / name, str(photos.resolve()) if name in ("jpeg", "tar") else ""
     if name in ("fashion", "parquet"):
         try:
             jd.load("fashion_mnist", download=False)

@@ -28,10 +28,13 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.csv import from_csv
     from jaxdata._sources.generator import from_generator
     from jaxdata._sources.image_folder.from_images import from_images
+    from jaxdata._sources.jsonl import from_jsonl
     from jaxdata._sources.records.from_tfrecords import from_tfrecords
     from jaxdata._sources.records.write_tfrecords import write_tfrecords
+    from jaxdata._sources.text import from_text
     from jaxdata._sources.tfds.load import from_tfds_dir, load
     from jaxdata._sources.tokens import from_tokens
+    from jaxdata._sources.webdataset.from_webdataset import from_webdataset
     from jaxdata._train.checkpoint import restore
     from jaxdata._train.evaluate import evaluate, predict
     from jaxdata._train.fit import fit
@@ -56,10 +59,13 @@ __all__ = [
     "from_generator",
     "from_huggingface",
     "from_images",
+    "from_jsonl",
     "from_parquet",
+    "from_text",
     "from_tfds_dir",
     "from_tfrecords",
     "from_tokens",
+    "from_webdataset",
     "images",
     "load",
     "losses",
@@ -88,7 +94,10 @@ _HOMES = {
     "from_images": "_sources.image_folder.from_images",
     "from_tfrecords": "_sources.records.from_tfrecords",
     "from_tfds_dir": "_sources.tfds.load",
+    "from_jsonl": "_sources.jsonl",
+    "from_text": "_sources.text",
     "from_tokens": "_sources.tokens",
+    "from_webdataset": "_sources.webdataset.from_webdataset",
     "load": "_sources.tfds.load",
     "write_tfrecords": "_sources.records.write_tfrecords",
     "restore": "_train.checkpoint",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 # Messages from the library advise keyword arguments; these have flags of the same meaning.
 _FLAGS = (
     "image_size|data_dir|checkpoint_dir|labels|label_type|unlabelled|columns|classes|header|names"
-    "|delimiter|decimal|encoding|quoting|skip_rows|skip_footer|skip_blank_rows"
+    "|delimiter|decimal|encoding|quoting|skip_rows|skip_footer|skip_blank_rows|eos|bos"
 )
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*["]"""
 _VALUE = (

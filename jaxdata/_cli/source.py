@@ -6,13 +6,23 @@ import re
 from typing import Any
 
 import jaxdata as jd
+from jaxdata._cli import named_files
 from jaxdata._cli.common import at_least, size
 from jaxdata._sources.csv import CSV_NAME
 
-KINDS = ("tfds", "tfds-dir", "tfrecords", "parquet", "huggingface", "images", "csv")
+KINDS: tuple[str, ...] = (
+    "tfds",
+    "tfds-dir",
+    "tfrecords",
+    "parquet",
+    "huggingface",
+    "images",
+    "csv",
+)
+KINDS += named_files.KINDS
 HELP = (
     "a TFDS name or folder, a TFRecord or Parquet file or quoted glob, a Hugging Face folder, "
-    "an image folder, or a CSV file"
+    "an image folder, or CSV, JSON Lines, tar, text or token files"
 )
 
 _NAME = re.compile(r"[A-Za-z]\w*(/[\w.=,-]+)*(:[\w.*/-]+)?")
@@ -31,9 +41,9 @@ _OTHER_FILES = {
     rb"ARROW1": "an Arrow table. Read it in Python, with jaxdata.from_arrays",
     rb"\x93NUMPY|\x89HDF": "a NumPy or HDF5 file. Read it in Python, with jaxdata.from_arrays",
     rb"SQLite format 3": "an SQLite database. Export a table as CSV",
-    rb"(?s:.{257})ustar": "a tar archive. Unpack it",
+    rb"(?s:.{257})ustar": "a tar archive. Unpack it, or pass --format webdataset",
     rb"%PDF-": "a PDF document, which holds no dataset",
-    rb"(\xef\xbb\xbf)?\s*(\{\s*\"|\[\s*[{\[])": "JSON. Read it in Python, with jaxdata.from_arrays",
+    rb"(\xef\xbb\xbf)?\s*(\{\s*\"|\[\s*[{\[])": "JSON. For JSON Lines, pass --format jsonl",
     rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|\?xml)": "a web page or XML. Download the data itself",
 }
 _FLAGS_FOR = {
@@ -41,8 +51,11 @@ _FLAGS_FOR = {
     "data_dir": ("tfds",),
     "classes": ("images", "csv"),
     **dict.fromkeys(_LABEL_FLAGS, ("images",)),
-    "image_size": KINDS[:-1],
+    "image_size": tuple(k for k in KINDS if k not in ("csv", "jsonl", "text", "tokens")),
     **dict.fromkeys(_CSV_FLAGS + _SKIP_FLAGS, ("csv",)),
+    "encoding": ("csv", "jsonl", "text"),
+    "separator": ("text",),
+    **dict.fromkeys(named_files.TOKEN_FLAGS, ("tokens",)),
 }
 
 
@@ -65,12 +78,13 @@ def add_arguments(parser: argparse.ArgumentParser, fields: bool = True) -> None:
     add("--header", choices=("yes", "no"), help="whether a CSV's first row names the columns")
     add("--delimiter", metavar="CHAR", help=r"CSV delimiter; '\t' is a tab (default: detected)")
     add("--decimal", choices=(".", ","), metavar="MARK", help="CSV decimal mark, '.' or ','")
-    add("--encoding", metavar="NAME", help="CSV text encoding (default: detected)")
+    add("--encoding", metavar="NAME", help="text encoding (default: UTF-8; detected for CSV)")
     add("--names", nargs="+", metavar="NAME", help="names for all the columns of a CSV")
     add("--quoting", choices=("yes", "no", "'"), help="whether quotes enclose CSV values")
     add("--skip-rows", type=at_least(0), metavar="N", help="lines above a CSV's table")
     add("--skip-footer", type=at_least(0), metavar="N", help="lines below a CSV's table")
     add("--skip-blank-rows", choices=("yes", "no"), help="'no' keeps them as missing values")
+    named_files.add_arguments(add)
 
 
 def detect(source: str) -> str:
@@ -84,6 +98,8 @@ def detect(source: str) -> str:
         return "csv"
     if _PARQUET.search(source):
         return "parquet"
+    if kind := named_files.kind_of_file(path):
+        return kind
     first, nested, _ = source.partition("/")
     pathlike = _RECORDS.search(source) or files.is_remote(path) or (nested and os.path.isdir(first))
     if _NAME.fullmatch(source) and not pathlike and not files.exists(path):
@@ -96,6 +112,8 @@ def detect(source: str) -> str:
         return "csv"
     if all(_PARQUET.search(name) for name in found):
         return "parquet"
+    if kind := named_files.kind_of_file(found[0]):
+        return kind
     return "tfrecords" if _RECORDS.search(found[0]) else _file_kind(found[0])
 
 
@@ -131,18 +149,17 @@ def _folder_kind(path: str) -> str:
         return "parquet"
     if "data" in names and files.glob(files.join(path, "data", "*.parquet")):
         return "huggingface"  # a repository from the Hub, whose splits `datasets` tells apart
-    if any(_RECORDS.search(name) for name in names):
+    if any(_RECORDS.search(n) and not named_files.kind_of_file(files.join(path, n)) for n in names):
         return "tfrecords"
-    if any(CSV_NAME.search(name) for name in names) and not any(
-        _IMAGE.search(name) for _, _, inside in os.walk(path) for name in inside
-    ):
-        return "csv"
+    kind = "csv" if any(map(CSV_NAME.search, names)) else named_files.kind_of_folder(path, names)
+    if kind and not any(_IMAGE.search(name) for _, _, inside in os.walk(path) for name in inside):
+        return kind
     return "images"
 
 
 def kind_of(args: argparse.Namespace) -> str:
     """What `args.source` is, refusing flags that would do nothing for it."""
-    kind = args.format or detect(args.source)
+    kind = args.format or named_files.kind_by_flags(args) or detect(args.source)
     flags = _FLAGS_FOR | ({"label": ("csv",)} if hasattr(args, "fields") else {})
     for flag, kinds in flags.items():
         if getattr(args, flag) is not None and kind not in kinds:
@@ -175,6 +192,8 @@ def open_source(args: argparse.Namespace, kind: str, **changes: Any) -> jd.Datas
         return jd.from_parquet(source, **read)
     if kind == "huggingface":
         return jd.from_huggingface(source, split=split, **read)
+    if kind in named_files.KINDS:
+        return named_files.open_source(kind, given, read)
     if kind == "images":
         chosen = {name: given[name] for name in _LABEL_FLAGS if given[name] is not None}
         if chosen.get("labels") == "no":

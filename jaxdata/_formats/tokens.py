@@ -11,6 +11,7 @@ from jaxdata._core.errors import Location
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 _LLMC_EVALUATION = 20240522
 _LLMC_HEADER_BYTES = 1024
+_MEGATRON_MAGIC = b"MMIDIDX\0\0"
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _AGAIN = "It is truncated or damaged; write or download it again."
@@ -21,6 +22,11 @@ class Layout(NamedTuple):
 
     dtype: np.dtype
     offset: int = 0
+
+
+def is_token_header(head: bytes) -> bool:
+    """Whether a file that starts so is Megatron's index or a shard of llm.c."""
+    return head.startswith(_MEGATRON_MAGIC) or int.from_bytes(head[:4], "little") in _LLMC_DTYPES
 
 
 def header_layout(data: np.ndarray, place: Location) -> Layout | None:
@@ -68,7 +74,7 @@ class MegatronIndex:
         start, self._place = _MEGATRON_HEADER.size, place
         head = data[:start].tobytes().ljust(start, b"\xff")
         magic, version, code, count, boundaries = _MEGATRON_HEADER.unpack(head)
-        if magic != b"MMIDIDX\0\0" or version != 1 or code not in _MEGATRON_DTYPES:
+        if magic != _MEGATRON_MAGIC or version != 1 or code not in _MEGATRON_DTYPES:
             raise place.error(
                 "this is not Megatron's index of integer tokens (MMIDIDX, version 1). To read the "
                 ".bin file as bare tokens, move this one away and pass dtype=."

@@ -1,0 +1,1 @@
+"""JSON objects as fields: `parsing` reads them, `survey` types them, `columns` makes arrays."""

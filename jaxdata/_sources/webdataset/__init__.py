@@ -1,0 +1,1 @@
+"""WebDataset: `samples` indexes tar shards, and `members` decodes what they hold."""
