@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import re
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ from jaxdata._io.patterns import Paths, find_paths, versions_of
 _SCAN_TOKENS = 1 << 19
 # A longer row, such as a whole file, is handed out as a read-only view instead of a copy.
 _MAX_COPIED_TOKENS = 1 << 24
+# Looking at every shard for every batch would take longer than cutting the batch does.
+_RECHECK_SECONDS = 0.25
 _WHOLE_CHECKSUM_TOKENS = 1 << 24
 
 
@@ -90,6 +93,8 @@ def _map(version: FileVersion) -> np.ndarray:
 class TokenFile:
     """One file's tokens. It pickles without them."""
 
+    _checked = -np.inf
+
     def __init__(self, version: FileVersion, dtype: np.dtype | None) -> None:
         self.version, path = version, version.path
         place, index = Location(path, path), f"{path.removesuffix('.bin')}.idx"
@@ -115,7 +120,9 @@ class TokenFile:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_tokens"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_tokens", "_checked")
+        }
 
     def index(self) -> MegatronIndex:
         """The file's `.idx`."""
@@ -127,15 +134,14 @@ class TokenFile:
     def _tokens(self) -> np.ndarray:
         return _map(self.version)[self._offset :].view(self.dtype)
 
-    def tokens(self) -> np.ndarray:
-        """The mapped tokens. Reading a map whose file has shrunk would kill the process."""
-        try:
-            status = os.stat(self.version.path)
-            same = (status.st_size, status.st_mtime_ns) == self.version[1:3]
-        except OSError:
-            same = False
-        if not same:
+    def tokens(self, max_age: float = 0) -> np.ndarray:
+        """The mapped tokens, of a file that was unchanged at most `max_age` seconds ago.
+
+        Reading a map whose file has shrunk would kill the process.
+        """
+        if (now := time.monotonic()) - self._checked >= max_age:
             check_unchanged(self.version)
+            self._checked = now
         return self._tokens
 
     def chunks(self) -> Iterator[np.ndarray]:
@@ -232,7 +238,7 @@ class Tokens(Source):
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         starts, stops = self._bounds[rows], self._bounds[rows + 1]
-        parts = iter(self._slices(*self._by_file(starts, stops)))
+        parts = iter(self._slices(starts, stops))
         documents = []
         for length in (stops - starts).tolist():
             own = [next(parts) if length else np.empty(0, self._files[0].dtype)]
@@ -256,7 +262,7 @@ class Tokens(Source):
         if len(self._files) == 1:
             return take_spans(self._files[0].tokens(), starts, stops)
         empty = np.empty(0, self._files[0].dtype)
-        return np.concatenate([empty, *self._slices(*self._by_file(starts, stops))])
+        return np.concatenate([empty, *self._slices(starts, stops, _RECHECK_SECONDS)])
 
     def _by_file(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
         """The spans that hold tokens, cut where files end: each part's file, start and stop."""
@@ -270,8 +276,9 @@ class Tokens(Source):
             stops = np.minimum(stops.repeat(counts), edges[shards + 1])
         return shards, starts - edges[shards], stops - edges[shards]
 
-    def _slices(self, shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list:
+    def _slices(self, starts: np.ndarray, stops: np.ndarray, max_age: float = 0) -> list:
+        shards, starts, stops = self._by_file(starts, stops)
         numbers = shards.tolist()
-        tokens = {shard: self._files[shard].tokens() for shard in set(numbers)}
+        tokens = {shard: self._files[shard].tokens(max_age) for shard in set(numbers)}
         spans = zip(numbers, starts.tolist(), stops.tolist(), strict=True)
         return [tokens[shard][start:stop] for shard, start, stop in spans]
