@@ -287,7 +287,7 @@ def test_a_damaged_page_costs_only_its_rows_and_its_column(tmp_path, documents, 
 
 
 def test_sizes_above_the_limits_are_refused_before_decoding(tmp_path, monkeypatch):
-    path = write(tmp_path / "a", {"x": [bytes(3 << 20)]}, compression="zstd")
+    path = write(tmp_path / "a", {"x": [bytes(5 << 20)]}, compression="zstd")
     monkeypatch.setattr(parquet_file, "MAX_VALUE_BYTES", 1 << 20)
     with pytest.raises(jd.DataError, match="row 0: 'x' inflates past the limit"):
         jd.from_parquet(path)[0]

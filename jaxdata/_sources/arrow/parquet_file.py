@@ -193,6 +193,28 @@ class ParquetFile:
         far, described = files.is_remote(self.version.path), self._metadata.row_group(group)
         if not far:  # asking a store would cost a request
             check_unchanged(self.version)
+        small = described.num_rows <= _DICTIONARY_BATCH_ROWS and column not in self._repeated
+        if small and not far and described.total_byte_size <= _BATCH_BYTES:
+            count, stored = _DICTIONARY_BATCH_ROWS, 0  # measuring would cost as much as reading
+        else:
+            count, stored = self._measure(group, column)
+        if far:  # a reader makes one request at a time
+            reader = self._reader(max(1, min(stored, remote.PART_BYTES)))
+        elif (reader := self._readers.get(count)) is None:
+            reader = self._readers[count] = self._reader(_BUFFER_BYTES)
+        for batch in reader.iter_batches(count, [group], self._indices[column], use_threads=False):
+            yield batch.column(0)
+
+    @functools.cached_property
+    def _repeated(self) -> set[str]:
+        """The columns with lists, in which a few stored bytes can stand for many items."""
+        leaf = self._metadata.schema.column
+        indices = self._indices.items()
+        return {name for name, own in indices if any(leaf(i).max_repetition_level for i in own)}
+
+    def _measure(self, group: int, column: str) -> tuple[int, int]:
+        """The rows to decode at a time, and the bytes stored. Raises above the limits."""
+        described = self._metadata.row_group(group)
         # Describing a damaged column aborts the process, whereas beginning to read it raises.
         with contextlib.suppress(_UnreadError):
             next(self._probe.iter_batches(1, [group], self._indices[column], use_threads=False), 0)
@@ -209,9 +231,4 @@ class ParquetFile:
         count = 1 << (max(1, int(_BATCH_BYTES / row_bytes)).bit_length() - 1)
         if any(c.has_dictionary_page and c.physical_type == "BYTE_ARRAY" for c in chunks):
             count = min(count, _DICTIONARY_BATCH_ROWS)
-        if far:  # a reader makes one request at a time
-            reader = self._reader(max(1, min(stored, remote.PART_BYTES)))
-        elif (reader := self._readers.get(count)) is None:
-            reader = self._readers[count] = self._reader(_BUFFER_BYTES)
-        for batch in reader.iter_batches(count, [group], self._indices[column], use_threads=False):
-            yield batch.column(0)
+        return count, stored
