@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import logging
 import os
 import sys
 import warnings
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 import jaxdata
 from jaxdata._cli import bench, cache, convert, inspect, train
 from jaxdata._cli.common import one_line
+from jaxdata._core.errors import log
 
 _COMMANDS = {"train": train, "inspect": inspect, "convert": convert, "bench": bench, "cache": cache}
 _EXPECTED = (jaxdata.DataError, ValueError, TypeError, OSError, ImportError, FloatingPointError)
@@ -53,8 +55,26 @@ def _stdout_kept_clean() -> Iterator[None]:
         os.close(kept)
 
 
+class _WarningHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _show_warning(record.getMessage())
+
+
+@contextlib.contextmanager
+def _logged_as_warnings() -> Iterator[None]:
+    """Show what the library logs like any other warning, with flags in its advice."""
+    handler, propagate = _WarningHandler(logging.WARNING), log.propagate
+    log.addHandler(handler)
+    log.propagate = False  # absl gives the root logger a handler, which would repeat each line
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.propagate = propagate
+
+
 def _run(args: argparse.Namespace) -> int:
-    with warnings.catch_warnings(), _stdout_kept_clean():
+    with warnings.catch_warnings(), _logged_as_warnings(), _stdout_kept_clean():
         warnings.showwarning = _show_warning
         report = _COMMANDS[args.command].run(args)
     if report is None:

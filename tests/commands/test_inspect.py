@@ -103,3 +103,11 @@ def test_rows_with_one_fault_are_one_entry_found_in_few_reads():
 @pytest.mark.parametrize(("path", "said"), [("x.foo", "no picture format"), (".", "is a folder")])
 def test_a_bad_picture_name_is_refused_before_the_source_is_read(cli, path, said):
     assert said in cli.error("inspect", "./absent.csv", "--plot", path)
+
+
+def test_logged_warnings_are_prefixed_and_advise_flags(cli, tmp_path):
+    (tmp_path / "trees.csv").write_text("height,kind\n1,elm\n2,NA\n3,oak\n")
+    cli("inspect", "trees.csv", "--label", "kind")
+    (line,) = [line for line in cli.err.splitlines() if "'NA'" in line]
+    assert line.startswith("jaxdata: warning: ")
+    assert line.endswith("pass --classes elm oak.")
