@@ -1,5 +1,6 @@
 """Users' own sources."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -75,6 +76,10 @@ class Indexable(UserSource):
         declared = check_spec(spec or {})
         if not self._length:
             raise ValueError(f"{type(source).__name__} is empty, so its fields can't be learnt.")
+        if self._length == sys.maxsize:  # Grain's length for an endless dataset
+            raise ValueError(
+                f"{type(source).__name__} is endless. Leave out repeat(), as streams repeat."
+            )
         sample = [self._example(row) for row in evenly_spaced(self._length, 8).tolist()]
         check_names(sample[0])
         check_fields(declared or sample[0], sample[0])

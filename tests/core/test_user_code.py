@@ -103,3 +103,15 @@ def test_mix_refuses_fields_that_only_look_alike(value, fields):
     parts = [jd.Dataset(Table([v], field)) for v, field in zip(value, fields, strict=True)]
     with pytest.raises(ValueError, match="same fields"):
         jd.mix(parts, 2)
+
+
+def test_an_endless_dataset_is_refused():
+    class Repeated:
+        def __len__(self):
+            return 2**63 - 1
+
+        def __getitem__(self, row):
+            return {"x": row % 3}
+
+    with pytest.raises(ValueError, match="Repeated is endless"):
+        jd.Dataset(Repeated())
