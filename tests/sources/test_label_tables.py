@@ -111,3 +111,20 @@ def test_doubtful_classes_are_mentioned(load, caplog, text, images, said):
 def test_class_folders_stand_beside_metadata_that_does_not_contradict_them(load, text, caplog):
     assert labels(load(text, "metadata.csv", ["x/a.png", "y/d.png"])) == (("x", "y"), [0, 1])
     assert not caplog.text
+
+
+@pytest.mark.parametrize("dtype", [int, float, bool])
+@pytest.mark.parametrize("classes", [None, ("oak", "elm", "ash")])
+def test_multi_hot_vectors_in_a_mapping_are_not_read_as_tags(load, dtype, classes):
+    hot = np.array([[0, 1, 1], [1, 0, 0], [0, 0, 0]], dtype)
+    mapping = dict(zip(["a", "b c", "d"], hot, strict=True))
+    ds = load(labels=mapping, label_type="multi", classes=classes)
+    assert labels(ds) == (classes or ("0", "1", "2"), hot.tolist())
+
+
+def test_a_mapping_gives_several_numbers_per_image(load):
+    points = {"d": (5, 6.125), "a": [0.5, -2], "b c": np.array([3e-9, 4])}
+    ds = load(labels=points, label_type="number")
+    assert ds.column("label").tolist() == [[0.5, -2], [3e-9, 4], [5, 6.125]]
+    with pytest.raises(ValueError, match=r"labels\['a'\] must hold 2 numbers"):
+        load(labels=points | {"a": 1}, label_type="number")

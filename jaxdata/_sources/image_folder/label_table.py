@@ -33,7 +33,7 @@ def from_mapping(index: ImageIndex, labels: Mapping[Any, Any], request: Request)
     tags = []
     for key, value in labels.items():
         several = isinstance(value, set | frozenset | list | tuple) or np.ndim(value)
-        if several and request.label_type != "multi":
+        if several and request.label_type == "class":
             raise TypeError(
                 f"labels[{key!r}] must be one class, got {value!r:.80}. For several tags, pass "
                 "label_type='multi'."
@@ -45,6 +45,9 @@ def from_mapping(index: ImageIndex, labels: Mapping[Any, Any], request: Request)
     def place(i: int) -> Location:
         return Location(f"labels[{keys[i]!r}]")
 
+    options = Options("labels=", has_arguments=False)
+    if table := _vectors(keys, tags, options, request):
+        return label_values.from_columns(index, keys, table, range(len(table.names)), request)
     if request.label_type == "multi":
         split = label_values.split_tags(
             [v if t is None else "" for v, t in zip(values, tags, strict=True)]
@@ -53,11 +56,33 @@ def from_mapping(index: ImageIndex, labels: Mapping[Any, Any], request: Request)
             found if given is None else given for given, found in zip(tags, split, strict=True)
         ]
         return label_values.from_tags(index, keys, lists, "labels=", place, request)
-    options = Options("labels=", has_arguments=False)
     table = Table(
         options, ["label"], [pa.array(values, TEXT)], np.arange(len(keys)) + 1, ",", False
     )
     return label_values.from_column(index, keys, table, 0, place, request)
+
+
+def _vectors(
+    keys: list[str], lists: list[list[str] | None], options: Options, request: Request
+) -> Table | None:
+    """A mapping's lists as columns, if they are numbers or multi-hot vectors rather than tags."""
+    rows = [row for row in lists if row is not None]
+    if not rows:
+        return None
+    width = len(rows[0])
+    uneven = [key for key, row in zip(keys, lists, strict=True) if not row or len(row) != width]
+    if uneven and request.label_type == "number":
+        raise ValueError(f"labels[{uneven[0]!r}] must hold {width or 1} numbers like the others.")
+    if uneven:
+        return None
+    columns = [pa.array(column, TEXT) for column in zip(*rows, strict=True)]
+    names = [*map(str, range(width))]
+    if request.label_type == "multi":
+        if width < 2 or not all(map(label_values.is_flags, columns)):
+            return None
+        if request.classes and len(request.classes) == width:
+            names = [*request.classes]
+    return Table(options, names, columns, np.arange(len(keys)) + 1, ",", True)
 
 
 def from_table(index: ImageIndex, path: str, request: Request) -> Labelled:
