@@ -16,15 +16,19 @@ from jaxdata._core.fields import Batch, Example, Field, check_fields, examples
 from jaxdata._core.rows import Rows, grouped
 from jaxdata._core.source import ANY_SHAPE, Source
 from jaxdata._core.stream.batches import Batches, Pass
+from jaxdata._core.stream.buckets import Edges, bucket_views, bucketed_plan
 from jaxdata._core.stream.order import Blocks, derive_key, make_order
-from jaxdata._core.stream.plan import Plan, Transform
+from jaxdata._core.stream.plan import BatchTransform, Plan, Transform
 from jaxdata._core.stream.stream import Stream, shard_slots
 from jaxdata._core.transforms.cache import cache_view
 from jaxdata._core.transforms.concat import Concatenated, check_alike
 from jaxdata._core.transforms.drop_damaged import sound_rows
+from jaxdata._core.transforms.explode import Exploded
 from jaxdata._core.transforms.filter import passing_rows
 from jaxdata._core.transforms.map import BatchMapped, Mapped
+from jaxdata._core.transforms.pack import Packed
 from jaxdata._core.transforms.pad import Padded
+from jaxdata._core.transforms.windows import Windows
 from jaxdata._core.transforms.with_columns import WithColumns
 from jaxdata._core.user_source import user_source
 from jaxdata._core.view import View
@@ -133,7 +137,8 @@ class Dataset:
     def __repr__(self) -> str:
         title = f"{self._title}, " if self._title else ""
         fields = ", ".join(f"{name}: {field}" for name, field in self.spec.items())
-        return f"Dataset({title}{len(self):,} rows; {fields})"
+        summary = self._view.source.summary if len(self) == len(self._view.source) else ""
+        return f"Dataset({title}{len(self):,} rows{summary and ', ' + summary}; {fields})"
 
     @property
     def _title(self) -> str:
@@ -305,20 +310,81 @@ class Dataset:
         """
         return self._derive(Padded(self._view, lengths, truncate, value, side))
 
-    def cache(self, path: str | os.PathLike[str] | None = None) -> "Dataset":
+    def pack(
+        self,
+        lengths: Mapping[str, int],
+        method: str = "best_fit",
+        overflow: str = "error",
+        max_segments: int | None = None,
+        seed: int | None = None,
+    ) -> "Dataset":
+        """Put several examples in each row of a fixed length, padded with 0.
+
+        Each named field comes with `<field>_segment_ids` (from 1; 0 is padding) and
+        `<field>_positions` (from 0 in each segment). Integers become int32, other fields are left
+        out, and the rows are the same every epoch.
+
+        Args:
+            lengths: Such as `{"tokens": 1024}`. An example goes only where all its fields fit.
+            method: "best_fit" keeps examples whole; "concatenate" lays them end to end and cuts.
+            overflow: For "best_fit": an example that is too long is an "error", or is cut off
+                ("truncate"), or is "split" at multiples of the length into segments of their own.
+            max_segments: The most segments in a row.
+            seed: Shuffles the examples first.
+        """
+        return self._derive(Packed(self._view, lengths, method, overflow, max_segments, seed))
+
+    def explode(self, field: str) -> "Dataset":
+        """A row for each item of a sequence field or group, such as the "steps" of an episode.
+
+        Other fields repeat. `<field>_parent` is the row that an item came from, and
+        `<field>_index` its place there.
+        """
+        return self._derive(Exploded(self._view, field))
+
+    def windows(
+        self, offsets: Mapping[str, Any], by: str | None = None, edge: str = "drop", stride: int = 1
+    ) -> "Dataset":
+        """Give fields a leading axis with the values of neighbouring rows.
+
+        Args:
+            offsets: By field or group, as in `{"action": range(4)}`. `{"X": ("temp", range(-24,
+                0))}` makes a new field, and a single offset adds no axis. Other fields are the
+                row's own.
+            by: A field whose runs of equal values no window leaves; after `explode`, the parent.
+            edge: At a run's ends, "drop" the row, or "repeat" the end row and add `<name>_mask`.
+            stride: Take every so many rows of each run.
+        """
+        keys = None if by is None else (by, self._groups(by))
+        return self._derive(Windows(self._view, offsets, keys, edge, stride))
+
+    def cache(
+        self, path: str | os.PathLike[str] | None = None, *, version: str | int | None = None
+    ) -> "Dataset":
         """The same rows, decoded now into memory-mapped columns.
 
         Args:
             path: A folder to keep them in between runs. Without it, the results of `map` last
-                only as long as the dataset. Delete the folder when the mapped function changes.
+                only as long as the dataset.
+            version: Your name for what the mapped function does, such as a tokenizer's. Change it
+                with the function: otherwise only a sample of rows can tell a stale cache.
         """
+        if not isinstance(version, str | int | None):
+            raise TypeError(f"version must be text or a whole number, got {version!r:.80}.")
         if "://" in str(path):
             raise ValueError(f"A cache is memory-mapped, so it needs a local folder, got {path}.")
         folder = None if path is None else Path(path).expanduser().absolute()
-        return self._of(cache_view(self._view, folder, self._title or "dataset"), self._info)
+        return self._of(
+            cache_view(self._view, folder, self._title or "dataset", version), self._info
+        )
 
     def batches(
-        self, n: int, remainder: str = "keep", shard: tuple[int, int] | None = None
+        self,
+        n: int,
+        remainder: str = "keep",
+        shard: tuple[int, int] | None = None,
+        *,
+        buckets: Edges | None = None,
     ) -> Batches:
         """One ordered pass in batches of `n`; it has a `len` and can be iterated again.
 
@@ -327,15 +393,20 @@ class Dataset:
             remainder: "keep" a short last batch, "drop" it, or "pad" it with a repeat of a real
                 row and add `_mask`, True for real rows, to every batch.
             shard: `(index, count)` gives one host's contiguous rows of each batch.
+            buckets: As for `stream`. The buckets come one after another, each with a remainder.
         """
         n = whole_number("Batch size", n)
-        if remainder == "drop" and 0 < len(self) < n:
+        views = (
+            bucket_views(self._view, buckets) if buckets is not None and len(self) else [self._view]
+        )
+        batches = Batches([Pass(view, n, remainder, shard_slots(n, shard)) for view in views])
+        if len(self) and not len(batches):
             warnings.warn(
                 f'remainder="drop" drops all {len(self):,} rows, as they do not fill a batch of '
                 f'{n:,}. Use a smaller batch, or remainder="pad".',
                 stacklevel=2,
             )
-        return Batches(Pass(self._view, n, remainder, shard_slots(n, shard)))
+        return batches
 
     def stream(
         self,
@@ -346,6 +417,8 @@ class Dataset:
         transform: Transform | None = None,
         shard: tuple[int, int] | None = None,
         threads: int | None = None,
+        buckets: Edges | None = None,
+        batch_transform: BatchTransform | None = None,
     ) -> Stream:
         """Endless batches of `n` rows, in which every row comes once an epoch.
 
@@ -356,11 +429,21 @@ class Dataset:
             transform: `transform(example, rng)`, with a NumPy generator keyed by seed and position.
             shard: `(index, count)` gives one host's contiguous rows of each batch.
             threads: Decoding threads: one per core by default, 0 for none. It changes no batch.
+            buckets: Such as `{"tokens": [32, 64, 128]}`. Each batch is of rows that first fit one
+                of these lengths, padded to it. Buckets take turns in proportion to their rows.
+            batch_transform: `batch_transform(batch, rng)`, after `transform`, with a generator
+                keyed by seed and step. It gets the whole batch on every host, so it may mix rows,
+                and each host keeps its part of every result's leading axis.
         """
         n, seed = whole_number("Batch size", n), whole_number("seed", seed, 0)
         self._view.require_rows("stream")
-        order = make_order(len(self), derive_key("stream", seed), shuffle)
-        return Stream(Plan(self._view, order, n, seed, shuffle, transform), shard, threads)
+        if buckets is None:
+            order = make_order(len(self), derive_key("stream", seed), shuffle)
+            plan = Plan(self._view, order, n, seed, shuffle)
+        else:
+            plan = bucketed_plan([self._view], [1.0], "batch", buckets, n, seed, shuffle)
+        plan = dataclasses.replace(plan, transform=transform, batch_transform=batch_transform)
+        return Stream(plan, shard, threads)
 
 
 def concat(datasets: Sequence[Dataset]) -> Dataset:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.stream.batches import Batches, Pass
+from jaxdata._core.stream.buckets import Edges, bucket_views
 from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.reader import Reader
 from jaxdata._core.stream.stream import Stream
@@ -31,9 +32,20 @@ def title_of(dataset: Dataset) -> str:
     return dataset._title
 
 
+def passes_of(batches: Batches) -> list[Pass]:
+    """Everything that decides the batches of an ordered pass, for each length bucket if any."""
+    return batches._passes
+
+
 def pass_of(batches: Batches) -> Pass:
-    """Everything that decides the batches of one ordered pass."""
-    return batches._pass
+    """`passes_of`, for batches without buckets."""
+    (only,) = batches._passes
+    return only
+
+
+def by_bucket(dataset: Dataset, buckets: Edges) -> list[Dataset]:
+    """The rows of each length bucket that has any, padded to its lengths."""
+    return [Dataset._of(view, dataset.info) for view in bucket_views(dataset._view, buckets)]
 
 
 def plan_of(stream: Stream) -> Plan:

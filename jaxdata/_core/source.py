@@ -74,6 +74,8 @@ class Source:
     remote = False
     #: Rows that an ordered pass should read at once, where each read has a fixed cost.
     preferred_read_rows = 1
+    #: A few words for a dataset's `repr`.
+    summary = ""
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -97,6 +99,10 @@ class Source:
     def locate(self, row: int) -> Location:
         """Where a row is stored, for messages."""
         return Location(f"row {row}")
+
+    def episode_starts(self, rows: Rows) -> np.ndarray | None:
+        """For ascending rows that `explode` made, the positions at which a new parent begins."""
+        return None
 
     def check_batchable(self, fields: Sequence[str]) -> None:
         """Raise if these fields can't be stacked into a batch."""

@@ -8,20 +8,24 @@ import numpy as np
 
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch
-from jaxdata._core.rows import Rows, as_indices, pick
+from jaxdata._core.rows import Rows, as_indices, distinct, pick
 from jaxdata._core.source import STRICT, Checksums, Column, Decoding, Source
 from jaxdata._core.view import View
+
+_MAX_LISTED_ROWS = 1 << 22
 
 
 class Wrapper(Source):
     """Passes on the rows and fields of a view, with every capability of its source.
 
-    A subclass says how it differs, by overriding `changes`, `input_fields` and `input_rows`, and
-    makes the fields that it changes in `read`.
+    A subclass says how it differs, by overriding `changes` and `input_fields`, and makes the fields
+    that it changes in `read`.
     """
 
     #: Whether the changes only copy values about, so that they need no thread and no cache.
     only_copies = False
+    #: Whether row i comes from row i of the view.
+    keeps_rows = True
 
     def __init__(self, view: View, *others: View) -> None:
         self.view, self.spec = view, view.spec
@@ -73,7 +77,10 @@ class Wrapper(Source):
         return [origin for view in views for origin in view.source.origins(view.rows)]
 
     def locate(self, row: int) -> Location:
-        return self.inputs(np.array([row]), list(self.spec))[0].locate(0)
+        return self.view.locate(int(self.input_rows(np.array([row]))[0]))
+
+    def episode_starts(self, rows: Rows) -> np.ndarray | None:
+        return self.view.source.episode_starts(pick(self.view.rows, self.input_rows(rows)))
 
     def check_batchable(self, fields: Sequence[str]) -> None:
         if passed := [name for name in fields if not self.changes(name)]:
@@ -104,3 +111,25 @@ class Wrapper(Source):
         if any(map(self.changes, fields)):
             return super().read_spans(rows, fields, starts, stops)
         return self.view.source.read_spans(self.source_rows(rows), fields, starts, stops)
+
+
+class Reindexed(Wrapper):
+    """A wrapper with other rows than its view. It gives `__len__` and `input_rows` too."""
+
+    only_copies, keeps_rows = True, False
+
+    def needed_rows(self, rows: np.ndarray) -> Rows:
+        """All rows of the view that these are made from."""
+        return self.input_rows(rows)
+
+    def inputs(self, rows: Rows, fields: Sequence[str]) -> list[View]:
+        # Listing what half of the rows need would cost much, and leave out little.
+        most = len(rows) > min(len(self) // 2, _MAX_LISTED_ROWS)
+        needed = range(len(self.view.rows)) if most else self.needed_rows(as_indices(rows))
+        return [self.view.take(distinct(needed), self.input_fields(fields))]
+
+    def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
+        return [(self.fingerprint, rows)]
+
+    def column(self, rows: Rows, field: str) -> None:
+        return None

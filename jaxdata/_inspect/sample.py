@@ -63,7 +63,7 @@ def _rows(dataset: Dataset) -> Batch:
 
 def _upcoming(stream: Stream, count: int | None) -> Batch:
     plan = internal.plan_of(stream)
-    if plan.transform is not None:
+    if not plan.is_plain:
         return stream.at(stream.step)
     # Unlike `at`, this builds no cache for the sake of one look.
     return plan.view.read(

@@ -56,7 +56,7 @@ class Cached(Wrapper):
         self._parts = parts
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.cacheable:
+        if self.cacheable or self.episode_starts(range(min(len(self), 1))) is not None:
             return vars(self)
         # The arrays and functions that the stores were made from need not travel.
         source, rows = self.original(range(len(self)))

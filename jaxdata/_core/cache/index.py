@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxdata._core.cache.cached import DECODERS, Cached, rows_key
 from jaxdata._core.cache.folder import cache_root, ensure_stores, warn_unwritable
+from jaxdata._core.cache.policy import prepare
 from jaxdata._core.cache.store import VERSION, Store, StoreWriter
 from jaxdata._core.errors import CacheWriteError
 from jaxdata._core.fields import Batch, Field
@@ -64,3 +65,9 @@ def content_key(view: View) -> str | None:
         keys = [content_key(inner) for inner in source.inputs(view.rows, view.fields)]
         return None if None in keys else digest(keys, view.fingerprint(), own)
     return None
+
+
+def measured(view: View) -> Batch:
+    """The lengths of a view's values, from a pass that leaves a cache for the reads to come."""
+    prepare(view, "pass", strict=False)
+    return view.lengths()

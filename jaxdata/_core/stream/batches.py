@@ -18,17 +18,19 @@ _RUN_BYTES = 4 << 20
 class Batches:
     """What `Dataset.batches` returns: it has a length, and can be iterated again."""
 
-    def __init__(self, ordered: "Pass") -> None:
-        self._pass = ordered
+    def __init__(self, passes: list["Pass"]) -> None:
+        #: One, or one for each length bucket.
+        self._passes = passes
 
     def __len__(self) -> int:
-        return len(self._pass)
+        return sum(map(len, self._passes))
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._pass.read(self._pass.slots)
+        for each in self._passes:
+            yield from each.read(each.slots)
 
     def __repr__(self) -> str:
-        size, remainder = self._pass.batch_size, self._pass.remainder
+        size, remainder = self._passes[0].batch_size, self._passes[0].remainder
         return f"Batches({len(self):,} of {size} rows, remainder={remainder!r})"
 
 

@@ -1,5 +1,6 @@
 """Weighted mixtures of datasets as one seekable stream."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,73 +11,12 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import listing, unknown, whole_number
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.labels import check_weights
-from jaxdata._core.rows import grouped
-from jaxdata._core.stream.order import Blocks, Order, derive_key, make_order, permuted
-from jaxdata._core.stream.plan import Plan, Transform
+from jaxdata._core.stream.buckets import Edges, bucketed_plan
+from jaxdata._core.stream.mixture import mixed
+from jaxdata._core.stream.order import Blocks, derive_key, make_order
+from jaxdata._core.stream.plan import BatchTransform, Plan, Transform
 from jaxdata._core.stream.stream import Stream
 from jaxdata._core.transforms.concat import check_alike, concatenate
-
-_BITS = 31
-_ONE = 1 << _BITS
-
-
-def round_up(count: int, unit: int) -> int:
-    """The least multiple of `unit` that is not below `count`."""
-    return -(-count // unit) * unit
-
-
-def _dealt(turns: np.ndarray, share: int) -> np.ndarray:
-    """round(turns x share / 2**31), without overflow."""
-    return (turns >> _BITS) * share + (((turns & (_ONE - 1)) * share + _ONE // 2) >> _BITS)
-
-
-class Mixture:
-    """Deals turns to datasets by quota, so shares hold over every stretch, however rare.
-
-    The datasets are the leaves of a binary tree. Each node sends a fixed share of its turns left,
-    which tells for any turn, in closed form, whose it is and how many that dataset had before.
-    """
-
-    def __init__(
-        self,
-        orders: list[Order],
-        lengths: list[int],
-        weights: list[float],
-        unit: int,
-        block: int,
-        key: int,
-    ) -> None:
-        self._orders, self._weights = orders, weights
-        self._starts = np.cumsum([0, *lengths])
-        self._unit, self._block, self._key = unit, block, key
-
-    def rows(self, positions: np.ndarray) -> np.ndarray:
-        turns, offsets = np.divmod(positions, self._unit)
-        # Shuffling turns within a block keeps the same datasets from always meeting.
-        turns = turns - turns % self._block + permuted(self._key, self._block, turns)
-        owners = self._deal(turns)
-        rows = turns * self._unit + offsets
-        for owner, where in grouped(owners):
-            rows[where] = self._starts[owner] + self._orders[owner].rows(rows[where])
-        return rows
-
-    def _deal(self, turns: np.ndarray) -> np.ndarray:
-        """Each turn's dataset. `turns` become counts of that dataset's own turns."""
-        owners = np.empty_like(turns)
-        nodes = [(0, len(self._weights), np.arange(len(turns)))]
-        while nodes:
-            low, high, where = nodes.pop()
-            if high - low == 1 or not len(where):
-                owners[where] = low
-                continue
-            middle = (low + high) // 2
-            share = math.fsum(self._weights[low:middle]) / math.fsum(self._weights[low:high])
-            share = min(max(round(share * _ONE), 1), _ONE - 1)
-            before = _dealt(turns[where], share)
-            left = _dealt(turns[where] + 1, share) > before
-            turns[where] = np.where(left, before, turns[where] - before)
-            nodes += [(low, middle, where[left]), (middle, high, where[~left])]
-        return owners
 
 
 def _weights_for(names: list[Any], weights: Any) -> np.ndarray:
@@ -108,6 +48,8 @@ def mix(
     transform: Transform | None = None,
     shard: tuple[int, int] | None = None,
     threads: int | None = None,
+    buckets: Edges | None = None,
+    batch_transform: BatchTransform | None = None,
 ) -> Stream:
     """A Stream that draws from several datasets, each going through its own epochs.
 
@@ -118,7 +60,7 @@ def mix(
         n: Rows in a batch, over all hosts.
         weights: Relative shares, as a list or by the mapping's keys. Equal by default.
         per: "example" mixes within a batch; "batch" takes each batch from one dataset.
-        seed, shuffle, transform, shard, threads: As for `Dataset.stream`.
+        seed, shuffle, transform, shard, threads, buckets, batch_transform: As for `Dataset.stream`.
     """
     if not isinstance(datasets, Mapping | Sequence):
         raise TypeError(f"mix needs a list or mapping of Datasets, got {type(datasets).__name__}.")
@@ -135,12 +77,19 @@ def mix(
         raise ValueError(f"The datasets {listing(empty)} are empty. Leave them out of the mix.")
     views = [named[name]._view for name, _ in used]
     shares = [w / math.fsum(given) for _, w in used]
-    lengths, count = [len(view.rows) for view in views], len(views)
-    orders = [
-        make_order(size, derive_key("mix", seed, i), shuffle) for i, size in enumerate(lengths)
-    ]
-    unit, block = (1, round_up(count, n)) if per == "example" else (n, round_up(16, count))
-    order = Mixture(orders, lengths, shares, unit, block if shuffle else 1, derive_key("mix", seed))
-    settings = {"per": per, "weights": shares if count <= 8 else digest(shares)}
-    plan = Plan(concatenate(views), order, n, seed, shuffle, transform, tuple(views), settings)
+    settings = {"per": per, "weights": shares if len(views) <= 8 else digest(shares)}
+    if buckets is None:
+        lengths = [len(view.rows) for view in views]
+        orders = [make_order(k, derive_key("mix", seed, i), shuffle) for i, k in enumerate(lengths)]
+        order = mixed(orders, lengths, shares, per, n, bool(shuffle), derive_key("mix", seed))
+        plan = Plan(concatenate(views), order, n, seed, shuffle)
+    else:
+        plan = bucketed_plan(views, shares, per, buckets, n, seed, shuffle)
+    plan = dataclasses.replace(
+        plan,
+        transform=transform,
+        batch_transform=batch_transform,
+        parts=tuple(views),
+        settings=settings,
+    )
     return Stream(plan, shard, threads)

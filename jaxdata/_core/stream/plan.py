@@ -1,28 +1,39 @@
 """A stream as data, and its batches as a pure function of that data."""
 
+import bisect
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata._core.cache.policy import Purpose, prepare
 from jaxdata._core.errors import user_fault
-from jaxdata._core.fields import Batch, Example, examples
+from jaxdata._core.fields import Batch, Example, as_value, examples, flatten, fresh
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.pickling import Cloudpickled
-from jaxdata._core.rows import as_indices, pick
+from jaxdata._core.rows import as_indices
 from jaxdata._core.source import ANY_SHAPE, ENCODED, Checksums
 from jaxdata._core.stream.collate import Collator
 from jaxdata._core.stream.order import Blocks, BlockShuffled, Order, Sequential, derive_key
 from jaxdata._core.view import View, fingerprint_of_all
 
 Transform = Callable[[Example, np.random.Generator], Example]
+BatchTransform = Callable[[Batch, np.random.Generator], Mapping[str, Any]]
 
 # An order costs much the same for one batch as for this many positions.
 _TABLE_POSITIONS = 2048
+
+
+class Buckets(NamedTuple):
+    """The length buckets of a plan, whose view holds their rows one bucket after another."""
+
+    edges: dict[str, list[int]]
+    #: For each bucket that has rows: where they end, and the whole view padded to its lengths.
+    stops: tuple[int, ...]
+    views: tuple[View, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,7 +45,9 @@ class Plan:
     batch_size: int
     seed: int
     shuffle: bool | Blocks
-    transform: Transform | None
+    transform: Transform | None = None
+    batch_transform: BatchTransform | None = None
+    buckets: Buckets | None = None
     #: For a mixture: the views that `view` joins, and the settings that a saved state holds.
     parts: tuple[View, ...] = ()
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -42,7 +55,13 @@ class Plan:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k != "is_decoded"}
-        return state | {"transform": Cloudpickled(self.transform), "_tables": {}}
+        functions = {k: Cloudpickled(state[k]) for k in ("transform", "batch_transform")}
+        return state | functions | {"_tables": {}}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a batch is just some rows of the view."""
+        return self.transform is None and self.batch_transform is None and self.buckets is None
 
     @functools.cached_property
     def is_decoded(self) -> bool:
@@ -59,6 +78,8 @@ class Plan:
             "transform": self.transform is not None,
             "shuffle": dict(vars(self.shuffle)) if blocks else bool(self.shuffle),
             **self.settings,
+            **({"buckets": self.buckets.edges} if self.buckets else {}),
+            **({"batch_transform": True} if self.batch_transform else {}),
             "data": fingerprint_of_all(self.parts) if self.parts else self.view.fingerprint(),
         }
 
@@ -78,16 +99,18 @@ class Plan:
         """The view's rows at those positions."""
         return self.order.rows(self.positions(step, count, slots).ravel()).reshape(count, -1)
 
-    def source_rows(self, step: int, slots: np.ndarray) -> np.ndarray:
-        """The source's rows in some slots of one batch."""
+    def rows_at(self, step: int, slots: np.ndarray) -> View:
+        """The rows in some slots of one batch."""
         count = max(1, _TABLE_POSITIONS // self.batch_size)
         first = step - step % count
         if (table := self._tables.get(first)) is None:
-            indices = self.indices(first, count, np.arange(self.batch_size))
             if len(self._tables) > 1:
                 self._tables.clear()
-            table = self._tables[first] = as_indices(pick(self.view.rows, indices))
-        return table[step - first, slots]
+            table = self._tables[first] = self.indices(first, count, np.arange(self.batch_size))
+        rows, view = table[step - first, slots], self.view
+        if self.buckets is not None:
+            view = self.buckets.views[bisect.bisect_right(self.buckets.stops, rows[0])]
+        return view.take(rows)
 
     def prepare(self) -> None:
         """Do what must come before the first batch."""
@@ -107,7 +130,38 @@ class Plan:
 
 def read_batch(plan: Plan, step: int, slots: np.ndarray) -> Batch:
     """Some slots of a step's batch. This is a worker's whole job."""
-    view, transform, rows = plan.view, plan.transform, plan.source_rows(step, slots)
+    if plan.batch_transform is None:
+        return _read_rows(plan, step, slots)
+    batch = _read_rows(plan, step, np.arange(plan.batch_size))
+    rng = np.random.Generator(np.random.PCG64((derive_key("batch", plan.seed) << 64) + step))
+    try:
+        result = plan.batch_transform(batch, rng)
+    except Exception as error:
+        user_fault(error, f"While transforming the batch of step {step}.")
+        raise
+    if not isinstance(result, Mapping) or not result:
+        raise TypeError(f"batch_transform must return a dict of arrays, got {result!r:.80}.")
+    return {k: _own_part(k, v, slots, plan.batch_size) for k, v in flatten(result).items()}
+
+
+def _own_part(name: str, values: Any, slots: np.ndarray, batch_size: int) -> np.ndarray:
+    """A copy of that part of the leading axis which the slots are of the batch."""
+    array = as_value(values)
+    if array.ndim and len(slots) == batch_size:
+        return fresh(array)
+    held = np.isin(np.arange(batch_size), slots)
+    parts = batch_size // int(np.gcd.reduce(np.flatnonzero(np.diff(held)) + 1, initial=batch_size))
+    if not array.ndim or len(array) % parts:
+        raise ValueError(
+            f"batch_transform gave {name!r} the shape {array.shape}, but it needs a leading axis "
+            f"that divides among {parts} host(s). Pad it, or return one group for each device."
+        )
+    return fresh(array[held[:: batch_size // parts].repeat(len(array) // parts)])
+
+
+def _read_rows(plan: Plan, step: int, slots: np.ndarray) -> Batch:
+    view, transform = plan.rows_at(step, slots), plan.transform
+    rows = as_indices(view.rows)
     if transform is None:
         return view.source.read(rows, view.fields)
     if hasattr(transform, "for_spec"):

@@ -29,7 +29,7 @@ class Reader:
         size = len(slots) * sum(row_bytes(field) for field in view.spec.values())
         sized = all(is_dense(f) or f.kind not in ("image", "video") for f in view.spec.values())
         large = size >= _LARGE_BYTES or not sized
-        gather = None if plan.transform or large else gatherer(plan, slots)
+        gather = gatherer(plan, slots) if plan.is_plain and not large else None
         self._prefetcher = None
         self.get: Callable[[int], Batch]
         if gather is not None:
@@ -59,8 +59,8 @@ class _Jobs:
     def __call__(self, step: int, count: int) -> tuple[list[Job], Join]:
         plan, slots = self._plan, self._slots
         needed, coming = self._windows_for(step)
-        copied = self._decoded and plan.transform is None
-        count = 1 if copied else min(count, len(slots) // _MIN_ROWS_PER_JOB)
+        whole = plan.batch_transform or (self._decoded and plan.transform is None)
+        count = 1 if whole else min(count, len(slots) // _MIN_ROWS_PER_JOB)
 
         def job(part: np.ndarray) -> Batch:
             for window in needed:
@@ -112,7 +112,8 @@ class _Window:
         with self._lock:
             if not self._held:
                 plan, positions = self._plan, as_indices(self._span)
-                positions = positions[np.isin(positions % plan.batch_size, self._slots)]
+                if plan.batch_transform is None:
+                    positions = positions[np.isin(positions % plan.batch_size, self._slots)]
                 rows = as_indices(pick(plan.view.rows, plan.order.rows(positions)))
                 self._held.append(plan.view.source.prefetch(rows, plan.view.fields))
 

@@ -39,13 +39,14 @@ def check_divides(batch_size: int, count: int, what: str) -> None:
         )
 
 
-def _check_transform(transform: Any) -> None:
+def _check_transform(name: str, transform: Any, given: str) -> None:
     try:
-        inspect.signature(transform).bind("example", "rng")
+        if transform is not None:
+            inspect.signature(transform).bind(given, "rng")
     except TypeError:
         raise TypeError(
-            f"transform must be a function of (example, rng), got {transform!r}. "
-            "For a function of the example alone, use Dataset.map."
+            f"{name} must be a function of ({given}, rng), got {transform!r}. "
+            f"For a function of the {given} alone, use Dataset.map."
         ) from None
     except ValueError:
         pass  # a compiled function, which has no signature to check
@@ -58,8 +59,8 @@ class Stream:
     """
 
     def __init__(self, plan: Plan, shard: tuple[int, int] | None, threads: int | None) -> None:
-        if plan.transform is not None:
-            _check_transform(plan.transform)
+        _check_transform("transform", plan.transform, "example")
+        _check_transform("batch_transform", plan.batch_transform, "batch")
         self._plan = plan
         self._slots = shard_slots(plan.batch_size, shard)
         self._threads = None if threads is None else whole_number("threads", threads, 0)
@@ -125,7 +126,8 @@ class Stream:
     def __repr__(self) -> str:
         view = self._plan.view
         fields = ", ".join(f"{name}: {field}" for name, field in view.spec.items())
-        changed = ", transformed" if self._plan.transform else ""
+        changed = ", transformed" if self._plan.transform or self._plan.batch_transform else ""
+        changed += f", in {len(self._plan.buckets.views)} buckets" if self._plan.buckets else ""
         return (
             f"Stream(batches of {self.batch_size} from {len(view.rows):,} rows{changed}, "
             f"seed {self._plan.seed}, step {self._step}; {fields})"

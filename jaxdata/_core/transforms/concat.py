@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch, Field, Spec, collate, fits, objects
 from jaxdata._core.rows import Rows, as_indices, grouped, pick, take_spans
 from jaxdata._core.source import STRICT, Column, Decoding
@@ -19,6 +20,8 @@ _MAX_LISTED_ROWS = 1 << 26
 
 class Concatenated(Wrapper):
     """Views with the same fields, laid end to end."""
+
+    keeps_rows = False
 
     def __init__(self, views: Sequence[View]) -> None:
         super().__init__(*views)
@@ -56,6 +59,19 @@ class Concatenated(Wrapper):
         batches = [view.read(range(len(where)), decoding) for view, where in parts]
         order = np.argsort(np.concatenate([where for _, where in parts]))
         return {name: _joined([part[name] for part in batches]).take(order, 0) for name in fields}
+
+    def locate(self, row: int) -> Location:
+        return self.inputs(np.array([row]), ())[0].locate(0)
+
+    def episode_starts(self, rows: Rows) -> np.ndarray | None:
+        views = self.inputs(rows, ())
+        found = [view.source.episode_starts(view.rows) for view in views]
+        if all(starts is None for starts in found):
+            return None
+        firsts = np.cumsum([0, *(len(view.rows) for view in views)])
+        return np.concatenate(
+            [at + ([0] if s is None else s) for at, s in zip(firsts, found, strict=False)]
+        )
 
     def column(self, rows: Rows, field: str) -> Column | None:
         arrays: list[np.ndarray] = []
