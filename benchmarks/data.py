@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxdata as jd
-from benchmarks import columnar, files, tables
+from benchmarks import columnar, files, sequences, tables
 from benchmarks.cases import JPEGS
 from jaxdata._core import internal
 
@@ -104,6 +104,8 @@ MAKERS: dict[str, Callable[[Path, Path], None]] = {
     "tar": files.make_tar,
     "jsonl": files.make_jsonl,
     "csv": tables.make,
+    "text": sequences.make_text,
+    "episodes": sequences.make_episodes,
 }
 
 

@@ -15,6 +15,10 @@ _WARM_SECONDS = 1.5
 _SECONDS = 3
 
 
+def _rows(batch: dict[str, Any]) -> int:
+    return len(next(iter(batch.values())))
+
+
 def _rate(batches: Iterator[Any], size: int, seconds: float) -> float:
     count, run, began = 0, 2, time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:
@@ -38,10 +42,10 @@ def measure(work_name: str, index: int, data: Path, launched: float) -> dict[str
         figures = made
     else:
         batches = iter(made)
-        size = len(next(batches)["label"])
+        size = _rows(next(batches))
         figures = {"first": time.time() - launched}
         if work.once:
-            rows = size + sum(len(batch["label"]) for batch in batches)
+            rows = size + sum(map(_rows, batches))
             figures["rate"] = rows / (time.perf_counter() - began)
         else:
             _rate(batches, size, _WARM_SECONDS)

@@ -58,9 +58,10 @@ class Windows(Reindexed):
         lengths = np.diff(self._edges)
         counts = -(-np.maximum(lengths - before - after, 0) // self._stride)
         if not counts.any():
+            longest = view.locate(self._edges[lengths.argmax()])
             raise ValueError(
                 f"A window of {before + after + 1:,} rows is longer than every episode. The "
-                f"longest has {lengths.max():,}, from {view.locate(self._edges[lengths.argmax()])}. "
+                f"longest has {lengths.max():,}, from {longest}. "
                 'Use fewer offsets, or pass edge="repeat".'
             )
         self._before, self._firsts = before, np.append(0, counts.cumsum())
