@@ -187,3 +187,11 @@ def test_the_faults_of_an_indexable_name_the_row():
 
     with pytest.raises(ValueError, match="transform="):
         jd.Dataset(Random())
+
+
+def test_a_value_too_long_to_pad_raises_at_its_own_step():
+    values = [[i] * (1 + 2 * (i == 21)) for i in range(40)]
+    stream = jd.from_arrays({"x": values}).pad({"x": 2}).stream(2, shuffle=False)
+    assert take(stream, 10, "x")[..., 0].ravel().tolist() == list(range(20))
+    with pytest.raises(jd.DataError, match="row 21"):
+        next(stream)

@@ -1,15 +1,17 @@
 """The hot path: batches taken straight from decoded columns, in microseconds."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from jaxdata._core.errors import DataError
 from jaxdata._core.fields import Batch
 from jaxdata._core.rows import pick
 from jaxdata._core.source import Column
-from jaxdata._core.stream.plan import Plan
+from jaxdata._core.stream.plan import Plan, read_batch
 
 # An order is cheapest per position at about this many.
 _MAX_POSITIONS = 16384
@@ -43,6 +45,35 @@ def gatherer(plan: Plan, slots: np.ndarray) -> Callable[[int], Batch] | None:
         for name, take, rows_by_step in takes:
             batch[name] = take(rows_by_step[line], 0)
         return batch
+
+    return get
+
+
+def several_at_once(plan: Plan, slots: np.ndarray, count: int) -> Callable[[int], Batch]:
+    """A function from step to batch that reads up to `count` steps together.
+
+    Cutting a packed or padded batch from decoded columns costs mostly NumPy's time per call.
+    """
+    ready: dict[int, Batch] = {}
+    following, size = 0, 0
+
+    def get(step: int) -> Batch:
+        nonlocal following, size
+        if step in ready:
+            return ready.pop(step)
+        ready.clear()
+        size = max(1, min(2 * size, count)) if step == following else 1
+        following = step + size
+        if size > 1:
+            # A fault must wait for the step that has it.
+            with contextlib.suppress(DataError):
+                rows = [plan.rows_at(later, slots).rows for later in range(step, following)]
+                whole = plan.view.source.read(np.concatenate(rows), plan.view.fields)
+                for i, later in enumerate(range(step, following)):
+                    part = slice(i * len(slots), (i + 1) * len(slots))
+                    ready[later] = {name: column[part] for name, column in whole.items()}
+                return ready.pop(step)
+        return read_batch(plan, step, slots)
 
     return get
 

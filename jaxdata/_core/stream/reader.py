@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata._core.fields import Batch, is_dense, join, row_bytes
 from jaxdata._core.rows import as_indices, pick
-from jaxdata._core.stream.gather import gatherer
+from jaxdata._core.stream.gather import gatherer, several_at_once
 from jaxdata._core.stream.order import BlockShuffled
 from jaxdata._core.stream.plan import Plan, read_batch
 from jaxdata._core.stream.prefetch import Job, Join, Prefetcher
@@ -17,6 +17,7 @@ from jaxdata._core.threads import default_threads, new_pool
 # Above this a batch is worth a thread even when it is only copied.
 _LARGE_BYTES = 2 << 20
 _MIN_ROWS_PER_JOB = 4
+_MAX_STEPS = 8
 
 
 class Reader:
@@ -30,6 +31,9 @@ class Reader:
         sized = all(is_dense(f) or f.kind not in ("image", "video") for f in view.spec.values())
         large = size >= _LARGE_BYTES or not sized
         gather = gatherer(plan, slots) if plan.is_plain and not large else None
+        dense = all(map(is_dense, view.spec.values()))
+        if gather is None and plan.is_plain and plan.is_decoded and dense and not large:
+            gather = several_at_once(plan, slots, min(_LARGE_BYTES // max(size, 1), _MAX_STEPS))
         self._prefetcher = None
         self.get: Callable[[int], Batch]
         if gather is not None:

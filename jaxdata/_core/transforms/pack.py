@@ -20,8 +20,6 @@ from jaxdata._core.wrapper import Reindexed
 
 _METHODS = ("best_fit", "concatenate")
 _OVERFLOWS = ("error", "truncate", "split")
-# From this mean length on, filling each segment in Python is quicker than NumPy's `repeat`.
-_LONG_SEGMENT = 256
 
 
 class Packed(Reindexed):
@@ -218,25 +216,18 @@ class Packed(Reindexed):
 def _numbering(counts: np.ndarray, lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, ...]:
     """The segment ids and positions of rows that have `counts` segments of these lengths."""
     shape, firsts = (len(counts), capacity), counts.cumsum() - counts
-    numbers = np.arange(1, len(lengths) + 1) - firsts.repeat(counts)
+    numbers = (np.arange(1, len(lengths) + 1) - firsts.repeat(counts)).astype(np.int32)
     offsets = lengths.cumsum() - lengths
-    starts = offsets + (np.arange(len(counts)) * capacity - offsets[firsts]).repeat(counts)
-    if len(lengths) * _LONG_SEGMENT <= len(counts) * capacity:
-        ids, positions = np.zeros((2, len(counts) * capacity), np.int32)
-        counting = np.arange(capacity, dtype=np.int32)
-        for number, start, length in zip(
-            *(a.tolist() for a in (numbers, starts, lengths)), strict=True
-        ):
-            ids[start : start + length] = number
-            positions[start : start + length] = counting[:length]
-        return ids.reshape(shape), positions.reshape(shape)
-    # Each segment is followed by its padding, which is empty but at the end of a row.
-    widths = np.stack(
-        [lengths, np.diff(starts, append=len(counts) * capacity) - lengths], 1
-    ).ravel()
-    ids = np.stack([numbers, 0 * numbers], 1).astype(np.int32).ravel().repeat(widths).reshape(shape)
-    begins = (starts % capacity).astype(np.int32).repeat(2).repeat(widths).reshape(shape)
-    return ids, (np.arange(capacity, dtype=np.int32) - begins) * (ids > 0)
+    begins = (offsets - offsets[firsts].repeat(counts)).astype(np.int32)
+    # A row's last segment is stretched over its padding, which is then zeroed.
+    lasts, widths = firsts + counts - 1, lengths.copy()
+    filled = begins[lasts] + lengths[lasts]
+    widths[lasts] += capacity - filled
+    ids, positions = numbers.repeat(widths).reshape(shape), begins.repeat(widths).reshape(shape)
+    np.subtract(np.arange(capacity, dtype=np.int32), positions, out=positions)
+    for row in np.flatnonzero(filled < capacity).tolist():
+        ids[row, filled[row] :] = positions[row, filled[row] :] = 0
+    return ids, positions
 
 
 def _padded(items: np.ndarray, ids: np.ndarray) -> np.ndarray:
