@@ -1,4 +1,4 @@
-"""An LSTM forecaster fed by a Python generator over many CSV files.
+"""An LSTM forecaster on windows of many CSV files.
 
     python experiments/lstm.py --files "runs/*.csv" --inputs drive level --target level
 
@@ -10,7 +10,6 @@ import argparse
 import glob
 import os
 import tempfile
-from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -35,18 +34,16 @@ def simulate(folder: str, files: int) -> str:
     return f"{folder}/*.csv"
 
 
-def windows(paths: list[str], inputs: list[str], target: str, length: int) -> Iterator[tuple]:
-    """`length` rows of the inputs, and the target in the row after. No window spans two files."""
-    for path in paths:
-        columns = jd.from_csv(path, fields=sorted({*inputs, target})).to_arrays()
-        for name, column in columns.items():
-            if column.dtype == object or not np.isfinite(column).all():
-                raise jd.DataError(f"{path}: {name!r} has text or gaps. Fill it, or leave it out.")
-        if len(columns[target]) <= length:
-            raise jd.DataError(f"{path} is too short for --window {length}. Lower it.")
-        rows = np.stack([columns[name] for name in inputs], axis=-1, dtype=np.float32)
-        for end in range(length, len(rows)):
-            yield rows[end - length : end], np.float32(columns[target][end])
+def recording(path: str, inputs: list[str], target: str, length: int) -> dict:
+    """One file's inputs and target, as sequences."""
+    columns = jd.from_csv(path, fields=sorted({*inputs, target})).to_arrays()
+    for name, column in columns.items():
+        if column.dtype == object or not np.isfinite(column).all():
+            raise jd.DataError(f"{path}: {name!r} has text or gaps. Fill it, or leave it out.")
+    if len(columns[target]) <= length:
+        raise jd.DataError(f"{path} is too short for --window {length}. Lower it.")
+    rows = np.stack([columns[name] for name in inputs], axis=-1, dtype=np.float32)
+    return {"rows": {"inputs": rows, "target": columns[target].astype(np.float32)}}
 
 
 class Forecaster(nnx.Module):
@@ -57,7 +54,7 @@ class Forecaster(nnx.Module):
         self.head = nnx.Linear(width, 1, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """One forecast a window."""
+        """One forecast per window."""
         return self.head(self.lstm(x)[:, -1])
 
 
@@ -82,10 +79,13 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
         paths = sorted(glob.glob(f"{files}/*.csv" if os.path.isdir(files) else files))
         if len(paths) < 10:
             parser.error(f"A 7:1:2 split by file needs 10 files; {args.files} has {len(paths)}.")
-        train, validation, test = (
-            jd.from_generator(windows(part.column("path"), args.inputs, args.target, args.window))
-            for part in jd.from_arrays({"path": paths}).split([0.7, 0.1, 0.2], seed=args.seed)
-        )
+        runs = jd.from_generator(recording(p, args.inputs, args.target, args.window) for p in paths)
+    # The rows before each row, and its target. No window spans two files.
+    forecast = {"X": ("rows/inputs", range(-args.window, 0)), "y": ("rows/target", 0)}
+    train, validation, test = (
+        part.explode("rows").windows(forecast).select("X", "y")
+        for part in runs.split([0.7, 0.1, 0.2], seed=args.seed)
+    )
 
     X, y = train.column("X"), train.column("y")
     prepare = pp.chain(

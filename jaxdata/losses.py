@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from jaxdata import _checks
 
-__all__ = ["binary_cross_entropy", "cross_entropy", "squared_error"]
+__all__ = ["binary_cross_entropy", "cross_entropy", "squared_error", "token_cross_entropy"]
 
 _Model = Callable[[Any], jax.Array]
 _Scores = tuple[jax.Array, dict[str, jax.Array]]
@@ -24,8 +24,8 @@ _Scores = tuple[jax.Array, dict[str, jax.Array]]
 _ADVICE = "This loss reads 'X' and 'y': pass preprocess=preprocess_batch, or rename({...})."
 
 
-def _run(model: _Model, batch: Mapping[str, Any]) -> tuple[jax.Array, Any]:
-    inputs, targets = _checks.numbers(batch, "X", _ADVICE), _checks.numbers(batch, "y", _ADVICE)
+def _run(model: _Model, batch: Mapping[str, Any], advice: str = _ADVICE) -> tuple[jax.Array, Any]:
+    inputs, targets = _checks.numbers(batch, "X", advice), _checks.numbers(batch, "y", advice)
     outputs = model(inputs)
     if not hasattr(outputs, "dtype"):
         raise TypeError(
@@ -140,3 +140,42 @@ def squared_error(model: _Model, batch: Mapping[str, Any], key: jax.Array | None
     outputs, targets = _aligned(*_run(model, batch))
     error, axes = outputs - targets, tuple(range(1, outputs.ndim))
     return jnp.square(error).mean(axes), {"absolute_error": jnp.abs(error).mean(axes)}
+
+
+def token_cross_entropy(
+    model: Callable[..., jax.Array],
+    batch: Mapping[str, Any],
+    key: jax.Array | None = None,
+    *,
+    label_smoothing: float = 0.0,
+) -> _Scores:
+    """Cross-entropy in which every labelled token weighs the same, with the metric `accuracy`.
+
+    Each row's values are means over its labelled tokens, whose number is reported as `_count`. So
+    `exp` of what `evaluate` gives is the perplexity.
+
+    Args:
+        model: `model(X)` returns logits `[batch, length, vocabulary]`. It also gets `segment_ids=`
+            and `positions=` where the batch has them.
+        batch: `y` holds token ids, -1 for none, as `preprocess.next_token` makes them.
+        key: Unused.
+        label_smoothing: The share of the target spread evenly over the vocabulary.
+    """
+    _check_smoothing(label_smoothing)
+    extras = {name: batch[name] for name in ("segment_ids", "positions") if name in batch}
+    advice = "This loss reads 'X' and 'y': pass preprocess=next_token()."
+    logits, labels = _run(lambda inputs: model(inputs, **extras), batch, advice)
+    if logits.ndim < 3 or logits.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"'y' has shape {labels.shape}, so token_cross_entropy needs logits [batch, length, "
+            f"vocabulary] that start with it; got {logits.shape}."
+        )
+    ids, valid = _checks.class_ids(labels, logits.shape[-1], "y")
+    # Picking the target's logit saves a one-hot array as large as the logits.
+    target = jnp.take_along_axis(logits, jnp.maximum(ids, 0)[..., None], -1, mode="clip")[..., 0]
+    if label_smoothing:
+        target = (1 - label_smoothing) * target + label_smoothing * logits.mean(-1)
+    labelled = (ids != -1) | ~jnp.asarray(valid)
+    loss = jax.nn.logsumexp(logits, -1) - target
+    loss, metrics = _by_row(loss, logits.argmax(-1) == ids, labelled, valid)
+    return loss, {"accuracy": metrics["accuracy"], "_count": labelled.reshape(len(ids), -1).sum(1)}

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata import _checks, _noise
+from jaxdata import _checks, _noise, _tokens
 from jaxdata._core.errors import height_width, listing, whole_number
 from jaxdata._core.labels import check_weights
 
@@ -25,6 +25,7 @@ __all__ = [
     "chain",
     "class_weight",
     "dequantize",
+    "next_token",
     "one_hot",
     "preprocess_batch",
     "random_crop",
@@ -369,5 +370,23 @@ def class_weight(weights: Any, field: str = "y") -> _Op:
                 raise ValueError(f"'_weight' needs one number per row, got shape {before.shape}.")
             weight = weight * before.reshape(-1)
         return {**batch, "_weight": weight}
+
+    return operation
+
+
+def next_token(field: str = "tokens", *, mask: str | None = None) -> _Op:
+    """Make `X`, and `y` of the same length: the next token of the same segment, or else -1.
+
+    Rows may be packed, padded on either side, or plain. Packed ones also get `segment_ids` and
+    `positions`, for `losses.token_cross_entropy` to hand to the model.
+
+    Args:
+        field: Token ids, `[batch, length]`.
+        mask: A field, packed or padded alike, that is 1 on the tokens to be predicted.
+    """
+    field, mask = _name(field), None if mask is None else _name(mask)
+
+    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
+        return {**batch, **_tokens.inputs_and_targets(batch, field, mask)}
 
     return operation

@@ -42,6 +42,21 @@ def test_lstm_beats_the_mean():
     assert result["rmse"] < 0.4 * result["baseline"]
 
 
+def test_a_small_gpt_beats_the_frequencies_of_bytes():
+    result = quick("gpt")
+    assert result["perplexity"] < 0.85 * result["unigram"]
+
+
+def test_a_bucketed_classifier_tells_packages_by_their_docstrings():
+    result = quick("text_classifier")
+    assert result["accuracy"] > result["baseline"] + 0.25
+
+
+def test_a_cloned_policy_beats_the_mean_action():
+    result = quick("behaviour_cloning")
+    assert result["error"] < 0.3 * result["baseline"]
+
+
 def test_imagenet_style_records_are_learnt():
     assert quick("imagenet_records")["accuracy"] > 0.7
 
