@@ -3,9 +3,11 @@
     train.stream(256, transform=images.random_resized_crop(224, flip=True))
     test.map(images.center_crop(224, resize=256))
 
+A stack of frames, (frames, height, width, channels), gets one crop for all.
 Results keep their dtype, and don't depend on whether the dataset is cached.
 """
 
+from jaxdata._formats.image.encoded_sequence import EncodedSequence
 import copy
 import math
 from collections.abc import Callable, Sequence
@@ -160,7 +162,9 @@ class _Geometry(NamedTuple):
     keep: tuple[slice, slice] | None = None
     flip: bool = False
 
-    def apply(self, value: Any, nearest: bool, antialias: bool) -> np.ndarray:
+    def apply(self, value: Any, leading: int, nearest: bool, antialias: bool) -> np.ndarray:
+        if leading:
+            return np.stack([self.apply(each, leading - 1, nearest, antialias) for each in value])
         bottom = self.top + self.height
         pixels = value.decode(bottom) if isinstance(value, Encoded) else value
         box = pixels[self.top : bottom, self.left : self.left + self.width]
@@ -201,12 +205,15 @@ class _Transform:
         return bound
 
     def __call__(self, example: Example, rng: _Rng = None) -> Example:
+        # A stack of frames is decoded whole, as only its pixels tell their size.
+        example = {k: v.decode() if isinstance(v, EncodedSequence) else v for k, v in example.items()}
         result = dict(example)
         first = self.touches[0]
-        size = _size_of(example, first)
+        frames, size = _layout_of(example, first)
         geometry = self._plan(*size, rng)
         for name in self.touches:
-            if name != first and (own := _size_of(example, name)) != size:
+            leading, own = _layout_of(example, name, (*frames, *size))
+            if own != size:
                 if self._aligned:
                     raise ValueError(
                         f"{name!r} is {own[0]}x{own[1]} but {first!r} is {size[0]}x{size[1]}, so "
@@ -215,11 +222,11 @@ class _Transform:
                 fitted = self._plan(*own, rng)
             else:
                 fitted = geometry
-            result[name] = fitted.apply(example[name], name in self.nearest, self._antialias)
+            result[name] = fitted.apply(example[name], len(leading), name in self.nearest, self._antialias)
         for name, value in example.items():
             if name in self.touches:
                 continue
-            if self._watchful and getattr(value, "shape", ())[:2] == size:
+            if self._watchful and getattr(value, "shape", ())[: len(frames) + 2] == (*frames, *size):
                 raise ValueError(
                     f"{name!r} has the size of {first!r} and would no longer line up with it. "
                     f"Pass masks={name!r} or field=[{listing([first, name])}] to crop it too, "
@@ -234,10 +241,16 @@ def _names(names: _Names) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _size_of(example: Example, name: str) -> _Size:
+def _layout_of(example: Example, name: str, first: tuple = ()) -> tuple[tuple[int, ...], _Size]:
+    """The axes before an image's height, and its size. `first` is those of the first field."""
     if name not in example:
         raise ValueError(f"{unknown('field', name, example)} Choose with field= and masks=.")
     shape: Any = getattr(example[name], "shape", ())
-    if len(shape) not in (2, 3) or 0 in shape:
-        raise ValueError(f"{name!r} must have shape (height, width[, channels]), got {shape}.")
-    return shape[0], shape[1]
+    if len(shape) < 2 or 0 in shape:
+        raise ValueError(
+            f"{name!r} must have shape (height, width[, channels]), or be a stack of frames of one "
+            f"size, (frames, height, width, channels); got {shape}."
+        )
+    # Only beside a stack of images can a stack of masks without channels be told from an image.
+    axis = len(shape) - 2 if shape == first else max(len(shape) - 3, 0)
+    return shape[:axis], shape[axis : axis + 2]

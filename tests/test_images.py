@@ -142,3 +142,15 @@ def test_wrong_calls_say_what_to_do(folder):
         images.center_crop(8, masks="mask")(example)
     with pytest.raises(ValueError, match="scale"):
         images.random_resized_crop(8, scale=(8, 100))
+
+
+def test_all_frames_of_a_stack_get_the_crop_of_a_single_image():
+    rng = np.random.default_rng(0)
+    frames, ids = rng.integers(0, 256, (3, 20, 30, 3), np.uint8), rng.integers(0, 5, (3, 20, 30))
+    crop = jd.images.random_resized_crop(8, flip=True, masks="ids")
+    found = crop({"image": frames, "ids": ids}, np.random.default_rng(1))
+    for t in range(3):
+        single = crop({"image": frames[t], "ids": ids[t]}, np.random.default_rng(1))
+        np.testing.assert_equal({name: value[t] for name, value in found.items()}, single)
+    with pytest.raises(ValueError, match="no longer line up"):
+        jd.images.center_crop(8)({"image": frames, "ids": ids})
