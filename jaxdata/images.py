@@ -7,7 +7,6 @@ A stack of frames, (frames, height, width, channels), gets one crop for all.
 Results keep their dtype, and don't depend on whether the dataset is cached.
 """
 
-from jaxdata._formats.image.encoded_sequence import EncodedSequence
 import copy
 import math
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from jaxdata._core.errors import height_width, listing, unknown, whole_number
 from jaxdata._core.fields import Example, Spec
 from jaxdata._formats.image import pixels as _pixels
 from jaxdata._formats.image.codec import Encoded
+from jaxdata._formats.image.encoded_sequence import EncodedSequence
 
 __all__ = ["center_crop", "random_resized_crop", "resize"]
 
@@ -206,7 +206,9 @@ class _Transform:
 
     def __call__(self, example: Example, rng: _Rng = None) -> Example:
         # A stack of frames is decoded whole, as only its pixels tell their size.
-        example = {k: v.decode() if isinstance(v, EncodedSequence) else v for k, v in example.items()}
+        example = {
+            k: v.decode() if isinstance(v, EncodedSequence) else v for k, v in example.items()
+        }
         result = dict(example)
         first = self.touches[0]
         frames, size = _layout_of(example, first)
@@ -222,11 +224,16 @@ class _Transform:
                 fitted = self._plan(*own, rng)
             else:
                 fitted = geometry
-            result[name] = fitted.apply(example[name], len(leading), name in self.nearest, self._antialias)
+            result[name] = fitted.apply(
+                example[name], len(leading), name in self.nearest, self._antialias
+            )
         for name, value in example.items():
             if name in self.touches:
                 continue
-            if self._watchful and getattr(value, "shape", ())[: len(frames) + 2] == (*frames, *size):
+            if self._watchful and getattr(value, "shape", ())[: len(frames) + 2] == (
+                *frames,
+                *size,
+            ):
                 raise ValueError(
                     f"{name!r} has the size of {first!r} and would no longer line up with it. "
                     f"Pass masks={name!r} or field=[{listing([first, name])}] to crop it too, "

@@ -82,10 +82,12 @@ class View:
             for name, lengths in self.source.lengths(rows, varying).items():
                 found[name][part.start : part.stop] = lengths
 
-        # A flat column's offsets tell, so its rows' size is of no concern.
+        # Sampling the rows' size would decode what a source may measure without decoding.
         flat = view.is_decoded and all(map(is_flat, view.spec.values()))
+        count = CHUNK_ROWS if flat else self.source.preferred_read_rows
         if varying:
-            collections.deque(view.map_chunks(measure, not flat, 8 if flat else None), maxlen=0)
+            row_size = max(1, CHUNK_BYTES // count) if count > 1 else None
+            collections.deque(view.map_chunks(measure, not flat, row_size), maxlen=0)
         return found
 
     def row_size(self) -> int:
@@ -93,9 +95,12 @@ class View:
         varying = [name for name, field in self.spec.items() if not is_dense(field)]
         size = sum(row_bytes(field) for field in self.spec.values() if is_dense(field))
         if varying and len(self.rows):
-            sample = evenly_spaced(len(self.rows), 1 if self.source.remote else 8)
-            part = dataclasses.replace(self, fields=tuple(varying))
-            size += batch_bytes(part.read(sample, ANY_SHAPE)) // len(sample)
+            part, sizes = dataclasses.replace(self, fields=tuple(varying)), []
+            for row in evenly_spaced(len(self.rows), 1 if self.source.remote else 8).tolist():
+                sizes.append(batch_bytes(part.read(range(row, row + 1), ANY_SHAPE)))
+                if sum(sizes) > CHUNK_BYTES:
+                    break
+            size += sum(sizes) // len(sizes)
         return max(size, 1)
 
     def chunks(self, decoding: Decoding = STRICT) -> Generator[Batch, None, None]:

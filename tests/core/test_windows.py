@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
+from jaxdata._formats.image.codec import encode_png
 
 
 def episodes(lengths):
@@ -128,3 +129,22 @@ def test_wrong_calls_say_what_to_do(call, error, message):
 
 def test_an_order_of_the_users_own_can_be_confirmed():
     assert jd.concat([SERIES[[2, 0, 1]]]).windows({"v": 1}).column("v").tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("image_size", [None, 4])
+def test_a_window_of_records_decodes_only_its_own_frames(tmp_path, image_size):
+    frames = np.random.default_rng(0).integers(0, 256, (9, 6, 8, 3), np.uint8)
+    files = [encode_png(frame) for frame in frames]
+    files[8] = files[8][:-20]
+    steps = {"image": [files[:5], files[5:]], "t": [range(5), range(5, 9)]}
+    paths = jd.write_tfrecords(jd.from_arrays({"steps": steps}), tmp_path / "e")
+    spec = {"steps/image": jd.Field((None, 6, 8, 3), "uint8", kind="image")}
+    ds = jd.from_tfrecords(paths, spec=spec, image_size=image_size, cache=False)
+    windows = ds.explode("steps").windows({"steps": range(3)})
+    if image_size:
+        frames = jd.images.resize(image_size)({"image": frames})["image"]
+    batch = windows[[3, 0, 2]].to_arrays()
+    assert batch["steps/t"].tolist() == [[5, 6, 7], [0, 1, 2], [2, 3, 4]]
+    np.testing.assert_array_equal(batch["steps/image"], frames[batch["steps/t"]])
+    with pytest.raises(jd.DataError, match=r"record 1 .*'steps/image'"):
+        windows[4]

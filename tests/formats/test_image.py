@@ -351,3 +351,11 @@ def test_a_jpeg_with_unusual_chroma_sampling_is_close_to_tensorflow(tf):
     for channels in (1, 3):
         want = tf.image.decode_jpeg(bytes(data), channels).numpy().astype(int)
         assert np.abs(codec.decode(bytes(data), channels) - want).max() <= 6
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(1, np.uint16), (3, np.uint8), (4, np.uint16)])
+def test_a_large_image_is_written_as_tensorflow_reads_it(tf, channels, dtype):
+    pixels = np.random.default_rng(0).integers(0, 600, (1500, 1500, channels)).astype(dtype)
+    data = codec.encode_png(pixels[::-1])
+    np.testing.assert_array_equal(tf.io.decode_png(data, dtype=dtype), pixels[::-1])
+    np.testing.assert_array_equal(codec.decode(data, dtype=dtype), pixels[::-1])

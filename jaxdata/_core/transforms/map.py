@@ -44,7 +44,7 @@ class Mapped(Wrapper):
             )
         if hasattr(function, "for_spec"):
             function = function.for_spec(view.spec)
-        self._function, self.cacheable = function, False
+        self._function, self.cacheable, self.preferred_read_rows = function, False, 1
         # The function may name fields that it passes on as they are, which need not wait for it.
         self._touched: tuple[str, ...] | None = getattr(function, "touches", None)
         results, passed = self._try()

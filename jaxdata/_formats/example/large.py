@@ -4,6 +4,7 @@ Protobuf would copy such a record several times, with 8 bytes for each integer a
 Python. Like `wire`, this knows the common encoding only, and raises `UnusualError` for the rest.
 """
 
+import array
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -60,7 +61,7 @@ def _sole(found: Iterator[Any], default: Any) -> Any:
 class Values:
     """One Feature's list, left where it lies. A list of bytes can be sliced."""
 
-    __slots__ = ("_count", "data", "kind")
+    __slots__ = ("_bounds", "_count", "data", "kind")
 
     def __init__(self, feature: memoryview) -> None:
         number, data = _sole(fields(feature), (None, feature))
@@ -69,7 +70,8 @@ class Values:
             raise UnusualError
         self.data = data if self.kind == "bytes_list" else _sole(_repeated(data), data)
         if self.kind == "bytes_list":
-            self._count = sum(1 for _ in _repeated(data))
+            self._bounds = _string_bounds(data)
+            self._count = len(self._bounds) // 2
         elif self.kind == "float_list":
             self._count, rest = divmod(len(self.data), 4)
             if rest:
@@ -85,7 +87,24 @@ class Values:
         return self._count
 
     def __getitem__(self, part: slice) -> list[bytes]:
-        return [*map(bytes, itertools.islice(_repeated(self.data), part.start, part.stop))]
+        spans = zip(self._bounds[::2][part], self._bounds[1::2][part], strict=True)
+        return [self.data[start:stop].tobytes() for start, stop in spans]
+
+
+def _string_bounds(data: memoryview) -> array.array:
+    """Where each value of a list of bytes starts and ends. An episode has hundreds of frames."""
+    bounds, at, end = array.array("q"), 0, len(data)
+    while at < end:
+        if data[at] != 0x0A:
+            raise UnusualError
+        if at + 2 < end and data[at + 1] > 127 >= data[at + 2]:  # the usual size of a frame
+            size, at = data[at + 1] - 128 + (data[at + 2] << 7), at + 3
+        else:
+            size, at = _varint(data, at + 1)
+        bounds.extend((at, at := at + size))
+    if at > end:
+        raise UnusualError
+    return bounds
 
 
 def _cut(data: memoryview) -> Iterator[memoryview]:

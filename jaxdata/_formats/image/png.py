@@ -8,7 +8,7 @@ import struct
 import threading
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 # Images of up to this many pixels are decoded many to a call; see `_stacked`.
 _SMALL_PIXELS = 64 * 64
 _HEAD = 33
+_LARGE_BYTES = 4 << 20
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _PALETTE, _GREY_ALPHA = 3, 4
 # By colour type: samples per pixel, and the bits per sample may have.
@@ -78,13 +79,20 @@ def preamble(data: bytes) -> tuple:
 def decode(files: Sequence[bytes], info: Png, channels: int | None, dtype: np.dtype) -> np.ndarray:
     """One file, or small ones that share a preamble, as an array of images."""
     cv2, channels = opencv(), channels or info.channels
-    streams = [b"".join([body for _, body in _chunks(data, _HEAD, (b"IDAT",))]) for data in files]
-    stream, height = _stacked(streams, info) if info.is_small else (streams[0], info.height)
+    if info.is_small:
+        streams = [b"".join([body for _, body in _chunks(f, _HEAD, (b"IDAT",))]) for f in files]
+        stream, height = _stacked(streams, info)
+        bodies = [stream]
+    else:
+        bodies, height = [body for _, body in _chunks(files[0], _HEAD, (b"IDAT",))], info.height
+    # A large file of nothing but its pixels needs no copy.
+    bare = len(files[0]) == _HEAD + sum(12 + len(body) for body in bodies) + len(_END)
+    bare = bare and not info.is_small
 
     def read(flags: int, *names: bytes) -> np.ndarray:
         names += (b"PLTE", b"tRNS") if info.colour == _PALETTE else ()
         kept = {name: info.chunks[name] for name in names if name in info.chunks}
-        file = _file(info._replace(height=height, chunks=kept), stream)
+        file = files[0] if bare else _file(info._replace(height=height, chunks=kept), bodies)
         if (pixels := cv2.imdecode(np.frombuffer(file, np.uint8), flags)) is None:
             raise ValueError("the PNG's pixels or palette are damaged")
         if pixels.ndim == 3:
@@ -140,18 +148,26 @@ def _stacked(streams: list[bytes], info: Png) -> tuple[bytes, int]:
 def encode(pixels: np.ndarray) -> bytes:
     """An HxWxC array of uint8 or uint16 as a file."""
     height, width, channels = pixels.shape
-    if channels != 2:
+    if channels != 2 and pixels.nbytes < _LARGE_BYTES:
         order = [2, 1, 0, 3][:channels] if channels > 1 else [0]
         return opencv().imencode(".png", pixels.take(order, axis=2))[1].tobytes()
-    # OpenCV can't write grey with alpha.
-    lines = b"".join(b"\0" + row.astype(row.dtype.newbyteorder(">")).tobytes() for row in pixels)
-    info = Png(width, height, 8 * pixels.itemsize, _GREY_ALPHA, False, {})
-    return _file(info, zlib.compress(lines))
+    # OpenCV can't write grey with alpha, and holds a large image 3.6 times over.
+    deflater, above, bodies = zlib.compressobj(1), np.uint8(0), []
+    for row in pixels:
+        line = row.astype(row.dtype.newbyteorder(">"), order="C").reshape(-1).view(np.uint8)
+        bodies.append(deflater.compress(b"\2" + (line - above).tobytes()))  # the "up" filter
+        above = line
+    info = Png(width, height, 8 * pixels.itemsize, (0, _GREY_ALPHA, 2, 6)[channels - 1], False, {})
+    return _file(info, [*bodies, deflater.flush()])
 
 
-def _file(info: Png, stream: bytes) -> bytes:
+def _file(info: Png, bodies: Sequence[bytes]) -> bytes:
     chunks = [(b"IHDR", struct.pack(">IIBB2xB", *info[:5])), *info.chunks.items()]
-    chunks += [(b"IDAT", stream[at : at + (1 << 20)]) for at in range(0, len(stream), 1 << 20)]
+    chunks += [
+        (b"IDAT", body[at : at + (1 << 20)])
+        for body in bodies
+        for at in range(0, len(body), 1 << 20)
+    ]
     parts = [SIGNATURE]
     for name, body in chunks:
         parts += len(body).to_bytes(4), name, body, zlib.crc32(body, zlib.crc32(name)).to_bytes(4)
@@ -163,6 +179,8 @@ def _chunks(
 ) -> list[tuple[bytes, bytes]]:
     """The name and body of the chunks with these names. All that are passed are checked."""
     found = []
+    # Views save copying a large file, but are slower to make than a small one's slices.
+    part: Any = memoryview(data) if until is None and len(data) > 1 << 16 else data
     while not data.startswith(_END, at):
         if at + 12 > len(data):
             raise ValueError("the PNG is truncated")
@@ -171,10 +189,10 @@ def _chunks(
             break
         if (end := at + 8 + length) + 4 > len(data):
             raise ValueError("the PNG is truncated")
-        if zlib.crc32(data[at + 4 : end]).to_bytes(4) != data[end : end + 4]:
+        if zlib.crc32(part[at + 4 : end]).to_bytes(4) != data[end : end + 4]:
             raise ValueError(f"the PNG has a checksum mismatch in the chunk at byte {at}")
         if name in names:
-            found.append((name, data[at + 8 : end]))
+            found.append((name, part[at + 8 : end]))
         elif not name.isalpha():
             raise ValueError(f"the PNG has a chunk with the invalid name {name!r} at byte {at}")
         at = end + 4

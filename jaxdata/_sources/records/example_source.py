@@ -1,7 +1,8 @@
 """Shards of Examples as a Source: what TFDS datasets and plain TFRecord files have in common."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from jaxdata._core.source import STRICT, Checksums, Decoding, Source
 from jaxdata._formats.example import proto
 from jaxdata._formats.example.decoding import decode
 from jaxdata._formats.example.layout import Layout
+from jaxdata._formats.example.spans import decode_lengths, decode_spans
 from jaxdata._sources.records.checksums import checksums_of
 from jaxdata._sources.records.shards import Shards
 
@@ -66,13 +68,33 @@ class ExampleSource(Source):
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         if not len(rows):
             return {name: collate([], self.spec[name]) for name in fields}
-        step = self._rows_at_once
-        parts = [
-            self._read(rows[i : i + step], fields, decoding) for i in range(0, len(rows), step)
-        ]
-        return {name: _concatenate([part[name] for part in parts]) for name in fields}
+        whole = functools.partial(decode, image_size=self._image_size, decoding=decoding)
+        return _joined([self._read(rows[part], fields, whole) for part in self._parts(rows)])
 
-    def _read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding) -> Batch:
+    def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+        layouts = [self._layouts[name] for name in fields]
+        # The first axis of a single image is the resized one.
+        if not len(rows) or any(it.resizes(self._image_size) and not it.lengths for it in layouts):
+            return super().lengths(rows, fields)
+        return _joined([self._read(rows[p], fields, decode_lengths) for p in self._parts(rows)])
+
+    def read_spans(
+        self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
+    ) -> Batch:
+        if not len(rows):
+            return super().read_spans(rows, fields, starts, stops)
+        batches = []
+        for part in self._parts(rows):
+            needed, which = np.unique(rows[part], return_inverse=True)
+            spans = which, starts[part], stops[part]
+            cut = functools.partial(decode_spans, spans=spans, image_size=self._image_size)
+            batches.append(self._read(needed, fields, cut))
+        return _joined(batches)
+
+    def _parts(self, rows: np.ndarray) -> list[slice]:
+        return [slice(i, i + self._rows_at_once) for i in range(0, len(rows), self._rows_at_once)]
+
+    def _read(self, rows: np.ndarray, fields: Sequence[str], decoder: Callable[..., Any]) -> Batch:
         def locate(index: int) -> Location:
             return self.locate(int(rows[index]))
 
@@ -80,16 +102,7 @@ class ExampleSource(Source):
         try:
             columns, names = proto.parse(self._shards.read(rows), keys, self._dtypes)
             self._notice(names, columns)
-            return {
-                name: decode(
-                    self._layouts[name],
-                    columns,
-                    image_size=self._image_size,
-                    decoding=decoding,
-                    locate=locate,
-                )
-                for name in fields
-            }
+            return {name: decoder(self._layouts[name], columns, locate=locate) for name in fields}
         except proto.RecordError as error:
             raise locate(error.index).error(f"{error}. {self._advice(error)}") from None
 
@@ -113,6 +126,10 @@ def _number_dtypes(layouts: Iterable[Layout]) -> dict[proto.Key, np.dtype]:
 def _default_digest(layout: Layout) -> str | None:
     default = layout.item.default
     return None if default is None else batch_digest({"": np.asarray(default)})
+
+
+def _joined(parts: list[Batch]) -> Batch:
+    return {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
