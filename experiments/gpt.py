@@ -130,9 +130,9 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("--batch-size", type=int, default=16, help="rows per step")
     parser.add_argument("--steps", type=int, default=1500, help="to train for")
     parser.add_argument("--seed", type=int, default=0, help="of weights and order")
-    parser.add_argument("--quick", action="store_true", help="a tiny model, for 150 steps")
+    parser.add_argument("--quick", action="store_true", help="a tiny model, for 600 steps")
     if parser.parse_args(argv).quick:
-        parser.set_defaults(steps=150, length=32, width=32)
+        parser.set_defaults(steps=600, length=32, width=32)
     args = parser.parse_args(argv)
 
     if args.pretrained:

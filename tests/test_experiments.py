@@ -72,7 +72,8 @@ def test_a_new_head_is_learnt_on_pretrained_features():
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.py")), ids=lambda path: path.stem)
 def test_scripts_use_only_public_names(path):
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Attribute):
+        # A TFDS builder's own methods start with an underscore.
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
             assert not node.attr.startswith("_") or node.attr.endswith("__")
         if isinstance(node, ast.ImportFrom):
             assert "._" not in node.module

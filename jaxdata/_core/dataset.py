@@ -155,17 +155,7 @@ class Dataset:
         view = self._view
         view.source.check_batchable(view.fields)
         prepare(view, "pass")
-        if not len(self) or view.is_decoded:
-            return view.read(range(len(self)))
-        arrays: Batch = {}
-        done = 0
-        for batch in view.chunks():
-            for name, part in batch.items():
-                if not done:
-                    arrays[name] = np.empty((len(self), *part.shape[1:]), part.dtype)
-                arrays[name][done : done + len(part)] = part
-            done += len(part)
-        return arrays
+        return view.read_all()
 
     def select(self, *fields: str) -> "Dataset":
         """Only these fields. The name of a nested group, such as "objects", keeps its members."""

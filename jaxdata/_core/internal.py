@@ -37,12 +37,6 @@ def passes_of(batches: Batches) -> list[Pass]:
     return batches._passes
 
 
-def pass_of(batches: Batches) -> Pass:
-    """`passes_of`, for batches without buckets."""
-    (only,) = batches._passes
-    return only
-
-
 def by_bucket(dataset: Dataset, buckets: Edges) -> list[Dataset]:
     """The rows of each length bucket that has any, padded to its lengths."""
     return [Dataset._of(view, dataset.info) for view in bucket_views(dataset._view, buckets)]

@@ -60,6 +60,21 @@ class View:
         """The rows at these positions of the view."""
         return self.source.read(as_indices(pick(self.rows, positions)), self.fields, decoding)
 
+    def read_all(self) -> Batch:
+        """Every row, holding little besides the result."""
+        count = len(self.rows)
+        if not count or all(self.source.column(self.rows, name) for name in self.fields):
+            return self.read(range(count))
+        arrays: Batch = {}
+        done = 0
+        for batch in self.chunks():
+            for name, part in batch.items():
+                if not done:
+                    arrays[name] = np.empty((count, *part.shape[1:]), part.dtype)
+                arrays[name][done : done + len(part)] = part
+            done += len(part)
+        return arrays
+
     def take(self, positions: Rows, fields: Sequence[str] | None = None) -> "View":
         """The view of some of these rows, and of other fields if they are given."""
         chosen = self.fields if fields is None else tuple(fields)

@@ -52,9 +52,11 @@ def to_device(
             f"dataset.batches(128); got a {type(batches).__name__}."
         )
     if isinstance(batches, Batches):
-        _check_batches(internal.pass_of(batches), target)
+        passes = internal.passes_of(batches)
+        for each in passes:
+            _check_batches(each, target)
         if target.spans_hosts:
-            return _ahead(_own_rows(internal.pass_of(batches), target), prefetch)
+            return _ahead((b for each in passes for b in _own_rows(each, target)), prefetch)
     borrowed = not isinstance(batches, Batches)
     return _ahead((target.put(batch, borrowed=borrowed) for batch in batches), prefetch)
 
@@ -110,7 +112,12 @@ class _Target:
         sent: dict[str, Any] = dict(batch)
         for name, array in for_device(batch)[0].items():
             with _naming(name):
-                sent[name] = assemble(array, slots, rows, self._cut(rows, array.ndim))
+                held, length = slots, rows
+                if len(array) != len(slots):  # a batch_transform gave it a length of its own
+                    held = self.slots(length := len(array) * rows // len(slots))
+                    if len(held) != len(array):
+                        raise ValueError(f"Its {length} rows don't divide among the devices.")
+                sent[name] = assemble(array, held, length, self._cut(length, array.ndim))
         return sent
 
     def _cut(self, rows: int, rank: int) -> Sharding:

@@ -26,8 +26,9 @@ _trained_with: dict[int, Names] = {}
 def names_of(batches: Any) -> Names:
     """The class names of training data. A plain iterable has none."""
     if isinstance(batches, Stream):
-        return _names(internal.plan_of(batches).view)
-    return _names(internal.pass_of(batches).view) if isinstance(batches, Batches) else {}
+        plan = internal.plan_of(batches)
+        return _names(plan.buckets.views[0] if plan.buckets else plan.view)
+    return _names(internal.passes_of(batches)[0].view) if isinstance(batches, Batches) else {}
 
 
 def remember(model: nnx.Module, names: Names) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,15 +17,19 @@ from jaxdata._checks import FieldError
 from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import listing, log, whole_number
+from jaxdata._core.stream.buckets import Edges
+from jaxdata._core.view import View
 from jaxdata._device.placement import Placement
 from jaxdata._train import classes, flat, modes
 from jaxdata._train.compile import Program
 from jaxdata._train.diagnosis import device_fields, label_fault, noting_host_fields
 from jaxdata._train.metrics import Sums
 from jaxdata._train.step import (
+    COUNT,
     Arrays,
     Loss,
     Preprocess,
+    check_counts,
     check_functions,
     per_example,
     preprocessed,
@@ -44,6 +48,7 @@ def evaluate(
     loss: Loss | None = None,
     batch_size: int = BATCH_SIZE,
     mesh: Mesh | None = None,
+    buckets: Edges | None = None,
 ) -> dict[str, float]:
     """The mean loss and metrics in evaluation mode, counting each row exactly once.
 
@@ -58,6 +63,7 @@ def evaluate(
             `jax.random.key(i)`.
         batch_size: Rows at a time, rounded up to a multiple of the devices.
         mesh: The devices to use; all of them by default.
+        buckets: As for `Dataset.stream`: pad each row only to its length bucket.
 
     Raises:
         ValueError: A label is outside the model's classes or of a class that it was not
@@ -65,7 +71,8 @@ def evaluate(
     """
     check_functions(preprocess=preprocess, loss=loss)
     names = classes.remembered(model)
-    means, rows = Scorer(model, dataset, names, preprocess, loss, batch_size, mesh).means(model)
+    scorer = Scorer(model, dataset, names, preprocess, loss, batch_size, mesh, buckets)
+    means, rows = scorer.means(model)
     if rows < len(dataset) and jax.process_index() == 0:
         log.warning(
             "Scored %d of %d rows; the rest have label -1 or are masked.", rows, len(dataset)
@@ -112,6 +119,13 @@ def _forward(model: Any, batch: Arrays, key: Any) -> Any:
     return model(batch["X"])
 
 
+class _Span(NamedTuple):
+    """The rows of one batch, in the dataset or in one of its buckets."""
+
+    view: View
+    rows: range
+
+
 class _Pass:
     """`function(model, batch, key)` over a dataset, in evaluation mode. Repeats share one trace."""
 
@@ -124,6 +138,7 @@ class _Pass:
         preprocess: Preprocess | None,
         batch_size: int,
         mesh: Mesh | None,
+        buckets: Edges | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise TypeError(
@@ -132,7 +147,10 @@ class _Pass:
             )
         internal.view_of(dataset).require_rows("evaluate on")
         flat.check_model(model)
-        self._dataset = dataset
+        self._dataset, self._parts = dataset, [dataset]
+        if buckets is not None:
+            self._parts = internal.by_bucket(dataset, buckets)
+            dataset = dataset.pad({name: edges[-1] for name, edges in buckets.items()})
         self._alignment = classes.Alignment(names, internal.view_of(dataset))
         self._placement = Placement(mesh, flat.split(model)[1])
         # A small dataset is padded only to a power of two, so that few shapes are ever compiled.
@@ -155,35 +173,42 @@ class _Pass:
             lambda structure, _: functools.partial(apply, structure), (function, preprocess), model
         )
 
-    def outputs(self, model: nnx.Module) -> Generator[tuple[range, Any, int], None, None]:
-        """For each batch: its rows of the dataset, the function's result, and how many are real."""
-        placement, dataset, size = self._placement, self._dataset, self._size
+    def outputs(self, model: nnx.Module) -> Generator[tuple[_Span, Any, int], None, None]:
+        """For each batch: its rows, the function's result, and how many rows are real."""
+        placement, size = self._placement, self._size
         structure, leaves = flat.split(model)
         placement.check_equal(leaves)
         leaves = placement.place(leaves)
         self.program.follow(structure, leaves)
-        running: collections.deque[tuple[range, Any]] = collections.deque()
+        running: collections.deque[tuple[_Span, Any]] = collections.deque()
 
-        def oldest() -> tuple[range, Any, int]:
+        def oldest() -> tuple[_Span, Any, int]:
             span, outputs = running.popleft()
-            return span, jax.tree.map(placement.to_host, outputs), len(span)
+            return span, jax.tree.map(placement.to_host, outputs), len(span.rows)
 
-        batches = internal.pass_of(dataset.batches(size, "pad")).read(placement.slots(size))
-        with contextlib.closing(batches):
-            for index, batch in enumerate(batches):
+        with contextlib.closing(self._batches()) as batches:
+            for index, (span, batch) in enumerate(batches):
                 # Padding is also cut off on the host, where no user code can lose it.
-                real, start = batch.pop("_mask"), index * size
+                real = batch.pop("_mask")
                 numeric, host_fields = device_fields(batch)
                 sent = placement.put_batch((self._alignment.apply(numeric), real), size)
                 with placement.context(), noting_host_fields(host_fields):
                     if not index and self._alignment.unknown:
                         self._alignment.check(self._fields_read(leaves, *sent))
                     outputs = self.program(leaves, *sent, np.uint32(index))
-                running.append((range(start, min(start + size, len(dataset))), outputs))
+                running.append((span, outputs))
                 if len(running) > _IN_FLIGHT:
                     yield oldest()
         while running:
             yield oldest()
+
+    def _batches(self) -> Generator[tuple[_Span, Any], None, None]:
+        size = self._size
+        for part in self._parts:
+            (ordered,) = internal.passes_of(part.batches(size, "pad"))
+            with contextlib.closing(ordered.read(self._placement.slots(size))) as batches:
+                for start, batch in zip(itertools.count(0, size), batches):
+                    yield _Span(ordered.view, range(start, min(start + size, len(part)))), batch
 
     def _fields_read(self, leaves: flat.Leaves, batch: Arrays, real: Any) -> list[str]:
         """The fields that the result depends on."""
@@ -208,43 +233,54 @@ class Scorer(_Pass):
         loss: Loss | None,
         batch_size: int,
         mesh: Mesh | None,
+        buckets: Edges | None = None,
     ) -> None:
         self._preprocess, self._score = preprocess, functools.partial(per_example, loss)
-        super().__init__(self._score, model, dataset, names, preprocess, batch_size, mesh)
+        super().__init__(self._score, model, dataset, names, preprocess, batch_size, mesh, buckets)
 
     def check(self, model: nnx.Module) -> None:
         """Raise now, from the first batch, what would be raised after an epoch of training."""
-        if not self._sums(model, batches=1)["loss"][1]:
+        if not self._sums(model, batches=1)[0]["loss"][1]:
             self.means(model)
 
     def means(self, model: nnx.Module) -> tuple[dict[str, float], int]:
         """Each metric's mean over the rows that count, and how many those are."""
-        sums = self._sums(model)
-        if not (rows := int(sums["loss"][1])):
+        sums, rows = self._sums(model)
+        if not sums["loss"][1]:
             raise ValueError(
                 f"None of the {len(self._dataset):,} rows can be scored: every label is -1, as in "
                 "test splits whose labels are withheld. Use a labelled split, or jaxdata.predict."
             )
         return sums.means(), rows
 
-    def _sums(self, model: nnx.Module, batches: int | None = None) -> Sums:
-        sums = Sums(loss=(0.0, 0.0))
+    def _sums(self, model: nnx.Module, batches: int | None = None) -> tuple[Sums, int]:
+        sums, rows = Sums(loss=(0.0, 0.0)), 0
         with contextlib.closing(self.outputs(model)) as outputs:
             for span, (columns, mask), real in itertools.islice(outputs, batches):
-                counted = np.flatnonzero(mask[:real])
+                check_counts(columns)
+                rows += int(mask[:real].sum())
+                counts = (mask * columns.pop(COUNT, 1.0))[:real].astype(np.float64)
+                counted = np.flatnonzero(counts)
                 was_finite = np.isfinite(sums["loss"][0])
                 for name, column in columns.items():
-                    sums.add(name, float(column[counted].sum(dtype=np.float64)), len(counted))
+                    total = (column[counted] * counts[counted]).sum()
+                    sums.add(name, float(total), float(counts.sum()))
                 if was_finite and not np.isfinite(sums["loss"][0]):
                     self._blame_labels(model, span)
-        return sums
+        return sums, rows
 
-    def _blame_labels(self, model: nnx.Module, span: range) -> None:
-        model, real = modes.for_evaluation(nnx.clone(model)), np.ones(len(span), bool)
+    def _blame_labels(self, model: nnx.Module, span: _Span) -> None:
+        model, real = modes.for_evaluation(nnx.clone(model)), np.ones(len(span.rows), bool)
         fault = label_fault(
-            self._alignment.apply(device_fields(internal.view_of(self._dataset).read(span))[0]),
+            self._alignment.apply(device_fields(span.view.read(span.rows))[0]),
             functools.partial(preprocessed, self._preprocess),
             lambda batch: self._score(model, with_mask(batch, real), jax.random.key(0)),
         )
         if fault:
-            raise ValueError(f"In rows {span.start} to {span.stop - 1}: {fault}")
+            first, last = span.rows[0], span.rows[-1]
+            where = f"rows {first} to {last}"
+            if self._parts[0] is not self._dataset:
+                where = (
+                    f"a bucket's batch from {span.view.locate(first)} to {span.view.locate(last)}"
+                )
+            raise ValueError(f"In {where}: {fault}")

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxdata._core import internal
 from jaxdata._core.fields import is_dense, row_bytes
+from jaxdata._core.stream.batches import Batches
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement, is_local, move
 from jaxdata._train.diagnosis import device_fields
@@ -39,6 +40,8 @@ class Feed:
     host_fields: list[str]
     #: Rows, over all hosts, in each batch of the latest `take`.
     batch_size: int
+    #: Whether batches differ in shape by design, and how many shapes are known to come.
+    varies, shapes = False, 1
 
     def take(self, step: int, count: int, capacity: int) -> Any:
         """Inputs for `count` steps, padded to `capacity` steps if that is over 1. None ends."""
@@ -61,14 +64,30 @@ class Streamed(Feed):
     def __init__(self, stream: Stream, placement: Placement) -> None:
         self.batch_size, self.host_fields, self._placement = stream.batch_size, [], placement
         self._reader = internal.open_reader(stream, placement.slots(stream.batch_size))
+        self._plan = plan = internal.plan_of(stream)
+        self.varies = plan.buckets is not None or plan.batch_transform is not None
+        self.shapes = len(plan.buckets.views) if plan.buckets else 1
 
     def take(self, step: int, count: int, capacity: int) -> Any:
         batch, self.host_fields = device_fields(self._reader.get(step))
+        if self._plan.batch_transform is not None:
+            return {name: self._put_field(name, rows) for name, rows in batch.items()}
         if capacity > 1:
             batches = [batch]
             batches += [device_fields(self._reader.get(step + i))[0] for i in range(1, count)]
             batch = {name: _stack([b[name] for b in batches], capacity) for name in batch}
         return self._placement.put_batch(batch, self.batch_size, int(capacity > 1))
+
+    def _put_field(self, name: str, rows: np.ndarray) -> Any:
+        """A result of `batch_transform`, whose leading axis has a length of its own."""
+        placement = self._placement
+        length = len(rows) * self.batch_size // len(placement.slots(self.batch_size))
+        if length % placement.count:
+            raise ValueError(
+                f"batch_transform gave {name!r} a leading axis of {length}, which does not divide "
+                f"among {placement.count} devices. Pad it, or return one group for each device."
+            )
+        return placement.put_batch(rows, length)
 
     def batch_at(self, step: int) -> Arrays:
         return device_fields(self._reader.peek(step))[0]
@@ -93,7 +112,7 @@ class Resident(Feed):
         dense = tuple(name for name, field in view.spec.items() if is_dense(field))
         self.host_fields = [name for name in view.fields if name not in dense]
         self._view = dataclasses.replace(view, fields=dense)
-        columns = device_fields(self._view.read(range(len(view.rows))))[0]
+        columns = device_fields(self._view.read_all())[0]
         self.resident = placement.put_replicated(columns)
         self._first, self._indices_by_step = 0, np.empty((0, 0), np.int32)
 
@@ -122,6 +141,7 @@ class IteratorFeed(Feed):
     def __init__(self, batches: Iterable[Any], placement: Placement) -> None:
         self._batches, self._placement = iter(batches), placement
         self.host_fields = []
+        self.shapes = len(internal.passes_of(batches)) if isinstance(batches, Batches) else 1
         self._latest: Arrays = {}
         self._small: dict[int, Arrays] = {}
 
@@ -173,6 +193,7 @@ def open_feed(stream: Any, placement: Placement, resident: bool | str) -> Feed:
     view, dense = plan.view, [f for f in plan.view.spec.values() if is_dense(f)]
     obstacles = {
         "the stream has a transform": plan.transform is not None,
+        "the stream has buckets or a batch_transform": not plan.is_plain,
         "there are several hosts": placement.hosts > 1,
         "there are 2**31 rows or more": len(view.rows) >= 2**31,
         "no field is a numeric array": not dense,

@@ -288,12 +288,16 @@ def _scorer(
 ) -> Scorer | None:
     if validation is None:
         return None
-    size = BATCH_SIZE
+    size, buckets = BATCH_SIZE, None
     if isinstance(stream, Stream):
         # Without gradients, a few times the training batch fits in memory.
         size = max(stream.batch_size, min(size, 4 * stream.batch_size))
+        if (inherited := internal.plan_of(stream).buckets) and isinstance(validation, Dataset):
+            varying = {name for name, field in validation.spec.items() if None in field.shape}
+            buckets = {k: edges for k, edges in inherited.edges.items() if k in varying} or None
     try:
-        scorer = Scorer(model, validation, classes.names_of(stream), preprocess, loss, size, mesh)
+        names = classes.names_of(stream)
+        scorer = Scorer(model, validation, names, preprocess, loss, size, mesh, buckets)
         scorer.check(model)
     except Exception as error:
         error.add_note("This came from trying the validation data, before any training.")

@@ -149,7 +149,7 @@ class Loop:
     def _after_tracing(self) -> None:
         if self.program.traces == 1:  # a step gives a weakly typed variable its lasting type
             self.program.follow(self._state.structure, self._state.leaves)
-        if self.program.traces == 1 + _MANY_RECOMPILES and self.placement.is_main:
+        if self.program.traces == self.feed.shapes + _MANY_RECOMPILES and self.placement.is_main:
             log.warning(
                 "The step keeps being compiled again, because the batches change shape or a Python "
                 "value that it reads changes. Pad the batches; keep the value in an nnx.Variable."
@@ -168,6 +168,8 @@ class Loop:
                 self._read(self._state.step, after_user_code=True)
 
     def _choose_capacity(self) -> int:
+        if self.feed.varies:
+            return 1  # the steps of one dispatch share a shape
         if isinstance(self.steps_per_dispatch, int):
             return self.steps_per_dispatch
         if (resident := self.feed.resident) is None:

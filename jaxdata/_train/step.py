@@ -20,7 +20,9 @@ Loss = Callable[..., Any]
 Preprocess = Callable[..., Any]
 TrainStep = Callable[[Any, Any, Any, Any], Mapping[str, Any]]
 
-#: Among a step's metrics, how many rows its means are over.
+#: Among a loss's metrics, how many items each row's values are means of.
+COUNT = "_count"
+#: Among a step's metrics, how many rows, or such items, its means are over.
 ROWS = "_rows"
 #: How many rows, padding aside, the loss left out.
 UNLABELLED = "_unlabelled"
@@ -70,6 +72,12 @@ def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple
     if "_mask" in batch:
         mask &= _column(batch, "_mask", shape).astype(bool)
     return {name: _widened(column) for name, column in columns.items()}, mask
+
+
+def check_counts(columns: Arrays) -> None:
+    """Refuse a negative `_count`, once its values are known."""
+    if (lowest := np.min(np.asarray(columns.get(COUNT, 0)))) < 0:
+        raise ValueError(f"The loss gave a {COUNT!r} of {lowest:g}, but counts are not negative.")
 
 
 def with_mask(batch: Arrays, real: Any) -> Arrays:
@@ -136,7 +144,7 @@ class Step:
             if (lowest := np.min(np.asarray(prepared.get("_weight", 0)))) < 0:
                 raise ValueError(f"'_weight' holds {lowest:g}, but weights must not be negative.")
             if self.custom is None:
-                per_example(self.loss, model, prepared, key)
+                check_counts(per_example(self.loss, model, prepared, key)[0])
             else:
                 self.custom(model, optimizer, prepared, key)
 
@@ -149,6 +157,9 @@ class Step:
                 weights = _column(batch, "_weight", mask.shape)
                 # A compiled step can refuse only with NaN; fit then finds the cause.
                 columns["loss"] *= jnp.where(weights < 0, jnp.nan, weights)
+            if COUNT in columns:
+                means = _means_by_count(columns, mask)
+                return means["loss"], means
             rows = mask.sum()
             means = {
                 name: jnp.where(mask, column, 0).sum() / jnp.maximum(rows, 1)
@@ -166,6 +177,18 @@ class Step:
         takes_value = optimizers.takes_value(optimizer.tx)
         optimizer.update(model, grads, **({"value": metrics["loss"]} if takes_value else {}))
         return metrics
+
+
+def _means_by_count(columns: Arrays, mask: Any) -> Arrays:
+    counts = jnp.where(mask, jax.lax.stop_gradient(columns[COUNT]), 0)
+    counts = jnp.where(counts < 0, jnp.nan, counts)
+    total = counts.sum()
+    sums = {
+        k: jnp.where(counts != 0, v * counts, 0).sum() for k, v in columns.items() if k != COUNT
+    }
+    return {name: value / jnp.where(total > 0, total, 1) for name, value in sums.items()} | {
+        ROWS: total
+    }
 
 
 def _scalars(metrics: Any) -> Arrays:

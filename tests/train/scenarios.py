@@ -26,7 +26,7 @@ from jaxlib import _jax
 
 import jaxdata as jd
 from jaxdata import preprocess as pp
-from tests.train import job
+from tests.train import job, language
 
 STEPS = 24
 
@@ -219,6 +219,27 @@ def resumed(folder):
     options = {"checkpoint_dir": folder / "killed", "callback": lambda s, _: steps.append(s)}
     job.train(model, STEPS, **options)
     return {"weights": job.weights(model), "first": steps[0]}
+
+
+def sequences(folder):
+    bucketed = language.data().stream(4, buckets=language.BUCKETS)
+    rows = language.data().pad({"tokens": language.LENGTH}).select("tokens")
+    regrouped = rows.stream(4, batch_transform=language.regrouped)
+    runs = [language.train(language.Bigram(), bucketed, steps=8, validation=language.data(1))]
+    runs.append(language.train(language.Bigram(), regrouped, steps=4))
+    sent = next(jd.to_device(regrouped))["tokens"]
+    return {"history": [entry for run in runs for entry in run.history], "sent": job.whole(sent)}
+
+
+def killed_packed(folder):
+    def die(step, metrics):
+        if jax.process_index() == 1 and step >= 16:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    options = {"checkpoint_dir": folder / "packed", "checkpoint_every": 6, "callback": die}
+    language.train(
+        language.Bigram(), language.packed_mixture(), loss=language.taping_loss, **options
+    )
 
 
 def main(folder, hosts, index, port, *names):

@@ -10,11 +10,19 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from tests.train import job, scenarios
+from tests.train import job, language, scenarios
 from tests.train.scenarios import STEPS
 
 ROUNDING = 1e-4
-BOTH = ["plain", "streamed", "iterated", "indivisible", "transfers", "sharded_explicit"]
+BOTH = [
+    "plain",
+    "streamed",
+    "iterated",
+    "indivisible",
+    "transfers",
+    "sharded_explicit",
+    "sequences",
+]
 
 
 class Run:
@@ -30,7 +38,7 @@ class Run:
                 process = job.running("scenarios", folder, hosts, i, port, *names, **options)
                 processes.append(stack.enter_context(process))
             # The survivor of a killed host is ended on leaving the block, as a scheduler would.
-            for process in processes[-1:] if "killed" in names else processes:
+            for process in processes[-1:] if names[-1].startswith("killed") else processes:
                 self.code = process.wait(timeout=900)
         self.log = "\n".join(log.read_text()[-3000:] for log in logs)
 
@@ -121,7 +129,7 @@ def assert_sharding_kept(results, one):
 
 
 def test_weights_sharded_under_an_explicit_set_mesh_stay_so_through_checkpoints(run, one):
-    assert_sharding_kept(run["sharded_explicit"], one)
+    assert_sharding_kept(run["sharded_explicit", "sequences"], one)
 
 
 def test_the_mesh_of_sharded_weights_is_used_unasked(four_devices, one):
@@ -219,3 +227,26 @@ def test_a_run_killed_on_two_hosts_resumes_with_no_row_repeated_or_skipped(
     for found in results:
         assert 12 < found["first"] < STEPS
         job.assert_same(found["weights"], one["weights"], ROUNDING)
+
+
+@pytest.fixture(scope="module")
+def one_on_sequences():
+    return scenarios.sequences(None)
+
+
+def test_token_counts_buckets_and_batch_transforms_give_one_devices_results(run, one_on_sequences):
+    for found in run["sequences"]:
+        np.testing.assert_array_equal(found["sent"], one_on_sequences["sent"])
+        for entry, expected in zip(found["history"], one_on_sequences["history"], strict=True):
+            assert entry == pytest.approx(expected, abs=ROUNDING)
+
+
+def test_a_packed_mixture_killed_on_two_hosts_resumes_on_one_and_skips_nothing(tmp_path):
+    killed = Run(tmp_path, 2, 1, ["killed_packed"])
+    assert killed.code == -signal.SIGKILL, killed.log
+    model, stream, steps = language.Bigram(), language.packed_mixture(), []
+    options = {"checkpoint_dir": tmp_path / "packed", "callback": lambda s, _: steps.append(s)}
+    language.train(model, stream, loss=language.taping_loss, **options)
+    assert steps[0] == 16
+    expected = [stream.at(step)["tokens"] for step in range(language.STEPS)]
+    np.testing.assert_array_equal(model.seen[...], expected)
