@@ -71,6 +71,8 @@ class Dataset:
     """
 
     def __init__(self, source: Any, *, spec: Mapping[str, Field] | None = None) -> None:
+        if isinstance(source, Dataset):
+            spec = {**source.spec, **(spec or {})}
         source = source if isinstance(source, Source) else user_source(source, spec)
         if "_mask" in source.spec:
             raise ValueError(
@@ -165,6 +167,11 @@ class Dataset:
         return self._of(dataclasses.replace(self._view, fields=chosen), self._info)
 
     def _keys(self, name: str) -> np.ndarray:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"Give a field's name, not {type(name).__name__}. To use values of your own, add "
+                "them first: ds.with_columns(key=values)."
+            )
         if (field := self._view.spec.get(name)) and field.shape not in ((), (1,)):
             raise ValueError(f"{name!r} is {field}; this needs one value per row.")
         return self.column(name).reshape(-1)
@@ -212,7 +219,8 @@ class Dataset:
 
         Class ids that replace a class field keep its names; a pandas categorical brings its own.
         """
-        return self._derive(WithColumns(self._view, {**(columns or {}), **named}))
+        given = {} if columns is None else columns  # a data frame has no truth value
+        return self._derive(WithColumns(self._view, {**given, **named}))
 
     def groups(self, field: str) -> dict[Any, "Dataset"]:
         """`{value: the rows that have it}`, by ascending value, from one pass over the field."""

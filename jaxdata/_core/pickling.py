@@ -28,10 +28,9 @@ def by_reference(array: np.ndarray) -> Any:
     owner: Any = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
-    # A map in mode "c" may differ from its file.
-    shared = (
-        isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap) and owner.mode != "c"
-    )
+    shared = isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap)
+    if shared and owner.mode == "c":
+        return np.array(array)  # it may differ from its file, which joblib would map again
     if not (shared and array.size and owner.filename and os.path.exists(owner.filename)):
         return array
     return _Mapped(str(owner.filename), owner.offset + array.ctypes.data - owner.ctypes.data, array)

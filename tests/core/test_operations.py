@@ -195,3 +195,40 @@ def test_a_value_too_long_to_pad_raises_at_its_own_step():
     assert take(stream, 10, "x")[..., 0].ravel().tolist() == list(range(20))
     with pytest.raises(jd.DataError, match="row 21"):
         next(stream)
+
+
+def test_wrapping_a_dataset_keeps_its_class_names():
+    assert jd.Dataset(trees()).spec == trees().spec
+
+
+def test_columns_come_from_a_data_frame_or_a_bare_categorical():
+    more = trees(3).with_columns(pd.DataFrame({"age": [5, 6, 7]}), side=pd.Categorical([*"lrl"]))
+    assert more.column("age").tolist() == [5, 6, 7]
+    assert (more.spec["side"].names, more.column("side").tolist()) == (("l", "r"), [0, 1, 0])
+
+
+def test_a_filter_on_a_class_name_points_to_where():
+    with pytest.warns(UserWarning, match="class ids, not names"):
+        assert len(trees().filter(lambda example: example["label"] == "oak")) == 0
+
+
+def test_values_in_place_of_a_group_field_point_to_with_columns():
+    with pytest.raises(TypeError, match="with_columns"):
+        trees().split([0.5, 0.5], group=np.arange(12))
+
+
+@pytest.mark.parametrize("stored", ["records", "parquet"])
+def test_a_mask_without_channels_is_resized_with_its_image(tmp_path, stored):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    masks = np.arange(2 * 8 * 8, dtype=np.uint8).reshape(2, 8, 8)
+    spec = {"mask": jd.Field((8, 8), "uint8", kind="mask")}
+    if stored == "records":
+        rows = jd.Dataset([{"mask": mask} for mask in masks], spec=spec)
+        jd.write_tfrecords(rows, tmp_path / "a")
+        ds = jd.from_tfrecords(tmp_path / "a", image_size=4)
+    else:
+        pq.write_table(pa.table({"mask": masks.tolist()}), tmp_path / "a.parquet")
+        ds = jd.from_parquet(tmp_path / "a.parquet", spec=spec, image_size=4)
+    np.testing.assert_array_equal(ds.to_arrays()["mask"], masks[:, 1::2, 1::2])

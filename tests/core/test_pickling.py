@@ -88,3 +88,12 @@ def test_a_pickle_of_files_that_have_gone_or_changed_says_so(tmp_path):
     for pickled, named in zip(pickles, ("values.npy", "kept"), strict=True):
         with pytest.raises(jd.DataError, match=named):
             pickle.loads(pickled)
+
+
+def test_edits_to_a_copy_on_write_map_reach_joblib_workers(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros(4))
+    x = np.load(tmp_path / "x.npy", mmap_mode="c")
+    x[:] = 7
+    ds = jd.from_arrays({"x": x})
+    [found] = joblib.Parallel(2)([joblib.delayed(jd.Dataset.to_arrays)(ds)])
+    assert found["x"].tolist() == [7] * 4

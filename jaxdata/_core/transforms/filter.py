@@ -1,5 +1,6 @@
 """`Dataset.filter`."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -44,4 +45,11 @@ def passing_rows(view: View, test: Callable[[Any], Any], batched: bool) -> np.nd
         for part in view.map_chunks(verdicts, threaded=not view.is_decoded):
             found.append(part)
             progress.advance(len(part))
-    return np.flatnonzero(np.concatenate(found))
+    kept = np.flatnonzero(np.concatenate(found))
+    if len(view.rows) and not len(kept) and any(field.names for field in view.spec.values()):
+        warnings.warn(
+            "filter kept no row. Its function sees class ids, not names; to choose by name, use "
+            "where.",
+            stacklevel=3,
+        )
+    return kept

@@ -16,6 +16,15 @@ from jaxdata._core.view import View
 from jaxdata._core.wrapper import Wrapper
 
 
+def _as_series(values: Any) -> Any:
+    """A bare `pandas.Categorical` as a Series, since only that is read as classes."""
+    if not hasattr(values, "categories"):
+        return values
+    import pandas as pd
+
+    return pd.Series(values)
+
+
 class WithColumns(Wrapper):
     """A view beside arrays of one value per row."""
 
@@ -25,6 +34,7 @@ class WithColumns(Wrapper):
         super().__init__(view)
         if not columns:
             raise TypeError("with_columns needs fields, as in with_columns(id=np.arange(len(ds))).")
+        columns = {name: _as_series(values) for name, values in columns.items()}
         self._added, self.cacheable = array_source(columns), False
         if len(self._added) != len(self):
             raise ValueError(

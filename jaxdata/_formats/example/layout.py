@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdata._core.fields import PICTURES, Field, Shape, field_to_json
 from jaxdata._formats.example.proto import Key
-from jaxdata._formats.image.pixels import holds_ids
+from jaxdata._formats.image.pixels import has_plane, holds_ids, resized_shape
 
 Encoding = Literal["none", "bytes", "zlib", "tensor", "image"]
 
@@ -87,13 +87,13 @@ class Layout:
 
     def resizes(self, image_size: tuple[int, int] | None) -> bool:
         """Whether `image_size` applies to this field."""
-        return image_size is not None and self.item.kind in PICTURES and len(self.item.shape) >= 3
+        return image_size is not None and self.item.kind in PICTURES and has_plane(self.item)
 
     def decoded_item(self, image_size: tuple[int, int] | None = None) -> Field:
         """One item, as decoding gives it."""
         item = self.item
         if image_size and self.resizes(image_size):
-            item = dataclasses.replace(item, shape=(*item.shape[:-3], *image_size, item.shape[-1]))
+            item = dataclasses.replace(item, shape=resized_shape(item.shape, image_size))
         return item if item.default is None else dataclasses.replace(item, default=None)
 
     def field(self, image_size: tuple[int, int] | None = None) -> Field:

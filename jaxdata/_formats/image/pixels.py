@@ -134,9 +134,19 @@ def resize(
     return out
 
 
+def has_plane(field: Field) -> bool:
+    """Whether a picture has a height and width to resize. A mask may lack the channel axis."""
+    return len(field.shape) >= (2 if field.kind == "mask" else 3)
+
+
+def resized_shape(shape: tuple, size: tuple[int, int]) -> tuple:
+    """The shape that `resize_frames` gives."""
+    return tuple(size) if len(shape) == 2 else (*shape[:-3], *size, shape[-1])
+
+
 def resize_frames(array: np.ndarray, size: tuple[int, int], nearest: bool) -> np.ndarray:
-    """`resize` of each HxWxC image along the leading axes, if there are any."""
-    out = np.empty((*array.shape[:-3], *size, array.shape[-1]), array.dtype)
+    """`resize` of an HxW array, or of each HxWxC image along the leading axes."""
+    out = np.empty(resized_shape(array.shape, size), array.dtype)
     for at in np.ndindex(array.shape[:-3]):
         resize(array[at], size, nearest=nearest, out=out[at])
     return out

@@ -28,7 +28,7 @@ from jaxdata._core.source import STRICT, Checksums, Column, Decoding, Source
 from jaxdata._formats.arrow import images, schema, values
 from jaxdata._formats.arrow.schema import Leaf
 from jaxdata._formats.image import codec
-from jaxdata._formats.image.pixels import resize_frames
+from jaxdata._formats.image.pixels import has_plane, resize_frames, resized_shape
 from jaxdata._sources.arrow.table import Found, MemoryTable, Table
 from jaxdata._sources.options import ReadOptions
 
@@ -112,15 +112,14 @@ class ArrowSource(Source):
                 field, sizes = images.infer(field, images.contents(sample) if sample else [])
                 if len(sizes) > 1 and not leaf.depth and not self._size:
                     self._mixed[name] = " and ".join(f"{h}x{w}" for h, w in sizes[:2])
-        if self._resizes(field):
-            shape = (*field.shape[:-3], *(self._size or ()), field.shape[-1])
-            field = dataclasses.replace(field, shape=shape)
+        if self._size and self._resizes(field):
+            field = dataclasses.replace(field, shape=resized_shape(field.shape, self._size))
         if leaf.encoded:
             self._leaves[name] = dataclasses.replace(leaf, field=field)
         return dataclasses.replace(field, default=None)
 
     def _resizes(self, field: Field) -> bool:
-        return self._size is not None and field.kind in PICTURES and len(field.shape) >= 3
+        return self._size is not None and field.kind in PICTURES and has_plane(field)
 
     def dataset(self, options: ReadOptions, name: str) -> Dataset:
         """The Dataset, with the automatic cache if files alone decide the rows."""
