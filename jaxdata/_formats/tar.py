@@ -33,7 +33,7 @@ class Member(NamedTuple):
 
 
 def members(file: BinaryIO) -> Iterator[Member]:
-    """The regular files. Folders and links are passed over."""
+    """The regular files. Folders and symbolic links are passed over."""
     position, extended = 0, dict[str, str]()
     while (block := file.read(_BLOCK)) != bytes(_BLOCK):
         if len(block) < _BLOCK:
@@ -53,6 +53,8 @@ def members(file: BinaryIO) -> Iterator[Member]:
             head = file.read(size if info.type in _EXTENDED else min(size, _PEEK_BYTES))
             if info.type == tarfile.GNUTYPE_SPARSE or "GNU.sparse.major" in extended:
                 raise TarError(f"{name!r} is a sparse file. Write the shard without --sparse.")
+            if info.type == tarfile.LNKTYPE:
+                raise TarError(f"{name!r} is a hard link. Write the shard with --hard-dereference.")
             if info.type == tarfile.GNUTYPE_LONGNAME:
                 extended["path"] = _text(head.partition(b"\0")[0])
             elif info.type in _EXTENDED:

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import warnings
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -41,6 +42,20 @@ def remember(model: nnx.Module, names: Names) -> None:
 def remembered(model: nnx.Module) -> Names:
     """What `remember` noted last, if anything."""
     return _trained_with.get(id(model), {})
+
+
+def warn_if_renumbered(model: nnx.Module, names: Names) -> None:
+    """Warn if more training gives a class another id than the weights learnt for it."""
+    for name, before in remembered(model).items():
+        now = names.get(name, ())
+        ids = _ids(now, before) if _differ(now, before) else ()
+        if moved := [now[i] for i, was in enumerate(ids) if was not in (i, -1)]:
+            warnings.warn(
+                f"The classes {listing(moved)} of {name!r} had other ids when this model was "
+                f"trained, on {listing(before)}. To build on what it learnt, give the data those "
+                "class names in that order.",
+                stacklevel=3,
+            )
 
 
 class Alignment:

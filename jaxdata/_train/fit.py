@@ -168,6 +168,7 @@ def fit(
         feed = held.enter_context(contextlib.closing(open_feed(stream, placement, resident)))
         has_work = schedule.last is None or first < schedule.last
         if saved or has_work:
+            classes.warn_if_renumbered(model, names)
             classes.remember(model, names)
         if placement.is_main:
             _warn_before_run(stream, first, schedule.last, resumed=bool(saved))

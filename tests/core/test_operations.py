@@ -227,7 +227,7 @@ def test_a_mask_without_channels_is_resized_with_its_image(tmp_path, stored):
     if stored == "records":
         rows = jd.Dataset([{"mask": mask} for mask in masks], spec=spec)
         jd.write_tfrecords(rows, tmp_path / "a")
-        ds = jd.from_tfrecords(tmp_path / "a", image_size=4)
+        ds = jd.from_tfrecords(tmp_path / "a-*", image_size=4)
     else:
         pq.write_table(pa.table({"mask": masks.tolist()}), tmp_path / "a.parquet")
         ds = jd.from_parquet(tmp_path / "a.parquet", spec=spec, image_size=4)

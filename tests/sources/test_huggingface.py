@@ -192,3 +192,13 @@ def test_images_of_several_sizes_ask_for_image_size():
         4,
         3,
     )
+
+
+def test_declared_classes_must_agree_with_the_stored_ids():
+    spec = {"x": jd.Field((), "int32", names=["a", "b"])}
+    swapped = hf.Dataset.from_dict({"x": [0, 1]}).cast_column("x", hf.ClassLabel(names=["b", "a"]))
+    with pytest.raises(ValueError, match="stored order"):
+        jd.from_huggingface(swapped, spec=spec)
+    beyond = jd.from_huggingface(hf.Dataset.from_dict({"x": [0, -1, 5]}), spec=spec)
+    with pytest.raises(jd.DataError, match=r"row 2.*5 is not the id"):
+        beyond.column("x")

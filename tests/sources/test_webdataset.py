@@ -201,3 +201,13 @@ def test_a_bucket_gives_the_local_batches_in_few_requests(tmp_path, url, proxy):
         ds[3]
     with pytest.raises(FileAccessError, match="2.tar does not exist"):
         jd.from_webdataset(f"{url}/{{1..2}}.tar")
+
+
+def test_a_hard_link_is_refused_rather_than_lost(tmp_path):
+    (tmp_path / "a.txt").write_text("one")
+    (tmp_path / "b.txt").hardlink_to(tmp_path / "a.txt")
+    with tarfile.open(tmp_path / "0.tar", "w") as archive:
+        for name in ("a.txt", "b.txt"):
+            archive.add(tmp_path / name, name)
+    with pytest.raises(jd.DataError, match=r"b\.txt.*hard-dereference"):
+        jd.from_webdataset(tmp_path / "0.tar")

@@ -190,6 +190,12 @@ def declare(name: str, leaf: Leaf, field: Field) -> Leaf:
         fitting = not leaf.encoded and (rank == depth or reshaped) and (alike or parsed)
     if not fitting:
         raise ValueError(f"spec= gives {name!r} as {field}, but the data holds {stored}.")
+    was = {label: i for i, label in enumerate(stored.names or ())}
+    if moved := [label for i, label in enumerate(field.names or ()) if was.get(label, i) != i]:
+        raise ValueError(
+            f"spec= gives the class {moved[0]!r} of {name!r} another id than the {was[moved[0]]} "
+            "that it is stored with. List the names in their stored order."
+        )
     if field.default is not None:
         try:
             default_items(field)

@@ -154,10 +154,18 @@ def decode(
         if (fill := _fill(field)) is None:
             raise items.fault(nulls.argmax(), f"the value is null. {advice}")
         values[nulls] = fill[np.flatnonzero(nulls) % len(fill)]
+    if field.names and not field.shape and field.dtype.kind in "iu":
+        _check_ids(values, len(field.names), items)
     if len(field.shape) == leaf.depth:
         return nest(values, items.levels, wanted)
     inner: Any = field.shape[leaf.depth - 1 :]
     return nest(values.reshape(len(items.levels[-1]), *inner), items.levels[:-1], wanted[:-1])
+
+
+def _check_ids(ids: np.ndarray, count: int, items: Items) -> None:
+    if (bad := (ids < -1) | (ids >= count)).any():
+        problem = f"{ids[bad.argmax()]} is not the id of one of {count} classes."
+        raise items.fault(bad.argmax(), f"{problem} Correct it, or name every class in spec=.")
 
 
 def _fill(field: Field) -> np.ndarray | None:
