@@ -57,6 +57,10 @@ def _loss_mask(batch: Mapping[str, Any], field: str, mask: str) -> tuple[Any, An
             f"{mask!r} has shape {wanted.shape}, but {field!r} has {jnp.shape(batch[field])}. "
             "Pack or pad them to the same length."
         )
+    padded = f"{field}_length" in batch and f"{mask}_length" in batch and mask != f"{field}_mask"
+    # Only padding on the left adds a mask.
+    if padded and (f"{field}_mask" in batch) != (f"{mask}_mask" in batch):
+        raise ValueError(f"{field!r} and {mask!r} are padded on different sides. Use one pad call.")
     aligned = jnp.ones(len(wanted), bool)
     for suffix in ("segment_ids", "length"):
         ours, theirs = batch.get(f"{field}_{suffix}"), batch.get(f"{mask}_{suffix}")

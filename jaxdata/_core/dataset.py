@@ -349,7 +349,8 @@ class Dataset:
             offsets: By field or group, as in `{"action": range(4)}`. `{"X": ("temp", range(-24,
                 0))}` makes a new field, and a single offset adds no axis. Other fields are the
                 row's own.
-            by: A field whose runs of equal values no window leaves; after `explode`, the parent.
+            by: A field whose runs of equal values no window leaves. After `explode`, the default
+                is the parent.
             edge: At a run's ends, "drop" the row, or "repeat" the end row and add `<name>_mask`.
             stride: Take every so many rows of each run.
         """

@@ -232,3 +232,15 @@ def test_a_mask_without_channels_is_resized_with_its_image(tmp_path, stored):
         pq.write_table(pa.table({"mask": masks.tolist()}), tmp_path / "a.parquet")
         ds = jd.from_parquet(tmp_path / "a.parquet", spec=spec, image_size=4)
     np.testing.assert_array_equal(ds.to_arrays()["mask"], masks[:, 1::2, 1::2])
+
+
+def test_padding_is_never_taken_for_items():
+    ds = jd.from_arrays({"t": [[1, 2, 3], [4, 5]], "m": [[0, 1, 1], [0, 1]]})
+    for filled in (ds.select("t").pad({"t": 4}), ds.select("t").pack({"t": 4})):
+        with pytest.raises(ValueError, match="already padded or packed"):
+            filled.pack({"t": 8})
+        with pytest.raises(ValueError, match="already padded or packed"):
+            filled.explode("t")
+    apart = ds.pad({"t": 5}, side="left").pad({"m": 5}).to_arrays()
+    with pytest.raises(ValueError, match="different sides"):
+        jd.preprocess.next_token("t", mask="m")(apart)

@@ -11,6 +11,7 @@ from jaxdata._core.fields import Batch, Field, check_fields
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import Rows, as_indices, pick
 from jaxdata._core.source import STRICT, Decoding
+from jaxdata._core.transforms.pad import refuse_padding
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Reindexed
 
@@ -21,6 +22,7 @@ class Exploded(Reindexed):
     def __init__(self, view: View, name: str) -> None:
         super().__init__(view)
         self._sequences = check_fields([name], view.spec)
+        refuse_padding("explode", self._sequences, view.spec)
         self._parent, self._position = f"{name}_parent", f"{name}_index"
         for taken in {self._parent, self._position} & view.spec.keys():
             raise ValueError(f"explode would overwrite the field {taken!r}; drop it with select.")

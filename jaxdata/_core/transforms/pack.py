@@ -15,6 +15,7 @@ from jaxdata._core.rows import Rows, as_indices, pick
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._core.stream.order import derive_key, permuted
 from jaxdata._core.transforms import packing
+from jaxdata._core.transforms.pad import refuse_padding
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Reindexed
 
@@ -49,6 +50,7 @@ class Packed(Reindexed):
             for name in check_fields([group], view.spec)
         }
         super().__init__(dataclasses.replace(view, fields=tuple(self._capacity)))
+        refuse_padding("pack", self._capacity, view.spec)
         self._concatenate, self._overflow = method == "concatenate", overflow
         if self._concatenate and (overflow == "truncate" or len({*self._capacity.values()}) > 1):
             raise ValueError(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -165,3 +165,14 @@ def _place(value: np.ndarray, out: np.ndarray, extent: np.ndarray) -> None:
         np.maximum(extent, value.shape, out=extent)
         corner = tuple(slice(min(pair)) for pair in zip(value.shape, out.shape, strict=True))
         out[corner] = value[corner]
+
+
+def refuse_padding(operation: str, names: Iterable[str], spec: Mapping[str, Field]) -> None:
+    """Raise if an operation would take the padding that `pad` or `pack` added for items."""
+    for name in names:
+        marked = f"{name}_length" in spec or f"{name}_segment_ids" in spec
+        if marked and spec[name].shape[:1] not in ((), (None,)):
+            raise ValueError(
+                f"{name!r} is already padded or packed, and {operation} would take its padding "
+                f"for items. Call {operation} on the dataset from before that."
+            )
