@@ -1,5 +1,6 @@
 """Object storage, against moto's S3 server on loopback behind a proxy that counts and fails."""
 
+import contextlib
 import gzip
 import itertools
 import os
@@ -40,7 +41,8 @@ def server():
         # The driver's retries are its defaults, less the long pauses.
         patch.setattr("botocore.retryhandler.delay_exponential", lambda *_, **__: 0.001)
         remote._filesystem.cache_clear()
-        fsspec.filesystem("s3", skip_instance_cache=True).mkdir("bucket")
+        with contextlib.suppress(FileExistsError):  # moto's buckets last as long as the process
+            fsspec.filesystem("s3", skip_instance_cache=True).mkdir("bucket")
         yield proxy
     remote._filesystem.cache_clear()
     moto.stop()

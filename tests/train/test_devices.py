@@ -129,7 +129,7 @@ def assert_sharding_kept(results, one):
 
 
 def test_weights_sharded_under_an_explicit_set_mesh_stay_so_through_checkpoints(run, one):
-    assert_sharding_kept(run["sharded_explicit", "sequences"], one)
+    assert_sharding_kept(run["sharded_explicit"], one)
 
 
 def test_the_mesh_of_sharded_weights_is_used_unasked(four_devices, one):
