@@ -14,11 +14,18 @@ from typing import Any
 import numpy as np
 
 
-def map_file(path: str | os.PathLike[str]) -> np.ndarray:
-    """A file's bytes."""
+def map_file(path: str | os.PathLike[str], copy: bool = False) -> np.ndarray:
+    """A file's bytes. With `copy` they can be written to, which changes no file."""
     if not os.path.getsize(path):
         return np.empty(0, np.uint8)
-    return np.asarray(_Map(path) if os.name == "posix" else np.memmap(path, np.uint8, "r"))
+    if os.name != "posix":
+        return np.asarray(np.memmap(path, np.uint8, "c" if copy else "r"))
+    return np.asarray(_Map(path, copy))
+
+
+def mapped_path(array: np.ndarray) -> str | None:
+    """The file that `map_file` made this very array from, unless as a copy."""
+    return array.base.path if isinstance(array.base, _Map) else None
 
 
 @functools.cache
@@ -31,12 +38,15 @@ def _libc() -> Any:
 
 
 class _Map:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], copy: bool) -> None:
+        self.path = None if copy else os.path.abspath(path)
+        access = mmap.PROT_READ | (mmap.PROT_WRITE if copy else 0)
+        sharing = mmap.MAP_PRIVATE if copy else mmap.MAP_SHARED
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
-            address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+            address = _libc().mmap(None, size, access, sharing, file.fileno(), 0)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), os.fspath(path))
-        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, True)}
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, not copy)}
         # Threads may still be reading at exit.
         weakref.finalize(self, _libc().munmap, address, size).atexit = False

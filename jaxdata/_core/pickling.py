@@ -9,25 +9,31 @@ import numpy as np
 
 from jaxdata._core.errors import DataError
 from jaxdata._core.fingerprint import array_digest, evenly_spaced
+from jaxdata._core.memory_map import mapped_path
 
 
 class Cloudpickled:
     """Unpickles as the object itself, even a lambda or a class from a notebook."""
 
     def __init__(self, value: Any) -> None:
-        self._value = value
+        self.value = value
 
     def __reduce__(self) -> tuple:
         import cloudpickle
 
-        return cloudpickle.loads, (cloudpickle.dumps(self._value),)
+        return cloudpickle.loads, (cloudpickle.dumps(self.value),)
 
 
-def by_reference(array: np.ndarray) -> Any:
-    """What pickles as a reference to its file if the array is mapped from one, else the array."""
+def by_reference(array: np.ndarray, temporary: bool = False) -> Any:
+    """What pickles as a reference to its file if the array is mapped from one, else the array.
+
+    With `temporary`, our own maps count too, whose files may last only as long as this process.
+    """
     owner: Any = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
+    if temporary and (path := mapped_path(owner)) and os.path.exists(path):
+        return _Mapped(path, array.ctypes.data - owner.ctypes.data, array)
     shared = isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap)
     if shared and owner.mode == "c":
         return np.array(array)  # it may differ from its file, which joblib would map again

@@ -1,0 +1,246 @@
+"""Worker processes, on joblib's loky. Each stream, pass or build has its own.
+
+    with Workers(4) as workers:
+        workers.share(view)  # travels once, with its arrays and temporary caches by reference
+        futures = [workers.submit(job, view, rows) for rows in chunks]
+
+Jobs and results that are not tiny go through shared memory. A message in loky's pipes is then
+written in one piece, so that a worker which is killed can't leave half of one to wait for.
+"""
+
+import contextlib
+import functools
+import gc
+import os
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future
+from concurrent.futures import wait as wait_for
+from typing import Any
+
+from jaxdata._core import threads
+from jaxdata._core.errors import whole_number
+from jaxdata._core.messages import Message, dump, load
+
+_SHARED_MEMORY = "/dev/shm"
+# A terminal or a scheduler sends these to every process of a job. The parent alone acts on them.
+_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_POLL_SECONDS = 0.25
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "PYTHONUNBUFFERED": "1",  # workers end by being killed
+}
+
+_running: "weakref.WeakSet[Workers]" = weakref.WeakSet()
+
+
+def check_processes(processes: Any) -> int:
+    """A `processes=` argument as a number, 0 for none."""
+    return 0 if processes is None else whole_number("processes", processes, 0)
+
+
+class Workers(Executor):
+    """An executor of `count` new processes that see no accelerator.
+
+    They end at `shutdown`, and at once when a `with` block raises, when this object is dropped, or
+    when the program ends. Jobs may be lambdas. A single job can't be cancelled.
+    """
+
+    def __init__(self, count: int) -> None:
+        from joblib.externals import loky
+
+        self._folders = _new_folders()
+        self._shared: dict[int, tuple[Any, Message]] = {}
+        self._pending: set[Future] = set()
+        self._pid = os.getpid()
+        # What a worker leaves in its temporary folder goes with ours.
+        environment = _ENVIRONMENT | {"TMPDIR": self._folders[-1]}
+        if jax := sys.modules.get("jax"):
+            environment["JAX_ENABLE_X64"] = str(int(jax.config.jax_enable_x64))
+        processes: list[Any] = []
+        self._kill = weakref.finalize(self, _kill, processes, self._folders, self._pid)
+        self._pool = loky.ProcessPoolExecutor(
+            count, initializer=_start_worker, initargs=(self._pid, self._folders), env=environment
+        )
+        with _signals_blocked():
+            self._pool.submit(int)  # starts them all
+            processes += self._pool._processes.values()
+        _running.add(self)
+        _kill_at_exit()
+
+    def share(self, value: Any) -> None:
+        """Send `value` now, as it is. Jobs that hold this very object then only refer to it.
+
+        It takes the place of what was shared before, whose jobs must have ended.
+        """
+        for _, message in self._shared.values():
+            message.discard()
+        self._shared = {}
+        self._shared = {id(value): (value, self._dump(value))}
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
+        """Run `fn(*args, **kwargs)` in a worker. Arrays in its result are the caller's alone."""
+        if not self._kill.alive:
+            raise RuntimeError("These worker processes have been shut down.")
+        future: Future = Future()
+        future.set_running_or_notify_cancel()
+        try:
+            sent = self._pool.submit(_run, self._dump((fn, args, kwargs)), self._folders)
+        except BrokenExecutor as error:
+            raise _died(error) from None
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+        sent.add_done_callback(functools.partial(_receive, future))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """End the workers, after their jobs only if `wait` and not `cancel_futures`."""
+        if self._pid != os.getpid():  # a forked child leaves them to its parent
+            return
+        try:
+            if wait and not cancel_futures:
+                wait_for(self._pending.copy())
+        finally:
+            self._kill()
+            self._pool.shutdown()
+
+    def __exit__(self, kind: Any, *_: object) -> None:
+        self.shutdown(cancel_futures=kind is not None)
+
+    def _dump(self, value: Any) -> Message:
+        try:
+            return dump(value, self._folders, {key: m for key, (_, m) in self._shared.items()})
+        except OSError:
+            raise
+        except Exception as error:
+            raise TypeError(
+                f"processes= sends the dataset and its functions to the workers, and that failed: "
+                f"{error}. Open such an object inside the function, or leave processes= out."
+            ) from error
+
+
+def _new_folders() -> list[str]:
+    """Where messages go: shared memory, and the temporary folder for when that is full."""
+    parents = [_SHARED_MEMORY] * os.access(_SHARED_MEMORY, os.W_OK) + [tempfile.gettempdir()]
+    return [tempfile.mkdtemp(prefix=f"jaxdata-{os.getpid()}-", dir=parent) for parent in parents]
+
+
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """Processes started in this block don't hear Ctrl-C while Python is still loading."""
+    if os.name != "posix":
+        yield
+        return
+    import multiprocessing.resource_tracker
+
+    from joblib.externals.loky.backend import resource_tracker
+
+    # Starting either tracker unblocks the signals.
+    resource_tracker.ensure_running()
+    multiprocessing.resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _kill(processes: list[Any], folders: list[str], owner: int) -> None:
+    """End workers without taking a lock, as a finalizer must. loky then cleans up after them."""
+    if os.getpid() != owner:
+        return
+    import multiprocessing.connection
+
+    for process in processes:
+        if not multiprocessing.connection.wait([process.sentinel], 0):
+            with contextlib.suppress(OSError):
+                os.kill(process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+    for process in processes:
+        multiprocessing.connection.wait([process.sentinel], _POLL_SECONDS)
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@functools.cache
+def _kill_at_exit() -> None:
+    """loky's exit hook, which runs before `atexit`, waits for every job. Ours goes first."""
+
+    def kill_all() -> None:
+        for workers in list(_running):
+            workers._kill()
+
+    threading._register_atexit(kill_all)  # type: ignore[attr-defined]
+
+
+def _died(error: BaseException) -> BrokenExecutor:
+    codes = re.search(r"exit codes of the workers are \{(.+)\}", str(error))
+    return BrokenExecutor(
+        f"A worker process died{f' with {codes[1]}' if codes else ''}. SIGKILL usually means that "
+        "memory ran out: use fewer processes or smaller batches. To see a crash where it happens, "
+        "leave processes= out."
+    )
+
+
+class WorkerTraceback(Exception):
+    """Where in a worker the exception that follows was raised."""
+
+
+def _receive(future: Future, sent: Future) -> None:
+    try:
+        result, trace = load(sent.result(), last=True)
+    except BaseException as error:
+        future.set_exception(_died(error) if isinstance(error, BrokenExecutor) else error)
+        return
+    if trace is None:
+        future.set_result(result)
+    else:
+        result.__cause__ = WorkerTraceback(f"\n{trace}")
+        future.set_exception(result)
+
+
+# The rest runs in the workers.
+
+
+def _start_worker(parent: int, folders: list[str]) -> None:
+    from joblib.externals.loky import process_executor
+
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: None)  # a user's subprocess would inherit SIG_IGN
+    if os.name == "posix":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+    # loky would take the pages of a mapped cache for a leak, and replace the worker with a warning.
+    process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
+    threads._name_thread()
+    threading.Thread(target=_end_with_parent, args=(parent, folders), daemon=True).start()
+    gc.freeze()  # loky collects often, and need not look through the modules
+
+
+def _end_with_parent(parent: int, folders: list[str]) -> None:
+    while os.getppid() == parent:
+        time.sleep(_POLL_SECONDS)
+    for folder in folders * 2:  # a job may write a file during the first try
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def _run(job: Message, folders: list[str]) -> Message:
+    try:
+        fn, args, kwargs = load(job, last=True)
+        return dump((fn(*args, **kwargs), None), folders)
+    except BaseException as error:
+        trace = "".join(traceback.format_exception(error))
+        try:
+            load(dump(error, folders), last=True)
+        except Exception:  # it can't be pickled, or its constructor takes other arguments
+            error = RuntimeError("".join(traceback.format_exception_only(error)).strip())
+        return dump((error, trace), folders)
