@@ -4,6 +4,7 @@ Run it from the repository's root on an idle machine, with Fashion-MNIST already
 """
 
 import argparse
+import compileall
 import contextlib
 import json
 import os
@@ -94,6 +95,9 @@ def main() -> None:
         parser.error("--repeats must be 1 or more")
     data = args.out.absolute() / "data"
     data.mkdir(parents=True, exist_ok=True)
+    # Peers were compiled to bytecode when they were installed; a checkout may not have been.
+    for folder in ("jaxdata", "benchmarks"):
+        compileall.compile_dir(folder, quiet=1)
     needed = sorted({WORKS[work].data for work in args.only} - {""})
     made = _python(["-m", "benchmarks.data", data, args.photos, *needed], data / "cache")
     if made.returncode:

@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+import time
 from typing import Any, Self
 
 _LOG_SECONDS = 15.0
@@ -46,8 +47,9 @@ class Progress:
         in_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
         live = in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
         count = "{n:,}" + "/{total:,}" * bool(total) + f" {unit}, " if unit else ""
-        self._keep = keep
-        self._bar = _tqdm()(
+        self._keep, self._began, self._counted = keep, time.time(), 0
+        self._bar: Any = None
+        self._options: dict[str, Any] = dict(
             desc=title,
             total=total,
             initial=done,
@@ -62,9 +64,22 @@ class Progress:
             delay=(1e-6 if keep else _QUIET_SECONDS) if live else _LOG_SECONDS,
             bar_format=None if live and unit else "{desc}: " + count + "{elapsed}{postfix}",
         )
+        if keep:
+            self._start()
+
+    def _start(self) -> None:
+        """Make the bar. Quick work never does, which spares a first batch tqdm's import."""
+        self._bar = _tqdm()(**self._options)
+        self._bar.start_t = self._bar.last_print_t = self._began
 
     def advance(self, count: int = 1, note: str | None = None) -> None:
         """Count finished work, and change the note beside it."""
+        if self._bar is None:
+            self._counted += count
+            if time.time() < self._began + self._options["delay"]:
+                return
+            count = self._counted
+            self._start()
         if note is not None:
             self._bar.set_postfix_str(note, refresh=False)
         self._bar.update(count)
@@ -76,4 +91,5 @@ class Progress:
         if self._keep and error_type is None:
             self._bar.delay = 0
             self._bar.refresh()
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()

@@ -1,13 +1,21 @@
 """Reading a file that is held to the version that was opened."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from jaxdata._core.errors import FileAccessError, RemoteError
+from jaxdata._core.progress import Progress
 from jaxdata._core.source import FileVersion
+from jaxdata._core.threads import concurrently, default_threads
 from jaxdata._io import files
-from jaxdata._io.remote import PART_BYTES
+from jaxdata._io.remote import DOWNLOADS, PART_BYTES
 
+T = TypeVar("T")
+
+# Smaller local files are indexed sooner than threads can be of use.
+_THREAD_BYTES = 512 << 10
 REOPEN = "since it was opened; open the dataset again."
 
 
@@ -51,3 +59,22 @@ def versions_of(paths: Sequence[str]) -> list[FileVersion]:
         else:
             problem = f"can't be read: {error.strerror}."
         raise FileAccessError(f"{error.filename} {problem}", path=error.filename) from None
+
+
+def index_all(index: Callable[[Any], T], opened: Sequence[Any], shown: bool = True) -> list[T]:
+    """`index(file)` for each of some objects with a `version`, several at once where that helps."""
+    if any(files.is_remote(file.version.path) for file in opened):
+        threads = DOWNLOADS
+    else:
+        large = sum(file.version.size for file in opened) > _THREAD_BYTES * len(opened)
+        threads = min(default_threads(), DOWNLOADS) if large else 0
+    counting = threading.Lock()
+    with Progress("Indexing", len(opened), "files", enabled=shown) as progress:
+
+        def counted(file: Any) -> T:
+            result = index(file)
+            with counting:
+                progress.advance()
+            return result
+
+        return concurrently(counted, opened, threads)

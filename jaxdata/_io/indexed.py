@@ -20,12 +20,11 @@ from jaxdata._core.cache.index import Index
 from jaxdata._core.errors import CacheWriteError, FileAccessError, Location, writing
 from jaxdata._core.fields import Batch
 from jaxdata._core.fingerprint import digest
-from jaxdata._core.progress import Progress
 from jaxdata._core.rows import grouped
 from jaxdata._core.source import FileVersion
-from jaxdata._core.threads import concurrently, default_threads
+from jaxdata._core.threads import concurrently
 from jaxdata._io import files, plain, remote
-from jaxdata._io.access import REOPEN, check_unchanged, read_chunks, reading
+from jaxdata._io.access import REOPEN, check_unchanged, index_all, read_chunks, reading
 from jaxdata._io.patterns import versions_of
 from jaxdata._io.spool import SPOOL
 
@@ -35,7 +34,6 @@ Scan = Callable[[BinaryIO, str], Batch]
 #: Bytes of a shard, by its number: `(shard, starts, stops)`.
 Ranges = tuple[int, np.ndarray, np.ndarray]
 
-_DOWNLOADS = 8
 # A smaller file is scanned sooner than a kept index is opened, or a thread is of use.
 _SMALL_BYTES = 256 << 10
 # Ranges this close share a read.
@@ -169,18 +167,8 @@ class IndexedFiles:
             if not files.is_remote(path) and not os.path.isfile(path):
                 raise FileAccessError(f"{path} is a pipe or device. Save it as a file.", path=path)
         self.files = [IndexedFile(version, scan, encoding) for version in self.versions]
-        large = sum(version.size for version in self.versions) > _SMALL_BYTES * len(paths)
-        threads = _DOWNLOADS if self.remote else large and min(default_threads(), _DOWNLOADS)
         self._reset()
-        with Progress("Indexing", len(paths), "files") as progress:
-
-            def count(file: IndexedFile) -> int:
-                rows = len(file.index["starts"])
-                with self._lock:
-                    progress.advance()
-                return rows
-
-            self.counts = concurrently(count, self.files, threads)
+        self.counts = index_all(lambda file: len(file.index["starts"]), self.files)
         self._edges = np.array([0, *itertools.accumulate(self.counts)], np.int64)
 
     def _reset(self) -> None:

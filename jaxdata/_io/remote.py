@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 PART_BYTES = 8 << 20
 REQUESTS = 16
+#: Files that are fetched at once.
+DOWNLOADS = 8
 _WORTH_LISTING = 8
 
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}

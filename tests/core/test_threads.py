@@ -2,8 +2,10 @@ import threading
 import time
 
 import numpy as np
+import pytest
 
 import jaxdata as jd
+from jaxdata._core.threads import default_threads
 from tests.core.sources import Counting, numbered, take
 
 
@@ -47,9 +49,21 @@ def test_batches_that_a_seek_skips_are_not_kept():
         assert 0 < len(stream._reader._prefetcher._ahead) <= 3
 
 
-def test_the_default_thread_count_is_joblibs_which_knows_cgroup_quotas(monkeypatch):
-    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
-    before = set(threading.enumerate())
-    with jd.Dataset(Counting(100, delay=0.002)).stream(16) as stream:
-        take(stream, 6)
-        assert len(set(threading.enumerate()) - before) == 1
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({"cpu.max": "150000 100000\n"}, 2),
+        ({"cpu.max": "max 100000\n"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+    ],
+)
+def test_the_default_thread_count_keeps_to_a_containers_quota(
+    monkeypatch, tmp_path, files, threads
+):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("jaxdata._core.threads._CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
+    assert default_threads() == threads

@@ -25,7 +25,6 @@ from jaxdata._sources.arrow.parquet_file import ParquetFile
 from jaxdata._sources.arrow.table import Chunks, Found, Table
 from jaxdata._sources.records.checksums import checksums_of
 
-_DOWNLOADS = 8
 # Up to this many rows in order are what a pass reads to learn the size of a row.
 _SAMPLE_ROWS = 8
 
@@ -126,7 +125,7 @@ class ParquetTable(Table):
 
         jobs = [(name, *run) for name in columns for run in runs]
         parts: dict[str, list[pa.Array]] = {name: [] for name in columns}
-        fetched = concurrently(fetch, jobs, _DOWNLOADS * self.remote)
+        fetched = concurrently(fetch, jobs, remote.DOWNLOADS * self.remote)
         for (name, *_), arrays in zip(jobs, fetched, strict=True):
             parts[name] += arrays
         if self.remote and any(self._column(file, name).is_wasteful for name, file, _ in jobs):

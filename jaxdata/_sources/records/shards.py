@@ -12,11 +12,10 @@ import numpy as np
 
 from jaxdata._core.errors import Location, unknown
 from jaxdata._core.fingerprint import digest, evenly_spaced
-from jaxdata._core.progress import Progress
-from jaxdata._core.threads import concurrently, default_threads
+from jaxdata._core.threads import concurrently
 from jaxdata._formats.tfrecord import DAMAGED, HEADER, TRAILER, Records, first_damaged, place
 from jaxdata._io import files, remote
-from jaxdata._io.access import versions_of
+from jaxdata._io.access import index_all, versions_of
 from jaxdata._io.remote import Span
 from jaxdata._sources.records.array_record_file import ArrayRecordFile
 from jaxdata._sources.records.parquet_record_file import ParquetRecordFile
@@ -30,9 +29,6 @@ _CONTAINERS = {
     "array_record": ArrayRecordFile,
     "parquet": ParquetRecordFile,
 }
-_DOWNLOADS = 8
-# Smaller local files are indexed sooner than threads can be of use.
-_THREAD_BYTES = 1 << 20
 # Rows that come in shorter runs than this are scattered, and a request costs more than a gap.
 _SCATTERED_RUN = 3
 _GAP_BYTES = 64 << 10
@@ -107,7 +103,7 @@ class Shards:
                 return [files.read_range(path, at, at + some).hex() for at in (0, size - some)]
 
         chosen = evenly_spaced(len(self.file_versions), _FINGERPRINT_SHARDS).tolist()
-        sample = concurrently(ends, chosen, _DOWNLOADS if self.remote else 1)
+        sample = concurrently(ends, chosen, remote.DOWNLOADS if self.remote else 1)
         return digest([version.size for version in self.file_versions], self.counts, sample)
 
     def locate(self, row: int) -> Location:
@@ -156,19 +152,8 @@ class Shards:
     def _open(self, shards: Iterable[int], shown: bool = False) -> None:
         """Index these files, several at once where that helps."""
         closed = [self._files[i] for i in shards if self._files[i].count is None]
-        if not closed:
-            return
-        large = sum(file.version.size for file in closed) > _THREAD_BYTES * len(closed)
-        threads = _DOWNLOADS if self.remote else min(default_threads(), _DOWNLOADS) * large
-        counting = threading.Lock()
-        with Progress("Indexing", len(closed), "files", enabled=shown or self.remote) as progress:
-
-            def index(file: Any) -> None:
-                file.open()
-                with counting:
-                    progress.advance()
-
-            concurrently(index, closed, threads)
+        if closed:
+            index_all(lambda file: file.open(), closed, shown or self.remote)
 
     def _check(self, shards: list[int]) -> None:
         """Open these files, and hold them to their counts."""
@@ -239,7 +224,7 @@ def _fill(reads: list[tuple[TFRecordFile, Runs]], gap: int) -> int | None:
     far: list[Span] = []
     try:
         wanted = [file for file, runs in reads if file.local is None and file.wants_copy(runs)]
-        concurrently(TFRecordFile.copy, wanted, _DOWNLOADS)
+        concurrently(TFRecordFile.copy, wanted, remote.DOWNLOADS)
         for i, (file, runs) in enumerate(reads):
             if (local := file.local) is None:
                 far += runs.spans(file.version.path)
