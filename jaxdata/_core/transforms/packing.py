@@ -33,24 +33,33 @@ def plan_best_fit(
     An example above the capacity is `split` at its multiples, or else cut off at it. Rows, and the
     segments within each, come in the order of their examples.
     """
-    starts = np.zeros(len(order), np.int64)
-    if split and (counts := -(-lengths[:, 0] // capacity[0])).max() > 1:
-        starts = span_indices(np.zeros_like(counts), counts) * capacity[0]
-        order, lengths = order.repeat(counts), lengths.repeat(counts, 0) - starts[:, None]
-    lengths = np.minimum(lengths, capacity).astype(np.int32)
+    order, starts = _narrow(order), np.zeros(len(order), np.uint8)
+    if split and lengths[:, 0].max() > capacity[0]:
+        order, starts, lengths = _split(order, lengths, capacity)
+    else:
+        lengths = np.minimum(lengths, capacity).astype(np.int32)
     # A field that is as long as the first in every example, such as a mask, decides nothing.
     alike = (lengths == lengths[:, :1]).all(0) & (capacity == capacity[0])
     alike[0] = False
     row = _best_fit(lengths[:, ~alike], capacity[~alike].tolist(), max_segments)
-    first = np.full(row.max() + 1, len(row))
-    np.minimum.at(first, row, np.arange(len(row)))
+    first = np.full(row.max() + 1, len(row), row.dtype)
+    np.minimum.at(first, row, np.arange(len(row), dtype=row.dtype))
+    row_ends = _narrow(np.bincount(row)[np.argsort(first)].cumsum())
     placed = np.argsort(first[row], kind="stable")
     return {
-        "row_ends": _narrow(np.bincount(row)[np.argsort(first)].cumsum()),
-        "examples": _narrow(order)[placed],
-        "starts": _narrow(starts)[placed],
+        "row_ends": row_ends,
+        "examples": order[placed],
+        "starts": starts[placed],
         "lengths": _narrow(lengths)[placed],
     }
+
+
+def _split(order: np.ndarray, lengths: np.ndarray, capacity: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each piece's example, start and lengths, in narrow types: there may be tens of millions."""
+    counts = -(-lengths[:, 0] // capacity[0])
+    starts = _narrow(span_indices(np.zeros_like(counts), counts) * capacity[0])
+    rest = _narrow(lengths).repeat(counts, 0) - starts[:, None]
+    return order.repeat(counts), starts, np.minimum(rest, _narrow(capacity)).astype(np.int32)
 
 
 def best_fit_segments(plan: Batch, rows: np.ndarray) -> Segments:
@@ -73,7 +82,8 @@ def _best_fit(lengths: np.ndarray, capacity: list[int], max_segments: int) -> np
     keys = [*lengths.T[::-1], lengths.sum(1)] if len(capacity) > 1 else [lengths[:, 0]]
     order = np.lexsort([-key for key in keys])
     edges = [0, *(np.flatnonzero(np.diff(lengths[order], axis=0).any(1)) + 1).tolist(), len(order)]
-    row, open_rows, opened = np.empty(len(order), np.int64), _OpenRows(capacity[0]), 0
+    row = np.empty(len(order), np.int32 if len(order) < 2**31 else np.int64)
+    open_rows, opened = _OpenRows(capacity[0]), 0
     sizes = lengths[order[edges[:-1]]].tolist()
     for size, (start, stop) in zip(sizes, itertools.pairwise(edges), strict=True):
         while start < stop:
