@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks.cases import WORKS
 
 _WARM_SECONDS = 1.5
@@ -32,6 +34,7 @@ def _rate(batches: Iterator[Any], size: int, seconds: float) -> float:
 
 def measure(work_name: str, index: int, data: Path, launched: float) -> dict[str, float]:
     """Examples per second, seconds from process start to the first batch, and peak megabytes."""
+    np.empty(4 << 20, np.uint8)  # peers get the allocator state that jaxdata._core gives itself
     work = WORKS[work_name]
     case = work.cases[index]
     module, function = case.call.split(".")

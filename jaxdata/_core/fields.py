@@ -319,6 +319,8 @@ def items_of(values: Iterable[np.ndarray], field: Field) -> np.ndarray:
     """The items along the first axis of these values, end to end, as a column of their own."""
     item = dataclasses.replace(field, shape=field.shape[1:])
     empty = collate([], item)
+    if is_flat(field):
+        return np.concatenate([empty, *filter(len, values)], dtype=field.dtype)
     parts = [value for value in values if len(value)]
     if all(part.ndim == empty.ndim and part.dtype == empty.dtype for part in parts):
         return np.concatenate([empty, *parts])

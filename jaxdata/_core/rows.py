@@ -7,7 +7,7 @@ import numpy as np
 Rows = range | np.ndarray
 
 # From this mean length on, slicing each span is quicker than gathering each item.
-_SLICED_BYTES = 512
+_SLICED_BYTES = 384
 
 
 def as_indices(rows: Rows) -> np.ndarray:
@@ -69,8 +69,12 @@ def span_indices(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 def take_spans(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """`values[start:stop]` for each span, end to end, as a fresh array."""
-    lengths = stops - starts
-    if lengths.sum() * values[:1].nbytes <= _SLICED_BYTES * len(lengths):
+    lengths, size = stops - starts, values[:1].nbytes
+    short = lengths.sum() * size <= _SLICED_BYTES * len(lengths)
+    if short or values.dtype == object or not values.flags.c_contiguous:
         return values.take(span_indices(starts, lengths), 0)
-    spans = zip(starts.tolist(), stops.tolist(), strict=True)
-    return np.concatenate([values[start:stop] for start, stop in spans])
+    # Slices of a memoryview join in two thirds of the time that NumPy's do.
+    data = values.reshape(-1).view(np.uint8).data
+    spans = zip(*(np.array([starts, stops], np.int64) * size).tolist(), strict=True)
+    joined = bytearray().join([data[start:stop] for start, stop in spans])
+    return np.frombuffer(joined, np.uint8).view(values.dtype).reshape(-1, *values.shape[1:])
