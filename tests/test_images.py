@@ -37,6 +37,7 @@ def folder(tmp_path_factory):
         images.center_crop(32),
         images.center_crop(32, resize=40),
         images.resize(24),
+        images.chain(images.random_resized_crop(40, method="bicubic"), images.center_crop(32)),
     ],
 )
 def test_batches_are_the_same_cached_or_not_on_any_threads(folder, transform):
@@ -154,3 +155,59 @@ def test_all_frames_of_a_stack_get_the_crop_of_a_single_image():
         np.testing.assert_equal({name: value[t] for name, value in found.items()}, single)
     with pytest.raises(ValueError, match="no longer line up"):
         jd.images.center_crop(8)({"image": frames, "ids": ids})
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("method", ["bilinear", "bicubic", "area"])
+def test_each_method_equals_tensorflow_within_rounding(method, antialias):
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    for size in [(20, 31), (30, 23), (7, 200), (133, 150), (60, 45), (1, 1)]:
+        for channels, dtype in [(3, np.uint8), (1, np.uint8), (5, np.int32), (2, np.float32)]:
+            noise = rng.choice([0, 40, 255], (60, 92, channels)).astype(dtype)
+            got = images.resize(size, method=method, antialias=antialias)({"image": noise})["image"]
+            want = tf.image.resize(noise, size, method, antialias=antialias).numpy()
+            want = want.clip(0, 255) if dtype == np.uint8 else want
+            assert got.dtype == dtype
+            assert np.abs(got - want).max() <= (0.01 if dtype == np.float32 else 1), size
+
+
+def test_resize_shorter_has_varying_sides_even_if_the_sampled_rows_agree():
+    sizes = [(40, 60), (90, 30), *[(40, 60)] * 8, (10, 10), (40, 60)]
+    rows = [{"image": photo(*size), "ids": np.full(size, 7)} for size in sizes]
+    scenes = jd.from_generator(lambda: iter(rows))
+    shrink = images.resize_shorter(20, masks="ids")
+    for function in (shrink, images.chain(images.chain(shrink), lambda example: example)):
+        small = scenes.map(function).cache()
+        assert [f.shape for f in small.spec.values()] == [(None, None, 3), (None, None)]
+        assert [small[i]["ids"].shape for i in (0, 1, 10)] == [(20, 30), (60, 20), (20, 20)]
+    with pytest.raises(ValueError, match="masks='ids'"):
+        scenes.map(images.resize_shorter(20))
+    two_steps = scenes.map(images.chain(shrink, images.center_crop(16, masks="ids")))
+    one_step = scenes.map(images.center_crop(16, resize=20, masks="ids"))
+    assert two_steps.spec == one_step.spec
+    np.testing.assert_equal(two_steps.to_arrays(), one_step.to_arrays())
+
+
+def test_a_chain_is_its_steps_in_order_and_still_decodes_only_upper_rows(folder, monkeypatch):
+    from jaxdata._formats.image import jpeg
+
+    def add_noise(example, rng):
+        return example | {"image": example["image"] + rng.random()}
+
+    crop, photos = images.random_resized_crop(16), jd.from_images(folder, cache=False)[:2]
+    want = photos.stream(8, transform=lambda e, rng: add_noise(crop(e, rng), rng)).at(0)
+    asked, decode = [], jpeg.decode
+    monkeypatch.setattr(jpeg, "decode", lambda *a: asked.append(a[3]) or decode(*a))
+    np.testing.assert_equal(photos.stream(8, transform=images.chain(crop, add_noise)).at(0), want)
+    assert len(asked) == 8 and min(asked) < 150
+
+
+def test_wrong_methods_and_chains_say_what_to_do():
+    with pytest.raises(ValueError, match="'bicubic'.*got 'nearest'.*masks="):
+        images.resize(8, method="nearest")
+    with pytest.raises(TypeError, match="one or more functions"):
+        images.chain([images.resize(8)])
+    with pytest.raises(TypeError, match="must return a dict"):
+        images.chain(lambda example: None, images.resize(8))({"image": photo(9, 9)})

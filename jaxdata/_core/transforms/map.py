@@ -50,10 +50,13 @@ class Mapped(Wrapper):
         results, passed = self._try()
         check_fields(spec or results[0], results[0])
         # Class names, and lengths that vary, follow a value that is passed on or renamed.
-        self.spec = {
+        found = {
             name: spec.get(name) or passed.get(name) or self._infer(name, results)
             for name in results[0]
         }
+        if hasattr(function, "result_spec"):
+            found = {**function.result_spec(found), **{n: spec[n] for n in spec if n in found}}
+        self.spec = found
 
     def _try(self) -> tuple[list[Example], Spec]:
         """The results for a few rows, and the fields that they pass on."""

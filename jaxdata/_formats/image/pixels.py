@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.fields import Field
+from jaxdata._formats.image.kernels import resample
 
 MAX_PIXELS = 1 << 28
 MAX_SIDE = 500_000
@@ -110,6 +111,7 @@ def resize(
     size: tuple[int, int],
     *,
     nearest: bool = False,
+    method: str = "bilinear",
     antialias: bool = False,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
@@ -123,9 +125,13 @@ def resize(
         out[...] = array
     elif nearest or array.dtype == bool:
         out[...] = array.take(_nearest(height, size[0]), 0).take(_nearest(width, size[1]), 1)
+    elif method == "area" and _opencv_takes(array) and size[0] <= height and size[1] <= width:
+        opencv().resize(array, size[::-1], dst=out, interpolation=opencv().INTER_AREA)
+    elif method != "bilinear":
+        _store(resample(np.atleast_3d(array), size, method, antialias), np.atleast_3d(out))
     elif antialias and (size[0] < height or size[1] < width):
         _antialiased(np.atleast_3d(array), np.atleast_3d(out))
-    elif array.dtype in _OPENCV_DTYPES and array[0, 0].size <= 4:
+    elif _opencv_takes(array):
         opencv().resize(array, size[::-1], dst=out)
     else:
         planes, target = np.atleast_3d(array), np.atleast_3d(out)
@@ -154,9 +160,13 @@ def resize_frames(array: np.ndarray, size: tuple[int, int], nearest: bool) -> np
 
 def mirror(array: np.ndarray) -> np.ndarray:
     """An image flipped left to right. NumPy would copy it three bytes at a time."""
-    if array.dtype in _OPENCV_DTYPES and array[0, 0].size <= 4:
+    if _opencv_takes(array):
         return opencv().flip(array, 1).reshape(array.shape)
     return array[:, ::-1].copy()
+
+
+def _opencv_takes(array: np.ndarray) -> bool:
+    return array.dtype in _OPENCV_DTYPES and (array.ndim == 2 or array.shape[2] <= 4)
 
 
 def _nearest(old: int, new: int) -> np.ndarray:
@@ -178,4 +188,7 @@ def _antialiased(array: np.ndarray, out: np.ndarray) -> None:
 
 
 def _store(values: np.ndarray, out: np.ndarray) -> None:
-    out[...] = np.rint(values) if out.dtype.kind in "iu" else values
+    if out.dtype.kind in "iu":
+        # A cubic overshoots at edges.
+        values = np.rint(values).clip(np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
+    out[...] = values
