@@ -41,8 +41,6 @@ class Cutter:
 
     def pieces(self, file: BinaryIO) -> Iterator[tuple[bytes, np.ndarray]]:
         """Some bytes, and the edges of the whole rows in them. Rows keep their separators."""
-        # Once it has freed a large block, glibc keeps freed chunks and doesn't fault in each anew.
-        np.empty(16 * _CHUNK_BYTES, np.uint8)
         data = self._read(file, 4)
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data:
             raise self._place(0).error(f"the file is not UTF-8 text. {NOT_UTF8}")
