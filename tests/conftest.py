@@ -9,6 +9,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    NO_ALBUMENTATIONS_UPDATE="1",
     TF_CPP_MIN_LOG_LEVEL="3",
     MPLBACKEND="Agg",
 )

@@ -1,21 +1,20 @@
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.docs_helpers import ROOT, examples
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# test_recipes.py and test_flax_examples.py run these, and check what they give.
+TESTED_APART = {"recipes.md", "flax-examples.md"}
+RUNNABLE = [page for page in PAGES if examples(page.read_text()) and page.name not in TESTED_APART]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
-    for number, code in enumerate(examples(page), 1):
+    for number, code in enumerate(examples(page.read_text()), 1):
         exec(compile(code, f"{page.name}, example {number}", "exec"), namespace)
 
 
