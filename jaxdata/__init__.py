@@ -35,9 +35,9 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.tfds.load import from_tfds_dir, load
     from jaxdata._sources.tokens import from_tokens
     from jaxdata._sources.webdataset.from_webdataset import from_webdataset
-    from jaxdata._train.checkpoint import restore
     from jaxdata._train.evaluate import evaluate, predict
     from jaxdata._train.fit import fit
+    from jaxdata._train.restore import restore, save
     from jaxdata._train.result import Result
     from jaxdata._train.step import make_train_step
 
@@ -75,6 +75,7 @@ __all__ = [
     "predict",
     "preprocess",
     "restore",
+    "save",
     "show_examples",
     "statistics",
     "to_device",
@@ -100,7 +101,8 @@ _HOMES = {
     "from_webdataset": "_sources.webdataset.from_webdataset",
     "load": "_sources.tfds.load",
     "write_tfrecords": "_sources.records.write_tfrecords",
-    "restore": "_train.checkpoint",
+    "restore": "_train.restore",
+    "save": "_train.restore",
     "evaluate": "_train.evaluate",
     "predict": "_train.evaluate",
     "fit": "_train.fit",

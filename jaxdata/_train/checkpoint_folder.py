@@ -22,7 +22,7 @@ import jax
 from jaxdata._core.errors import DataError
 from jaxdata._device.placement import from_each_host
 
-# Version 2 added `classes`, `files` and `checksum`.
+# Version 2 added `classes`, `files` and `checksum`, and models without a run, from `save`.
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STEP_FOLDER = re.compile(r"jaxdata-step-(\d+)")
@@ -68,7 +68,7 @@ def step_folder(root: Any, step: int) -> Any:
 
 def names_in(folder: Any) -> list[str]:
     """What a folder holds now; nothing if it is absent."""
-    if _is_remote(folder):
+    if is_remote(folder):
         from etils.epath import backend
 
         # gcsfs keeps listings, and would miss what other hosts and TensorStore have written.
@@ -87,7 +87,7 @@ def commit(folder: Any, manifest: Mapping[str, Any]) -> None:
     files = {name: _file_checksum(folder / name) for name in _files(folder, "arrays")}
     manifest = {"version": FORMAT_VERSION, **manifest, "files": files}
     text = json.dumps({**manifest, "checksum": _json_checksum(manifest)}, indent=1) + "\n"
-    if _is_remote(folder):
+    if is_remote(folder):
         (folder / MANIFEST).write_text(text)
         return
     partial = folder / f"{MANIFEST}.partial"
@@ -112,7 +112,7 @@ def read_manifest(folder: Any) -> dict[str, Any]:
         )
     checksum = manifest.pop("checksum", None)
     expected = None if version == 1 else _json_checksum(manifest)
-    if checksum != expected or not manifest.keys() >= _V1_KEYS:
+    if checksum != expected or (version == 1 and not manifest.keys() >= _V1_KEYS):
         raise _damaged(folder, MANIFEST)
     return manifest
 
@@ -145,7 +145,7 @@ def try_lock(root: Any, held: contextlib.ExitStack) -> bool:
     The lock is on the folder itself, so it leaves no file. Where there are no such locks it is
     True, and a second run is only noticed by its checkpoints.
     """
-    if _is_remote(root) or sys.platform == "win32":
+    if is_remote(root) or sys.platform == "win32":
         return True
     import fcntl
 
@@ -172,7 +172,8 @@ def explaining_full_disk(folder: Any) -> Iterator[None]:
         raise
 
 
-def _is_remote(folder: Any) -> bool:
+def is_remote(folder: Any) -> bool:
+    """Whether a folder is in a bucket."""
     return "://" in str(folder)
 
 

@@ -87,14 +87,17 @@ def predict(
     preprocess: Preprocess | None = None,
     batch_size: int = BATCH_SIZE,
     mesh: Mesh | None = None,
+    fn: Callable[[Any, Arrays], Any] | None = None,
 ) -> Any:
     """`model(batch["X"])` in evaluation mode, as a NumPy array with one row per example, in order.
 
-    A model that returns a tuple or dict gives one of such arrays. The arguments are `evaluate`'s.
+    `fn(model, batch)` replaces that call. It is compiled, and gets the preprocessed batch, whose
+    `_mask` is false for padding. A result that is a tuple or dict gives one of such arrays. The
+    other arguments are `evaluate`'s.
     """
-    check_functions(preprocess=preprocess)
-    names = classes.remembered(model)
-    passes = _Pass(_forward, model, dataset, names, preprocess, batch_size, mesh).outputs(model)
+    check_functions(preprocess=preprocess, fn=fn)
+    names, forward = classes.remembered(model), functools.partial(_predicted, fn or _forward)
+    passes = _Pass(forward, model, dataset, names, preprocess, batch_size, mesh).outputs(model)
     whole, done = None, 0
     with contextlib.closing(passes):
         for _, part, real in passes:
@@ -108,12 +111,20 @@ def predict(
     return whole
 
 
-def _forward(model: Any, batch: Arrays, key: Any) -> Any:
+def _predicted(fn: Callable[[Any, Arrays], Any], model: Any, batch: Arrays, key: Any) -> Any:
+    result = fn(model, batch)
+    leaves = jax.tree.leaves(result)
+    if not leaves or not all(hasattr(leaf, "shape") for leaf in leaves):
+        raise TypeError(f"A prediction is an array or a dict of arrays, got {result!r:.80}.")
+    return result
+
+
+def _forward(model: Any, batch: Arrays) -> Any:
     if "X" not in batch:
         fields = [name for name in batch if name != "_mask"]
         raise FieldError(
             f"predict calls the model on 'X', but the batch has {listing(fields)}. Pass "
-            "preprocess=jaxdata.preprocess.preprocess_batch, or a preprocess.rename.",
+            "preprocess=jaxdata.preprocess.preprocess_batch, a preprocess.rename, or fn=.",
             "X",
         )
     return model(batch["X"])

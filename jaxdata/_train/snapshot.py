@@ -48,6 +48,16 @@ class Snapshot:
         nnx.update(self._owner, jax.tree.unflatten(jax.tree.structure(self._state), leaves))
 
 
+def difference(was: Mapping[str, str], now: Mapping[str, str], limit: int = 4) -> str:
+    """How two results of `describe` differ, in words; empty if they don't."""
+    found = [
+        f"{name} was {was.get(name, 'absent')}, now {now.get(name, 'absent')}"
+        for name in sorted(was.keys() | now.keys())
+        if was.get(name) != now.get(name)
+    ]
+    return "; ".join(found[:limit]) + (f"; and {len(found) - limit} more" if found[limit:] else "")
+
+
 def write(path: Any, trees: Trees) -> None:
     """Save named arrays. Of a replicated array, one copy is written."""
     import orbax.checkpoint as ocp

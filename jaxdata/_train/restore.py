@@ -1,0 +1,124 @@
+"""`save` and `restore`: a model's weights, without the run that made them."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+from jaxdata._core.errors import listing
+from jaxdata._device.placement import Placement
+from jaxdata._train import checkpoint_folder as folders
+from jaxdata._train import classes, snapshot
+from jaxdata._train.checkpoint_writer import Writer
+
+
+def save(model: nnx.Module, checkpoint_dir: str | os.PathLike[str]) -> None:
+    """Write the model's weights, batch statistics and class names to a folder, for `restore`.
+
+    A model that `save` wrote there before is replaced, once the new one is whole. On several
+    hosts, all must call it.
+
+    Raises:
+        ValueError: The folder holds the checkpoints of a `fit`.
+    """
+    _check_model("save", model)
+    state = snapshot.Snapshot(model)
+    writer = Writer(checkpoint_dir, 1, Placement(None, state.arrays))
+    with contextlib.closing(writer):
+        writer.open()
+        if (writer.root / folders.MANIFEST).exists() or _holds_a_run(writer):
+            raise ValueError(
+                f"{writer.root} holds a checkpoint that save would replace or hide. "
+                "Pass another folder."
+            )
+        writer.prepare()
+        manifest = {
+            "classes": classes.remembered(model),
+            "model": state.describe(),
+            "random": sorted(state.random),
+        }
+        writer.write(writer.newest + 1, {"model": state.arrays}, manifest)
+
+
+def restore(
+    model: nnx.Module, checkpoint_dir: str | os.PathLike[str], *, part: str | None = None
+) -> None:
+    """Load the newest checkpoint's weights and batch statistics into `model`, in place.
+
+    The model may be sharded otherwise than it was in training. It keeps its own random state,
+    so a model built without dropout takes the weights of one trained with it. `evaluate` then
+    knows the class names that it was trained with.
+
+    Args:
+        model: A Flax NNX module, built as the saved one, or its `part`, was.
+        checkpoint_dir: The folder that `fit` or `save` wrote to, or one step's folder in it.
+        part: The submodule of the saved model to load, such as "generator" or "blocks.0".
+
+    Raises:
+        FileNotFoundError: The folder holds no checkpoint.
+        ValueError: The checkpoint is of another model. The message names the difference.
+        DataError: The checkpoint is damaged.
+    """
+    _check_model("restore", model)
+    if part is not None and not isinstance(part, str):
+        raise TypeError(f'part must be a name such as "generator" or "blocks.0", got {part!r:.80}.')
+    with folders.without_tensorflow():
+        folder = _newest(folders.root_of(checkpoint_dir))
+        manifest = folders.read_manifest(folder)
+        state, prefix = snapshot.Snapshot(model), "" if part is None else f"{part}."
+        _check_same_model(folder, manifest, state, prefix)
+        folders.verify(folder, manifest)
+        arrays = {prefix + k: v for k, v in state.arrays.items() if k not in state.random}
+        loaded = snapshot.read(folder / "arrays", {"model": arrays})["model"]
+        state.update(_under(prefix, loaded))
+    classes.remember(model, manifest.get("classes", {}))
+
+
+def _check_model(function: str, model: Any) -> None:
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"{function} takes an nnx.Module and then a folder, got {model!r:.80}.")
+
+
+def _holds_a_run(writer: Writer) -> bool:
+    if writer.newest < 0:
+        return False
+    return "optimizer" in folders.read_manifest(folders.step_folder(writer.root, writer.newest))
+
+
+def _newest(root: Any) -> Any:
+    if steps := folders.complete_steps(root):
+        return folders.step_folder(root, steps[-1])
+    if folders.STEP_FOLDER.fullmatch(root.name) and (root / folders.MANIFEST).exists():
+        return root
+    raise FileNotFoundError(
+        f"There is no checkpoint in {root}. Pass the folder that fit had as checkpoint_dir."
+    )
+
+
+def _check_same_model(
+    folder: Any, manifest: Mapping[str, Any], state: snapshot.Snapshot, prefix: str
+) -> None:
+    saved = {k: v for k, v in manifest["model"].items() if k not in manifest["random"]}
+    wanted = {k: v for k, v in state.describe().items() if k not in state.random}
+    found = _under(prefix, saved)
+    if not (difference := snapshot.difference(found, wanted)):
+        return
+    parts = sorted({name[:i] for name in saved for i, c in enumerate(name) if c == "."})
+    fitting = [part for part in parts if _under(f"{part}.", saved) == wanted]
+    advice = "Build the model as it was in training."
+    if saved == wanted:
+        advice = "Leave part= out."
+    elif fitting:
+        advice = f"To load one part, pass {' or '.join(f'part={p!r}' for p in fitting[:3])}."
+    if prefix and not found:
+        outer = listing(part for part in parts if "." not in part) or "none"
+        raise ValueError(
+            f"The model in {folder} has no part {prefix[:-1]!r}; it has {outer}. {advice}"
+        )
+    raise ValueError(f"The checkpoint {folder} is of another model: {difference}. {advice}")
+
+
+def _under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
