@@ -13,6 +13,7 @@ from jaxdata._core import labels
 from jaxdata._core.cache.policy import prepare
 from jaxdata._core.errors import unknown, whole_number
 from jaxdata._core.fields import Batch, Example, Field, check_fields, examples
+from jaxdata._core.processes import check_processes
 from jaxdata._core.rows import Rows, grouped
 from jaxdata._core.source import ANY_SHAPE, Source
 from jaxdata._core.stream.batches import Batches, Pass
@@ -384,6 +385,7 @@ class Dataset:
         shard: tuple[int, int] | None = None,
         *,
         buckets: Edges | None = None,
+        processes: int | None = None,
     ) -> Batches:
         """One ordered pass in batches of `n`; it has a `len` and can be iterated again.
 
@@ -393,12 +395,14 @@ class Dataset:
                 row and add `_mask`, True for real rows, to every batch.
             shard: `(index, count)` gives one host's contiguous rows of each batch.
             buckets: As for `stream`. The buckets come one after another, each with a remainder.
+            processes: As for `stream`. Each pass starts its own.
         """
         n = whole_number("Batch size", n)
         views = (
             bucket_views(self._view, buckets) if buckets is not None and len(self) else [self._view]
         )
-        batches = Batches([Pass(view, n, remainder, shard_slots(n, shard)) for view in views])
+        slots, processes = shard_slots(n, shard), check_processes(processes)
+        batches = Batches([Pass(view, n, remainder, slots, processes) for view in views])
         if len(self) and not len(batches):
             warnings.warn(
                 f'remainder="drop" drops all {len(self):,} rows, as they do not fill a batch of '
@@ -418,6 +422,7 @@ class Dataset:
         threads: int | None = None,
         buckets: Edges | None = None,
         batch_transform: BatchTransform | None = None,
+        processes: int | None = None,
     ) -> Stream:
         """Endless batches of `n` rows, in which every row comes once an epoch.
 
@@ -433,6 +438,8 @@ class Dataset:
             batch_transform: `batch_transform(batch, rng)`, after `transform`, with a generator
                 keyed by seed and step. It gets the whole batch on every host, so it may mix rows,
                 and each host keeps its part of every result's leading axis.
+            processes: Read and transform in this many worker processes instead of on threads,
+                which share one core for Python code. It changes no batch.
         """
         n, seed = whole_number("Batch size", n), whole_number("seed", seed, 0)
         self._view.require_rows("stream")
@@ -442,7 +449,7 @@ class Dataset:
         else:
             plan = bucketed_plan([self._view], [1.0], "batch", buckets, n, seed, shuffle)
         plan = dataclasses.replace(plan, transform=transform, batch_transform=batch_transform)
-        return Stream(plan, shard, threads)
+        return Stream(plan, shard, threads, processes)
 
 
 def concat(datasets: Sequence[Dataset]) -> Dataset:

@@ -59,7 +59,7 @@ def check_open(stream: Stream) -> None:
 
 def open_reader(stream: Stream, slots: np.ndarray) -> Reader:
     """A reader of the stream's batches that leaves the stream where it is. Close it after use."""
-    return Reader(stream._plan, slots, stream._threads)
+    return Reader(stream._plan, slots, stream._threads, stream._processes)
 
 
 def seek(stream: Stream, step: int) -> None:

@@ -12,6 +12,7 @@ import contextlib
 import functools
 import gc
 import os
+import pickle
 import re
 import shutil
 import signal
@@ -24,7 +25,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from concurrent.futures import wait as wait_for
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxdata._core import threads
 from jaxdata._core.errors import whole_number
@@ -59,12 +60,15 @@ class Workers(Executor):
     def __init__(self, count: int) -> None:
         from joblib.externals import loky
 
+        self.count = count
         self._folders = _new_folders()
         self._shared: dict[int, tuple[Any, Message]] = {}
         self._pending: set[Future] = set()
         self._pid = os.getpid()
         # What a worker leaves in its temporary folder goes with ours.
         environment = _ENVIRONMENT | {"TMPDIR": self._folders[-1]}
+        # Otherwise `hash(word)`, and the order of a set, would differ from worker to worker.
+        environment["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
         if jax := sys.modules.get("jax"):
             environment["JAX_ENABLE_X64"] = str(int(jax.config.jax_enable_x64))
         processes: list[Any] = []
@@ -77,6 +81,11 @@ class Workers(Executor):
             processes += self._pool._processes.values()
         _running.add(self)
         _kill_at_exit()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child, which must leave the workers to its parent."""
+        return self._pid != os.getpid()
 
     def share(self, value: Any) -> None:
         """Send `value` now, as it is. Jobs that hold this very object then only refer to it.
@@ -105,14 +114,16 @@ class Workers(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """End the workers, after their jobs only if `wait` and not `cancel_futures`."""
-        if self._pid != os.getpid():  # a forked child leaves them to its parent
+        if self.inherited:
             return
         try:
             if wait and not cancel_futures:
                 wait_for(self._pending.copy())
         finally:
             self._kill()
-            self._pool.shutdown()
+            # A generator may be closed by the garbage collector, even on loky's own thread.
+            if not isinstance(sys.exception(), GeneratorExit):
+                self._pool.shutdown()
 
     def __exit__(self, kind: Any, *_: object) -> None:
         self.shutdown(cancel_futures=kind is not None)
@@ -195,17 +206,40 @@ class WorkerTraceback(Exception):
     """Where in a worker the exception that follows was raised."""
 
 
+class Fault(NamedTuple):
+    """An exception on its way from a worker. Pickling alone would lose its traceback."""
+
+    pickled: bytes
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Fault":
+        """Pack an exception, as a RuntimeError with its text if it would not arrive whole."""
+        import cloudpickle
+
+        try:
+            pickle.loads(pickled := cloudpickle.dumps(error))
+        except Exception:  # it can't be pickled, or its constructor takes other arguments
+            text = "".join(traceback.format_exception_only(error)).strip()
+            pickled = pickle.dumps(RuntimeError(text))
+        return cls(pickled, "".join(traceback.format_exception(error)))
+
+    def error(self) -> BaseException:
+        """The exception, with the worker's traceback as its cause."""
+        error = pickle.loads(self.pickled)
+        error.__cause__ = WorkerTraceback(f"\n{self.trace}")
+        return error
+
+
 def _receive(future: Future, sent: Future) -> None:
     try:
-        result, trace = load(sent.result(), last=True)
+        result = load(sent.result(), last=True)
+        if isinstance(result, Fault):
+            raise result.error()
     except BaseException as error:
         future.set_exception(_died(error) if isinstance(error, BrokenExecutor) else error)
-        return
-    if trace is None:
-        future.set_result(result)
     else:
-        result.__cause__ = WorkerTraceback(f"\n{trace}")
-        future.set_exception(result)
+        future.set_result(result)
 
 
 # The rest runs in the workers.
@@ -236,11 +270,6 @@ def _end_with_parent(parent: int, folders: list[str]) -> None:
 def _run(job: Message, folders: list[str]) -> Message:
     try:
         fn, args, kwargs = load(job, last=True)
-        return dump((fn(*args, **kwargs), None), folders)
+        return dump(fn(*args, **kwargs), folders)
     except BaseException as error:
-        trace = "".join(traceback.format_exception(error))
-        try:
-            load(dump(error, folders), last=True)
-        except Exception:  # it can't be pickled, or its constructor takes other arguments
-            error = RuntimeError("".join(traceback.format_exception_only(error)).strip())
-        return dump((error, trace), folders)
+        return dump(Fault.of(error), folders)

@@ -1,6 +1,8 @@
 """One ordered pass over a dataset."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Generator, Iterator
 
 import numpy as np
@@ -8,8 +10,10 @@ import numpy as np
 from jaxdata._core.cache.policy import prepare
 from jaxdata._core.errors import unknown
 from jaxdata._core.fields import Batch
+from jaxdata._core.processes import Workers
+from jaxdata._core.stream.in_processes import read_in_order
 from jaxdata._core.stream.prefetch import BUDGET_BYTES
-from jaxdata._core.threads import default_threads, ordered_map
+from jaxdata._core.threads import default_threads, on_worker, ordered_map
 from jaxdata._core.view import View
 
 _RUN_BYTES = 4 << 20
@@ -26,8 +30,7 @@ class Batches:
         return sum(map(len, self._passes))
 
     def __iter__(self) -> Iterator[Batch]:
-        for each in self._passes:
-            yield from each.read(each.slots)
+        return _read(self._passes, self._passes[0].slots)
 
     def __repr__(self) -> str:
         size, remainder = self._passes[0].batch_size, self._passes[0].remainder
@@ -43,6 +46,7 @@ class Pass:
     remainder: str
     #: The rows of each batch that `shard=` chose.
     slots: np.ndarray
+    processes: int = 0
 
     def __post_init__(self) -> None:
         if self.remainder not in ("keep", "pad", "drop"):
@@ -54,23 +58,19 @@ class Pass:
 
     def read(self, slots: np.ndarray) -> Generator[Batch, None, None]:
         """The given slots of every batch."""
+        return _read([self], slots)
+
+    def _prepare(self, slots: np.ndarray) -> tuple[int, int]:
+        """Open caches. Gives the batches to read at once, and the bytes in one."""
         view = self.view
         view.source.check_batchable(view.fields)
         prepare(view, "pass")
-        decoded = view.is_decoded
         size = len(slots) * view.row_size()
-        run = (
-            1
-            if decoded
-            else max(1, min(view.source.preferred_read_rows // len(slots), _RUN_BYTES // size))
-        )
-        threads = 0 if decoded else max(1, min(default_threads(), BUDGET_BYTES // size))
-        runs = (range(step, min(step + run, len(self))) for step in range(0, len(self), run))
-        for batches in ordered_map(lambda steps: self._read_run(steps, slots), runs, threads):
-            yield from batches
+        run = min(view.source.preferred_read_rows // len(slots), _RUN_BYTES // size)
+        return 1 if view.is_decoded else max(1, run), size
 
-    def _read_run(self, steps: range, slots: np.ndarray) -> list[Batch]:
-        length = len(self.view.rows)
+    def _read_run(self, slots: np.ndarray, run: int, start: int) -> list[Batch]:
+        length, steps = len(self.view.rows), range(start, min(start + run, len(self)))
         positions = (np.array(steps)[:, None] * self.batch_size + slots).ravel()
         real = positions < length
         if self.remainder == "pad":
@@ -80,6 +80,24 @@ class Pass:
         if len(steps) == 1:
             return [whole]
         return [
-            {name: column[start : start + len(slots)].copy() for name, column in whole.items()}
-            for start in range(0, len(positions), len(slots))
+            {name: column[at : at + len(slots)].copy() for name, column in whole.items()}
+            for at in range(0, len(positions), len(slots))
         ]
+
+
+def _read(passes: list[Pass], slots: np.ndarray) -> Generator[Batch, None, None]:
+    """One pass after another, with one set of workers."""
+    with contextlib.ExitStack() as stack:
+        workers = None
+        for each in passes:
+            run, size = each._prepare(slots)
+            read = functools.partial(each._read_run, slots, run)
+            starts, decoded = range(0, len(each), run), each.view.is_decoded
+            if each.processes and starts and not decoded and not on_worker():
+                workers = workers or stack.enter_context(Workers(each.processes))
+                workers.share(read)
+                yield from read_in_order(workers, read, starts)
+            else:
+                threads = 0 if decoded else max(1, min(default_threads(), BUDGET_BYTES // size))
+                for batches in ordered_map(read, starts, threads):
+                    yield from batches

@@ -50,6 +50,7 @@ def mix(
     threads: int | None = None,
     buckets: Edges | None = None,
     batch_transform: BatchTransform | None = None,
+    processes: int | None = None,
 ) -> Stream:
     """A Stream that draws from several datasets, each going through its own epochs.
 
@@ -60,7 +61,8 @@ def mix(
         n: Rows in a batch, over all hosts.
         weights: Relative shares, as a list or by the mapping's keys. Equal by default.
         per: "example" mixes within a batch; "batch" takes each batch from one dataset.
-        seed, shuffle, transform, shard, threads, buckets, batch_transform: As for `Dataset.stream`.
+        seed, shuffle, transform, shard, threads, buckets, batch_transform, processes: As for
+            `Dataset.stream`.
     """
     if not isinstance(datasets, Mapping | Sequence):
         raise TypeError(f"mix needs a list or mapping of Datasets, got {type(datasets).__name__}.")
@@ -92,4 +94,4 @@ def mix(
         parts=tuple(views),
         settings=settings,
     )
-    return Stream(plan, shard, threads)
+    return Stream(plan, shard, threads, processes)

@@ -1,7 +1,8 @@
-"""Reading a plan's batches quickly: by gathering from columns, or ahead of time on threads."""
+"""Reading a plan's batches quickly: by gathering from columns, or ahead on threads or processes."""
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -9,10 +10,11 @@ import numpy as np
 from jaxdata._core.fields import Batch, is_dense, join, row_bytes
 from jaxdata._core.rows import as_indices, pick
 from jaxdata._core.stream.gather import gatherer, several_at_once
+from jaxdata._core.stream.in_processes import ProcessPrefetcher
 from jaxdata._core.stream.order import BlockShuffled
 from jaxdata._core.stream.plan import Plan, read_batch
 from jaxdata._core.stream.prefetch import Job, Join, Prefetcher
-from jaxdata._core.threads import default_threads, new_pool
+from jaxdata._core.threads import default_threads, new_pool, on_worker
 
 # Above this a batch is worth a thread even when it is only copied.
 _LARGE_BYTES = 2 << 20
@@ -23,7 +25,7 @@ _MAX_STEPS = 8
 class Reader:
     """Reads the given slots of a plan's batches. `get(step)` is the whole interface."""
 
-    def __init__(self, plan: Plan, slots: np.ndarray, threads: int | None) -> None:
+    def __init__(self, plan: Plan, slots: np.ndarray, threads: int | None, processes: int) -> None:
         plan.prepare()
         self._plan, self._slots = plan, slots
         view = plan.view
@@ -34,10 +36,21 @@ class Reader:
         dense = all(map(is_dense, view.spec.values()))
         if gather is None and plan.is_plain and plan.is_decoded and dense and not large:
             gather = several_at_once(plan, slots, min(_LARGE_BYTES // max(size, 1), _MAX_STEPS))
-        self._prefetcher = None
+        copied = plan.is_decoded and plan.transform is None and plan.batch_transform is None
+        self._prefetcher: Prefetcher | ProcessPrefetcher | None = None
         self.get: Callable[[int], Batch]
         if gather is not None:
             self.get = gather
+        elif processes and not copied and not on_worker():
+            blocks = isinstance(plan.order, BlockShuffled) and not plan.is_decoded
+            if processes > 1 and blocks and view.source.remote:
+                warnings.warn(
+                    f"Each of the {processes} processes downloads every window of blocks for "
+                    "itself. Use threads, or keep a copy with cache=True.",
+                    stacklevel=5,
+                )
+            self._prefetcher = ProcessPrefetcher(_Jobs(plan, slots).whole, processes)
+            self.get = self._prefetcher.get
         else:
             threads = default_threads() if threads is None else threads
             self._prefetcher = Prefetcher(_Jobs(plan, slots), threads, large)
@@ -82,6 +95,11 @@ class _Jobs:
 
         parts = np.array_split(slots, count) if count > 1 else [slots]
         return [functools.partial(job, part) for part in parts], joined
+
+    def whole(self, step: int) -> list[Batch]:
+        """A step's batch, read as one job."""
+        (job,), _ = self(step, 1)
+        return [job()]
 
     def _windows_for(self, step: int) -> tuple[list["_Window"], "_Window | None"]:
         """The windows that a step lies in, and the next once half of the last is used."""

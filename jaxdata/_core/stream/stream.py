@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdata._core.errors import whole_number
 from jaxdata._core.fields import Batch
+from jaxdata._core.processes import check_processes
 from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.reader import Reader
 
@@ -58,12 +59,15 @@ class Stream:
     Made by `Dataset.stream` and `mix`. Nothing is read until a batch is asked for.
     """
 
-    def __init__(self, plan: Plan, shard: tuple[int, int] | None, threads: int | None) -> None:
+    def __init__(
+        self, plan: Plan, shard: tuple[int, int] | None, threads: int | None, processes: int | None
+    ) -> None:
         _check_transform("transform", plan.transform, "example")
         _check_transform("batch_transform", plan.batch_transform, "batch")
         self._plan = plan
         self._slots = shard_slots(plan.batch_size, shard)
         self._threads = None if threads is None else whole_number("threads", threads, 0)
+        self._processes = check_processes(processes)
         self._step = 0
         self._closed = False
         self._get: Callable[[int], Batch] | None = None
@@ -109,7 +113,7 @@ class Stream:
         self._step = whole_number("step", state["step"], 0)
 
     def close(self) -> None:
-        """Stop reading ahead and free the threads. `next` raises from then on."""
+        """Stop reading ahead and end the threads or processes. `next` raises from then on."""
         self._closed, self._get = True, None
         if reader := self.__dict__.pop("_reader", None):
             reader.close()
@@ -135,7 +139,7 @@ class Stream:
 
     @functools.cached_property
     def _reader(self) -> Reader:
-        return Reader(self._plan, self._slots, self._threads)
+        return Reader(self._plan, self._slots, self._threads, self._processes)
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
