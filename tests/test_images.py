@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -202,6 +204,28 @@ def test_a_chain_is_its_steps_in_order_and_still_decodes_only_upper_rows(folder,
     monkeypatch.setattr(jpeg, "decode", lambda *a: asked.append(a[3]) or decode(*a))
     np.testing.assert_equal(photos.stream(8, transform=images.chain(crop, add_noise)).at(0), want)
     assert len(asked) == 8 and min(asked) < 150
+
+
+@pytest.mark.parametrize("size", [lambda i: (300, 400), lambda i: (300 + i, 400 - i)])
+def test_a_crop_from_a_cache_copies_no_whole_image_and_lends_none_to_users(size):
+    def spoil(example, rng):
+        for value in example.values():
+            value[...] = 0
+        return example
+
+    rows = [{"image": photo(*size(i)), "ids": np.arange(1 + i)} for i in range(4)]
+    cached = jd.from_generator(lambda: iter(rows)).map(lambda example: example).cache()
+    crop = images.center_crop(8)
+    stream = cached.stream(4, shuffle=False, transform=crop, threads=0)
+    assert_array_equal(stream.at(0)["image"], [crop(row)["image"] for row in rows])
+    tracemalloc.start()
+    stream.at(0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < rows[0]["image"].nbytes / 4
+    for steps in [(crop, spoil), (spoil, crop)]:
+        assert not cached.stream(4, transform=images.chain(*steps)).at(0)["image"].any()
+    np.testing.assert_equal([cached[i] for i in range(4)], rows)
 
 
 def test_wrong_methods_and_chains_say_what_to_do():

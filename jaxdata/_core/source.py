@@ -19,6 +19,8 @@ class Decoding(NamedTuple):
     strict_shapes: bool = True
     #: If false, images may come as `Encoded` objects.
     decode_images: bool = True
+    #: Fields that the caller only looks at, whose values may be views of a cache and not copies.
+    borrowed: tuple[str, ...] = ()
 
 
 STRICT = Decoding()

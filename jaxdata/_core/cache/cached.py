@@ -81,7 +81,7 @@ class Cached(Wrapper):
         batch: Batch = {}
         for name in fields:
             if self.spec[name].kind not in from_files and (found := self._find(rows, name)):
-                batch |= found[0].read(found[1], [name])
+                batch |= found[0].read(found[1], [name], decoding)
         if len(batch) == len(fields):
             return batch
         batch |= super().read(rows, [name for name in fields if name not in batch], decoding)

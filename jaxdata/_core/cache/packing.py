@@ -29,8 +29,8 @@ def _dtype(name: bytes) -> np.dtype:
     return Field((), name.decode()).dtype
 
 
-def unpack(data: memoryview) -> Any:
-    """The inverse of `pack`, as a fresh value."""
+def unpack(data: memoryview, copy: bool = True) -> Any:
+    """The inverse of `pack`, as a fresh value; or without `copy`, perhaps a view of `data`."""
     tag = chr(data[0])
     if tag in "bs":
         return bytes(data[1:]) if tag == "b" else str(data[1:], "utf-8", "surrogatepass")
@@ -39,7 +39,8 @@ def unpack(data: memoryview) -> Any:
     if tag == "a":
         start = at + 1 + data[at]
         dtype = _dtype(bytes(data[at + 1 : start]))
-        return np.frombuffer(data[start:], dtype).reshape(shape).copy()
+        array = np.frombuffer(data[start:], dtype).reshape(shape)
+        return array.copy() if copy or not array.flags.aligned else array
     count = int(np.prod(shape))
     ends = np.cumsum([at + 8 * count, *struct.unpack_from(f"<{count}q", data, at)]).tolist()
     items = [unpack(data[ends[i] : ends[i + 1]]) for i in range(count)]

@@ -199,17 +199,17 @@ class Store(Source):
         return None if field in self._ends else Column([self._values[field]], rows)
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        return {name: self._read(name, rows) for name in fields}
+        return {name: self._read(name, rows, name not in decoding.borrowed) for name in fields}
 
-    def _read(self, name: str, rows: np.ndarray) -> np.ndarray:
+    def _read(self, name: str, rows: np.ndarray, copy: bool) -> np.ndarray:
         values = self._values[name]
         if name not in self._ends:
-            return values.take(rows, 0)
+            return values.take(rows, 0) if copy else objects([values[i] for i in rows.tolist()])
         spans = zip(*(bounds.tolist() for bounds in self._bounds(name, rows)), strict=True)
         if name in self._flat:
-            return objects([values[start:stop].copy() for start, stop in spans])
+            return objects([np.array(values[start:stop], copy=copy) for start, stop in spans])
         data = values.data
-        return collate([unpack(data[start:stop]) for start, stop in spans], self.spec[name])
+        return collate([unpack(data[start:stop], copy) for start, stop in spans], self.spec[name])
 
     def _bounds(self, name: str, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         ends = self._ends[name]

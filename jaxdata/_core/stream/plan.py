@@ -168,13 +168,15 @@ def _read_rows(plan: Plan, step: int, slots: np.ndarray) -> Batch:
         transform = transform.for_spec(view.spec)
     decoded = plan.is_decoded
     encoded = getattr(transform, "takes_encoded", False) and not decoded
+    borrowed = getattr(transform, "borrows", ())
+    decoding = (ENCODED if encoded else ANY_SHAPE)._replace(borrowed=borrowed)
     first_seed = (derive_key("transform", plan.seed) << 64) + step * plan.batch_size
     collator = Collator(view.source, rows)
     # A few at a time, so that full-size images never pile up.
     count = 64 if decoded or encoded else 8
     for start in range(0, len(rows), count):
         part = slice(start, start + count)
-        batch = view.source.read(rows[part], view.fields, ENCODED if encoded else ANY_SHAPE)
+        batch = view.source.read(rows[part], view.fields, decoding)
         # Seeding holds the interpreter lock, and takes far longer just after a decode.
         rngs = [np.random.Generator(np.random.PCG64(first_seed + s)) for s in slots[part].tolist()]
         for i, (example, rng) in enumerate(zip(examples(batch), rngs, strict=True), start):

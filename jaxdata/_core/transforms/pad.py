@@ -84,7 +84,7 @@ class Padded(Wrapper):
         # From a flat column, the items come without an array for each row.
         flat = [n for n in padded if is_flat(source.spec[n]) and source.is_decoded(inner, [n])]
         rest = [name for name in needed if name not in flat]
-        batch = super().read(rows, rest, decoding._replace(decode_images=True))
+        batch = super().read(rows, rest, decoding._replace(decode_images=True, borrowed=()))
         for name in padded:
             if name in flat:
                 lengths = self._fitted(name, source.lengths(inner, [name])[name], rows)

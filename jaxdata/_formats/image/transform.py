@@ -78,6 +78,8 @@ class Transform:
         self.touches = tuple(dict.fromkeys(_names(field) + _names(masks or ())))
         if not self.touches:
             raise ValueError("Name at least one field in field= or masks=.")
+        #: Lets a stream lend these from a cache: they are never written to, nor handed on.
+        self.borrows = self.touches
 
     def for_spec(self, spec: Spec) -> "Transform":
         """This transform, knowing which fields of a dataset are masks."""
@@ -143,6 +145,7 @@ class Chain:
             s for step in steps for s in (step.steps if isinstance(step, Chain) else [step])
         ]
         self.takes_encoded = getattr(steps[0], "takes_encoded", False)
+        self.borrows = getattr(steps[0], "borrows", ())
         touched = [getattr(step, "touches", None) for step in steps]
         self.touches = None if None in touched else tuple(n for t in touched for n in t or ())
         self.nearest = {name for step in steps for name in getattr(step, "nearest", ())}
