@@ -4,7 +4,7 @@
     python experiments/gpt.py --pretrained distilbert/distilgpt2 --steps 0
 
 Without --dataset it reads Python's language reference, through the builder below. The small model
-reads bytes; a pretrained one needs `pip install tokenizers huggingface-hub safetensors`.
+reads bytes; a pretrained one needs the `pretrained` extra.
 """
 
 import argparse

@@ -1,7 +1,6 @@
 """Columns that are already in memory or mapped, as a source."""
 
 import dataclasses
-import datetime
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from jaxdata._core.fields import (
     Batch,
     Field,
     Spec,
+    as_times,
     check_unrounded,
     conform_column,
     describe,
@@ -91,27 +91,12 @@ class ArraySource(Source):
         return [(places, rows)]
 
 
-def _times(values: Any) -> np.ndarray | None:
-    """Python's dates, times or durations as NumPy's, in UTC; None if the values are others."""
-    given = [value for value in values if value is not None]
-    kinds = {"M8": datetime.date, "m8": datetime.timedelta}
-    kind = next((k for k in kinds if given and all(isinstance(v, kinds[k]) for v in given)), None)
-
-    def plain(value: Any) -> Any:
-        if hasattr(value, "to_numpy"):  # pandas' own, which have nanoseconds
-            return value.to_numpy()
-        zoned = getattr(value, "tzinfo", None)
-        return value.astimezone(datetime.UTC).replace(tzinfo=None) if zoned else value
-
-    return None if kind is None else np.array([plain(value) for value in values], kind)
-
-
 def _from_objects(name: str, values: Any) -> tuple[np.ndarray, Field]:
     """A column from Python values: text, numbers, or arrays whose lengths may vary."""
     for text in (str, bytes):
         if all(isinstance(value, text) for value in values):
             return values if isinstance(values, np.ndarray) else objects(values), Field((), text)
-    if (times := _times(values)) is not None:
+    if (times := as_times(values)) is not None:
         return times, Field((), times.dtype)
     field = None
     for row, value in enumerate(values):
@@ -144,6 +129,8 @@ def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
     # Arrow and Polars name their types in words.
     named = str(getattr(values, "type", dtype)).lower().startswith(("int", "uint"))
     integers = named or getattr(dtype, "kind", None) in ("i", "u")
+    if isinstance(values, list | tuple) and values and isinstance(values[0], str | bytes):
+        return _from_objects(name, values)  # NumPy would give each the room of the longest
     try:
         array = np.asarray(values)
     except ValueError:

@@ -1,6 +1,7 @@
 """Field descriptions, and the conversions between examples and batches."""
 
 import dataclasses
+import datetime
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -161,7 +162,26 @@ def as_value(value: Any) -> np.ndarray:
         return objects([as_value(item) for item in value])
     if array.dtype == np.float64 and isinstance(value, list | tuple):
         check_unrounded(value, array)
+    first = array.flat[0] if array.dtype == object and array.size else None
+    dated = isinstance(first, datetime.date | datetime.timedelta)
+    if dated and (times := as_times(array.ravel())) is not None:
+        return times.reshape(array.shape)
     return np.array(value, dtype=object) if array.dtype.kind in "UST" else array
+
+
+def as_times(values: Any) -> np.ndarray | None:
+    """Python's dates, times or durations as NumPy's, in UTC; None if the values are others."""
+    given = [value for value in values if value is not None]
+    kinds = {"M8": datetime.date, "m8": datetime.timedelta}
+    kind = next((k for k in kinds if given and all(isinstance(v, kinds[k]) for v in given)), None)
+
+    def plain(value: Any) -> Any:
+        if hasattr(value, "to_numpy"):  # pandas' own, which have nanoseconds
+            return value.to_numpy()
+        zoned = getattr(value, "tzinfo", None)
+        return value.astimezone(datetime.UTC).replace(tzinfo=None) if zoned else value
+
+    return None if kind is None else np.array([plain(value) for value in values], kind)
 
 
 def check_unrounded(values: Sequence[Any], floats: np.ndarray) -> None:

@@ -1,5 +1,7 @@
 """What users' code returns, as examples, fields and checked columns."""
 
+import array
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from jaxdata._core.fields import (
     flatten,
     fresh,
     is_dense,
+    objects,
     widest,
 )
 
@@ -79,6 +82,33 @@ def checked_column(
     exact = isinstance(values, np.ndarray) and values.dtype == field.dtype
     if exact and is_dense(field) and values.shape[1:] == field.shape:
         return np.array(values)
+    if field.shape == (None,) and (column := _token_column(values, field.dtype)) is not None:
+        return column
     if None in field.shape:
         values = [fresh(value) for value in values]
     return conform_column(values, field, place, advice)
+
+
+def _token_column(values: Any, dtype: np.dtype) -> np.ndarray | None:
+    """Lists or vectors of integers that fit `dtype`, checked all at once. None for any others."""
+    if dtype.kind not in "iu" or not len(values):
+        return None
+    if all(type(value) is list for value in values):
+        # "I" converts four times as fast as NumPy does, and refuses floats and negative numbers.
+        buffer = array.array("I")
+        try:
+            for value in values:
+                buffer.fromlist(value)
+        except (TypeError, OverflowError):
+            return None
+        items = np.frombuffer(buffer, np.uintc)
+    elif all(type(v) is np.ndarray and v.ndim == 1 and v.dtype == values[0].dtype for v in values):
+        items = np.concatenate(list(values))
+    else:
+        return None
+    if items.dtype.kind not in "iu" or not len(items):
+        return None
+    if int(items.min()) < np.iinfo(dtype).min or int(items.max()) > np.iinfo(dtype).max:
+        return None
+    items, ends = items.astype(dtype, copy=False), np.cumsum([0, *map(len, values)]).tolist()
+    return objects([items[start:stop] for start, stop in itertools.pairwise(ends)])

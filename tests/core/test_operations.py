@@ -1,5 +1,7 @@
 """concat, with_columns, filter, drop_damaged, batched map, grouped split, pad and indexables."""
 
+import datetime
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +101,66 @@ def test_drop_damaged_logs_each_fault_but_raises_for_a_lost_file(tmp_path, caplo
         ds[60:].drop_damaged()
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_drop_damaged_after_map_drops_the_rows_that_map_samples(tmp_path, batched):
+    paths = jd.write_tfrecords(numbered(90), tmp_path / "n", shards=3)
+    for path in paths:
+        data = Path(path).read_bytes()
+        Path(path).write_bytes(data[:-6] + b"\xff" + data[-5:])
+    ds = jd.from_tfrecords(paths)[29:]
+    mapped = ds.map(lambda e: {"minus": -e["id"]}, batched=batched)
+    assert mapped.drop_damaged().column("minus").tolist() == [-i for i in range(30, 89) if i != 59]
+    with pytest.raises(jd.DataError, match="record 29"):
+        mapped.to_arrays()
+    with pytest.raises(jd.DataError, match="record 29"):
+        ds[:1].map(lambda e: e, batched=batched)
+
+
+def map_tokens(rows, dtype="uint16"):
+    spec = {"tokens": jd.Field((None,), dtype)}
+    return numbered(len(rows)).map(
+        lambda b: {"tokens": [rows[i] for i in b["id"]]}, spec=spec, batched=True
+    )
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+@pytest.mark.parametrize(("odd", "dtype"), [(65535, "uint16"), (-100, "int32"), (2**40, "int64")])
+def test_token_ids_keep_their_values(kind, odd, dtype):
+    rows = [[i, odd if i == 1500 else 7][: i % 7] for i in range(2500)]
+    column = map_tokens([kind(row) for row in rows], dtype).column("tokens")
+    assert [row.tolist() for row in column] == rows
+    assert {row.dtype for row in column} == {np.dtype(dtype)}
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+@pytest.mark.parametrize("bad", [65536, -1, 0.5, 2**32 + 1])
+def test_a_token_id_that_does_not_fit_is_refused_by_its_row(kind, bad):
+    rows = [kind([1, bad if i == 1500 else 2]) for i in range(2500)]
+    with pytest.raises(jd.DataError, match="row 1500, field 'tokens'"):
+        map_tokens(rows).column("tokens")
+
+
+def test_tokenizing_takes_memory_for_neither_the_longest_text_nor_all_lists(tmp_path):
+    def tokenize(batch):
+        return {"tokens": [list(range(300, 400)) for _ in batch["text"]]}
+
+    tracemalloc.start()
+    try:
+        texts = jd.from_arrays({"text": ["long" * 2500, *["short"] * 5000]})
+        spec = {"tokens": jd.Field((None,), "uint16")}
+        texts.map(tokenize, spec=spec, batched=True).cache(tmp_path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 12e6  # texts of equal width take 200 MB, and all the lists 20 MB
+
+
+def test_a_batched_map_names_the_row_that_it_fails_on():
+    inverse = numbered(999).map(lambda b: {"x": [1 / (int(i) - 5) for i in b["id"]]}, batched=True)
+    with pytest.raises(ZeroDivisionError, match="this row alone: row 5"):
+        inverse.to_arrays()
+
+
 def test_a_batched_map_equals_the_map_of_each_row():
     def each(e):
         return {"double": e["id"] * 2.0, "ids": list(range(e["id"] % 4)), "text": str(e["id"])}
@@ -128,6 +190,24 @@ def test_no_group_is_in_two_parts(stratify):
     if stratify:
         np.testing.assert_allclose([p.column("label").mean() for p in parts], 0.2, atol=0.05)
     assert held[1] != set(ds.split([0.6, 0.1, 0.3], 2, group="patient")[1].column("patient"))
+
+
+DAYS = [datetime.date(2020, 1, 1 + i % 10) for i in range(40)]
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda ds: ds.with_columns(day=DAYS),
+        lambda ds: ds.with_columns(day=pd.to_datetime(DAYS)),
+        lambda ds: ds.map(lambda e: {"day": DAYS[e["id"]]}),
+        lambda ds: ds.map(lambda b: {"day": [DAYS[i] for i in b["id"]]}, batched=True),
+    ],
+)
+def test_added_dates_can_be_the_groups_of_a_split(add):
+    parts = add(numbered(40)).split([0.7, 0.3], group="day")
+    first, second = (set(part.column("day").astype("M8[D]").tolist()) for part in parts)
+    assert (len(first), len(second), first | second) == (7, 3, set(DAYS))
 
 
 def test_a_grouped_split_keeps_its_parts_for_a_seed():

@@ -1,12 +1,14 @@
 """`Dataset.map`."""
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import Location, user_fault
+from jaxdata._core.errors import DataError, FileAccessError, Location, user_fault
 from jaxdata._core.fields import (
     Batch,
     Example,
@@ -17,6 +19,7 @@ from jaxdata._core.fields import (
     examples,
     flatten,
     fresh,
+    is_flat,
 )
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.pickling import Cloudpickled
@@ -26,6 +29,9 @@ from jaxdata._core.view import View
 from jaxdata._core.wrapper import Wrapper
 
 _ADVICE = "If it varies, declare it: map(fn, spec={name: Field((None,), dtype)})."
+_MAX_TRIED_ROWS = 64
+# Ragged results mostly come as lists, which take 20 times the room of the arrays they become.
+_MAX_RAGGED_ROWS = 1000
 
 
 class Mapped(Wrapper):
@@ -60,10 +66,31 @@ class Mapped(Wrapper):
 
     def _try(self) -> tuple[list[Example], Spec]:
         """The results for a few rows, and the fields that they pass on."""
-        view, rows = self.view, evenly_spaced(len(self), 1 if self.remote else 4)
-        before = examples(view.read(rows, ANY_SHAPE))
+        rows, batch = self._sample(1 if self.remote else 4, ANY_SHAPE)
+        before = examples(batch)
         after = [self._apply(example, row) for example, row in zip(before, rows, strict=True)]
-        return after, _passed_on(before, after, view.spec)
+        return after, _passed_on(before, after, self.view.spec)
+
+    def _sample(self, count: int, decoding: Decoding) -> tuple[np.ndarray, Batch]:
+        """Evenly spaced rows. Others stand in for damaged ones, which `drop_damaged` may drop."""
+        rows = evenly_spaced(len(self), count)
+        try:
+            return rows, self.view.read(rows, decoding)
+        except DataError:
+            candidates = dict.fromkeys([*rows, *evenly_spaced(len(self), _MAX_TRIED_ROWS)])
+            sound = sorted(itertools.islice(filter(self._is_sound, candidates), count))
+            if not sound:
+                raise
+        return np.array(sound), self.view.read(np.array(sound), decoding)
+
+    def _is_sound(self, row: int) -> bool:
+        try:
+            self.view.read(np.array([row]), ANY_SHAPE)
+        except FileAccessError:
+            raise
+        except DataError:
+            return False
+        return True
 
     def _infer(self, name: str, results: list[Example]) -> Field:
         field = infer_field(results, name, "map")
@@ -119,8 +146,7 @@ class BatchMapped(Mapped):
 
     def _try(self) -> tuple[list[Example], Spec]:
         self.view.source.check_batchable(self.view.fields)
-        rows = evenly_spaced(len(self), 4 if self.remote else 32)
-        before = self.view.read(rows)
+        rows, before = self._sample(4 if self.remote else 32, STRICT)
         after = self._apply_to_batch(before, rows)
         results = [{name: values[i] for name, values in after.items()} for i in range(len(rows))]
         return results, _passed_on([before], [after], self.view.spec)
@@ -129,7 +155,12 @@ class BatchMapped(Mapped):
         def where() -> str:
             return f"a batch of {len(rows)} rows, the first of them {self.locate(rows[0])}"
 
-        result = self._call(batch, where)
+        try:
+            result = self._call(batch, where)
+        except Exception as error:
+            if len(rows) > 1 and (row := self._row_raising(type(error), rows)) is not None:
+                error.add_note(f"It also fails on this row alone: {self.locate(row)}.")
+            raise
         for name, values in result.items():
             if not isinstance(values, list | tuple):
                 values = result[name] = np.asanyarray(values)
@@ -140,9 +171,28 @@ class BatchMapped(Mapped):
                 )
         return result
 
+    def _row_raising(self, kind: type[Exception], rows: np.ndarray) -> int | None:
+        """A row on which the function raises this by itself, found by halving the batch."""
+
+        def raises(part: np.ndarray) -> bool:
+            try:
+                self._function(self.view.read(part))
+            except Exception as error:
+                return isinstance(error, kind)
+            return False
+
+        while len(rows) > 1:
+            first, second = np.array_split(rows, 2)
+            rows = first if raises(first) else second
+        return rows[0] if raises(rows) else None
+
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         if not len(rows):
             return {name: collate([], self.spec[name]) for name in fields}
+        if len(rows) > _MAX_RAGGED_ROWS and any(map(is_flat, self.spec.values())):
+            pieces = np.array_split(rows, math.ceil(len(rows) / _MAX_RAGGED_ROWS))
+            batches = [self.read(piece, fields) for piece in pieces]
+            return {name: np.concatenate([batch[name] for batch in batches]) for name in fields}
         given = self.view.read(rows)
         result = self._apply_to_batch(given, rows)
         check_same_fields(result, self.spec, lambda: self.locate(rows[0]), "map")
