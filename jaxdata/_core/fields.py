@@ -290,7 +290,12 @@ def join(parts: Sequence[Batch]) -> Batch:
 
 def examples(batch: Batch) -> list[Example]:
     """Split a batch into its examples."""
-    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+    # Field by field takes half the time of `dict(zip(...))` for each row.
+    rows: list[Example] = [{} for _ in range(len(next(iter(batch.values()), ())))]
+    for name, column in batch.items():
+        for row, value in zip(rows, column, strict=True):
+            row[name] = value
+    return rows
 
 
 def batch_bytes(batch: Batch) -> int:

@@ -1,5 +1,6 @@
 import gc
 import json
+import pickle
 import signal
 import tracemalloc
 
@@ -8,6 +9,7 @@ import pytest
 
 import jaxdata as jd
 from jaxdata._core.stream import prefetch
+from jaxdata._core.stream.generators import generators
 from tests.core.sources import Counting, numbered, take, workers_after_settling
 
 
@@ -169,3 +171,14 @@ def test_many_slow_streams_share_one_budget(monkeypatch):
 def test_wrong_calls_say_what_to_do(call, error, message):
     with pytest.raises(error, match=message):
         call(numbered(10))
+
+
+@pytest.mark.parametrize("key", [0, 1, 2**32, 2**64 - 1])
+@pytest.mark.parametrize("first", [0, 2**32 - 3, 2**61])
+def test_generators_have_the_bits_of_numpys_own_seeding(key, first):
+    positions = first + np.arange(9)
+    for rng, position in zip(generators(key, positions), positions.tolist(), strict=True):
+        expected = np.random.Generator(np.random.PCG64((key << 64) + position))
+        assert rng.bytes(32) == expected.bytes(32)
+        assert rng.spawn(2)[1].random() == expected.spawn(2)[1].random()
+        assert pickle.loads(pickle.dumps(rng)).spawn(1)[0].random() == expected.spawn(1)[0].random()

@@ -1,6 +1,6 @@
 """Collecting transformed examples into a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,10 @@ import numpy as np
 from jaxdata._core.errors import DataError
 from jaxdata._core.fields import Batch, as_value, flatten, fresh
 from jaxdata._core.source import Source
+
+# NumPy lets go of the interpreter lock to copy 500 items or more. For values up to this size,
+# getting it back from another thread takes longer than the copy.
+_SMALL_BYTES = 16 << 10
 
 
 class Collator:
@@ -23,9 +27,19 @@ class Collator:
         self._batch: Batch = {}
         self._ragged: set[str] = set()
         self._touched: set[str] = set()
+        self._writers: dict[str, Callable[[int, Any], bool]] = {}
 
     def put(self, slot: int, before: Mapping[str, Any], after: Any) -> None:
         """Store what the transform made of the example `before`."""
+        if type(after) is dict and len(after) == len(self._writers) > 0:
+            for name, write in self._writers.items():
+                if not write(slot, after.get(name)):
+                    break
+            else:
+                return
+        self._put_any(slot, before, after)
+
+    def _put_any(self, slot: int, before: Mapping[str, Any], after: Any) -> None:
         if not isinstance(after, Mapping) or not after:
             raise TypeError(f"transform must return a dict of fields, got {after!r:.80}.")
         values = {name: as_value(value) for name, value in flatten(after).items()}
@@ -66,9 +80,42 @@ class Collator:
                 self._batch[name] = np.empty(len(self._rows), object)
             else:
                 self._batch[name] = np.empty((len(self._rows), *value.shape), value.dtype)
+        if not self._ragged:
+            self._writers = {name: _writer(column) for name, column in self._batch.items()}
 
     def _mismatch(self, slot: int, got: str, others: str) -> DataError:
         return self._source.locate(int(self._rows[slot])).error(
             f"transform gave {got}, but {others} for another example. "
             "Give every example the same fields, shapes and dtypes."
         )
+
+
+def _writer(column: np.ndarray) -> Callable[[int, Any], bool]:
+    """A function that stores a value in a slot if it plainly fits, and says whether it did."""
+    shape, dtype, size = column.shape[1:], column.dtype, column[:1].nbytes
+    numbers = dtype.kind in "biuf" and dtype.isnative
+    scalars: set[type] = set()
+    if not shape and numbers:
+        scalars = {dtype.type, *(kind for kind in (bool, float) if dtype == kind)}
+    elif not shape and dtype.kind == "O":
+        scalars = {str, bytes}
+    small = numbers and 0 < size <= _SMALL_BYTES
+    memory = column.reshape(-1).view(np.uint8).data if small else None
+
+    def write(slot: int, value: Any) -> bool:
+        if type(value) in scalars:
+            column[slot] = value
+            return True
+        if type(value) is not np.ndarray:
+            if type(value) is not int:
+                return False
+            value = np.asarray(value)  # its size decides its dtype
+        if value.shape != shape or value.dtype != dtype:
+            return False
+        if memory is not None and value.flags.c_contiguous:
+            memory[slot * size : (slot + 1) * size] = value.tobytes()
+        else:
+            column[slot, ...] = value
+        return True
+
+    return write

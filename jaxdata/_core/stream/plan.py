@@ -164,24 +164,25 @@ def _read_rows(plan: Plan, step: int, slots: np.ndarray) -> Batch:
     rows = as_indices(view.rows)
     if transform is None:
         return view.source.read(rows, view.fields)
+    # Importing numpy.random would delay the first batch of every other stream.
+    from jaxdata._core.stream.generators import generators
+
     if hasattr(transform, "for_spec"):
         transform = transform.for_spec(view.spec)
     decoded = plan.is_decoded
     encoded = getattr(transform, "takes_encoded", False) and not decoded
     borrowed = getattr(transform, "borrows", ())
     decoding = (ENCODED if encoded else ANY_SHAPE)._replace(borrowed=borrowed)
-    first_seed = (derive_key("transform", plan.seed) << 64) + step * plan.batch_size
+    rngs = generators(derive_key("transform", plan.seed), slots + step * plan.batch_size)
     collator = Collator(view.source, rows)
     # A few at a time, so that full-size images never pile up.
     count = 64 if decoded or encoded else 8
     for start in range(0, len(rows), count):
         part = slice(start, start + count)
         batch = view.source.read(rows[part], view.fields, decoding)
-        # Seeding holds the interpreter lock, and takes far longer just after a decode.
-        rngs = [np.random.Generator(np.random.PCG64(first_seed + s)) for s in slots[part].tolist()]
-        for i, (example, rng) in enumerate(zip(examples(batch), rngs, strict=True), start):
+        for i, example in enumerate(examples(batch), start):
             try:
-                result = transform(dict(example), rng)
+                result = transform(example.copy(), next(rngs))
             except Exception as error:
                 user_fault(error, f"While transforming {view.source.locate(int(rows[i]))}.")
                 raise
