@@ -15,6 +15,8 @@ MAY_IMPORT = {
     "_train": {"_checks", "_core", "_device", "_train", "losses"},
     "_inspect": {"_core", "_inspect"},
 }
+# `Dataset.cache(jpeg_quality=)` needs a codec, and imports it when it is called.
+EXCEPTIONS = {"jaxdata._formats.image.jpeg_cache.cache_as_jpeg"}
 
 
 def imports(path):
@@ -30,7 +32,8 @@ def test_layers_import_only_downwards():
         paths = list((PACKAGE / layer).rglob("*.py"))
         assert paths, layer
         for path in paths:
-            used = {name.split(".")[1] for name in imports(path) if name.startswith("jaxdata.")}
+            ours = {name for name in imports(path) if name.startswith("jaxdata.")} - EXCEPTIONS
+            used = {name.split(".")[1] for name in ours}
             assert used <= allowed, path
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, overload
 
@@ -359,24 +360,47 @@ class Dataset:
         return self._derive(Windows(self._view, offsets, keys, edge, stride))
 
     def cache(
-        self, path: str | os.PathLike[str] | None = None, *, version: str | int | None = None
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        version: str | int | None = None,
+        processes: int | None = None,
+        executor: Executor | None = None,
+        jpeg_quality: int | None = None,
     ) -> "Dataset":
         """The same rows, decoded now into memory-mapped columns.
 
         Args:
-            path: A folder to keep them in between runs. Without it, the results of `map` last
-                only as long as the dataset.
+            path: A folder to keep them in between runs, where a killed build carries on. Without
+                it, the results of `map` last only as long as the dataset.
             version: Your name for what the mapped function does, such as a tokenizer's. Change it
                 with the function: otherwise only a sample of rows can tell a stale cache.
+            processes: Build it in this many worker processes instead of on threads.
+            executor: Or build it on this, such as Dask's. Its workers must see `path`.
+            jpeg_quality: Keep uint8 images as JPEGs of this quality, from 1 to 100: a far smaller
+                cache, with slightly different pixels. Masks stay exact.
         """
         if not isinstance(version, str | int | None):
             raise TypeError(f"version must be text or a whole number, got {version!r:.80}.")
         if "://" in str(path):
             raise ValueError(f"A cache is memory-mapped, so it needs a local folder, got {path}.")
         folder = None if path is None else Path(path).expanduser().absolute()
-        return self._of(
-            cache_view(self._view, folder, self._title or "dataset", version), self._info
-        )
+        if executor is not None and not callable(getattr(executor, "submit", None)):
+            raise TypeError(
+                f"executor must be a concurrent.futures.Executor, got {executor!r:.80}."
+            )
+        if executor is not None and (processes or path is None):
+            raise ValueError("executor= needs a path that its workers share, and no processes=.")
+        workers = check_processes(processes) if executor is None else executor
+
+        def cache(view: View) -> View:
+            return cache_view(view, folder, self._title or "dataset", version, workers)
+
+        if jpeg_quality is None:
+            return self._of(cache(self._view), self._info)
+        from jaxdata._formats.image.jpeg_cache import cache_as_jpeg
+
+        return self._of(cache_as_jpeg(self._view, jpeg_quality, cache), self._info)
 
     def batches(
         self,

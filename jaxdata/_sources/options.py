@@ -1,6 +1,7 @@
 """The read options that every file source takes, and the step from a source to a Dataset."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,18 @@ from jaxdata._core.cache.policy import AutoCached
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import height_width, unknown
 from jaxdata._core.fields import check_fields
+from jaxdata._core.fingerprint import digest
 from jaxdata._core.source import Source
 from jaxdata._core.view import View
+from jaxdata._core.wrapper import Wrapper
+
+
+class _FastDecoded(Wrapper):
+    """Gives a source that was made with a `FastSize` a fingerprint of its own."""
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digest(self.view.fingerprint(), "fast_decode")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +31,7 @@ class ReadOptions:
     fields: Sequence[str] | None = None
     image_size: tuple[int, int] | None = None
     cache: bool | str = "auto"
+    fast_decode: bool = False
 
     @classmethod
     def of(cls, read: Mapping[str, Any]) -> "ReadOptions":
@@ -33,9 +45,21 @@ class ReadOptions:
                 f'cache must be "auto", True or False, got {options.cache!r}. '
                 "For a folder of your own, call .cache(path) on the dataset."
             )
+        if options.fast_decode not in (True, False):
+            raise ValueError(f"fast_decode must be True or False, got {options.fast_decode!r}.")
         if options.image_size is None:
+            if options.fast_decode:
+                raise ValueError(
+                    "fast_decode=True decodes JPEGs at a scale near image_size, so it needs "
+                    "image_size=(height, width). For crops, use a cache of smaller images: "
+                    "ds.map(jaxdata.images.resize_shorter(256)).cache(path)."
+                )
             return options
         size = height_width("image_size", options.image_size)
+        if options.fast_decode:
+            from jaxdata._formats.image.codec import FastSize
+
+            size = FastSize(size)
         return dataclasses.replace(options, image_size=size)
 
     def view(self, source: Source, title: str, decoding: Any = None) -> View:
@@ -45,6 +69,8 @@ class ReadOptions:
         """
         chosen = source.spec if self.fields is None else self.fields
         fields = check_fields(chosen, source.spec)
+        if self.fast_decode:
+            source, decoding = _FastDecoded(View.of(source)), [decoding, "fast_decode"]
         if self.cache:
             source = AutoCached(source, [self.image_size, decoding], self.cache is True, title)
         return View(source, range(len(source)), fields)

@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxdata._core.cache.store import MANIFEST, NewerFormatError, Store
+from jaxdata._core.cache.store import DRAFT, MANIFEST, NewerFormatError, Store
 from jaxdata._core.errors import CacheWriteError, DataError, log, writing
 
+#: The folder of an unfinished store in which workers write their chunks.
+CHUNKS = "chunks"
 # What we write and nothing else: stores, offset indices, inflated records, and their leftovers.
 _OURS = re.compile(r"(columns|offsets|inflated)-[0-9a-f]{32}(\.lock|\.partial(-[0-9a-f]{32})?)?")
 
@@ -98,10 +100,13 @@ def open_store(folder: Path) -> Store | None:
         return None
 
 
-def ensure_stores(folders: Sequence[Path], build: Callable[[list[Path]], None]) -> list[Store]:
+def ensure_stores(
+    folders: Sequence[Path], build: Callable[[list[Path]], None], resumable: bool = False
+) -> list[Store]:
     """Open stores, first building any that is absent or damaged, once among all who ask.
 
-    `build` gets an empty folder for each store to make, named like it plus ".partial".
+    `build` gets an empty folder for each store to make, named like it plus ".partial". If it is
+    `resumable`, the folder holds what an unfinished build left, and is kept when this one fails.
     """
     stores = {folder: open_store(folder) for folder in folders}
     with contextlib.ExitStack() as locks:
@@ -111,10 +116,11 @@ def ensure_stores(folders: Sequence[Path], build: Callable[[list[Path]], None]) 
         missing = [folder for folder in folders if stores[folder] is None]
         partials = [folder.with_name(f"{folder.name}.partial") for folder in missing]
         for partial in partials:
-            shutil.rmtree(partial, ignore_errors=True)
+            if not resumable:
+                shutil.rmtree(partial, ignore_errors=True)
+                locks.callback(shutil.rmtree, partial, ignore_errors=True)
             with writing(partial):
-                partial.mkdir()
-            locks.callback(shutil.rmtree, partial, ignore_errors=True)
+                partial.mkdir(exist_ok=resumable)
         if missing:
             build(partials)
         for partial, folder in zip(partials, missing, strict=True):
@@ -124,12 +130,14 @@ def ensure_stores(folders: Sequence[Path], build: Callable[[list[Path]], None]) 
         return [stores[folder] or Store(folder) for folder in folders]
 
 
-def own_store(parent: Path | None, name: str, build: Callable[[Path], None]) -> Store:
+def own_store(
+    parent: Path | None, name: str, build: Callable[[Path], None], resumable: bool = False
+) -> Store:
     """`ensure_stores` in a user's folder, or else in one that lasts as long as the store."""
     try:
         temporary = None if parent else TemporaryFolder()
         folder = (temporary.path if temporary else parent) / name  # type: ignore[operator]
-        (store,) = ensure_stores([folder], lambda partials: build(partials[0]))
+        (store,) = ensure_stores([folder], lambda partials: build(partials[0]), resumable)
     except CacheWriteError as error:  # there is no reading on without it
         raise OSError(error.errno, error.strerror, error.filename) from None
     store.temporary = temporary
@@ -141,10 +149,14 @@ def entries() -> list[dict[str, Any]]:
     found = []
     for path in sorted(cache_root().glob("*")):
         if (match := _OURS.fullmatch(path.name)) and not path.is_symlink() and match[2] != ".lock":
-            title = "unfinished" if match[2] else ""
+            title = ""
             with contextlib.suppress(OSError, ValueError, KeyError):
-                title = json.loads((path / MANIFEST).read_bytes())["title"]
-            files = list(path.iterdir()) if path.is_dir() else [path]
+                title = (
+                    "unfinished"
+                    if match[2]
+                    else json.loads((path / MANIFEST).read_bytes())["title"]
+                )
+            files = list(path.rglob("*")) if path.is_dir() else [path]
             size = sum(file.lstat().st_size for file in files)
             found.append({"path": str(path), "kind": match[1], "bytes": size, "title": title})
     return found
@@ -159,8 +171,10 @@ def clear() -> list[dict[str, Any]]:
             path.unlink(missing_ok=True)
             continue
         with locked(path.with_suffix("")):
+            if path.suffix == ".partial":
+                shutil.rmtree(path / CHUNKS, ignore_errors=True)
             for file in path.glob("*"):
-                if file.name == MANIFEST or re.fullmatch(r"\d+\.(bin|idx)", file.name):
+                if file.name in (MANIFEST, DRAFT) or re.fullmatch(r"\d+\.(bin|idx)", file.name):
                     file.unlink()
             with contextlib.suppress(OSError):
                 path.rmdir()

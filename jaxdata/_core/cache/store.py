@@ -14,6 +14,7 @@ would have in version 1, which version 2 keeps under `identity`.
 
 import functools
 import json
+import os
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -41,6 +42,8 @@ from jaxdata._core.source import STRICT, Column, Decoding, FileVersion, Source
 
 VERSION = 2
 MANIFEST = "jaxdata.json"
+#: A manifest that is being written.
+DRAFT = "jaxdata.json.new"
 
 # Larger files are only checked for their size on opening; reading them whole would take too long.
 _VERIFY_BYTES = 256 << 20
@@ -63,7 +66,7 @@ class StoreWriter:
 
     def __init__(self, folder: Path, spec: Spec, identified: bool = True) -> None:
         self._folder, self._spec, self._identified = folder, spec, identified
-        self._rows = 0
+        self.rows = 0
         self._files: Checksums = {}
         self._as_version_1: Checksums = {}
         self._items = dict.fromkeys(spec, 0)
@@ -84,7 +87,23 @@ class StoreWriter:
                 self._items[name] += len(items)
                 if self._identified:
                     _count(self._as_version_1, _packed(i, column, self._as_version_1))
-        self._rows += len(column)
+        self.rows += len(column)
+
+    def extend(self, store: "Store") -> None:
+        """Add the rows of a store of the same fields, without decoding them."""
+        for i, (name, field) in enumerate(self._spec.items()):
+            if not is_dense(field):
+                before = self._items[name] if is_flat(field) else self._files[f"{i}.bin"][0]
+                self._write({f"{i}.idx": (store._ends[name] + before).astype("<i8").tobytes()})
+            if is_flat(field):
+                self._items[name] += len(store._values[name])
+            self._write({f"{i}.bin": store._files[f"{i}.bin"].data})
+        self.rows += len(store)
+
+    def carry_on(self, store: "Store") -> None:
+        """Append after the rows of the store that is in this writer's folder."""
+        self.rows, self._files = len(store), dict(store._manifest["files"])
+        self._items |= {name: len(store._values[name]) for name in store._flat}
 
     def _write(self, parts: Mapping[str, Any]) -> None:
         for name, data in parts.items():
@@ -94,17 +113,20 @@ class StoreWriter:
         _count(self._files, parts)
 
     def finish(self, title: str) -> None:
-        """Write the manifest; `title` says what the store is of."""
+        """Write the manifest of the rows so far; `title` says what the store is of."""
         manifest = {
             "version": VERSION,
             "title": title,
-            "rows": self._rows,
+            "rows": self.rows,
             "fields": [[name, field_to_json(field)] for name, field in self._spec.items()],
             "files": self._files,
             "identity": self._as_version_1,
         }
         with writing(path := self._folder / MANIFEST):
-            path.write_text(json.dumps(manifest | {"digest": digest(manifest)}))
+            (draft := self._folder / DRAFT).write_text(
+                json.dumps(manifest | {"digest": digest(manifest)})
+            )
+            draft.replace(path)
 
 
 def _bytes(array: np.ndarray, field: Field) -> memoryview:
@@ -124,12 +146,16 @@ def _count(checksums: Checksums, parts: Mapping[str, Any]) -> None:
 
 
 class Store(Source):
-    """A store, opened and checked. It pickles by reference, unless it is temporary."""
+    """A store, opened and checked. It pickles by reference, unless it is temporary.
+
+    An `unfinished` one may have bytes past those that its manifest counts, which are cut off. Its
+    files are checksummed at any size, as its machine may have gone down.
+    """
 
     #: What keeps a temporary store's folder.
     temporary: object = None
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, unfinished: bool = False) -> None:
         self.folder = folder
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -141,7 +167,12 @@ class Store(Source):
                 )
             if manifest.pop("digest") != digest(manifest):
                 raise ValueError(f"{MANIFEST} fails its checksum")
-            files = {name: _load(folder / name, *sums) for name, sums in manifest["files"].items()}
+            if unfinished and manifest["version"] != VERSION:
+                raise ValueError("an earlier release began it")
+            files = {
+                name: _load(folder / name, size, crc, unfinished)
+                for name, (size, crc) in manifest["files"].items()
+            }
             self._open(manifest, files)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             problem = f"is missing or damaged ({error}). Delete it to have it rebuilt."
@@ -225,26 +256,27 @@ class Store(Source):
     def read_spans(
         self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
     ) -> Batch:
-        return {name: self._read_spans(rows, name, starts, stops) for name in fields}
+        batch: Batch = {}
+        for name in fields:
+            values = self._values[name]
+            if name in self._flat:
+                firsts = self._bounds(name, rows)[0]
+            elif name not in self._ends:
+                firsts = rows * values.shape[1]
+                values = values.reshape(len(values) * values.shape[1], *values.shape[2:])
+            else:
+                batch |= super().read_spans(rows, [name], starts, stops)
+                continue
+            batch[name] = take_spans(values, firsts + starts, firsts + stops)
+        return batch
 
-    def _read_spans(
-        self, rows: np.ndarray, name: str, starts: np.ndarray, stops: np.ndarray
-    ) -> np.ndarray:
-        values = self._values[name]
-        if name in self._flat:
-            firsts = self._bounds(name, rows)[0]
-        elif name not in self._ends:
-            firsts = rows * values.shape[1]
-            values = values.reshape(len(values) * values.shape[1], *values.shape[2:])
-        else:
-            return super().read_spans(rows, [name], starts, stops)[name]
-        return take_spans(values, firsts + starts, firsts + stops)
 
-
-def _load(path: Path, size: int, crc: int) -> np.ndarray:
+def _load(path: Path, size: int, crc: int, unfinished: bool) -> np.ndarray:
+    if unfinished and path.stat().st_size > size:
+        os.truncate(path, size)
     if path.stat().st_size != size:
         raise ValueError(f"{path.name} has {path.stat().st_size} bytes, not {size}")
     data = np.fromfile(path, np.uint8) if size < _MAP_BYTES else map_file(path)
-    if size <= _VERIFY_BYTES and zlib.crc32(data.data) != crc:
+    if (unfinished or size <= _VERIFY_BYTES) and zlib.crc32(data.data) != crc:
         raise ValueError(f"{path.name} fails its checksum")
     return data

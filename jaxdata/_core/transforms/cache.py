@@ -1,8 +1,10 @@
 """`Dataset.cache`."""
 
+from concurrent.futures import Executor
 from pathlib import Path
 
-from jaxdata._core.cache.cached import DECODERS, Cached, Part, fill
+from jaxdata._core.cache.build import build_store
+from jaxdata._core.cache.cached import DECODERS, Cached, Part
 from jaxdata._core.cache.folder import (
     cache_root,
     ensure_stores,
@@ -21,8 +23,10 @@ from jaxdata._core.view import View
 from jaxdata._core.wrapper import Wrapper
 
 
-def cache_view(view: View, path: Path | None, title: str, version: str | int | None) -> View:
-    """A view of the same rows, decoded."""
+def cache_view(
+    view: View, path: Path | None, title: str, version: str | int | None, executor: Executor | int
+) -> View:
+    """A view of the same rows, decoded on an executor or by so many processes."""
     source = view.source
     if path is None:
         prepare(view, "look")
@@ -36,7 +40,7 @@ def cache_view(view: View, path: Path | None, title: str, version: str | int | N
     name = _name(view, key, path)
 
     def build(folder: Path) -> None:
-        fill(view, {folder: view.fields}, title)
+        build_store(view, folder, title, executor)
 
     if path is None and source.cacheable:
         try:
@@ -45,7 +49,7 @@ def cache_view(view: View, path: Path | None, title: str, version: str | int | N
             warn_unwritable(error)
             return view
     else:
-        store = own_store(path, name, build)
+        store = own_store(path, name, build, resumable=path is not None)
     return View.of(Cached(view, {field: [Part(store)] for field in view.fields}))
 
 

@@ -53,6 +53,8 @@ class Mapped(Wrapper):
         self._function, self.cacheable, self.preferred_read_rows = function, False, 1
         # The function may name fields that it passes on as they are, which need not wait for it.
         self._touched: tuple[str, ...] | None = getattr(function, "touches", None)
+        #: The fields that an image transform was told are masks.
+        self.nearest = getattr(function, "nearest", ())
         results, passed = self._try()
         check_fields(spec or results[0], results[0])
         # Class names, and lengths that vary, follow a value that is passed on or renamed.

@@ -30,6 +30,10 @@ _PIXELS_TOGETHER = 1 << 18
 Warn = Callable[[Location, str], None]
 
 
+class FastSize(tuple[int, int]):
+    """A height and width to resize to, for which a JPEG may be decoded at a reduced scale."""
+
+
 def header(data: bytes, *, exif: bool = False) -> tuple[int, int, int, np.dtype]:
     """Height, width, channels and dtype, without decoding."""
     file = ImageFile(data, exif)
@@ -127,7 +131,7 @@ def decode_column(
     Args:
         values: The encoded images. Each is asked for once, unless it is faulty.
         field: The result, so its shape starts with `size` if there is one.
-        size: Height and width to resize to; masks take the nearest pixel.
+        size: Height and width to resize to; masks take the nearest pixel. See also `FastSize`.
         decoding: Without `strict_shapes`, other sizes than the field's give an object array.
             Without `decode_images` it gives `Encoded` objects unless there is a `size`.
         locate: Names the place of `values[i]`.
@@ -173,6 +177,7 @@ class _Column:
         self._field, self._size, self._strict = field, size, strict
         self._locate, self._exif, self._warn = locate, exif, warn
         self._ids = holds_ids(field)
+        self._at_least = size if isinstance(size, FastSize) else None
         shape: Any = field.shape
         self._dense = None not in shape
         self._out = (
@@ -184,7 +189,8 @@ class _Column:
         field = self._field
         try:
             file = ImageFile(data, self._exif)
-            self._put(slot, file.decode(field.shape[-1], field.dtype, ids=self._ids))
+            pixels = file.decode(field.shape[-1], field.dtype, None, self._ids, self._at_least)
+            self._put(slot, pixels)
         except ValueError as error:
             raise _fault(self._locate(slot), error) from None
         for loss in file.losses:

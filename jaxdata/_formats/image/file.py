@@ -128,16 +128,27 @@ class ImageFile:
         return stored and (self.channels < 3 or channels not in (1, 2))
 
     def decode(
-        self, channels: int | None, dtype: np.dtype, rows: int | None = None, ids: bool = False
+        self,
+        channels: int | None,
+        dtype: np.dtype,
+        rows: int | None = None,
+        ids: bool = False,
+        at_least: tuple[int, int] | None = None,
     ) -> np.ndarray:
-        """The pixels; at least the first `rows` rows, if given. `ids` are never scaled or mixed."""
+        """The pixels; at least the first `rows` rows, if given. `ids` are never scaled or mixed.
+
+        With `at_least`, a JPEG may come at a reduced scale, no smaller than that.
+        """
         if self.is_plain_png(channels, dtype, ids):
             pixels = self.decode_like([self.data], channels, dtype)[0]
         elif dtype not in (UINT8, UINT16) or channels not in (None, 1, 2, 3, 4):
             raise ValueError(f"a {self.format} image can't give {channels} channels of {dtype}")
         elif self.format == "jpeg":
             rows = rows if self.orientation == 1 else None
-            pixels = jpeg.decode(self.data, self.jpeg, channels, rows)
+            factor = 1
+            if at_least is not None and not ids:
+                factor = jpeg.reduction(self.jpeg, *at_least[:: -1 if self.orientation > 4 else 1])
+            pixels = jpeg.decode(self.data, self.jpeg, channels, rows, factor)
             if dtype == UINT16:
                 # TensorFlow scales PNG by 257, but not JPEG.
                 pixels = pixels * np.uint16(1 if ids else 256)

@@ -1,4 +1,4 @@
-"""JPEG, decoded to the pixels that TensorFlow gives by default."""
+"""JPEG: encoding, and decoding to the pixels that TensorFlow gives by default."""
 
 import io
 import struct
@@ -12,6 +12,7 @@ from jaxdata._formats.image.pixels import check_size, with_channels
 SIGNATURE = b"\xff\xd8\xff"
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _NO_LENGTH = frozenset((0x00, 0x01, 0xFF, *range(0xD0, 0xD9)))
+_MAX_SIDE = 65_500
 _END = b"\xff\xd9"
 _SCAN, _ADOBE = 0xDA, 0xEE
 _SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
@@ -69,16 +70,36 @@ def parse(data: bytes) -> Jpeg:
     return Jpeg(height, width, components, frame, start, adobe, exif)
 
 
-def decode(data: bytes, info: Jpeg, channels: int | None, rows: int | None = None) -> np.ndarray:
-    """The pixels, or their first `rows` rows."""
+def encode(pixels: np.ndarray, quality: int) -> bytes:
+    """An HxWx1 or HxWx3 uint8 array as a file, with chroma at half size as in most photographs."""
+    import simplejpeg
+
+    height, width, channels = pixels.shape
+    if not pixels.size or max(height, width) > _MAX_SIDE:
+        raise ValueError(f"a JPEG has sides of 1 to {_MAX_SIDE:,}, not {height}x{width}")
+    sampling = "420" if channels == 3 else "Gray"
+    pixels = np.ascontiguousarray(pixels)
+    return simplejpeg.encode_jpeg(pixels, quality, _SPACES[channels], sampling, fastdct=False)
+
+
+def reduction(info: Jpeg, height: int, width: int) -> int:
+    """The most that the decoder can divide the sides by, and leave at least this size."""
+    most = min(info.height // height, info.width // width)
+    return next((factor for factor in (8, 4, 2) if factor <= most), 1)
+
+
+def decode(
+    data: bytes, info: Jpeg, channels: int | None, rows: int | None = None, factor: int = 1
+) -> np.ndarray:
+    """The pixels; or their first `rows` rows; or all, with sides divided by `factor` if it can."""
     # The decoder would pad a truncated file with grey. Coded data never holds this marker.
     if not data.endswith(_END) and data.find(_END, info.scan) < 0:
         raise ValueError("the JPEG is truncated")
     channels = channels or min(info.components, 3)
     depth = 4 if info.components == 4 else 1 if channels < 3 else 3
-    pixels = np.empty((info.height, info.width, depth), np.uint8)
-    fault = _decode_into(data if rows is None else _shortened(data, info, rows), pixels)
-    if fault and (fault := _decode_into(_tidied(data), pixels)):
+    pixels = np.empty((-(-info.height // factor), -(-info.width // factor), depth), np.uint8)
+    fault = _decode_into(data if rows is None else _shortened(data, info, rows), pixels, factor)
+    if fault and (fault := _decode_into(_tidied(data), pixels, factor)):
         if "subsampling" not in fault and "Adobe" not in fault:
             raise ValueError(f"the JPEG is damaged ({fault})")
         return with_channels(_decode_unusual(data, "L" if depth == 1 else "RGB"), channels)
@@ -88,13 +109,15 @@ def decode(data: bytes, info: Jpeg, channels: int | None, rows: int | None = Non
     return with_channels(pixels[:rows], channels)
 
 
-def _decode_into(data: bytes, out: np.ndarray) -> str | None:
+def _decode_into(data: bytes, out: np.ndarray, factor: int) -> str | None:
     """Fill `out`, or say what prevented it. Like TensorFlow, this decodes past blemishes."""
     import simplejpeg
 
+    height, width, depth = out.shape
+    scale = {"min_height": height, "min_width": width} if factor > 1 else {}
     try:
         # With strict=False, a fatal fault after a warning would go unreported.
-        simplejpeg.decode_jpeg(data, _SPACES[out.shape[2]], fastdct=True, buffer=out, strict=True)
+        simplejpeg.decode_jpeg(data, _SPACES[depth], fastdct=True, buffer=out, strict=True, **scale)
     except ValueError as error:
         message = str(error)
         if not message.startswith(_WARNINGS):

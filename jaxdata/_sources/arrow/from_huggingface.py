@@ -45,7 +45,7 @@ def from_huggingface(
             expression that `datasets.load_dataset` takes, such as "train[:10%]".
         revision: A commit, tag or branch on the Hub.
         spec: Fields to declare rather than infer, as for `from_parquet`.
-        **read: `fields`, `image_size` and `cache`, as for `load`.
+        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
     """
     options = ReadOptions.of(read)
     if not isinstance(split, str):

@@ -31,7 +31,7 @@ def from_parquet(
         pattern_or_paths: A file, a glob, a folder or a list of them.
         spec: Fields to declare rather than infer: a default for nulls, a fixed length, another
             dtype, class names for a text column, or `kind="image"` for a binary one.
-        **read: `fields`, `image_size` and `cache`, as for `load`.
+        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
     """
     options = ReadOptions.of(read)
     paths = _paths(pattern_or_paths)

@@ -67,7 +67,7 @@ def from_images(
         dtype: uint8, or uint16 to keep 16-bit files whole.
         kind: "mask", with `channels=1`, for files of class ids, which are then never scaled or
             blended. By default they are images, with a warning if they seem to be masks.
-        **read: `fields`, `image_size` and `cache`, as for `load`.
+        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
     """
     options = ReadOptions.of(read)
     order = _check_arguments(labels, classes, columns, channels)

@@ -52,7 +52,7 @@ def from_tfrecords(
         pattern_or_paths: A glob, a folder, a file, or a list of these; local, `gs://` or `s3://`.
         spec: Fields to read otherwise than inferred, such as `{"x": Field((28, 28, 1), "uint8")}`
             for a flat list or raw bytes, or `Field((), "int64", default=-1)` for missing values.
-        **read: `fields`, `image_size` and `cache`, as for `load`.
+        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
 
     Raises:
         DataError: A file is missing or damaged, or does not hold Examples.

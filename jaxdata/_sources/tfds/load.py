@@ -95,8 +95,8 @@ def load(
         download: If false, a dataset that isn't prepared raises FileNotFoundError.
         download_config: A `tfds.download.DownloadConfig` to prepare with, for `manual_dir`,
             `download_mode` or Beam options.
-        **read: `fields` to keep, `image_size` as (height, width), and `cache`: "auto", True
-            or False.
+        **read: `fields` to keep, `image_size` as (height, width), `fast_decode` to decode far
+            larger JPEGs at a reduced scale, and `cache`: "auto", True or False.
 
     Returns:
         A Dataset in file order, or a list of them for a list of splits.
@@ -127,7 +127,7 @@ def from_tfds_dir(
     Args:
         path: The folder that holds dataset_info.json, locally or at gs:// or s3://.
         split: An expression such as "train[:80%]+test", a TFDS split object, or a list of them.
-        **read: `fields`, `image_size` and `cache`, as for `load`.
+        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
 
     Returns:
         A Dataset in file order, or a list of them for a list of splits.

@@ -12,6 +12,7 @@ from jaxdata._core.fields import Batch
 from jaxdata._core.fingerprint import spec_digest
 from jaxdata._core.progress import Progress
 from jaxdata._core.view import View
+from jaxdata._formats.image.codec import FastSize
 from jaxdata._sources.records.example_source import ExampleSource
 
 
@@ -33,6 +34,7 @@ class ParquetExamples(ExampleSource):
             return {"digest": np.frombuffer(Store(folder.path).fingerprint.encode(), np.uint8)}
 
         key = ["fingerprint", DECODERS, self.file_versions, spec_digest(self.spec), self.decoding]
+        key += ["fast_decode"] * isinstance(self._image_size, FastSize)
         return (
             Index(key, compute, "fingerprint of TFDS Parquet").arrays["digest"].tobytes().decode()
         )

@@ -34,7 +34,7 @@ def from_webdataset(
             folder, or a list of those.
         spec: Fields to declare rather than infer: for class names, a mask, grey images, a
             default for samples that lack the member, or `bytes` to leave it as it is.
-        **read: `fields`, `image_size` and `cache`, as for `load`.
+        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
     """
     options, declared = ReadOptions.of(read), check_spec({} if spec is None else spec)
     samples = Samples(find_paths(pattern_or_paths, SUFFIXES))

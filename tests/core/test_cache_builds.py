@@ -1,0 +1,126 @@
+"""`Dataset.cache` on workers, and after a build that was cut off."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import jaxdata as jd
+from jaxdata._core import view
+
+ROWS = 700
+SPEC = {"ragged": jd.Field((None,), np.int64)}
+
+KILLED = """
+import os, signal, sys
+from jaxdata._core import view
+from tests.core.test_cache_builds import mapped
+
+view.CHUNK_ROWS = 50
+kill = lambda row: row == 601 and os.kill(os.getpid(), signal.SIGKILL)
+mapped(kill).cache(sys.argv[1])
+"""
+
+
+def mapped(witness=lambda row: None):
+    def widen(example):
+        row = int(example["id"])
+        text = witness(row) or "é" * (row % 3)
+        return {"id": row, "ragged": np.arange(row % 5), "text": text}
+
+    return jd.from_arrays({"id": np.arange(ROWS)}).map(widen, spec=SPEC)
+
+
+def check(cached):
+    assert cached.column("id").tolist() == list(range(ROWS))
+    assert [v.tolist() for v in cached.column("ragged")] == [[*range(i % 5)] for i in range(ROWS)]
+    assert cached.column("text").tolist() == ["é" * (i % 3) for i in range(ROWS)]
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def fail(row):
+    if row == 601:
+        raise KeyError("no such word")
+
+
+@pytest.fixture
+def plain(tmp_path):
+    check(mapped().cache(tmp_path / "plain"))
+    return contents(tmp_path / "plain")
+
+
+def test_processes_and_threads_write_the_same_files(tmp_path, plain):
+    check(mapped().cache(tmp_path / "processes", processes=2))
+    with ThreadPoolExecutor(3) as executor:
+        check(mapped().cache(tmp_path / "threads", executor=executor))
+    assert contents(tmp_path / "processes") == contents(tmp_path / "threads") == plain
+    pids = jd.from_arrays({"id": np.arange(9)}).map(lambda e: {"pid": os.getpid()})
+    assert os.getpid() not in pids.cache(processes=1).column("pid")
+
+
+def test_dask_builds_the_same_files_and_brings_errors_back(tmp_path, plain):
+    import distributed
+
+    local = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
+    local["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        with pytest.raises(KeyError, match="While mapping row 601"):
+            mapped(lambda row: {}["no such word"] if row == 601 else None).cache(
+                tmp_path / "dask", executor=client.get_executor()
+            )
+        check(mapped().cache(tmp_path / "dask", executor=client.get_executor()))
+    assert contents(tmp_path / "dask") == plain
+
+
+def test_a_killed_build_carries_on(tmp_path, plain):
+    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path / "kept"]).returncode == -9
+    (partial,) = (tmp_path / "kept").glob("*.partial")
+    with open(partial / "0.bin", "ab") as file:
+        file.write(b"half a chunk")
+    seen = []
+    check(mapped(seen.append).cache(tmp_path / "kept"))
+    assert len(set(seen)) < ROWS / 2 and contents(tmp_path / "kept") == plain
+
+
+def test_chunks_that_workers_finished_early_are_kept(tmp_path, plain):
+    class Eager:
+        def submit(self, *job):
+            with ThreadPoolExecutor(1) as executor:
+                return executor.submit(*job)
+
+    with pytest.raises(KeyError):
+        mapped(lambda row: row == 11 and fail(601)).cache(tmp_path / "kept", executor=Eager())
+    seen = []
+    with ThreadPoolExecutor(2) as executor:
+        check(mapped(seen.append).cache(tmp_path / "kept", executor=executor))
+    assert len(set(seen)) < ROWS / 2 and contents(tmp_path / "kept") == plain
+
+
+@pytest.mark.parametrize("fault", ["other results", "a flipped bit"])
+def test_an_unfinished_cache_that_is_wrong_is_built_afresh(tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(view, "CHUNK_ROWS", 50)
+    # The cache's key samples other rows than these.
+    odd = fault == "other results"
+    with pytest.raises(KeyError):
+        mapped(lambda row: fail(row) or (odd and row == 599 and "stale")).cache(tmp_path)
+    if not odd:
+        (path,) = tmp_path.glob("*.partial/0.bin")
+        path.write_bytes(path.read_bytes()[:8] + b"\xff" + path.read_bytes()[9:])
+    check(mapped().cache(tmp_path))
+    assert not list(tmp_path.glob("*.partial"))
+
+
+def test_wrong_calls_name_the_fix(tmp_path):
+    with ThreadPoolExecutor(1) as executor, pytest.raises(ValueError, match="needs a path"):
+        mapped().cache(executor=executor)
+    with pytest.raises(TypeError, match="concurrent.futures.Executor"):
+        mapped().cache(tmp_path, executor=2)
