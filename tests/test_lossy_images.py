@@ -68,7 +68,7 @@ def scenes(tmp_path):
     for i in range(6):
         (tmp_path / f"{i}.png").write_bytes(saved(photo(90 + 8 * i, 80, seed=i), "PNG"))
     ids = np.random.default_rng(0).integers(0, 9, (6, 8, 8, 3), np.uint8)
-    return jd.from_images(tmp_path).with_columns(parts=ids)
+    return jd.from_images(tmp_path).with_columns(mask=ids)
 
 
 def test_a_jpeg_cache_holds_what_pillow_would_save(scenes, tmp_path):
@@ -81,7 +81,7 @@ def test_a_jpeg_cache_holds_what_pillow_would_save(scenes, tmp_path):
         # Pillow decodes with more accurate arithmetic than TensorFlow and we do.
         assert error(lossy["image"], Image.open(file)) < error(lossy["image"], exact["image"]) / 3
         assert lossy["file"] == exact["file"]
-        assert_array_equal(lossy["parts"], exact["parts"])
+        assert_array_equal(lossy["mask"], exact["mask"])
     stored = sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*.bin"))
     assert stored < sum(example["image"].nbytes for example in small) / 3
 

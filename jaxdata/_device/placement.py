@@ -144,6 +144,12 @@ class Placement:
         """Whether the flag is set on any host. All hosts must call this together."""
         return bool(flag if self.hosts == 1 else from_each_host(np.int32(bool(flag))).any())
 
+    def host_flags(self, flag: bool) -> jax.Array:
+        """An array of each device's host's flag, made without a word between the hosts."""
+        assert self.mesh is not None
+        sharding = NamedSharding(self.mesh, P(self.mesh.axis_names))
+        return jax.make_array_from_callback((self.mesh.size,), sharding, lambda _: np.full(1, flag))
+
     def agree(self, settings: Mapping[str, Any]) -> None:
         """Refuse to go on unless every host has the same JSON value under each name."""
         if self.hosts == 1:

@@ -5,19 +5,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxdata._device.columns import Column
 from jaxdata._device.placement import Placement
 from jaxdata._train import flat
 from jaxdata._train.step import Arrays, Step
 
 #: A dispatch's metrics: their names, and an array of one row per step. One transfer fetches it.
 Table = dict[tuple[str, ...], Any]
+#: Among a batch's fields, whether each device's host still has batches. If not, nothing is learnt.
+LIVE = "_jaxdata_live"
 
 
 class Dispatch:
     """Steps over flat weights, ready to be traced.
 
     Their count is an argument, not a shape, so one program serves every count and the places where
-    logs, checkpoints or a restart cut the run can't change a bit of the result.
+    logs, checkpoints or a restart cut the run can't change a bit of the result. A GPU stops to test
+    such a count at every step, so there full dispatches get a second program, of the same body.
     """
 
     def __init__(
@@ -31,44 +35,49 @@ class Dispatch:
         self._step = jax.jit(one_step)  # so that its uses below share one trace
         self._placement, self._shardings = placement, shardings
 
-    def has_convolution(self, leaves: flat.Leaves, resident: Arrays, batch_size: int) -> bool:
-        """Whether a step on rows of these columns convolves."""
+    def has_convolution(self, leaves: flat.Leaves, shapes: Arrays) -> bool:
+        """Whether a step on batches of these shapes and dtypes convolves."""
         sharding = None if self._placement.mesh is None else self._placement.batch_sharding()
-        batch = {
-            name: jax.ShapeDtypeStruct((batch_size, *x.shape[1:]), x.dtype, sharding=sharding)
-            for name, x in resident.items()
-        }
+        batch = {name: x.update(sharding=sharding) for name, x in shapes.items()}
         return _convolves(self._step.trace(leaves, batch, jax.eval_shape(jax.random.key, 0)).jaxpr)
 
     def __call__(
-        self, leaves: flat.Leaves, control: Any, inputs: Any, resident: Arrays | None
-    ) -> tuple[flat.Leaves, Table]:
-        """`control` is the first step, the count, then the seed's key.
+        self,
+        leaves: flat.Leaves,
+        control: Any,
+        count: Any,
+        inputs: Any,
+        resident: dict[str, Column] | None,
+    ) -> tuple[flat.Leaves, Table, Any]:
+        """The new weights, the metrics, and whether the step was `LIVE` if the batch says.
 
-        `inputs` is a batch, or with `resident` columns its row numbers. A list of one stands for
-        several of them, stacked.
+        `control` is the first step, then the seed's key. `inputs` is a batch, or with `resident`
+        columns its row numbers. A list of one stands for several of them, stacked, of which the
+        first `count` are used; None is all.
         """
-        first, count, root = control[0], control[1], jax.random.wrap_key_data(control[2:])
-        on_mesh = self._placement.mesh is not None
+        first, root = control[0], jax.random.wrap_key_data(control[1:])
+        on_mesh, live = self._placement.mesh is not None, None
+        if isinstance(inputs, dict) and LIVE in inputs:
+            inputs = dict(inputs)
+            live = inputs.pop(LIVE).all()
 
         def advance(index: Any, leaves: flat.Leaves, batch: Any) -> tuple[flat.Leaves, Table]:
             if resident is not None:
-                batch = {
-                    name: x.at[batch].get(mode="promise_in_bounds", wrap_negative_indices=False)
-                    for name, x in resident.items()
-                }
+                batch = {name: column.take(batch) for name, column in resident.items()}
                 if on_mesh:
                     batch = jax.lax.with_sharding_constraint(
                         batch, self._placement.batch_sharding()
                     )
-            leaves, row = self._step(leaves, batch, jax.random.fold_in(root, first + index))
+            after, row = self._step(leaves, batch, jax.random.fold_in(root, first + index))
+            if live is not None:
+                after = [jnp.where(live, *pair) for pair in zip(after, leaves, strict=True)]
             if on_mesh:
-                leaves = jax.lax.with_sharding_constraint(leaves, self._shardings)
-            return leaves, row
+                after = jax.lax.with_sharding_constraint(after, self._shardings)
+            return after, row
 
         if not isinstance(inputs, list):
             leaves, row = advance(0, leaves, inputs)
-            return leaves, jax.tree.map(lambda values: values[None], row)
+            return leaves, jax.tree.map(lambda values: values[None], row), live
 
         @jax.jit
         def advance_at(index: Any, leaves: flat.Leaves) -> tuple[flat.Leaves, Table]:
@@ -78,10 +87,12 @@ class Dispatch:
             leaves, row = advance_at(index, carry[0])
             return leaves, jax.tree.map(lambda rows, x: rows.at[index].set(x), carry[1], row)
 
-        zero, capacity = jnp.zeros_like(count), len(jax.tree.leaves(inputs)[0])
+        zero, capacity = jnp.zeros_like(first), len(jax.tree.leaves(inputs)[0])
         row = advance_at.eval_shape(zero, leaves)[1]
         table = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), row)
-        return jax.lax.fori_loop(zero, count, body, (leaves, table))
+        stop = jnp.uint32(capacity) if count is None else count
+        leaves, table = jax.lax.fori_loop(zero, stop, body, (leaves, table))
+        return leaves, table, None
 
 
 def _convolves(part: Any) -> bool:

@@ -1,19 +1,24 @@
 """The three ways that batches reach the step: streamed, resident, or from a plain iterator."""
 
 import dataclasses
+import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata._core import internal
+from jaxdata._core.errors import log
 from jaxdata._core.fields import is_dense, row_bytes
 from jaxdata._core.stream.batches import Batches
+from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.stream import Stream
+from jaxdata._device.columns import Column, upload
 from jaxdata._device.placement import Placement, is_local, move
 from jaxdata._train.diagnosis import device_fields
+from jaxdata._train.dispatch import LIVE
 from jaxdata._train.step import Arrays
 
 # For backends that don't say how much memory they have, such as the CPU.
@@ -22,6 +27,9 @@ _RESIDENT_FRACTION = 0.25
 # An order costs much the same for one batch as for thousands of positions.
 _ORDER_POSITIONS = 32768
 _REMEMBERED_FIELD_BYTES = 1 << 16
+# Streamed batches are stacked up to this size. Past it, sending them costs more than a dispatch.
+_STACK_BYTES = 2 << 20
+_MAX_STEPS = 32
 
 
 def free_memory(placement: Placement) -> int:
@@ -31,11 +39,21 @@ def free_memory(placement: Placement) -> int:
     return min(s.get("bytes_limit", _DEFAULT_ROOM) - s.get("bytes_in_use", 0) for s in stats)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether a device, or its compiler, found no room. XLA says so only in the message."""
+    return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)
+
+
 class Feed:
     """Gives the inputs of each dispatch."""
 
     #: Whole columns on the device, of which `take` gives row numbers.
-    resident: Arrays | None = None
+    resident: dict[str, Column] | None = None
+    #: Makes the feed to go on with, if the device runs out of memory.
+    fallback: "Callable[[], Feed] | None" = None
+    #: The most steps that are worth taking in one dispatch; if over 1, a batch's shapes and dtypes.
+    max_steps = 1
+    batch_shapes: Arrays
     #: Fields that stay on the host.
     host_fields: list[str]
     #: Rows, over all hosts, in each batch of the latest `take`.
@@ -43,8 +61,11 @@ class Feed:
     #: Whether batches differ in shape by design, and how many shapes are known to come.
     varies, shapes = False, 1
 
-    def take(self, step: int, count: int, capacity: int) -> Any:
-        """Inputs for `count` steps, padded to `capacity` steps if that is over 1. None ends."""
+    def take(self, step: int, count: int, capacity: int) -> tuple[Any, int]:
+        """Inputs for up to `count` steps, padded to `capacity` if that is over 1, and their count.
+
+        A count of 0 ends the run.
+        """
         raise NotImplementedError
 
     def batch_at(self, step: int) -> Arrays:
@@ -67,16 +88,30 @@ class Streamed(Feed):
         self._plan = plan = internal.plan_of(stream)
         self.varies = plan.buckets is not None or plan.batch_transform is not None
         self.shapes = len(plan.buckets.views) if plan.buckets else 1
+        self._fault: Exception | None = None
+        # Slower reads must overlap single steps. The clock sets the count, which hosts must share.
+        if plan.is_plain and plan.is_decoded and placement.hosts == 1:
+            size = stream.batch_size * plan.view.row_size()
+            self.batch_shapes = _batch_shapes(plan)
+            if self.batch_shapes:
+                self.max_steps = min(max(1, _STACK_BYTES // size), _MAX_STEPS)
+            self.host_fields = [name for name in plan.view.fields if name not in self.batch_shapes]
 
-    def take(self, step: int, count: int, capacity: int) -> Any:
+    def take(self, step: int, count: int, capacity: int) -> tuple[Any, int]:
+        if self._fault is not None:
+            raise self._fault
         batch, self.host_fields = device_fields(self._reader.get(step))
         if self._plan.batch_transform is not None:
-            return {name: self._put_field(name, rows) for name, rows in batch.items()}
+            return {name: self._put_field(name, rows) for name, rows in batch.items()}, 1
         if capacity > 1:
             batches = [batch]
-            batches += [device_fields(self._reader.get(step + i))[0] for i in range(1, count)]
+            try:
+                for later in range(step + 1, step + count):
+                    batches.append(device_fields(self._reader.get(later))[0])
+            except Exception as error:  # it waits for its own step
+                self._fault, count = error, len(batches)
             batch = {name: _stack([b[name] for b in batches], capacity) for name in batch}
-        return self._placement.put_batch(batch, self.batch_size, int(capacity > 1))
+        return self._placement.put_batch(batch, self.batch_size, int(capacity > 1)), count
 
     def _put_field(self, name: str, rows: np.ndarray) -> Any:
         """A result of `batch_transform`, whose leading axis has a length of its own."""
@@ -96,6 +131,17 @@ class Streamed(Feed):
         self._reader.close()
 
 
+def _batch_shapes(plan: Plan) -> Arrays:
+    return {
+        name: jax.ShapeDtypeStruct(
+            (plan.batch_size, *field.shape),
+            jax.dtypes.canonicalize_dtype(field.dtype.newbyteorder("=")),
+        )
+        for name, field in plan.view.spec.items()
+        if is_dense(field) and field.dtype.kind not in "USTMm"
+    }
+
+
 def _stack(arrays: Any, capacity: int) -> np.ndarray:
     stacked = np.zeros((capacity, *arrays[0].shape), arrays[0].dtype)
     np.stack(arrays, out=stacked[: len(arrays)])
@@ -105,25 +151,32 @@ def _stack(arrays: Any, capacity: int) -> np.ndarray:
 class Resident(Feed):
     """Keeps the stream's rows on the device and sends only their numbers."""
 
+    max_steps = _MAX_STEPS
+
     def __init__(self, stream: Stream, placement: Placement) -> None:
         self.batch_size, self._plan = stream.batch_size, internal.plan_of(stream)
         self._slots = placement.slots(stream.batch_size)
         view = self._plan.view
         dense = tuple(name for name, field in view.spec.items() if is_dense(field))
         self.host_fields = [name for name in view.fields if name not in dense]
-        self._view = dataclasses.replace(view, fields=dense)
-        columns = device_fields(self._view.read_all())[0]
-        self.resident = placement.put_replicated(columns)
+        self._view = view = dataclasses.replace(view, fields=dense)
+        self.batch_shapes = _batch_shapes(self._plan)
+        self.resident = upload(
+            lambda rows: device_fields(view.read(rows))[0],
+            len(view.rows),
+            view.row_size(),
+            placement,
+        )
         self._first, self._indices_by_step = 0, np.empty((0, 0), np.int32)
 
-    def take(self, step: int, count: int, capacity: int) -> Any:
+    def take(self, step: int, count: int, capacity: int) -> tuple[Any, int]:
         known = len(self._indices_by_step)
         if not self._first <= step <= self._first + known - capacity:
             ahead = max(capacity, min(2 * known, _ORDER_POSITIONS // self.batch_size))
             self._first = step
             self._indices_by_step = self._plan.indices(step, ahead, self._slots).astype(np.int32)
         at = step - self._first
-        return self._indices_by_step[at if capacity == 1 else slice(at, at + capacity)]
+        return self._indices_by_step[at if capacity == 1 else slice(at, at + capacity)], count
 
     def batch_at(self, step: int) -> Arrays:
         return device_fields(self._view.read(self._plan.indices(step, 1, self._slots)[0]))[0]
@@ -135,7 +188,8 @@ class Resident(Feed):
 class IteratorFeed(Feed):
     """Takes one batch per step from any iterator, on the calling thread, never ahead.
 
-    Every host's iterator gives the same whole batches.
+    Every host's iterator gives the same whole batches. Asking the others at each step whether
+    theirs has ended would drain the devices, so one that has repeats its last batch, not `LIVE`.
     """
 
     def __init__(self, batches: Iterable[Any], placement: Placement) -> None:
@@ -144,12 +198,23 @@ class IteratorFeed(Feed):
         self.shapes = len(internal.passes_of(batches)) if isinstance(batches, Batches) else 1
         self._latest: Arrays = {}
         self._small: dict[int, Arrays] = {}
+        self._sent: Arrays = {}
+        #: The values of `LIVE`, by whether this host has a batch.
+        self._live = {b: placement.host_flags(b) for b in (False, True) if placement.hosts > 1}
 
-    def take(self, step: int, count: int, capacity: int) -> Any:
-        placement = self._placement
+    def take(self, step: int, count: int, capacity: int) -> tuple[Any, int]:
         batch = next(self._batches, self)
-        if placement.any_host(batch is self):
-            return None
+        if self._sent and batch is self:
+            return self._sent | {LIVE: self._live[False]}, 1
+        if not self._sent and self._placement.any_host(batch is self):
+            return None, 0
+        if not self._live:
+            return self._send(step, batch), 1
+        self._sent = self._send(step, batch)
+        return self._sent | {LIVE: self._live[True]}, 1
+
+    def _send(self, step: int, batch: Any) -> Arrays:
+        placement = self._placement
         batch, self.host_fields = device_fields(batch)
         rows = {name: len(x) for name, x in batch.items() if x.ndim}
         if len(set(rows.values())) > 1:
@@ -206,6 +271,28 @@ def open_feed(stream: Any, placement: Placement, resident: bool | str) -> Feed:
     size = len(view.rows) * sum(row_bytes(field) for field in dense)
     if resident is True or size <= _RESIDENT_FRACTION * free_memory(placement):
         plan.prepare()
-        if resident is True or view.is_decoded:
+        if resident is True:
             return Resident(stream, placement)
+        if view.is_decoded:
+            return _resident_if_it_fits(stream, placement)
+    return Streamed(stream, placement)
+
+
+def _resident_if_it_fits(stream: Stream, placement: Placement) -> Feed:
+    fallback = functools.partial(_stream_instead, stream, placement)
+    try:
+        feed = Resident(stream, placement)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return fallback()
+    feed.fallback = fallback
+    return feed
+
+
+def _stream_instead(stream: Stream, placement: Placement) -> Feed:
+    log.warning(
+        "The device ran out of memory with the data on it, so the batches are streamed instead. "
+        "Pass resident=False to stream from the start."
+    )
     return Streamed(stream, placement)

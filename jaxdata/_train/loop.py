@@ -18,7 +18,7 @@ from jaxdata._train import optimizers
 from jaxdata._train.compile import Program
 from jaxdata._train.diagnosis import non_finite_fields, noting_host_fields
 from jaxdata._train.dispatch import Dispatch, Table
-from jaxdata._train.feed import Feed, IteratorFeed
+from jaxdata._train.feed import Feed, IteratorFeed, is_out_of_memory
 from jaxdata._train.hooks import Event, Hook
 from jaxdata._train.interrupts import SIGTERM_STATUS, Interrupts
 from jaxdata._train.metrics import History
@@ -27,7 +27,8 @@ from jaxdata._train.schedule import Schedule
 from jaxdata._train.state import State, Weights
 from jaxdata._train.step import SKIPPED, Step
 
-_AUTO_CAPACITY = 32
+# Dispatches after which hosts look whether one had no batch. By then the answer lies ready.
+_LIVE_LAG = 2
 _MANY_RECOMPILES = 5
 
 
@@ -64,6 +65,7 @@ class Loop:
         after_user_code = True
         with contextlib.closing(self.pace), contextlib.ExitStack() as at_exit:
             at_exit.callback(self._count_batches)
+            at_exit.callback(lambda: self.feed.close())  # a fallback may have replaced it
             while True:
                 reached, more = self._train(step, after_user_code)
                 last = not more or reached == self.schedule.last
@@ -89,7 +91,7 @@ class Loop:
         keep = rollback_copy = self._read(step, after_user_code)
         try:
             tables: list[tuple[int, Table]] = []
-            more = self._advance(self.schedule.next_stop(step), tables)
+            more = self._advance_or_fall_back(self.schedule.next_stop(step), tables, rollback_copy)
             fault = self._sync_metrics(step, tables)
             keep = rollback_copy if fault and rollback_copy else self._state
         except BaseException:
@@ -118,33 +120,75 @@ class Loop:
             self._weights.write_to_model(state)
             self._step_in_model = state.step
 
+    def _advance_or_fall_back(
+        self, stop: int, tables: list[tuple[int, Table]], rollback_copy: State | None
+    ) -> bool:
+        """Take the steps up to `stop`, from a stream if resident data leaves them no room."""
+        try:
+            more = self._advance(stop, tables)
+            self.pace.stop()
+            return more
+        except Exception as error:
+            if self.feed.fallback is None or not is_out_of_memory(error):
+                raise
+            lost = self._weights.after_exception(self._state, None) is None
+            if lost and rollback_copy is None:
+                error.add_note("The data was on the device too. Pass resident=False.")
+                raise
+        self.feed.close()
+        self.feed, self._capacity = self.feed.fallback(), 0
+        self.pace.abandon()
+        if lost and rollback_copy is not None:
+            self.progress.advance(rollback_copy.step - self._state.step)
+            leaves = self.placement.place(rollback_copy.leaves, copy=self.donate)
+            self._state = rollback_copy._replace(leaves=leaves)
+            tables.clear()
+        return self._advance(stop, tables)
+
     def _advance(self, stop: int, tables: list[tuple[int, Table]]) -> bool:
         """Dispatch the steps up to `stop`, waiting for none. False if the batches ran out."""
         pace, feed, program = self.pace, self.feed, self.program
         alone = self.placement.hosts == 1
         self._capacity = self._capacity or self._choose_capacity()
+        lives: list[Any] = []
         pace.start()
         while self._state.step < stop and not (alone and self.interrupts.terminated):
             count = min(stop - self._state.step, self._capacity)
             if self.steps_per_dispatch == "auto":
                 count = min(count, pace.stride)
-            if (inputs := self._take(count)) is None:
+            inputs, count = self._take(count)
+            if not count:
                 return False
             inputs = inputs if self._capacity == 1 else [inputs]
             (step, structure, leaves), traces, began = self._state, program.traces, perf_counter()
-            control = np.array([step, count, *self._root], np.uint32)
+            control = np.array([step, *self._root], np.uint32)
+            static = count == self._capacity and (count == 1 or jax.default_backend() == "gpu")
+            trips = None if static else np.uint32(count)
             with self.interrupts.held(), self.placement.context():
                 with noting_host_fields(feed.host_fields):
-                    leaves, table = program(leaves, control, inputs, feed.resident)
+                    leaves, table, live = program(leaves, control, trips, inputs, feed.resident)
                 self._state = State(step + count, structure, leaves)
             tables.append((count, table))
+            self.progress.advance(count)
             compiled_for = None if program.traces == traces else perf_counter() - began
             if compiled_for is not None:
                 self._after_tracing()
             (rows,) = table.values()
             pace.dispatched(rows, count, count * feed.batch_size, compiled_for)
-            self.progress.advance(count)
-        return True
+            if live is not None:
+                lives.append(live)
+                if len(lives) > _LIVE_LAG and not self.placement.to_host(lives[-1 - _LIVE_LAG]):
+                    break
+        return not self._drop_idle_steps(lives, tables)
+
+    def _drop_idle_steps(self, lives: list[Any], tables: list[tuple[int, Table]]) -> int:
+        """Uncount the steps that changed nothing as a host had no batch, and return how many."""
+        idle = sum(not self.placement.to_host(live) for live in lives[-1 - _LIVE_LAG :])
+        if idle:
+            del tables[-idle:]
+            self._state = self._state._replace(step=self._state.step - idle)
+            self.progress.advance(-idle)
+        return idle
 
     def _after_tracing(self) -> None:
         if self.program.traces == 1:  # a step gives a weakly typed variable its lasting type
@@ -155,7 +199,7 @@ class Loop:
                 "value that it reads changes. Pad the batches; keep the value in an nnx.Variable."
             )
 
-    def _take(self, count: int) -> Any:
+    def _take(self, count: int) -> tuple[Any, int]:
         take = functools.partial(self.feed.take, self._state.step, count, self._capacity)
         if self.donate or self.placement.hosts > 1 or not isinstance(self.feed, IteratorFeed):
             return self.pace.read(take)
@@ -172,15 +216,15 @@ class Loop:
             return 1  # the steps of one dispatch share a shape
         if isinstance(self.steps_per_dispatch, int):
             return self.steps_per_dispatch
-        if (resident := self.feed.resident) is None:
-            return 1  # so that reading the next batch overlaps this step
-        if jax.default_backend() != "cpu":
-            return _AUTO_CAPACITY
+        limit, backend = self.feed.max_steps, jax.default_backend()
+        if backend == "gpu":
+            return self.schedule.even_count(limit)
+        if limit == 1 or backend != "cpu":
+            return limit
         # XLA's CPU backend runs convolution gradients many times slower inside a loop.
         dispatch, leaves = self.program.function, self._state.leaves
         with self.placement.context(), noting_host_fields(self.feed.host_fields):
-            convolves = dispatch.has_convolution(leaves, resident, self.feed.batch_size)
-        return 1 if convolves else _AUTO_CAPACITY
+            return 1 if dispatch.has_convolution(leaves, self.feed.batch_shapes) else limit
 
     def _sync_metrics(
         self, step: int, tables: list[tuple[int, Table]]

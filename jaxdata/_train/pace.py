@@ -90,6 +90,11 @@ class Pace:
         self._tick()
         self._since = None
 
+    def abandon(self) -> None:
+        """Forget dispatches that may have failed."""
+        self._running.clear()
+        self._since = None
+
     @property
     def examples_per_second(self) -> float:
         """The rate of training."""

@@ -23,6 +23,11 @@ class Schedule:
         stops = [_next(step, period) for period in periods if period]
         return min(stops if self.last is None else [*stops, self.last])
 
+    def even_count(self, limit: int) -> int:
+        """A count of steps, up to `limit`, that leaves little over between two logs."""
+        # One step would be another program, and then `log` could change the rounding.
+        return max(math.ceil(self.log / math.ceil(self.log / limit)), min(limit, 2))
+
 
 def _next(step: int, period: Fraction | int) -> int:
     return math.ceil((step // period + 1) * period)

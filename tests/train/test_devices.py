@@ -64,7 +64,7 @@ def four_devices(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two_hosts(tmp_path_factory):
-    names = [*BOTH, "disagreements", "stopped", "cached", "killed"]
+    names = [*BOTH, "ended", "disagreements", "stopped", "cached", "killed"]
     return Run(tmp_path_factory.mktemp("two"), 2, 2, names)
 
 
@@ -106,6 +106,12 @@ def test_all_devices_get_the_batches_noise_and_weights_of_one(run, one):
 def test_a_plain_iterator_gives_global_batches(run, one):
     for weights in run["iterated"]:
         job.assert_same(weights, one["weights"], ROUNDING)
+
+
+def test_hosts_stop_together_when_one_iterable_ends_without_asking_at_every_step(two_hosts, one):
+    for found in two_hosts["ended"]:
+        job.assert_same(found["weights"], one["weights"], ROUNDING)
+        assert found["steps"] == [STEPS] and found["gathers"] < STEPS / 2
 
 
 def test_evaluate_and_predict_count_each_row_once(run):

@@ -43,6 +43,7 @@ def witness(model, optimizer, batch, key):
         {},
         {"resident": True, "steps_per_dispatch": 1, "donate": False},
         {"resident": False},
+        {"resident": False, "steps_per_dispatch": 1},
         {"resident": False, "steps_per_dispatch": 4},
         "iterator",
     ],
@@ -93,18 +94,20 @@ def test_the_route_follows_the_data_and_the_memory_budget(dispatches, monkeypatc
     train(stream=data().map(lambda example: example).stream(8), steps=1)
     monkeypatch.setattr(feed, "free_memory", lambda placement: 1000)
     train(steps=1)
-    assert dispatches == [("Resident", 32)] + [("Streamed", 1)] * 3
+    assert dispatches == [("Resident", 32), ("Streamed", 1), ("Streamed", 1), ("Streamed", 32)]
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the rule is for the CPU")
-def test_convolutions_stay_out_of_the_loop_on_the_cpu(dispatches):
+@pytest.mark.parametrize("resident", [True, False])
+def test_convolutions_stay_out_of_the_loop_on_the_cpu(dispatches, resident):
     convolution = nnx.Conv(1, 1, 2, rngs=nnx.Rngs(0))
     train(
         convolution,
         steps=1,
+        resident=resident,
         loss=lambda m, b, k: nnx.remat(type(m).__call__)(m, b["X"][..., None])[:, 0, 0],
     )
-    assert dispatches == [("Resident", 1)]
+    assert dispatches == [("Resident" if resident else "Streamed", 1)]
 
 
 def test_validation_runs_each_epoch_and_at_the_end():
