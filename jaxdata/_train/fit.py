@@ -38,7 +38,7 @@ _INPUT_BOUND_FRACTION, _INPUT_BOUND_SECONDS = 0.25, 1.0
 
 def fit(
     model: nnx.Module,
-    optimizer: optax.GradientTransformation | nnx.Optimizer,
+    optimizer: optax.GradientTransformation | nnx.Optimizer | None,
     stream: Stream | Iterable[Mapping[str, Any]],
     *,
     steps: int | None = None,
@@ -66,6 +66,7 @@ def fit(
         model: A Flax NNX module.
         optimizer: An Optax transformation, which starts at step 0; or an `nnx.Optimizer`, which
             trains the variables of its `wrt` and starts after the batches that it has seen.
+            None is for a `train_step` whose optimizers are inside the model.
         stream: A Stream, which is read by step and does not move; or any iterable of batches.
         steps: The step to stop at. Without it, an iterable is read to its end.
         epochs: Instead of `steps`, passes over the Stream's rows, rounded up to a whole step.

@@ -16,8 +16,21 @@ from jaxdata._device.placement import Placement, on_own_mesh
 _COUNTS = "jaxdata_counts"
 
 
+def _refuse_update(*args: Any, **kwargs: Any) -> Any:
+    raise TypeError(
+        "fit was given optimizer=None, so there is no optimizer to update with. Pass an Optax "
+        "transformation such as optax.adam(1e-3), or a train_step that uses the model's own."
+    )
+
+
+# Stands in for optimizer=None. Its nnx.Optimizer only counts the batches.
+_ABSENT = optax.GradientTransformation(optax.init_empty_state, _refuse_update)
+
+
 def as_nnx(model: nnx.Module, optimizer: Any) -> nnx.Optimizer:
     """The optimizer itself, or one that applies a transformation to all parameters."""
+    if optimizer is None:
+        optimizer = _ABSENT
     if isinstance(optimizer, nnx.Optimizer):
         return optimizer
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):

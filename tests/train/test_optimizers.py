@@ -105,3 +105,24 @@ def test_schedule_free_is_validated_at_its_evaluation_weights():
     expected = row_losses(model, arrays(seed=1))[0].mean()
     assert result.history[-1]["val_loss"] == pytest.approx(expected, rel=1e-5)
     assert abs(at_training_weights - expected) > 1e-3
+
+
+def test_a_custom_step_needs_no_optimizer_and_can_train_further():
+    def step(model, optimizer, batch, key):
+        model.bias[...] += batch["row"].sum()
+        return {}
+
+    model, stream = linear(), data(row=np.arange(50)).stream(2, shuffle=False)
+    first = fit(model, None, stream, steps=2, train_step=step)
+    fit(model, first.optimizer, stream, steps=4, train_step=step)
+    np.testing.assert_array_equal(model.bias[...], sum(range(8)))
+
+
+def test_an_update_without_an_optimizer_is_refused():
+    def step(model, optimizer, batch, key):
+        optimizer.update(model, nnx.grad(lambda m: m(batch["X"]).sum())(model))
+        return {}
+
+    for train_step in (None, step):
+        with pytest.raises(TypeError, match="optimizer=None"):
+            fit(linear(), None, data().stream(2), steps=1, train_step=train_step)
