@@ -37,9 +37,9 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.webdataset.from_webdataset import from_webdataset
     from jaxdata._train.evaluate import evaluate, predict
     from jaxdata._train.fit import fit
+    from jaxdata._train.make_train_step import make_train_step
     from jaxdata._train.restore import restore, save
     from jaxdata._train.result import Result
-    from jaxdata._train.step import make_train_step
 
 __version__ = "0.1.0"
 
@@ -107,7 +107,7 @@ _HOMES = {
     "predict": "_train.evaluate",
     "fit": "_train.fit",
     "Result": "_train.result",
-    "make_train_step": "_train.step",
+    "make_train_step": "_train.make_train_step",
     "to_device": "_device.to_device",
 }
 

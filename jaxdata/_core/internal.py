@@ -14,7 +14,11 @@ from jaxdata._core.stream.buckets import Edges, bucket_views
 from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.reader import Reader
 from jaxdata._core.stream.stream import Stream
+from jaxdata._core.threads import default_threads
+from jaxdata._core.transforms.map import Mapped
+from jaxdata._core.user_source import UserSource
 from jaxdata._core.view import View
+from jaxdata._core.wrapper import Wrapper
 
 
 def view_of(dataset: Dataset) -> View:
@@ -60,6 +64,25 @@ def check_open(stream: Stream) -> None:
 def open_reader(stream: Stream, slots: np.ndarray) -> Reader:
     """A reader of the stream's batches that leaves the stream where it is. Close it after use."""
     return Reader(stream._plan, slots, stream._threads, stream._processes)
+
+
+def helpful_processes(stream: Stream) -> int:
+    """How many worker processes to suggest: one per core if threads run Python for each row."""
+    plan, cores = stream._plan, default_threads()
+    # Image transforms spend their time outside the interpreter lock, up to about eight cores.
+    own = hasattr(plan.transform, "for_spec") and getattr(plan.transform, "touches", None)
+    transforms = plan.batch_transform or (plan.transform and not (own and cores <= 8))
+    helps = not stream._processes and cores > 1 and (transforms or _calls_users_code(plan.view))
+    return cores if helps else 0
+
+
+def _calls_users_code(view: View) -> bool:
+    source = view.source
+    if view.is_decoded or not isinstance(source, Wrapper | UserSource):
+        return False
+    if isinstance(source, Mapped | UserSource):
+        return True
+    return any(map(_calls_users_code, source.inputs(view.rows, view.fields)))
 
 
 def seek(stream: Stream, step: int) -> None:

@@ -13,7 +13,8 @@ from jaxdata._core.errors import listing
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement
 from jaxdata._train import checkpoint_folder as folders
-from jaxdata._train import classes, optimizers, snapshot
+from jaxdata._train import classes, ema, optimizers, snapshot
+from jaxdata._train.best import Best
 from jaxdata._train.checkpoint_writer import Writer
 
 
@@ -31,7 +32,9 @@ class Checkpoints:
         stream: Stream,
         seed: int,
         placement: Placement,
+        best: Best,
     ) -> None:
+        self.best = best
         self._writer = Writer(directory, keep, placement)
         self._model, self._optimizer = objects
         self._stream, self._seed, self._placement = stream, seed, placement
@@ -43,13 +46,15 @@ class Checkpoints:
             ValueError: The folder is in use, or of another run. Nothing in it has changed.
         """
         self._writer.open()
-        progress = self._load(self._writer.newest) if self._writer.newest >= 0 else None
-        self._writer.prepare()
-        return progress
+        manifest = self._load(self._writer.newest) if self._writer.newest >= 0 else {}
+        self._writer.prepare(manifest)
+        return manifest.get("progress")
 
-    def save(self, step: int, progress: dict[str, Any]) -> None:
-        """Write this step's checkpoint, if it has none, then remove the oldest."""
+    def save(self, step: int, progress: dict[str, Any], is_best: bool) -> None:
+        """Begin this step's checkpoint, if it has none."""
         if step == self._writer.newest:
+            if is_best:  # the run was validated after it had stopped
+                self._writer.amend({"best": self.best.record})
             return
         states = self._snapshots()
         manifest = {
@@ -61,8 +66,13 @@ class Checkpoints:
             "optimizer_parts": _parts(self._optimizer),
             "random": sorted(states["model"].random),
             "progress": progress,
+            "best": self.best.record,
         }
         self._writer.write(step, {k: state.arrays for k, state in states.items()}, manifest)
+
+    def settle(self, wait: bool) -> None:
+        """Raise if the latest save has failed; with `wait`, return only when it is whole."""
+        self._writer.wait() if wait else self._writer.raise_if_failed()
 
     def close(self) -> None:
         """Leave the folder to other runs."""
@@ -85,6 +95,7 @@ class Checkpoints:
                 f"The checkpoint {folder} is of another {problem} "
                 "To start a new run, pass another checkpoint_dir."
             )
+        self.best.resume(manifest)
         folders.verify(folder, manifest)
         given = optimizers.hyperparameters(self._optimizer)
         trees = {part: state.arrays for part, state in states.items()}
@@ -103,7 +114,7 @@ class Checkpoints:
                 "Optax without inject_hyperparams from the start, or set it in a callback.",
                 stacklevel=5,
             )
-        return manifest["progress"]
+        return manifest
 
 
 def _mismatch(
@@ -118,6 +129,10 @@ def _mismatch(
     was, now = manifest["optimizer_parts"], _parts(optimizer)
     if was != now:
         return f"optimizer: its state was made of {listing(was)}, now of {listing(now)}."
+    if (averaged := _has_average(manifest["optimizer"])) != _has_average(
+        states["optimizer"].arrays
+    ):
+        return f"run: it was trained {'with' if averaged else 'without'} ema=."
     if difference := snapshot.difference(manifest["optimizer"], states["optimizer"].describe()):
         return f"optimizer: {difference}."
     try:
@@ -127,6 +142,10 @@ def _mismatch(
     if manifest["seed"] != seed:
         return f"run: fit's seed was {manifest['seed']}, now {seed}."
     return None
+
+
+def _has_average(names: Mapping[str, Any]) -> bool:
+    return any(name.startswith(ema.PREFIX) for name in names)
 
 
 def _parts(optimizer: nnx.Optimizer) -> list[str]:

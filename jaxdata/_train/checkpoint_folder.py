@@ -22,7 +22,7 @@ import jax
 from jaxdata._core.errors import DataError
 from jaxdata._device.placement import from_each_host
 
-# Version 2 added `classes`, `files` and `checksum`, and models without a run, from `save`.
+# Version 2 added `classes`, `best`, `files` and `checksum`, and models without a run, from `save`.
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STEP_FOLDER = re.compile(r"jaxdata-step-(\d+)")
@@ -85,7 +85,7 @@ def complete_steps(root: Any) -> list[int]:
 def commit(folder: Any, manifest: Mapping[str, Any]) -> None:
     """Make a folder of arrays a checkpoint, by adding its manifest with the checksums."""
     files = {name: _file_checksum(folder / name) for name in _files(folder, "arrays")}
-    manifest = {"version": FORMAT_VERSION, **manifest, "files": files}
+    manifest = {"version": 0, **manifest, "files": files} | {"version": FORMAT_VERSION}
     text = json.dumps({**manifest, "checksum": _json_checksum(manifest)}, indent=1) + "\n"
     if is_remote(folder):
         (folder / MANIFEST).write_text(text)

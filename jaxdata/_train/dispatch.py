@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxdata._device.columns import Column
 from jaxdata._device.placement import Placement
 from jaxdata._train import flat
+from jaxdata._train.accumulate import convolves
 from jaxdata._train.step import Arrays, Step
 
 #: A dispatch's metrics: their names, and an array of one row per step. One transfer fetches it.
@@ -39,7 +40,7 @@ class Dispatch:
         """Whether a step on batches of these shapes and dtypes convolves."""
         sharding = None if self._placement.mesh is None else self._placement.batch_sharding()
         batch = {name: x.update(sharding=sharding) for name, x in shapes.items()}
-        return _convolves(self._step.trace(leaves, batch, jax.eval_shape(jax.random.key, 0)).jaxpr)
+        return convolves(self._step.trace(leaves, batch, jax.eval_shape(jax.random.key, 0)).jaxpr)
 
     def __call__(
         self,
@@ -93,13 +94,3 @@ class Dispatch:
         stop = jnp.uint32(capacity) if count is None else count
         leaves, table = jax.lax.fori_loop(zero, stop, body, (leaves, table))
         return leaves, table, None
-
-
-def _convolves(part: Any) -> bool:
-    if isinstance(part, tuple | list):
-        return any(_convolves(item) for item in part)
-    return any(
-        equation.primitive.name == "conv_general_dilated"
-        or _convolves(list(equation.params.values()))
-        for equation in getattr(part, "eqns", ())
-    )

@@ -249,10 +249,12 @@ class Scorer(_Pass):
         self._preprocess, self._score = preprocess, functools.partial(per_example, loss)
         super().__init__(self._score, model, dataset, names, preprocess, batch_size, mesh, buckets)
 
-    def check(self, model: nnx.Module) -> None:
-        """Raise now, from the first batch, what would be raised after an epoch of training."""
-        if not self._sums(model, batches=1)[0]["loss"][1]:
+    def check(self, model: nnx.Module) -> list[str]:
+        """The metrics' names. It raises, from the first batch, what would come after an epoch."""
+        sums, _ = self._sums(model, batches=1)
+        if not sums["loss"][1]:
             self.means(model)
+        return list(sums)
 
     def means(self, model: nnx.Module) -> tuple[dict[str, float], int]:
         """Each metric's mean over the rows that count, and how many those are."""

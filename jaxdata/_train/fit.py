@@ -18,11 +18,12 @@ from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import log, whole_number
 from jaxdata._core.progress import Progress
-from jaxdata._core.stream.stream import Stream
+from jaxdata._core.stream.stream import Stream, check_divides
 from jaxdata._device.placement import Placement
-from jaxdata._train import classes, flat, hooks, optimizers
+from jaxdata._train import classes, flat, hooks, logs, optimizers
+from jaxdata._train import ema as averaging
+from jaxdata._train.best import Best
 from jaxdata._train.checkpoint import Checkpoints
-from jaxdata._train.evaluate import BATCH_SIZE, Scorer
 from jaxdata._train.feed import open_feed
 from jaxdata._train.interrupts import SIGTERM_STATUS, Interrupts
 from jaxdata._train.loop import Loop
@@ -31,6 +32,7 @@ from jaxdata._train.pace import Pace
 from jaxdata._train.result import Result
 from jaxdata._train.schedule import Schedule
 from jaxdata._train.step import Loss, Preprocess, Step, TrainStep, check_functions
+from jaxdata._train.validation import Validation, named_sets
 
 _CHECKPOINT_EVERY = 1000
 _INPUT_BOUND_FRACTION, _INPUT_BOUND_SECONDS = 0.25, 1.0
@@ -46,15 +48,19 @@ def fit(
     preprocess: Preprocess | None = None,
     loss: Loss | None = None,
     train_step: TrainStep | None = None,
-    validation: Dataset | None = None,
+    accumulate: int = 1,
+    ema: float | None = None,
+    validation: Dataset | Mapping[str, Dataset] | None = None,
     eval_every: int | None = None,
     log_every: int = 100,
+    log_dir: str | os.PathLike[str] | None = None,
     callback: Callable[[int, dict[str, Any]], Any] | None = None,
     progress: bool = True,
     seed: int = 0,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     keep_checkpoints: int = 3,
+    keep_best: str | tuple[str, str] | None = None,
     mesh: Mesh | None = None,
     resident: bool | Literal["auto"] = "auto",
     steps_per_dispatch: int | Literal["auto"] = "auto",
@@ -75,10 +81,16 @@ def fit(
             metrics; `losses.cross_entropy` by default. It is averaged, times `_weight` if present.
         train_step: `train_step(model, optimizer, batch, key) -> {name: scalar}`, to replace the
             whole update. `loss` is then used for validation only.
+        accumulate: Split each preprocessed batch into this many micro-batches, to save memory.
+            A step is still one batch and one update.
+        ema: The decay, such as 0.999, of an average of the weights. Validation scores the
+            average, and `Result.ema_model` holds it.
         validation: A Dataset to `evaluate` on, at the end and every `eval_every` steps. Its
-            class ids are aligned with the stream's by name.
+            class ids are aligned with the stream's by name. Or several, by name:
+            `{"val": a, "shifted": b}` gives `val_loss` and `shifted_loss`.
         eval_every: Steps between validations; an epoch by default.
         log_every: Steps between history entries.
+        log_dir: A folder for TensorBoard events and history.jsonl.
         callback: `callback(step, metrics)`, called with each history entry. It may read or change
             the model, and return True to stop.
         progress: Whether to show progress on stderr.
@@ -87,11 +99,13 @@ def fit(
             SIGTERM then saves, and raises `SystemExit(143)`.
         checkpoint_every: Steps between checkpoints, 1,000 by default. The last step is saved too.
         keep_checkpoints: How many of the newest to keep.
+        keep_best: A metric whose best checkpoint is kept too, for `restore(best=True)`: a name
+            that ends in "loss", or a pair such as `("val_accuracy", "max")`.
         mesh: The devices to train on; all of them by default.
         resident: Whether to keep the data on the device and send only row numbers. "auto" does for
             decoded data without a transform, on one host, within a quarter of the free memory.
-        steps_per_dispatch: Steps in one call to the device. "auto" takes up to 32 on resident
-            data, but one on the CPU when the step has convolutions.
+        steps_per_dispatch: Steps in one call to the device. "auto" takes up to 32 on data that
+            is resident or only copied, but one on the CPU when the step has convolutions.
         donate: Whether a step may overwrite its input weights. "auto" allows it for a Stream; any
             other iterable can then see the current model as it makes a batch.
 
@@ -108,6 +122,13 @@ def fit(
     if steps_per_dispatch != "auto":
         steps_per_dispatch = whole_number("steps_per_dispatch", steps_per_dispatch)
     seed, keep = _seed(seed), whole_number("keep_checkpoints", keep_checkpoints)
+    step = Step(
+        loss, preprocess, train_step, _micro_batches(accumulate, train_step, stream), _decay(ema)
+    )
+    sets, best = named_sets(validation), Best(keep_best)
+    if keep_best is not None and checkpoint_dir is None:
+        raise ValueError("keep_best keeps a checkpoint, so it needs checkpoint_dir.")
+    log_folder = None if log_dir is None else logs.folder_of(log_dir)
     epoch = None
     if isinstance(stream, Stream):
         epoch = Fraction(len(internal.plan_of(stream).view.rows), stream.batch_size)
@@ -127,18 +148,22 @@ def fit(
         interrupts = held.enter_context(Interrupts(catch_sigterm=checkpoint_dir is not None))
         placement = Placement(mesh, flat.split(model)[1])
         optimizer = optimizers.as_nnx(model, optimizer)
+        objects = model, optimizer
+        # A custom step may train parameters with optimizers of its own.
+        trained = optimizer.wrt if train_step is None else nnx.Any(optimizer.wrt, nnx.Param)
+        averaging.attach(model, optimizer, None if ema is None else trained)
         if isinstance(stream, Stream):
             _check_stream(stream, placement)
         if placement.hosts > 1:
             identity = stream.get_state() | {"step": 0} if isinstance(stream, Stream) else {}
             settings = {f"the stream's {name}": value for name, value in identity.items()}
             settings |= {"seed": seed, "the steps to run, log and save at": schedule}
+            settings |= {"accumulate": step.accumulate, "ema": step.ema, "keep_best": keep_best}
             placement.agree(settings)
         saved = checkpoints = None
         if checkpoint_dir is not None:
             assert isinstance(stream, Stream)
-            objects = model, optimizer
-            checkpoints = Checkpoints(checkpoint_dir, keep, objects, stream, seed, placement)
+            checkpoints = Checkpoints(checkpoint_dir, keep, objects, stream, seed, placement, best)
             saved = held.enter_context(contextlib.closing(checkpoints)).resume()
         if saved:
             optimizers.set_batches_seen(optimizer, placement, saved["step"])
@@ -146,20 +171,29 @@ def fit(
         history = History(saved or {})
         shown = bool(progress) and placement.is_main
         bar = Progress("fit", schedule.last, "steps", done=first, enabled=shown, keep=True)
-        scorer = _scorer(model, stream, validation, preprocess, loss, mesh, placement)
+        scorer, pace = Validation(sets, objects, stream, step, mesh, placement), Pace()
+        has_work = schedule.last is None or first < schedule.last
         scoring: list[hooks.Hook] = [partial(hooks.log, history, schedule)]
-        if scorer is not None:
-
-            def score() -> dict[str, float]:
-                return scorer.means(optimizers.at_evaluation_weights(model, optimizer))[0]
-
-            scoring.append(partial(hooks.validate, history, schedule, score))
+        if sets:
+            scoring.append(partial(hooks.validate, history, schedule, scorer))
         scoring.append(partial(hooks.show_progress, history, bar))
+        if log_folder is not None and placement.is_main and has_work:
+            written = logs.Logs(log_folder, first, history, pace, optimizer)
+            scoring.append(held.enter_context(contextlib.closing(written)))
+        saving: list[hooks.Hook] = []
+        if checkpoints is not None:
+            saving.append(partial(hooks.save, history, schedule, checkpoints, scorer.names))
 
-        def conclude(step: int) -> None:
+        def conclude(step: int, in_order: list[hooks.Hook]) -> None:
             """End the history with this step, validated, if the loop didn't know it was last."""
-            for hook in scoring:
-                hook(hooks.Event(step, trained=False, last=True))
+            event = hooks.Event(step, trained=False, last=True)
+            for hook in in_order:
+                hook(event)
+
+        def result(step: int) -> Result:
+            speed = pace.examples_per_second, pace.input_wait
+            averaged = averaging.averaged_model(*objects)
+            return Result(history.entries, step, optimizer, *speed, averaged, tuple(sets))
 
         def exit_if_terminated() -> None:
             """For a SIGTERM that came while there was nothing left to save."""
@@ -167,19 +201,18 @@ def fit(
                 raise SystemExit(SIGTERM_STATUS)
 
         feed = held.enter_context(contextlib.closing(open_feed(stream, placement, resident)))
-        has_work = schedule.last is None or first < schedule.last
         if saved or has_work:
             classes.warn_if_renumbered(model, names)
             classes.remember(model, names)
         if placement.is_main:
             _warn_before_run(stream, first, schedule.last, resumed=bool(saved))
         if not has_work:
-            conclude(first)
+            conclude(first, scoring + saving * bool(saved))
             exit_if_terminated()
-            return Result(history.entries, first, optimizer, 0.0, 0.0)
+            return result(first)
         loop = Loop(
-            objects=(model, optimizer),
-            step=Step(loss, preprocess, train_step),
+            objects=objects,
+            step=step,
             feed=feed,
             placement=placement,
             schedule=schedule,
@@ -189,19 +222,19 @@ def fit(
             donate=isinstance(stream, Stream) if donate == "auto" else donate,
             progress=bar,
             interrupts=interrupts,
+            pace=pace,
         )
         in_order, call_back = list(scoring), None
         if callback is not None:
-            programs = [loop.program] if scorer is None else [loop.program, scorer.program]
+            programs = [loop.program, *scorer.programs]
             in_order.append(call_back := hooks.CallBack(callback, placement, programs))
-        if checkpoints is not None:
-            in_order.append(partial(hooks.save, history, schedule, checkpoints.save))
+        in_order += saving
         if placement.is_main:
             in_order.append(hooks.WarnOfUnusedData(history))
         with bar:
             end = loop.run(first, in_order)
             if end.stopped:
-                conclude(end.step)
+                conclude(end.step, scoring + saving)
         exit_if_terminated()
     if call_back is not None and call_back.missed_a_change:
         warnings.warn(
@@ -210,9 +243,8 @@ def fit(
             "the model, and set that in the callback.",
             stacklevel=2,
         )
-    pace = loop.pace
-    _warn_after_run(end, first, schedule.last, pace, placement)
-    return Result(history.entries, end.step, optimizer, pace.examples_per_second, pace.input_wait)
+    _warn_after_run(end, first, schedule.last, pace, placement, stream)
+    return result(end.step)
 
 
 def _check_batches(
@@ -251,6 +283,21 @@ def _check_stream(stream: Stream, placement: Placement) -> None:
     placement.slots(stream.batch_size)
 
 
+def _micro_batches(accumulate: Any, train_step: Any, stream: Any) -> int:
+    count = whole_number("accumulate", accumulate)
+    if count > 1 and train_step is not None:
+        raise ValueError("accumulate is part of fit's own update, which train_step replaces.")
+    if isinstance(stream, Stream):
+        check_divides(stream.batch_size, count, "micro-batches")
+    return count
+
+
+def _decay(ema: Any) -> float | None:
+    if ema is not None and not (isinstance(ema, numbers.Real) and 0 < float(ema) < 1):
+        raise ValueError(f"ema must be a decay above 0 and below 1, such as 0.999; got {ema!r}.")
+    return None if ema is None else float(ema)
+
+
 def _seed(seed: Any) -> int:
     if whole_number("seed", seed, 0) >= 2**32:
         raise ValueError(f"seed must be below 2**32, as JAX ignores the higher bits; got {seed}.")
@@ -279,42 +326,6 @@ def _period(name: str, value: Any, default: Any, needs: str, subject: Any) -> An
     return default if value is None else whole_number(name, value)
 
 
-def _scorer(
-    model: nnx.Module,
-    stream: Any,
-    validation: Dataset | None,
-    preprocess: Preprocess | None,
-    loss: Loss | None,
-    mesh: Mesh | None,
-    placement: Placement,
-) -> Scorer | None:
-    if validation is None:
-        return None
-    size, buckets = BATCH_SIZE, None
-    if isinstance(stream, Stream):
-        # Without gradients, a few times the training batch fits in memory.
-        size = max(stream.batch_size, min(size, 4 * stream.batch_size))
-        if (inherited := internal.plan_of(stream).buckets) and isinstance(validation, Dataset):
-            varying = {name for name, field in validation.spec.items() if None in field.shape}
-            buckets = {k: edges for k, edges in inherited.edges.items() if k in varying} or None
-    try:
-        names = classes.names_of(stream)
-        scorer = Scorer(model, validation, names, preprocess, loss, size, mesh, buckets)
-        scorer.check(model)
-    except Exception as error:
-        error.add_note("This came from trying the validation data, before any training.")
-        raise
-    if isinstance(stream, Stream) and placement.is_main:
-        shared = internal.view_of(validation).shared_rows(internal.plan_of(stream).view)
-        if shared:
-            warnings.warn(
-                f"{shared:,} of the {len(validation):,} validation rows are also training rows, so "
-                "validation will flatter the model. Take disjoint parts with Dataset.split.",
-                stacklevel=3,
-            )
-    return scorer
-
-
 def _warn_before_run(stream: Any, first: int, last: int | None, resumed: bool) -> None:
     if last is not None and first >= last:
         warnings.warn(
@@ -334,7 +345,7 @@ def _warn_before_run(stream: Any, first: int, last: int | None, resumed: bool) -
 
 
 def _warn_after_run(
-    end: hooks.Event, first: int, last: int | None, pace: Pace, placement: Placement
+    end: hooks.Event, first: int, last: int | None, pace: Pace, placement: Placement, stream: Any
 ) -> None:
     if not end.stopped and (end.step == first or (last is not None and end.step < last)):
         goal = "" if last is None else f" of {last}"
@@ -344,9 +355,13 @@ def _warn_after_run(
         )
     bound = pace.input_wait >= _INPUT_BOUND_FRACTION and pace.waited >= _INPUT_BOUND_SECONDS
     if bound and placement.is_main:
+        remedy = "raise the stream's threads="
+        if isinstance(stream, Stream) and (count := internal.helpful_processes(stream)):
+            remedy = f"give the stream processes={count}, as threads share one core for your code"
         log.warning(
             "The input is the bottleneck: the device waited for data %.0f%% of the time. Decode "
-            "once with Dataset.cache, move a slow transform into preprocess=, or raise the "
-            "stream's threads=. `jaxdata bench` times reading and decoding.",
+            "once with Dataset.cache, move a slow transform into preprocess=, or %s. "
+            "`jaxdata bench` times reading and decoding.",
             100 * pace.input_wait,
+            remedy,
         )

@@ -1,4 +1,4 @@
-"""What a run does between steps: log, validate, call back, save and warn, in that order.
+"""What a run does between steps: log, validate, write logs, call back, save and warn.
 
 While a hook runs, the model and the optimizer hold the current weights.
 """
@@ -13,9 +13,11 @@ import numpy as np
 
 from jaxdata._core.progress import Progress
 from jaxdata._device.placement import Placement
+from jaxdata._train.checkpoint import Checkpoints
 from jaxdata._train.compile import Program
 from jaxdata._train.metrics import Entry, History
 from jaxdata._train.schedule import Schedule, is_due
+from jaxdata._train.validation import Validation
 
 
 @dataclasses.dataclass
@@ -49,20 +51,20 @@ def log(history: History, schedule: Schedule, event: Event) -> None:
         event.entry = history.close_window(event.step)
 
 
-def validate(
-    history: History, schedule: Schedule, score: Callable[[], Entry], event: Event
-) -> None:
+def validate(history: History, schedule: Schedule, validation: Validation, event: Event) -> None:
     """Add the validation scores to the entry when they are due, and to the run's last one."""
     if event.entry is not None and is_due(event.step, schedule.validate):
         entry = event.entry
     elif event.last and history.entries:
         entry = history.entries[-1]
-        if any(name.startswith("val_") for name in entry):
+        if entry.keys() >= set(validation.names):
             return
         history.freeze()
     else:
         return
-    entry.update({f"val_{name}": mean for name, mean in score().items()})
+    if clash := [name for name in validation.names if name in entry and name[:4] != "val_"]:
+        raise ValueError(f"Training has a metric {clash[0]!r} too. Rename that validation set.")
+    entry.update(validation())
 
 
 def show_progress(history: History, progress: Progress, event: Event) -> None:
@@ -96,11 +98,20 @@ class CallBack:
 
 
 def save(
-    history: History, schedule: Schedule, write: Callable[[int, Any], None], event: Event
+    history: History,
+    schedule: Schedule,
+    checkpoints: Checkpoints,
+    validated: list[str],
+    event: Event,
 ) -> None:
-    """Write a checkpoint when one is due, or the run is about to end."""
-    if event.terminated() or event.last or event.stopped or is_due(event.step, schedule.save):
-        write(event.step, history.to_json() | {"step": event.step})
+    """Begin a checkpoint when one is due or the best so far; finish one if the run is to end."""
+    latest = history.entries[-1] if history.entries else {}
+    scored_now = event.entry is not None or (event.last and latest.get("step") == event.step)
+    is_best = scored_now and checkpoints.best.offer(latest, validated)
+    ends = event.terminated() or event.last or event.stopped
+    if is_best or ends or is_due(event.step, schedule.save):
+        checkpoints.save(event.step, history.to_json() | {"step": event.step}, is_best)
+    checkpoints.settle(wait=ends)
 
 
 @dataclasses.dataclass

@@ -21,11 +21,11 @@ from jaxdata._train.dispatch import Dispatch, Table
 from jaxdata._train.feed import Feed, IteratorFeed, is_out_of_memory
 from jaxdata._train.hooks import Event, Hook
 from jaxdata._train.interrupts import SIGTERM_STATUS, Interrupts
-from jaxdata._train.metrics import History
+from jaxdata._train.metrics import SKIPPED, History
 from jaxdata._train.pace import Pace
 from jaxdata._train.schedule import Schedule
 from jaxdata._train.state import State, Weights
-from jaxdata._train.step import SKIPPED, Step
+from jaxdata._train.step import Step
 
 # Dispatches after which hosts look whether one had no batch. By then the answer lies ready.
 _LIVE_LAG = 2
@@ -47,9 +47,9 @@ class Loop:
     donate: bool
     progress: Progress
     interrupts: Interrupts
+    pace: Pace
 
     def __post_init__(self) -> None:
-        self.pace = Pace()
         build = functools.partial(Dispatch, self.step, self.placement)
         self.program = Program(build, self.step.functions, self.objects, self.donate)
         self._weights = Weights(self.objects, self.placement, self.donate)
@@ -221,7 +221,6 @@ class Loop:
             return self.schedule.even_count(limit)
         if limit == 1 or backend != "cpu":
             return limit
-        # XLA's CPU backend runs convolution gradients many times slower inside a loop.
         dispatch, leaves = self.program.function, self._state.leaves
         with self.placement.context(), noting_host_fields(self.feed.host_fields):
             return 1 if dispatch.has_convolution(leaves, self.feed.batch_shapes) else limit

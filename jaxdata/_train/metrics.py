@@ -6,9 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._train.step import ROWS, SKIPPED, UNLABELLED
-
 Entry = dict[str, Any]
+
+#: Among a step's metrics, how many rows, or items of a `_count`, its means are over.
+ROWS = "_rows"
+#: How many rows, padding aside, the loss left out.
+UNLABELLED = "_unlabelled"
+#: Whether the optimizer skipped the update. Only one that can has this metric.
+SKIPPED = "_skipped"
 
 
 class Sums(dict[str, tuple[float, float]]):

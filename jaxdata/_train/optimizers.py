@@ -103,6 +103,16 @@ def hyperparameters(optimizer: nnx.Optimizer) -> list[tuple[str, Any]]:
         return [(name, np.asarray(variable.get_value())) for name, variable in found]
 
 
+def learning_rate(optimizer: nnx.Optimizer) -> dict[str, float]:
+    """`{"learning_rate": that of the last update}`, if `optax.inject_hyperparams` holds one."""
+    for state in states(optimizer.opt_state):
+        rate = getattr(state, "hyperparams", {}).get("learning_rate")
+        if rate is not None and not rate.shape:
+            with jax.transfer_guard("allow"):
+                return {"learning_rate": float(np.asarray(rate.get_value()))}
+    return {}
+
+
 def at_evaluation_weights(model: nnx.Module, optimizer: nnx.Optimizer) -> nnx.Module:
     """The model to validate: under `schedule_free`, a copy with the averaged weights."""
     for state in states(optimizer.opt_state):

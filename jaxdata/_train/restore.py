@@ -8,10 +8,11 @@ from typing import Any
 from flax import nnx
 
 from jaxdata._core.errors import listing
-from jaxdata._device.placement import Placement
+from jaxdata._device.placement import Placement, on_own_mesh
 from jaxdata._train import checkpoint_folder as folders
 from jaxdata._train import classes, snapshot
-from jaxdata._train.checkpoint_writer import Writer
+from jaxdata._train.checkpoint_writer import Writer, wait_for_saves
+from jaxdata._train.ema import PREFIX
 
 
 def save(model: nnx.Module, checkpoint_dir: str | os.PathLike[str]) -> None:
@@ -33,17 +34,23 @@ def save(model: nnx.Module, checkpoint_dir: str | os.PathLike[str]) -> None:
                 f"{writer.root} holds a checkpoint that save would replace or hide. "
                 "Pass another folder."
             )
-        writer.prepare()
+        writer.prepare({})
         manifest = {
             "classes": classes.remembered(model),
             "model": state.describe(),
             "random": sorted(state.random),
         }
         writer.write(writer.newest + 1, {"model": state.arrays}, manifest)
+        writer.wait()
 
 
 def restore(
-    model: nnx.Module, checkpoint_dir: str | os.PathLike[str], *, part: str | None = None
+    model: nnx.Module,
+    checkpoint_dir: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    ema: bool = False,
+    part: str | None = None,
 ) -> None:
     """Load the newest checkpoint's weights and batch statistics into `model`, in place.
 
@@ -54,6 +61,8 @@ def restore(
     Args:
         model: A Flax NNX module, built as the saved one, or its `part`, was.
         checkpoint_dir: The folder that `fit` or `save` wrote to, or one step's folder in it.
+        best: Load the checkpoint that `fit(keep_best=)` kept, instead of the newest.
+        ema: Load the averaged weights of `fit(ema=)`, which are those that it validated.
         part: The submodule of the saved model to load, such as "generator" or "blocks.0".
 
     Raises:
@@ -64,15 +73,28 @@ def restore(
     _check_model("restore", model)
     if part is not None and not isinstance(part, str):
         raise TypeError(f'part must be a name such as "generator" or "blocks.0", got {part!r:.80}.')
+    wait_for_saves()
     with folders.without_tensorflow():
         folder = _newest(folders.root_of(checkpoint_dir))
         manifest = folders.read_manifest(folder)
+        if best:
+            manifest = folders.read_manifest(folder := _best(folder, manifest))
+        averaged = _under(PREFIX, manifest.get("optimizer", {})) if ema else {}
+        if ema and not averaged:
+            raise ValueError(f"{folder} has no averaged weights: it was not trained with ema=.")
         state, prefix = snapshot.Snapshot(model), "" if part is None else f"{part}."
         _check_same_model(folder, manifest, state, prefix)
         folders.verify(folder, manifest)
         arrays = {prefix + k: v for k, v in state.arrays.items() if k not in state.random}
-        loaded = snapshot.read(folder / "arrays", {"model": arrays})["model"]
-        state.update(_under(prefix, loaded))
+        trees = {
+            "model": {k: v for k, v in arrays.items() if k not in averaged},
+            "optimizer": {PREFIX + k: v for k, v in arrays.items() if k in averaged},
+        }
+        loaded = snapshot.read(folder / "arrays", {k: tree for k, tree in trees.items() if tree})
+        averages = _under(PREFIX, loaded.get("optimizer", {}))
+        with on_own_mesh(averages):
+            averages = {k: v.astype(arrays[k].dtype) for k, v in averages.items()}
+        state.update(_under(prefix, loaded.get("model", {}) | averages))
     classes.remember(model, manifest.get("classes", {}))
 
 
@@ -95,6 +117,17 @@ def _newest(root: Any) -> Any:
     raise FileNotFoundError(
         f"There is no checkpoint in {root}. Pass the folder that fit had as checkpoint_dir."
     )
+
+
+def _best(folder: Any, manifest: Mapping[str, Any]) -> Any:
+    if not manifest.get("best"):
+        raise ValueError(
+            f"{folder.parent} has no best checkpoint. Train with keep_best=, or leave best= out."
+        )
+    best = folders.step_folder(folder.parent, manifest["best"]["step"])
+    if not (best / folders.MANIFEST).exists():
+        raise FileNotFoundError(f"The best checkpoint was {best}, but it has been removed.")
+    return best
 
 
 def _check_same_model(

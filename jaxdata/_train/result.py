@@ -25,6 +25,7 @@ class Result:
         examples_per_second: The rate of this call's steps over all hosts, without compiling,
             validation, callbacks and checkpoints.
         input_wait: The share of that time in which the device waited for data, from 0 to 1.
+        ema_model: With `ema=`, a copy of the model that has the averaged weights.
     """
 
     history: list[dict[str, Any]]
@@ -32,6 +33,8 @@ class Result:
     optimizer: "nnx.Optimizer"
     examples_per_second: float
     input_wait: float
+    ema_model: "nnx.Module | None" = None
+    _validation_sets: tuple[str, ...] = ("val",)
 
     def __repr__(self) -> str:
         last = self.history[-1] if self.history else {}
@@ -64,7 +67,14 @@ class Result:
         """A Matplotlib figure with a panel for each metric: training and validation by step."""
         from matplotlib import pyplot, ticker
 
-        metrics = list(dict.fromkeys(name.removeprefix("val_") for name in self._names()))
+        sets = {"training": ""} | {
+            "validation" if name == "val" else name: f"{name}_" for name in self._validation_sets
+        }
+        prefixes = sorted(sets.values(), key=len, reverse=True)
+        bare = (
+            name.removeprefix(next(filter(name.startswith, prefixes))) for name in self._names()
+        )
+        metrics = list(dict.fromkeys(bare))
         if not metrics:
             raise ValueError("There is nothing to plot: the history holds no metric.")
         cols = min(len(metrics), _PANELS_PER_ROW)
@@ -72,8 +82,8 @@ class Result:
         figure = pyplot.figure(figsize=(4.2 * cols, 3.2 * rows), layout="constrained")
         for index, metric in enumerate(metrics, 1):
             axes = figure.add_subplot(rows, cols, index)
-            curves = (("training", metric, "C0"), ("validation", f"val_{metric}", "C1"))
-            for label, name, color in curves:
+            for number, (label, prefix) in enumerate(sets.items()):
+                name, color = prefix + metric, f"C{number}"
                 if points := [(e["step"], e[name]) for e in self.history if name in e]:
                     marker = "o" if len(points) <= 30 else None
                     steps, values = zip(*points, strict=True)

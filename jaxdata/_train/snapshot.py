@@ -1,6 +1,6 @@
 """A model's or optimizer's arrays by name, and their way to and from Orbax."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -21,8 +21,9 @@ class Snapshot:
         random: The names of those that are random state.
     """
 
-    def __init__(self, owner: Any) -> None:
-        self._owner, self._state = owner, nnx.state(owner, nnx.Not(nnx.Intermediate))
+    def __init__(self, owner: Any, selected: Any = True) -> None:
+        self._owner = owner
+        self._state = nnx.state(owner, nnx.All(selected, nnx.Not(nnx.Intermediate)))
         self.arrays: dict[str, Any] = {}
         self.random: set[str] = set()
         # Names stop at the variable: what Flax calls its insides changes between versions.
@@ -58,8 +59,11 @@ def difference(was: Mapping[str, str], now: Mapping[str, str], limit: int = 4) -
     return "; ".join(found[:limit]) + (f"; and {len(found) - limit} more" if found[limit:] else "")
 
 
-def write(path: Any, trees: Trees) -> None:
-    """Save named arrays. Of a replicated array, one copy is written."""
+def write(path: Any, trees: Trees) -> Callable[[], None]:
+    """Begin to save named arrays, and give the call that waits for it, on any thread.
+
+    Of a replicated array, one copy is written.
+    """
     import orbax.checkpoint as ocp
 
     def stored(leaf: Any) -> Any:
@@ -69,8 +73,10 @@ def write(path: Any, trees: Trees) -> None:
             return np.asarray(data) if is_local(data) and jax.process_count() > 1 else data
         return np.asarray(data, _dtype(data))
 
-    with jax.set_mesh(None), jax.transfer_guard("allow"), ocp.PyTreeCheckpointer() as checkpointer:
+    with jax.set_mesh(None), jax.transfer_guard("allow"):
+        checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
         checkpointer.save(path, args=ocp.args.PyTreeSave(jax.tree.map(stored, _filled(trees))))
+    return checkpointer.close
 
 
 def read(path: Any, trees: Trees, placement: Placement | None = None) -> dict[str, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """One training step: preprocessing, the objective, and the update."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,9 +12,10 @@ from flax import nnx
 
 from jaxdata import losses
 from jaxdata._core.errors import listing
-from jaxdata._train import flat, modes, optimizers
-from jaxdata._train.captured import captured
-from jaxdata._train.diagnosis import device_fields, label_fault, noting_host_fields
+from jaxdata._train import ema, flat, modes, optimizers
+from jaxdata._train.accumulate import accumulated
+from jaxdata._train.diagnosis import label_fault
+from jaxdata._train.metrics import ROWS, SKIPPED, UNLABELLED
 
 Arrays = dict[str, Any]
 Loss = Callable[..., Any]
@@ -22,12 +24,6 @@ TrainStep = Callable[[Any, Any, Any, Any], Mapping[str, Any]]
 
 #: Among a loss's metrics, how many items each row's values are means of.
 COUNT = "_count"
-#: Among a step's metrics, how many rows, or such items, its means are over.
-ROWS = "_rows"
-#: How many rows, padding aside, the loss left out.
-UNLABELLED = "_unlabelled"
-#: Whether the optimizer skipped the update. Only one that can has this metric.
-SKIPPED = "_skipped"
 
 
 def check_functions(**functions: Any) -> None:
@@ -108,6 +104,9 @@ class Step:
     loss: Loss | None
     preprocess: Preprocess | None
     custom: TrainStep | None = None
+    accumulate: int = 1
+    #: The decay of the averaged weights, if there are any.
+    ema: float | None = None
 
     def __call__(
         self, structure: flat.Structure, leaves: flat.Leaves, batch: Arrays, key: Any
@@ -116,6 +115,8 @@ class Step:
         modes.for_training(model, optimizer)
         batch, key = self.prepare(batch, key)
         metrics = _scalars((self.custom or self._gradient_step)(model, optimizer, batch, key))
+        if self.ema is not None:
+            ema.update(model, optimizer, self.ema)
         after = structure.leaves_after(objects, leaves)
         if (skipped := optimizers.skipped_update(optimizer)) is not None:
             metrics[SKIPPED] = _widened(skipped)
@@ -151,6 +152,15 @@ class Step:
         return label_fault(batch, lambda batch: self.prepare(batch, key)[0], score)
 
     def _gradient_step(self, model: Any, optimizer: Any, batch: Arrays, key: Any) -> Arrays:
+        gradient = functools.partial(self._gradient, optimizer.wrt)
+        if self.accumulate > 1:
+            gradient = functools.partial(accumulated, gradient, self.accumulate)
+        grads, metrics = gradient(model, batch, key)
+        takes_value = optimizers.takes_value(optimizer.tx)
+        optimizer.update(model, grads, **({"value": metrics["loss"]} if takes_value else {}))
+        return metrics
+
+    def _gradient(self, wrt: Any, model: Any, batch: Arrays, key: Any) -> tuple[Any, Arrays]:
         def objective(model: Any) -> tuple[Any, Arrays]:
             columns, mask = per_example(self.loss, model, batch, key)
             if "_weight" in batch:
@@ -168,15 +178,13 @@ class Step:
             real = jnp.count_nonzero(batch["_mask"]) if "_mask" in batch else mask.size
             return means["loss"], means | {ROWS: rows, UNLABELLED: real - rows}
 
-        trained = nnx.DiffState(0, optimizer.wrt)
+        trained = nnx.DiffState(0, wrt)
         with nnx.set_graph_mode(True):  # tree mode has no DiffState
             gradient = nnx.grad(objective, argnums=trained, has_aux=True)
         grads, metrics = gradient(model)
         if not jax.tree.leaves(grads):
-            raise ValueError(f"The optimizer's wrt={optimizer.wrt!r} selects nothing to train.")
-        takes_value = optimizers.takes_value(optimizer.tx)
-        optimizer.update(model, grads, **({"value": metrics["loss"]} if takes_value else {}))
-        return metrics
+            raise ValueError(f"The optimizer's wrt={wrt!r} selects nothing to train.")
+        return grads, metrics
 
 
 def _means_by_count(columns: Arrays, mask: Any) -> Arrays:
@@ -202,42 +210,3 @@ def _scalars(metrics: Any) -> Arrays:
             f"A step's metrics are scalars, and none is named 'step'; change {listing(wrong)}."
         )
     return {name: _widened(value) for name, value in metrics.items()}
-
-
-def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None = None) -> TrainStep:
-    """A compiled `step(model, optimizer, batch, key) -> {name: scalar}` for your own loop.
-
-    It updates the model and the `nnx.Optimizer` in place. Given the key
-    `jax.random.fold_in(jax.random.key(seed), step)` it does what `fit` does at that step. It never
-    waits for the device, so it does not check that the loss is finite.
-
-    Args:
-        loss: `loss(model, batch, key)`, giving one value per example and optionally a dict of such
-            metrics. By default `losses.cross_entropy` on `X` and `y`.
-        preprocess: `preprocess(batch, key)`, compiled into the step.
-    """
-    check_functions(loss=loss, preprocess=preprocess)
-    plain = Step(loss, preprocess)
-    # Captured values are an argument, so that a changed number is traced anew.
-    compiled = jax.jit(lambda _, *arguments: plain(*arguments), static_argnums=(0, 1))
-
-    def train_step(model: Any, optimizer: Any, batch: Any, key: Any) -> Arrays:
-        flat.check_model(model)
-        if not isinstance(optimizer, nnx.Optimizer):
-            raise TypeError(
-                "optimizer must be an nnx.Optimizer, as in nnx.Optimizer(model, optax.adam(1e-3), "
-                f"wrt=nnx.Param); got {type(optimizer).__name__}."
-            )
-        structure, leaves = flat.split((model, optimizer))
-        numeric, host_fields = device_fields(batch)
-        with noting_host_fields(host_fields):
-            if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves[:1]):
-                # The caller, such as `fit`, is tracing, and must not get an earlier trace.
-                leaves, metrics = plain(structure, leaves, numeric, key)
-            else:
-                values = captured(loss, preprocess, type(model))
-                leaves, metrics = compiled(values, structure, leaves, numeric, key)
-        structure.update((model, optimizer), leaves)
-        return {k: v for k, v in metrics.items() if k not in (ROWS, UNLABELLED, SKIPPED)}
-
-    return train_step

@@ -31,6 +31,7 @@ def refuse(event, arguments):
 def write(path, trees):
     path.mkdir()
     (path / "all").write_bytes(pickle.dumps(jax.tree.map(snapshot.raw, trees)))
+    return lambda: None
 
 
 def read(path, trees, placement=None):

@@ -84,6 +84,19 @@ def ended(folder):
     return {"weights": job.weights(model), **counts}
 
 
+def recipe(folder):
+    """Accumulating, averaging, logging and keeping the best, with a resume in the middle."""
+    options = {"accumulate": 2, "ema": 0.8, "keep_best": "odd_loss", "loss": None}
+    options |= {"checkpoint_dir": folder / "recipe", "log_dir": folder / "logs"}
+    options["validation"] = {"val": job.data(13), "odd": job.data(20)[1::2]}
+    job.train(job.Net(), STEPS // 2, eval_every=4, **options)
+    result = job.train(job.Net(), STEPS, eval_every=4, **options)
+    jd.restore(best := job.Net(), folder / "recipe", best=True, ema=True)
+    lines = len((folder / "logs" / "history.jsonl").read_text().splitlines())
+    weights = {"ema": job.weights(result.ema_model), "best": job.weights(best)}
+    return {"history": result.history, "lines": lines, **weights}
+
+
 def _sharded(folder, kind, ambient):
     mesh = jax.make_mesh((2, 2), ("model", "data"), axis_types=(kind, kind))
     split = NamedSharding(mesh, P(None, "model"))
@@ -98,12 +111,14 @@ def _sharded(folder, kind, ambient):
         return model
 
     with jax.set_mesh(mesh) if ambient else contextlib.nullcontext():
-        job.train(build(), STEPS // 2, checkpoint_dir=saved)
+        job.train(build(), STEPS // 2, checkpoint_dir=saved, ema=0.5)
         model, restored = build(), build()
-        optimizer = job.train(model, STEPS, checkpoint_dir=saved).optimizer
+        optimizer = job.train(model, STEPS, checkpoint_dir=saved, ema=0.5).optimizer
+        jd.restore(averaged := build(), saved, ema=True)
         jd.restore(restored, saved)
         judged = judge(restored)
     arrays = [model.first.kernel, restored.first.kernel, optimizer.opt_state[0].mu.first.kernel]
+    arrays.append(averaged.first.kernel)
     return {
         "weights": job.weights(model),
         "kept": [array[...].sharding == split for array in arrays],

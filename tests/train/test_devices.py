@@ -22,6 +22,7 @@ BOTH = [
     "transfers",
     "sharded_explicit",
     "sequences",
+    "recipe",
 ]
 
 
@@ -103,6 +104,20 @@ def test_all_devices_get_the_batches_noise_and_weights_of_one(run, one):
         assert "val_loss" in found["history"][-1]
 
 
+@pytest.fixture(scope="module")
+def one_on_the_recipe(tmp_path_factory):
+    return scenarios.recipe(tmp_path_factory.mktemp("recipe"))
+
+
+def test_micro_batches_averages_logs_and_the_best_are_one_devices(run, one_on_the_recipe):
+    expected = one_on_the_recipe
+    for found in run["recipe"]:
+        assert found["history"] == [pytest.approx(e, abs=ROUNDING) for e in expected["history"]]
+        assert found["lines"] == len(found["history"])
+        job.assert_same(found["ema"], expected["ema"], ROUNDING)
+        job.assert_same(found["best"], expected["best"], ROUNDING)
+
+
 def test_a_plain_iterator_gives_global_batches(run, one):
     for weights in run["iterated"]:
         job.assert_same(weights, one["weights"], ROUNDING)
@@ -129,7 +144,7 @@ def test_each_host_reads_its_own_rows_of_a_transformed_stream(run, one):
 
 def assert_sharding_kept(results, one):
     for found in results:
-        assert found["kept"] == [True, True, True]
+        assert found["kept"] == [True] * 4
         job.assert_same(found["weights"], one["weights"], ROUNDING)
         assert_judged_exactly(found)
 
