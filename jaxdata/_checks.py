@@ -13,6 +13,8 @@ import numpy as np
 
 from jaxdata._core.errors import unknown
 
+FIELD_ADVICE = "Choose another with field=, or rename one first."
+
 
 class FieldError(ValueError):
     """The field of a batch that is named `field` is missing, or holds a value that it must not."""
@@ -20,6 +22,18 @@ class FieldError(ValueError):
     def __init__(self, message: str, field: str = "") -> None:
         super().__init__(message)
         self.field = field
+
+
+def field_name(field: Any) -> str:
+    """A `field=` argument, checked."""
+    if isinstance(field, Mapping):
+        raise TypeError(
+            "Expected a field name, got a batch. Make the operation first, with parentheses, "
+            "as in dequantize() or random_flip(), and apply the result to batches."
+        )
+    if not isinstance(field, str):
+        raise TypeError(f"Expected a field name, got {field!r:.80}.")
+    return field
 
 
 def require(batch: Mapping[str, Any], field: str, advice: str = "") -> None:
@@ -41,6 +55,23 @@ def numbers(batch: Mapping[str, Any], field: str, advice: str = "") -> Any:
             "Convert it with ds.map, or give it a fixed length with ds.pad."
         )
     return value
+
+
+def pictures(batch: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, tuple[Any, int]]:
+    """Each field with its height axis; the width axis is the next one."""
+    found = {}
+    for name in names:
+        x = numbers(batch, name, FIELD_ADVICE)
+        if x.ndim < 3:
+            raise ValueError(
+                f"Expected images of shape [batch, height, width, channels], but {name!r} has "
+                f"shape {x.shape}."
+            )
+        found[name] = x, max(x.ndim - 3, 1)
+    sizes = {name: x.shape[axis : axis + 2] for name, (x, axis) in found.items()}
+    if len(set(sizes.values())) > 1:
+        raise ValueError(f"Fields that move together need one height and width, got {sizes}.")
+    return found
 
 
 def is_float(value: Any) -> bool:

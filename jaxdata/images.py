@@ -9,11 +9,9 @@ Results keep their dtype, and don't depend on whether the dataset is cached.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
-import numpy as np
-
-from jaxdata._core.errors import height_width, whole_number
+from jaxdata._core.errors import height_width, positive_interval, whole_number
 from jaxdata._core.fields import Example
 from jaxdata._formats.image.transform import Chain, Geometry, Names, Rng, Size, Transform
 
@@ -150,8 +148,8 @@ def random_resized_crop(
             unless this is given; `masks=()` leaves such fields as they are.
     """
     target = height_width("size", size)
-    min_scale, max_scale = _interval("scale", scale, 1.0)
-    narrow, wide = _interval("ratio", ratio, math.inf)
+    min_scale, max_scale = positive_interval("scale", scale, 1.0)
+    narrow, wide = positive_interval("ratio", ratio, math.inf)
 
     def plan(height: int, width: int, rng: Rng) -> Geometry:
         if rng is None:
@@ -195,10 +193,3 @@ def chain(*transforms: Callable[..., Example]) -> _Function:
 def _with_shorter_side(height: int, width: int, shorter: int) -> Size:
     side = min(height, width)
     return height * shorter // side, width * shorter // side
-
-
-def _interval(name: str, pair: Any, limit: float) -> tuple[float, float]:
-    if np.shape(pair) != (2,) or not 0 < pair[0] <= pair[1] <= limit or math.isinf(pair[1]):
-        bound = "" if math.isinf(limit) else f" <= {limit:g}"
-        raise ValueError(f"{name} must be (low, high) with 0 < low <= high{bound}, got {pair!r}.")
-    return float(pair[0]), float(pair[1])

@@ -17,9 +17,9 @@ from jaxdata._core.errors import DataError, whole_number
 __all__ = ["CNN", "MLP", "ResNet18"]
 
 
-def _norm(features: int, rngs: nnx.Rngs) -> nnx.BatchNorm:
+def _norm(features: int, dtype: Any, rngs: nnx.Rngs) -> nnx.BatchNorm:
     # Flax's 0.99 leaves the running statistics far behind in a run of a few hundred steps.
-    return nnx.BatchNorm(features, momentum=0.9, epsilon=1e-5, rngs=rngs)
+    return nnx.BatchNorm(features, momentum=0.9, epsilon=1e-5, dtype=dtype, rngs=rngs)
 
 
 def _widths(name: str, widths: int | Sequence[int]) -> tuple[int, ...]:
@@ -37,16 +37,16 @@ class _Layer(nnx.Module):
 
     def __init__(self, linear: nnx.Linear | nnx.Conv, batch_norm: bool, rngs: nnx.Rngs) -> None:
         self.linear = linear
-        self.norm = _norm(linear.out_features, rngs) if batch_norm else None
+        self.norm = _norm(linear.out_features, linear.dtype, rngs) if batch_norm else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.linear(x)
         return nnx.relu(x if self.norm is None else self.norm(x))
 
 
-def _dense_layers(widths: Sequence[int], batch_norm: bool, rngs: nnx.Rngs) -> nnx.List:
+def _dense_layers(widths: Sequence[int], batch_norm: bool, dtype: Any, rngs: nnx.Rngs) -> nnx.List:
     return nnx.List(
-        _Layer(nnx.Linear(m, n, use_bias=not batch_norm, rngs=rngs), batch_norm, rngs)
+        _Layer(nnx.Linear(m, n, use_bias=not batch_norm, dtype=dtype, rngs=rngs), batch_norm, rngs)
         for m, n in itertools.pairwise(widths)
     )
 
@@ -60,6 +60,7 @@ class MLP(nnx.Module):
         hidden: The width of each hidden layer; `()` gives a linear model.
         dropout: The share of each hidden layer dropped in training.
         batch_norm: Whether to normalise before each ReLU.
+        dtype: What to compute in, such as `jnp.bfloat16`. The weights stay float32.
         rngs: For the initial weights and dropout.
     """
 
@@ -71,13 +72,14 @@ class MLP(nnx.Module):
         *,
         dropout: float = 0.0,
         batch_norm: bool = False,
+        dtype: Any = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.in_features = whole_number("in_features", in_features)
         widths = (self.in_features, *_widths("hidden", hidden))
-        self.layers = _dense_layers(widths, batch_norm, rngs)
+        self.layers = _dense_layers(widths, batch_norm, dtype, rngs)
         self.dropout = _dropout(dropout, rngs)
-        self.head = nnx.Linear(widths[-1], whole_number("classes", classes), rngs=rngs)
+        self.head = nnx.Linear(widths[-1], whole_number("classes", classes), dtype=dtype, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Logits `[batch, classes]`."""
@@ -110,6 +112,7 @@ class CNN(nnx.Module):
         hidden: The width of each dense layer before the head.
         dropout: The share dropped, in training, before each dense layer and the head.
         batch_norm: Whether to normalise before each ReLU.
+        dtype: What to compute in, such as `jnp.bfloat16`. The weights stay float32.
         rngs: For the initial weights and dropout.
     """
 
@@ -123,6 +126,7 @@ class CNN(nnx.Module):
         hidden: Sequence[int] = (128,),
         dropout: float = 0.0,
         batch_norm: bool = False,
+        dtype: Any = None,
         rngs: nnx.Rngs,
     ) -> None:
         if np.ndim(image_shape) != 1 or len(image_shape) not in (2, 3) or None in image_shape:
@@ -136,14 +140,16 @@ class CNN(nnx.Module):
         self.convolutions: nnx.List = nnx.List()
         for wide in _widths("channels", channels):
             for _ in range(self.depth):
-                conv = nnx.Conv(features, wide, (3, 3), use_bias=not batch_norm, rngs=rngs)
+                conv = nnx.Conv(
+                    features, wide, (3, 3), use_bias=not batch_norm, dtype=dtype, rngs=rngs
+                )
                 self.convolutions.append(_Layer(conv, batch_norm, rngs))
                 features = wide
             height, width = -(-height // 2), -(-width // 2)
         widths = (height * width * features, *_widths("hidden", hidden))
-        self.layers = _dense_layers(widths, batch_norm, rngs)
+        self.layers = _dense_layers(widths, batch_norm, dtype, rngs)
         self.dropout = _dropout(dropout, rngs)
-        self.head = nnx.Linear(widths[-1], whole_number("classes", classes), rngs=rngs)
+        self.head = nnx.Linear(widths[-1], whole_number("classes", classes), dtype=dtype, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Logits `[batch, classes]`."""
@@ -161,7 +167,9 @@ class CNN(nnx.Module):
 
 
 class _ConvNorm(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, side: int, stride: int, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, side: int, stride: int, dtype: Any, rngs: nnx.Rngs
+    ) -> None:
         self.stride = stride
         # "SAME" pads unevenly at stride 2, which published weights don't expect.
         self.conv = nnx.Conv(
@@ -171,10 +179,11 @@ class _ConvNorm(nnx.Module):
             stride,
             padding=side // 2,
             use_bias=False,
+            dtype=dtype,
             kernel_init=nnx.initializers.variance_scaling(2.0, "fan_out", "normal"),
             rngs=rngs,
         )
-        self.norm = _norm(outputs, rngs)
+        self.norm = _norm(outputs, dtype, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         side = self.conv.kernel_size[0]
@@ -187,15 +196,16 @@ class _ConvNorm(nnx.Module):
         offsets, step = itertools.product(range(side), repeat=2), self.stride
         patches = [x[:, i : i + height : step, j : j + width : step] for i, j in offsets]
         kernel = self.conv.kernel[...].reshape(-1, self.conv.out_features)
-        return self.norm(jnp.concatenate(patches, axis=-1) @ kernel)
+        x, dtype = jnp.concatenate(patches, axis=-1), self.conv.dtype
+        return self.norm(x @ kernel if dtype is None else x.astype(dtype) @ kernel.astype(dtype))
 
 
 class _Residual(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, inputs: int, outputs: int, dtype: Any, rngs: nnx.Rngs) -> None:
         stride = outputs // inputs
-        self.first = _ConvNorm(inputs, outputs, 3, stride, rngs)
-        self.second = _ConvNorm(outputs, outputs, 3, 1, rngs)
-        self.shortcut = _ConvNorm(inputs, outputs, 1, stride, rngs) if stride > 1 else None
+        self.first = _ConvNorm(inputs, outputs, 3, stride, dtype, rngs)
+        self.second = _ConvNorm(outputs, outputs, 3, 1, dtype, rngs)
+        self.shortcut = _ConvNorm(inputs, outputs, 1, stride, dtype, rngs) if stride > 1 else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         change = self.second(nnx.relu(self.first(x)))
@@ -207,6 +217,7 @@ class ResNet18(nnx.Module):
 
     Args:
         classes: Outputs.
+        dtype: What to compute in, such as `jnp.bfloat16`. The weights stay float32.
         rngs: For the initial weights.
 
     Attributes:
@@ -217,11 +228,11 @@ class ResNet18(nnx.Module):
     MEAN = (0.485, 0.456, 0.406)
     STD = (0.229, 0.224, 0.225)
 
-    def __init__(self, classes: int, *, rngs: nnx.Rngs) -> None:
-        self.stem = _ConvNorm(3, 64, 7, 2, rngs)
+    def __init__(self, classes: int, *, dtype: Any = None, rngs: nnx.Rngs) -> None:
+        self.stem = _ConvNorm(3, 64, 7, 2, dtype, rngs)
         widths = itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))
-        self.blocks = nnx.List(_Residual(m, n, rngs) for m, n in widths)
-        self.head = nnx.Linear(512, whole_number("classes", classes), rngs=rngs)
+        self.blocks = nnx.List(_Residual(m, n, dtype, rngs) for m, n in widths)
+        self.head = nnx.Linear(512, whole_number("classes", classes), dtype=dtype, rngs=rngs)
 
     def features(self, x: jax.Array) -> jax.Array:
         """The head's input, `[batch, 512]`."""
@@ -244,6 +255,7 @@ class ResNet18(nnx.Module):
         source: str | os.PathLike[str] = "timm/resnet18.a1_in1k",
         *,
         classes: int | None = None,
+        dtype: Any = None,
         rngs: nnx.Rngs | None = None,
     ) -> "ResNet18":
         """A network with published weights. It needs `pip install huggingface-hub safetensors`.
@@ -254,7 +266,8 @@ class ResNet18(nnx.Module):
             source: A Hugging Face repository, a safetensors file, or a folder that has
                 `model.safetensors`, with timm's and torchvision's tensor names.
             classes: Outputs of a fresh head; by default the published head is kept.
-            rngs: For the fresh head.
+            dtype: What to compute in, such as `jnp.bfloat16`. The weights stay float32.
+        rngs: For the fresh head.
         """
         path, tensors = _read_safetensors(source)
 
@@ -270,7 +283,8 @@ class ResNet18(nnx.Module):
             setattr(module, attribute, type(variable)(jnp.asarray(array, jnp.float32)))
 
         outputs = len(tensors.get("fc.bias", [0]))
-        model = nnx.eval_shape(lambda: cls(outputs, rngs=nnx.Rngs(0)))
+        options = {} if dtype is None else {"dtype": dtype}  # a subclass may take none
+        model = nnx.eval_shape(lambda: cls(outputs, **options, rngs=nnx.Rngs(0)))
         for unit, conv, norm in model._published_names():  # noqa: SLF001
             fill(unit.conv, "kernel", f"{conv}.weight")
             for ours, theirs in _NORM_NAMES.items():
@@ -280,7 +294,7 @@ class ResNet18(nnx.Module):
             fill(model.head, "bias", "fc.bias")
         else:
             rngs = nnx.Rngs(0) if rngs is None else rngs
-            model.head = nnx.Linear(512, whole_number("classes", classes), rngs=rngs)
+            model.head = nnx.Linear(512, whole_number("classes", classes), dtype=dtype, rngs=rngs)
         # A ResNet-34 has every tensor of a ResNet-18, and more.
         if extra := [n for n in tensors if not n.startswith("fc.") and "num_batches" not in n]:
             raise DataError(f"{path}: a ResNet-18 has no {min(extra)!r}; this is another network.")

@@ -18,18 +18,34 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata import _checks, _noise, _tokens
+from jaxdata._augment import operations as _augment
+from jaxdata._augment.operations import (
+    color_jitter,
+    cutmix,
+    mixup,
+    rand_augment,
+    random_erasing,
+    random_resized_crop,
+)
+from jaxdata._checks import FIELD_ADVICE, field_name
 from jaxdata._core.errors import height_width, listing, whole_number
 from jaxdata._core.labels import check_weights
 
 __all__ = [
     "chain",
     "class_weight",
+    "color_jitter",
+    "cutmix",
     "dequantize",
+    "mixup",
     "next_token",
     "one_hot",
     "preprocess_batch",
+    "rand_augment",
     "random_crop",
+    "random_erasing",
     "random_flip",
+    "random_resized_crop",
     "rename",
     "rescale",
     "reshape",
@@ -43,30 +59,24 @@ _Key = jax.Array | None
 _Op = Callable[..., dict[str, Any]]
 
 _READY = ("operation", "preprocess_batch")  # our other functions only make operations
-_ADVICE = "Choose another with field=, or rename one first."
-
-
-def _name(field: Any) -> str:
-    if isinstance(field, Mapping):
-        raise TypeError(
-            "Expected a field name, got a batch. Make the operation first, with parentheses, "
-            "as in dequantize() or random_flip(), and apply the result to batches."
-        )
-    if not isinstance(field, str):
-        raise TypeError(f"Expected a field name, got {field!r:.80}.")
-    return field
 
 
 def _names(fields: str | Sequence[str]) -> tuple[str, ...]:
-    names = tuple(map(_name, [fields] if isinstance(fields, str | Mapping) else fields))
+    names = tuple(map(field_name, [fields] if isinstance(fields, str | Mapping) else fields))
     if not names:
         raise ValueError("Expected at least one field name, got none.")
     return names
 
 
 def _floats(batch: _Batch, field: str) -> jax.Array:
-    x = _checks.numbers(batch, field, _ADVICE)
+    x = _checks.numbers(batch, field, FIELD_ADVICE)
     return jnp.asarray(x if _checks.is_float(x) else x.astype(np.float32))
+
+
+def _float_dtype(dtype: Any) -> Any:
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"dtype must be a float type, such as jnp.bfloat16; got {dtype}.")
+    return None if dtype is None else jnp.dtype(dtype).name
 
 
 def _at_least_32(x: jax.Array) -> jax.Array:
@@ -78,7 +88,10 @@ def chain(*ops: _Op) -> _Op:
     for op in ops:
         if not callable(op):
             raise TypeError(f"chain takes operations, as in chain(a, b), got {op!r:.80}.")
-        if getattr(op, "__module__", "") == __name__ and op.__name__ not in _READY:
+        if (
+            getattr(op, "__module__", "") in (__name__, _augment.__name__)
+            and op.__name__ not in _READY
+        ):
             raise TypeError(f"{op.__name__} makes an operation: write {op.__name__}(...).")
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
@@ -93,13 +106,15 @@ def chain(*ops: _Op) -> _Op:
     return operation
 
 
-def preprocess_batch(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-    """Turn `image` into `X`, dequantized to float32 in [0, 1), and `label`, if present, into `y`.
+def preprocess_batch(
+    batch: _Batch, key: _Key = None, *, dtype: Any = jnp.float32
+) -> dict[str, Any]:
+    """Turn `image` into `X`, dequantized to `dtype` in [0, 1), and `label`, if present, into `y`.
 
     Images have 256 levels, or 65,536 if they are uint16.
     """
     image = _checks.numbers(batch, "image", "Use chain(rename({...: 'X'}), dequantize()).")
-    batch = dequantize("image", 65536 if image.dtype == np.uint16 else 256)(batch, key)
+    batch = dequantize("image", 65536 if image.dtype == np.uint16 else 256, dtype)(batch, key)
     return rename({"image": "X", "label": "y"} if "label" in batch else {"image": "X"})(batch)
 
 
@@ -107,7 +122,7 @@ def rename(names: Mapping[str, str]) -> _Op:
     """Rename fields by `{old: new}`. A missing field, or two with one name, raises."""
     if not isinstance(names, Mapping):
         raise TypeError(f"rename takes a mapping such as {{'image': 'X'}}, got {names!r:.80}.")
-    pairs = tuple((_name(old), _name(new)) for old, new in names.items())
+    pairs = tuple((field_name(old), field_name(new)) for old, new in names.items())
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
         new_names = dict(pairs)
@@ -131,7 +146,7 @@ def dequantize(field: str = "X", levels: int = 256, dtype: Any = jnp.float32) ->
         levels: How many values there can be.
         dtype: float32, float16 (up to 2,048 levels) or bfloat16 (up to 256).
     """
-    field, levels, kind = _name(field), whole_number("levels", levels), jnp.dtype(dtype).name
+    field, levels, kind = field_name(field), whole_number("levels", levels), jnp.dtype(dtype).name
     if kind not in ("float32", "bfloat16", "float16"):
         raise ValueError(f"dequantize gives float32, bfloat16 or float16, got dtype={kind}.")
     if levels > (max_levels := 2 ** _noise.precision(kind)):
@@ -141,7 +156,7 @@ def dequantize(field: str = "X", levels: int = 256, dtype: Any = jnp.float32) ->
         )
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        x, valid = _checks.numbers(batch, field, _ADVICE), True
+        x, valid = _checks.numbers(batch, field, FIELD_ADVICE), True
         if x.dtype.kind not in "iub":
             raise TypeError(
                 f"dequantize needs integers, but {field!r} is {x.dtype}. If it is already "
@@ -156,22 +171,25 @@ def dequantize(field: str = "X", levels: int = 256, dtype: Any = jnp.float32) ->
     return operation
 
 
-def rescale(scale: float = 1 / 255, offset: float = 0.0, field: str = "X") -> _Op:
-    """`x * scale + offset`. Integers become float32; floats keep their dtype."""
+def rescale(
+    scale: float = 1 / 255, offset: float = 0.0, field: str = "X", *, dtype: Any = None
+) -> _Op:
+    """`x * scale + offset`. Without a `dtype`, integers become float32 and floats keep theirs."""
     if isinstance(scale, str | Mapping):
         raise TypeError("rescale takes a number first, as in rescale(1 / 255, field='X').")
-    scale, offset, field = float(scale), float(offset), _name(field)
+    scale, offset, field = float(scale), float(offset), field_name(field)
+    dtype = _float_dtype(dtype)
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
         x = _floats(batch, field)
-        return {**batch, field: (_at_least_32(x) * scale + offset).astype(x.dtype)}
+        return {**batch, field: (_at_least_32(x) * scale + offset).astype(dtype or x.dtype)}
 
     return operation
 
 
-def standardize(mean: Any, std: Any, field: str = "X") -> _Op:
+def standardize(mean: Any, std: Any, field: str = "X", *, dtype: Any = None) -> _Op:
     """`(x - mean) / std`, each a number or an array over the last axes, such as one per channel."""
-    field = _name(field)
+    field, dtype = field_name(field), _float_dtype(dtype)
     mean, std = np.broadcast_arrays(np.asarray(mean, np.float64), np.asarray(std, np.float64))
     if not (np.isfinite(mean).all() and np.isfinite(std).all() and (std > 0).all()):
         raise ValueError(
@@ -191,17 +209,17 @@ def standardize(mean: Any, std: Any, field: str = "X") -> _Op:
             )
         full_rank = (1,) * (x.ndim - len(own)) + own
         centred = _at_least_32(x) - np.reshape(means, full_rank)
-        return {**batch, field: (centred / np.reshape(stds, full_rank)).astype(x.dtype)}
+        return {**batch, field: (centred / np.reshape(stds, full_rank)).astype(dtype or x.dtype)}
 
     return operation
 
 
-def standardize_per_image(field: str = "X") -> _Op:
+def standardize_per_image(field: str = "X", *, dtype: Any = None) -> _Op:
     """Give each example mean 0 and deviation 1, as `tf.image.per_image_standardization` does.
 
     The divisor is at least `1 / sqrt(values in an example)`, so a blank image gives zeros.
     """
-    field = _name(field)
+    field, dtype = field_name(field), _float_dtype(dtype)
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
         x = _floats(batch, field)
@@ -209,21 +227,23 @@ def standardize_per_image(field: str = "X") -> _Op:
             raise ValueError(f"Expected a batch of images, but {field!r} has shape {x.shape}.")
         wide, axes = _at_least_32(x), tuple(range(1, x.ndim))
         std = jnp.maximum(wide.std(axes, keepdims=True), math.prod(x.shape[1:]) ** -0.5)
-        return {**batch, field: ((wide - wide.mean(axes, keepdims=True)) / std).astype(x.dtype)}
+        centred = wide - wide.mean(axes, keepdims=True)
+        return {**batch, field: (centred / std).astype(dtype or x.dtype)}
 
     return operation
 
 
-def one_hot(classes: int, field: str = "y") -> _Op:
-    """Add a last axis of `classes` float32 values. Label -1 gives all zeros."""
-    classes, field = whole_number("classes", classes), _name(field)
+def one_hot(classes: int, field: str = "y", *, dtype: Any = jnp.float32) -> _Op:
+    """Add a last axis of `classes` floats. Label -1 gives all zeros."""
+    classes, field = whole_number("classes", classes), field_name(field)
+    dtype = _float_dtype(dtype)
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        labels = _checks.numbers(batch, field, _ADVICE)
+        labels = _checks.numbers(batch, field, FIELD_ADVICE)
         if labels.shape[1:] == (1,):
             labels = labels[:, 0]
         ids, valid = _checks.class_ids(labels, classes, field)
-        hot = jax.nn.one_hot(ids, classes, dtype=jnp.float32)
+        hot = jax.nn.one_hot(ids, classes, dtype=dtype)
         return {**batch, field: hot if valid is True else jnp.where(valid[..., None], hot, jnp.nan)}
 
     return operation
@@ -232,10 +252,10 @@ def one_hot(classes: int, field: str = "y") -> _Op:
 def reshape(shape: int | Sequence[int], field: str = "X") -> _Op:
     """Reshape each example. One length may be -1, so `reshape(-1)` flattens."""
     lengths = tuple(whole_number("shape", n, -1) for n in np.atleast_1d(shape).tolist())
-    field = _name(field)
+    field = field_name(field)
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        x = _checks.numbers(batch, field, _ADVICE)
+        x = _checks.numbers(batch, field, FIELD_ADVICE)
         try:
             return {**batch, field: x.reshape(len(x), *lengths)}
         except (TypeError, ValueError) as error:
@@ -247,9 +267,10 @@ def reshape(shape: int | Sequence[int], field: str = "X") -> _Op:
     return operation
 
 
-def stack(fields: Sequence[str], into: str = "X") -> _Op:
-    """Join scalar or vector fields, in order, into one float32 vector. They stay in the batch."""
-    names, into = _names(fields), _name(into)
+def stack(fields: Sequence[str], into: str = "X", *, dtype: Any = jnp.float32) -> _Op:
+    """Join scalar or vector fields, in order, into one vector of floats. They stay in the batch."""
+    names, into = _names(fields), field_name(into)
+    dtype = _float_dtype(dtype)
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
         if into in batch and into not in names:
@@ -261,27 +282,10 @@ def stack(fields: Sequence[str], into: str = "X") -> _Op:
                     f"stack joins scalars and vectors, but {name!r} has shape {column.shape}. "
                     "Flatten it with reshape(-1) first."
                 )
-        parts = [column.astype(np.float32).reshape(len(column), -1) for column in columns]
+        parts = [column.astype(dtype).reshape(len(column), -1) for column in columns]
         return {**batch, into: jnp.concatenate(parts, axis=1)}
 
     return operation
-
-
-def _pictures(batch: _Batch, names: tuple[str, ...]) -> dict[str, tuple[Any, int]]:
-    """Each field with its height axis; the width axis is the next one."""
-    found = {}
-    for name in names:
-        x = _checks.numbers(batch, name, _ADVICE)
-        if x.ndim < 3:
-            raise ValueError(
-                f"Expected images of shape [batch, height, width, channels], but {name!r} has "
-                f"shape {x.shape}."
-            )
-        found[name] = x, max(x.ndim - 3, 1)
-    sizes = {name: x.shape[axis : axis + 2] for name, (x, axis) in found.items()}
-    if len(set(sizes.values())) > 1:
-        raise ValueError(f"Fields that move together need one height and width, got {sizes}.")
-    return found
 
 
 def random_crop(
@@ -299,7 +303,7 @@ def random_crop(
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
         result = dict(batch)
-        for name, (x, first) in _pictures(batch, names).items():
+        for name, (x, first) in _checks.pictures(batch, names).items():
             axes = first, first + 1
             if any(x.shape[a] + 2 * padding < n for a, n in zip(axes, window, strict=True)):
                 raise ValueError(
@@ -334,7 +338,7 @@ def random_flip(field: str | Sequence[str] = "X", *, vertical: bool = False) -> 
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
         result = dict(batch)
-        for name, (x, height) in _pictures(batch, names).items():
+        for name, (x, height) in _checks.pictures(batch, names).items():
             if key is not None:
                 flips = jnp.expand_dims(jax.random.bernoulli(key, 0.5, (len(x),)), range(1, x.ndim))
                 result[name] = jnp.where(flips, jnp.flip(x, height if vertical else height + 1), x)
@@ -352,10 +356,10 @@ def class_weight(weights: Any, field: str = "y") -> _Op:
     """
     if isinstance(weights, Mapping | str):
         raise TypeError("class_weight takes one number per class: pass ds.class_weights(...).")
-    table, field = tuple(check_weights(weights, "Class weights").tolist()), _name(field)
+    table, field = tuple(check_weights(weights, "Class weights").tolist()), field_name(field)
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        labels = _checks.numbers(batch, field, _ADVICE)
+        labels = _checks.numbers(batch, field, FIELD_ADVICE)
         if labels.shape[1:] in ((), (1,)):
             labels = one_hot(len(table), field)(batch)[field]
         elif labels.shape[1:] != (len(table),):
@@ -384,7 +388,7 @@ def next_token(field: str = "tokens", *, mask: str | None = None) -> _Op:
         field: Token ids, `[batch, length]`.
         mask: A field, packed or padded alike, that is 1 on the tokens to be predicted.
     """
-    field, mask = _name(field), None if mask is None else _name(mask)
+    field, mask = field_name(field), None if mask is None else field_name(mask)
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
         return {**batch, **_tokens.inputs_and_targets(batch, field, mask)}

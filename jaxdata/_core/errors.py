@@ -4,10 +4,13 @@ import contextlib
 import difflib
 import errno
 import logging
+import math
 import operator
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 log = logging.getLogger("jaxdata")
 
@@ -113,3 +116,11 @@ def naming_full_disk(path: os.PathLike[str] | str) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and error.filename is None:
             error.filename = str(path)
         raise
+
+
+def positive_interval(name: str, pair: Any, limit: float) -> tuple[float, float]:
+    """A `(low, high)` argument, checked."""
+    if np.shape(pair) != (2,) or not 0 < pair[0] <= pair[1] <= limit or math.isinf(pair[1]):
+        bound = "" if math.isinf(limit) else f" <= {limit:g}"
+        raise ValueError(f"{name} must be (low, high) with 0 < low <= high{bound}, got {pair!r}.")
+    return float(pair[0]), float(pair[1])

@@ -97,6 +97,15 @@ def recipe(folder):
     return {"history": result.history, "lines": lines, **weights}
 
 
+def augmented(folder):
+    ops = pp.random_resized_crop(4), pp.color_jitter(0.4, 0.4), pp.rand_augment(1)
+    ops += pp.random_erasing(value="random"), pp.mixup(3), pp.cutmix(3)
+    batch = next(jd.to_device(job.data().select("image", "label").stream(job.BATCH)))
+    return jax.tree.map(
+        job.whole, jax.jit(pp.chain(pp.preprocess_batch, *ops))(batch, jax.random.key(0))
+    )
+
+
 def _sharded(folder, kind, ambient):
     mesh = jax.make_mesh((2, 2), ("model", "data"), axis_types=(kind, kind))
     split = NamedSharding(mesh, P(None, "model"))

@@ -60,7 +60,9 @@ def one(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def four_devices(tmp_path_factory):
-    return Run(tmp_path_factory.mktemp("four"), 1, 4, [*BOTH, "sharded_auto", "given_mesh"])
+    return Run(
+        tmp_path_factory.mktemp("four"), 1, 4, [*BOTH, "sharded_auto", "given_mesh", "augmented"]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +157,11 @@ def test_weights_sharded_under_an_explicit_set_mesh_stay_so_through_checkpoints(
 
 def test_the_mesh_of_sharded_weights_is_used_unasked(four_devices, one):
     assert_sharding_kept(four_devices["sharded_auto"], one)
+
+
+def test_augmentation_does_not_depend_on_the_sharding(four_devices):
+    for name, expected in scenarios.augmented(None).items():
+        np.testing.assert_allclose(four_devices["augmented"][0][name], expected, atol=1e-5)
 
 
 def test_a_given_mesh_limits_the_devices(four_devices, one):

@@ -1,0 +1,1 @@
+"""Image augmentation on the device. `jaxdata.preprocess` exports the operations."""
