@@ -11,11 +11,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import jaxdata
-from jaxdata._cli import bench, cache, convert, inspect, train
+from jaxdata._cli import bench, cache, convert, inspect, predict, train
 from jaxdata._cli.common import one_line
 from jaxdata._core.errors import log
 
-_COMMANDS = {"train": train, "inspect": inspect, "convert": convert, "bench": bench, "cache": cache}
+_COMMANDS = {
+    "train": train,
+    "predict": predict,
+    "inspect": inspect,
+    "convert": convert,
+    "bench": bench,
+    "cache": cache,
+}
 _EXPECTED = (jaxdata.DataError, ValueError, TypeError, OSError, ImportError, FloatingPointError)
 
 
@@ -25,7 +32,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="jaxdata", description="Look at, convert, time and train on a dataset.")
+    parser = _Parser(
+        prog="jaxdata", description="Look at, convert, time, train on and predict for a dataset."
+    )
     parser.add_argument("--version", action="version", version=f"jaxdata {jaxdata.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():

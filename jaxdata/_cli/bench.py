@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=at_least(1), default=128, metavar="N", help="(default: 128)")
     add("--seconds", type=positive, default=3, metavar="S", help="time to stream for (default: 3)")
     add("--threads", type=at_least(0), metavar="N", help="decoding threads (default: one per core)")
+    add("--processes", type=at_least(0), default=0, metavar="N", help="worker processes instead")
     add("--blocks", action="store_true", help="shuffle by blocks, as suits remote storage")
     caching = parser.add_mutually_exclusive_group().add_argument
     caching("--cache", action="store_true", default="auto", help="cache, whatever the size")
@@ -47,9 +48,13 @@ def run(args: argparse.Namespace) -> Report:
     opening, dataset = _timed(source.open_source, args, kind)
     view = internal.view_of(dataset)
     shuffle = jd.Blocks() if args.blocks else True
-    with dataset.stream(args.batch_size, shuffle=shuffle, threads=args.threads) as stream:
+    with dataset.stream(
+        args.batch_size, shuffle=shuffle, threads=args.threads, processes=args.processes
+    ) as stream:
         first, batch = _timed(next, stream)
+        began = time.process_time(), time.perf_counter()
         rate = _rate(lambda: next(stream), args.seconds) * args.batch_size
+        busy = (time.process_time() - began[0]) / (time.perf_counter() - began[1])
     plain = stored = view
     if kind != "csv":
         plain = stored = internal.view_of(source.open_source(args, kind, cache=False))
@@ -63,6 +68,8 @@ def run(args: argparse.Namespace) -> Report:
         "rows": len(dataset),
         "batch_size": args.batch_size,
         "threads": default_threads() if args.threads is None else args.threads,
+        "processes": args.processes,
+        "busy_cores": busy,
         "device": device,
         "cached": view.is_decoded,
         "remote": view.source.remote,
@@ -161,8 +168,18 @@ def advise(found: dict[str, Any], blocks: bool, resized: bool, images: bool = Tr
     if slowest == "transfer":
         return [f"Transfer costs most. {moving}"]
     advice = [f"{slowest.capitalize()} costs most. cache=True (--cache) does it once, into {size}."]
-    if slowest == "decoding" and found["threads"] < default_threads():
-        advice.append(f"Use more threads: there is room for {default_threads()}.")
+    cores, processes = default_threads(), found.get("processes", 0)
+    # Threads that wait for a disk keep far less than one core busy, and processes wouldn't help.
+    locked = 0.8 <= found.get("busy_cores", 0) < 0.7 * min(found["threads"], cores)
+    if locked and not processes:
+        advice.append(
+            f"The threads kept {found['busy_cores']:.1f} of {cores} cores busy, as they share "
+            f"Python's interpreter lock. Try processes={cores} (--processes {cores})."
+        )
+    elif slowest == "decoding" and (processes or found["threads"]) < cores:
+        advice.append(
+            f"Use more {'processes' if processes else 'threads'}: there is room for {cores}."
+        )
     elif slowest == "decoding":
         advice.append("Every core is decoding; a machine with more cores goes faster.")
     if slowest == "decoding" and resized:
@@ -174,9 +191,12 @@ def advise(found: dict[str, Any], blocks: bool, resized: bool, images: bool = Tr
 
 
 def _text(found: dict[str, Any]) -> str:
-    route = (
-        "decoded columns" if found["cached"] else f"files, {counted(found['threads'], 'thread')}"
+    workers = (
+        counted(found["processes"], "worker")
+        if found["processes"]
+        else counted(found["threads"], "thread")
     )
+    route = "decoded columns" if found["cached"] else f"files, {workers}"
     stages = [
         f"  {stage:10}{found['shares'][stage]:4.0%} {spent * 1000:9.2f} ms"
         for stage, spent in found["seconds_per_batch"].items()

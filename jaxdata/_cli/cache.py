@@ -10,7 +10,11 @@ from jaxdata._cli.common import Report, in_bytes, one_line
 from jaxdata._core.cache import folder as cache_dir
 
 # These entries don't record which file they came from.
-_UNTITLED = {"offsets": "index of a TFRecord file", "inflated": "unpacked copy of a TFRecord file"}
+_UNTITLED = {
+    "offsets": "index of a TFRecord file",
+    "inflated": "unpacked copy of a TFRecord file",
+    "compiled": "programs of train and predict",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

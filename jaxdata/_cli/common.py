@@ -2,12 +2,17 @@
 
 import argparse
 import ast
+import contextlib
+import gc
 import math
+import os
 import re
 import shlex
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from jaxdata._core.cache.folder import COMPILED, cache_root
 
 # Messages from the library advise keyword arguments; these have flags of the same meaning.
 _FLAGS = (
@@ -54,6 +59,25 @@ def _as_flag(advice: re.Match[str]) -> str:
 def say(line: str) -> None:
     """Tell people what is happening, away from the result."""
     print(line, file=sys.stderr, flush=True)
+
+
+def import_jax(keep_programs: bool = True) -> None:
+    """Load JAX and Flax for a command, which then keeps its compiled programs in our cache."""
+    if "jax" in sys.modules:  # the process, and so JAX's settings, are someone else's
+        return
+    gc.disable()  # collecting among these modules' objects takes a tenth of a short run
+    try:
+        import flax.nnx  # noqa: F401
+        import jax
+    finally:
+        gc.freeze()
+        gc.enable()
+    with contextlib.suppress(OSError):
+        if keep_programs and not jax.config.values["jax_compilation_cache_dir"]:
+            (folder := cache_root() / COMPILED).mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                jax.config.update("jax_compilation_cache_dir", str(folder))
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

@@ -177,7 +177,7 @@ def kind_of(args: argparse.Namespace) -> str:
 
 
 def open_source(args: argparse.Namespace, kind: str, **changes: Any) -> jd.Dataset:
-    """Read a source as the flags say. `changes` replace flags, and may set `cache`."""
+    """Read a source as the flags say. `changes` replace flags, and may add to them."""
     given = {"cache": "auto", **vars(args), **changes}
     source, split = given["source"], given["split"] or "train"
     read: dict[str, Any] = {name: given.get(name) for name in ("fields", "image_size", "cache")}
@@ -198,6 +198,7 @@ def open_source(args: argparse.Namespace, kind: str, **changes: Any) -> jd.Datas
         chosen = {name: given[name] for name in _LABEL_FLAGS if given[name] is not None}
         if chosen.get("labels") == "no":
             chosen["labels"] = False
+        chosen["channels"] = given.get("channels", 3)
         if columns := [int(c) if c.isdecimal() else c for c in chosen.get("columns", ())]:
             chosen["columns"] = (columns[0], columns[1:]) if len(columns) > 2 else columns
         return jd.from_images(source, classes=given["classes"], **chosen, **read)
@@ -206,6 +207,7 @@ def open_source(args: argparse.Namespace, kind: str, **changes: Any) -> jd.Datas
         label=given.get("label") or (given["classes"] and given["target"]),
         classes=given["classes"],
         fields=read["fields"],
+        spec=given.get("spec"),
         header=_ANSWERS.get(given["header"], "auto"),
         names=given["names"],
         delimiter=given["delimiter"] and given["delimiter"].replace(r"\t", "\t"),

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 import jaxdata as jd
+from jaxdata._cli.encodings import Encodings, learn_encodings, vectorizer
 from jaxdata._core import internal
 from jaxdata._core.cache.policy import prepare
 from jaxdata._core.errors import listing, unknown
-from jaxdata._core.fields import Batch, check_fields, is_dense
+from jaxdata._core.fields import Batch, check_fields
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._formats.csv.class_names import warn_of_lookalikes
 from jaxdata._inspect.pictures import picture_fields
-from jaxdata._inspect.sample import brief, distinct_names
+from jaxdata._inspect.sample import distinct_names
 
 _LABELS = ("label", "class", "target", "y", "category", "species")
 # Row numbers give the label away in a table that is sorted by class.
@@ -42,8 +43,10 @@ class Task:
     moments: tuple[Any, Any] | None
     #: Why each other field is no input.
     dropped: dict[str, str]
-    #: The standard deviation that a regression target was divided by.
-    target_scale: float = 1.0
+    #: The mean and deviation that a regression target was standardized with.
+    target_moments: tuple[float, float]
+    #: How each field becomes numbers, if the input is no image.
+    encodings: Encodings = dataclasses.field(default_factory=dict)
 
     @property
     def input(self) -> str:
@@ -140,10 +143,10 @@ def make_task(
     ids: list[np.ndarray] | None
     if regress:
         targets = [part.column(label).reshape(-1).astype(np.float64) for part in parts]
-        classes, scale = [], float(targets[0].std()) or 1.0
-        ids = [((y - targets[0].mean()) / scale).astype(np.float32) for y in targets]
+        classes, target = [], (float(targets[0].mean()), float(targets[0].std()) or 1.0)
+        ids = [((y - target[0]) / target[1]).astype(np.float32) for y in targets]
     else:
-        (classes, ids), scale = _encode_labels(parts, label), 1.0
+        (classes, ids), target = _encode_labels(parts, label), (0.0, 1.0)
     if len(names) == 1 and names[0] in picture_fields(train.spec):
         (name,) = names
         _check_images(parts, name)
@@ -153,18 +156,26 @@ def make_task(
             encode = operator.itemgetter(name)
             recoded = zip(parts, ids, strict=True)
             parts = [_recoded(p.select(name), name, encode, label, y, classes) for p, y in recoded]
-        return Task(parts[0], parts[1], names, label, classes, moments, dropped, scale)
-    usable, vectorize = _vectorizer(train.select(*names), features is not None)
+        return Task(parts[0], parts[1], names, label, classes, moments, dropped, target)
+    encodings = learn_encodings(train.select(*names), features is not None)
+    usable = list(encodings)
     for name in sorted(set(names) - set(usable), key=names.index):
         is_text = train.spec[name].dtype == object
         dropped[name] = "text that seldom repeats" if is_text else "no numbers of a fixed shape"
     names = usable
     ids = ids or [part.column(label) for part in parts]
     parts = [
-        _recoded(part.select(*names), f"{label} inputs", vectorize, label, y, classes).cache()
+        _recoded(
+            part.select(*names),
+            f"{label} inputs",
+            vectorizer(encodings, part.spec),
+            label,
+            y,
+            classes,
+        ).cache()
         for part, y in zip(parts, ids, strict=True)
     ]
-    return Task(parts[0], parts[1], names, label, classes, None, dropped, scale)
+    return Task(parts[0], parts[1], names, label, classes, None, dropped, target, encodings)
 
 
 def _counts_rows(dataset: jd.Dataset, name: str, total: int) -> bool:
@@ -272,51 +283,6 @@ def _encode_labels(
     if first.dtype == object:  # other names were checked when they were loaded
         warn_of_lookalikes(repr(label), classes)
     return [str(value) for value in classes], [_ids(some, classes) for some in values]
-
-
-def _vectorizer(
-    dataset: jd.Dataset, chosen: bool
-) -> tuple[list[str], Callable[[Batch], np.ndarray]]:
-    """The usable fields, and a function that joins them into one vector per row.
-
-    Numbers are standardized, with 0 for a missing one; categories become one-hot.
-    """
-    stats, encoders = jd.statistics(dataset), {}
-    for name, field in dataset.spec.items():
-        found = stats[name]
-        repeats = found.counts and len(found.counts) <= max(len(dataset) / 4, 2)
-        if field.dtype == object and field.shape == () and found.counts and repeats:
-            encoders[name] = _one_hot(np.array(sorted(found.counts), object))
-        elif field.kind == "label" and field.shape == () and found.max is not None:
-            encoders[name] = _one_hot(np.arange(found.max + 1))
-        elif is_dense(field) and found.mean is not None:
-            encoders[name] = _standardized(found.mean, found.std)
-    if not encoders or (chosen and len(encoders) < len(stats)):
-        rest = [f"{brief(n)} ({f})" for n, f in dataset.spec.items() if n not in encoders]
-        raise ValueError(
-            f"Can't learn from {', '.join(rest[:6])}. The baselines take an image, numbers of a "
-            "fixed shape, or categories; choose such fields with --features."
-        )
-
-    def vectorize(batch: Batch) -> np.ndarray:
-        columns = [encode(batch[name]) for name, encode in encoders.items()]
-        return np.concatenate(columns, axis=1, dtype=np.float32)
-
-    return list(encoders), vectorize
-
-
-def _one_hot(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda column: column[:, None] == values
-
-
-def _standardized(mean: Any, std: Any) -> Callable[[np.ndarray], np.ndarray]:
-    scale = np.where(np.asarray(std) > 0, std, 1)
-
-    def encode(column: np.ndarray) -> np.ndarray:
-        scaled = (column.astype(np.float64) - mean) / scale
-        return np.where(np.isfinite(scaled), scaled, 0).reshape(len(column), -1)
-
-    return encode
 
 
 class _Recoded:

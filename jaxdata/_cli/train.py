@@ -18,7 +18,8 @@ from typing import Any
 
 import jaxdata as jd
 from jaxdata._cli import source
-from jaxdata._cli.common import Report, at_least, counted, one_line, positive, say
+from jaxdata._cli.common import Report, at_least, counted, import_jax, one_line, positive, say
+from jaxdata._cli.run_file import Run
 from jaxdata._cli.task import (
     Task,
     choose_label,
@@ -59,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--learning-rate", type=positive, default=2e-3, metavar="R", help="peak (default: 0.002)")
     add("--seed", type=at_least(0), default=0, metavar="N", help="(default: 0)")
     add("--blocks", action="store_true", help="shuffle by blocks, as suits remote storage")
-    add("--checkpoint-dir", metavar="DIR", help="save here; the same command again carries on")
+    add("--checkpoint-dir", metavar="DIR", help="save here, to carry on and for predict")
     add("--checkpoint-every", **count, help="steps between checkpoints")
     add("--quiet", action="store_true", help="print only the result")
     source.add_arguments(parser, fields=False)
@@ -102,6 +103,7 @@ def run(args: argparse.Namespace) -> Report | None:
     if regress and args.class_weights:
         raise ValueError("--class-weights is for classes, so leave it out with --task regress.")
     kind = source.kind_of(args)
+    import_jax(keep_programs=not (args.coordinator or args.detect_cluster))
     _join_hosts(args)
     train, test, label, held_out = _load(args, kind)
     task = make_task(train, test, label, args.features, regress)
@@ -112,7 +114,8 @@ def run(args: argparse.Namespace) -> Report | None:
     batch_size = args.batch_size or math.ceil(_BATCH / devices) * devices
     steps = args.steps or math.ceil((args.epochs or _EPOCHS) * len(train) / batch_size)
     steps = steps if args.steps or args.epochs else max(steps, _MIN_STEPS)
-    model = _model(args, task)
+    described = Run.of(task, args.model, args.image_size, list(train.spec))
+    model = described.new_model(args.seed)
     if main and not args.quiet:
         rows = f"{len(train):,} rows to train on, {len(test):,} to test on ({held_out})"
         say(one_line(f"{args.source}: {rows}"))
@@ -123,12 +126,16 @@ def run(args: argparse.Namespace) -> Report | None:
             say(f"Leaving out {listing(names)}: {reason}")
         where = counted(devices, f"{jax.devices()[0].device_kind} device")
         say(f"{type(model).__name__}, {counted(steps, 'step')} of {batch_size} rows on {where}")
-    result, scores = _fit(args, task, model, batch_size, steps)
+    if main and args.checkpoint_dir:
+        described.write(args.checkpoint_dir, beside_checkpoints=False)
+    result, scores = _fit(args, task, described, model, batch_size, steps)
     if not main:
         return None
+    if args.checkpoint_dir:
+        described.write(args.checkpoint_dir, beside_checkpoints=True)
 
     if regress:  # back in the target's own units
-        scale = task.target_scale
+        scale = task.target_moments[1]
         scores = {"loss": scores["loss"] * scale**2, "mae": scores["absolute_error"] * scale}
         scores["rmse"] = math.sqrt(scores["loss"])
         score = f"test RMSE {scores['rmse']:.4g}, MAE {scores['mae']:.4g}"
@@ -220,34 +227,13 @@ def _load(args: argparse.Namespace, kind: str) -> tuple[jd.Dataset, jd.Dataset, 
     return train, test, label, f"a stratified {share * 100:g}%"
 
 
-def _model(args: argparse.Namespace, task: Task) -> Any:
-    from flax import nnx
-
-    shape: Any = task.train.spec[task.input].shape
-    classes, rngs = len(task.classes) or 1, nnx.Rngs(args.seed)
-    if args.model == "mlp":
-        return jd.models.MLP(math.prod(shape), classes, hidden=(256, 128), rngs=rngs)
-    if task.moments is None:
-        raise ValueError(
-            f"--model {args.model} needs an image, but the input is {listing(task.features)}. "
-            "Use --model mlp."
-        )
-    if args.model == "cnn":
-        return jd.models.CNN(shape, classes, dropout=0.25, rngs=rngs)
-    return jd.models.ResNet18(classes, rngs=rngs)
-
-
 def _fit(
-    args: argparse.Namespace, task: Task, model: Any, batch_size: int, steps: int
+    args: argparse.Namespace, task: Task, described: Run, model: Any, batch_size: int, steps: int
 ) -> tuple["jd.Result", dict[str, float]]:
     import optax
 
     pp = jd.preprocess
-    ops = [pp.rename({task.input: "X", task.label: "y"})]
-    if task.moments is not None:
-        ops.append(pp.standardize(*task.moments))
-        if len(shape := task.train.spec[task.input].shape) == 2 and args.model == "resnet18":
-            ops.append(pp.reshape((*shape, 1)))  # type: ignore[arg-type]
+    ops = [pp.rename({task.input: "X", task.label: "y"}), *described.operations()]
     if weights := args.class_weights:
         if isinstance(weights, dict):
             # Names first, since a class may be named "1" and have another id.

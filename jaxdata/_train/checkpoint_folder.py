@@ -86,16 +86,21 @@ def commit(folder: Any, manifest: Mapping[str, Any]) -> None:
     """Make a folder of arrays a checkpoint, by adding its manifest with the checksums."""
     files = {name: _file_checksum(folder / name) for name in _files(folder, "arrays")}
     manifest = {"version": 0, **manifest, "files": files} | {"version": FORMAT_VERSION}
-    text = json.dumps({**manifest, "checksum": _json_checksum(manifest)}, indent=1) + "\n"
-    if is_remote(folder):
-        (folder / MANIFEST).write_text(text)
+    manifest["checksum"] = _json_checksum(manifest)
+    write_whole(folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
+
+
+def write_whole(path: Any, text: str) -> None:
+    """Write a file so that a crash leaves it as it was, or whole."""
+    if is_remote(path):
+        path.write_text(text)
         return
-    partial = folder / f"{MANIFEST}.partial"
+    partial = path.with_name(f"{path.name}.partial")
     with open(partial, "w") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
-    os.replace(partial, folder / MANIFEST)
+    os.replace(partial, path)
 
 
 def read_manifest(folder: Any) -> dict[str, Any]:

@@ -18,8 +18,13 @@ from jaxdata._core.errors import CacheWriteError, DataError, log, writing
 
 #: The folder of an unfinished store in which workers write their chunks.
 CHUNKS = "chunks"
-# What we write and nothing else: stores, offset indices, inflated records, and their leftovers.
-_OURS = re.compile(r"(columns|offsets|inflated)-[0-9a-f]{32}(\.lock|\.partial(-[0-9a-f]{32})?)?")
+#: The folder of JAX's compilation cache, for the command line.
+COMPILED = "compiled-" + "0" * 32
+# What we write and nothing else: stores, offset indices, inflated records, compiled programs, and
+# their leftovers.
+_OURS = re.compile(
+    r"(columns|offsets|inflated|compiled)-[0-9a-f]{32}(\.lock|\.partial(-[0-9a-f]{32})?)?"
+)
 
 
 def cache_root() -> Path:
@@ -174,7 +179,9 @@ def clear() -> list[dict[str, Any]]:
             if path.suffix == ".partial":
                 shutil.rmtree(path / CHUNKS, ignore_errors=True)
             for file in path.glob("*"):
-                if file.name in (MANIFEST, DRAFT) or re.fullmatch(r"\d+\.(bin|idx)", file.name):
+                if file.name in (MANIFEST, DRAFT) or re.fullmatch(
+                    r"\d+\.(bin|idx)|.*-(cache|atime)", file.name
+                ):
                     file.unlink()
             with contextlib.suppress(OSError):
                 path.rmdir()

@@ -1,0 +1,68 @@
+"""How the fields of a table become one vector per row, as JSON that a run keeps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import jaxdata as jd
+from jaxdata._core.fields import Batch, Spec, is_dense
+from jaxdata._inspect.sample import brief, distinct_names
+
+#: By field: its `categories`, as text; or its `shape`, `dtype`, `mean` and `std`.
+Encodings = dict[str, dict[str, Any]]
+
+
+def learn_encodings(dataset: jd.Dataset, chosen: bool) -> Encodings:
+    """The encoding of each usable field. If the user has `chosen` them, all must be."""
+    stats = jd.statistics(dataset)
+    encodings: Encodings = {}
+    for name, field in dataset.spec.items():
+        found = stats[name]
+        repeats = found.counts and len(found.counts) <= max(len(dataset) / 4, 2)
+        if field.dtype == object and field.shape == () and found.counts and repeats:
+            values = np.array(sorted(found.counts), object)
+            encodings[name] = {"categories": categories(values, field)}
+        elif field.kind == "label" and field.shape == () and found.max is not None:
+            encodings[name] = {"categories": categories(np.arange(found.max + 1), field)}
+        elif is_dense(field) and found.mean is not None:
+            std = np.where(np.asarray(found.std) > 0, found.std, 1)
+            moments = {"mean": np.asarray(found.mean).tolist(), "std": std.tolist()}
+            encodings[name] = {"shape": list(field.shape), "dtype": field.dtype.name, **moments}
+    if not encodings or (chosen and len(encodings) < len(stats)):
+        rest = [f"{brief(n)} ({f})" for n, f in dataset.spec.items() if n not in encodings]
+        raise ValueError(
+            f"Can't learn from {', '.join(rest[:6])}. The baselines take an image, numbers of a "
+            "fixed shape, or categories; choose such fields with --features."
+        )
+    return encodings
+
+
+def categories(column: np.ndarray, field: jd.Field) -> list[str]:
+    """Each value as text, and a class by its name, so that sources agree. No label is ""."""
+    names = dict(enumerate(distinct_names(field.names or ())))
+    names |= {-1: ""} if field.kind == "label" else {}
+    return [
+        v.decode(errors="surrogateescape") if isinstance(v, bytes) else names.get(v, str(v))
+        for v in column.tolist()
+    ]
+
+
+def vectorizer(encodings: Encodings, spec: Spec) -> Callable[[Batch], np.ndarray]:
+    """A function that joins a batch's fields, of this spec, into one vector per row.
+
+    Numbers are standardized, with 0 for a missing one. Categories become one-hot, or all 0.
+    """
+
+    def encode(name: str, column: np.ndarray) -> np.ndarray:
+        encoding = encodings[name]
+        if "categories" in encoding:
+            given = np.array(categories(column, spec[name]), object)
+            return given[:, None] == np.array(encoding["categories"], object)
+        scaled = (column.astype(np.float64) - encoding["mean"]) / encoding["std"]
+        return np.where(np.isfinite(scaled), scaled, 0).reshape(len(column), -1)
+
+    def vectorize(batch: Batch) -> np.ndarray:
+        return np.concatenate([encode(n, batch[n]) for n in encodings], axis=1, dtype=np.float32)
+
+    return vectorize

@@ -1,0 +1,117 @@
+"""What `jaxdata train` keeps beside its checkpoints, so that `jaxdata predict` can use them."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+import jaxdata as jd
+from jaxdata._cli.encodings import Encodings
+from jaxdata._cli.task import Task
+from jaxdata._core.errors import listing
+from jaxdata._core.fingerprint import digest
+
+NAME, VERSION = "jaxdata-run.json", 1
+_MODELS: dict[str, dict[str, Any]] = {
+    "mlp": {"hidden": [256, 128]},
+    "cnn": {"channels": [32, 64], "hidden": [128], "dropout": 0.25},
+    "resnet18": {},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A model's settings, and the meaning of its input and outputs. Its fields are the file's."""
+
+    model: str
+    settings: dict[str, Any]
+    input_shape: list[int]
+    label: str
+    #: Empty for regression, whose output is standardized by `target_moments`.
+    classes: list[str]
+    target_moments: list[float]
+    #: For images: the `field`, its `dtype`, `mean` and `std`, and the `size` if it was resized.
+    image: dict[str, Any] | None
+    encodings: Encodings
+    #: All fields of the source, in order.
+    fields: list[str]
+
+    @classmethod
+    def of(cls, task: Task, model: str, image_size: Any, fields: list[str]) -> "Run":
+        """The run that learns a task with a kind of model."""
+        field, image = task.train.spec[task.input], None
+        if task.moments is not None:
+            mean, std = (np.asarray(each).tolist() for each in task.moments)
+            image = {"field": task.input, "dtype": field.dtype.name, "mean": mean, "std": std}
+            image["size"] = image_size
+        elif model != "mlp":
+            raise ValueError(
+                f"--model {model} needs an image, but the input is {listing(task.features)}. "
+                "Use --model mlp."
+            )
+        shape: Any = list(field.shape)
+        outputs = task.label, task.classes, list(task.target_moments)
+        return cls(model, _MODELS[model], shape, *outputs, image, task.encodings, fields)
+
+    def new_model(self, seed: int) -> Any:
+        """The model, with random weights."""
+        from flax import nnx
+
+        outputs, settings = len(self.classes) or 1, {**self.settings, "rngs": nnx.Rngs(seed)}
+        if self.model == "mlp":
+            return jd.models.MLP(math.prod(self.input_shape), outputs, **settings)
+        if self.model == "cnn":
+            return jd.models.CNN(self.input_shape, outputs, **settings)
+        return jd.models.ResNet18(outputs, **settings)
+
+    def operations(self) -> list[Any]:
+        """What is done to `X` before the model."""
+        if self.image is None:
+            return []
+        ops = [jd.preprocess.standardize(self.image["mean"], self.image["std"])]
+        if len(self.input_shape) == 2 and self.model == "resnet18":
+            ops.append(jd.preprocess.reshape((*self.input_shape, 1)))
+        return ops
+
+    def write(self, directory: str, beside_checkpoints: bool) -> None:
+        """Write the file. Only `fit` can tell that existing checkpoints are this run's."""
+        from jaxdata._train import checkpoint_folder as folders
+
+        fields = {"version": VERSION, **dataclasses.asdict(self)}
+        with folders.without_tensorflow():
+            root = folders.root_of(directory)
+            if beside_checkpoints or not folders.complete_steps(root):
+                root.mkdir(parents=True, exist_ok=True)
+                folders.write_whole(root / NAME, json.dumps(fields | {"digest": digest(fields)}))
+
+    @classmethod
+    def read(cls, directory: str) -> "Run":
+        """The run in a `--checkpoint-dir`, or in the parent of one step's folder."""
+        from jaxdata._train import checkpoint_folder as folders
+
+        again = "Run the same jaxdata train command again: it writes the file, and trains no more"
+        with folders.without_tensorflow():
+            root = folders.root_of(directory)
+            root = root.parent if folders.STEP_FOLDER.fullmatch(root.name) else root
+            if not folders.complete_steps(root):
+                raise FileNotFoundError(
+                    f"There is no checkpoint in {root}. RUN is the folder that jaxdata train had "
+                    "as --checkpoint-dir."
+                )
+            if not (path := root / NAME).exists():
+                raise ValueError(
+                    f"{root} has no {NAME}, so its input is unknown: it is from jaxdata 0.1, or "
+                    f"from fit. {again} if the run has ended. For fit's, call jaxdata.predict."
+                )
+            data = path.read_bytes()
+        try:
+            fields = json.loads(data)
+            if fields["version"] <= VERSION and fields.pop("digest") != digest(fields):
+                raise ValueError
+        except (ValueError, KeyError, TypeError):
+            raise jd.DataError(f"{path} is damaged. {again}.", path=str(path)) from None
+        if (version := fields.pop("version")) > VERSION:
+            raise ValueError(f"{path} has format version {version}. Upgrade jaxdata.")
+        return cls(**fields)
