@@ -26,6 +26,7 @@ JPEGS = 1000
 TF = ("tensorflow",)
 TFDS = ("tensorflow", "tensorflow_datasets")
 GRAIN = ("grain", "array_record", "tensorflow_datasets")
+LOADERS = {"tf.data": "tensorflow", "Grain": "grain", "PyTorch": "torch"}
 
 WORKS = {
     "fashion": Work("Fashion-MNIST, batch 128", "fashion", [
@@ -61,6 +62,29 @@ WORKS = {
         Case("jaxdata", "ours.crop"),
         Case("tuned tf.data", "tf_data.jpeg", {"cropped": True}, TF),
         Case("jaxdata, 1 thread", "ours.crop", {"threads": 1}),
+    ]),
+    "small": Work("Random resized crop from a cache of side 256", "jpeg", [
+        Case("jaxdata, pixels", "lossy.crop"),
+        Case("jaxdata, JPEG", "lossy.crop", {"quality": 90}),
+        Case("jaxdata, the originals", "ours.crop"),
+        Case("tuned tf.data, pixels", "lossy.tf_crop", needs=TF),
+        Case("tuned tf.data, JPEG", "lossy.tf_crop", {"quality": 90}, TF),
+    ]),
+    "large": Work("4000x3000 photographs to 224x224", "large", [
+        Case("jaxdata, fast_decode", "lossy.large", {"fast": True}),
+        Case("jaxdata, full decoding", "lossy.large", {"fast": False}),
+    ]),
+    "python": Work("A pure-Python transform", "fashion", [
+        Case("jaxdata, 2 processes", "workers.python", {"processes": 2}),
+        Case("jaxdata, 1 thread", "workers.python", {"threads": 0}),
+        Case("PyTorch, 2 workers", "workers.torch_python", needs=("torch",)),
+        Case("Grain, 2 workers", "workers.grain_python", needs=("grain",)),
+    ]),
+    "nothing": Work("A transform that does nothing", "fashion", [
+        Case("jaxdata", "workers.nothing"),
+    ]),
+    "handover": Work("224x224 crops of JPEGs through processes", "jpeg", [
+        Case("jaxdata, 2 processes", "workers.handover"),
     ]),
     "records": Work("A million small Examples, first pass", "records", [
         Case("jaxdata", "ours.records", cold=True),
@@ -137,6 +161,26 @@ WORKS = {
         Case("jaxdata", "training.fit", {"model": "cnn"}),
         Case("bare step", "training.bare", {"model": "cnn"}),
     ]),
+    "loop": Work("An MLP in a loop of your own", "fashion", [
+        Case("jaxdata, make_train_step", "training.own_loop", {"ours": True}),
+        Case("nnx.jit", "training.own_loop", {"ours": False}),
+    ]),
+    "save": Work("The stall of saving 1 GB", "fashion", [
+        Case("jaxdata", "training.saving", {"blocking": False}),
+        Case("a blocking save", "training.saving", {"blocking": True}),
+    ]),
+    **{
+        f"device-{model}": Work(f"{title} on CIFAR-shaped data, by loader", "", [
+            Case("jaxdata", "accelerator.fit", {"model": model}),
+            Case("jaxdata, streamed", "accelerator.fit", {"model": model, "resident": False}),
+            Case("bare step", "accelerator.bare", {"model": model}),
+            *(
+                Case(loader, "accelerator.fit", {"model": model, "loader": loader}, (module,))
+                for loader, module in LOADERS.items()
+            ),
+        ])
+        for model, title in [("mlp", "An MLP"), ("cnn", "A CNN")]
+    },
     "control": Work("Switching and seeking", "", [
         Case("5,000 switches among 1,000 classes", "ours.switches"),
         Case("at(10**9) in a billion rows", "ours.seek"),
@@ -158,6 +202,15 @@ RATIOS = [
     ("crop", "jaxdata", "tuned tf.data", "rate"),
     ("jpeg", "jaxdata, cached", "tuned tf.data", "rate"),
     ("jpeg", "jaxdata, cached", "tf.data, cached", "rate"),
+    ("small", "jaxdata, pixels", "jaxdata, the originals", "rate"),
+    ("small", "jaxdata, JPEG", "jaxdata, the originals", "rate"),
+    ("small", "jaxdata, pixels", "tuned tf.data, pixels", "rate"),
+    ("small", "jaxdata, JPEG", "tuned tf.data, JPEG", "rate"),
+    ("large", "jaxdata, fast_decode", "jaxdata, full decoding", "rate"),
+    *(
+        ("python", "jaxdata, 2 processes", peer, "rate")
+        for peer in ("jaxdata, 1 thread", "PyTorch, 2 workers", "Grain, 2 workers")
+    ),
     ("records", "jaxdata", "tuned tf.data", "rate"),
     ("records", "jaxdata", "tf.data, in file order", "rate"),
     *(
@@ -182,5 +235,9 @@ RATIOS = [
     ("mlp", "jaxdata", "tutorial loop", "rate"),
     ("mlp", "jaxdata", "tutorial loop, noise compiled", "rate"),
     ("mlp", "jaxdata", "bare step", "rate"),
+    ("mlp", "jaxdata, streamed", "bare step", "rate"),
     ("cnn", "jaxdata", "bare step", "rate"),
+    ("loop", "jaxdata, make_train_step", "nnx.jit", "rate"),
+    ("save", "jaxdata", "a blocking save", "seconds"),
+    *((f"device-{model}", "jaxdata", "bare step", "rate") for model in ("mlp", "cnn")),
 ]

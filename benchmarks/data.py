@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxdata as jd
-from benchmarks import columnar, files, sequences, tables
+from benchmarks import columnar, files, lossy, sequences, tables
 from benchmarks.cases import JPEGS
 from jaxdata._core import internal
 
@@ -99,6 +99,7 @@ def records(folder: Path, _: Path) -> None:
 MAKERS: dict[str, Callable[[Path, Path], None]] = {
     "fashion": fashion,
     "jpeg": jpeg,
+    "large": lossy.make_large,
     "parquet": columnar.write_fashion,
     "records": records,
     "tar": files.make_tar,
@@ -111,7 +112,7 @@ MAKERS: dict[str, Callable[[Path, Path], None]] = {
 
 def make(data: Path, photos: Path, name: str) -> None:
     """Make one work's files, unless they were made before from the same photographs."""
-    target, origin = data / name, str(photos.resolve()) if name in ("jpeg", "tar") else ""
+    target, origin = data / name, str(photos.resolve()) if name in ("jpeg", "tar", "large") else ""
     if name in ("fashion", "parquet"):
         try:
             jd.load("fashion_mnist", download=False)

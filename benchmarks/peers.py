@@ -11,14 +11,15 @@ import numpy as np
 CORES = os.cpu_count() or 1
 
 
-def _arrays(data: Path) -> tuple[np.ndarray, np.ndarray]:
+def fashion_arrays(data: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The decoded images and labels."""
     with np.load(data / "train.npz") as arrays:
         return arrays["image"], arrays["label"]
 
 
 def numpy_limit(data: Path, batch: int = 128) -> Iterator[Any]:
     """`take` on decoded columns, with a fresh permutation each epoch."""
-    images, labels = _arrays(data)
+    images, labels = fashion_arrays(data)
     rng = np.random.default_rng(0)
     while True:
         order = rng.permutation(len(labels))
@@ -26,7 +27,8 @@ def numpy_limit(data: Path, batch: int = 128) -> Iterator[Any]:
             yield {"image": images.take(rows, 0), "label": labels.take(rows)}
 
 
-def _grain(source: Any, decode: Any, threads: int, workers: int) -> Iterable[Any]:
+def grain_batches(source: Any, decode: Any, threads: int, workers: int) -> Iterable[Any]:
+    """Endless shuffled batches of 128."""
     import grain
     from absl import flags
 
@@ -39,8 +41,10 @@ def _grain(source: Any, decode: Any, threads: int, workers: int) -> Iterable[Any
 
 def grain_memory(data: Path) -> Iterable[Any]:
     """A list in memory, with no read threads, as Grain advises for it."""
-    rows = [{"image": image, "label": label} for image, label in zip(*_arrays(data), strict=True)]
-    return _grain(rows, None, 0, 0)
+    rows = [
+        {"image": image, "label": label} for image, label in zip(*fashion_arrays(data), strict=True)
+    ]
+    return grain_batches(rows, None, 0, 0)
 
 
 def grain_records(data: Path) -> Iterable[Any]:
@@ -50,7 +54,7 @@ def grain_records(data: Path) -> Iterable[Any]:
 
     features = tfds.builder_from_directory((data / "tfds_dir").read_text()).info.features
     source = grain.sources.ArrayRecordDataSource(str(data / "train.array_record"))
-    return _grain(source, features.deserialize_example_np, 0, CORES)
+    return grain_batches(source, features.deserialize_example_np, 0, CORES)
 
 
 def _decode_jpeg(record: bytes) -> dict[str, Any]:
@@ -69,15 +73,20 @@ def grain_jpeg(data: Path) -> Iterable[Any]:
     import grain
 
     source = grain.sources.ArrayRecordDataSource(str(data / "jpeg.array_record"))
-    return _grain(source, _decode_jpeg, 0, CORES)
+    return grain_batches(source, _decode_jpeg, 0, CORES)
 
 
 def torch_fashion(data: Path) -> Iterator[Any]:
+    """Fashion-MNIST from tensors."""
+    return torch_batches(*fashion_arrays(data))
+
+
+def torch_batches(images: np.ndarray, labels: np.ndarray) -> Iterator[Any]:
     """Tensors in memory, indexed a batch at a time."""
     import torch
     from torch.utils import data as td
 
-    dataset = td.TensorDataset(*map(torch.from_numpy, _arrays(data)))
+    dataset = td.TensorDataset(*map(torch.from_numpy, (images, labels)))
     sampler = td.BatchSampler(td.RandomSampler(dataset), 128, drop_last=True)
     loader = td.DataLoader(dataset, sampler=sampler, batch_size=None)
     for image, label in itertools.chain.from_iterable(itertools.repeat(loader)):

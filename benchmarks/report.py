@@ -8,6 +8,11 @@ from benchmarks.cases import RATIOS, WORKS
 
 # By work and case: each run's figures, or the reason why there are none.
 Results = dict[str, dict[str, Any]]
+_NOTES = {
+    "input_wait": "input wait {:.0%}",
+    "main_cpu": "the main process's CPU is {:.1%} of the workers'",
+    "lost": "{:.2g} s lost in all",
+}
 
 
 def _median(runs: Any, figure: str) -> float | None:
@@ -29,12 +34,16 @@ def _line(name: str, runs: Any) -> str:
     low, high = (_short(pick(run["rate"] for run in runs)) for pick in (min, max))
     seconds = _median(runs, "first") or _median(runs, "seconds")
     time = "" if seconds is None else f"{seconds:.3g}"
-    return f"| {name} | {_short(rate)} | {low} to {high} | {time} | {_median(runs, 'memory'):.0f} |"
+    notes = [text.format(_median(runs, key)) for key, text in _NOTES.items() if key in runs[0]]
+    name += "".join(f" ({note})" for note in notes)
+    speed = " | " if "lost" in runs[0] else f"{_short(rate)} | {low} to {high}"
+    return f"| {name} | {speed} | {time} | {_median(runs, 'memory'):.0f} |"
 
 
 def tables(results: Results) -> str:
     """The ratios, then every case's medians and spread."""
     words = {"rate": "examples/s", "first": "time to first batch", "memory": "peak memory"}
+    words["seconds"] = "seconds"
     lines = ["| work | ours | against | figure | times better |", "|---|---|---|---|---|"]
     for work, ours, peer, figure in RATIOS:
         a, b = (_median(results.get(work, {}).get(name), figure) for name in (ours, peer))
@@ -54,7 +63,7 @@ def chart(results: Results, path: Path) -> None:
     """One panel of bars for each work, with whiskers from the slowest run to the fastest."""
     from matplotlib.figure import Figure
 
-    shown = {work: cases for work, cases in results.items() if WORKS[work].data}
+    shown = {work: cases for work, cases in results.items() if work not in ("control", "save")}
     if not shown:
         return
     heights = [len(cases) + 0.6 for cases in shown.values()]

@@ -26,7 +26,9 @@ _PACKAGES += " pyarrow datasets"
 _DEVICE = "import jax; print(jax.device_count(), 'x', jax.devices()[0].device_kind)"
 
 
-def _python(arguments: list[Any], cache: Path | str) -> subprocess.CompletedProcess[str]:
+def _python(
+    arguments: list[Any], cache: Path | str, checkout: str = "."
+) -> subprocess.CompletedProcess[str]:
     quiet = {
         "NO_GCE_CHECK": "true",
         "AWS_EC2_METADATA_DISABLED": "true",
@@ -34,13 +36,14 @@ def _python(arguments: list[Any], cache: Path | str) -> subprocess.CompletedProc
     }
     environment = os.environ | quiet | {"JAXDATA_CACHE_DIR": str(cache)}
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
+    return subprocess.run(command, env=environment, cwd=checkout, capture_output=True, text=True)
 
 
-def _measure(work: str, index: int, data: Path) -> dict[str, float] | str:
+def measure(work: str, index: int, data: Path, checkout: str = ".") -> dict[str, float] | str:
+    """One case's figures, from a fresh process in a checkout; or why there are none."""
     with tempfile.TemporaryDirectory(dir=data) as empty:
         cache = empty if WORKS[work].cases[index].cold else data / "cache"
-        done = _python(["-m", "benchmarks.worker", work, index, data, time.time()], cache)
+        done = _python(["-m", "benchmarks.worker", work, index, data, time.time()], cache, checkout)
     if done.returncode:
         print(done.stderr, file=sys.stderr)
         return f"failed with status {done.returncode}"
@@ -53,12 +56,16 @@ def _run(work: str, data: Path, repeats: int) -> dict[str, Any]:
     for index, case in enumerate(cases):
         absent = [module for module in case.needs if find_spec(module) is None]
         results[case.name] = f"absent: no {absent[0]}" if absent else []
-        if case.call.startswith(("ours", "columnar")) and WORKS[work].data and not case.cold:
-            _measure(work, index, data)  # builds the cache that the timed runs find
+        if (
+            case.call.startswith(("ours", "columnar", "lossy.crop"))
+            and WORKS[work].data
+            and not case.cold
+        ):
+            measure(work, index, data)  # builds the cache that the timed runs find
     for repeat in range(repeats):
         for index, case in list(enumerate(cases))[:: -1 if repeat % 2 else 1]:
             if isinstance(results[case.name], list):
-                figures = _measure(work, index, data)
+                figures = measure(work, index, data)
                 print(f"{work}, {case.name}: {figures}", file=sys.stderr)
                 results[case.name] = (
                     figures if isinstance(figures, str) else [*results[case.name], figures]

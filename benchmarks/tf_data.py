@@ -29,6 +29,12 @@ def tutorial(_: Path) -> Iterable[Any]:
     return tfds.as_numpy(_load().shuffle(60_000).batch(128).prefetch(AUTO).repeat())
 
 
+def from_memory(arrays: Any, batch: int) -> Iterable[Any]:
+    """Arrays, shuffled in memory."""
+    rows = tf.data.Dataset.from_tensor_slices(arrays).cache()
+    return _finish(rows.shuffle(len(rows)).repeat().batch(batch, drop_remainder=True))
+
+
 def fashion(_: Path) -> Iterable[Any]:
     """Decoded once, then shuffled in memory."""
     return _finish(_load().cache().shuffle(60_000).repeat().batch(128, drop_remainder=True))
@@ -47,40 +53,57 @@ def _files(pattern: Path) -> Any:
     )
 
 
-def _example(record: Any, cropped: bool) -> dict[str, Any]:
+def _parse(record: Any) -> dict[str, Any]:
     features = {
         "image": tf.io.FixedLenFeature([], tf.string),
         "label": tf.io.FixedLenFeature([], tf.int64),
     }
-    example = tf.io.parse_single_example(record, features)
-    if cropped:
-        begin, size, _ = tf.image.sample_distorted_bounding_box(
-            tf.image.extract_jpeg_shape(example["image"]),
-            tf.zeros([1, 0, 4]),
-            min_object_covered=0,
-            aspect_ratio_range=(3 / 4, 4 / 3),
-            area_range=(0.08, 1),
-            use_image_if_no_bounding_boxes=True,
-        )
-        window = tf.concat([begin[:2], size[:2]], 0)
-        image = tf.io.decode_and_crop_jpeg(example["image"], window, channels=3)
+    return tf.io.parse_single_example(record, features)
+
+
+def _resized(image: Any) -> Any:
+    return tf.cast(tf.image.resize(image, (224, 224)), tf.uint8)
+
+
+def _whole(record: Any) -> dict[str, Any]:
+    example = _parse(record)
+    return example | {"image": _resized(tf.io.decode_jpeg(example["image"], channels=3))}
+
+
+def _cropped(example: Any) -> dict[str, Any]:
+    example = example if isinstance(example, dict) else _parse(example)
+    image, encoded = example["image"], example["image"].dtype == tf.string
+    begin, size, _ = tf.image.sample_distorted_bounding_box(
+        tf.image.extract_jpeg_shape(image) if encoded else tf.shape(image),
+        tf.zeros([1, 0, 4]),
+        min_object_covered=0,
+        aspect_ratio_range=(3 / 4, 4 / 3),
+        area_range=(0.08, 1),
+        use_image_if_no_bounding_boxes=True,
+    )
+    if encoded:
+        image = tf.io.decode_and_crop_jpeg(image, tf.concat([begin[:2], size[:2]], 0), channels=3)
     else:
-        image = tf.io.decode_jpeg(example["image"], channels=3)
-    image = tf.cast(tf.image.resize(image, (224, 224)), tf.uint8)
-    return example | {"image": tf.image.random_flip_left_right(image) if cropped else image}
+        image = tf.slice(image, begin, size)
+    return example | {"image": tf.image.random_flip_left_right(_resized(image))}
+
+
+def crops(examples: Any) -> Iterable[Any]:
+    """Random resized crops and flips of records, or of examples with JPEGs or pixels."""
+    return _finish(examples.map(_cropped, AUTO).batch(128, drop_remainder=True))
 
 
 def jpeg(data: Path, cropped: bool = False) -> Iterable[Any]:
     """JPEGs decoded in parallel on every pass."""
     shuffled = _files(data / "train-*").shuffle(1000).repeat()
-    return _finish(
-        shuffled.map(lambda r: _example(r, cropped), AUTO).batch(128, drop_remainder=True)
-    )
+    if cropped:
+        return crops(shuffled)
+    return _finish(shuffled.map(_whole, AUTO).batch(128, drop_remainder=True))
 
 
 def jpeg_cached(data: Path) -> Iterable[Any]:
     """JPEGs decoded once into `cache()`."""
-    decoded = _files(data / "train-*").map(lambda r: _example(r, False), AUTO).cache()
+    decoded = _files(data / "train-*").map(_whole, AUTO).cache()
     return _finish(
         decoded.shuffle(1000).repeat().batch(128, drop_remainder=True, num_parallel_calls=AUTO)
     )

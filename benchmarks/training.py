@@ -1,5 +1,6 @@
 """`fit` beside the tutorial loop and the bare compiled step, all with Adam at batch 128."""
 
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
@@ -21,7 +23,7 @@ def _model(name: str) -> nnx.Module:
     return jd.models.CNN((28, 28, 1), 10, rngs=nnx.Rngs(0))
 
 
-def _rate(run: Callable[[int], Any]) -> dict[str, float]:
+def rate(run: Callable[[int], Any]) -> dict[str, float]:
     """Examples a second of `run(steps)`, once it is compiled, over about four seconds."""
     jax.block_until_ready(run(2))
     steps = 16
@@ -47,15 +49,19 @@ def fit(_: Path, model: str, **switches: Any) -> dict[str, float]:
     """Whole calls of `fit`, with shuffling, dequantizing noise and metrics."""
     network, stream = _model(model), jd.load("fashion_mnist", download=False).stream(128)
     options = {"preprocess": jd.preprocess.preprocess_batch, "progress": False, **switches}
-    return _rate(lambda n: jd.fit(network, optax.adam(1e-3), stream, steps=n, **options).step)
+    return rate(lambda n: jd.fit(network, optax.adam(1e-3), stream, steps=n, **options).step)
 
 
 def bare(_: Path, model: str) -> dict[str, float]:
     """Flat, donated state and one constant float batch: no input, noise or accuracy."""
-    network = _model(model)
+    batch = jd.load("fashion_mnist", download=False).stream(128).at(0)
+    return bare_rate(_model(model), batch)
+
+
+def bare_rate(network: nnx.Module, batch: Any) -> dict[str, float]:
+    """The rate of the bare step on a batch of 128 images and labels."""
     graph, state = nnx.split((network, nnx.Optimizer(network, optax.adam(1e-3), wrt=nnx.Param)))
     leaves, tree = jax.tree.flatten(state)
-    batch = jd.load("fashion_mnist", download=False).stream(128).at(0)
     x, y = jnp.asarray(batch["image"] / 256, jnp.float32), jnp.asarray(batch["label"])
 
     def flat_step(leaves: list[jax.Array], x: jax.Array, y: jax.Array) -> Any:
@@ -70,7 +76,65 @@ def bare(_: Path, model: str) -> dict[str, float]:
             leaves[:], loss = compiled(leaves, x, y)
         return loss
 
-    return _rate(run)
+    return rate(run)
+
+
+def own_loop(_: Path, ours: bool) -> dict[str, float]:
+    """A user's loop over a stream, with `make_train_step` or the same step under `nnx.jit`."""
+    network, stream = _model("mlp"), jd.load("fashion_mnist", download=False).stream(128)
+    optimizer = nnx.Optimizer(network, optax.adam(1e-3), wrt=nnx.Param)
+    key, prepare = jax.random.key(0), jd.preprocess.preprocess_batch
+
+    def plain(network: Any, optimizer: nnx.Optimizer, batch: Any, key: jax.Array) -> jax.Array:
+        batch = prepare(batch, key)
+        return _step(network, optimizer, batch["X"], batch["y"])
+
+    step = jd.make_train_step(preprocess=prepare) if ours else nnx.jit(plain)
+
+    def run(steps: int) -> Any:
+        for _ in range(steps):
+            metrics = step(network, optimizer, next(stream), key)
+        return metrics
+
+    return rate(run)
+
+
+def saving(_: Path, blocking: bool) -> dict[str, float]:
+    """How long a checkpoint of 1 GB holds up training; a blocking one is Orbax's own save."""
+    import orbax.checkpoint as ocp
+
+    network, stream = _model("mlp"), jd.load("fashion_mnist", download=False).stream(128)
+    rng = np.random.default_rng(0)
+    network.tables = nnx.List(
+        nnx.Variable(jnp.asarray(rng.standard_normal(15_625_000, np.float32))) for _ in range(16)
+    )
+    times: dict[int, float] = {}
+
+    def callback(step: int, _: Any) -> None:
+        if blocking and step == 12:
+            with ocp.PyTreeCheckpointer() as checkpointer:
+                checkpointer.save(f"{folder}/blocking", nnx.state(network))
+        times[step] = time.perf_counter()
+
+    with tempfile.TemporaryDirectory() as folder:
+        options = {} if blocking else {"checkpoint_dir": folder, "checkpoint_every": 12}
+        options |= {"log_every": 1, "callback": callback, "progress": False}
+        jd.fit(
+            network,
+            optax.sgd(0.1),
+            stream,
+            steps=23,
+            preprocess=jd.preprocess.preprocess_batch,
+            **options,
+        )
+    gaps = np.diff(list(times.values()))
+    usual = np.median(gaps[:10])
+    seconds = gaps[10 if blocking else 11] - usual
+    return {
+        "rate": 1 / seconds,
+        "seconds": seconds,
+        "lost": gaps[10:].sum() - usual * len(gaps[10:]),
+    }
 
 
 def tutorial(data: Path, model: str, eager: bool = True) -> dict[str, float]:
@@ -93,4 +157,4 @@ def tutorial(data: Path, model: str, eager: bool = True) -> dict[str, float]:
         return loss
 
     run(470)  # an epoch, which fills its cache and compiles the short last batch
-    return _rate(run)
+    return rate(run)

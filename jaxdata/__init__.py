@@ -41,7 +41,7 @@ if _typing.TYPE_CHECKING:
     from jaxdata._train.restore import restore, save
     from jaxdata._train.result import Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Blocks",

@@ -18,7 +18,7 @@ def report(tmp_path, monkeypatch):
     def call(*figures):
         answers = iter(figures)
         monkeypatch.setattr(run, "find_spec", lambda module: None)
-        monkeypatch.setattr(run, "_measure", lambda *_: next(answers))
+        monkeypatch.setattr(run, "measure", lambda *_: next(answers))
         monkeypatch.setattr(run, "_machine", lambda _: {})
         (tmp_path / "data" / "jpeg").mkdir(parents=True)
         (tmp_path / "data" / "jpeg" / "done").write_text(str(tmp_path.resolve()))

@@ -117,7 +117,11 @@ class Runtime:
 
 
 def test_the_notebooks_share_one_install_cell():
-    assert install_cell("tour") == install_cell("your_own_data")
+    assert (
+        install_cell("tour")
+        == install_cell("your_own_data")
+        == install_cell("../benchmarks/accelerator")
+    )
 
 
 @pytest.mark.parametrize("plugin", PLUGINS.values())

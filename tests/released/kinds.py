@@ -99,10 +99,14 @@ def record(stream):
     return {"state": state, "next": digest(next(stream)), "far": digest(stream.at(FAR))}
 
 
-if __name__ == "__main__":
+def write(streams, fixtures):
     with tempfile.TemporaryDirectory() as folder:
         saved = {name: record(stream) for name, stream in streams(folder).items()}
         for lock in Path(folder).glob("*.lock"):
             lock.unlink()
-        shutil.copytree(folder, V1 / "kept")
-    (V1 / "streams.json").write_text(json.dumps(saved, indent=1) + "\n")
+        shutil.copytree(folder, fixtures / "kept")
+    (fixtures / "streams.json").write_text(json.dumps(saved, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    write(streams, V1)

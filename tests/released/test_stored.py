@@ -1,11 +1,11 @@
-"""What release 0.1.0 stored opens here, and gives the batches that it gave there."""
+"""What each release stored opens here, and gives the batches that it gave there."""
 
 import json
 import shutil
 
 import pytest
 
-from tests.released import kinds
+from tests.released import kinds, kinds_v2
 
 SAVED = json.loads((kinds.V1 / "streams.json").read_text())
 
@@ -42,3 +42,14 @@ def test_a_version_1_state_resumes_on_caches_built_anew(tmp_path):
     for name, stream in kinds.streams(tmp_path).items():
         stream.set_state(SAVED[name]["state"])
         assert kinds.digest(next(stream)) == SAVED[name]["next"], name
+
+
+def test_version_2_states_resume_on_caches_that_are_neither_rebuilt_nor_changed(tmp_path):
+    kept = shutil.copytree(kinds_v2.V2 / "kept", tmp_path / "kept")
+    streams = kinds_v2.streams(kept)
+    for name, saved in json.loads((kinds_v2.V2 / "streams.json").read_text()).items():
+        stream = streams.pop(name)
+        stream.set_state(saved["state"])
+        assert kinds.digest(next(stream)) == saved["next"], name
+        assert kinds.digest(stream.at(kinds.FAR)) == saved["far"], name
+    assert not streams and contents(kept) == contents(kinds_v2.V2 / "kept")
