@@ -161,10 +161,13 @@ WORKS = {
         Case("jaxdata", "training.fit", {"model": "cnn"}),
         Case("bare step", "training.bare", {"model": "cnn"}),
     ]),
-    "loop": Work("An MLP in a loop of your own", "fashion", [
-        Case("jaxdata, make_train_step", "training.own_loop", {"ours": True}),
-        Case("nnx.jit", "training.own_loop", {"ours": False}),
-    ]),
+    **{
+        f"loop-{model}": Work(f"{title} in a loop of your own", "fashion", [
+            Case("jaxdata, make_train_step", "training.own_loop", {"ours": True, "model": model}),
+            Case("nnx.jit", "training.own_loop", {"ours": False, "model": model}),
+        ])
+        for model, title in [("mlp", "An MLP 784-128-10"), ("narrow", "Six layers of 16")]
+    },
     "save": Work("The stall of saving 1 GB", "fashion", [
         Case("jaxdata", "training.saving", {"blocking": False}),
         Case("a blocking save", "training.saving", {"blocking": True}),
@@ -237,7 +240,7 @@ RATIOS = [
     ("mlp", "jaxdata", "bare step", "rate"),
     ("mlp", "jaxdata, streamed", "bare step", "rate"),
     ("cnn", "jaxdata", "bare step", "rate"),
-    ("loop", "jaxdata, make_train_step", "nnx.jit", "rate"),
+    *((f"loop-{m}", "jaxdata, make_train_step", "nnx.jit", "rate") for m in ("mlp", "narrow")),
     ("save", "jaxdata", "a blocking save", "seconds"),
     *((f"device-{model}", "jaxdata", "bare step", "rate") for model in ("mlp", "cnn")),
 ]

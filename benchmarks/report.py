@@ -11,7 +11,7 @@ Results = dict[str, dict[str, Any]]
 _NOTES = {
     "input_wait": "input wait {:.0%}",
     "main_cpu": "the main process's CPU is {:.1%} of the workers'",
-    "lost": "{:.2g} s lost in all",
+    "step": "beyond the {:.2g} s of any logging step",
 }
 
 
@@ -36,7 +36,7 @@ def _line(name: str, runs: Any) -> str:
     time = "" if seconds is None else f"{seconds:.3g}"
     notes = [text.format(_median(runs, key)) for key, text in _NOTES.items() if key in runs[0]]
     name += "".join(f" ({note})" for note in notes)
-    speed = " | " if "lost" in runs[0] else f"{_short(rate)} | {low} to {high}"
+    speed = " | " if "step" in runs[0] else f"{_short(rate)} | {low} to {high}"
     return f"| {name} | {speed} | {time} | {_median(runs, 'memory'):.0f} |"
 
 

@@ -1,5 +1,6 @@
 """`fit` beside the tutorial loop and the bare compiled step, all with Adam at batch 128."""
 
+import importlib
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,6 +21,8 @@ _SECONDS = 4
 def _model(name: str) -> nnx.Module:
     if name == "mlp":
         return jd.models.MLP(784, 10, hidden=(128,), rngs=nnx.Rngs(0))
+    if name == "narrow":
+        return jd.models.MLP(784, 10, hidden=(16,) * 6, rngs=nnx.Rngs(0))
     return jd.models.CNN((28, 28, 1), 10, rngs=nnx.Rngs(0))
 
 
@@ -79,15 +82,20 @@ def bare_rate(network: nnx.Module, batch: Any) -> dict[str, float]:
     return rate(run)
 
 
-def own_loop(_: Path, ours: bool) -> dict[str, float]:
+def own_loop(_: Path, ours: bool, model: str) -> dict[str, float]:
     """A user's loop over a stream, with `make_train_step` or the same step under `nnx.jit`."""
-    network, stream = _model("mlp"), jd.load("fashion_mnist", download=False).stream(128)
+    network, stream = _model(model), jd.load("fashion_mnist", download=False).stream(128)
     optimizer = nnx.Optimizer(network, optax.adam(1e-3), wrt=nnx.Param)
     key, prepare = jax.random.key(0), jd.preprocess.preprocess_batch
 
-    def plain(network: Any, optimizer: nnx.Optimizer, batch: Any, key: jax.Array) -> jax.Array:
-        batch = prepare(batch, key)
-        return _step(network, optimizer, batch["X"], batch["y"])
+    def plain(network: Any, optimizer: nnx.Optimizer, batch: Any, key: jax.Array) -> Any:
+        def objective(network: Any) -> Any:
+            loss, metrics = jd.losses.cross_entropy(network, prepare(batch, key))
+            return loss.mean(), metrics["accuracy"].mean()
+
+        metrics, grads = nnx.value_and_grad(objective, has_aux=True)(network)
+        optimizer.update(network, grads)
+        return metrics
 
     step = jd.make_train_step(preprocess=prepare) if ours else nnx.jit(plain)
 
@@ -100,41 +108,37 @@ def own_loop(_: Path, ours: bool) -> dict[str, float]:
 
 
 def saving(_: Path, blocking: bool) -> dict[str, float]:
-    """How long a checkpoint of 1 GB holds up training; a blocking one is Orbax's own save."""
-    import orbax.checkpoint as ocp
+    """How long a checkpoint of 1 GB holds up training; a blocking one is `jaxdata.save`."""
+    from jaxdata._train.checkpoint_writer import wait_for_saves
+
+    importlib.import_module("orbax.checkpoint")  # a run pays for this once
 
     network, stream = _model("mlp"), jd.load("fashion_mnist", download=False).stream(128)
     rng = np.random.default_rng(0)
     network.tables = nnx.List(
         nnx.Variable(jnp.asarray(rng.standard_normal(15_625_000, np.float32))) for _ in range(16)
     )
-    times: dict[int, float] = {}
+    began, gaps = time.perf_counter(), []
 
     def callback(step: int, _: Any) -> None:
-        if blocking and step == 12:
-            with ocp.PyTreeCheckpointer() as checkpointer:
-                checkpointer.save(f"{folder}/blocking", nnx.state(network))
-        times[step] = time.perf_counter()
+        nonlocal began
+        gaps.append(time.perf_counter() - began)
+        if step % 8 == 7:
+            wait_for_saves()  # real checkpoints lie further apart
+        began = time.perf_counter()
+        if blocking and step % 8 == 0:
+            jd.save(network, folder)
 
     with tempfile.TemporaryDirectory() as folder:
-        options = {} if blocking else {"checkpoint_dir": folder, "checkpoint_every": 12}
-        options |= {"log_every": 1, "callback": callback, "progress": False}
-        jd.fit(
-            network,
-            optax.sgd(0.1),
-            stream,
-            steps=23,
-            preprocess=jd.preprocess.preprocess_batch,
-            **options,
-        )
-    gaps = np.diff(list(times.values()))
-    usual = np.median(gaps[:10])
-    seconds = gaps[10 if blocking else 11] - usual
-    return {
-        "rate": 1 / seconds,
-        "seconds": seconds,
-        "lost": gaps[10:].sum() - usual * len(gaps[10:]),
-    }
+        options = {} if blocking else {"checkpoint_dir": folder, "checkpoint_every": 8}
+        options |= {
+            "log_every": 1,
+            "callback": callback,
+            "preprocess": jd.preprocess.preprocess_batch,
+        }
+        jd.fit(network, optax.sgd(0.1), stream, steps=31, progress=False, **options)
+    seconds = float(np.median(gaps[8::8]) - np.median(gaps[1:8]))
+    return {"rate": 1 / seconds, "seconds": seconds, "step": float(np.median(gaps[1:8]))}
 
 
 def tutorial(data: Path, model: str, eager: bool = True) -> dict[str, float]:

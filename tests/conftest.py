@@ -1,7 +1,10 @@
 """Keeps every test off the network, out of the user's folders and open to Ctrl-C."""
 
+import atexit
 import os
+import shutil
 import signal
+import tempfile
 
 import pytest
 
@@ -13,6 +16,14 @@ os.environ.update(
     TF_CPP_MIN_LOG_LEVEL="3",
     MPLBACKEND="Agg",
 )
+# The tests and their subprocesses compile the same programs many times over.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    os.environ.update(
+        JAX_COMPILATION_CACHE_DIR=tempfile.mkdtemp(prefix="jaxdata-tests-"),
+        JAX_COMPILATION_CACHE_MAX_SIZE=str(1 << 30),  # with a limit, JAX locks the folder
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
+    )
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

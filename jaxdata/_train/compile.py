@@ -109,7 +109,8 @@ class Program:
             return function(*arrays)
 
         # With unused arguments dropped, the text would not say which of two like fields is read.
-        jitted = jax.jit(program, donate_argnums=(0,) * self._donate, keep_unused=True)
+        options: Any = {"donate_argnums": (0,) * self._donate, "keep_unused": True}
+        jitted = jax.jit(program, out_shardings=getattr(function, "out_shardings", None), **options)
         traced = jitted.trace(*arguments)
         lowered = traced.lower()
         text, inputs = lowered.as_text(), jax.tree.leaves(arguments)

@@ -35,6 +35,8 @@ class Dispatch:
 
         self._step = jax.jit(one_step)  # so that its uses below share one trace
         self._placement, self._shardings = placement, shardings
+        #: Left to itself, XLA may return a weight split otherwise than the next call takes it.
+        self.out_shardings = None if placement.mesh is None else (shardings, None, None)
 
     def has_convolution(self, leaves: flat.Leaves, shapes: Arrays) -> bool:
         """Whether a step on batches of these shapes and dtypes convolves."""

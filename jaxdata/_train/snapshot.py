@@ -68,13 +68,15 @@ def write(path: Any, trees: Trees) -> Callable[[], None]:
 
     def stored(leaf: Any) -> Any:
         data = raw(leaf)
-        # Orbax refuses one host's own device arrays in a run of several.
-        if isinstance(data, jax.Array) and not (is_local(data) and data.is_fully_replicated):
-            return np.asarray(data) if is_local(data) and jax.process_count() > 1 else data
+        # Orbax refuses one host's own device arrays in a run of several. Others it takes as they
+        # are, where it would first copy a NumPy array.
+        if isinstance(data, jax.Array) and not (is_local(data) and jax.process_count() > 1):
+            return data
         return np.asarray(data, _dtype(data))
 
     with jax.set_mesh(None), jax.transfer_guard("allow"):
-        checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+        # Trained weights hardly compress, and trying takes cores from the input pipeline.
+        checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
         checkpointer.save(path, args=ocp.args.PyTreeSave(jax.tree.map(stored, _filled(trees))))
     return checkpointer.close
 

@@ -134,8 +134,11 @@ def test_categories_stored_as_bytes_are_inputs():
     assert made.test.column(made.input)[:2].tolist() == [[1, 0], [0, 1]]
 
 
-def test_a_stored_run_predicts_in_a_new_process_that_keeps_its_programs(cli, cache_dir):
+def test_a_stored_run_predicts_in_a_new_process_that_keeps_its_programs(
+    cli, cache_dir, monkeypatch
+):
     """fixtures/v2/run is `jaxdata train` on x from 0 to 39 and y "low" below 20, else "high"."""
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     Path("new.csv").write_text("x\n2\n37\n")
     command = [sys.executable, "-m", "jaxdata", "predict", FIXTURE, "new.csv"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -43,6 +43,7 @@ def read(path, trees, placement=None):
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_enable_compilation_cache", False)  # it imports google.cloud
     sys.addaudithook(refuse)
     fsspec.register_implementation("gcs", Bucket, clobber=True)
     snapshot.write, snapshot.read = write, read

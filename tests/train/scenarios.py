@@ -27,6 +27,7 @@ from jaxlib import _jax
 
 import jaxdata as jd
 from jaxdata import preprocess as pp
+from jaxdata._train.checkpoint_writer import wait_for_saves
 from tests.train import job, language
 
 STEPS = 24
@@ -242,6 +243,8 @@ def cached(folder):
 
 def killed(folder):
     def die(step, metrics):
+        wait_for_saves()
+        multihost_utils.sync_global_devices("saved")
         if jax.process_index() == 1 and step >= 16:
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -269,6 +272,8 @@ def sequences(folder):
 
 def killed_packed(folder):
     def die(step, metrics):
+        wait_for_saves()
+        multihost_utils.sync_global_devices("saved")
         if jax.process_index() == 1 and step >= 16:
             os.kill(os.getpid(), signal.SIGKILL)
 

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -267,3 +270,25 @@ def test_a_hand_written_linen_loop_uses_streams_and_preprocessing():
     for s in range(60):
         params = step(params, next(stream), jax.random.fold_in(KEY, s))
     assert (net.apply(params, arrays()["X"]).argmax(1) == arrays()["y"]).mean() > 0.9
+
+
+def test_make_train_step_follows_changes_to_the_model_between_calls_and_lets_it_go():
+    step, batch, key = jd.make_train_step(), arrays(8), jax.random.key(0)
+    models = Net(), Net()
+    pairs = [(model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)) for model in models]
+    changes = [
+        lambda model: None,
+        lambda model: model.head.bias.set_value(jnp.ones(3)),
+        lambda model: setattr(model.head, "bias", nnx.Param(jnp.arange(3.0))),
+        lambda model: setattr(model.drop, "rate", 0.0),
+        lambda model: model.norm.eval(),
+    ]
+    for change in changes:
+        for pair, train in zip(pairs, [step, jd.make_train_step()], strict=True):
+            change(pair[0])
+            train(*pair, batch, key)
+        assert_same(*models)
+    gone = weakref.ref(models[0].head)
+    del models, pairs, pair
+    gc.collect()
+    assert gone() is None
