@@ -23,15 +23,18 @@ def make_large(folder: Path, photos: Path) -> None:
     import cv2
 
     rng, paths = np.random.default_rng(0), sorted(photos.rglob("*.jpg"))
+    (folder / "photos").mkdir()
     for i in range(_LARGE):
         picture = cv2.resize(cv2.imread(str(paths[i % len(paths)])), (4000, 3000))
         noisy = picture + 2 * rng.standard_normal((3000, 4000, 1), np.float32)
         quality = [cv2.IMWRITE_JPEG_QUALITY, 90]
-        cv2.imwrite(str(folder / f"{i}.jpg"), noisy.clip(0, 255).astype(np.uint8), quality)
+        cv2.imwrite(
+            str(folder / "photos" / f"{i}.jpg"), noisy.clip(0, 255).astype(np.uint8), quality
+        )
 
 
 def _large(data: Path, fast: bool) -> jd.Dataset:
-    return jd.from_images(data, image_size=224, cache=False, fast_decode=fast)
+    return jd.from_images(data / "photos", image_size=224, cache=False, fast_decode=fast)
 
 
 def large(data: Path, fast: bool) -> Iterable[Any]:
@@ -81,7 +84,7 @@ def _pixel_errors(data: Path) -> None:
         _error(what, exact, centres(_shrunk(data / "jpeg", quality)))
     full, fast = (_large(data / "large", fast).column("image") for fast in (False, True))
     _error("fast_decode against full decoding", full, fast)
-    whole = jd.from_images(data / "large", cache=False)
+    whole = jd.from_images(data / "large" / "photos", cache=False)
     smooth = whole.map(jd.images.resize(224, method="area")).column("image")
     _error("full decoding against an area average", smooth, full)
     _error("fast_decode against an area average", smooth, fast)
@@ -99,7 +102,8 @@ def _accuracies(folder: Path) -> None:
 
     train, test = jd.load("fashion_mnist", split=["train", "test"], download=False)
     jd.write_tfrecords(jd.concat([train, test]).map(enlarged), folder / "large")
-    files = functools.partial(jd.from_tfrecords, folder / "large-*", cache=False)
+    spec = {"image": jd.Field((224, 224, 1), np.uint8, kind="image")}
+    files = functools.partial(jd.from_tfrecords, folder / "large-*", spec=spec, cache=False)
     small, resize = files().map(jd.images.resize_shorter(32, method="area")), jd.images.resize(28)
     routes = {
         "full decoding": files(image_size=28),

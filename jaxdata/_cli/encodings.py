@@ -1,5 +1,6 @@
 """How the fields of a table become one vector per row, as JSON that a run keeps."""
 
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,13 @@ def categories(column: np.ndarray, field: jd.Field) -> list[str]:
     ]
 
 
+def spelt_as(known: list[str], values: list[str]) -> list[str]:
+    """The values, with their accents composed or not as the known categories have them."""
+    composed = {unicodedata.normalize("NFC", each): each for each in known}
+    spellings = {v: composed.get(unicodedata.normalize("NFC", v), v) for v in {*values} - {*known}}
+    return [spellings.get(value, value) for value in values]
+
+
 def vectorizer(encodings: Encodings, spec: Spec) -> Callable[[Batch], np.ndarray]:
     """A function that joins a batch's fields, of this spec, into one vector per row.
 
@@ -57,8 +65,8 @@ def vectorizer(encodings: Encodings, spec: Spec) -> Callable[[Batch], np.ndarray
     def encode(name: str, column: np.ndarray) -> np.ndarray:
         encoding = encodings[name]
         if "categories" in encoding:
-            given = np.array(categories(column, spec[name]), object)
-            return given[:, None] == np.array(encoding["categories"], object)
+            given = spelt_as(known := encoding["categories"], categories(column, spec[name]))
+            return np.array(given, object)[:, None] == np.array(known, object)
         scaled = (column.astype(np.float64) - encoding["mean"]) / encoding["std"]
         return np.where(np.isfinite(scaled), scaled, 0).reshape(len(column), -1)
 

@@ -21,7 +21,7 @@ import numpy as np
 import jaxdata as jd
 from jaxdata._cli import source
 from jaxdata._cli.common import Report, at_least, counted, import_jax
-from jaxdata._cli.encodings import categories, vectorizer
+from jaxdata._cli.encodings import categories, spelt_as, vectorizer
 from jaxdata._cli.run_file import Run
 from jaxdata._core import internal
 from jaxdata._core.errors import listing, unknown
@@ -150,7 +150,8 @@ def _table(dataset: jd.Dataset, trained: Run, args: argparse.Namespace) -> jd.Da
 
 
 def _check_categories(dataset: jd.Dataset, name: str, known: list[str], allowed: bool) -> None:
-    values, fine = categories(dataset.column(name), dataset.spec[name]), {"", *known}
+    values = spelt_as(known, categories(dataset.column(name), dataset.spec[name]))
+    fine = {"", *known}
     if not (unseen := [row for row, value in enumerate(values) if value not in fine]):
         return
     if allowed:

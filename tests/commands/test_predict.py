@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import jaxdata as jd
-from jaxdata._cli import bench, main, task
+from jaxdata._cli import bench, encodings, main, task
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "v2" / "run"
 
@@ -132,6 +132,13 @@ def test_categories_stored_as_bytes_are_inputs():
     rows = jd.from_arrays({"town": np.array([b"a", b"b"] * 4, object), "y": [0, 1] * 4})
     made = task.make_task(rows, rows, "y", None)
     assert made.test.column(made.input)[:2].tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_category_is_known_however_its_accents_are_stored():
+    vectorize = encodings.vectorizer(
+        {"x": {"categories": ["a", "\u00e9"]}}, {"x": jd.Field((), str)}
+    )
+    assert vectorize({"x": np.array(["e\u0301", "a"], object)}).tolist() == [[0, 1], [1, 0]]
 
 
 def test_a_stored_run_predicts_in_a_new_process_that_keeps_its_programs(
