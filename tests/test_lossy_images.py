@@ -117,3 +117,9 @@ def test_masks_are_never_jpeg():
         dataset.select("segmentation_mask").cache(jpeg_quality=50)
     with pytest.raises(ValueError, match="from 1 to 100"):
         dataset.cache(jpeg_quality=101)
+
+
+def test_ids_beside_grey_images_are_known_by_their_few_values():
+    image = np.random.default_rng(0).integers(0, 256, (3, 16, 16, 1), np.uint8)
+    cached = jd.from_arrays({"x": image, "y": image % 5}).cache(jpeg_quality=50).to_arrays()
+    assert error(cached["x"], image) > error(cached["y"], image % 5) == 0

@@ -385,9 +385,9 @@ class Dataset:
         if "://" in str(path):
             raise ValueError(f"A cache is memory-mapped, so it needs a local folder, got {path}.")
         folder = None if path is None else Path(path).expanduser().absolute()
-        if executor is not None and not callable(getattr(executor, "submit", None)):
+        if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
             raise TypeError(
-                f"executor must be a concurrent.futures.Executor, got {executor!r:.80}."
+                f"executor must be a concurrent.futures.Executor instance, got {executor!r:.80}."
             )
         if executor is not None and (processes or path is None):
             raise ValueError("executor= needs a path that its workers share, and no processes=.")

@@ -245,6 +245,10 @@ def widest(values: Iterable[Any]) -> Field:
     return field or Field((), bytes)
 
 
+class OverflowingError(TypeError):
+    """An integer is outside its field's dtype."""
+
+
 def conform(value: Any, field: Field) -> np.ndarray:
     """`value` in the field's dtype, or a TypeError when that would change it."""
     array = as_value(value)
@@ -268,6 +272,9 @@ def conform(value: Any, field: Field) -> np.ndarray:
             return cast
         if rounded and field.dtype.kind == "f":
             raise TypeError(f"it holds an integer that would be rounded in {field.dtype}")
+        if array.dtype.kind in "iu" and field.dtype.kind in "iu":
+            misfit = array[cast != array].flat[0]
+            raise OverflowingError(f"expected {field}, but {misfit} does not fit {field.dtype}")
     raise TypeError(f"expected {field}, got {describe(value)}")
 
 
@@ -331,7 +338,8 @@ def conform_column(
         try:
             checked.append(conform(value, field))
         except TypeError as error:
-            raise place(i).error(f"{error}. {advice}") from None
+            fix = "Declare a wider dtype in spec=." if type(error) is OverflowingError else advice
+            raise place(i).error(f"{error}. {fix}") from None
     return collate(checked, field)
 
 

@@ -54,3 +54,9 @@ def array_digest(array: np.ndarray) -> str:
 def batch_digest(batch: Batch) -> str:
     """A digest of a batch's content."""
     return digest({name: array_digest(column) for name, column in batch.items()})
+
+
+def differing(these: Batch, those: Batch) -> list[str]:
+    """The fields whose content is not the same in two batches."""
+    digests = [{name: array_digest(v) for name, v in batch.items()} for batch in (these, those)]
+    return [name for name in {**these, **those} if digests[0].get(name) != digests[1].get(name)]

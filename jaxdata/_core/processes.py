@@ -41,6 +41,12 @@ _ENVIRONMENT = {
     "HIP_VISIBLE_DEVICES": "-1",
     "PYTHONUNBUFFERED": "1",  # workers end by being killed
 }
+_JAX_SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
+WHY_WORKERS_DIFFER = (
+    "Workers import your modules anew, so they miss globals and settings that were changed after "
+    "the import. The function must also keep no state, use no other randomness than the rng that "
+    "a stream gives it, and not use hash(text)."
+)
 
 _running: "weakref.WeakSet[Workers]" = weakref.WeakSet()
 
@@ -70,7 +76,7 @@ class Workers(Executor):
         # Otherwise `hash(word)`, and the order of a set, would differ from worker to worker.
         environment["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
         if jax := sys.modules.get("jax"):
-            environment["JAX_ENABLE_X64"] = str(int(jax.config.jax_enable_x64))
+            environment |= {name.upper(): str(jax.config.values[name]) for name in _JAX_SETTINGS}
         processes: list[Any] = []
         self._kill = weakref.finalize(self, _kill, processes, self._folders, self._pid)
         self._pool = loky.ProcessPoolExecutor(
@@ -195,11 +201,10 @@ def _kill_at_exit() -> None:
 
 def _died(error: BaseException) -> BrokenExecutor:
     codes = re.search(r"exit codes of the workers are \{(.+)\}", str(error))
-    return BrokenExecutor(
-        f"A worker process died{f' with {codes[1]}' if codes else ''}. SIGKILL usually means that "
-        "memory ran out: use fewer processes or smaller batches. To see a crash where it happens, "
-        "leave processes= out."
-    )
+    advice = "To see a crash where it happens, leave processes= out."
+    if not codes or "SIGKILL" in codes[1]:
+        advice = f"If memory ran out, use fewer processes or smaller batches. {advice}"
+    return BrokenExecutor(f"A worker process died{f' with {codes[1]}' if codes else ''}. {advice}")
 
 
 class WorkerTraceback(Exception):

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch
+from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import Rows, as_indices, distinct, pick
 from jaxdata._core.source import STRICT, Checksums, Column, Decoding, Source
 from jaxdata._core.view import View
@@ -111,6 +112,18 @@ class Wrapper(Source):
         if any(map(self.changes, fields)):
             return super().read_spans(rows, fields, starts, stops)
         return self.view.source.read_spans(self.source_rows(rows), fields, starts, stops)
+
+
+class Marked(Wrapper):
+    """A view under a fingerprint of its own, for a setting that its source's does not show."""
+
+    def __init__(self, view: View, *marks: Any) -> None:
+        super().__init__(view)
+        self._marks = marks
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digest(self.view.fingerprint(), *self._marks)
 
 
 class Reindexed(Wrapper):

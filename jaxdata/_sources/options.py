@@ -1,7 +1,6 @@
 """The read options that every file source takes, and the step from a source to a Dataset."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,18 +9,9 @@ from jaxdata._core.cache.policy import AutoCached
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import height_width, unknown
 from jaxdata._core.fields import check_fields
-from jaxdata._core.fingerprint import digest
 from jaxdata._core.source import Source
 from jaxdata._core.view import View
-from jaxdata._core.wrapper import Wrapper
-
-
-class _FastDecoded(Wrapper):
-    """Gives a source that was made with a `FastSize` a fingerprint of its own."""
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return digest(self.view.fingerprint(), "fast_decode")
+from jaxdata._core.wrapper import Marked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +60,7 @@ class ReadOptions:
         chosen = source.spec if self.fields is None else self.fields
         fields = check_fields(chosen, source.spec)
         if self.fast_decode:
-            source, decoding = _FastDecoded(View.of(source)), [decoding, "fast_decode"]
+            source, decoding = Marked(View.of(source), "fast_decode"), [decoding, "fast_decode"]
         if self.cache:
             source = AutoCached(source, [self.image_size, decoding], self.cache is True, title)
         return View(source, range(len(source)), fields)

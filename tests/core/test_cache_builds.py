@@ -1,6 +1,8 @@
 """`Dataset.cache` on workers, and after a build that was cut off."""
 
+import importlib
 import os
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -81,7 +83,7 @@ def test_dask_builds_the_same_files_and_brings_errors_back(tmp_path, plain):
     assert contents(tmp_path / "dask") == plain
 
 
-def test_a_killed_build_carries_on(tmp_path, plain):
+def test_a_killed_build_carries_on(tmp_path, plain, caplog):
     assert subprocess.run([sys.executable, "-c", KILLED, tmp_path / "kept"]).returncode == -9
     (partial,) = (tmp_path / "kept").glob("*.partial")
     with open(partial / "0.bin", "ab") as file:
@@ -89,6 +91,7 @@ def test_a_killed_build_carries_on(tmp_path, plain):
     seen = []
     check(mapped(seen.append).cache(tmp_path / "kept"))
     assert len(set(seen)) < ROWS / 2 and contents(tmp_path / "kept") == plain
+    assert "of 700 rows" in caplog.text and "new version=" in caplog.text
 
 
 def test_chunks_that_workers_finished_early_are_kept(tmp_path, plain):
@@ -124,3 +127,42 @@ def test_wrong_calls_name_the_fix(tmp_path):
         mapped().cache(executor=executor)
     with pytest.raises(TypeError, match="concurrent.futures.Executor"):
         mapped().cache(tmp_path, executor=2)
+
+
+SCALE = 1
+
+
+def scaled(example, rng=None):
+    return {"id": example["id"] * SCALE}
+
+
+def test_workers_that_miss_a_changed_global_are_reported_each_time(tmp_path, monkeypatch, caplog):
+    module = importlib.import_module("tests.core.test_cache_builds")
+    monkeypatch.setattr(module, "SCALE", 10)
+    rows = jd.from_arrays({"id": np.arange(1, 9)})
+    for read in [
+        lambda: rows.map(module.scaled).cache(tmp_path, processes=1),
+        lambda: rows.map(module.scaled).cache(tmp_path),
+        lambda: next(rows.stream(8, transform=module.scaled, processes=1)),
+        lambda: list(rows.map(module.scaled).batches(8, processes=1)),
+    ]:
+        caplog.clear()
+        read()
+        assert "'id'" in caplog.text and "miss globals" in caplog.text
+    caplog.clear()
+    mapped().cache(tmp_path, processes=1)
+    list(mapped().batches(300, "pad", processes=1))
+    assert not caplog.text
+
+
+def test_a_version_is_part_of_a_streams_state(tmp_path):
+    one, same, two = (mapped().cache(tmp_path, version=v).stream(2) for v in (1, 1, 2))
+    same.set_state(pickle.loads(pickle.dumps(one)).get_state())
+    with pytest.raises(ValueError, match="fingerprint"):
+        two.set_state(one.get_state())
+
+
+def test_an_id_outside_its_dtype_is_named():
+    spec = {"tokens": jd.Field((None,), np.uint16)}
+    with pytest.raises(jd.DataError, match="70000 does not fit uint16. Declare a wider dtype"):
+        mapped().map(lambda e: {"tokens": [e["id"] * 1000]}, spec=spec)[70]

@@ -45,6 +45,12 @@ def build_store(view: View, folder: Path, title: str, executor: Executor | int) 
     writer = StoreWriter(folder, view.spec, identified=False)
     if done is not None:
         writer.carry_on(done)
+        log.warning(
+            "Carrying on with %s of %s rows in %s. If the function now gives other results for "
+            "any of them, stop and pass a new version=.",
+            *(f"{len(rows):,}" for rows in (done, view.rows)),
+            folder,
+        )
     progress = Progress(f"Caching {title}", len(view.rows), done=writer.rows)
     title = f"{title}: {', '.join(view.fields[:64])}"
     with progress, contextlib.ExitStack() as stack:

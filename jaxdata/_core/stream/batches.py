@@ -11,7 +11,7 @@ from jaxdata._core.cache.policy import prepare
 from jaxdata._core.errors import unknown
 from jaxdata._core.fields import Batch
 from jaxdata._core.processes import Workers
-from jaxdata._core.stream.in_processes import read_in_order
+from jaxdata._core.stream.in_processes import CHECKED_ROWS, read_in_order, warn_if_different
 from jaxdata._core.stream.prefetch import BUDGET_BYTES
 from jaxdata._core.threads import default_threads, on_worker, ordered_map
 from jaxdata._core.view import View
@@ -69,6 +69,9 @@ class Pass:
         run = min(view.source.preferred_read_rows // len(slots), _RUN_BYTES // size)
         return 1 if view.is_decoded else max(1, run), size
 
+    def _first_rows(self, slots: np.ndarray) -> Batch:
+        return self._read_run(slots[:CHECKED_ROWS], 1, 0)[0]
+
     def _read_run(self, slots: np.ndarray, run: int, start: int) -> list[Batch]:
         length, steps = len(self.view.rows), range(start, min(start + run, len(self)))
         positions = (np.array(steps)[:, None] * self.batch_size + slots).ravel()
@@ -96,7 +99,10 @@ def _read(passes: list[Pass], slots: np.ndarray) -> Generator[Batch, None, None]
             if each.processes and starts and not decoded and not on_worker():
                 workers = workers or stack.enter_context(Workers(each.processes))
                 workers.share(read)
-                yield from read_in_order(workers, read, starts)
+                for number, batch in enumerate(read_in_order(workers, read, starts)):
+                    if not number:
+                        warn_if_different(batch, functools.partial(each._first_rows, slots))
+                    yield batch
             else:
                 threads = 0 if decoded else max(1, min(default_threads(), BUDGET_BYTES // size))
                 for batches in ordered_map(read, starts, threads):

@@ -1,19 +1,24 @@
 """Reading batches ahead, in order, in worker processes."""
 
 import collections
+import contextlib
 import sys
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any
 
+from jaxdata._core.errors import listing, log
 from jaxdata._core.fields import Batch, batch_bytes
-from jaxdata._core.processes import Fault, Workers
+from jaxdata._core.fingerprint import differing
+from jaxdata._core.processes import WHY_WORKERS_DIFFER, Fault, Workers
 from jaxdata._core.stream.prefetch import BUDGET_BYTES
 
 # A job costs this process about half a millisecond, so quick batches go several to a job.
 _JOB_SECONDS = 0.05
 _JOB_BYTES = 4 << 20
+#: Rows of a first batch that are read here too.
+CHECKED_ROWS = 4
 
 
 def read_in_order(
@@ -42,6 +47,19 @@ def read_in_order(
             raise fault.error()
 
 
+def warn_if_different(batch: Batch, read_here: Callable[[], Batch]) -> None:
+    """Compare a worker's batch with the first rows that this process makes of it."""
+    with contextlib.suppress(Exception):  # the workers could read it, which is all that is needed
+        own = read_here()
+        theirs = {name: rows[: len(own.get(name, ()))] for name, rows in batch.items()}
+        if fields := differing(theirs, own):
+            log.warning(
+                "Worker processes give other values of %s than this process does. %s",
+                listing(fields),
+                WHY_WORKERS_DIFFER,
+            )
+
+
 def _job(read: Callable[[int], list[Batch]], indices: range) -> tuple[Any, ...]:
     """The batches up to the first fault, that fault, and an index's seconds and bytes."""
     batches: collections.deque[Batch] = collections.deque()
@@ -59,10 +77,13 @@ class ProcessPrefetcher:
     """Gives the batch of any step, while workers read the following ones.
 
     The workers start with the first batch. An error or Ctrl-C ends them, until the next is wanted.
+    `read_some(step)` gives a batch's first rows, to check the workers against.
     """
 
-    def __init__(self, read: Callable[[int], list[Batch]], processes: int) -> None:
-        self._read, self._processes = read, processes
+    def __init__(
+        self, read: Callable[[int], list[Batch]], read_some: Callable[[int], Batch], processes: int
+    ) -> None:
+        self._read, self._read_some, self._processes = read, read_some, processes
         self._workers: Workers | None = None
         self._following = -1
 
@@ -75,6 +96,8 @@ class ProcessPrefetcher:
             if step != self._following:
                 self._batches = read_in_order(self._workers, self._read, range(step, sys.maxsize))
             batch = next(self._batches)
+            if self._following < 0:
+                warn_if_different(batch, lambda: self._read_some(step))
             self._following = step + 1
         except BaseException:
             self.close()

@@ -122,8 +122,9 @@ class Plan:
         scattered = not isinstance(self.order, Sequential | BlockShuffled)
         if source.remote and scattered and not self.view.is_decoded:
             warnings.warn(
-                "A global shuffle or a mix of remote data costs about one request per row, which "
-                "is slow. Use stream(shuffle=jaxdata.Blocks()), or keep a copy with cache=True.",
+                "A global shuffle or a mix of remote data costs about one request per row, or a "
+                "copy of each Parquet file. Use stream(shuffle=jaxdata.Blocks()), or keep a copy "
+                "with cache=True.",
                 stacklevel=5,
             )
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxdata._core.fields import Batch, is_dense, join, row_bytes
 from jaxdata._core.rows import as_indices, pick
 from jaxdata._core.stream.gather import gatherer, several_at_once
-from jaxdata._core.stream.in_processes import ProcessPrefetcher
+from jaxdata._core.stream.in_processes import CHECKED_ROWS, ProcessPrefetcher
 from jaxdata._core.stream.order import BlockShuffled
 from jaxdata._core.stream.plan import Plan, read_batch
 from jaxdata._core.stream.prefetch import Job, Join, Prefetcher
@@ -49,7 +49,10 @@ class Reader:
                     "itself. Use threads, or keep a copy with cache=True.",
                     stacklevel=5,
                 )
-            self._prefetcher = ProcessPrefetcher(_Jobs(plan, slots).whole, processes)
+            some = slots if plan.batch_transform else slots[:CHECKED_ROWS]
+            self._prefetcher = ProcessPrefetcher(
+                _Jobs(plan, slots).whole, lambda step: read_batch(plan, step, some), processes
+            )
             self.get = self._prefetcher.get
         else:
             threads = default_threads() if threads is None else threads

@@ -3,6 +3,8 @@
 from concurrent.futures import Executor
 from pathlib import Path
 
+import numpy as np
+
 from jaxdata._core.cache.build import build_store
 from jaxdata._core.cache.cached import DECODERS, Cached, Part
 from jaxdata._core.cache.folder import (
@@ -14,13 +16,14 @@ from jaxdata._core.cache.folder import (
 )
 from jaxdata._core.cache.policy import prepare
 from jaxdata._core.cache.store import VERSION
-from jaxdata._core.errors import CacheWriteError
+from jaxdata._core.errors import CacheWriteError, listing, log
 from jaxdata._core.fields import Batch
-from jaxdata._core.fingerprint import batch_digest, digest, evenly_spaced
+from jaxdata._core.fingerprint import batch_digest, differing, digest, evenly_spaced
+from jaxdata._core.processes import WHY_WORKERS_DIFFER
 from jaxdata._core.source import ANY_SHAPE
 from jaxdata._core.transforms.map import Mapped
 from jaxdata._core.view import View
-from jaxdata._core.wrapper import Wrapper
+from jaxdata._core.wrapper import Marked, Wrapper
 
 
 def cache_view(
@@ -37,7 +40,7 @@ def cache_view(
     else:
         key = digest(view.fingerprint(), [version[1:3] for version in source.file_versions])
     key = key if version is None else digest(key, "version", version)
-    name = _name(view, key, path)
+    name, rows, sample = _name(view, key, path)
 
     def build(folder: Path) -> None:
         build_store(view, folder, title, executor)
@@ -50,26 +53,35 @@ def cache_view(
             return view
     else:
         store = own_store(path, name, build, resumable=path is not None)
+    may_differ = (path is not None or executor != 0) and _rows_to_sample(view)
+    if may_differ and (fields := differing(store.read(rows, view.fields), sample)):
+        log.warning(
+            "%s in the cache %s differs from what the function gives here. %s Mend that, and "
+            "delete the cache.",
+            listing(fields),
+            store.folder,
+            WHY_WORKERS_DIFFER,
+        )
+    view = view if version is None else View.of(Marked(view, "version", version))
     return View.of(Cached(view, {field: [Part(store)] for field in view.fields}))
 
 
-def _name(view: View, key: str, path: Path | None) -> str:
-    """The store's name. A function can't be hashed, but some of its results can."""
+def _name(view: View, key: str, path: Path | None) -> tuple[str, np.ndarray, Batch]:
+    """The store's name, and the sampled rows in it. A function can't be hashed; results can."""
 
     def name_by(sample: Batch) -> str:
         return f"columns-{digest(key, batch_digest(sample))}"
 
-    name = name_by(view.read(evenly_spaced(len(view.rows), 4), ANY_SHAPE))
-    if path is None or not (count := _rows_to_sample(view)):
-        return name
-    rows = evenly_spaced(len(view.rows), count)
-    sample = view.read(rows, ANY_SHAPE)
-    # Release 0.1 named a store by four rows. It serves as long as it agrees with the wider sample.
-    if (store := open_store(path / name)) is not None:
-        return (
-            name if name_by(store.read(rows, view.fields)) == name_by(sample) else name_by(sample)
-        )
-    return name_by(sample)
+    rows = evenly_spaced(len(view.rows), 4)
+    name = name_by(sample := view.read(rows, ANY_SHAPE))
+    if path is not None and (count := _rows_to_sample(view)):
+        rows = evenly_spaced(len(view.rows), count)
+        sample = view.read(rows, ANY_SHAPE)
+        # Release 0.1 named a store by four rows. It serves while it agrees with the wider sample.
+        store = open_store(path / name)
+        if store is None or differing(store.read(rows, view.fields), sample):
+            name = name_by(sample)
+    return name, rows, sample
 
 
 def _rows_to_sample(view: View) -> int:

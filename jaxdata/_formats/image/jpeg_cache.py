@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxdata._core.errors import Location, listing, log, whole_number
 from jaxdata._core.fields import Batch, Field, Spec, objects
-from jaxdata._core.fingerprint import digest
-from jaxdata._core.source import STRICT, Decoding
+from jaxdata._core.fingerprint import digest, evenly_spaced
+from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Wrapper
 from jaxdata._formats.image import codec, jpeg
@@ -17,6 +17,7 @@ from jaxdata._formats.image.pixels import holds_ids
 
 # Rows held as pixels at a time. Reads are sized by the encoded rows, which are far smaller.
 _ROWS_AT_ONCE = 8
+_MAX_IDS = 64
 
 
 def cache_as_jpeg(view: View, quality: int, cache: Callable[[View], View]) -> View:
@@ -47,7 +48,13 @@ def _jpeg_fields(view: View) -> Spec:
         if field.kind == "image" and field.dtype == np.uint8 and field.shape[2:] in ((1,), (3,))
         if not (holds_ids(field) or name in masks or is_mask_name(name))
     }
-    return {name: field for name, field in images.items() if field.shape[2] == 3} or images
+    images = {name: field for name, field in images.items() if field.shape[2] == 3} or images
+    if len(images) < 2 or not len(view.rows):
+        return images
+    sample_view = view.take(evenly_spaced(len(view.rows), 4), list(images))
+    sample = sample_view.read(range(len(sample_view.rows)), ANY_SHAPE)
+    levels = {name: max(len(np.unique(image)) for image in sample[name]) for name in images}
+    return {name: field for name, field in images.items() if levels[name] > _MAX_IDS} or images
 
 
 def _named_masks(view: View) -> Iterator[str]:
