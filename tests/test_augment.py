@@ -146,6 +146,7 @@ def test_labels_and_weights_are_mixed_as_the_pixels_are(make):
     assert own.min() < 0.4 and own.max() > 0.95
     plain = apply(make(4), x, None, y=labels)
     assert_array_equal(plain["X"], x)
+    assert_array_equal(apply(make(4), x, None)["X"], x)
     assert_array_equal(plain["y"], np.eye(4)[labels] * real[:, None])
 
 
@@ -191,6 +192,8 @@ def test_standardized_images_are_refused_rather_than_clipped():
         (lambda: apply(pp.rand_augment(), np.zeros((2, 3, 8, 8))), "channels last"),
         (lambda: apply(pp.random_erasing(value="random"), copies(1)), "is for floats"),
         (lambda: pp.mixup(3)({"X": copies(1), "y": np.array([3])}), "holds 3"),
+        (lambda: apply(pp.random_erasing(value=0.5), copies(1)), "is for floats"),
+        (lambda: pp.mixup({"X": 1}, KEY), "with parentheses"),
         (lambda: pp.mixup(0.2), "classes"),
         (lambda: pp.rescale(dtype=jnp.int8), "float type"),
     ],
@@ -228,7 +231,8 @@ def test_bfloat16_compute_learns_with_float32_weights(make):
     prepare = functools.partial(pp.preprocess_batch, dtype=jnp.bfloat16)
     jd.fit(model, optax.adam(1e-2), train.stream(64), steps=100, preprocess=prepare, progress=False)
     assert {x.dtype for x in jax.tree.leaves(nnx.state(model))} == {np.dtype("float32")}
-    assert jd.predict(model, test[:2], preprocess=prepare).dtype == jnp.bfloat16
+    assert model(np.zeros((2, 8, 8, 1))).dtype == jnp.bfloat16
+    assert jd.predict(model, test[:2], preprocess=prepare).dtype == np.float32
     assert jd.evaluate(model, test, preprocess=prepare)["accuracy"] > 0.9
 
 

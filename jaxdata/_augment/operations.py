@@ -256,8 +256,14 @@ def random_erasing(
         return jnp.where(erased, paint, image)
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        if not colour and not _checks.is_float(_checks.numbers(batch, field, FIELD_ADVICE)):
-            raise TypeError('value="random" is for floats. Put random_erasing after standardize.')
+        x = _checks.numbers(batch, field, FIELD_ADVICE)
+        if not _checks.is_float(x) and (
+            not colour or (np.array(colour).astype(x.dtype) != colour).any()
+        ):
+            raise TypeError(
+                f"value={value!r} is for floats, but {field!r} is {x.dtype}. Put random_erasing "
+                "after standardize."
+            )
         return (
             dict(batch) if key is None else {**batch, field: _each_image(batch, field, key, erase)}
         )
@@ -270,11 +276,15 @@ def _mixing(classes: int, alpha: float, field: str, label: str, mix: Callable[..
 
     `mix(batch, field, shares, key)` gives the mixed field, and the shares that it really took.
     """
+    if isinstance(classes, Mapping):
+        field_name(classes)  # says that the parentheses are missing
     classes, field, label = whole_number("classes", classes), field_name(field), field_name(label)
     if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
         raise ValueError(f"alpha must be a positive number, got {alpha!r:.80}.")
 
     def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
+        if key is None and label not in batch:  # as in a prediction
+            return dict(batch)
         y = _checks.numbers(batch, label, "Choose another with label=, or rename one first.")
         if y.shape[1:] in ((), (1,)):
             ids, valid = _checks.class_ids(y.reshape(-1), classes, label)

@@ -10,8 +10,11 @@ import jaxdata as jd
 from jaxdata._core.fields import Batch, Spec, is_dense
 from jaxdata._inspect.sample import brief, distinct_names
 
-#: By field: its `categories`, as text; or its `shape`, `dtype`, `mean` and `std`.
+#: By field: its `categories`, as text; or its `shape`, `dtype`, `mean` and `std`, and its
+#: value if that was `constant`.
 Encodings = dict[str, dict[str, Any]]
+#: A column of bools that has gaps comes as text.
+TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0, "": np.nan}
 
 
 def learn_encodings(dataset: jd.Dataset, chosen: bool) -> Encodings:
@@ -30,6 +33,8 @@ def learn_encodings(dataset: jd.Dataset, chosen: bool) -> Encodings:
             std = np.where(np.asarray(found.std) > 0, found.std, 1)
             moments = {"mean": np.asarray(found.mean).tolist(), "std": std.tolist()}
             encodings[name] = {"shape": list(field.shape), "dtype": field.dtype.name, **moments}
+            if found.min == found.max and not found.missing:
+                encodings[name]["constant"] = float(found.min or 0)
     if not encodings or (chosen and len(encodings) < len(stats)):
         rest = [f"{brief(n)} ({f})" for n, f in dataset.spec.items() if n not in encodings]
         raise ValueError(
@@ -50,9 +55,13 @@ def categories(column: np.ndarray, field: jd.Field) -> list[str]:
 
 
 def spelt_as(known: list[str], values: list[str]) -> list[str]:
-    """The values, with their accents composed or not as the known categories have them."""
-    composed = {unicodedata.normalize("NFC", each): each for each in known}
-    spellings = {v: composed.get(unicodedata.normalize("NFC", v), v) for v in {*values} - {*known}}
+    """The values, with accents composed, and TRUE capitalized, as in the known categories."""
+
+    def plain(text: str) -> str:
+        return text.lower() if text.lower() in TRUTH else unicodedata.normalize("NFC", text)
+
+    by_plain = {plain(each): each for each in known}
+    spellings = {value: by_plain.get(plain(value), value) for value in {*values} - {*known}}
     return [spellings.get(value, value) for value in values]
 
 
@@ -67,7 +76,14 @@ def vectorizer(encodings: Encodings, spec: Spec) -> Callable[[Batch], np.ndarray
         if "categories" in encoding:
             given = spelt_as(known := encoding["categories"], categories(column, spec[name]))
             return np.array(given, object)[:, None] == np.array(known, object)
-        scaled = (column.astype(np.float64) - encoding["mean"]) / encoding["std"]
+        if column.dtype == object:
+            column = np.array([TRUTH[text.lower()] for text in categories(column, spec[name])])
+        if "constant" in encoding:  # nothing was learnt about other values
+            column = np.full(column.shape, encoding["constant"])
+        mean, std = np.asarray(encoding["mean"]), np.asarray(encoding["std"])
+        scaled = (column.astype(np.float64) - mean) / std
+        # The deviation of a vector's constant element is rounding error.
+        scaled = np.where(std < 1e-13 * np.abs(mean), scaled.clip(-2, 2), scaled)
         return np.where(np.isfinite(scaled), scaled, 0).reshape(len(column), -1)
 
     def vectorize(batch: Batch) -> np.ndarray:

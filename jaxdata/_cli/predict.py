@@ -21,7 +21,7 @@ import numpy as np
 import jaxdata as jd
 from jaxdata._cli import source
 from jaxdata._cli.common import Report, at_least, counted, import_jax
-from jaxdata._cli.encodings import categories, spelt_as, vectorizer
+from jaxdata._cli.encodings import TRUTH, categories, spelt_as, vectorizer
 from jaxdata._cli.run_file import Run
 from jaxdata._core import internal
 from jaxdata._core.errors import listing, unknown
@@ -74,7 +74,10 @@ def _open(args: argparse.Namespace, trained: Run) -> jd.Dataset:
     if args.classes or args.labels:
         raise ValueError("predict reads no labels, so leave --classes and --labels out.")
     kind = source.kind_of(args)
-    changes: dict[str, Any] = {"cache": False, "labels": "no"}
+    changes: dict[str, Any] = {
+        "cache": False,
+        "labels": None if "label" in (args.keep or ()) else "no",
+    }
     if trained.image:
         channels = (*trained.input_shape, 1)[2]
         changes["image_size"] = args.image_size or trained.image["size"]
@@ -87,10 +90,16 @@ def _open(args: argparse.Namespace, trained: Run) -> jd.Dataset:
         changes["header"] = args.header or "yes"
     # The few rows of a new file may look like another type than training's did.
     types = dict.fromkeys(args.keep or (), "str") | {
-        name: "str" if "categories" in each else "bool" if each["dtype"] == "bool" else "float64"
+        name: "str" if each.get("dtype", "bool") == "bool" else "float64"
         for name, each in trained.encodings.items()
     }
-    return source.open_source(args, kind, **changes, spec=types, fields=list(types) or None)
+    try:
+        return source.open_source(args, kind, **changes, spec=types, fields=list(types) or None)
+    except jd.DataError as error:  # the types are training's, so advice to change them is no use
+        error.args = (
+            re.sub(r", declare another dtype.*", ", or leave the cell empty.", str(error)),
+        )
+        raise
 
 
 def _headerless(args: argparse.Namespace, trained: Run) -> dict[str, Any]:
@@ -138,6 +147,9 @@ def _table(dataset: jd.Dataset, trained: Run, args: argparse.Namespace) -> jd.Da
     for name, encoding in trained.encodings.items():
         field = _field(dataset, name, args)
         is_category = "categories" in encoding
+        if encoding.get("dtype") == "bool" and field.dtype == object and not field.shape:
+            _check_truth(dataset, name)
+            continue
         if list(field.shape) != encoding.get("shape", []) or not (
             is_category or field.dtype.kind in "biuf"
         ):
@@ -147,6 +159,13 @@ def _table(dataset: jd.Dataset, trained: Run, args: argparse.Namespace) -> jd.Da
             _check_categories(dataset, name, encoding["categories"], args.allow_unseen)
     vectorize = vectorizer(trained.encodings, dataset.spec)
     return dataset.select(*trained.encodings).map(lambda b: {"X": vectorize(b)}, batched=True)
+
+
+def _check_truth(dataset: jd.Dataset, name: str) -> None:
+    for row, text in enumerate(categories(dataset.column(name), dataset.spec[name])):
+        if text.lower() not in TRUTH:
+            problem = f"{name!r} is {text!r:.80}. Write true or false, or leave it empty."
+            raise internal.view_of(dataset).locate(row).error(problem)
 
 
 def _check_categories(dataset: jd.Dataset, name: str, known: list[str], allowed: bool) -> None:

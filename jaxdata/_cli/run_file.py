@@ -11,6 +11,7 @@ import jaxdata as jd
 from jaxdata._cli.encodings import Encodings
 from jaxdata._cli.task import Task
 from jaxdata._core.errors import listing
+from jaxdata._core.fields import Spec
 from jaxdata._core.fingerprint import digest
 
 NAME, VERSION = "jaxdata-run.json", 1
@@ -39,7 +40,7 @@ class Run:
     fields: list[str]
 
     @classmethod
-    def of(cls, task: Task, model: str, image_size: Any, fields: list[str]) -> "Run":
+    def of(cls, task: Task, model: str, image_size: Any, source: Spec) -> "Run":
         """The run that learns a task with a kind of model."""
         field, image = task.train.spec[task.input], None
         if task.moments is not None:
@@ -52,8 +53,13 @@ class Run:
                 "Use --model mlp."
             )
         shape: Any = list(field.shape)
-        outputs = task.label, task.classes, list(task.target_moments)
-        return cls(model, _MODELS[model], shape, *outputs, image, task.encodings, fields)
+        is_truth = source[task.label].dtype == bool and task.classes == ["0", "1"]
+        outputs = (
+            task.label,
+            ["False", "True"] if is_truth else task.classes,
+            [*task.target_moments],
+        )
+        return cls(model, _MODELS[model], shape, *outputs, image, task.encodings, list(source))
 
     def new_model(self, seed: int) -> Any:
         """The model, with random weights."""
@@ -85,6 +91,24 @@ class Run:
             if beside_checkpoints or not folders.complete_steps(root):
                 root.mkdir(parents=True, exist_ok=True)
                 folders.write_whole(root / NAME, json.dumps(fields | {"digest": digest(fields)}))
+            elif (root / NAME).exists():
+                self._refuse_another(directory)
+
+    def _refuse_another(self, directory: str) -> None:
+        try:
+            was = self.read(directory)._flags()  # noqa: SLF001
+        except jd.DataError:  # it is about to be written again
+            return
+        for flag, now in self._flags().items():
+            if was[flag] != now:
+                raise ValueError(
+                    f"{directory} holds a run with {flag} {listing(was[flag])}, not "
+                    f"{listing(now)}. Pass another --checkpoint-dir."
+                )
+
+    def _flags(self) -> dict[str, list[str]]:
+        features = [self.image["field"]] if self.image else list(self.encodings)
+        return {"--label": [self.label], "--features": features, "--model": [self.model]}
 
     @classmethod
     def read(cls, directory: str) -> "Run":

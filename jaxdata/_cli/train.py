@@ -114,7 +114,7 @@ def run(args: argparse.Namespace) -> Report | None:
     batch_size = args.batch_size or math.ceil(_BATCH / devices) * devices
     steps = args.steps or math.ceil((args.epochs or _EPOCHS) * len(train) / batch_size)
     steps = steps if args.steps or args.epochs else max(steps, _MIN_STEPS)
-    described = Run.of(task, args.model, args.image_size, list(train.spec))
+    described = Run.of(task, args.model, args.image_size, train.spec)
     model = described.new_model(args.seed)
     if main and not args.quiet:
         rows = f"{len(train):,} rows to train on, {len(test):,} to test on ({held_out})"

@@ -4,10 +4,12 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from jaxdata._core import internal
+from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import unknown
 from jaxdata._train.metrics import Entry
 
-#: What a manifest holds: the metric's `name`, its `mode`, and the best `step` and `value`.
+#: What a manifest holds: the metric's `name`, `mode` and `data`, and the best `step` and `value`.
 Record = dict[str, Any]
 
 
@@ -18,9 +20,9 @@ class Best:
         record: The best so far, if there is one.
     """
 
-    def __init__(self, keep_best: Any) -> None:
+    def __init__(self, keep_best: Any, validation: Mapping[str, Any]) -> None:
         self.record: Record | None = None
-        self._name = self._mode = None
+        self._name = self._mode = self._data = None
         if isinstance(keep_best, str) and keep_best.endswith("loss"):
             keep_best = keep_best, "min"
         if keep_best is None:
@@ -32,6 +34,9 @@ class Best:
                 f'("val_accuracy", "max") or ("val_error", "min"); got {keep_best!r}.'
             )
         self._name, self._mode = keep_best
+        for prefix in sorted(validation):  # the longest that fits comes last
+            if keep_best[0].startswith(f"{prefix}_") and isinstance(validation[prefix], Dataset):
+                self._data = internal.view_of(validation[prefix]).fingerprint()
 
     def resume(self, manifest: Mapping[str, Any]) -> None:
         """Go on from a checkpoint's record. It stays, and keeps its step, without `keep_best`."""
@@ -40,6 +45,11 @@ class Best:
             raise ValueError(
                 f"This run has kept its best checkpoint by {(record['name'], record['mode'])}. "
                 "Pass that as keep_best, or start a new run with another checkpoint_dir."
+            )
+        if record and self._name and record["data"] != self._data:
+            raise ValueError(
+                f"This run's best {self._name} is of other validation data, so scores can't be "
+                "compared. Pass that data, leave keep_best out, or pass another checkpoint_dir."
             )
 
     def offer(self, entry: Entry, validated: Collection[str]) -> bool:
@@ -52,5 +62,6 @@ class Best:
         value, sign = entry.get(self._name, math.nan), 1 if self._mode == "min" else -1
         if not sign * value < (sign * self.record["value"] if self.record else math.inf):
             return False
-        self.record = dict(name=self._name, mode=self._mode, step=entry["step"], value=value)
+        self.record = dict(name=self._name, mode=self._mode, data=self._data)
+        self.record |= {"step": entry["step"], "value": value}
         return True

@@ -92,8 +92,8 @@ def predict(
     """`model(batch["X"])` in evaluation mode, as a NumPy array with one row per example, in order.
 
     `fn(model, batch)` replaces that call. It is compiled, and gets the preprocessed batch, whose
-    `_mask` is false for padding. A result that is a tuple or dict gives one of such arrays. The
-    other arguments are `evaluate`'s.
+    `_mask` is false for padding. A result that is a tuple or dict gives one of such arrays.
+    bfloat16 comes as float32. The other arguments are `evaluate`'s.
     """
     check_functions(preprocess=preprocess, fn=fn)
     names, forward = classes.remembered(model), functools.partial(_predicted, fn or _forward)
@@ -102,13 +102,17 @@ def predict(
     with contextlib.closing(passes):
         for _, part, real in passes:
             if whole is None:
-                whole = jax.tree.map(
-                    lambda x: np.empty((len(dataset), *x.shape[1:]), x.dtype), part
-                )
+                whole = jax.tree.map(functools.partial(_column_for, len(dataset)), part)
             for column, rows in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
                 column[done : done + real] = rows[:real]
             done += real
     return whole
+
+
+def _column_for(length: int, rows: np.ndarray) -> np.ndarray:
+    # NumPy would sum bfloat16 in bfloat16, and save it as raw bytes.
+    dtype = np.float32 if rows.dtype == jax.numpy.bfloat16 else rows.dtype
+    return np.empty((length, *rows.shape[1:]), dtype)
 
 
 def _predicted(fn: Callable[[Any, Arrays], Any], model: Any, batch: Arrays, key: Any) -> Any:

@@ -125,7 +125,7 @@ def fit(
     step = Step(
         loss, preprocess, train_step, _micro_batches(accumulate, train_step, stream), _decay(ema)
     )
-    sets, best = named_sets(validation), Best(keep_best)
+    best = Best(keep_best, sets := named_sets(validation))
     if keep_best is not None and checkpoint_dir is None:
         raise ValueError("keep_best keeps a checkpoint, so it needs checkpoint_dir.")
     log_folder = None if log_dir is None else logs.folder_of(log_dir)

@@ -134,6 +134,20 @@ def test_categories_stored_as_bytes_are_inputs():
     assert made.test.column(made.input)[:2].tolist() == [[1, 0], [0, 1]]
 
 
+def test_constant_columns_and_bools_with_gaps(cli):
+    frame = table().assign(k=0.1, gaps=[True, False, None, True] * 50, y=lambda f: f["new"])
+    frame[["new", "k", "gaps", "y"]].to_csv("t.csv", index=False)
+    cli("train", "t.csv", "--steps", 40, "--checkpoint-dir", "r")
+    Path("new.csv").write_text("new,k,gaps\nTRUE,0.1,FALSE\ntrue,0.2,False\nTrue,,false\n,0.1,\n")
+    first, second, third, _ = cli.json("predict", "r", "new.csv")
+    assert first == second == third and first["prediction"] == "True"
+    for row, words in [("maybe,0.1,", "line 2: 'new' is 'maybe'"), ("true,a,", "cell empty.")]:
+        Path("bad.csv").write_text(f"new,k,gaps\n{row}\n")
+        assert words in cli.error("predict", "r", "bad.csv")
+    cli("train", "t.csv", "--label", "new", "--checkpoint-dir", "r", status=1)
+    assert "--label 'y', not 'new'" in cli.err
+
+
 def test_a_category_is_known_however_its_accents_are_stored():
     vectorize = encodings.vectorizer(
         {"x": {"categories": ["a", "\u00e9"]}}, {"x": jd.Field((), str)}

@@ -217,6 +217,7 @@ def test_training_goes_on_during_a_save_which_holds_the_weights_of_its_step(tmp_
         ({"keep_best": "val_accuracy"}, r'\("val_accuracy", "max"\)'),
         ({"keep_best": "val_loss"}, "kept its best checkpoint by"),
         ({"checkpoint_dir": None, "checkpoint_every": None}, "needs checkpoint_dir"),
+        ({"validation": {"shifted": data(seed=3)}}, "other validation data"),
         ({"validation": {}}, "each need a name"),
         ({"log_dir": "gs://bucket/logs"}, "local or mounted"),
     ],

@@ -180,7 +180,7 @@ def clear() -> list[dict[str, Any]]:
                 shutil.rmtree(path / CHUNKS, ignore_errors=True)
             for file in path.glob("*"):
                 if file.name in (MANIFEST, DRAFT) or re.fullmatch(
-                    r"\d+\.(bin|idx)|.*-(cache|atime)", file.name
+                    r"\d+\.(bin|idx)|.*-(cache|atime)|\.lockfile", file.name
                 ):
                     file.unlink()
             with contextlib.suppress(OSError):
