@@ -41,6 +41,10 @@ class Tiff:
             self.orientation = int(page.tags.valueof(_ORIENTATION, 1))
             pages = 1 + sum(not getattr(p, "is_reduced", False) for p in file.pages[1:3])
             problem = self._unsupported()
+            # tifffile pads a compressed strip that is cut short.
+            ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
+            if page.compression != _UNCOMPRESSED and max(ends, default=0) > len(data):
+                raise ValueError("it is truncated")
         if problem:
             raise ValueError(f"the TIFF has {problem}")
         check_size(self.height, self.width)
