@@ -122,8 +122,7 @@ class Program:
             frozenset(getattr(x.sharding, "mesh", x.sharding) for x in inputs),
         )
         # Python callbacks, mutable arrays and hoisted constants are not in the text.
-        hoisted = jax.config.values.get("jax_use_simplified_jaxpr_constants")
-        opaque = "callback" in text or traced.jaxpr.effects or hoisted
+        opaque = "callback" in text or traced.jaxpr.effects or "jax.const" in text
         constant_bytes = sum(len(line) for line in text.splitlines() if 'dense<"0x' in line) // 2
         return lowered, key, not opaque and constant_bytes <= _MAX_CONSTANT_BYTES
 

@@ -37,8 +37,9 @@ def take(stream, steps, field="id"):
     return np.stack([next(stream)[field] for _ in range(steps)])
 
 
-def workers_after_settling():
-    workers = [thread for thread in threading.enumerate() if thread.name == "jaxdata"]
+def workers_after_settling(before):
+    """Our threads that go on running, apart from those of other tests' streams."""
+    workers = [t for t in threading.enumerate() if t.name == "jaxdata" and t not in before]
     for thread in workers:
         thread.join(10)
     return [thread for thread in workers if thread.is_alive()]

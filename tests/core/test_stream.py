@@ -2,6 +2,7 @@ import gc
 import json
 import pickle
 import signal
+import threading
 import tracemalloc
 
 import numpy as np
@@ -107,7 +108,7 @@ def test_a_worker_error_reaches_the_caller_at_its_own_step():
 
 @pytest.mark.parametrize("ending", ["close", "drop"])
 def test_an_ended_stream_leaves_no_thread(ending):
-    source = Counting(100, delay=0.002)
+    before, source = threading.enumerate(), Counting(100, delay=0.002)
     stream = jd.Dataset(source).stream(10)
     take(stream, 8)
     assert "jaxdata" in source.threads
@@ -118,7 +119,7 @@ def test_an_ended_stream_leaves_no_thread(ending):
     else:
         del stream
         gc.collect()
-    assert not workers_after_settling()
+    assert not workers_after_settling(before)
 
 
 def test_ctrl_c_leaves_no_thread_and_loses_no_batch():
@@ -131,10 +132,11 @@ def test_ctrl_c_leaves_no_thread_and_loses_no_batch():
                 signal.raise_signal(signal.SIGINT)
             return super().read(indices, fields)
 
+    before = threading.enumerate()
     stream = jd.Dataset(Interrupting(100, delay=0.002)).stream(10, shuffle=False)
     with pytest.raises(KeyboardInterrupt):
         take(stream, 1000)
-    assert not workers_after_settling()
+    assert not workers_after_settling(before)
     step = stream.step
     assert next(stream)["id"][0] == step * 10 % 100
 
