@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+from jax.interpreters import partial_eval
 
 from jaxdata._train import flat
 from jaxdata._train.captured import Captured, captured, static_parts
@@ -108,14 +109,16 @@ class Program:
         def program(*arrays: Any) -> Any:  # a new function, of which JAX has no trace
             return function(*arrays)
 
-        # With unused arguments dropped, the text would not say which of two like fields is read.
-        options: Any = {"donate_argnums": (0,) * self._donate, "keep_unused": True}
+        options: Any = {"donate_argnums": (0,) * self._donate}
         jitted = jax.jit(program, out_shardings=getattr(function, "out_shardings", None), **options)
         traced = jitted.trace(*arguments)
         lowered = traced.lower()
         text, inputs = lowered.as_text(), jax.tree.leaves(arguments)
         key = (
             hashlib.sha256(text.encode()).digest(),
+            # The text leaves out unused arguments, so it can't say which of two like fields is
+            # read. With `keep_unused` it could, but JAX 0.12 then never frees the trace.
+            tuple(partial_eval.dce_jaxpr(traced.jaxpr.jaxpr, True)[1]),
             lowered.in_tree,
             lowered.out_tree,
             tuple(traced.jaxpr.in_avals + traced.jaxpr.out_avals),

@@ -318,35 +318,22 @@ def test_the_work_of_the_check_does_not_grow_with_a_container():
     assert work(nested) == work([nested, [[row] for row in nested]]) <= 4096
 
 
-def jit_lets_constants_go():
-    """JAX 0.12 keeps the arrays that any traced function captured, in a cache of its own."""
-
-    def use():
-        table = np.arange(4, dtype=np.float32)
-        jax.jit(lambda x: (x * table).sum())(jnp.ones(4))
-        return weakref.ref(table)
-
-    reference = use()
-    gc.collect()
-    return reference() is None
-
-
 @pytest.mark.parametrize("call", ["fit", "evaluate", "predict"])
-def test_data_models_and_what_functions_captured_are_freed_after_a_call(call):
+@pytest.mark.parametrize("size", [4, 4000])  # JAX 0.12 passes large constants as arguments
+def test_data_models_and_what_functions_captured_are_freed_after_a_call(call, size):
     def use():
-        columns, table, model = arrays(), np.arange(4, dtype=np.float32), linear()
-        rows, on_device = jd.from_arrays(columns), jnp.ones(4)
+        columns, table, model = arrays(), np.arange(size, dtype=np.float32), linear()
+        rows, on_device = jd.from_arrays(columns), jnp.ones(size)
 
         def preprocess(batch, key):
-            return batch | {"X": batch["X"] * table * on_device / len(rows)}
+            return batch | {"X": batch["X"] * (on_device * table).mean() / size / len(rows)}
 
         if call == "fit":
             options = {"steps": 2, "validation": data(seed=1), "callback": lambda *_: None}
             fit(model, optax.sgd(0.1), rows.stream(8), preprocess=preprocess, **options)
         else:
             getattr(jd, call)(model, rows, preprocess=preprocess)
-        held = [columns["X"], rows, model, model.kernel.get_raw_value()]
-        held += [table, on_device] * jit_lets_constants_go()
+        held = [columns["X"], rows, model, model.kernel.get_raw_value(), table, on_device]
         return [weakref.ref(value) for value in held]
 
     references = use()
