@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=list(WORKS), default=list(WORKS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
-        "--out", type=Path, default=Path("build/benchmarks"), help="for results and 3 GB of data"
+        "--out", type=Path, default=Path("build/benchmarks"), help="for results and 4 GB of data"
     )
     parser.add_argument(
         "--photos",

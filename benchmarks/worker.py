@@ -15,6 +15,7 @@ from benchmarks.cases import WORKS
 
 _WARM_SECONDS = 1.5
 _SECONDS = 3
+_IMAGES = ("jpeg", "large", "tar", "episodes")
 
 
 def _rows(batch: dict[str, Any]) -> int:
@@ -34,8 +35,9 @@ def _rate(batches: Iterator[Any], size: int, seconds: float) -> float:
 
 def measure(work_name: str, index: int, data: Path, launched: float) -> dict[str, float]:
     """Examples per second, seconds from process start to the first batch, and peak megabytes."""
-    np.empty(4 << 20, np.uint8)  # peers get the allocator state that jaxdata._core gives itself
     work = WORKS[work_name]
+    # Peers get the allocator state that jaxdata gives itself, for small batches or large ones.
+    np.empty((31 if work.data in _IMAGES else 4) << 20, np.uint8)
     case = work.cases[index]
     module, function = case.call.split(".")
     make = getattr(importlib.import_module(f"benchmarks.{module}"), function)

@@ -32,6 +32,9 @@ class Reader:
         size = len(slots) * sum(row_bytes(field) for field in view.spec.values())
         sized = all(is_dense(f) or f.kind not in ("image", "video") for f in view.spec.values())
         large = size >= _LARGE_BYTES or not sized
+        if large:
+            # As in `_core/__init__.py`, with the largest block that glibc still learns from.
+            np.empty(31 << 20, np.uint8)
         gather = gatherer(plan, slots) if plan.is_plain and not large else None
         dense = all(map(is_dense, view.spec.values()))
         if gather is None and plan.is_plain and plan.is_decoded and dense and not large:
