@@ -42,7 +42,8 @@ def is_mostly_words(cells: pa.Array) -> bool:
     for part in filter(len, getattr(cells, "chunks", [cells])):
         data, edges = _bytes(part)
         counts = np.bincount(data[edges[:-1][np.diff(edges) > 0]], minlength=256)
-        words, numbers = words + counts[_STARTS_WORD].sum(), numbers + counts[_STARTS_NUMBER].sum()
+        words += int(counts[_STARTS_WORD].sum())
+        numbers += int(counts[_STARTS_NUMBER].sum())
         if words >= max(numbers + (unseen := unseen - len(part)), 1):
             return True
     return False

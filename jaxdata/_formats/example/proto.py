@@ -286,7 +286,7 @@ def _holds_large(columns: Mapping[Key, Column], count: int) -> bool:
             sizes += np.bincount(np.arange(count).repeat(counts), [*map(len, values)], count)
         else:
             sizes += counts * values.itemsize
-    return sizes.max(initial=0) >= large.MIN_BYTES
+    return bool(sizes.max(initial=0) >= large.MIN_BYTES)
 
 
 def _entries(key: Key, column: Column) -> Iterator[tuple[str, str, np.ndarray]]:
