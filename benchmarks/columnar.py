@@ -18,11 +18,10 @@ def write_fashion(folder: Path, _: Path) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from jaxdata._core import internal
     from jaxdata._core.source import ENCODED
 
     train = jd.load("fashion_mnist", download=False, cache=False)
-    rows = internal.view_of(train).read(range(len(train)), ENCODED)
+    rows = train._view.read(range(len(train)), ENCODED)
     file = pa.struct({"bytes": pa.binary(), "path": pa.string()})
     images = pa.array([{"bytes": image.data} for image in rows["image"]], file)
     label = {"_type": "ClassLabel", "names": train.spec["label"].names}

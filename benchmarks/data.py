@@ -16,7 +16,6 @@ import numpy as np
 import jaxdata as jd
 from benchmarks import columnar, files, lossy, sequences, tables
 from benchmarks.cases import JPEGS
-from jaxdata._core import internal
 
 RECORDS = 1_000_000
 
@@ -41,7 +40,7 @@ def fashion(folder: Path, _: Path) -> None:
     """Fashion-MNIST decoded, for the peers that start from memory; and ten copies of it."""
     train = jd.load("fashion_mnist", download=False)
     np.savez(folder / "train.npz", allow_pickle=False, **train.to_arrays())
-    shards = [file_version.path for file_version in internal.view_of(train).source.file_versions]
+    shards = [file_version.path for file_version in train._view.source.file_versions]
     _array_record(shards, folder / "train.array_record")
     (folder / "tfds_dir").write_text(str(Path(shards[0]).parent))
     (folder / "tenfold").mkdir()
@@ -80,8 +79,8 @@ def jpeg(folder: Path, photos: Path) -> None:
 
 def records(folder: Path, _: Path) -> None:
     """Small Examples: an id, a label and eight floats. Foreign files, with no counts in them."""
-    from jaxdata._formats.tfrecord import frame
     from jaxdata._sources.records.shards import Shards
+    from jaxdata._sources.records.tfrecord import frame
 
     rng = np.random.default_rng(0)
     rows = np.arange(RECORDS + 1)

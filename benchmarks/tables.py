@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 import jaxdata as jd
-import jaxdata._formats.csv.columns
+import jaxdata._sources.csv.columns
 
 BYTES = 100_000_000
 

@@ -10,7 +10,7 @@ import importlib as _importlib
 import typing as _typing
 
 from jaxdata._core.dataset import Dataset, concat
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import DataError, JaxdataWarning
 from jaxdata._core.fields import Field
 from jaxdata._core.stream.mix import mix
 from jaxdata._core.stream.order import Blocks
@@ -25,15 +25,15 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.arrays import from_arrays
     from jaxdata._sources.arrow.from_huggingface import from_huggingface
     from jaxdata._sources.arrow.from_parquet import from_parquet
-    from jaxdata._sources.csv import from_csv
+    from jaxdata._sources.csv.from_csv import from_csv
     from jaxdata._sources.generator import from_generator
     from jaxdata._sources.image_folder.from_images import from_images
-    from jaxdata._sources.jsonl import from_jsonl
     from jaxdata._sources.records.from_tfrecords import from_tfrecords
     from jaxdata._sources.records.write_tfrecords import write_tfrecords
-    from jaxdata._sources.text import from_text
+    from jaxdata._sources.text.from_jsonl import from_jsonl
+    from jaxdata._sources.text.from_text import from_text
     from jaxdata._sources.tfds.load import from_tfds_dir, load
-    from jaxdata._sources.tokens import from_tokens
+    from jaxdata._sources.tokens.from_tokens import from_tokens
     from jaxdata._sources.webdataset.from_webdataset import from_webdataset
     from jaxdata._train.evaluate import evaluate, predict
     from jaxdata._train.fit import fit
@@ -48,6 +48,7 @@ __all__ = [
     "DataError",
     "Dataset",
     "Field",
+    "JaxdataWarning",
     "Result",
     "Stream",
     "as_dataframe",
@@ -90,14 +91,14 @@ _HOMES = {
     "from_arrays": "_sources.arrays",
     "from_huggingface": "_sources.arrow.from_huggingface",
     "from_parquet": "_sources.arrow.from_parquet",
-    "from_csv": "_sources.csv",
+    "from_csv": "_sources.csv.from_csv",
     "from_generator": "_sources.generator",
     "from_images": "_sources.image_folder.from_images",
     "from_tfrecords": "_sources.records.from_tfrecords",
     "from_tfds_dir": "_sources.tfds.load",
-    "from_jsonl": "_sources.jsonl",
-    "from_text": "_sources.text",
-    "from_tokens": "_sources.tokens",
+    "from_jsonl": "_sources.text.from_jsonl",
+    "from_text": "_sources.text.from_text",
+    "from_tokens": "_sources.tokens.from_tokens",
     "from_webdataset": "_sources.webdataset.from_webdataset",
     "load": "_sources.tfds.load",
     "write_tfrecords": "_sources.records.write_tfrecords",

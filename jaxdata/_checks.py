@@ -106,7 +106,7 @@ def class_ids(labels: Any, classes: int, field: str) -> tuple[Any, Any]:
     return whole_between(labels, -1, classes, field, expected)
 
 
-def holds(valid: Any, values: Any, field: str, expected: str) -> None:
+def check_values(valid: Any, values: Any, field: str, expected: str) -> None:
     """Raise if `valid`, computed from `values`, is known now and has a False."""
     if isinstance(valid, jax.core.Tracer) or not getattr(valid, "is_fully_addressable", True):
         return

@@ -66,6 +66,6 @@ def _loss_mask(batch: Mapping[str, Any], field: str, mask: str) -> tuple[Any, An
         ours, theirs = batch.get(f"{field}_{suffix}"), batch.get(f"{mask}_{suffix}")
         if ours is not None and theirs is not None:
             expected = f"what '{field}_{suffix}' holds. Give {mask!r} one value for each token"
-            _checks.holds(ours == theirs, theirs, f"{mask}_{suffix}", expected)
+            _checks.check_values(ours == theirs, theirs, f"{mask}_{suffix}", expected)
             aligned &= (ours == theirs).reshape(len(wanted), -1).all(1)
     return wanted != 0, aligned

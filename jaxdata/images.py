@@ -13,7 +13,7 @@ from typing import Protocol
 
 from jaxdata._core.errors import height_width, positive_interval, whole_number
 from jaxdata._core.fields import Example
-from jaxdata._formats.image.transform import Chain, Geometry, Names, Rng, Size, Transform
+from jaxdata._images.transform import Chain, Geometry, Names, Rng, Size, Transform
 
 __all__ = ["center_crop", "chain", "random_resized_crop", "resize", "resize_shorter"]
 

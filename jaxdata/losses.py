@@ -92,7 +92,7 @@ def cross_entropy(
     *positions, classes = logits.shape
     if labels.shape == logits.shape:
         inside = (labels >= 0) & (labels <= 1)
-        _checks.holds(inside, labels, "y", "one-hot rows or probabilities, from 0 to 1")
+        _checks.check_values(inside, labels, "y", "one-hot rows or probabilities, from 0 to 1")
         target = jnp.where(inside, labels, 0).astype(logits.dtype)
         valid, labelled = inside.all(-1), (labels != 0).any(-1)
         ids = target.argmax(-1)
@@ -129,7 +129,7 @@ def binary_cross_entropy(
     _check_smoothing(label_smoothing)
     logits, labels = _aligned(*_run(model, batch))
     inside, labelled = (labels >= 0) & (labels <= 1), labels != -1
-    _checks.holds(inside | ~labelled, labels, "y", "a label from 0 to 1, or -1 for none")
+    _checks.check_values(inside | ~labelled, labels, "y", "a label from 0 to 1, or -1 for none")
     target = jnp.where(inside, labels, 0) * (1 - label_smoothing) + label_smoothing / 2
     loss = -target * jax.nn.log_sigmoid(logits) - (1 - target) * jax.nn.log_sigmoid(-logits)
     return _by_row(loss, (logits > 0) == (labels > 0.5), labelled, inside | ~labelled)

@@ -285,7 +285,7 @@ class ResNet18(nnx.Module):
         outputs = len(tensors.get("fc.bias", [0]))
         options = {} if dtype is None else {"dtype": dtype}  # a subclass may take none
         model = nnx.eval_shape(lambda: cls(outputs, **options, rngs=nnx.Rngs(0)))
-        for unit, conv, norm in model._published_names():  # noqa: SLF001
+        for unit, conv, norm in model._published_names():
             fill(unit.conv, "kernel", f"{conv}.weight")
             for ours, theirs in _NORM_NAMES.items():
                 fill(unit.norm, ours, f"{norm}.{theirs}")

@@ -9,14 +9,14 @@ PACKAGE = Path(jd.__file__).parent
 MAY_IMPORT = {
     "_core": {"_core"},
     "_io": {"_core", "_io"},
-    "_formats": {"_core", "_formats"},
-    "_sources": {"_core", "_io", "_formats", "_sources"},
+    "_images": {"_core", "_images"},
+    "_sources": {"_core", "_io", "_images", "_sources"},
     "_device": {"_core", "_device"},
     "_train": {"_checks", "_core", "_device", "_train", "losses"},
     "_inspect": {"_core", "_inspect"},
 }
 # `Dataset.cache(jpeg_quality=)` needs a codec, and imports it when it is called.
-EXCEPTIONS = {"jaxdata._formats.image.jpeg_cache.cache_as_jpeg"}
+EXCEPTIONS = {"jaxdata._images.jpeg_cache.cache_as_jpeg"}
 
 
 def imports(path):

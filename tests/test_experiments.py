@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._formats.image.codec import encode_png
+from jaxdata._images.codec import encode_png
 
 FOLDER = Path(__file__).parents[1] / "experiments"
 

@@ -193,7 +193,7 @@ def test_resize_shorter_has_varying_sides_even_if_the_sampled_rows_agree():
 
 
 def test_a_chain_is_its_steps_in_order_and_still_decodes_only_upper_rows(folder, monkeypatch):
-    from jaxdata._formats.image import jpeg
+    from jaxdata._images import jpeg
 
     def add_noise(example, rng):
         return example | {"image": example["image"] + rng.random()}

@@ -58,7 +58,7 @@ def _recolouring(name: str, field: str, change: Callable[..., jax.Array]) -> _Op
         white = 1 if _checks.is_float(x) else np.iinfo(x.dtype).max
         if _checks.is_float(x):
             expected = f"0 to 1. Put {name} before standardize, and after any scaling from 255"
-            _checks.holds(_in_range(_wide(x)), x, field, expected)
+            _checks.check_values(_in_range(_wide(x)), x, field, expected)
 
         def checked(image: jax.Array, key: jax.Array) -> jax.Array:
             image = image / white

@@ -19,7 +19,6 @@ import numpy as np
 import jaxdata as jd
 from jaxdata._cli import source
 from jaxdata._cli.common import Report, at_least, counted, in_bytes, positive
-from jaxdata._core import internal
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import PICTURES, Batch, is_dense
 from jaxdata._core.source import ENCODED
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace) -> Report:
     """Measure, and advise."""
     kind = source.kind_of(args)
     opening, dataset = _timed(source.open_source, args, kind)
-    view = internal.view_of(dataset)
+    view = dataset._view
     shuffle = jd.Blocks() if args.blocks else True
     with dataset.stream(
         args.batch_size, shuffle=shuffle, threads=args.threads, processes=args.processes
@@ -57,9 +56,9 @@ def run(args: argparse.Namespace) -> Report:
         busy = (time.process_time() - began[0]) / (time.perf_counter() - began[1])
     plain = stored = view
     if kind != "csv":
-        plain = stored = internal.view_of(source.open_source(args, kind, cache=False))
+        plain = stored = source.open_source(args, kind, cache=False)._view
     if args.image_size:  # resizing would decode the images
-        stored = internal.view_of(source.open_source(args, kind, cache=False, image_size=None))
+        stored = source.open_source(args, kind, cache=False, image_size=None)._view
     reading, decoding = _read_and_decode(plain, stored, args)
     transfer, device = _transfer({n: batch[n] for n, f in view.spec.items() if is_dense(f)}, args)
     seconds = {"reading": reading, "decoding": decoding, "transfer": transfer}
@@ -125,7 +124,7 @@ def _read_and_decode(plain: View, stored: View, args: argparse.Namespace) -> tup
 
 def _parse_headers(batch: Batch, view: View) -> None:
     """Repeat the part of an encoded read that is decoding; for small images it is the most."""
-    from jaxdata._formats.image.codec import Encoded
+    from jaxdata._images.codec import Encoded
 
     for name, field in view.spec.items():
         for value in batch[name] if batch[name].dtype == object else ():

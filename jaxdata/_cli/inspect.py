@@ -18,7 +18,6 @@ import jaxdata as jd
 from jaxdata._cli import source
 from jaxdata._cli.check import check_file
 from jaxdata._cli.common import Report, at_least, counted, one_line
-from jaxdata._core import internal
 from jaxdata._core.transforms.drop_damaged import Check, Damage
 from jaxdata._inspect.pictures import picture_fields
 from jaxdata._inspect.statistics import Statistics
@@ -52,12 +51,12 @@ def run(args: argparse.Namespace) -> Report:
         if args.grid and not picture_fields(whole.spec):
             raise ValueError(f"{args.source} has no picture field for --grid. Try --plot.")
         dataset = whole[: args.limit]
-        check = Check(internal.view_of(dataset))
+        check = Check(dataset._view)
         stats = Statistics(dataset.spec, len(dataset), check)
         saved = _draw(args, dataset, check, stats) if stats.rows else {}
         data |= {"splits": dict(whole.info.splits), "rows": len(whole), "checked": len(dataset)}
         data |= {"fields": stats.to_dict()["fields"], **saved}
-        title = f"{internal.title_of(whole) if kind.startswith('tfds') else args.source} ({kind})"
+        title = f"{whole._title if kind.startswith('tfds') else args.source} ({kind})"
         splits = ", ".join(f"{name} {rows:,}" for name, rows in whole.info.splits.items())
         lines = [one_line(title) + (f"; splits: {splits}" if splits else ""), repr(stats), ""]
         lines += [f"Saved {path}" for path in saved.values()]

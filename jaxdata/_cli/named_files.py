@@ -45,7 +45,7 @@ def kind_by_name(name: str) -> str | None:
 
 def kind_of_file(path: str) -> str | None:
     """The kind that a file surely is. A `.txt` file may well be a table."""
-    from jaxdata._formats.tokens import is_token_header
+    from jaxdata._sources.tokens.headers import is_token_header
 
     if (kind := kind_by_name(path)) in ("webdataset", "jsonl"):
         return kind

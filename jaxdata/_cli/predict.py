@@ -23,7 +23,6 @@ from jaxdata._cli import source
 from jaxdata._cli.common import Report, at_least, counted, import_jax
 from jaxdata._cli.encodings import TRUTH, categories, spelt_as, vectorizer
 from jaxdata._cli.run_file import Run
-from jaxdata._core import internal
 from jaxdata._core.errors import listing, unknown
 from jaxdata._inspect.pictures import picture_fields
 
@@ -58,7 +57,7 @@ def run(args: argparse.Namespace) -> Report:
     preprocess = jd.preprocess.chain(rename, *trained.operations())
     outputs = jd.predict(model, inputs, preprocess=preprocess, batch_size=args.batch_size)
     if len(bad := np.flatnonzero(~np.isfinite(outputs).all(1))):
-        where = internal.view_of(dataset).locate(bad[0])
+        where = dataset._view.locate(bad[0])
         raise where.error("the model's output is not finite. Look for a huge or missing value.")
     results = _results(outputs.astype(np.float64), trained)
     if clash := kept.keys() & results.keys():
@@ -165,7 +164,7 @@ def _check_truth(dataset: jd.Dataset, name: str) -> None:
     for row, text in enumerate(categories(dataset.column(name), dataset.spec[name])):
         if text.lower() not in TRUTH:
             problem = f"{name!r} is {text!r:.80}. Write true or false, or leave it empty."
-            raise internal.view_of(dataset).locate(row).error(problem)
+            raise dataset._view.locate(row).error(problem)
 
 
 def _check_categories(dataset: jd.Dataset, name: str, known: list[str], allowed: bool) -> None:
@@ -178,9 +177,7 @@ def _check_categories(dataset: jd.Dataset, name: str, known: list[str], allowed:
         warnings.warn(f"{name!r} counts as missing in {rows} of a new category.", stacklevel=1)
         return
     raise (
-        internal.view_of(dataset)
-        .locate(unseen[0])
-        .error(
+        dataset._view.locate(unseen[0]).error(
             f"{name!r} is {values[unseen[0]]!r:.80}, a category that training never saw; it saw "
             f"{listing(known)}. Correct it, or pass --allow-unseen to count it as missing "
             f"({counted(len(unseen), 'such row')})."

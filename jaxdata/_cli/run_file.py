@@ -96,7 +96,7 @@ class Run:
 
     def _refuse_another(self, directory: str) -> None:
         try:
-            was = self.read(directory)._flags()  # noqa: SLF001
+            was = self.read(directory)._flags()
         except jd.DataError:  # it is about to be written again
             return
         for flag, now in self._flags().items():

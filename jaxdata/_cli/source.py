@@ -8,7 +8,7 @@ from typing import Any
 import jaxdata as jd
 from jaxdata._cli import named_files
 from jaxdata._cli.common import at_least, size
-from jaxdata._sources.csv import CSV_NAME
+from jaxdata._sources.csv.from_csv import CSV_NAME
 
 KINDS: tuple[str, ...] = (
     "tfds",

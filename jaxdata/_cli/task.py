@@ -11,14 +11,13 @@ import numpy as np
 
 import jaxdata as jd
 from jaxdata._cli.encodings import Encodings, learn_encodings, vectorizer
-from jaxdata._core import internal
 from jaxdata._core.cache.policy import prepare
 from jaxdata._core.errors import listing, unknown
 from jaxdata._core.fields import Batch, check_fields
 from jaxdata._core.fingerprint import evenly_spaced
-from jaxdata._formats.csv.class_names import warn_of_lookalikes
 from jaxdata._inspect.pictures import picture_fields
 from jaxdata._inspect.sample import distinct_names
+from jaxdata._sources.csv.class_names import warn_of_lookalikes
 
 _LABELS = ("label", "class", "target", "y", "category", "species")
 # Row numbers give the label away in a table that is sorted by class.
@@ -291,7 +290,7 @@ class _Recoded:
     def __init__(
         self, inputs: jd.Dataset, encode: Callable[[Batch], np.ndarray], ids: np.ndarray
     ) -> None:
-        self._view, self._encode, self._ids = internal.view_of(inputs), encode, ids
+        self._view, self._encode, self._ids = inputs._view, encode, ids
         self.spec: dict[str, jd.Field] = {}
 
     def __len__(self) -> int:
@@ -313,8 +312,8 @@ def _recoded(
     ids: np.ndarray,
     classes: list[str],
 ) -> jd.Dataset:
-    prepare(internal.view_of(inputs), "epochs")
-    source, first = _Recoded(inputs, encode, ids), encode(internal.view_of(inputs).read(range(1)))
+    prepare(inputs._view, "epochs")
+    source, first = _Recoded(inputs, encode, ids), encode(inputs._view.read(range(1)))
     source.spec[name] = jd.Field(first.shape[1:], first.dtype)
     source.spec[label] = jd.Field((), ids.dtype, names=classes or None)
     return jd.Dataset(source)

@@ -29,7 +29,6 @@ from jaxdata._cli.task import (
     refuse_quantity,
     with_targets,
 )
-from jaxdata._core import internal
 from jaxdata._core.errors import listing
 
 _HELD_OUT = ("test", "validation", "val", "valid", "dev")
@@ -211,7 +210,7 @@ def _load(args: argparse.Namespace, kind: str) -> tuple[jd.Dataset, jd.Dataset, 
         key, others = "split", others or [name for name in _HELD_OUT if name in train.info.splits]
     for other in [] if args.holdout else others:
         test = source.open_source(args, kind, **{key: other})
-        shared = internal.view_of(test).shared_rows(internal.view_of(train))
+        shared = test._view.shared_rows(train._view)
         if args.test and shared:
             raise ValueError(f"{counted(shared, 'row')} of --test {other} are training rows too.")
         if not shared and label in test.spec and has_labels(test, label):

@@ -15,11 +15,11 @@ from jaxdata._core.fields import (
     as_times,
     check_unrounded,
     conform_column,
+    deep_copy,
     describe,
     flatten,
-    fresh,
     is_dense,
-    objects,
+    object_array,
     slices_of,
     widen,
 )
@@ -72,7 +72,9 @@ class ArraySource(Source):
         self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
     ) -> Batch:
         batch = {n: slices_of(self._columns[n], rows, starts, stops, self.spec[n]) for n in fields}
-        return {n: fresh(items) if items.dtype == object else items for n, items in batch.items()}
+        return {
+            n: deep_copy(items) if items.dtype == object else items for n, items in batch.items()
+        }
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         return {name: self._read(name, rows) for name in fields}
@@ -82,7 +84,7 @@ class ArraySource(Source):
         if name in self._plain:
             return column.take(rows, 0)
         if None in field.shape:
-            return objects([fresh(value) for value in column[rows]])
+            return object_array([deep_copy(value) for value in column[rows]])
         return column[rows].astype(field.dtype, order="C", copy=False)
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
@@ -95,7 +97,9 @@ def _from_objects(name: str, values: Any) -> tuple[np.ndarray, Field]:
     """A column from Python values: text, numbers, or arrays whose lengths may vary."""
     for text in (str, bytes):
         if all(isinstance(value, text) for value in values):
-            return values if isinstance(values, np.ndarray) else objects(values), Field((), text)
+            return values if isinstance(values, np.ndarray) else object_array(values), Field(
+                (), text
+            )
     if (times := as_times(values)) is not None:
         return times, Field((), times.dtype)
     field = None

@@ -398,7 +398,7 @@ class Dataset:
 
         if jpeg_quality is None:
             return self._of(cache(self._view), self._info)
-        from jaxdata._formats.image.jpeg_cache import cache_as_jpeg
+        from jaxdata._images.jpeg_cache import cache_as_jpeg
 
         return self._of(cache_as_jpeg(self._view, jpeg_quality, cache), self._info)
 

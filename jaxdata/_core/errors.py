@@ -7,6 +7,8 @@ import logging
 import math
 import operator
 import os
+import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -38,6 +40,24 @@ class RemoteError(OSError):
 
 class CacheWriteError(OSError):
     """A cache or a temporary copy can't be written. Reading may go on without it."""
+
+
+class JaxdataWarning(UserWarning):
+    """The category of every warning that jaxdata gives.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=jd.JaxdataWarning):
+        ...     rows = jd.from_arrays({"x": [1, 2]})
+    """
+
+
+def advise(message: str) -> None:
+    """Warn, at the line of the user's code that called jaxdata."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("jaxdata."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, JaxdataWarning, stacklevel=level)
 
 
 class Location(NamedTuple):

@@ -147,7 +147,7 @@ def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def objects(values: Sequence[Any]) -> np.ndarray:
+def object_array(values: Sequence[Any]) -> np.ndarray:
     """A 1-D object array; `np.array` would stack values that happen to share a shape."""
     return np.fromiter(values, dtype=object, count=len(values))
 
@@ -159,7 +159,7 @@ def as_value(value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError:
-        return objects([as_value(item) for item in value])
+        return object_array([as_value(item) for item in value])
     if array.dtype == np.float64 and isinstance(value, list | tuple):
         check_unrounded(value, array)
     first = array.flat[0] if array.dtype == object and array.size else None
@@ -196,13 +196,13 @@ def check_unrounded(values: Sequence[Any], floats: np.ndarray) -> None:
                 )
 
 
-def fresh(value: Any) -> Any:
+def deep_copy(value: Any) -> Any:
     """A value that shares no memory with the one given."""
     if isinstance(value, str | bytes | int | float | np.generic):
         return value
     array = as_value(value)
     if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):
-        return objects([fresh(item) for item in array.flat]).reshape(array.shape)
+        return object_array([deep_copy(item) for item in array.flat]).reshape(array.shape)
     return array.copy()
 
 
@@ -254,7 +254,7 @@ def conform(value: Any, field: Field) -> np.ndarray:
     array = as_value(value)
     if array.dtype == object and field.dtype != object and len(field.shape) > 1 == array.ndim:
         inner = dataclasses.replace(field, shape=field.shape[1:])
-        return objects([conform(item, inner) for item in array])
+        return object_array([conform(item, inner) for item in array])
     if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):
         return array
     if not fits(array.shape, field.shape):
@@ -281,7 +281,7 @@ def conform(value: Any, field: Field) -> np.ndarray:
 def collate(values: Sequence[Any], field: Field) -> np.ndarray:
     """Join values that fit `field` into one column of a batch."""
     if None in field.shape:
-        return objects(values)
+        return object_array(values)
     column = np.empty((len(values), *field.shape), field.dtype)  # type: ignore[type-var]
     for i, value in enumerate(values):
         column[i, ...] = value

@@ -15,10 +15,10 @@ from jaxdata._core.fields import (
     Spec,
     as_value,
     conform_column,
+    deep_copy,
     flatten,
-    fresh,
     is_dense,
-    objects,
+    object_array,
     widest,
 )
 
@@ -85,7 +85,7 @@ def checked_column(
     if field.shape == (None,) and (column := _token_column(values, field.dtype)) is not None:
         return column
     if None in field.shape:
-        values = [fresh(value) for value in values]
+        values = [deep_copy(value) for value in values]
     return conform_column(values, field, place, advice)
 
 
@@ -111,4 +111,4 @@ def _token_column(values: Any, dtype: np.dtype) -> np.ndarray | None:
     if int(items.min()) < np.iinfo(dtype).min or int(items.max()) > np.iinfo(dtype).max:
         return None
     items, ends = items.astype(dtype, copy=False), np.cumsum([0, *map(len, values)]).tolist()
-    return objects([items[start:stop] for start, stop in itertools.pairwise(ends)])
+    return object_array([items[start:stop] for start, stop in itertools.pairwise(ends)])

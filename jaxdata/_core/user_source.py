@@ -14,7 +14,7 @@ from jaxdata._core.fields import (
     Spec,
     check_fields,
     check_spec,
-    fresh,
+    deep_copy,
 )
 from jaxdata._core.fingerprint import batch_digest, evenly_spaced
 from jaxdata._core.pickling import Cloudpickled
@@ -97,7 +97,7 @@ class Indexable(UserSource):
         except Exception as error:
             user_fault(error, f"While reading {self.locate(row)}.")
             raise
-        return {name: fresh(v) for name, v in as_example(item, self.locate(row)).items()}
+        return {name: deep_copy(v) for name, v in as_example(item, self.locate(row)).items()}
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         results = [self._example(row) for row in rows.tolist()]

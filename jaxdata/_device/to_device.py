@@ -13,7 +13,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
-from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import whole_number
 from jaxdata._core.fields import Batch
@@ -44,7 +43,7 @@ def to_device(
     """
     target, prefetch = _Target(sharding), whole_number("prefetch", prefetch, 0)
     if isinstance(batches, Stream):
-        slots = _slots(internal.slots_of(batches), batches.batch_size, target)
+        slots = _slots(batches._slots, batches.batch_size, target)
         return _follow(batches, target, slots, prefetch)
     if isinstance(batches, Dataset | Mapping | str | bytes) or not isinstance(batches, Iterable):
         raise TypeError(
@@ -52,7 +51,7 @@ def to_device(
             f"dataset.batches(128); got a {type(batches).__name__}."
         )
     if isinstance(batches, Batches):
-        passes = internal.passes_of(batches)
+        passes = batches._passes
         for each in passes:
             _check_batches(each, target)
         if target.spans_hosts:
@@ -184,7 +183,7 @@ def _follow(
     stream: Stream, target: _Target, slots: np.ndarray, prefetch: int
 ) -> Generator[Any, None, None]:
     """Read by step, so that the stream moves only as batches are yielded."""
-    reader = internal.open_reader(stream, slots)
+    reader = stream._open_reader(slots)
 
     def send(step: int) -> Any:
         if target.spans_hosts:
@@ -193,12 +192,12 @@ def _follow(
 
     with contextlib.closing(reader):
         while True:
-            internal.check_open(stream)
+            stream._check_open()
             step = stream.step
             for batch in _ahead((send(s) for s in itertools.count(step)), prefetch):
-                internal.seek(stream, step := step + 1)
+                stream._step = (step := step + 1)
                 yield batch
-                internal.check_open(stream)
+                stream._check_open()
                 # `set_state` or `next(stream)` has made what was sent ahead stale.
                 if stream.step != step:
                     break

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from jaxdata._core.fields import Field, describe, objects
+from jaxdata._core.fields import Field, describe, object_array
 from jaxdata._inspect.html import block, cells, table
 from jaxdata._inspect.pictures import is_picture
 from jaxdata._inspect.sample import Viewable, brief, distinct_names, take
@@ -72,7 +72,7 @@ def as_dataframe(x: Viewable, *, names: Sequence[str] | None = None) -> pd.DataF
 
 def _column(values: np.ndarray, field: Field) -> Any:
     if values.ndim > 1:
-        return objects(list(values))
+        return object_array(list(values))
     names = field.names if values.dtype.kind in "iu" else None
     # Ids that have no name stay numbers, so that they are seen.
     if names and ((values >= -1) & (values < len(names))).all():

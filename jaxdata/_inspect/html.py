@@ -5,7 +5,6 @@ from html import escape
 
 import numpy as np
 
-from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError
 from jaxdata._core.fields import Field
@@ -20,7 +19,7 @@ _COLUMNS = 40
 def to_html(x: Dataset | Stream) -> str:
     """The fields and first rows of a dataset, or of a stream's next batch."""
     if isinstance(x, Dataset):
-        title = f"Dataset {internal.title_of(x)}".strip() + f": {len(x):,} rows"
+        title = f"Dataset {x._title}".strip() + f": {len(x):,} rows"
     else:
         title = repr(x).partition(";")[0].replace("(", ": ", 1)
     try:

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.fields import Batch, Field, Spec, describe, flatten, join, objects, widest
+from jaxdata._core.fields import Batch, Field, Spec, describe, flatten, join, object_array, widest
 from jaxdata._core.source import ANY_SHAPE
 from jaxdata._core.stream.stream import Stream
 
@@ -35,7 +34,7 @@ def take(x: Viewable, count: int | None = None, names: Sequence[str] | None = No
     if isinstance(x, Dataset):
         batch, known = _rows(x[:count]), x.spec
     elif isinstance(x, Stream):
-        batch, known = _upcoming(x, count), internal.plan_of(x).view.spec
+        batch, known = _upcoming(x, count), x._plan.view.spec
     elif isinstance(x, Mapping) and x:
         batch = _on_host(x)
     else:
@@ -51,24 +50,22 @@ def take(x: Viewable, count: int | None = None, names: Sequence[str] | None = No
 
 def _rows(dataset: Dataset) -> Batch:
     if not len(dataset):
-        return {name: objects([]) for name in dataset.spec}
-    parts = list(internal.view_of(dataset).chunks(ANY_SHAPE))
+        return {name: object_array([]) for name in dataset.spec}
+    parts = list(dataset._view.chunks(ANY_SHAPE))
     # Images of a size that was only inferred may stack in one chunk and not in the next.
     for name in dataset.spec:
         if len({part[name].shape[1:] for part in parts}) > 1:
             for part in parts:
-                part[name] = objects(list(part[name]))
+                part[name] = object_array(list(part[name]))
     return join(parts)
 
 
 def _upcoming(stream: Stream, count: int | None) -> Batch:
-    plan = internal.plan_of(stream)
+    plan = stream._plan
     if not plan.is_plain:
         return stream.at(stream.step)
     # Unlike `at`, this builds no cache for the sake of one look.
-    return plan.view.read(
-        plan.indices(stream.step, 1, internal.slots_of(stream)[:count])[0], ANY_SHAPE
-    )
+    return plan.view.read(plan.indices(stream.step, 1, stream._slots[:count])[0], ANY_SHAPE)
 
 
 def _on_host(batch: Mapping[str, Any]) -> Batch:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxdata._core import internal
 from jaxdata._core.cache.policy import prepare
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import unknown
@@ -45,7 +44,7 @@ def statistics(dataset: Dataset, *, progress: bool = True) -> "Statistics":
             "For a stream, pass the dataset it reads; for a batch, "
             "use statistics(from_arrays(batch))."
         )
-    view = internal.view_of(dataset)
+    view = dataset._view
     prepare(view, "look")
     with Progress("Statistics", len(dataset), enabled=progress) as bar:
 

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxdata._core import internal
 from jaxdata._core.cache.policy import AutoCached
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import height_width, unknown
@@ -47,7 +46,7 @@ class ReadOptions:
             return options
         size = height_width("image_size", options.image_size)
         if options.fast_decode:
-            from jaxdata._formats.image.codec import FastSize
+            from jaxdata._images.codec import FastSize
 
             size = FastSize(size)
         return dataclasses.replace(options, image_size=size)
@@ -67,4 +66,4 @@ class ReadOptions:
 
     def dataset(self, source: Source, name: str, decoding: Any = None) -> Dataset:
         """`view`, as a Dataset."""
-        return internal.dataset_of(self.view(source, name, decoding), Info(name=name))
+        return Dataset._of(self.view(source, name, decoding), Info(name=name))

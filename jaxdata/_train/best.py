@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import unknown
 from jaxdata._train.metrics import Entry
@@ -36,7 +35,7 @@ class Best:
         self._name, self._mode = keep_best
         for prefix in sorted(validation):  # the longest that fits comes last
             if keep_best[0].startswith(f"{prefix}_") and isinstance(validation[prefix], Dataset):
-                self._data = internal.view_of(validation[prefix]).fingerprint()
+                self._data = validation[prefix]._view.fingerprint()
 
     def resume(self, manifest: Mapping[str, Any]) -> None:
         """Go on from a checkpoint's record. It stays, and keeps its step, without `keep_best`."""

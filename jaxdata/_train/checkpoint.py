@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxdata._core import internal
 from jaxdata._core.errors import listing
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement
@@ -136,7 +135,7 @@ def _mismatch(
     if difference := snapshot.difference(manifest["optimizer"], states["optimizer"].describe()):
         return f"optimizer: {difference}."
     try:
-        internal.check_state(stream, manifest["stream"])
+        stream._check_state(manifest["stream"])
     except ValueError as error:
         return f"stream. {error}"
     if manifest["seed"] != seed:

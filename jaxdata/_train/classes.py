@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxdata._core import internal
 from jaxdata._core.errors import listing
 from jaxdata._core.fields import Field, is_dense
 from jaxdata._core.stream.batches import Batches
@@ -27,9 +26,9 @@ _trained_with: dict[int, Names] = {}
 def names_of(batches: Any) -> Names:
     """The class names of training data. A plain iterable has none."""
     if isinstance(batches, Stream):
-        plan = internal.plan_of(batches)
+        plan = batches._plan
         return _names(plan.buckets.views[0] if plan.buckets else plan.view)
-    return _names(internal.passes_of(batches)[0].view) if isinstance(batches, Batches) else {}
+    return _names(batches._passes[0].view) if isinstance(batches, Batches) else {}
 
 
 def remember(model: nnx.Module, names: Names) -> None:

@@ -14,10 +14,9 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh
 
 from jaxdata._checks import FieldError
-from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import listing, log, whole_number
-from jaxdata._core.stream.buckets import Edges
+from jaxdata._core.stream.buckets import Edges, bucket_views
 from jaxdata._core.view import View
 from jaxdata._device.placement import Placement
 from jaxdata._train import classes, flat, modes
@@ -160,13 +159,15 @@ class _Pass:
                 f"Expected a Dataset to pass over once, got {type(dataset).__name__}. Give the "
                 "dataset itself, not its stream or batches; for arrays, use jaxdata.from_arrays."
             )
-        internal.view_of(dataset).require_rows("evaluate on")
+        dataset._view.require_rows("evaluate on")
         flat.check_model(model)
         self._dataset, self._parts = dataset, [dataset]
         if buckets is not None:
-            self._parts = internal.by_bucket(dataset, buckets)
+            self._parts = [
+                Dataset._of(view, dataset.info) for view in bucket_views(dataset._view, buckets)
+            ]
             dataset = dataset.pad({name: edges[-1] for name, edges in buckets.items()})
-        self._alignment = classes.Alignment(names, internal.view_of(dataset))
+        self._alignment = classes.Alignment(names, dataset._view)
         self._placement = Placement(mesh, flat.split(model)[1])
         # A small dataset is padded only to a power of two, so that few shapes are ever compiled.
         size = min(whole_number("batch_size", batch_size), 1 << (len(dataset) - 1).bit_length())
@@ -220,7 +221,7 @@ class _Pass:
     def _batches(self) -> Generator[tuple[_Span, Any], None, None]:
         size = self._size
         for part in self._parts:
-            (ordered,) = internal.passes_of(part.batches(size, "pad"))
+            (ordered,) = part.batches(size, "pad")._passes
             with contextlib.closing(ordered.read(self._placement.slots(size))) as batches:
                 for start, batch in zip(itertools.count(0, size), batches):
                     yield _Span(ordered.view, range(start, min(start + size, len(part)))), batch

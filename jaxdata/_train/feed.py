@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._core import internal
 from jaxdata._core.errors import log
 from jaxdata._core.fields import is_dense, row_bytes
 from jaxdata._core.stream.batches import Batches
@@ -84,8 +83,8 @@ class Streamed(Feed):
 
     def __init__(self, stream: Stream, placement: Placement) -> None:
         self.batch_size, self.host_fields, self._placement = stream.batch_size, [], placement
-        self._reader = internal.open_reader(stream, placement.slots(stream.batch_size))
-        self._plan = plan = internal.plan_of(stream)
+        self._reader = stream._open_reader(placement.slots(stream.batch_size))
+        self._plan = plan = stream._plan
         self.varies = plan.buckets is not None or plan.batch_transform is not None
         self.shapes = len(plan.buckets.views) if plan.buckets else 1
         self._fault: Exception | None = None
@@ -154,7 +153,7 @@ class Resident(Feed):
     max_steps = _MAX_STEPS
 
     def __init__(self, stream: Stream, placement: Placement) -> None:
-        self.batch_size, self._plan = stream.batch_size, internal.plan_of(stream)
+        self.batch_size, self._plan = stream.batch_size, stream._plan
         self._slots = placement.slots(stream.batch_size)
         view = self._plan.view
         dense = tuple(name for name, field in view.spec.items() if is_dense(field))
@@ -195,7 +194,7 @@ class IteratorFeed(Feed):
     def __init__(self, batches: Iterable[Any], placement: Placement) -> None:
         self._batches, self._placement = iter(batches), placement
         self.host_fields = []
-        self.shapes = len(internal.passes_of(batches)) if isinstance(batches, Batches) else 1
+        self.shapes = len(batches._passes) if isinstance(batches, Batches) else 1
         self._latest: Arrays = {}
         self._small: dict[int, Arrays] = {}
         self._sent: Arrays = {}
@@ -254,7 +253,7 @@ def open_feed(stream: Any, placement: Placement, resident: bool | str) -> Feed:
     """The fastest feed that the data and the `resident` switch allow."""
     if not isinstance(stream, Stream):
         return IteratorFeed(stream, placement)
-    plan = internal.plan_of(stream)
+    plan = stream._plan
     view, dense = plan.view, [f for f in plan.view.spec.values() if is_dense(f)]
     obstacles = {
         "the stream has a transform": plan.transform is not None,

@@ -14,7 +14,6 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import log, whole_number
 from jaxdata._core.progress import Progress
@@ -131,7 +130,7 @@ def fit(
     log_folder = None if log_dir is None else logs.folder_of(log_dir)
     epoch = None
     if isinstance(stream, Stream):
-        epoch = Fraction(len(internal.plan_of(stream).view.rows), stream.batch_size)
+        epoch = Fraction(len(stream._plan.view.rows), stream.batch_size)
     schedule = Schedule(
         last=_last_step(steps, epochs, epoch),
         log=whole_number("log_every", log_every),
@@ -273,8 +272,8 @@ def _check_batches(
 
 
 def _check_stream(stream: Stream, placement: Placement) -> None:
-    internal.check_open(stream)
-    held = len(internal.slots_of(stream))
+    stream._check_open()
+    held = len(stream._slots)
     if held not in (stream.batch_size, stream.batch_size / placement.hosts):
         raise ValueError(
             f"The stream's shard= holds {held} of each {stream.batch_size} rows, but "
@@ -355,13 +354,9 @@ def _warn_after_run(
         )
     bound = pace.input_wait >= _INPUT_BOUND_FRACTION and pace.waited >= _INPUT_BOUND_SECONDS
     if bound and placement.is_main:
-        remedy = "raise the stream's threads="
-        if isinstance(stream, Stream) and (count := internal.helpful_processes(stream)):
-            remedy = f"give the stream processes={count}, as threads share one core for your code"
         log.warning(
             "The input is the bottleneck: the device waited for data %.0f%% of the time. Decode "
-            "once with Dataset.cache, move a slow transform into preprocess=, or %s. "
-            "`jaxdata bench` times reading and decoding.",
+            "once with Dataset.cache, move a slow transform into preprocess=, or give the stream "
+            "processes= if it runs your Python code. `jaxdata bench` times reading and decoding.",
             100 * pace.input_wait,
-            remedy,
         )

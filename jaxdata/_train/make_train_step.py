@@ -81,7 +81,7 @@ class _Layout:
             return
         seen.add(id(node))
         if isinstance(node, nnx.Variable):
-            self._containers[id(node)] = node._var_metadata  # noqa: SLF001
+            self._containers[id(node)] = node._var_metadata
             return
         if isinstance(node, dict | list):
             self._containers[id(node)] = node

@@ -7,7 +7,6 @@ from typing import Any
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement
@@ -85,14 +84,14 @@ def _batching(stream: Any, dataset: Any, accumulate: int) -> tuple[int, Any]:
     # Without gradients, a few times the training batch fits in memory.
     at_once = stream.batch_size // accumulate
     size = max(at_once, min(BATCH_SIZE, 4 * at_once))
-    if not (inherited := internal.plan_of(stream).buckets) or not isinstance(dataset, Dataset):
+    if not (inherited := stream._plan.buckets) or not isinstance(dataset, Dataset):
         return size, None
     varying = {name for name, field in dataset.spec.items() if None in field.shape}
     return size, {k: edges for k, edges in inherited.edges.items() if k in varying} or None
 
 
 def _warn_of_overlap(title: str, dataset: Dataset, stream: Stream) -> None:
-    if shared := internal.view_of(dataset).shared_rows(internal.plan_of(stream).view):
+    if shared := dataset._view.shared_rows(stream._plan.view):
         warnings.warn(
             f"{shared:,} of the {len(dataset):,} {title} rows are also training rows, so "
             "validation will flatter the model. Take disjoint parts with Dataset.split.",

@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 import jaxdata as jd
-from jaxdata._core.internal import view_of
 from jaxdata._core.transforms.drop_damaged import Check
 
 
@@ -94,7 +93,7 @@ def test_rows_with_one_fault_are_one_entry_found_in_few_reads():
                 raise jd.DataError("shard 1 is cut short")
             return {"x": rows}
 
-    check = Check(view_of(jd.Dataset(source := Source())))
+    check = Check((jd.Dataset(source := Source()))._view)
     assert sum(len(batch["x"]) for batch in check) == 11_000
     assert [(item.row, item.count) for item in check.damage] == [(1000, 29_000)]
     assert source.reads < 200

@@ -13,7 +13,6 @@ import psutil
 import pytest
 
 import jaxdata as jd
-from jaxdata._core import internal
 from jaxdata._core.processes import Workers
 from jaxdata._core.stream import in_processes
 from tests.core.sources import Counting, numbered, take
@@ -218,17 +217,3 @@ def test_a_script_without_a_main_guard_leaves_nothing_behind(tmp_path, ending):
     wait_until_gone(children)
     assert not leftovers(process.pid)
     assert ending == "killed" or (process.returncode, errors) == (0, "")
-
-
-def test_processes_are_suggested_where_threads_run_python_for_each_row(monkeypatch):
-    monkeypatch.setattr(internal, "default_threads", lambda: 4)
-    rows = jd.from_arrays({"image": np.zeros((4, 8, 8, 3), np.uint8)})
-    streams = {
-        rows.stream(2): 0,
-        rows.stream(2, transform=noisy): 4,
-        rows.stream(2, transform=noisy, processes=2): 0,
-        rows.stream(2, transform=jd.images.resize(4)): 0,
-        rows.map(with_pid).select("pid").stream(2): 4,
-        rows.map(with_pid).cache().stream(2): 0,
-    }
-    assert {stream: internal.helpful_processes(stream) for stream in streams} == streams

@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._core.internal import view_of
 from jaxdata._core.transforms.concat import concatenate
 
 KINDS = {
-    "arrays": lambda ds, folder: view_of(ds),
-    "store": lambda ds, folder: view_of(jd.from_generator(iter(ds))),
-    "cache": lambda ds, folder: view_of(ds[::-1].cache(folder)[::-1]),
-    "map": lambda ds, folder: view_of(ds.map(lambda e: e)),
-    "records": lambda ds, folder: view_of(jd.from_tfrecords(jd.write_tfrecords(ds, folder / "r"))),
-    "joined": lambda ds, folder: concatenate([view_of(ds[:7].cache(folder)), view_of(ds[7:])]),
+    "arrays": lambda ds, folder: ds._view,
+    "store": lambda ds, folder: jd.from_generator(iter(ds))._view,
+    "cache": lambda ds, folder: ds[::-1].cache(folder)[::-1]._view,
+    "map": lambda ds, folder: ds.map(lambda e: e)._view,
+    "records": lambda ds, folder: jd.from_tfrecords(jd.write_tfrecords(ds, folder / "r"))._view,
+    "joined": lambda ds, folder: concatenate([ds[:7].cache(folder)._view, ds[7:]._view]),
 }
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._formats.image.codec import encode_png
+from jaxdata._images.codec import encode_png
 
 
 def episodes(lengths):

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from jaxdata import Field
-from jaxdata._core.fields import objects
-from jaxdata._formats.example import decoding, proto, wire
-from jaxdata._formats.example.layout import Layout
-from jaxdata._formats.example.proto import Column, Key
-from jaxdata._formats.tfrecord import Records
+from jaxdata._core.fields import object_array
+from jaxdata._sources.records.example import decoding, proto, wire
+from jaxdata._sources.records.example.layout import Layout
+from jaxdata._sources.records.example.proto import Column, Key
+from jaxdata._sources.records.tfrecord import Records
 
 NAMES = ["", "a", "b", "image/encoded", "image/encodeD", "größe", "k" * 8, "k" * 9, "x" * 130]
 
@@ -119,7 +119,7 @@ def test_serialising_gives_the_bytes_that_protobuf_gives(kind):
     rng = np.random.default_rng(1)
     rows = [random_values(rng, kind, count) for count in (0, 1, 2, 40, 5000, 0)]
     flat = [value for row in rows for value in row]
-    values = objects(flat) if kind == "bytes_list" else np.array(flat, proto.LIST_DTYPES[kind])
+    values = object_array(flat) if kind == "bytes_list" else np.array(flat, proto.LIST_DTYPES[kind])
     got = proto.serialize({Key("k", kind): Column(values, np.array([*map(len, rows)]))}, 6)
     for payload, row in zip(got, rows, strict=True):
         message = proto.message_class()()

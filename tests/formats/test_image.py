@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 import jaxdata as jd
 from jaxdata._core.errors import Location
 from jaxdata._core.source import ANY_SHAPE, ENCODED, STRICT
-from jaxdata._formats.image import codec
+from jaxdata._images import codec
 from tests.formats.pictures import chunk, photo, png_of, random_png, saved
 
 PNG_KINDS = [(0, 1), (0, 2), (0, 4), (0, 8), (0, 16), (2, 8), (2, 16), (3, 1), (3, 2), (3, 4)]
@@ -300,7 +300,7 @@ def test_huge_images_are_refused_under_a_memory_cap(tmp_path):
         (tmp_path / str(i)).write_bytes(data)
     script = """
 import cv2, pathlib, resource, simplejpeg, PIL.BmpImagePlugin
-from jaxdata._formats.image import codec
+from jaxdata._images import codec
 used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20),) * 2)
 for name in "0123":

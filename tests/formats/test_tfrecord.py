@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jaxdata import DataError
-from jaxdata._formats import tfrecord
-from jaxdata._formats.tfrecord import Records, Scanner, first_damaged, frame
+from jaxdata._sources.records import tfrecord
+from jaxdata._sources.records.tfrecord import Records, Scanner, first_damaged, frame
 
 PAYLOADS = [b"", b"a", b"\0" * 5, bytes(range(256)), b"last"]
 DATA = b"".join(map(frame, PAYLOADS))

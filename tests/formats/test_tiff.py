@@ -6,8 +6,8 @@ import tifffile
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from jaxdata._formats.image import codec
-from jaxdata._formats.image.file import ImageFile
+from jaxdata._images import codec
+from jaxdata._images.file import ImageFile
 from tests.formats.pictures import photo, saved
 
 

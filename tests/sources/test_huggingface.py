@@ -11,7 +11,6 @@ import pytest
 from PIL import Image
 
 import jaxdata as jd
-from jaxdata._core import internal
 from tests.sources.test_parquet import batches, plain, png, rows_of
 
 ROWS = 40
@@ -101,7 +100,7 @@ def test_views_of_the_same_files_keep_their_own_rows(saved, cache_dir):
     ]
     for view in views:
         assert rows_of(jd.from_huggingface(view, cache=True)) == their_rows(view)
-    first, second = (internal.view_of(jd.from_huggingface(view)) for view in views[:2])
+    first, second = (jd.from_huggingface(view)._view for view in views[:2])
     assert first.shared_rows(second) == 0 and first.shared_rows(first) == 20
 
 

@@ -15,7 +15,7 @@ import jaxdata as jd
 from jaxdata._core.cache import folder
 from jaxdata._core.errors import FileAccessError
 from jaxdata._io import indexed, plain
-from jaxdata._sources import lines
+from jaxdata._sources.text import lines
 
 PACKERS = {
     "plain": bytes,

@@ -18,7 +18,6 @@ import pytest
 from PIL import Image
 
 import jaxdata as jd
-from jaxdata._core import internal
 from jaxdata._core.cache import folder
 from jaxdata._sources.arrow import parquet_column, parquet_file
 
@@ -359,11 +358,11 @@ def test_lengths_and_spans_come_from_the_offsets(tmp_path, documents, monkeypatc
     spans = [t for r, a, b in zip(rows, starts, stops, strict=True) for t in (lists[r] or [])[a:b]]
     paths = shards(tmp_path, table)
     narrow = jd.from_parquet(paths, spec={"doc/ids": jd.Field((None,), "uint16")})
-    found = internal.view_of(narrow).source.read_spans(rows, ["doc/ids"], starts, stops)
+    found = narrow._view.source.read_spans(rows, ["doc/ids"], starts, stops)
     assert found["doc/ids"].tolist() == spans and found["doc/ids"].dtype == np.uint16
-    monkeypatch.delattr("jaxdata._formats.arrow.values.decode")
+    monkeypatch.delattr("jaxdata._sources.arrow.values.decode")
     for ds in (jd.from_parquet(paths), jd.from_arrays(pa.concat_tables([table[:5], table[5:]]))):
-        source = internal.view_of(ds).source
+        source = ds._view.source
         assert source.lengths(rows, ["doc/ids"])["doc/ids"].tolist() == lengths.tolist()
         assert source.read_spans(rows, ["doc/ids"], starts, stops)["doc/ids"].tolist() == spans
         few = source.read_spans(rows[:5], ["doc/ids"], starts[:5], stops[:5])["doc/ids"]
@@ -431,13 +430,13 @@ def test_polars_frames_and_series():
 
 def test_a_table_is_known_by_its_values_and_gathered_in_place():
     def fingerprint(table):
-        return internal.view_of(jd.from_arrays(table)).fingerprint()
+        return jd.from_arrays(table)._view.fingerprint()
 
     x = np.arange(3000.0)
     table = pa.table({"x": x, "t": [str(i) for i in range(3000)]})
     assert fingerprint(table) == fingerprint(pa.concat_tables([table[:9], table[9:]]))
     assert fingerprint(table) != fingerprint(table.set_column(0, "x", [np.where(x == 5, 0, x)]))
-    view = internal.view_of(ds := jd.from_arrays(table))
+    view = (ds := jd.from_arrays(table))._view
     assert np.shares_memory(view.source.column(view.rows, "x").arrays[0], x)
     assert batches(pickle.loads(pickle.dumps(ds)), 2) == batches(ds, 2)
 

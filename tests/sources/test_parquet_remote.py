@@ -5,7 +5,6 @@ import pyarrow as pa
 import pytest
 
 import jaxdata as jd
-from jaxdata._core import internal
 from jaxdata._core.cache import folder
 from jaxdata._io import files
 from jaxdata._sources.arrow import parquet_column
@@ -42,7 +41,7 @@ def test_small_blocks_warn_with_a_size_that_works(stored):
     ds = jd.from_parquet(stored[1], fields=["x"])
     with pytest.warns(match=r"Blocks\(size=256, window=2\)"):
         for start in range(3):  # the windows of Blocks(1, 32), without a thread that outlasts us
-            internal.view_of(ds).source.prefetch(np.arange(start, ROWS, 48), ["x"])
+            ds._view.source.prefetch(np.arange(start, ROWS, 48), ["x"])
     assert not folder.entries()
 
 

@@ -326,16 +326,15 @@ def test_a_class_name_is_not_read_as_the_bytes_of_an_id(tmp_path):
 def test_a_source_of_records_pickles_without_its_sample(tmp_path):
     import pickle
 
-    from jaxdata._core import internal
-    from jaxdata._formats import tfrecord
-    from jaxdata._formats.example import proto
+    from jaxdata._sources.records import tfrecord
+    from jaxdata._sources.records.example import proto
     from tests.formats.pictures import photo, saved
 
     images = np.array([saved(photo(8 + i % 2, 8, seed=i), "PNG") for i in range(200)], object)
     column = proto.Column(images, np.ones(200, int))
     records = proto.serialize({proto.Key("image", "bytes_list"): column}, 200)
     (path := tmp_path / "d").write_bytes(b"".join(map(tfrecord.frame, records)))
-    source = internal.view_of(jd.from_tfrecords(path, cache=False)).source
+    source = jd.from_tfrecords(path, cache=False)._view.source
     with pytest.raises(jd.DataError, match="differ in size") as caught:
         source.check_batchable(["image"])
     assert (caught.value.path, caught.value.record) == (str(path), 1)

@@ -16,9 +16,9 @@ import tensorflow as tf
 import jaxdata as jd
 from jaxdata import Field
 from jaxdata._core.errors import FileAccessError
-from jaxdata._formats.example import large
 from jaxdata._io import files
 from jaxdata._sources.records import checksums
+from jaxdata._sources.records.example import large
 from tests.sources.test_records import feature, write
 
 

@@ -16,9 +16,9 @@ import pytest
 
 import jaxdata as jd
 from benchmarks.fault_proxy import FaultProxy, s3_environment
-from jaxdata._formats.tfrecord import frame
 from jaxdata._io import files, remote, spool
 from jaxdata._sources.records.shards import Shards, first_record
+from jaxdata._sources.records.tfrecord import frame
 from tests.sources.test_shards import COUNTS, PAYLOADS, everything, flipped, opened, write
 
 ROWS = 2048

@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 from jaxdata import DataError
-from jaxdata._formats import tfrecord
-from jaxdata._formats.tfrecord import frame
 from jaxdata._io import files
+from jaxdata._sources.records import tfrecord
 from jaxdata._sources.records.shards import Shards, first_record
+from jaxdata._sources.records.tfrecord import frame
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
 
@@ -268,7 +268,7 @@ used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (128 << 20),) * 2)
 for path in sys.argv[1:]:
     if path.endswith("framed"):  # spares the disk a gigabyte, and is still above the cap
-        jaxdata._formats.tfrecord.MAX_RECORD_BYTES = 160 << 20
+        jaxdata._sources.records.tfrecord.MAX_RECORD_BYTES = 160 << 20
     try:
         Shards([path])
     except jaxdata.DataError as error:

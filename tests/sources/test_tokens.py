@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxdata
-from jaxdata._core import internal
 from jaxdata._core.errors import FileAccessError
 
 EOS = 50256
@@ -50,7 +49,7 @@ def test_documents_run_across_shards_and_spans_are_their_slices(tmp_path, seed):
     ds = jaxdata.from_tokens(tmp_path, dtype="uint16", eos=EOS)
     assert rows(ds) == expected
     assert ds.spec == {"tokens": jaxdata.Field((None,), "uint16")}
-    view, chosen = internal.view_of(ds), rng.integers(0, len(ds), 200)
+    view, chosen = ds._view, rng.integers(0, len(ds), 200)
     lengths = view.lengths()["tokens"]
     assert lengths.tolist() == [*map(len, expected)]
     starts, stops = np.sort(rng.integers(0, lengths[chosen] + 1, (2, 200)), 0)
@@ -65,7 +64,7 @@ def test_headers_give_the_dtype_and_rows_are_files_without_a_marker(tmp_path):
     assert rows(jaxdata.from_tokens(tmp_path)) == [[5, 128000, 1, 2], [3, 128000, 128000, 4]]
     ds = jaxdata.from_tokens(tmp_path / "s_{0..1}.*", bos=128000)
     assert rows(ds) == [[5], [128000, 1, 2, 3], [128000], [128000, 4]]
-    assert str(internal.view_of(ds).locate(3)) == f"{tmp_path}/s_1.npy, document 1 (token 2)"
+    assert str(ds._view.locate(3)) == f"{tmp_path}/s_1.npy, document 1 (token 2)"
 
 
 @pytest.mark.parametrize("name", ["m", "m.bin", "m.idx", "m*", ""])
@@ -143,7 +142,7 @@ def test_ten_billion_tokens_are_never_read_whole(tmp_path):
     tracemalloc.start()
     try:
         whole = jaxdata.from_tokens(path, dtype="uint16")
-        view = internal.view_of(whole)
+        view = whole._view
         assert view.fingerprint() and view.source.checksums and "1 row" in repr(whole)
         assert view.lengths()["tokens"].tolist() == [count]
         assert whole[0]["tokens"][-4:].tolist() == [0, 1, 2, 3]

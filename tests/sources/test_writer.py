@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import jaxdata as jd
 from jaxdata import Field
-from jaxdata._core.fields import collate, objects
+from jaxdata._core.fields import collate, object_array
 from jaxdata._io import files
 from tests.sources.test_records import pixels, png, write
 
@@ -35,7 +35,7 @@ def random_value(rng, field):
     count = int(np.prod(shape))
     if field.dtype == object:
         texts = ["é\0"[: rng.integers(3)] for _ in range(count)]
-        return objects(texts if field.kind == "text" else [t.encode() for t in texts]).reshape(
+        return object_array(texts if field.kind == "text" else [t.encode() for t in texts]).reshape(
             shape
         )
     if "float" in field.dtype.name or field.dtype.kind == "c":
@@ -100,7 +100,7 @@ def test_random_datasets_read_back_equal_here_and_in_tensorflow(tmp_path, seed):
 
 def varied():
     def ragged(*rows, dtype="float64"):
-        return objects([np.array(row, dtype) for row in rows])
+        return object_array([np.array(row, dtype) for row in rows])
 
     values = {
         "image": [pixels(0, 2, 3), pixels(1, 2, 3)],
@@ -156,7 +156,7 @@ def test_pictures_and_rare_dtypes_read_back_exactly(tmp_path, field):
 
 
 def test_sequences_of_matrices_of_any_size_read_back(tmp_path):
-    rows = [objects([np.ones((i, 2), "i4"), np.ones((1, i), "i4")][:i]) for i in range(3)]
+    rows = [object_array([np.ones((i, 2), "i4"), np.ones((1, i), "i4")][:i]) for i in range(3)]
     ds = jd.Dataset(Rows({"x": Field((None, None, None), "int32")}, {"x": rows}))
     assert_equal(jd.from_tfrecords(jd.write_tfrecords(ds, tmp_path / "d")), ds)
 

@@ -67,7 +67,7 @@ def content_key(view: View) -> str | None:
     return None
 
 
-def measured(view: View) -> Batch:
+def cached_lengths(view: View) -> Batch:
     """The lengths of a view's values, from a pass that leaves a cache for the reads to come."""
     prepare(view, "pass", strict=False)
     return view.lengths()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.fields import Field, as_value, objects
+from jaxdata._core.fields import Field, as_value, object_array
 
 
 def pack(value: Any) -> bytes:
@@ -44,4 +44,4 @@ def unpack(data: memoryview, copy: bool = True) -> Any:
     count = int(np.prod(shape))
     ends = np.cumsum([at + 8 * count, *struct.unpack_from(f"<{count}q", data, at)]).tolist()
     items = [unpack(data[ends[i] : ends[i + 1]]) for i in range(count)]
-    return objects(items).reshape(shape)
+    return object_array(items).reshape(shape)

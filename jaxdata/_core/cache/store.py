@@ -33,7 +33,7 @@ from jaxdata._core.fields import (
     is_dense,
     is_flat,
     items_of,
-    objects,
+    object_array,
 )
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.memory_map import map_file
@@ -235,10 +235,12 @@ class Store(Source):
     def _read(self, name: str, rows: np.ndarray, copy: bool) -> np.ndarray:
         values = self._values[name]
         if name not in self._ends:
-            return values.take(rows, 0) if copy else objects([values[i] for i in rows.tolist()])
+            return (
+                values.take(rows, 0) if copy else object_array([values[i] for i in rows.tolist()])
+            )
         spans = zip(*(bounds.tolist() for bounds in self._bounds(name, rows)), strict=True)
         if name in self._flat:
-            return objects([np.array(values[start:stop], copy=copy) for start, stop in spans])
+            return object_array([np.array(values[start:stop], copy=copy) for start, stop in spans])
         data = values.data
         return collate([unpack(data[start:stop], copy) for start, stop in spans], self.spec[name])
 

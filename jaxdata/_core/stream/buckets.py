@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.cache.index import Index, content_key, measured
+from jaxdata._core.cache.index import Index, cached_lengths, content_key
 from jaxdata._core.errors import whole_number
 from jaxdata._core.fields import Batch, check_fields
 from jaxdata._core.rows import grouped
@@ -50,7 +50,7 @@ def rows_by_bucket(view: View, edges: Edges) -> dict[int, np.ndarray]:
 
     def assign() -> Batch:
         bucket = np.zeros(len(view.rows), np.int64)
-        for name, lengths in measured(sized).items():
+        for name, lengths in cached_lengths(sized).items():
             if len(over := np.flatnonzero(lengths > edges[name][-1])):
                 raise view.locate(over[0]).error(
                     f"{name!r} has {lengths[over[0]]:,} items, more than the last bucket's "

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import DataError
-from jaxdata._core.fields import Batch, as_value, flatten, fresh
+from jaxdata._core.fields import Batch, as_value, deep_copy, flatten
 from jaxdata._core.source import Source
 
 # NumPy lets go of the interpreter lock to copy 500 items or more. For values up to this size,
@@ -52,7 +52,7 @@ class Collator:
             if name in self._ragged:
                 if value is not before.get(name):
                     self._touched.add(name)
-                    value = fresh(value)
+                    value = deep_copy(value)
                 column[slot] = value
             else:
                 self._store(name, column, slot, value)

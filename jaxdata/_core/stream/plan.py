@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata._core.cache.policy import Purpose, prepare
 from jaxdata._core.errors import user_fault
-from jaxdata._core.fields import Batch, Example, as_value, examples, flatten, fresh
+from jaxdata._core.fields import Batch, Example, as_value, deep_copy, examples, flatten
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.pickling import Cloudpickled
 from jaxdata._core.rows import as_indices
@@ -149,7 +149,7 @@ def _own_part(name: str, values: Any, slots: np.ndarray, batch_size: int) -> np.
     """A copy of that part of the leading axis which the slots are of the batch."""
     array = as_value(values)
     if array.ndim and len(slots) == batch_size:
-        return fresh(array)
+        return deep_copy(array)
     held = np.isin(np.arange(batch_size), slots)
     parts = batch_size // int(np.gcd.reduce(np.flatnonzero(np.diff(held)) + 1, initial=batch_size))
     if not array.ndim or len(array) % parts:
@@ -157,7 +157,7 @@ def _own_part(name: str, values: Any, slots: np.ndarray, batch_size: int) -> np.
             f"batch_transform gave {name!r} the shape {array.shape}, but it needs a leading axis "
             f"that divides among {parts} host(s). Pad it, or return one group for each device."
         )
-    return fresh(array[held[:: batch_size // parts].repeat(len(array) // parts)])
+    return deep_copy(array[held[:: batch_size // parts].repeat(len(array) // parts)])
 
 
 def _read_rows(plan: Plan, step: int, slots: np.ndarray) -> Batch:

@@ -139,7 +139,11 @@ class Stream:
 
     @functools.cached_property
     def _reader(self) -> Reader:
-        return Reader(self._plan, self._slots, self._threads, self._processes)
+        return self._open_reader(self._slots)
+
+    def _open_reader(self, slots: np.ndarray) -> Reader:
+        """A reader that leaves the stream where it is. Close it after use."""
+        return Reader(self._plan, slots, self._threads, self._processes)
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import Batch, Field, Spec, collate, fits, objects
+from jaxdata._core.fields import Batch, Field, Spec, collate, fits, object_array
 from jaxdata._core.rows import Rows, as_indices, grouped, pick, take_spans
 from jaxdata._core.source import STRICT, Column, Decoding
 from jaxdata._core.view import View, fingerprint_of_all
@@ -122,7 +122,7 @@ class Concatenated(Wrapper):
 def _joined(columns: list[np.ndarray]) -> np.ndarray:
     """Images whose size was only inferred may stack in one part and not in the next."""
     if not all(fits(column.shape, (None, *columns[0].shape[1:])) for column in columns):
-        columns = [objects(list(column)) for column in columns]
+        columns = [object_array(list(column)) for column in columns]
     return np.concatenate(columns)
 
 

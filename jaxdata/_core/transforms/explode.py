@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata._core.cache.index import Index, content_key, measured
+from jaxdata._core.cache.index import Index, cached_lengths, content_key
 from jaxdata._core.fields import Batch, Field, check_fields
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import Rows, as_indices, pick
@@ -85,7 +85,7 @@ def _item(name: str, field: Field) -> Field:
 
 
 def _edges(view: View) -> Batch:
-    (first, lengths), *others = measured(view).items()
+    (first, lengths), *others = cached_lengths(view).items()
     for name, other in others:
         if len(unequal := np.flatnonzero(other != lengths)):
             row = unequal[0]

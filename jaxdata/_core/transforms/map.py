@@ -16,9 +16,9 @@ from jaxdata._core.fields import (
     Spec,
     check_fields,
     collate,
+    deep_copy,
     examples,
     flatten,
-    fresh,
     is_flat,
 )
 from jaxdata._core.fingerprint import evenly_spaced
@@ -115,7 +115,7 @@ class Mapped(Wrapper):
         result = self._call(example, lambda: str(self.locate(row)))
         # The function may reuse a buffer, or hand out part of a table of its own.
         given = {id(value) for value in example.values()}
-        return {name: v if id(v) in given else fresh(v) for name, v in result.items()}
+        return {name: v if id(v) in given else deep_copy(v) for name, v in result.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_function": Cloudpickled(self._function)}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.cache.index import Index, content_key, measured
+from jaxdata._core.cache.index import Index, cached_lengths, content_key
 from jaxdata._core.errors import log, unknown, whole_number
 from jaxdata._core.fields import Batch, Field, check_fields
 from jaxdata._core.fingerprint import digest
@@ -96,7 +96,7 @@ class Packed(Reindexed):
         }
 
     def _make_plan(self) -> Batch:
-        lengths = np.stack(list(measured(self.view).values()), axis=1)
+        lengths = np.stack(list(cached_lengths(self.view).values()), axis=1)
         capacity, count = np.array([*self._capacity.values()]), len(lengths)
         self._check(lengths, capacity)
         totals = {"items": lengths.sum(0), "kept": lengths.sum(0)}

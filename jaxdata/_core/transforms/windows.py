@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata._core.errors import unknown, whole_number
-from jaxdata._core.fields import Batch, Field, check_fields, objects
+from jaxdata._core.fields import Batch, Field, check_fields, object_array
 from jaxdata._core.fingerprint import array_digest, digest
 from jaxdata._core.rows import Rows, as_indices
 from jaxdata._core.source import STRICT, Decoding
@@ -150,7 +150,9 @@ class Windows(Reindexed):
         """Frames of a size that is not declared are one array all the same, if they agree."""
         frames = self.spec[name].kind in ("video", "mask")
         alike = [frames and len({item.shape for item in items}) == 1 for items in windows]
-        return objects([np.stack(w) if same else w for w, same in zip(windows, alike, strict=True)])
+        return object_array(
+            [np.stack(w) if same else w for w, same in zip(windows, alike, strict=True)]
+        )
 
 
 def _check_ordered(view: View) -> None:

@@ -10,18 +10,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import Location, unknown
 from jaxdata._core.fields import Field
 from jaxdata._core.source import FileVersion
-from jaxdata._formats.arrow import values
-from jaxdata._formats.tfrecord import DAMAGED
 from jaxdata._io import files
 from jaxdata._io.access import check_unchanged
+from jaxdata._sources.arrow import values
 from jaxdata._sources.arrow.source import ArrowSource
 from jaxdata._sources.arrow.table import MemoryTable
 from jaxdata._sources.options import ReadOptions
+from jaxdata._sources.records.tfrecord import DAMAGED
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -60,13 +59,13 @@ def from_huggingface(
     arrow = ArrowSource(table, dataset.features.to_dict(), spec, options)
     about = dataset.info
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else about.dataset_name
-    view = internal.view_of(arrow.dataset(options, name or "dataset"))
+    view = arrow.dataset(options, name or "dataset")._view
     # `datasets` has no public name for the rows that `select` and `shuffle` chose.
-    if (chosen := dataset._indices) is not None:  # noqa: SLF001
+    if (chosen := dataset._indices) is not None:
         parts = [values.numbers_of(chunk).astype(np.int64) for chunk in chosen.column(0).chunks]
         view = view.take(np.concatenate([np.empty(0, np.int64), *parts]))
     info = Info(name or "", "", split, about.description, about.citation, about.homepage, splits)
-    return internal.dataset_of(view, info)
+    return Dataset._of(view, info)
 
 
 def _resolve(

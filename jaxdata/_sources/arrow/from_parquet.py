@@ -10,12 +10,12 @@ from typing import Any
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import listing
 from jaxdata._core.fields import Field
-from jaxdata._formats.example.shard_metadata import ShardName
 from jaxdata._io import files
 from jaxdata._io.patterns import Paths, find_paths, versions_of
 from jaxdata._sources.arrow.parquet_table import ParquetTable
 from jaxdata._sources.arrow.source import ArrowSource
 from jaxdata._sources.options import ReadOptions
+from jaxdata._sources.records.example.shard_metadata import ShardName
 from jaxdata._sources.records.paths import record_paths
 
 

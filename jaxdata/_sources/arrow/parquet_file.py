@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 
 from jaxdata._core.errors import DataError, Location, RemoteError
 from jaxdata._core.source import FileVersion
-from jaxdata._formats.arrow.schema import plain_type
-from jaxdata._formats.tfrecord import DAMAGED, MAX_INFLATION
 from jaxdata._io import files, remote
 from jaxdata._io.access import check_unchanged, reading
+from jaxdata._sources.arrow.schema import plain_type
 from jaxdata._sources.arrow.table import as_plain
+from jaxdata._sources.records.tfrecord import DAMAGED, MAX_INFLATION
 
 MAX_FOOTER_BYTES = 256 << 20
 #: The most that a column may hold for each row, on average over a row group.

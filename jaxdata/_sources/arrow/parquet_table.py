@@ -16,12 +16,11 @@ from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import grouped
 from jaxdata._core.source import Checksums, FileVersion
 from jaxdata._core.threads import concurrently
-from jaxdata._formats.arrow import values
-from jaxdata._formats.arrow.schema import Leaf, features_of, leaves_of, plain_type
 from jaxdata._io import files, remote
-from jaxdata._sources.arrow import parquet_column
+from jaxdata._sources.arrow import parquet_column, values
 from jaxdata._sources.arrow.parquet_column import ParquetColumn
 from jaxdata._sources.arrow.parquet_file import ParquetFile
+from jaxdata._sources.arrow.schema import Leaf, features_of, leaves_of, plain_type
 from jaxdata._sources.arrow.table import Chunks, Found, Table
 from jaxdata._sources.records.checksums import checksums_of
 

@@ -25,10 +25,10 @@ from jaxdata._core.fields import (
 from jaxdata._core.fingerprint import array_digest, digest
 from jaxdata._core.rows import Rows, take_spans
 from jaxdata._core.source import STRICT, Checksums, Column, Decoding, Source
-from jaxdata._formats.arrow import images, schema, values
-from jaxdata._formats.arrow.schema import Leaf
-from jaxdata._formats.image import codec
-from jaxdata._formats.image.pixels import has_plane, resize_frames, resized_shape
+from jaxdata._images import codec
+from jaxdata._images.pixels import has_plane, resize_frames, resized_shape
+from jaxdata._sources.arrow import images, schema, values
+from jaxdata._sources.arrow.schema import Leaf
 from jaxdata._sources.arrow.table import Found, MemoryTable, Table
 from jaxdata._sources.options import ReadOptions
 

@@ -12,9 +12,9 @@ from jaxdata._core.errors import Location
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.rows import grouped
 from jaxdata._core.source import Checksums, FileVersion
-from jaxdata._formats.arrow import values
-from jaxdata._formats.arrow.schema import leaves_of, plain_type
-from jaxdata._formats.tfrecord import DAMAGED
+from jaxdata._sources.arrow import values
+from jaxdata._sources.arrow.schema import leaves_of, plain_type
+from jaxdata._sources.records.tfrecord import DAMAGED
 
 # Saved states depend on these three.
 _SAMPLE_ROWS = 256

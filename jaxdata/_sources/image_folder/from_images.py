@@ -13,12 +13,12 @@ import numpy as np
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, FileAccessError, Location, RemoteError, listing, log
-from jaxdata._core.fields import Batch, Field, as_dtype, check_fields, objects
+from jaxdata._core.fields import Batch, Field, as_dtype, check_fields, object_array
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Decoding, FileVersion, Source
-from jaxdata._formats.image import codec, masks
-from jaxdata._formats.image.file import ImageFile
+from jaxdata._images import codec, masks
+from jaxdata._images.file import ImageFile
 from jaxdata._io import files
 from jaxdata._sources.image_folder.labels import SUFFIXES, Labelled, composed, from_subfolders
 from jaxdata._sources.options import ReadOptions
@@ -81,7 +81,7 @@ def from_images(
     names = names if found is None else found.names
 
     spec = {"image": image}
-    stored = {"file": objects(names)}
+    stored = {"file": object_array(names)}
     if found is not None:
         stored["label"], spec["label"] = found.labels, found.field
     elif order is not None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxdata._core.errors import DataError, listing
-from jaxdata._formats.csv.options import Place
+from jaxdata._sources.csv.options import Place
 from jaxdata._sources.image_folder.labels import SUFFIXES, composed
 
 

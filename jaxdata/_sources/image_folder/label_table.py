@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from jaxdata._core.errors import DataError, Location, listing, log, unknown
-from jaxdata._formats.csv.dialect import is_number
-from jaxdata._formats.csv.options import Options
-from jaxdata._formats.csv.rows import TEXT, whole
-from jaxdata._formats.csv.table import Table, read_table
 from jaxdata._io import files
+from jaxdata._sources.csv.dialect import is_number
+from jaxdata._sources.csv.options import Options
+from jaxdata._sources.csv.rows import TEXT, whole
+from jaxdata._sources.csv.table import Table, read_table
 from jaxdata._sources.image_folder import label_values
 from jaxdata._sources.image_folder.index import ImageIndex, has_suffix
 from jaxdata._sources.image_folder.label_values import Request

@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 
 from jaxdata._core.errors import Location, log
 from jaxdata._core.fields import Field
-from jaxdata._formats.csv import cells
-from jaxdata._formats.csv.class_names import classes_argument
-from jaxdata._formats.csv.classes import as_classes
-from jaxdata._formats.csv.numbers import find_decimals, is_missing, normalize
-from jaxdata._formats.csv.options import Place
-from jaxdata._formats.csv.rows import TEXT
-from jaxdata._formats.csv.table import Table
+from jaxdata._sources.csv import cells
+from jaxdata._sources.csv.class_names import classes_argument
+from jaxdata._sources.csv.classes import as_classes
+from jaxdata._sources.csv.numbers import find_decimals, is_missing, normalize
+from jaxdata._sources.csv.options import Place
+from jaxdata._sources.csv.rows import TEXT
+from jaxdata._sources.csv.table import Table
 from jaxdata._sources.image_folder.index import ImageIndex
 from jaxdata._sources.image_folder.labels import Labelled, class_ids, class_order, composed
 

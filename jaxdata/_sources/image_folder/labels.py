@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxdata._core.errors import DataError, Location, listing, log, unknown
 from jaxdata._core.fields import Field
-from jaxdata._formats.csv.class_names import classes_argument, warn_of_lookalikes
-from jaxdata._formats.csv.options import Place
 from jaxdata._io import files
+from jaxdata._sources.csv.class_names import classes_argument, warn_of_lookalikes
+from jaxdata._sources.csv.options import Place
 
 SUFFIXES = (
     ".jpg",

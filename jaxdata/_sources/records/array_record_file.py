@@ -6,10 +6,10 @@ from typing import Any
 
 from jaxdata._core.errors import Location
 from jaxdata._core.source import FileVersion
-from jaxdata._formats.tfrecord import DAMAGED
 from jaxdata._io import files
 from jaxdata._io.spool import SPOOL
 from jaxdata._sources.records.record_file import RecordFile, check_unchanged, read_chunks, reading
+from jaxdata._sources.records.tfrecord import DAMAGED
 
 _MAX_OPEN = 48
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"

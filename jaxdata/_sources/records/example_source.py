@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import Batch, collate, objects
+from jaxdata._core.fields import Batch, collate, object_array
 from jaxdata._core.fingerprint import batch_digest, digest
 from jaxdata._core.source import STRICT, Checksums, Decoding, Source
-from jaxdata._formats.example import proto
-from jaxdata._formats.example.decoding import decode
-from jaxdata._formats.example.layout import Layout
-from jaxdata._formats.example.spans import decode_lengths, decode_spans
 from jaxdata._sources.records.checksums import checksums_of
+from jaxdata._sources.records.example import proto
+from jaxdata._sources.records.example.decoding import decode
+from jaxdata._sources.records.example.layout import Layout
+from jaxdata._sources.records.example.spans import decode_lengths, decode_spans
 from jaxdata._sources.records.shards import Shards
 
 _RUN_ROWS = 8192
@@ -136,5 +136,5 @@ def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
     if len(parts) == 1:
         return parts[0]
     if len({part.ndim for part in parts}) > 1:  # a loose read met an image of another size
-        return objects([value for part in parts for value in part])
+        return object_array([value for part in parts for value in part])
     return np.concatenate(parts)

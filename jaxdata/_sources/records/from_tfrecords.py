@@ -14,17 +14,23 @@ from jaxdata._core.errors import DataError, listing, log, unknown
 from jaxdata._core.fields import Field, check_fields
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.threads import concurrently
-from jaxdata._formats.example import inference
-from jaxdata._formats.example.decoding import default_value
-from jaxdata._formats.example.layout import Layout
-from jaxdata._formats.example.proto import LIST_PREFIX, Column, Key, NotExampleError, RecordError
-from jaxdata._formats.example.shard_metadata import ShardMetadata, ShardName
-from jaxdata._formats.tfrecord import DAMAGED, place
 from jaxdata._io import files
 from jaxdata._sources.options import ReadOptions
+from jaxdata._sources.records.example import inference
+from jaxdata._sources.records.example.decoding import default_value
+from jaxdata._sources.records.example.layout import Layout
+from jaxdata._sources.records.example.proto import (
+    LIST_PREFIX,
+    Column,
+    Key,
+    NotExampleError,
+    RecordError,
+)
+from jaxdata._sources.records.example.shard_metadata import ShardMetadata, ShardName
 from jaxdata._sources.records.example_source import ExampleSource
 from jaxdata._sources.records.paths import Paths, entries_of, record_paths
 from jaxdata._sources.records.shards import Shards, first_record
+from jaxdata._sources.records.tfrecord import DAMAGED, place
 from jaxdata._sources.records.undeclared_masks import warn_of_masks
 
 __all__ = ["from_tfrecords"]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxdata._formats.tfrecord import DAMAGED
 from jaxdata._sources.records.record_file import RecordFile
+from jaxdata._sources.records.tfrecord import DAMAGED
 
 
 class ParquetRecordFile(RecordFile):

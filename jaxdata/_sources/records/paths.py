@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 
 from jaxdata._core.errors import DataError, FileAccessError
-from jaxdata._formats.example.shard_metadata import ShardName
 from jaxdata._io import files
+from jaxdata._sources.records.example.shard_metadata import ShardName
 
 Paths = str | os.PathLike | Iterable[str | os.PathLike]
 

@@ -4,9 +4,9 @@ import threading
 
 from jaxdata._core.errors import Location
 from jaxdata._core.source import FileVersion
-from jaxdata._formats.tfrecord import place
 from jaxdata._io import files
 from jaxdata._io.access import REOPEN, check_unchanged, read_chunks, reading
+from jaxdata._sources.records.tfrecord import place
 
 __all__ = ["REOPEN", "RecordFile", "check_unchanged", "read_chunks", "reading"]
 

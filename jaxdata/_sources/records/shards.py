@@ -13,13 +13,20 @@ import numpy as np
 from jaxdata._core.errors import Location, unknown
 from jaxdata._core.fingerprint import digest, evenly_spaced
 from jaxdata._core.threads import concurrently
-from jaxdata._formats.tfrecord import DAMAGED, HEADER, TRAILER, Records, first_damaged, place
 from jaxdata._io import files, remote
 from jaxdata._io.access import index_all, versions_of
 from jaxdata._io.remote import Span
 from jaxdata._sources.records.array_record_file import ArrayRecordFile
 from jaxdata._sources.records.parquet_record_file import ParquetRecordFile
 from jaxdata._sources.records.record_file import check_unchanged, reading
+from jaxdata._sources.records.tfrecord import (
+    DAMAGED,
+    HEADER,
+    TRAILER,
+    Records,
+    first_damaged,
+    place,
+)
 from jaxdata._sources.records.tfrecord_file import Runs, TFRecordFile, first_record
 
 __all__ = ["Shards", "first_record"]

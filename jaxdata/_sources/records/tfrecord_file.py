@@ -17,11 +17,11 @@ from jaxdata._core.cache.folder import cache_root, replacing
 from jaxdata._core.errors import DataError, FileAccessError, Location, RemoteError
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.source import FileVersion
-from jaxdata._formats import tfrecord
 from jaxdata._io import files
 from jaxdata._io.access import versions_of
 from jaxdata._io.remote import PART_BYTES, Span
 from jaxdata._io.spool import SPOOL
+from jaxdata._sources.records import tfrecord
 from jaxdata._sources.records.record_file import (
     REOPEN,
     RecordFile,

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxdata._core.errors import DataError
-from jaxdata._formats.example import proto
-from jaxdata._formats.example.layout import Layout
-from jaxdata._formats.image import masks
+from jaxdata._images import masks
+from jaxdata._sources.records.example import proto
+from jaxdata._sources.records.example.layout import Layout
 from jaxdata._sources.records.shards import Shards
 
 

@@ -10,7 +10,6 @@ import tempfile
 import zlib
 from collections.abc import Generator, Iterable, Sequence
 
-from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing, log, naming_full_disk, whole_number
 from jaxdata._core.fields import CHUNK_BYTES
@@ -19,11 +18,11 @@ from jaxdata._core.progress import Progress
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import ENCODED
 from jaxdata._core.view import View
-from jaxdata._formats import tfrecord
-from jaxdata._formats.example import encoding, proto
-from jaxdata._formats.example.shard_metadata import ShardMetadata, ShardName
-from jaxdata._formats.tfrecord import Pieces
 from jaxdata._io import files
+from jaxdata._sources.records import tfrecord
+from jaxdata._sources.records.example import encoding, proto
+from jaxdata._sources.records.example.shard_metadata import ShardMetadata, ShardName
+from jaxdata._sources.records.tfrecord import Pieces
 
 __all__ = ["write_tfrecords"]
 
@@ -70,7 +69,7 @@ def write_tfrecords(
     start = files.normalize(prefix)
     if os.fspath(prefix).endswith(("/", os.sep)) or re.fullmatch(r"\w+://[^/]*", start):
         raise ValueError(f"The prefix must end in a file name, such as {start}/train.tfrecord.")
-    records = _Encoder(internal.view_of(dataset))
+    records = _Encoder(dataset._view)
     while True:
         # Which layout a ragged field needs shows only in its values; it is seldom past the first.
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxdata._core.fields import Field, Shape
-from jaxdata._formats.example.layout import Layout
+from jaxdata._sources.records.example.layout import Layout
 
 _BUILT_IN = "tensorflow_datasets.core.features."
 _NOT_CONTENT = ("pythonClassName", "python_class_name", "description", "valueRange", "value_range")

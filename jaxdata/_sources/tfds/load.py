@@ -5,13 +5,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, overload
 
-from jaxdata._core import internal
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing
 from jaxdata._core.fields import check_fields
 from jaxdata._core.transforms.concat import concatenate
 from jaxdata._core.view import View
-from jaxdata._formats.image.masks import is_mask_name
+from jaxdata._images.masks import is_mask_name
 from jaxdata._io import files
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.example_source import ExampleSource
@@ -197,7 +196,7 @@ def _open(
         view = concatenate([dataclasses.replace(views[name], rows=rows) for name, rows in plan])
         spelled = "+".join(f"{name}[{rows.start}:{rows.stop}]" for name, rows in plan)
         text = str(each) if isinstance(each, str) else spelled
-        datasets.append(internal.dataset_of(view, dataclasses.replace(info, split=text)))
+        datasets.append(Dataset._of(view, dataclasses.replace(info, split=text)))
     return datasets if isinstance(split, list | tuple) else datasets[0]
 
 

@@ -12,7 +12,7 @@ from jaxdata._core.fields import Batch
 from jaxdata._core.fingerprint import spec_digest
 from jaxdata._core.progress import Progress
 from jaxdata._core.view import View
-from jaxdata._formats.image.codec import FastSize
+from jaxdata._images.codec import FastSize
 from jaxdata._sources.records.example_source import ExampleSource
 
 

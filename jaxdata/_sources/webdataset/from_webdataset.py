@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, Location, listing, log, unknown
-from jaxdata._core.fields import Batch, Field, Spec, check_fields, check_spec, collate, objects
+from jaxdata._core.fields import Batch, Field, Spec, check_fields, check_spec, collate, object_array
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.source import STRICT, Checksums, Decoding, Source
 from jaxdata._io.patterns import Paths, find_paths
@@ -139,7 +139,7 @@ class WebDataset(Source):
         if self._stored_bytes <= _READ_BYTES and not self.remote:
             extensions = sorted({each for own in self._samples.extensions for each in own})
             found = self._samples.read(np.arange(len(self)), extensions).values()
-            whole = array_digest(objects([data or b"" for each in found for data in each]))
+            whole = array_digest(object_array([data or b"" for each in found for data in each]))
         return frozenset([Checksums(self.fingerprint, whole)])
 
     def locate(self, row: int) -> Location:
@@ -197,7 +197,7 @@ class WebDataset(Source):
 
 def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
     if len({part.ndim for part in parts}) > 1:  # a loose read met an image of another size
-        return objects([value for part in parts for value in part])
+        return object_array([value for part in parts for value in part])
     return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 

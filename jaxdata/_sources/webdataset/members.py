@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import PICTURES, Field, conform_column, describe, objects, widen
+from jaxdata._core.fields import PICTURES, Field, conform_column, describe, object_array, widen
 from jaxdata._core.source import Decoding
-from jaxdata._formats.image import codec
-from jaxdata._formats.json import columns
-from jaxdata._formats.tar import MAX_MEMBER_BYTES
+from jaxdata._images import codec
+from jaxdata._sources.text import columns
+from jaxdata._sources.webdataset.tar import MAX_MEMBER_BYTES
 
 Locate = Callable[[int], Location]
 
@@ -118,7 +118,7 @@ def decode(
     if is_image(extension, field):
         return codec.decode_column(members, field, size=size, decoding=decoding, locate=locate)
     if field.kind == "bytes" and name == extension and not field.shape:
-        return objects(members)
+        return object_array(members)
     arrays = _type(extension) in ("npy", "npz")
     if field.kind != "text" and not arrays:
         steps = (None,) * len(field.shape)
@@ -136,7 +136,7 @@ def decode(
     except ValueError as error:
         raise locate(len(values)).error(str(error)) from None
     if not arrays:
-        return objects(values)
+        return object_array(values)
     varying = f"jaxdata.Field({(None,) * len(field.shape)}, {field.dtype.name!r})"
     return conform_column(
         values, field, locate, f"If it varies, pass spec={{{name!r}: {varying}}}."

@@ -11,10 +11,10 @@ import google_crc32c
 import numpy as np
 
 from jaxdata._core.errors import Location, listing
-from jaxdata._core.fields import Batch, objects
-from jaxdata._formats import tar
+from jaxdata._core.fields import Batch, object_array
 from jaxdata._io.indexed import IndexedFile, IndexedFiles, Ranges
 from jaxdata._io.plain import StreamError
+from jaxdata._sources.webdataset import tar
 
 _MAX_EXTENSIONS = 256
 _METADATA = re.compile(r"__[^/]*__($|/)|__MACOSX/")
@@ -101,7 +101,7 @@ class Samples:
 
     def keys(self, rows: np.ndarray) -> np.ndarray:
         """The key of each row."""
-        return objects([_key(*self.files.find(row)) for row in rows.tolist()])
+        return object_array([_key(*self.files.find(row)) for row in rows.tolist()])
 
     def present(self, extension: str) -> np.ndarray:
         """For every row, whether it has this member."""
@@ -131,7 +131,7 @@ class Samples:
         wanted, cells = self._ranges(rows, extensions)
         table = np.full(len(rows) * len(extensions), None, object)
         for at, parts in zip(cells, self.files.read(wanted), strict=True):
-            table[at] = objects(parts)
+            table[at] = object_array(parts)
         return {each: table[i :: len(extensions)].tolist() for i, each in enumerate(extensions)}
 
     def prefetch(self, rows: np.ndarray, extensions: Sequence[str]) -> object:

@@ -21,13 +21,13 @@ from jaxdata._core.fields import (
     collate,
     flatten,
     in_chunks,
-    objects,
+    object_array,
 )
-from jaxdata._formats.example import decoding, proto
-from jaxdata._formats.image.pixels import resize_frames
-from jaxdata._formats.tfrecord import place
+from jaxdata._images.pixels import resize_frames
 from jaxdata._io import files
+from jaxdata._sources.records.example import decoding, proto
 from jaxdata._sources.records.shards import Shards
+from jaxdata._sources.records.tfrecord import place
 from jaxdata._sources.tfds import internals
 from jaxdata._sources.tfds.child.prepare import make_builder
 from jaxdata._sources.tfds.folder import AGAIN, CONTAINERS, Prepared
@@ -149,14 +149,14 @@ def _to_numpy(value: Any, outputs: Any) -> Any:
             return collate(steps, spec[""])
         return {name: collate([step[name] for step in steps], spec[name]) for name in spec}
     if isinstance(value, tf.RaggedTensor):
-        return objects([_to_numpy(row, None) for row in value])
+        return object_array([_to_numpy(row, None) for row in value])
     return value.numpy()
 
 
 def _resize(value: np.ndarray, size: tuple[int, int], nearest: bool) -> np.ndarray:
     if value.dtype == object:
         frames = [_resize(item, size, nearest) for item in value]
-        return np.stack(frames) if frames and value[0].ndim == 3 else objects(frames)
+        return np.stack(frames) if frames and value[0].ndim == 3 else object_array(frames)
     return resize_frames(value, size, nearest)
 
 

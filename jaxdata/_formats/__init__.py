@@ -1,1 +1,0 @@
-"""Bytes to values and back: TFRecord, Example, images and tables."""

@@ -1,1 +1,0 @@
-"""Arrow schemas to fields, and Arrow arrays to the columns of a batch."""

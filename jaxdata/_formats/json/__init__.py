@@ -1,1 +1,0 @@
-"""JSON objects as fields: `parsing` reads them, `survey` types them, `columns` makes arrays."""

@@ -1,0 +1,43 @@
+"""A sequence of images that is left encoded, such as a video's frames."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.fields import Field, Shape, collate, fits, object_array
+from jaxdata._images.codec import Encoded
+
+
+class EncodedSequence(Encoded):
+    """A writer copies its items; any other reader calls `decode`, as for a single image."""
+
+    def __init__(self, items: np.ndarray, field: Field) -> None:
+        self._items, self._field = items, field
+        self.shape: Any = (len(items), *field.shape[1:])
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+    def decode(self, rows: int | None = None) -> np.ndarray:
+        """The value that an ordinary read gives."""
+        return self._pixels(self._items, self._field.shape[1:])[:rows]
+
+    def _pixels(self, items: np.ndarray, shape: Shape) -> np.ndarray:
+        parts = [
+            item.decode() if isinstance(item, Encoded) else self._pixels(item, shape[1:])
+            for item in items
+        ]
+        if self._field.kind == "video" and None in shape:
+            return stack_frames(object_array(parts))
+        alike = all(fits(part.shape, shape) for part in parts)
+        return collate(parts, Field(shape, self._field.dtype)) if alike else object_array(parts)
+
+
+def stack_frames(frames: np.ndarray) -> np.ndarray:
+    """A video whose size is not declared is one array all the same, if its frames agree."""
+    alike = len({(frame.shape, frame.dtype) for frame in frames}) == 1
+    return np.stack(list(frames)) if alike and frames[0].dtype != object else frames

@@ -1,0 +1,375 @@
+"""From the parsed features of many records to one column of a batch, checked against a Layout."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.errors import Location
+from jaxdata._core.fields import Field, Shape, as_value, collate, fits, is_dense, object_array
+from jaxdata._core.source import STRICT, Decoding
+from jaxdata._images import codec
+from jaxdata._images.encoded_sequence import EncodedSequence, stack_frames
+from jaxdata._images.pixels import resize_frames
+from jaxdata._sources.records.example import tensor_proto
+from jaxdata._sources.records.example.layout import Layout
+from jaxdata._sources.records.example.proto import Column, Key, RecordError
+
+#: The most that one zlib-encoded tensor may inflate to.
+MAX_INFLATED_BYTES = 1 << 30
+
+
+def decode(
+    layout: Layout,
+    columns: Mapping[Key, Column],
+    *,
+    image_size: tuple[int, int] | None = None,
+    decoding: Decoding = STRICT,
+    locate: Callable[[int], Location] = lambda i: Location(f"record {i}"),
+) -> np.ndarray:
+    """One field of every record. Raises RecordError, or for images DataError through `locate`."""
+    column = columns[layout.values_key]
+    field = layout.field(image_size)
+    if not len(column.counts):
+        return collate([], field)
+    # Wide tables have thousands of plain fields, which need none of what follows.
+    plain = layout.encoding == "none" and not layout.lengths and not layout.resizes(image_size)
+    if plain and not layout.has_shapes and is_dense(field) and column.values.dtype == field.dtype:
+        unit = _unit(field.shape)
+        if unit and (column.counts == unit).all():
+            return column.values.reshape(-1, *field.shape)  # type: ignore[arg-type]
+    fill = _fill(layout, field)
+    present = column.counts > (0 if None not in field.shape else -1)
+    if fill is None or present.all():
+        return _Decoder(layout, columns, image_size, decoding, locate).column()
+    kept = np.flatnonzero(present)
+    out = collate([fill.copy() for _ in present], field)
+    if len(kept):
+        rest = {key: _keep(columns[key], present) for key in layout.keys}
+        try:
+            found = _Decoder(layout, rest, image_size, decoding, lambda i: locate(kept[i])).column()
+        except RecordError as error:
+            raise RecordError(kept[error.index], str(error)) from None
+        if found.ndim < out.ndim:  # images left encoded, or of other sizes
+            out = object_array(list(out))
+        out[kept] = found
+    return out
+
+
+def _keep(column: Column, kept: np.ndarray) -> Column:
+    if column.widths is not None:  # records without steps have nothing to remove
+        return column._replace(counts=column.counts[kept])
+    return Column(column.values[kept.repeat(column.counts.clip(0))], column.counts[kept])
+
+
+def _fill(layout: Layout, field: Field) -> np.ndarray | None:
+    """The value of a record that lacks the feature, if it has one."""
+    if layout.item.default is not None:
+        return default_value(layout.item.default, field)
+    if not layout.optional or None in field.shape:
+        return None
+    if field.dtype.kind in "iu":
+        minimum: Any = np.iinfo(field.dtype).min
+    elif field.dtype.kind in "bO":
+        minimum = {"text": "", "bytes": b""}.get(field.kind, False)
+    else:
+        import ml_dtypes
+
+        minimum = ml_dtypes.finfo(field.dtype).min
+    return default_value(minimum, field)
+
+
+def default_value(default: Any, field: Field) -> np.ndarray:
+    """A default as a value of the field; ValueError or TypeError if it is none."""
+    given = as_value(default)
+    if field.dtype == object:
+        texts = [text.encode() if isinstance(text, str) else text for text in given.flat]
+        if not all(isinstance(text, bytes) for text in texts):
+            raise TypeError("it is not text")
+        value = object_array([t.decode() for t in texts] if field.kind == "text" else texts)
+        value = value.reshape(given.shape)
+    else:
+        with np.errstate(all="ignore"):
+            value = given.astype(field.dtype)
+        if given.dtype == object or (field.dtype.kind in "biu" and (value != given).any()):
+            raise ValueError(f"{field.dtype} can't hold it")
+    if fits(value.shape, field.shape):
+        return value
+    return np.broadcast_to(value, [1 if n is None else n for n in field.shape])
+
+
+def _unit(shape: Shape) -> int:
+    return math.prod(n for n in shape if n is not None)
+
+
+def run_sums(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The sums of consecutive runs of these lengths."""
+    totals = np.concatenate([[0], values.cumsum()])
+    ends = counts.cumsum()
+    return totals[ends] - totals[ends - counts]
+
+
+def _split(values: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+    return [values[a:b] for a, b in itertools.pairwise([0, *counts.cumsum().tolist()])]
+
+
+def _owner(counts: np.ndarray, position: int) -> int:
+    """Which run holds this position."""
+    return int(np.searchsorted(counts.cumsum(), position, "right"))
+
+
+def inflate(data: bytes, max_bytes: int) -> bytes:
+    """Decompress zlib data, never to more than `max_bytes` bytes."""
+    inflater = zlib.decompressobj()
+    try:
+        raw = inflater.decompress(data, max_bytes + 1)
+    except zlib.error as error:
+        raise ValueError(f"is not valid zlib data ({error})") from None
+    if len(raw) > max_bytes:
+        raise ValueError(f"inflates to more than {max_bytes:,} bytes")
+    if not inflater.eof:
+        raise ValueError("holds zlib data that is cut short")
+    return raw
+
+
+class _Decoder:
+    """Decodes the items of all records as one flat array, then nests them."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        columns: Mapping[Key, Column],
+        image_size: tuple[int, int] | None,
+        decoding: Decoding,
+        locate: Callable[[int], Location],
+    ) -> None:
+        self._layout, self._columns = layout, columns
+        self._decoding, self._locate = decoding, locate
+        self._item = layout.item
+        self._size = image_size if layout.resizes(image_size) else None
+        self._values, self._found, widths = columns[layout.values_key]
+        counts = self._found.clip(0)
+        #: Stored values in each record.
+        self._counts = counts if widths is None else run_sums(widths, counts)
+        #: The length of every sequence, for each depth.
+        self._levels: list[np.ndarray] = []
+        #: Items in each record.
+        self._items = np.ones(len(counts), np.int64)
+        self._shapes = self._stored_shapes() if layout.has_shapes else None
+        if widths is not None:
+            self._count_steps(counts, widths)
+        elif layout.lengths:
+            self._count_sequences()
+
+    def _fault(self, record: Any, reason: str) -> RecordError:
+        return RecordError(record, f"{self._layout.key!r} {reason}")
+
+    def _check_counts(self, good: np.ndarray) -> None:
+        if good.all():
+            return
+        record = good.argmin()
+        count = int(self._counts[record])
+        has = "is missing" if self._found[record] < 0 else f"has {count} value{'s' * (count != 1)}"
+        encoding = self._layout.encoding
+        stored = "" if encoding == "none" else f" encoded as {encoding}"
+        raise self._fault(record, f"{has}, where {self._layout.field()}{stored} is expected")
+
+    def _stored_shapes(self) -> np.ndarray:
+        values, counts, _ = self._columns[self._layout.shapes_key]
+        counts, declared = counts.clip(0), self._item.shape
+        rank = len(declared)
+        good = counts % rank == 0 if self._layout.lengths else counts == rank
+        if not good.all():
+            raise self._fault(good.argmin(), f"has no stored shape of {rank} dimensions")
+        self._items = counts // rank
+        shapes = values.reshape(-1, rank)
+        for i, shape in enumerate(shapes.tolist()):
+            if not fits(shape, declared) or min(shape) < 0 or _unit(_nonzero(shape)) >> 48:
+                reason = f"has the stored shape {tuple(shape)}, where {self._item} is expected"
+                raise self._fault(_owner(self._items, i), reason)
+        return shapes
+
+    def _values_per_item(self) -> int:
+        if self._layout.encoding != "none":
+            return 1
+        if None in self._item.shape:
+            raise self._fault(0, "is a sequence of tensors whose lengths were not stored")
+        return _unit(self._item.shape)
+
+    def _count_steps(self, steps: np.ndarray, widths: np.ndarray) -> None:
+        unit, nested = self._values_per_item(), len(self._layout.lengths) > 1
+        good = widths % max(unit, 1) == 0 if nested else widths == unit
+        if not good.all():
+            reason = f"has a step of {widths[good.argmin()]} values, where "
+            raise self._fault(
+                _owner(steps, int(good.argmin())), f"{reason}{self._layout.field()} is expected"
+            )
+        self._levels = [steps, widths // max(unit, 1)] if nested else [steps]
+        self._items = run_sums(self._levels[1], steps) if nested else steps
+
+    def _count_sequences(self) -> None:
+        if self._shapes is None:
+            unit = self._values_per_item()
+            self._items = self._counts // max(unit, 1)
+            self._check_counts(self._counts == self._items * unit)
+        below = self._items
+        for key in reversed(self._layout.length_keys):
+            lengths, counts, _ = self._columns[key]
+            counts = counts.clip(0)
+            bad = (lengths < 0) | (lengths > below.max())
+            good = (run_sums(lengths, counts) == below) & (run_sums(bad, counts) == 0)
+            if not good.all():
+                raise self._fault(good.argmin(), "has row lengths that don't add up to its values")
+            self._levels.insert(0, lengths)
+            below = counts
+        self._levels.insert(0, below)
+
+    def column(self) -> np.ndarray:
+        """The decoded column."""
+        layout = self._layout
+        self._check_lengths()
+        if layout.encoding == "none":
+            values = self._listed()
+        else:
+            self._check_counts(self._counts == self._items)
+            values = self._images() if layout.encoding == "image" else self._buffers()
+        if self._size and layout.encoding != "image":
+            resized = [resize_frames(v, self._size, layout.holds_ids) for v in values]
+            values = collate(resized, layout.decoded_item(self._size))
+        dense = None not in layout.decoded_item(self._size).shape and not self._is_encoded
+        for length, counts in reversed(list(zip(layout.lengths, self._levels, strict=True))):
+            if length is not None and dense:
+                values = values.reshape(len(counts), length, *values.shape[1:])
+                continue
+            rows = _split(values, counts)
+            if not dense and self._item.kind == "video" and not self._is_encoded:
+                rows = [stack_frames(frames) for frames in rows]
+            values, dense = object_array(rows), False
+        if self._is_encoded and layout.lengths:
+            return object_array([EncodedSequence(items, layout.field()) for items in values])
+        return values
+
+    def _check_lengths(self) -> None:
+        for depth, length in enumerate(self._layout.lengths):
+            counts = self._levels[depth]
+            if length is not None and (counts != length).any():
+                position = first = int((counts != length).argmax())
+                for outer in reversed(self._levels[:depth]):
+                    position = _owner(outer, position)
+                reason = f"has a sequence of {counts[first]} items, where {length} are expected"
+                raise self._fault(position, reason)
+
+    def _listed(self) -> np.ndarray:
+        shape, values = self._item.shape, self._cast()
+        if self._shapes is not None:
+            sizes = self._shapes.prod(1)
+            self._check_counts(self._counts == run_sums(sizes, self._items))
+            parts = zip(_split(values, sizes), self._shapes, strict=True)
+            return object_array([part.reshape(stored) for part, stored in parts])
+        unit = _unit(shape)
+        if None not in shape:
+            self._check_counts(self._counts == self._items * unit)
+            return values.reshape(int(self._items.sum()), *shape)  # type: ignore[arg-type]
+        self._check_counts(self._counts % unit == 0 if unit else self._counts == 0)
+        rows = _split(values, self._counts)
+        if len(shape) > 1:
+            free = [(-1 if unit else 0) if n is None else n for n in shape]
+            rows = [row.reshape(free) for row in rows]
+        return object_array(rows)
+
+    def _cast(self) -> np.ndarray:
+        values, dtype = self._values, self._item.dtype
+        if self._item.kind == "text":
+            return object_array(self._each(_text))
+        if values.dtype == dtype:
+            return values
+        with np.errstate(all="ignore"):
+            cast = values.astype(dtype)
+        # uint64 is stored as the int64 with the same bits.
+        same_bits = dtype == np.uint64 and values.dtype == np.int64
+        if dtype.kind in "biu" and not same_bits and (changed := cast != values).any():
+            first = int(changed.argmax())
+            reason = f"holds {values[first]}, which {dtype} can't hold"
+            raise self._fault(_owner(self._counts, first), reason)
+        return cast
+
+    def _each(self, convert: Callable[..., Any], *more: Any) -> list:
+        """Convert each stored value; `convert` raises ValueError with the reason."""
+        done: list = []
+        try:
+            done.extend(map(convert, self._values, *more))
+        except ValueError as error:
+            raise self._fault(_owner(self._counts, len(done)), str(error)) from None
+        return done
+
+    def _buffers(self) -> np.ndarray:
+        item = self._item
+        if self._layout.encoding == "tensor":
+            return collate(self._each(self._parsed), item)
+        if None in item.shape:
+            shapes = itertools.repeat(item.shape) if self._shapes is None else self._shapes.tolist()
+            return object_array(self._each(self._tensor, shapes))
+        size, raw = _unit(item.shape) * item.dtype.itemsize, self._values
+        if self._layout.encoding != "bytes" or set(map(len, raw)) != {size}:
+            raw = self._each(functools.partial(self._raw, shape=item.shape))  # type: ignore[assignment]
+        return self._array(bytearray().join(raw)).reshape(len(raw), *item.shape)  # type: ignore[arg-type]
+
+    def _parsed(self, data: bytes) -> np.ndarray:
+        item, tensor = self._item, tensor_proto.parse(data)
+        if tensor.dtype != item.dtype or not fits(tensor.shape, item.shape):
+            raise ValueError(f"holds {Field(tensor.shape, tensor.dtype)}, where {item} is expected")
+        if item.kind == "text":
+            return object_array([*map(_text, tensor.flat)]).reshape(tensor.shape)
+        return tensor.copy() if None in item.shape else tensor
+
+    def _raw(self, data: bytes, shape: Shape) -> bytes:
+        size, varies = _unit(shape) * self._item.dtype.itemsize, None in shape
+        if self._layout.encoding == "zlib":
+            data = inflate(data, MAX_INFLATED_BYTES if varies else min(size, MAX_INFLATED_BYTES))
+        if len(data) % size if varies and size else len(data) != size:
+            wanted = f"a multiple of {size}" if varies else size
+            described = Field(shape, self._item.dtype)
+            raise ValueError(f"holds {len(data)} bytes, where {described} needs {wanted}")
+        return data
+
+    def _tensor(self, data: bytes, shape: Shape) -> np.ndarray:
+        flat = self._array(bytearray(self._raw(data, shape)))
+        return flat.reshape([len(flat) // max(_unit(shape), 1) if n is None else n for n in shape])
+
+    def _array(self, data: bytearray) -> np.ndarray:
+        raw = np.frombuffer(data, np.uint8)
+        return raw != 0 if self._item.dtype == bool else raw.view(self._item.dtype)
+
+    @property
+    def _is_encoded(self) -> bool:
+        return (
+            self._layout.encoding == "image" and not self._decoding.decode_images and not self._size
+        )
+
+    def _images(self) -> np.ndarray:
+        item = self._layout.decoded_item(self._size)
+        if not len(self._values):
+            return collate([], item)
+        return codec.decode_column(
+            self._values.tolist(),
+            dataclasses.replace(item, kind="mask") if self._layout.mask_frames else item,
+            size=self._size,
+            decoding=STRICT if self._levels and not self._is_encoded else self._decoding,
+            locate=lambda i: self._locate(_owner(self._items, i)).within(repr(self._layout.key)),
+        )
+
+
+def _nonzero(shape: list[int]) -> Shape:
+    return tuple(n for n in shape if n)
+
+
+def _text(value: bytes) -> str:
+    try:
+        return value.decode(errors="surrogatepass")
+    except UnicodeDecodeError:
+        raise ValueError(f"is not UTF-8 text: {value[:40]!r}") from None

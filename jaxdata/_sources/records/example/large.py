@@ -1,0 +1,193 @@
+"""Examples of megabytes, read where they lie and written a block at a time.
+
+Protobuf would copy such a record several times, with 8 bytes for each integer and 32 more in
+Python. Like `wire`, this knows the common encoding only, and raises `UnusualError` for the rest.
+"""
+
+import array
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.fields import object_array
+from jaxdata._sources.records.example import varints, wire
+from jaxdata._sources.records.example.varints import BLOCK
+from jaxdata._sources.records.example.wire import UnusualError
+from jaxdata._sources.records.tfrecord import Pieces
+
+#: From this size on, a record is large.
+MIN_BYTES = 1 << 20
+_KINDS = {number: kind for kind, number in wire.LIST_NUMBERS.items()}
+_CONTINUED = bytes(range(128, 256))
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for shift, byte in zip(range(0, 35, 7), data[at : at + 5], strict=False):
+        value |= (byte & 127) << shift
+        at += 1
+        if byte < 128:
+            return value, at
+    raise UnusualError
+
+
+def fields(data: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """The number and contents of each field of a message. All must be length-delimited."""
+    at = 0
+    while at < len(data):
+        tag, at = _varint(data, at)
+        size, at = _varint(data, at)
+        if tag & 7 != 2 or at + size > len(data):
+            raise UnusualError
+        yield tag >> 3, data[at : (at := at + size)]
+
+
+def _repeated(data: memoryview) -> Iterator[memoryview]:
+    for number, contents in fields(data):
+        if number != 1:
+            raise UnusualError
+        yield contents
+
+
+def _sole(found: Iterator[Any], default: Any) -> Any:
+    first = next(found, default)
+    if next(found, None) is not None:
+        raise UnusualError
+    return first
+
+
+class Values:
+    """One Feature's list, left where it lies. A list of bytes can be sliced."""
+
+    __slots__ = ("_bounds", "_count", "data", "kind")
+
+    def __init__(self, feature: memoryview) -> None:
+        number, data = _sole(fields(feature), (None, feature))
+        self.kind = _KINDS.get(number)
+        if number is not None and self.kind is None:
+            raise UnusualError
+        self.data = data if self.kind == "bytes_list" else _sole(_repeated(data), data)
+        if self.kind == "bytes_list":
+            self._bounds = _string_bounds(data)
+            self._count = len(self._bounds) // 2
+        elif self.kind == "float_list":
+            self._count, rest = divmod(len(self.data), 4)
+            if rest:
+                raise UnusualError
+        else:
+            if self.data and self.data[-1] > 127:
+                raise UnusualError
+            self._count = sum(
+                len(bytes(part).translate(None, _CONTINUED)) for part in _cut(self.data)
+            )
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, part: slice) -> list[bytes]:
+        spans = zip(self._bounds[::2][part], self._bounds[1::2][part], strict=True)
+        return [self.data[start:stop].tobytes() for start, stop in spans]
+
+
+def _string_bounds(data: memoryview) -> array.array:
+    """Where each value of a list of bytes starts and ends. An episode has hundreds of frames."""
+    bounds, at, end = array.array("q"), 0, len(data)
+    while at < end:
+        if data[at] != 0x0A:
+            raise UnusualError
+        if at + 2 < end and data[at + 1] > 127 >= data[at + 2]:  # the usual size of a frame
+            size, at = data[at + 1] - 128 + (data[at + 2] << 7), at + 3
+        else:
+            size, at = _varint(data, at + 1)
+        bounds.extend((at, at := at + size))
+    if at > end:
+        raise UnusualError
+    return bounds
+
+
+def _cut(data: memoryview) -> Iterator[memoryview]:
+    return (data[at : at + BLOCK] for at in range(0, len(data), BLOCK))
+
+
+def features(payload: memoryview) -> dict[tuple[str, bool], memoryview]:
+    """Each Feature or FeatureList of a record, by its name and whether it is a list."""
+    found = {}
+    for part, entries in fields(payload):
+        if part not in (1, 2, wire.METADATA_FIELD):
+            raise UnusualError
+        for entry in _repeated(entries) if part <= 2 else ():
+            match [*itertools.islice(fields(entry), 3)]:
+                case [(1, name), (2, value)]:
+                    try:
+                        found[str(name, "utf-8"), part == 2] = value
+                    except UnicodeDecodeError:
+                        raise UnusualError from None
+                case _:
+                    raise UnusualError
+    return found
+
+
+def lists(value: memoryview, stepped: bool) -> Iterator[Values]:
+    """A Feature's list, or that of each step of a FeatureList."""
+    return map(Values, _repeated(value) if stepped else [value])
+
+
+def join(found: Iterable[Values], count: int, kind: str, dtype: np.dtype) -> np.ndarray:
+    """The `count` values of these lists. They are of `dtype`, unless it can't hold them all."""
+    if kind == "bytes_list":
+        return object_array([value for values in found for value in values[:]])
+    out, done, rest = np.empty(count, dtype), 0, bytearray()
+    for part in itertools.chain((p for values in found for p in _cut(values.data)), [None]):
+        if part is not None:
+            rest += part
+            if len(rest) < BLOCK:
+                continue
+        whole = bytes(rest if kind == "float_list" else rest.rstrip(_CONTINUED))
+        del rest[: len(whole)]
+        if len(rest) >= 10:
+            raise UnusualError
+        block = _numbers(np.frombuffer(whole, np.uint8), kind)
+        with np.errstate(all="ignore"):
+            cast = block.astype(out.dtype, copy=False)
+        same_bits = out.dtype == np.uint64 and block.dtype == np.int64
+        if out.dtype.kind in "biu" and not same_bits and (cast != block).any():
+            out, cast = out.astype(block.dtype), block  # decoding reports the value
+        out[done : (done := done + len(cast))] = cast
+    return out
+
+
+def _numbers(data: np.ndarray, kind: str) -> np.ndarray:
+    if kind == "float_list":
+        return data.view("<f4")
+    if (decoded := varints.decode(data)) is None:
+        raise UnusualError
+    return decoded[0]
+
+
+def example(entries: Sequence[tuple[str, str, np.ndarray]]) -> Pieces:
+    """An Example of these (name, kind, values). Numbers are encoded as the pieces are taken."""
+    bodies = [_list(kind, values) for _, kind, values in entries]
+    body = Pieces.join(
+        piece
+        for (name, kind, _), each in zip(entries, bodies, strict=True)
+        for piece in (wire.entry_head(name, kind, len(each)), each)
+    )
+    return Pieces.join([b"\n" + wire.varint(len(body)), body])
+
+
+def _list(kind: str, values: np.ndarray) -> Pieces:
+    if kind == "bytes_list":
+        size = sum(1 + len(wire.varint(len(value))) + len(value) for value in values)
+        return Pieces(size, _strings(values))
+    parts = varints.blocks(values)
+    if kind == "float_list":
+        return Pieces(4 * len(values), map(wire.float_bytes, parts))
+    return Pieces(sum(int(varints.sizes(part).sum()) for part in parts), map(varints.encode, parts))
+
+
+def _strings(values: np.ndarray) -> Iterator[bytes]:
+    for value in values:
+        yield b"\n" + wire.varint(len(value))
+        yield from map(bytes, _cut(memoryview(value)))
