@@ -117,14 +117,14 @@ def _open(args: argparse.Namespace, kind: str) -> tuple[jd.Dataset | None, list[
 
 def _record_files(pattern: str) -> tuple[list[str], list[Damage]]:
     """The files to check, even if their set of shards is incomplete, which is reported."""
-    from jaxdata._io import files
+    from jaxdata._io import files, patterns
     from jaxdata._sources.records.paths import record_paths
 
     try:
         return record_paths(pattern), []
     except jd.DataError as error:
         path = files.normalize(pattern)
-        if not (paths := files.glob(files.join(path, "*-of-*") if files.is_dir(path) else path)):
+        if not (paths := patterns.glob(files.join(path, "*-of-*") if files.is_dir(path) else path)):
             raise
         return paths, [Damage(None, None, pattern, str(error))]
 

@@ -89,7 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser, fields: bool = True) -> None:
 
 def detect(source: str) -> str:
     """Which of `KINDS` a source is. A path that exists wins over a TFDS name."""
-    from jaxdata._io import files
+    from jaxdata._io import files, patterns
 
     path = files.normalize(source)
     if files.is_dir(path):
@@ -104,7 +104,7 @@ def detect(source: str) -> str:
     pathlike = _RECORDS.search(source) or files.is_remote(path) or (nested and os.path.isdir(first))
     if _NAME.fullmatch(source) and not pathlike and not files.exists(path):
         return "tfds"
-    if not (found := [path] if files.exists(path) else files.glob(path)):
+    if not (found := [path] if files.exists(path) else patterns.glob(path)):
         raise ValueError(f"Nothing is at {source}. SOURCE is {HELP}.")
     if _IMAGE.search(found[0]) or found[0].endswith(_INFO):
         raise ValueError(f"For {source}, pass the folder instead. SOURCE is {HELP}.")
@@ -138,7 +138,7 @@ def _file_kind(path: str) -> str:
 
 
 def _folder_kind(path: str) -> str:
-    from jaxdata._io import files
+    from jaxdata._io import files, patterns
 
     names = [name for name in files.list_dir(path) if not name.startswith(".")]
     if "dataset_dict.json" in names or {"state.json", _INFO} <= set(names):
@@ -147,7 +147,7 @@ def _folder_kind(path: str) -> str:
         return "tfds-dir"
     if any(map(_PARQUET.search, names)):
         return "parquet"
-    if "data" in names and files.glob(files.join(path, "data", "*.parquet")):
+    if "data" in names and patterns.glob(files.join(path, "data", "*.parquet")):
         return "huggingface"  # a repository from the Hub, whose splits `datasets` tells apart
     if any(_RECORDS.search(n) and not named_files.kind_of_file(files.join(path, n)) for n in names):
         return "tfrecords"

@@ -113,13 +113,14 @@ def field_to_json(field: Field) -> dict[str, Any]:
 
 
 def check_spec(spec: Any) -> dict[str, Field]:
-    """A `spec=` argument as a dict."""
-    if not isinstance(spec, Mapping) or not all(isinstance(f, Field) for f in spec.values()):
+    """A `spec=` argument as a dict of fields. A bare dtype stands for one value of it."""
+    try:
+        return {n: f if isinstance(f, Field) else Field((), f) for n, f in spec.items()}
+    except (AttributeError, TypeError):
         raise TypeError(
-            'A spec maps names to jaxdata.Field, as in {"x": jaxdata.Field((28, 28), "float32")}; '
-            f"got {spec!r:.200}."
-        )
-    return dict(spec)
+            'A spec maps names to a dtype or a jaxdata.Field, as in {"n": "int32", "x": '
+            f'jaxdata.Field((28, 28), "float32")}}; got {spec!r:.200}.'
+        ) from None
 
 
 def check_fields(names: Iterable[str], spec: Mapping[str, Any]) -> tuple[str, ...]:

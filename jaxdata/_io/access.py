@@ -1,6 +1,8 @@
 """Reading a file that is held to the version that was opened."""
 
 import contextlib
+import glob
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -11,11 +13,14 @@ from jaxdata._core.source import FileVersion
 from jaxdata._core.threads import concurrently, default_threads
 from jaxdata._io import files
 from jaxdata._io.remote import DOWNLOADS, PART_BYTES
+from jaxdata._io.url import is_http
 
 T = TypeVar("T")
 
 # Smaller local files are indexed sooner than threads can be of use.
 _THREAD_BYTES = 512 << 10
+_CHUNK_BYTES = 1 << 20
+_LFS, _LFS_SIZES = b"version https://git-lfs.", range(120, 150)
 REOPEN = "since it was opened; open the dataset again."
 
 
@@ -33,9 +38,19 @@ def reading(path: str) -> Iterator[None]:
 
 
 def read_chunks(version: FileVersion, first: int = PART_BYTES) -> Iterator[bytes]:
-    """`files.chunks`, under `reading`."""
+    """A file's stored bytes in order, in pieces that grow from `first` bytes."""
+    path, size = version[:2]
+    start, step = 0, first
+    while start < size:
+        step = min(step, PART_BYTES if files.is_remote(path) else _CHUNK_BYTES)
+        yield read_range(version, start, start + step)
+        start, step = start + step, step * 4
+
+
+def read_range(version: FileVersion, start: int, stop: int) -> bytes:
+    """Some of a file's stored bytes; fewer if it ends before `stop`."""
     with reading(version.path):
-        yield from files.chunks(version.path, version.size, first)
+        return files.read_range(version.path, start, min(stop, version.size))
 
 
 def check_unchanged(version: FileVersion) -> None:
@@ -49,16 +64,31 @@ def versions_of(paths: Sequence[str]) -> list[FileVersion]:
     """`files.file_versions`, for files that are about to be opened."""
     try:
         return files.file_versions(paths)
+    except FileNotFoundError as error:
+        path = error.filename
+        fix = "Check the path."
+        if not files.is_remote(path) and glob.glob(f"{glob.escape(path)}-*"):
+            fix = f"For the shards with this prefix, pass '{path}-*'."
+        elif is_http(path) and "*" in path:
+            fix = "A web server can't be searched; pass a list, or a range such as {0..9}."
+        raise FileAccessError(f"{path} does not exist. {fix}", path=path) from None
+    except RemoteError:
+        raise
     except OSError as error:
-        if isinstance(error, FileNotFoundError):
-            problem = "is missing; write or download it again."
-        elif isinstance(error, IsADirectoryError):
-            problem = "is a folder, not a file. Give only record files."
-        elif isinstance(error, RemoteError):
-            raise
-        else:
-            problem = f"can't be read: {error.strerror}."
-        raise FileAccessError(f"{error.filename} {problem}", path=error.filename) from None
+        path = error.filename
+        raise FileAccessError(f"{path} can't be read: {error.strerror}.", path=path) from None
+
+
+def check_is_data(version: FileVersion) -> None:
+    """Refuse a pipe, and what Git LFS leaves in the place of a file that it has not fetched."""
+    path = version.path
+    if not files.is_remote(path) and not os.path.isfile(path):
+        raise FileAccessError(f"{path} is a pipe or device. Save it as a file.", path=path)
+    if version.size in _LFS_SIZES and read_range(version, 0, version.size).startswith(_LFS):
+        raise FileAccessError(
+            f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
+            path=path,
+        )
 
 
 def index_all(index: Callable[[Any], T], opened: Sequence[Any], shown: bool = True) -> list[T]:

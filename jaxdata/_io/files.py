@@ -1,19 +1,20 @@
-"""Files by `str` path, on a local disk or in an object store (`gs://`, `s3://`)."""
+"""Files by `str` path, on a local disk, in an object store or on a web server."""
 
+import contextlib
 import errno
 import glob as globbing
 import os
 import re
 import shutil
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxdata._core.source import FileVersion
 from jaxdata._io import remote
+from jaxdata._io.url import Url
 
 _URL = re.compile(r"(?!file://)[a-z][a-z0-9]+://")
-_CHUNK_BYTES = 1 << 20
 
 
 def is_remote(path: str) -> bool:
@@ -22,19 +23,21 @@ def is_remote(path: str) -> bool:
 
 
 def normalize(path: str | os.PathLike) -> str:
-    """An absolute path, or a URL, without a closing slash."""
+    """An absolute path, or a `Url`, without a closing slash."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"Expected a path or a URL, got {path!r:.200}.")
+    if isinstance(path, Url):
+        return path
     # pathlib folds the two slashes of a URL into one.
-    text = re.sub(r"^(gs|s3):/(?!/)", r"\1://", os.fsdecode(path))
+    text = re.sub(r"^(gs|s3|https?):/(?!/)", r"\1://", os.fsdecode(path))
     if is_remote(text):
-        return text.rstrip("/")
+        return Url.of(text if "?" in text else text.rstrip("/"))
     return os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
 
 
 def join(path: str, *parts: str) -> str:
     """A path below a folder."""
-    return "/".join((path.rstrip("/"), *parts)) if is_remote(path) else os.path.join(path, *parts)
+    return Url.of(path).below(*parts) if is_remote(path) else os.path.join(path, *parts)
 
 
 def exists(path: str) -> bool:
@@ -49,19 +52,20 @@ def is_dir(path: str) -> bool:
 
 def list_dir(path: str) -> list[str]:
     """The names in a folder, sorted."""
-    return sorted(remote.list_dir(path) if is_remote(path) else os.listdir(path))
+    return sorted(remote.entries(path) if is_remote(path) else os.listdir(path))
 
 
-def glob(pattern: str) -> list[str]:
-    """The paths that match, sorted. As in a shell, `*` passes over hidden names."""
-    if is_remote(pattern):
-        return sorted(remote.glob(pattern))
-    return sorted(globbing.glob(pattern, recursive=True))
+def glob(folder: str, pattern: str) -> list[str]:
+    """The files below a folder that match, hidden ones too, relative to it and with "/"."""
+    if is_remote(folder):
+        return remote.glob(folder, pattern)
+    found = globbing.glob(pattern, root_dir=folder, recursive=True, include_hidden=True)
+    return [n.replace(os.sep, "/") for n in found if not os.path.isdir(os.path.join(folder, n))]
 
 
 def read_bytes(path: str) -> bytes:
     """A whole file."""
-    return remote.read_bytes(path) if is_remote(path) else Path(path).read_bytes()
+    return remote.request(path, "cat_file") if is_remote(path) else Path(path).read_bytes()
 
 
 def read_range(path: str, start: int, stop: int) -> bytes:
@@ -73,53 +77,69 @@ def read_range(path: str, start: int, stop: int) -> bytes:
         return file.read(stop - start)
 
 
-def chunks(path: str, size: int, first: int) -> Iterator[bytes]:
-    """A file of this size, in order, in pieces that grow from `first` bytes."""
-    start, step = 0, first
-    while start < size:
-        step = min(step, remote.PART_BYTES if is_remote(path) else _CHUNK_BYTES)
-        yield read_range(path, start, min(start + step, size))
-        start, step = start + step, step * 4
-
-
 def file_version(path: str) -> FileVersion:
-    """A file's size and version. Raises FileNotFoundError, or IsADirectoryError."""
+    """A file's size and version. Raises an OSError that has `filename`."""
     if is_remote(path):
         return remote.file_version(path)
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
-        raise IsADirectoryError(errno.EISDIR, "Is a folder, not a file", path)
+        raise IsADirectoryError(errno.EISDIR, "It is a folder, not a file", path)
     return FileVersion(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def file_versions(paths: Sequence[str]) -> list[FileVersion]:
-    """`file_version` of each path, with few requests. A FileNotFoundError has `filename`."""
-    listed = remote.file_versions([path for path in paths if is_remote(path)])
-    return [listed.get(path) or file_version(path) for path in paths]
+    """`file_version` of each path, with few requests."""
+    far = iter(remote.file_versions(list(filter(is_remote, paths))))
+    return [next(far) if is_remote(path) else file_version(path) for path in paths]
 
 
 def put(local: str | os.PathLike, path: str) -> None:
-    """Copy a local file to a path."""
+    """Copy a local file to a path. An object appears whole or not at all."""
     if is_remote(path):
-        remote.put(os.fspath(local), path)
+        remote.request(path, "put_file", os.fspath(local), Url.of(path).full)
     else:
         shutil.copyfile(local, path)
 
 
 def move(source: str, target: str) -> None:
     """Rename a file within one disk or store, replacing any at `target`."""
-    (remote.move if is_remote(source) else os.replace)(source, target)
+    if is_remote(source):  # as two requests, each is safe to repeat
+        remote.request(source, "cp_file", Url.of(source).full, Url.of(target).full)
+        remove(source)
+    else:
+        os.replace(source, target)
 
 
 def remove(path: str) -> None:
     """Delete a file, if it is there."""
-    if is_remote(path):
-        remote.remove(path)
-    else:
-        Path(path).unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        if is_remote(path):
+            remote.request(path, "rm_file")
+        else:
+            os.remove(path)
 
 
 def make_dirs(path: str) -> None:
     """Make a folder and those above it. Object stores need none, and buckets are never made."""
     if not is_remote(path):
         os.makedirs(path, exist_ok=True)
+
+
+def walk(folder: str) -> list[str]:
+    """All files below a folder, as `glob` names them. A subfolder that can't be read raises."""
+    if is_remote(folder):
+        return remote.glob(folder, "**")
+    found, seen = [], set()
+    for here, subfolders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        if os.path.realpath(here) in seen:  # a link to a folder that has been read
+            subfolders.clear()
+            continue
+        seen.add(os.path.realpath(here))
+        subfolders[:] = sorted(name for name in subfolders if name[0] != ".")
+        prefix = Path(here).relative_to(folder).as_posix() + "/"
+        found += [prefix.removeprefix("./") + name for name in names]
+    return found
+
+
+def _raise(error: OSError) -> None:
+    raise error

@@ -24,8 +24,7 @@ from jaxdata._core.rows import grouped
 from jaxdata._core.source import FileVersion
 from jaxdata._core.threads import concurrently
 from jaxdata._io import files, plain, remote
-from jaxdata._io.access import REOPEN, check_unchanged, index_all, read_chunks, reading
-from jaxdata._io.patterns import versions_of
+from jaxdata._io.access import REOPEN, check_unchanged, index_all, read_chunks, reading, versions_of
 from jaxdata._io.spool import SPOOL
 
 #: `scan(file, path)` reads plain bytes to their end. Its arrays include `starts`, by row. Its
@@ -69,7 +68,7 @@ class IndexedFile:
 
     def _compression(self) -> str | None:
         with reading(self.path):
-            return plain.compression(files.read_range(self.path, 0, min(self.version.size, 4)))
+            return plain.compression(files.read_range(self.path, 0, min(self.version.size, 10)))
 
     def _is_converted(self) -> bool:
         return bool(self._encoding or self._compression())

@@ -1,4 +1,4 @@
-"""Object stores through fsspec: clear errors, and merged, concurrent reads.
+"""Object stores and web servers through fsspec: clear errors, and merged, concurrent reads.
 
 Endpoints, credentials and retries are the driver's business. Failures raise `RemoteError`.
 """
@@ -8,22 +8,24 @@ import collections
 import contextlib
 import errno
 import functools
+import hashlib
 import os
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from jaxdata._core.cache.folder import scratch_folder
 from jaxdata._core.errors import FileAccessError, RemoteError
 from jaxdata._core.source import FileVersion
 from jaxdata._core.threads import concurrently
-
-T = TypeVar("T")
+from jaxdata._io.url import Url, is_http
 
 PART_BYTES = 8 << 20
 REQUESTS = 16
 #: Files that are fetched at once.
 DOWNLOADS = 8
 _WORTH_LISTING = 8
+_HTTP_ATTEMPTS = 6
 
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 _CREDENTIALS = {
@@ -31,6 +33,10 @@ _CREDENTIALS = {
     "set FSSPEC_S3='{\"anon\": true}'",
     "gcsfs": "GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
 }
+# Times come last: a listing and a single look-up round them differently.
+_VERSION_KEYS = (
+    "generation ETag etag blob_id mtime LastModified last_modified Last-Modified created"
+)
 _lock = threading.Lock()
 
 
@@ -66,128 +72,151 @@ def _filesystem(scheme: str, process: int) -> Any:
         raise ImportError(f"{scheme}:// paths need a driver that isn't installed. {fix}") from error
     except ValueError:
         raise ValueError(f"No driver knows {scheme}:// paths. Use gs:// or s3://.") from None
+    if is_http(f"{scheme}://"):
+        # Quoting a URL anew would spoil its signature, and ranges count the bytes as stored.
+        driver = functools.partial(driver, encoded=True, headers={"Accept-Encoding": "identity"})
     return driver(use_listings_cache=False, skip_instance_cache=True)
 
 
-def _is_refusal(error: Exception) -> bool:
-    """Drivers share no exception for this."""
-    name = type(error).__name__
-    return (
+def _explain(url: Url, error: BaseException) -> RemoteError:
+    """A driver's error as one of ours. Drivers share no exceptions, so names and codes decide."""
+    if is_http(url) and isinstance(error, FileNotFoundError):
+        error = error.__cause__ or error  # fsspec calls every failed look-up a missing file
+    name, status = type(error).__name__, getattr(error, "status", getattr(error, "code", None))
+    reason = url.redact(f"{name}: {error}")
+    if isinstance(error, FileNotFoundError) or status == 404:
+        return RemoteNotFoundError(errno.ENOENT, "No such object", url)
+    if (
         isinstance(error, PermissionError)
         or "Credential" in name
         or name in ("RefreshError", "ProfileNotFound")
-        or getattr(error, "code", None) in (401, 403)
+        or status in (401, 403)
         or str(error).startswith("Forbidden")
+    ):
+        driver = _DRIVERS.get(url.partition("://")[0], "")
+        check = _CREDENTIALS.get(
+            driver, "the URL's password or signature, or the driver's settings"
+        )
+        return RemotePermissionError(
+            f"{url}: credentials are missing or were refused ({reason}). Check {check}."
+        )
+    if isinstance(error, OSError):
+        rejected = error.errno in (errno.EINVAL, errno.ENOSPC)
+    else:
+        wrong_call = ValueError | TypeError | NotImplementedError | MemoryError
+        rejected = isinstance(error, wrong_call) or name == "ParamValidationError"
+    if rejected:
+        return RemoteError(f"{url}: the request was rejected ({reason}).")
+    return RemoteConnectionError(
+        f"{url}: gave up ({reason}). Check the network and the store's endpoint."
     )
 
 
-def _is_rejection(error: Exception) -> bool:
-    """Whether the request itself is at fault."""
-    if isinstance(error, OSError):
-        return error.errno in (errno.EINVAL, errno.ENOSPC)
-    wrong_call = ValueError | TypeError | NotImplementedError | MemoryError
-    return isinstance(error, wrong_call) or type(error).__name__ == "ParamValidationError"
-
-
-def _request(path: str, call: Callable[[Any], T]) -> T:
-    """`call(filesystem)`, with the driver's errors explained."""
-    scheme = path.partition("://")[0]
+def request(path: str, method: str, *args: Any, **options: Any) -> Any:
+    """Call a method of the path's fsspec file system. `args` stand in for the path, if given."""
+    url = Url.of(path)
     with _lock:
-        filesystem = _filesystem(scheme, os.getpid())
-    try:
-        return call(filesystem)
-    except FileNotFoundError as error:
-        raise RemoteNotFoundError(errno.ENOENT, "No such object", path) from error
-    except Exception as error:
-        _filesystem.cache_clear()  # so that settings corrected in a notebook take effect
-        reason = f"{type(error).__name__}: {error}"
-        if _is_refusal(error):
-            check = _CREDENTIALS.get(_DRIVERS.get(scheme, ""), "the driver's credentials")
-            raise RemotePermissionError(
-                f"{path}: credentials are missing or were refused ({reason}). Check {check}."
-            ) from error
-        if _is_rejection(error):
-            raise RemoteError(f"{path}: the request was rejected ({reason}).") from error
-        raise RemoteConnectionError(
-            f"{path}: gave up ({reason}). Check the network and the store's endpoint."
-        ) from error
+        filesystem = _filesystem(url.partition("://")[0], os.getpid())
+
+    def attempt() -> Any:
+        try:
+            return getattr(filesystem, method)(*(args or [url.full]), **options)
+        except Exception as error:
+            explained = _explain(url, error)
+            if not isinstance(explained, FileNotFoundError):
+                _filesystem.cache_clear()  # so that settings corrected in a notebook take effect
+        raise explained  # out here, so that no traceback shows the driver's message
+
+    if not is_http(url):
+        return attempt()
+    import tenacity  # the other drivers retry by themselves
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(RemoteConnectionError),
+        stop=tenacity.stop_after_attempt(_HTTP_ATTEMPTS),
+        wait=tenacity.wait_random_exponential(0.1),
+        reraise=True,
+    )(attempt)
 
 
 def kind(path: str) -> str | None:
     """Whether the path is a "file" or a "directory", or None."""
     try:
-        return _request(path, lambda fs: fs.info(path))["type"]
+        return request(path, "info")["type"]
     except FileNotFoundError:
         return None
 
 
-def _entries(folder: str) -> dict[str, dict[str, Any]]:
-    found = _request(folder, lambda fs: fs.ls(folder, detail=True))
+def entries(folder: str) -> dict[str, dict[str, Any]]:
+    """What the driver says of each name in a folder."""
     own = folder.partition("://")[2].strip("/")  # consoles mark a folder with an empty object
-    return {
-        name.rpartition("/")[2]: entry
-        for entry in found
-        if (name := entry["name"].strip("/")) != own
-    }
+    found = {entry["name"].strip("/"): entry for entry in request(folder, "ls", detail=True)}
+    return {name.rpartition("/")[2]: entry for name, entry in found.items() if name != own}
 
 
-def list_dir(path: str) -> list[str]:
-    """The names in a folder."""
-    return list(_entries(path))
-
-
-def glob(pattern: str) -> list[str]:
-    """The URLs that match."""
-    scheme, hidden = pattern.partition("://")[0], pattern.rpartition("/")[2].startswith(".")
+def glob(folder: str, pattern: str) -> list[str]:
+    """The files below a folder that match, relative to it."""
     try:
-        found = _request(pattern, lambda fs: fs.glob(pattern))
+        found = request(Url.of(folder).below(pattern), "glob", detail=True)
     except FileNotFoundError:
         return []
-    shown = (name for name in found if hidden or not name.rpartition("/")[2].startswith("."))
-    return [f"{scheme}://{name.strip('/')}" for name in shown]
+    start = len(request(folder, "_strip_protocol").rstrip("/")) + 1
+    # A name that ends in a slash is a console's mark of a folder.
+    return [n[start:] for n, entry in found.items() if entry["type"] == "file" and n[-1] != "/"]
 
 
-def _file_version(path: str, entry: dict[str, Any]) -> FileVersion:
-    if entry["type"] == "directory":
-        raise IsADirectoryError(errno.EISDIR, "Is a folder, not a file", path)
-    # Times come last: a listing and a single look-up round them differently.
-    keys = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "created")
-    version = next((entry[key] for key in keys if entry.get(key)), "")
-    return FileVersion(path, int(entry["size"]), str(version).strip('"'))
+def file_version(path: str, entry: dict[str, Any] | None = None) -> FileVersion:
+    """An object's size and version, from its entry in a listing or else by a request."""
+    url = Url.of(path)
+    if url.copy is None:
+        entry = entry or request(url, "info")
+        if entry["type"] == "directory":
+            raise IsADirectoryError(errno.EISDIR, "It is a folder, not a file", url)
+        versions = [entry[key] for key in _VERSION_KEYS.split() if entry.get(key)]
+        if versions and entry["size"] is not None:
+            return FileVersion(url, int(entry["size"]), str(versions[0]).strip('"'))
+        url = _snapshot(url)
+    return FileVersion(url, os.path.getsize(str(url.copy)), os.path.basename(str(url.copy)))
 
 
-def file_version(path: str) -> FileVersion:
-    """An object's size and version."""
-    return _file_version(path, _request(path, lambda fs: fs.info(path)))
+def _snapshot(url: Url) -> Url:
+    """Download an object whose changes could not be noticed, and name the copy by its content."""
+    download = scratch_folder() / "download"
+    request(url, "get_file", url.full, str(download))
+    with download.open("rb") as file:
+        checksum = hashlib.file_digest(file, "sha256").hexdigest()
+    copied = Url.of(url.full)
+    copied.copy = str(download.rename(download.with_name(checksum)))
+    return copied
 
 
-def file_versions(paths: Sequence[str]) -> dict[str, FileVersion]:
+def file_versions(paths: Sequence[str]) -> list[FileVersion]:
     """`file_version` of each path, from a listing where many share a folder."""
-    found: dict[str, dict[str, Any]] = {}
+    listed: dict[str, dict[str, Any]] = {}
     for folder, count in collections.Counter(path.rpartition("/")[0] for path in paths).items():
-        if count >= _WORTH_LISTING:
+        if count >= _WORTH_LISTING and not is_http(folder):
             # Some buckets allow reading but not listing.
             with contextlib.suppress(PermissionError, FileNotFoundError):
-                found |= {f"{folder}/{name}": entry for name, entry in _entries(folder).items()}
-    rest = [path for path in paths if path not in found]
-    asked = dict(zip(rest, concurrently(file_version, rest, REQUESTS), strict=True))
-    return {path: asked.get(path) or _file_version(path, found[path]) for path in paths}
-
-
-def read_bytes(path: str) -> bytes:
-    """A whole object."""
-    return _request(path, lambda fs: fs.cat_file(path))
+                listed |= {f"{folder}/{name}": entry for name, entry in entries(folder).items()}
+    return concurrently(lambda path: file_version(path, listed.get(path)), paths, REQUESTS)
 
 
 def read_range(path: str, start: int, stop: int) -> bytes:
     """Bytes that the object is known to have."""
     if start == stop:
         return b""
-    data = _request(path, lambda fs: fs.cat_file(path, start=start, end=stop))
+    if copy := Url.of(path).copy:
+        with open(copy, "rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
+    data = request(path, "cat_file", start=start, end=stop)
     if len(data) != stop - start:
+        cause = "The file has changed since it was opened; open the dataset again."
+        if len(data) > stop - start:
+            cause = "The server ignores range requests. Download the file, and read the copy."
         raise FileAccessError(
             f"{path}: asked for {stop - start:,} bytes at byte {start} and got {len(data):,}. "
-            "The file has changed since it was opened; open the dataset again.",
+            f"{cause}",
             path=path,
         )
     return data
@@ -216,20 +245,3 @@ def fill(spans: Sequence[Span], gap: int) -> None:
 
     merged = merge_offset_ranges(paths, starts, stops, max_gap=gap, max_block=PART_BYTES)
     concurrently(fetch, list(zip(*merged, strict=True)), REQUESTS)
-
-
-def put(local: str, path: str) -> None:
-    """Upload a file. The object appears whole or not at all."""
-    _request(path, lambda fs: fs.put_file(local, path))
-
-
-def move(source: str, target: str) -> None:
-    """Copy, then delete: as two requests, each is safe to repeat."""
-    _request(source, lambda fs: fs.cp_file(source, target))
-    remove(source)
-
-
-def remove(path: str) -> None:
-    """Delete an object, if it is there."""
-    with contextlib.suppress(FileNotFoundError):
-        _request(path, lambda fs: fs.rm_file(path))

@@ -1,34 +1,42 @@
 """The read options that every file source takes, and the step from a source to a Dataset."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxdata._core.cache.policy import AutoCached
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import height_width, unknown
-from jaxdata._core.fields import check_fields
-from jaxdata._core.source import Source
+from jaxdata._core.fields import Field, check_fields, check_spec
+from jaxdata._core.source import FileVersion, Source
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Marked
+from jaxdata._io.paths import Format, Paths, find_files
+from jaxdata._io.shards import FileSource
+from jaxdata._sources.partitions import Partitioned
 
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """The `**read` arguments of the loaders."""
+    """The `**read` arguments of the loaders, and their `spec=`."""
 
     fields: Sequence[str] | None = None
     image_size: tuple[int, int] | None = None
     cache: bool | str = "auto"
     fast_decode: bool = False
+    spec: Mapping[str, Field] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, read: Mapping[str, Any]) -> "ReadOptions":
-        """Check the arguments, before any slow work."""
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in read.keys() - known:
-            raise TypeError(unknown("read option", name, known))
-        options = cls(**read)
+    def of(cls, read: Mapping[str, Any], spec: Any = None, images: bool = True) -> "ReadOptions":
+        """Check the arguments, before any slow work. `images` says whether the format has any."""
+        known = ["fields", "cache", "image_size", "fast_decode"] if images else ["fields", "cache"]
+        for name, value in read.items():
+            # Passing an option's default asks for nothing.
+            if name not in known and value is not getattr(cls, name, cls):
+                raise TypeError(unknown("read option", name, known))
+        options = cls(**read, spec={} if spec is None else check_spec(spec))
+        if isinstance(options.fields, str):
+            options = dataclasses.replace(options, fields=[options.fields])
         if options.cache not in ("auto", True, False):
             raise ValueError(
                 f'cache must be "auto", True or False, got {options.cache!r}. '
@@ -67,3 +75,29 @@ class ReadOptions:
     def dataset(self, source: Source, name: str, decoding: Any = None) -> Dataset:
         """`view`, as a Dataset."""
         return Dataset._of(self.view(source, name, decoding), Info(name=name))
+
+
+def load_files(
+    given: Paths,
+    format: Format,
+    options: ReadOptions,
+    open_source: Callable[[list[FileVersion], ReadOptions], FileSource],
+) -> Dataset:
+    """All that a loader of files does besides parsing them.
+
+    `open_source` gets the files, and the options without the fields that their folders give.
+    """
+    found = find_files(given, format)
+    keys = dict.fromkeys(key for partition in found.partitions for key in partition)
+    own = dataclasses.replace(
+        options,
+        fields=[name for name in options.fields or () if name not in keys] or None,
+        spec={name: field for name, field in options.spec.items() if name not in keys},
+    )
+    source = open_source(found.versions, own)
+    view = dataclasses.replace(options, fields=None).view(source, found.title, source.decoding)
+    added = {key: options.spec.get(key) for key in keys if key not in source.spec}
+    if added:
+        view = View.of(Partitioned(view.source, source.shards, found, added))
+    chosen = view.fields if options.fields is None else check_fields(options.fields, view.spec)
+    return Dataset._of(view.take(view.rows, chosen), Info(name=found.title))

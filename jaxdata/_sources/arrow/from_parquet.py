@@ -10,7 +10,7 @@ from typing import Any
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import listing
 from jaxdata._core.fields import Field
-from jaxdata._io import files
+from jaxdata._io import files, patterns
 from jaxdata._io.patterns import Paths, find_paths, versions_of
 from jaxdata._sources.arrow.parquet_table import ParquetTable
 from jaxdata._sources.arrow.source import ArrowSource
@@ -48,7 +48,7 @@ def _paths(given: Paths) -> list[str]:
     if (re.search(r"[*?[]", folder) and files.is_remote(folder)) or not files.is_dir(folder):
         return record_paths(given)
     pattern = files.join(glob.escape(folder), "**", "*.parquet")
-    found = record_paths(pattern if files.glob(pattern) else folder)
+    found = record_paths(pattern if patterns.glob(pattern) else folder)
     # Spark keeps unfinished work, and Delta Lake its log, under such names.
     paths = [path for path in found if not re.search(r"/[_.]", path[len(folder) :])]
     if sets := sorted({os.path.basename(n.prefix) for n in map(ShardName.of, paths) if n})[1:]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from jaxdata._core.errors import DataError, FileAccessError
-from jaxdata._io import files
+from jaxdata._io import files, patterns
 from jaxdata._sources.records.example.shard_metadata import ShardName
 
 Paths = str | os.PathLike | Iterable[str | os.PathLike]
@@ -39,7 +39,7 @@ def _expand(path: str) -> list[str]:
     if ShardName.of(path) and not re.search(r"[*?[]", path):
         return [path]
     if re.search(r"[*?[]", path) and (files.is_remote(path) or not files.exists(path)):
-        found = files.glob(path)
+        found = patterns.glob(path)
         if not found:
             raise DataError(f"No file matches {path}. Check the folder and the pattern.", path=path)
     elif files.is_dir(path):
@@ -55,7 +55,9 @@ def _expand(path: str) -> list[str]:
     elif files.exists(path):
         return [path]
     else:
-        hint = f" For the shards with this prefix, pass '{path}-*'." * bool(files.glob(f"{path}-*"))
+        hint = f" For the shards with this prefix, pass '{path}-*'." * bool(
+            patterns.glob(f"{path}-*")
+        )
         raise FileAccessError(f"{path} does not exist.{hint}", path=path)
     _check_complete(found)
     return found

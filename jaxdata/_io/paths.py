@@ -1,0 +1,179 @@
+"""From a path, a folder, a glob, a brace range, a URL or a list of those to the files meant."""
+
+import fnmatch
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import braceexpand
+
+from jaxdata._core.errors import DataError, FileAccessError, listing
+from jaxdata._core.source import FileVersion
+from jaxdata._io import files, names
+from jaxdata._io.access import check_is_data, reading, versions_of
+from jaxdata._io.url import Url, is_http
+
+Paths = str | os.PathLike | Iterable[str | os.PathLike]
+
+_MAX_EXPANSION = 1_000_000
+_WILDCARD = re.compile(r"[*?[]")
+_TABLES = {
+    r"(.*/)?_delta_log/.*": ("Delta Lake", "deltalake.DeltaTable(folder).file_uris()"),
+    r"(.*/)?metadata/.*\.metadata\.json": (
+        "Iceberg",
+        "[task.file.file_path for task in table.scan().plan_files()] from pyiceberg",
+    ),
+}
+
+
+class Format(NamedTuple):
+    """How a loader's files are told from others in a folder.
+
+    Attributes:
+        suffixes: The endings of their names, before that of a compression.
+        any_name: Whether a folder without such names gives all its files but documents and
+            tables. That suits a format whose parser knows its files by their content.
+        order: The key by which the files of a folder or a glob are sorted.
+    """
+
+    suffixes: tuple[str, ...]
+    any_name: bool = False
+    order: Callable[[str], Any] = names.by_number
+
+
+class Files(NamedTuple):
+    """Files in the order of their rows.
+
+    Attributes:
+        partitions: For each file, the `key=value` folders between it and what was asked for.
+    """
+
+    versions: list[FileVersion]
+    partitions: list[dict[str, str]]
+
+    @property
+    def title(self) -> str:
+        """A name for the dataset."""
+        first, *others = self.versions
+        return f"{first.path} and {len(others)} more" if others else str(first.path)
+
+
+def find_files(given: Paths, format: Format) -> Files:
+    """The files that a loader's first argument means. docs/files.md has the rules.
+
+    Raises:
+        SplitsError: A folder holds several splits.
+        DataError: There is no such file, or a shard is missing.
+    """
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        given = [given]  # type: ignore[list-item]
+    paths, partitions = [], []
+    for entry in itertools.chain.from_iterable(map(_expand_braces, given)):
+        folder, found = _search(entry, format)
+        if not found:
+            paths.append(entry)
+            partitions.append({})
+        for name in sorted(found, key=format.order):
+            pairs = re.findall(r"(?:^|(?<=/))([^/=]+)=([^/]*)/", name)
+            paths.append(files.join(folder, name))
+            partitions.append({unquote(key): unquote(value) for key, value in pairs})
+    if not paths:
+        raise ValueError("No files were given. Pass a path, a glob, a folder or a list of paths.")
+    versions = versions_of(paths)
+    for version in versions:
+        check_is_data(version)
+    return Files(versions, partitions)
+
+
+def _expand_braces(given: str | os.PathLike) -> list[str]:
+    """`x-{08..10}` and `{a,b}`, expanded as a shell does, in the part that is no existing name."""
+    path = files.normalize(given)
+    if "{" not in path or os.path.exists(path):
+        return [path]
+    folder, pattern = _split(path, re.compile("{"))
+    try:
+        expanded = braceexpand.braceexpand(pattern, escape=False)
+        patterns = list(itertools.islice(expanded, _MAX_EXPANSION + 1))
+    except braceexpand.UnbalancedBracesError:
+        return [path]
+    if len(patterns) > _MAX_EXPANSION:
+        raise ValueError(f"The braces in {path} stand for over a million names. Use a glob.")
+    return [files.join(folder, each) for each in patterns]
+
+
+def _split(path: str, special: re.Pattern) -> tuple[str, str]:
+    """The folder above the first special character that is in no existing name, and the rest."""
+    parts = (Url.of(path).full if files.is_remote(path) else path.replace(os.sep, "/")).split("/")
+    first = 3 if files.is_remote(path) else 1  # past the scheme and the host, or the root
+    for at in range(first, len(parts) - 1):
+        if special.search(parts[at]) and not os.path.exists("/".join(parts[: at + 1])):
+            break
+    else:
+        at = len(parts) - 1
+    return files.normalize("/".join(parts[:at]) + "/"), "/".join(parts[at:])
+
+
+def _search(path: str, format: Format) -> tuple[str, list[str]]:
+    """The folder that a folder or a glob starts from and the names below it; none for a file."""
+    if is_http(path) or os.path.isfile(path):
+        return path, []
+    if _WILDCARD.search(path) and not files.exists(path):
+        folder, pattern = _split(path, _WILDCARD)
+        if _WILDCARD.search(pattern):
+            return folder, _matches(folder, pattern)
+    # Asking a store about each of a thousand listed shards would take a request apiece.
+    if (files.is_remote(path) and names.has_count(path)) or not files.is_dir(path):
+        return path, []
+    return path, _contents(path, format)
+
+
+def _matches(folder: str, pattern: str) -> list[str]:
+    named = [part for part in pattern.split("/") if names.is_passed_over(part)]
+
+    def is_wanted(part: str) -> bool:
+        return not names.is_passed_over(part) or any(fnmatch.fnmatch(part, p) for p in named)
+
+    found = [name for name in files.glob(folder, pattern) if all(map(is_wanted, name.split("/")))]
+    if not found:
+        path = files.join(folder, pattern)
+        raise FileAccessError(f"No file matches {path}. Check the pattern.", path=path)
+    if files.exists(files.join(folder, "_delta_log")):
+        _refuse_table(folder, ["_delta_log/"])
+    names.check_complete(folder, found, pattern)
+    return found
+
+
+def _contents(folder: str, format: Format) -> list[str]:
+    with reading(folder):
+        everything = files.walk(folder)
+    _refuse_table(folder, everything)
+    shown = [name for name in everything if not any(map(names.is_passed_over, name.split("/")))]
+    found = [name for name in shown if names.suffix(name) in format.suffixes]
+    if format.any_name and not found:
+        found = [name for name in shown if not names.is_document(name)]
+    else:
+        # Hive gives its files no suffix. The parser tells by their content whether they are ours.
+        found += [name for name in shown if "=" in os.path.dirname(name) and not names.suffix(name)]
+    if not found:
+        wanted = f"ends in {listing(format.suffixes)}" if format.suffixes else "could be data"
+        raise FileAccessError(
+            f"The folder {folder} holds no file that {wanted}. For other names, pass a glob such "
+            f"as {files.join(folder, '**', '*')!r}.",
+            path=folder,
+        )
+    names.check_one_split(folder, found)
+    names.check_complete(folder, found)
+    return found
+
+
+def _refuse_table(folder: str, contents: list[str]) -> None:
+    for pattern, (kind, call) in _TABLES.items():
+        if any(re.fullmatch(pattern, name) for name in contents):
+            raise DataError(
+                f"{folder} holds a table of {kind}, whose files include rows that have been "
+                f"deleted or replaced. Pass the list of its live files: {call}.",
+                path=folder,
+            )
