@@ -22,8 +22,8 @@ from jaxdata._cli.common import Report, at_least, counted, in_bytes, positive
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import PICTURES, Batch, is_dense
 from jaxdata._core.source import ENCODED
-from jaxdata._core.threads import default_threads
 from jaxdata._core.view import View
+from jaxdata._core.workers.threads import default_threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -24,9 +24,9 @@ from jaxdata._core.fields import (
     widen,
 )
 from jaxdata._core.fingerprint import batch_digest
-from jaxdata._core.pickling import by_reference
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Column, Decoding, Source
+from jaxdata._core.workers.pickling import by_reference
 
 _ONE_DTYPE = "Give the field as integers of one dtype, as floats, or as text."
 

@@ -14,7 +14,6 @@ from jaxdata._core import labels
 from jaxdata._core.cache.policy import prepare
 from jaxdata._core.errors import unknown, whole_number
 from jaxdata._core.fields import Batch, Example, Field, check_fields, examples
-from jaxdata._core.processes import check_processes
 from jaxdata._core.rows import Rows, grouped
 from jaxdata._core.source import ANY_SHAPE, Source
 from jaxdata._core.stream.batches import Batches, Pass
@@ -30,10 +29,11 @@ from jaxdata._core.transforms.filter import passing_rows
 from jaxdata._core.transforms.map import BatchMapped, Mapped
 from jaxdata._core.transforms.pack import Packed
 from jaxdata._core.transforms.pad import Padded
+from jaxdata._core.transforms.user_source import user_source
 from jaxdata._core.transforms.windows import Windows
 from jaxdata._core.transforms.with_columns import WithColumns
-from jaxdata._core.user_source import user_source
 from jaxdata._core.view import View
+from jaxdata._core.workers.processes import check_processes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,7 @@ from jaxdata._core.fields import (
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced, spec_digest
 from jaxdata._core.rows import Rows, as_indices, pick
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding, Source
-from jaxdata._core.threads import ordered_map
+from jaxdata._core.workers.threads import ordered_map
 
 T = TypeVar("T")
 

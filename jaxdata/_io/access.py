@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from jaxdata._core.errors import FileAccessError, RemoteError
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import FileVersion
-from jaxdata._core.threads import concurrently, default_threads
+from jaxdata._core.workers.threads import concurrently, default_threads
 from jaxdata._io import files
 from jaxdata._io.remote import DOWNLOADS, PART_BYTES
 from jaxdata._io.url import is_http

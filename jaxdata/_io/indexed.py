@@ -22,7 +22,7 @@ from jaxdata._core.fields import Batch
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import grouped
 from jaxdata._core.source import FileVersion
-from jaxdata._core.threads import concurrently
+from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files, plain, remote
 from jaxdata._io.access import REOPEN, check_unchanged, index_all, read_chunks, reading, versions_of
 from jaxdata._io.spool import SPOOL

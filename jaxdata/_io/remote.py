@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from jaxdata._core.cache.folder import scratch_folder
 from jaxdata._core.errors import FileAccessError, RemoteError
 from jaxdata._core.source import FileVersion
-from jaxdata._core.threads import concurrently
+from jaxdata._core.workers.threads import concurrently
 from jaxdata._io.url import Url, is_http
 
 PART_BYTES = 8 << 20

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 import jaxdata as jd
-from jaxdata._core.processes import Workers
 from jaxdata._core.stream import in_processes
+from jaxdata._core.workers.processes import Workers
 from tests.core.sources import Counting, numbered, take
 from tests.released import kinds
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._core.threads import default_threads
+from jaxdata._core.workers.threads import default_threads
 from tests.core.sources import Counting, numbered, take
 
 
@@ -64,6 +64,6 @@ def test_the_default_thread_count_keeps_to_a_containers_quota(
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr("jaxdata._core.threads._CGROUP", tmp_path)
+    monkeypatch.setattr("jaxdata._core.workers.threads._CGROUP", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
     assert default_threads() == threads

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import jaxdata as jd
-from jaxdata._core import messages
-from jaxdata._core.processes import Workers
+from jaxdata._core.workers import messages
+from jaxdata._core.workers.processes import Workers
 
 
 @pytest.fixture(scope="module")

@@ -18,9 +18,9 @@ from jaxdata._core.cache.folder import CHUNKS
 from jaxdata._core.cache.store import MANIFEST, Store, StoreWriter
 from jaxdata._core.errors import DataError, log, writing
 from jaxdata._core.fingerprint import batch_digest, evenly_spaced
-from jaxdata._core.processes import Workers
 from jaxdata._core.progress import Progress
 from jaxdata._core.view import View
+from jaxdata._core.workers.processes import Workers
 
 # A slow function with small results must still give every worker its share.
 _MIN_CHUNKS = 128

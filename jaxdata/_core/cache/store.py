@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.cache.memory_map import map_file
 from jaxdata._core.cache.packing import pack, unpack
 from jaxdata._core.errors import DataError, writing
 from jaxdata._core.fields import (
@@ -36,7 +37,6 @@ from jaxdata._core.fields import (
     object_array,
 )
 from jaxdata._core.fingerprint import digest
-from jaxdata._core.memory_map import map_file
 from jaxdata._core.rows import Rows, take_spans
 from jaxdata._core.source import STRICT, Column, Decoding, FileVersion, Source
 

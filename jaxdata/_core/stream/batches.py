@@ -10,11 +10,11 @@ import numpy as np
 from jaxdata._core.cache.policy import prepare
 from jaxdata._core.errors import unknown
 from jaxdata._core.fields import Batch
-from jaxdata._core.processes import Workers
 from jaxdata._core.stream.in_processes import CHECKED_ROWS, read_in_order, warn_if_different
 from jaxdata._core.stream.prefetch import BUDGET_BYTES
-from jaxdata._core.threads import default_threads, on_worker, ordered_map
 from jaxdata._core.view import View
+from jaxdata._core.workers.processes import Workers
+from jaxdata._core.workers.threads import default_threads, on_worker, ordered_map
 
 _RUN_BYTES = 4 << 20
 

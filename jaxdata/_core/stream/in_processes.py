@@ -11,8 +11,8 @@ from typing import Any
 from jaxdata._core.errors import listing, log
 from jaxdata._core.fields import Batch, batch_bytes
 from jaxdata._core.fingerprint import differing
-from jaxdata._core.processes import WHY_WORKERS_DIFFER, Fault, Workers
 from jaxdata._core.stream.prefetch import BUDGET_BYTES
+from jaxdata._core.workers.processes import WHY_WORKERS_DIFFER, Fault, Workers
 
 # A job costs this process about half a millisecond, so quick batches go several to a job.
 _JOB_SECONDS = 0.05

@@ -13,12 +13,12 @@ from jaxdata._core.cache.policy import Purpose, prepare
 from jaxdata._core.errors import user_fault
 from jaxdata._core.fields import Batch, Example, as_value, deep_copy, examples, flatten
 from jaxdata._core.fingerprint import digest
-from jaxdata._core.pickling import Cloudpickled
 from jaxdata._core.rows import as_indices
 from jaxdata._core.source import ANY_SHAPE, ENCODED, Checksums
 from jaxdata._core.stream.collate import Collator
 from jaxdata._core.stream.order import Blocks, BlockShuffled, Order, Sequential, derive_key
 from jaxdata._core.view import View, fingerprint_of_all
+from jaxdata._core.workers.pickling import Cloudpickled
 
 Transform = Callable[[Example, np.random.Generator], Example]
 BatchTransform = Callable[[Batch, np.random.Generator], Mapping[str, Any]]

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import ClassVar
 
 from jaxdata._core.fields import Batch, batch_bytes
-from jaxdata._core.threads import new_pool, on_worker, shut_down
+from jaxdata._core.workers.threads import new_pool, on_worker, shut_down
 
 BUDGET_BYTES = 512 << 20
 _MAX_BATCHES = 128

@@ -14,7 +14,7 @@ from jaxdata._core.stream.in_processes import CHECKED_ROWS, ProcessPrefetcher
 from jaxdata._core.stream.order import BlockShuffled
 from jaxdata._core.stream.plan import Plan, read_batch
 from jaxdata._core.stream.prefetch import Job, Join, Prefetcher
-from jaxdata._core.threads import default_threads, new_pool, on_worker
+from jaxdata._core.workers.threads import default_threads, new_pool, on_worker
 
 # Above this a batch is worth a thread even when it is only copied.
 _LARGE_BYTES = 2 << 20

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxdata._core.errors import whole_number
 from jaxdata._core.fields import Batch
-from jaxdata._core.processes import check_processes
 from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.reader import Reader
+from jaxdata._core.workers.processes import check_processes
 
 # Version 2 added `checksums`.
 STATE_VERSION = 2

@@ -19,10 +19,10 @@ from jaxdata._core.cache.store import VERSION
 from jaxdata._core.errors import CacheWriteError, listing, log
 from jaxdata._core.fields import Batch
 from jaxdata._core.fingerprint import batch_digest, differing, digest, evenly_spaced
-from jaxdata._core.processes import WHY_WORKERS_DIFFER
 from jaxdata._core.source import ANY_SHAPE
 from jaxdata._core.transforms.map import Mapped
 from jaxdata._core.view import View
+from jaxdata._core.workers.processes import WHY_WORKERS_DIFFER
 from jaxdata._core.wrapper import Marked, Wrapper
 
 

@@ -22,10 +22,10 @@ from jaxdata._core.fields import (
     is_flat,
 )
 from jaxdata._core.fingerprint import evenly_spaced
-from jaxdata._core.pickling import Cloudpickled
 from jaxdata._core.results import check_same_fields, checked_column, collate_results, infer_field
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding
 from jaxdata._core.view import View
+from jaxdata._core.workers.pickling import Cloudpickled
 from jaxdata._core.wrapper import Wrapper
 
 _ADVICE = "If it varies, declare it: map(fn, spec={name: Field((None,), dtype)})."

@@ -17,9 +17,9 @@ from jaxdata._core.cache.folder import (
     scratch_folder,
     warn_unwritable,
 )
+from jaxdata._core.cache.memory_map import map_file
 from jaxdata._core.errors import CacheWriteError, DataError, FileAccessError, log, writing
 from jaxdata._core.fingerprint import digest
-from jaxdata._core.memory_map import map_file
 from jaxdata._core.progress import Progress
 from jaxdata._core.rows import grouped
 from jaxdata._io import files

@@ -15,7 +15,7 @@ from jaxdata._core.errors import Location
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import grouped
 from jaxdata._core.source import Checksums, FileVersion
-from jaxdata._core.threads import concurrently
+from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files, remote
 from jaxdata._sources.arrow import parquet_column, values
 from jaxdata._sources.arrow.parquet_column import ParquetColumn

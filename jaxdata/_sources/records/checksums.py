@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.source import Checksums, FileVersion
-from jaxdata._core.threads import concurrently
+from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files
 from jaxdata._io.access import check_unchanged, read_chunks, reading
 from jaxdata._io.remote import PART_BYTES, REQUESTS

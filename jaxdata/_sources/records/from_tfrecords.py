@@ -13,7 +13,7 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing, log, unknown
 from jaxdata._core.fields import Field, check_fields
 from jaxdata._core.fingerprint import evenly_spaced
-from jaxdata._core.threads import concurrently
+from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.example import inference

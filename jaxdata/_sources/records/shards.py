@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxdata._core.errors import Location, unknown
 from jaxdata._core.fingerprint import digest, evenly_spaced
-from jaxdata._core.threads import concurrently
+from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files, remote
 from jaxdata._io.access import index_all, versions_of
 from jaxdata._io.remote import Span

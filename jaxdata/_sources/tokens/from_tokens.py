@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.cache.index import Index
+from jaxdata._core.cache.memory_map import map_file
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import DataError, Location, whole_number
 from jaxdata._core.fields import Batch, Field, object_array
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
-from jaxdata._core.memory_map import map_file
 from jaxdata._core.progress import Progress
 from jaxdata._core.rows import Rows, span_indices, take_spans
 from jaxdata._core.source import STRICT, Checksums, Decoding, FileVersion, Source

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.cache.memory_map import mapped_path
 from jaxdata._core.errors import DataError
 from jaxdata._core.fingerprint import array_digest, evenly_spaced
-from jaxdata._core.memory_map import mapped_path
 
 
 class Cloudpickled:

@@ -27,9 +27,9 @@ from concurrent.futures import BrokenExecutor, Executor, Future
 from concurrent.futures import wait as wait_for
 from typing import Any, NamedTuple
 
-from jaxdata._core import threads
 from jaxdata._core.errors import whole_number
-from jaxdata._core.messages import Message, dump, load
+from jaxdata._core.workers import threads
+from jaxdata._core.workers.messages import Message, dump, load
 
 _SHARED_MEMORY = "/dev/shm"
 # A terminal or a scheduler sends these to every process of a job. The parent alone acts on them.

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._core.memory_map import map_file
-from jaxdata._core.pickling import Cloudpickled, by_reference
+from jaxdata._core.cache.memory_map import map_file
+from jaxdata._core.workers.pickling import Cloudpickled, by_reference
 
 # With loky's wrapping, this fits the 4,096 bytes that Linux writes to a pipe in one piece.
 _INLINE_BYTES = 3000

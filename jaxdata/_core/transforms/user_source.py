@@ -17,10 +17,10 @@ from jaxdata._core.fields import (
     deep_copy,
 )
 from jaxdata._core.fingerprint import batch_digest, evenly_spaced
-from jaxdata._core.pickling import Cloudpickled
 from jaxdata._core.results import as_example, checked_column, collate_results, infer_field
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Decoding, Source
+from jaxdata._core.workers.pickling import Cloudpickled
 
 
 class UserSource(Source):

@@ -1,0 +1,1 @@
+"""Threads and worker processes, and what travels to and from them."""
