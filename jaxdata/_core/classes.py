@@ -1,0 +1,184 @@
+"""Labels, as they were written, to class ids and names.
+
+Labels are text here: pass `str(value)` for a number, and "" for a row without a label.
+"""
+
+import collections
+import decimal
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import numpy as np
+
+from jaxdata._core.errors import Location, unknown
+from jaxdata._core.fields import Field
+
+#: Where the label of a row was written.
+Place = Callable[[int], Location]
+#: What tables hold for a missing value, in lower case.
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "<na>")
+# A code such as 007 is no number, as it would lose its zeros.
+_NUMBER = re.compile(r"(?!0\d+$)[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?")
+_MAX_CLASS_ID = 100_000
+
+
+def as_classes(
+    labels: Sequence[str],
+    place: Place,
+    names: Sequence[str] | None = None,
+    *,
+    numbers_are_ids: bool,
+    tags_advice: str = "spell each list in one order",
+) -> tuple[np.ndarray, Field]:
+    """Each label's class id, or -1 for none, and the field that names the classes.
+
+    Args:
+        labels: One for each row.
+        place: Where a row was written, for errors.
+        names: The user's `classes=`. Without it, labels that have two readings raise.
+        numbers_are_ids: True for the cells of a table: 5, 7 and 10 are ids among eleven classes,
+            1.0 is 1, and -1 or NA may stand for no label. False for names, such as those of
+            folders: each is a class, so that 5, 7 and 10 are three.
+        tags_advice: What to do about labels that look like lists of tags.
+    """
+    if names is None:
+        counts = collections.Counter(labels)
+        try:
+            names = _table_classes(counts) if numbers_are_ids else _sorted_names(counts)
+            _check_distinct(names, tags_advice)
+        except _Ambiguous as error:
+            label, problem = error.args
+            raise place(list(labels).index(label)).error(f"the label {label!r} {problem}") from None
+    gaps = (*MISSING, "-1") if numbers_are_ids else ("",)
+    return class_ids(labels, names, place, gaps), Field((), np.int64, names=names)
+
+
+def class_ids(
+    labels: Sequence[str], names: Sequence[str], place: Place, gaps: Collection[str] = ()
+) -> np.ndarray:
+    """Each label's position in `names`. One that is not there must be among `gaps`, and is -1."""
+    ids = {name: i for i, name in enumerate(names)}
+    for label in set(labels) - set(ids):
+        plain = _plain_number(label)
+        if plain in ids or plain.lower() in gaps:
+            ids[label] = ids.get(plain, -1)
+    try:
+        return np.fromiter(map(ids.__getitem__, labels), np.int64, len(labels))
+    except KeyError as error:
+        label, more = error.args[0], sorted(set(labels) - set(ids))
+        raise place(list(labels).index(label)).error(
+            f"{unknown('class', label, names)} Correct it, or pass "
+            f"{classes_argument([*names, *more])}."
+        ) from None
+
+
+def classes_argument(names: Iterable[str]) -> str:
+    """`classes=` with these names spelled out, if they fit a message."""
+    names = list(names)
+    return f"classes={names!r}" if len(names) <= 40 else f"classes= (all {len(names):,} names)"
+
+
+class _Ambiguous(Exception):
+    """A label, and the rest of a sentence about it."""
+
+
+def _plain_number(label: str) -> str:
+    """One spelling for equal whole numbers. Any other label stays as it is."""
+    if _NUMBER.fullmatch(label) and decimal.Decimal(label) == int(decimal.Decimal(label)):
+        return str(int(decimal.Decimal(label)))
+    return label
+
+
+def _is_whole(label: str) -> bool:
+    return label.removeprefix("-").isdecimal()
+
+
+def _sorted_names(labels: Iterable[str]) -> list[str]:
+    """By value if all are whole numbers, else by code point."""
+    names = sorted(set(labels) - {""})
+    return sorted(names, key=int) if all(map(_is_whole, names)) else names
+
+
+def _table_classes(counts: collections.Counter[str]) -> list[str]:
+    """The classes of a table's column, from the number of rows that have each label."""
+    present = sorted(label for label in counts if label.lower() not in MISSING)
+    if not set(present) - {"-1"}:
+        raise _Ambiguous(
+            next(iter(counts), ""),
+            "stands for none, and there is no label in any row. Choose another column, or for "
+            "unlabelled test data pass the training data's classes, as in classes=['a', 'b'].",
+        )
+    if all(map(_NUMBER.fullmatch, present)):
+        return _number_classes({_plain_number(label): label for label in present})
+    words = [label for label in present if not (_NUMBER.fullmatch(label) or _is_whole(label))]
+    if not words:  # codes
+        return present
+    names = sorted(set(counts) - {""})
+    confirm = classes_argument(names)
+    if 2 * sum(map(counts.__getitem__, words)) < sum(map(counts.__getitem__, present)):
+        raise _Ambiguous(
+            words[0],
+            f"is not a number, though most are. Correct it, or name every class with {confirm}.",
+        )
+    gaps = [name for name in names if name not in present and name.lower() != "none"]
+    if gaps:
+        others = classes_argument(name for name in names if name not in gaps)
+        raise _Ambiguous(
+            gaps[0], f"has two readings. Pass {others} if it means no label, or else {confirm}."
+        )
+    return names
+
+
+def _number_classes(written: dict[str, str]) -> list[str]:
+    """Numbers from 0 are ids, and keep their value. `written` has each as the table spells it."""
+    for number, label in written.items():
+        if not _is_whole(number):
+            raise _Ambiguous(
+                label,
+                "is no class. For a regression target pass label=None to from_csv, or "
+                "label_type='number' to from_images.",
+            )
+    ordered = _sorted_names(written)
+    low, high = int(ordered[0]), int(ordered[-1])
+    # -1 and 1, with or without 0, are negative, positive and neutral.
+    if low < -1 or high >= _MAX_CLASS_ID or (low, high) == (-1, 1):
+        return ordered
+    ids = [str(i) for i in range(high + 1)]
+    if low == -1:
+        raise _Ambiguous(
+            written["-1"],
+            f"has two readings. Pass {classes_argument(ids)} if it means no label, or "
+            f"{classes_argument(ordered)} if it is a class.",
+        )
+    return ids
+
+
+def _words(name: str) -> list[str]:
+    """Without case, accents, and the marks that people put between words."""
+    plain = unicodedata.normalize("NFKD", name).casefold()
+    plain = re.sub("[\u0300-\u036f\u200b-\u200d\ufeff]", "", plain)
+    return re.findall(r"(?:[^\s_,;|/.'\"\[\]-]|-(?!\w)|(?<!\w)-|(?<=\d)\.(?=\d))+", plain)
+
+
+def _check_distinct(names: Sequence[str], tags_advice: str) -> None:
+    """Refuse classes that differ only in spelling, or that look like lists of tags."""
+    confirm = f"or confirm with {classes_argument(names)}."
+    spellings: dict[str, str] = {}
+    # "A" and "a" are different classes in a set of letters.
+    words = {name: _words(name) for name in names if len(name) > 1 and not _is_whole(name)}
+    for name, found in words.items():
+        first = spellings.setdefault("".join(found) or name, name)
+        if first != name:
+            raise _Ambiguous(name, f"looks like {first!r}. Spell them the same, {confirm}")
+    # One "tiger cat" beside "tiger" and "cat" is a class; many such names are lists.
+    known = {*spellings, *names}
+    lists = [
+        name
+        for name, found in words.items()
+        if (len(found) > 1 and known.issuperset(found)) or re.fullmatch(r"\[.*,.*\]|.+\|.+", name)
+    ]
+    if 4 * len(lists) > len(names):
+        raise _Ambiguous(
+            lists[0], f"looks like a list of tags. For those, {tags_advice}; {confirm}"
+        )
