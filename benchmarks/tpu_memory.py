@@ -32,9 +32,9 @@ from jax.sharding import Mesh
 import jaxdata as jd
 from jaxdata._device import columns
 from jaxdata._device.placement import Placement
-from jaxdata._train import flat
-from jaxdata._train.dispatch import Dispatch
-from jaxdata._train.step import Step
+from jaxdata._train.loop.dispatch import Dispatch
+from jaxdata._train.step import flat
+from jaxdata._train.step.step import Step
 
 CHIPS = {"v4": "v4:2x2x1", "v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 ROWS = {"CIFAR": 50_000, "ImageNet": 1_281_167}

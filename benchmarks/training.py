@@ -109,7 +109,7 @@ def own_loop(_: Path, ours: bool, model: str) -> dict[str, float]:
 
 def saving(_: Path, blocking: bool) -> dict[str, float]:
     """How long a checkpoint of 1 GB holds up training; a blocking one is `jaxdata.save`."""
-    from jaxdata._train.checkpoint_writer import wait_for_saves
+    from jaxdata._train.checkpoints.writer import wait_for_saves
 
     importlib.import_module("orbax.checkpoint")  # a run pays for this once
 

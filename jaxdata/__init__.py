@@ -35,11 +35,11 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.tfds.load import from_tfds_dir, load
     from jaxdata._sources.tokens.from_tokens import from_tokens
     from jaxdata._sources.webdataset.from_webdataset import from_webdataset
-    from jaxdata._train.evaluate import evaluate, predict
+    from jaxdata._train.checkpoints.restore import restore, save
+    from jaxdata._train.evaluation.evaluate import evaluate, predict
     from jaxdata._train.fit import fit
-    from jaxdata._train.make_train_step import make_train_step
-    from jaxdata._train.restore import restore, save
     from jaxdata._train.result import Result
+    from jaxdata._train.step.make_train_step import make_train_step
 
 __version__ = "0.2.0"
 
@@ -102,13 +102,13 @@ _HOMES = {
     "from_webdataset": "_sources.webdataset.from_webdataset",
     "load": "_sources.tfds.load",
     "write_tfrecords": "_sources.records.write_tfrecords",
-    "restore": "_train.restore",
-    "save": "_train.restore",
-    "evaluate": "_train.evaluate",
-    "predict": "_train.evaluate",
+    "restore": "_train.checkpoints.restore",
+    "save": "_train.checkpoints.restore",
+    "evaluate": "_train.evaluation.evaluate",
+    "predict": "_train.evaluation.evaluate",
     "fit": "_train.fit",
     "Result": "_train.result",
-    "make_train_step": "_train.make_train_step",
+    "make_train_step": "_train.step.make_train_step",
     "to_device": "_device.to_device",
 }
 

@@ -83,7 +83,7 @@ class Run:
 
     def write(self, directory: str, beside_checkpoints: bool) -> None:
         """Write the file. Only `fit` can tell that existing checkpoints are this run's."""
-        from jaxdata._train import checkpoint_folder as folders
+        from jaxdata._train.checkpoints import folders
 
         fields = {"version": VERSION, **dataclasses.asdict(self)}
         with folders.without_tensorflow():
@@ -113,7 +113,7 @@ class Run:
     @classmethod
     def read(cls, directory: str) -> "Run":
         """The run in a `--checkpoint-dir`, or in the parent of one step's folder."""
-        from jaxdata._train import checkpoint_folder as folders
+        from jaxdata._train.checkpoints import folders
 
         again = "Run the same jaxdata train command again: it writes the file, and trains no more"
         with folders.without_tensorflow():

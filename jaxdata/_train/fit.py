@@ -19,19 +19,21 @@ from jaxdata._core.errors import log, whole_number
 from jaxdata._core.progress import Progress
 from jaxdata._core.stream.stream import Stream, check_divides
 from jaxdata._device.placement import Placement
-from jaxdata._train import classes, flat, hooks, logs, optimizers
-from jaxdata._train import ema as averaging
-from jaxdata._train.best import Best
-from jaxdata._train.checkpoint import Checkpoints
-from jaxdata._train.feed import open_feed
-from jaxdata._train.interrupts import SIGTERM_STATUS, Interrupts
-from jaxdata._train.loop import Loop
+from jaxdata._train import classes
+from jaxdata._train.checkpoints.best import Best
+from jaxdata._train.checkpoints.run import Checkpoints
+from jaxdata._train.evaluation.validation import Validation, named_sets
+from jaxdata._train.loop import hooks, logs
+from jaxdata._train.loop.feed import open_feed
+from jaxdata._train.loop.interrupts import SIGTERM_STATUS, Interrupts
+from jaxdata._train.loop.loop import Loop
+from jaxdata._train.loop.pace import Pace
+from jaxdata._train.loop.schedule import Schedule
 from jaxdata._train.metrics import History
-from jaxdata._train.pace import Pace
 from jaxdata._train.result import Result
-from jaxdata._train.schedule import Schedule
-from jaxdata._train.step import Loss, Preprocess, Step, TrainStep, check_functions
-from jaxdata._train.validation import Validation, named_sets
+from jaxdata._train.step import ema as averaging
+from jaxdata._train.step import flat, optimizers
+from jaxdata._train.step.step import Loss, Preprocess, Step, TrainStep, check_functions
 
 _CHECKPOINT_EVERY = 1000
 _INPUT_BOUND_FRACTION, _INPUT_BOUND_SECONDS = 0.25, 1.0

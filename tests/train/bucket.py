@@ -11,7 +11,7 @@ import jax
 from fsspec.implementations.memory import MemoryFileSystem
 
 import jaxdata as jd
-from jaxdata._train import snapshot
+from jaxdata._train.checkpoints import snapshot
 from tests.train import checkpoint_v1
 
 

@@ -27,7 +27,7 @@ from jaxlib import _jax
 
 import jaxdata as jd
 from jaxdata import preprocess as pp
-from jaxdata._train.checkpoint_writer import wait_for_saves
+from jaxdata._train.checkpoints.writer import wait_for_saves
 from tests.train import job, language
 
 STEPS = 24

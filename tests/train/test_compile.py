@@ -19,7 +19,7 @@ from flax import nnx
 import jaxdata as jd
 from jaxdata import losses, models
 from jaxdata import preprocess as pp
-from jaxdata._train.captured import captured
+from jaxdata._train.step.captured import captured
 from tests.train.toys import arrays, compilations, data, fit, linear
 
 SCALE = 1.0

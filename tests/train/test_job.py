@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 
 import jaxdata as jd
 from jaxdata import losses
-from jaxdata._train import checkpoint_folder
+from jaxdata._train.checkpoints import folders as checkpoint_folder
 from tests.train import toys
 from tests.train.toys import assert_same, data, fit, linear
 

@@ -14,7 +14,8 @@ from flax import nnx
 import jaxdata as jd
 from jaxdata import losses
 from jaxdata import preprocess as pp
-from jaxdata._train import compile, feed, pace, state
+from jaxdata._train.loop import feed, pace, state
+from jaxdata._train.step import compile
 from tests.train.toys import Net, arrays, assert_same, data, fit, jitter, linear, numbers
 
 SGD = optax.sgd(0.1)

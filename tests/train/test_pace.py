@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxdata._train import pace
+from jaxdata._train.loop import pace
 
 
 class Simulation:

@@ -7,7 +7,8 @@ import pytest
 
 from jaxdata._device import columns
 from jaxdata._device.placement import Placement
-from jaxdata._train import compile, feed
+from jaxdata._train.loop import feed
+from jaxdata._train.step import compile
 from tests.train import toys
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 
 from jaxdata._device.placement import on_own_mesh
 from jaxdata._train import classes
-from jaxdata._train.snapshot import Snapshot
+from jaxdata._train.checkpoints.snapshot import Snapshot
 
 _ATTRIBUTE = "jaxdata_ema"
 #: What comes before a weight's name, among the optimizer's arrays in a checkpoint.

@@ -14,18 +14,18 @@ from flax import nnx
 from jaxdata._core.errors import listing, log
 from jaxdata._core.progress import Progress
 from jaxdata._device.placement import Placement
-from jaxdata._train import optimizers
-from jaxdata._train.compile import Program
-from jaxdata._train.diagnosis import non_finite_fields, noting_host_fields
-from jaxdata._train.dispatch import Dispatch, Table
-from jaxdata._train.feed import Feed, IteratorFeed, is_out_of_memory
-from jaxdata._train.hooks import Event, Hook
-from jaxdata._train.interrupts import SIGTERM_STATUS, Interrupts
+from jaxdata._train.loop.dispatch import Dispatch, Table
+from jaxdata._train.loop.feed import Feed, IteratorFeed, is_out_of_memory
+from jaxdata._train.loop.hooks import Event, Hook
+from jaxdata._train.loop.interrupts import SIGTERM_STATUS, Interrupts
+from jaxdata._train.loop.pace import Pace
+from jaxdata._train.loop.schedule import Schedule
+from jaxdata._train.loop.state import State, Weights
 from jaxdata._train.metrics import SKIPPED, History
-from jaxdata._train.pace import Pace
-from jaxdata._train.schedule import Schedule
-from jaxdata._train.state import State, Weights
-from jaxdata._train.step import Step
+from jaxdata._train.step import optimizers
+from jaxdata._train.step.compile import Program
+from jaxdata._train.step.diagnosis import non_finite_fields, noting_host_fields
+from jaxdata._train.step.step import Step
 
 # Dispatches after which hosts look whether one had no batch. By then the answer lies ready.
 _LIVE_LAG = 2

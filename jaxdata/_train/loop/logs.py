@@ -11,10 +11,10 @@ from typing import Any
 from flax import nnx
 
 from jaxdata._core.cache.folder import replacing
-from jaxdata._train import optimizers
-from jaxdata._train.hooks import Event
+from jaxdata._train.loop.hooks import Event
+from jaxdata._train.loop.pace import Pace
 from jaxdata._train.metrics import Entry, History
-from jaxdata._train.pace import Pace
+from jaxdata._train.step import optimizers
 
 _LINES, _REPLACED = "history.jsonl", "replaced.jsonl"
 

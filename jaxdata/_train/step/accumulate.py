@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdata._train import flat
 from jaxdata._train.metrics import ROWS, UNLABELLED
+from jaxdata._train.step import flat
 
 
 def accumulated(

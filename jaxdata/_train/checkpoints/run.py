@@ -11,10 +11,11 @@ from flax import nnx
 from jaxdata._core.errors import listing
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement
-from jaxdata._train import checkpoint_folder as folders
-from jaxdata._train import classes, ema, optimizers, snapshot
-from jaxdata._train.best import Best
-from jaxdata._train.checkpoint_writer import Writer
+from jaxdata._train import classes
+from jaxdata._train.checkpoints import folders, snapshot
+from jaxdata._train.checkpoints.best import Best
+from jaxdata._train.checkpoints.writer import Writer
+from jaxdata._train.step import ema, optimizers
 
 
 class Checkpoints:

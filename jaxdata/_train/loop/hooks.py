@@ -13,11 +13,11 @@ import numpy as np
 
 from jaxdata._core.progress import Progress
 from jaxdata._device.placement import Placement
-from jaxdata._train.checkpoint import Checkpoints
-from jaxdata._train.compile import Program
+from jaxdata._train.checkpoints.run import Checkpoints
+from jaxdata._train.evaluation.validation import Validation
+from jaxdata._train.loop.schedule import Schedule, is_due
 from jaxdata._train.metrics import Entry, History
-from jaxdata._train.schedule import Schedule, is_due
-from jaxdata._train.validation import Validation
+from jaxdata._train.step.compile import Program
 
 
 @dataclasses.dataclass

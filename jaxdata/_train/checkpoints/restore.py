@@ -9,10 +9,10 @@ from flax import nnx
 
 from jaxdata._core.errors import listing
 from jaxdata._device.placement import Placement, on_own_mesh
-from jaxdata._train import checkpoint_folder as folders
-from jaxdata._train import classes, snapshot
-from jaxdata._train.checkpoint_writer import Writer, wait_for_saves
-from jaxdata._train.ema import PREFIX
+from jaxdata._train import classes
+from jaxdata._train.checkpoints import folders, snapshot
+from jaxdata._train.checkpoints.writer import Writer, wait_for_saves
+from jaxdata._train.step.ema import PREFIX
 
 
 def save(model: nnx.Module, checkpoint_dir: str | os.PathLike[str]) -> None:

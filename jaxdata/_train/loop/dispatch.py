@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from jaxdata._device.columns import Column
 from jaxdata._device.placement import Placement
-from jaxdata._train import flat
-from jaxdata._train.accumulate import convolves
-from jaxdata._train.step import Arrays, Step
+from jaxdata._train.step import flat
+from jaxdata._train.step.accumulate import convolves
+from jaxdata._train.step.step import Arrays, Step
 
 #: A dispatch's metrics: their names, and an array of one row per step. One transfer fetches it.
 Table = dict[tuple[str, ...], Any]

@@ -16,9 +16,9 @@ from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.columns import Column, upload
 from jaxdata._device.placement import Placement, is_local, move
-from jaxdata._train.diagnosis import device_fields
-from jaxdata._train.dispatch import LIVE
-from jaxdata._train.step import Arrays
+from jaxdata._train.loop.dispatch import LIVE
+from jaxdata._train.step.diagnosis import device_fields
+from jaxdata._train.step.step import Arrays
 
 # For backends that don't say how much memory they have, such as the CPU.
 _DEFAULT_ROOM = 4 << 30

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxdata._train import flat
-from jaxdata._train.captured import captured
-from jaxdata._train.diagnosis import device_fields, noting_host_fields
 from jaxdata._train.metrics import ROWS, SKIPPED, UNLABELLED
-from jaxdata._train.step import Arrays, Loss, Preprocess, Step, TrainStep, check_functions
+from jaxdata._train.step import flat
+from jaxdata._train.step.captured import captured
+from jaxdata._train.step.diagnosis import device_fields, noting_host_fields
+from jaxdata._train.step.step import Arrays, Loss, Preprocess, Step, TrainStep, check_functions
 
 
 def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None = None) -> TrainStep:

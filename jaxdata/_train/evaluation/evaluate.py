@@ -19,11 +19,12 @@ from jaxdata._core.errors import listing, log, whole_number
 from jaxdata._core.stream.buckets import Edges, bucket_views
 from jaxdata._core.view import View
 from jaxdata._device.placement import Placement
-from jaxdata._train import classes, flat, modes
-from jaxdata._train.compile import Program
-from jaxdata._train.diagnosis import device_fields, label_fault, noting_host_fields
+from jaxdata._train import classes
 from jaxdata._train.metrics import Sums
-from jaxdata._train.step import (
+from jaxdata._train.step import flat, modes
+from jaxdata._train.step.compile import Program
+from jaxdata._train.step.diagnosis import device_fields, label_fault, noting_host_fields
+from jaxdata._train.step.step import (
     COUNT,
     Arrays,
     Loss,

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 from jax.interpreters import partial_eval
 
-from jaxdata._train import flat
-from jaxdata._train.captured import Captured, captured, static_parts
+from jaxdata._train.step import flat
+from jaxdata._train.step.captured import Captured, captured, static_parts
 
 _MAX_EXECUTABLES = 32
 # An executable holds a copy of the arrays that its function captured. Large ones are not kept.

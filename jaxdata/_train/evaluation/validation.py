@@ -10,9 +10,10 @@ from jax.sharding import Mesh
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement
-from jaxdata._train import classes, ema, optimizers
-from jaxdata._train.evaluate import BATCH_SIZE, Scorer
-from jaxdata._train.step import Step
+from jaxdata._train import classes
+from jaxdata._train.evaluation.evaluate import BATCH_SIZE, Scorer
+from jaxdata._train.step import ema, optimizers
+from jaxdata._train.step.step import Step
 
 
 def named_sets(validation: Any) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from flax import nnx
 
 from jaxdata import losses
 from jaxdata._core.errors import listing
-from jaxdata._train import ema, flat, modes, optimizers
-from jaxdata._train.accumulate import accumulated
-from jaxdata._train.diagnosis import label_fault
 from jaxdata._train.metrics import ROWS, SKIPPED, UNLABELLED
+from jaxdata._train.step import ema, flat, modes, optimizers
+from jaxdata._train.step.accumulate import accumulated
+from jaxdata._train.step.diagnosis import label_fault
 
 Arrays = dict[str, Any]
 Loss = Callable[..., Any]

@@ -14,8 +14,8 @@ import numpy as np
 from flax import nnx
 
 from jaxdata._device.placement import Placement
-from jaxdata._train import flat
-from jaxdata._train.feed import free_memory
+from jaxdata._train.loop.feed import free_memory
+from jaxdata._train.step import flat
 
 # The most of the free memory that a rollback copy may take.
 _ROLLBACK_FRACTION = 0.125

@@ -11,8 +11,7 @@ import jax
 
 from jaxdata._core.errors import log
 from jaxdata._device.placement import Placement, from_each_host
-from jaxdata._train import checkpoint_folder as folders
-from jaxdata._train import snapshot
+from jaxdata._train.checkpoints import folders, snapshot
 
 _writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
 

@@ -1,0 +1,1 @@
+"""Checkpoints: the folder, its one writer, resuming a run, and `save` and `restore`."""

@@ -1,0 +1,1 @@
+"""Exact passes over a dataset: `evaluate`, `predict`, and validation during a run."""

@@ -1,0 +1,1 @@
+"""One training step, and how it is traced and compiled."""
