@@ -125,6 +125,7 @@ def decode_column(
     locate: Callable[[int], Location],
     exif: bool = False,
     warn: Warn = _warn_by_file,
+    inferred: str = "",
 ) -> np.ndarray:
     """One column of a batch.
 
@@ -137,7 +138,18 @@ def decode_column(
         locate: Names the place of `values[i]`.
         exif: Whether to turn images upright.
         warn: Told of each image that loses something in decoding.
+        inferred: The field's name, if a sample chose its channels and dtype. An image whose
+            colour or depth they can't hold then raises.
     """
+    for i in range(len(values) if inferred else 0):
+        with contextlib.suppress(ValueError):
+            _, _, has, dtype = header(values[i])
+            if has > 2 >= (field.shape[-1] or 3) or dtype.itemsize > field.dtype.itemsize:
+                wider = f'(None, None, {has}), "{np.result_type(dtype, field.dtype)}", kind="image"'
+                raise locate(i).error(
+                    f"the image has {has} channels of {dtype}, unlike the sampled ones. "
+                    f"Pass spec={{{inferred!r}: jaxdata.Field({wider})}}."
+                )
     if not decoding.decode_images and size is None:
         return object_array(
             [

@@ -1,0 +1,122 @@
+"""What a sample of image files says about their field, for every loader."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+
+from jaxdata._core.errors import DataError, Location
+from jaxdata._core.fields import Field
+from jaxdata._images.file import ImageFile
+
+#: A loader's rule for the channels and dtype. Saved states hold the result, so each rule stays.
+#: "widest": what holds every image (Parquet and Hugging Face).
+#: "shared": what all images have, or else RGB and uint8 (TFRecords).
+#: "rgb": RGB and uint8, unless all have 16 bits, as depth maps and scans do (tar).
+Channels = Literal["widest", "shared", "rgb"]
+#: Each height and width in a sample, and the first image that has it.
+Sizes = Mapping[tuple[int, int], Location]
+
+#: How many files `check_undeclared_mask` needs.
+MASK_SAMPLE = 4
+#: A picture has more distinct values than this.
+MAX_IDS = 64
+MASK_NAME = re.compile(
+    r"mask|segm|(?<![a-z])seg(?![a-z])|trimap|label|annot|semantic|panoptic", re.I
+)
+
+
+def infer_image(
+    sample: Iterable[bytes | None],
+    locate: Callable[[int], Location],
+    *,
+    channels: Channels = "rgb",
+    exif: bool = False,
+) -> tuple[Field, Sizes]:
+    """The field of these files, and their sizes. Its height and width are None unless they agree.
+
+    Args:
+        sample: Encoded images. Null and damaged ones are left for the read that needs them.
+        locate: Names the place of the i-th.
+        channels: The rule for channels and dtype.
+        exif: Whether the images will be turned upright.
+    """
+    sizes: dict[tuple[int, int], Location] = {}
+    counts, dtypes = set(), set()
+    for i, data in enumerate(sample):
+        with contextlib.suppress(ValueError):
+            file = ImageFile(data or b"", exif)
+            sizes.setdefault(file.size, locate(i))
+            counts.add(file.channels)
+            dtypes.add(file.dtype)
+    count, dtype = 3, np.dtype(np.uint8)
+    if counts and channels == "widest":
+        count = (3 if max(counts) > 2 else 1) + bool(counts & {2, 4})
+        dtype = np.result_type(*dtypes)
+    elif counts and channels == "shared":
+        count = counts.pop() if len(counts) == 1 else count
+        dtype = dtypes.pop() if len(dtypes) == 1 else dtype
+    elif counts and dtype not in dtypes:
+        count, dtype = max(counts), np.result_type(*dtypes)
+    size = next(iter(sizes)) if len(sizes) == 1 else (None, None)
+    return Field((*size, count), dtype, kind="image"), sizes
+
+
+def sizes_differ(name: str, sizes: Sizes) -> DataError:
+    """The error for batching a field whose images differ in size. It names two of them."""
+    shown = [f"{place} is {height}x{width}" for (height, width), place in sizes.items()]
+    odd = [*sizes.values()][:2][-1] if sizes else Location("")
+    return DataError(
+        f"The images of {name!r} differ in size, so they can't form a batch: "
+        f"{' but '.join(shown[:2])}. Pass image_size=(height, width), or use a transform from "
+        "jaxdata.images.",
+        path=odd.path,
+        record=odd.record,
+    )
+
+
+def check_undeclared_mask(
+    name: str, sample: Sequence[bytes | None], field: Field, *, resized: bool, fix: str = ""
+) -> None:
+    """Refuse to read as pictures what seem to be masks, if that would change their ids.
+
+    Masks are told by their name, or by having one channel with few values. Black and white
+    alone is also a drawing or a page, and photos of people in masks are in colour.
+
+    Args:
+        name: The field's or folder's name. Skip the call if the user has given its `kind`.
+        sample: Encoded images, of which the first `MASK_SAMPLE` are looked into.
+        field: The field as it would be read, with any leading axes.
+        resized: Whether `image_size` was given.
+        fix: Advice in place of `spec=`. "{channels}" in it stands for the mask's channels.
+    """
+    named = bool(MASK_NAME.search(name))
+    if not (resized or named or field.shape[-1] == 1):
+        return
+    files, planes = [], []
+    for data in sample[:MASK_SAMPLE]:
+        with contextlib.suppress(ValueError):  # the read that needs this image reports it
+            file = ImageFile(data or b"")
+            if file.format == "jpeg" or not (resized or file.has_palette):
+                return
+            planes.append(file.decode(None, file.dtype, ids=file.has_palette)[..., :3].ravel())
+            files.append(file)
+    if not files:
+        return
+    values = np.concatenate(planes)
+    levels = set(np.unique(values[:: 1 + len(values) // 100_000]).tolist())
+    few = len(levels) <= min(MAX_IDS, len(values) // 4)
+    if any(file.mask_channels() > 2 for file in files):
+        channels, is_mask = 3, named and few
+    else:
+        channels, is_mask = 1, named or (few and levels != {0, 255})
+    if is_mask and len(levels) > 1:
+        harm = "image_size would blend" if resized else "a palette's colours would replace"
+        mask = f'{(*field.shape[:-3], None, None, channels)}, "{field.dtype}", kind="mask"'
+        advice = fix.replace("{channels}", str(channels)) or (
+            f'Pass spec={{{name!r}: jaxdata.Field({mask})}}, or kind="image" there if it is a '
+            "picture."
+        )
+        raise DataError(f"{name!r} seems to be a mask, and {harm} its class ids. {advice}")
