@@ -1,0 +1,229 @@
+"""From what a parser found to a column of a batch.
+
+A parser gives the innermost values of all rows end to end, which of them are null, and the
+length of every list around them. `build_column` casts the values without loss, fills the nulls
+and nests the result. The rows `[[1, None], [], [3]]` are built so:
+
+    nesting = Nesting(locate).enter(np.array([2, 0, 1]))
+    build_column("x", field, np.array([1, 0, 3]), np.array([False, True, False]), nesting)
+
+Formats with steps of their own in between, such as decoding images, call the parts themselves.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata._core.errors import DataError, Location, unknown
+from jaxdata._core.fields import PICTURES, Field, Shape, as_value, fits, object_array
+
+
+def split(values: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+    """Views of consecutive runs of these lengths."""
+    bounds = itertools.pairwise([0, *lengths.cumsum().tolist()])
+    return [values[start:stop] for start, stop in bounds]
+
+
+class Nesting(NamedTuple):
+    """How items that lie end to end form rows. Without lengths, each item is a row.
+
+    Attributes:
+        locate: Names the place of a row.
+        lengths: The length of every list, for each depth from the outermost.
+    """
+
+    locate: Callable[[int], Location]
+    lengths: tuple[np.ndarray, ...] = ()
+
+    def enter(self, lengths: np.ndarray, expected: int | None = None) -> "Nesting":
+        """The nesting one level down, where each item is a list of `expected` items, or any."""
+        if expected is not None and (lengths != expected).any():
+            first = (lengths != expected).argmax()
+            raise self.error(
+                first,
+                f"a list has {lengths[first]} items, where {expected} are expected. "
+                "Correct it, or give that length as None in spec=.",
+            )
+        return Nesting(self.locate, (*self.lengths, lengths))
+
+    def place(self, item: Any) -> Location:
+        """The place of the row that holds an item."""
+        for lengths in reversed(self.lengths):
+            item = lengths.cumsum().searchsorted(item, "right")
+        return self.locate(int(item))
+
+    def error(self, item: Any, problem: str) -> DataError:
+        """The error of a problem with an item."""
+        return self.place(item).error(problem)
+
+    def nest(self, values: np.ndarray, shape: Shape, dense: bool = True) -> np.ndarray:
+        """Items as rows: axes of one array while lengths are fixed, and object arrays from there.
+
+        `shape` starts with one length for each depth. `dense=False` says that the items
+        themselves vary in shape.
+        """
+        for length, counts in reversed(list(zip(shape, self.lengths, strict=False))):
+            dense = dense and length is not None
+            if dense:
+                values = values.reshape(len(counts), length, *values.shape[1:])  # type: ignore[arg-type]
+            else:
+                values = object_array(split(values, counts))
+        return values
+
+
+def cast(values: np.ndarray, dtype: np.dtype, round_floats: bool = True) -> tuple[np.ndarray, Any]:
+    """Numbers, bools or times in `dtype`, and a mask of those that this changed.
+
+    Unless `round_floats` is off, a float may lose digits to a narrower float, though it may not
+    overflow. An integer never may.
+    """
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype)
+        if round_floats and "float" in values.dtype.name and "float" in dtype.name:
+            return result, np.isinf(result) & np.isfinite(values)
+        # Comparing an integer with a float would round it first, so cast back. NaN equals nothing.
+        changed = (result.astype(values.dtype) != values) & (
+            (values == values) | (result == result)
+        )
+        if values.dtype.kind in "iu" and dtype.kind in "iu":  # casting back undoes a change of sign
+            changed |= (result < 0) != (values < 0)
+    return result, changed
+
+
+def _from_python(values: np.ndarray, field: Field, nesting: Nesting) -> tuple[np.ndarray, Any]:
+    """`cast` for an object array of Python's numbers, or of class names."""
+    if field.names is not None:
+        ids = {name: i for i, name in enumerate(field.names)}
+        values = object_array([ids.get(v, v) if type(v) is str else v for v in values])
+    types = set(map(type, values))
+    if types - {int, float, bool}:
+        item = next(i for i, value in enumerate(values) if type(value) not in (int, float, bool))
+        problem = f"{values[item]!r:.80} is not a number. Correct it, or declare str in spec=."
+        raise nesting.error(
+            item, unknown("class", values[item], field.names) if field.names else problem
+        )
+    # NumPy finds one dtype for all. It is exact for integers of up to 64 bits, and for floats.
+    numbers = np.array(values.tolist())
+    if numbers.dtype.kind in "biu" or types <= {float}:
+        return cast(numbers, field.dtype)
+    result, changed = np.zeros(len(values), field.dtype), np.ones(len(values), bool)
+    floats = np.fromiter((type(value) is float for value in values), bool)
+    result[floats], changed[floats] = cast(values[floats].astype(float), field.dtype)
+    # Integers must not pass through float64, which rounds. Those beyond 64 bits fit nothing.
+    for wide in (np.int64, np.uint64):
+        rest = np.flatnonzero(changed & ~floats)
+        rest = rest[(values[rest] >= np.iinfo(wide).min) & (values[rest] <= np.iinfo(wide).max)]
+        result[rest], changed[rest] = cast(values[rest].astype(wide), field.dtype)
+    return result, changed
+
+
+def default_value(field: Field) -> np.ndarray:
+    """The field's default in its dtype: one item (0-d) or a whole value. Raises ValueError."""
+    default = field.default
+    if field.names and isinstance(default, str):
+        default = field.names.index(default)
+    given = as_value(default)
+    if field.dtype == object:
+        texts = [text.encode() if isinstance(text, str) else text for text in given.flat]
+        valid = all(isinstance(text, bytes) for text in texts)
+        if valid and field.kind == "text":
+            texts = [text.decode() for text in texts]
+        value = object_array(texts).reshape(given.shape)
+    elif field.dtype.kind in "biu":
+        value, changed = cast(given, field.dtype)
+        valid = given.dtype != object and not changed.any()
+    else:
+        value, valid = given.astype(field.dtype), True
+    if not valid:
+        raise ValueError(f"it can't hold {default!r}")
+    if not value.ndim or fits(value.shape, field.shape):
+        return value
+    return np.broadcast_to(value, [1 if n is None else n for n in field.shape])
+
+
+def _null_items(field: Field) -> np.ndarray | None:
+    """What stands in for a null, if anything does: one item, or all of a value of fixed shape."""
+    if field.default is not None and not (np.ndim(field.default) and None in field.shape):
+        return default_value(field).reshape(-1)
+    if field.kind == "text":
+        return object_array([""])
+    if field.kind == "label" and field.dtype.kind == "i":
+        return np.array([-1])
+    return np.array([np.nan]) if "float" in field.dtype.name else None
+
+
+def null_advice(name: str, field: Field) -> str:
+    """How to give a field a default."""
+    dtype = "bytes" if field.dtype == object else f'"{field.dtype}"'
+    default = {"O": 'b""', "b": "False", "M": '"NaT"', "m": '"NaT"'}.get(field.dtype.kind, "0")
+    kind = f', kind="{field.kind}"' if field.kind in PICTURES else ""
+    described = f"jaxdata.Field({field.shape}, {dtype}{kind}, default={default})"
+    return f"Give it a default, as in spec={{{name!r}: {described}}}, or use drop_damaged()."
+
+
+def build_column(
+    name: str,
+    field: Field,
+    values: np.ndarray,
+    nulls: np.ndarray | None,
+    nesting: Nesting,
+    advice: Callable[[str, Field], str] = null_advice,
+) -> np.ndarray:
+    """One field of some rows. Raises DataError at the first row that doesn't fit it.
+
+    Args:
+        name: The field's name, for the `spec=` in errors.
+        field: What a row holds. If it has more axes than there are lists, the innermost list
+            is reshaped to them.
+        values: The items, flat: numbers, bools or times of any dtype, or an object array. That
+            holds `str` or `bytes` as the field does, or else Python's numbers or class names.
+            The column may use this array's memory, and nulls are overwritten in it.
+        nulls: Which items are null, or None if none is. They become the field's default, or
+            else NaN, "" or the class -1. Other fields raise.
+        nesting: The lists around the items.
+        advice: Says what to do about a null that nothing stands in for.
+    """
+    if nulls is not None and not nulls.any():
+        nulls = None
+    if values.dtype != field.dtype:
+        if nulls is not None:
+            values[nulls] = np.zeros((), values.dtype)
+        values = _convert(name, field, values, nesting)
+    if nulls is not None:
+        fill = _null_items(field)
+        if fill is None:
+            raise nesting.error(nulls.argmax(), f"the value is null. {advice(name, field)}")
+        values[nulls] = fill[np.flatnonzero(nulls) % len(fill)]
+    if field.names and not field.shape and field.dtype.kind in "iu":
+        _check_class_ids(values, len(field.names), nesting)
+    depth = len(nesting.lengths)
+    if len(field.shape) > depth:
+        values = values.reshape(len(nesting.lengths[-1]), *field.shape[depth - 1 :])  # type: ignore[arg-type]
+        nesting = Nesting(nesting.locate, nesting.lengths[:-1])
+    return nesting.nest(values, field.shape)
+
+
+def _convert(name: str, field: Field, values: np.ndarray, nesting: Nesting) -> np.ndarray:
+    is_python = values.dtype == object
+    result, changed = (
+        _from_python(values, field, nesting) if is_python else cast(values, field.dtype)
+    )
+    if changed.any():
+        item = changed.argmax()
+        raise nesting.error(
+            item,
+            f"{values[item]} does not fit {field.dtype}. Give {name!r} a wider dtype in spec=.",
+        )
+    return result
+
+
+def _check_class_ids(ids: np.ndarray, count: int, nesting: Nesting) -> None:
+    wrong = (ids < -1) | (ids >= count)
+    if wrong.any():
+        raise nesting.error(
+            wrong.argmax(),
+            f"{ids[wrong.argmax()]} is not the id of one of {count} classes. "
+            "Correct it, or name every class in spec=.",
+        )
