@@ -36,7 +36,7 @@ def _tokenizer() -> Callable[[list[str]], list[list[int]]]:
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    gpt2 = Tokenizer.from_file(hf_hub_download("openai-community/gpt2", "tokenizer.json")).compile()
+    gpt2 = Tokenizer.from_file(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
     return lambda texts: [encoding.ids for encoding in gpt2.encode_batch(texts)]
 
 

@@ -108,7 +108,7 @@ def pretrained(name: str) -> tuple[GPT, Encode]:
         variable[...] = weights[
             "_".join([*map(str, layer), "bias" if kind == "bias" else "weight"])
         ]
-    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
 
     def encode(texts: list[bytes]) -> list[list[int]]:
         return [each.ids for each in tokenizer.encode_batch([text.decode() for text in texts])]

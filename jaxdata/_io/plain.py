@@ -115,8 +115,8 @@ def not_utf8(error: UnicodeDecodeError) -> str:
     data, at = error.object, error.start
     before = re.split(rb'[\r\n\t,;"]', data[max(0, at - 20) : at])[-1]
     after = re.split(rb'[\r\n\t,;"]', data[at : at + 20])[0]
+    shown = (before + after).decode("cp1252", "replace")
     return (
-        f"the text is not UTF-8. Windows-1252 reads {(before + after).decode('cp1252', 'replace')!r}"
-        ' there. If that is right, pass encoding="cp1252"; else name the encoding that the file '
-        "was saved in."
+        f"the text is not UTF-8. Windows-1252 reads {shown!r} there. If that is right, pass "
+        'encoding="cp1252"; else name the encoding that the file was saved in.'
     )
