@@ -3,250 +3,331 @@
 Files are opened for each read and never mapped, so that thousands need only a few descriptors.
 """
 
-import contextlib
-import dataclasses
 import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Sequence
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from jaxdata._core.cache.folder import cache_root, replacing, warn_unwritable
 from jaxdata._core.cache.index import Index
-from jaxdata._core.errors import CacheWriteError, FileAccessError, Location, writing
+from jaxdata._core.errors import FileAccessError, Location
 from jaxdata._core.fields import Batch
-from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import grouped
 from jaxdata._core.source import FileVersion
 from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files, plain, remote
-from jaxdata._io.access import REOPEN, check_unchanged, index_all, read_chunks, reading, versions_of
+from jaxdata._io.access import REOPEN, check_unchanged, index_all, read_range, reading
+from jaxdata._io.indexed_before import IndexedFiles, Ranges  # noqa: F401
+from jaxdata._io.plain_copy import PlainCopy, plain_file
+from jaxdata._io.shards import Shards
+from jaxdata._io.slices import Slices
 from jaxdata._io.spool import SPOOL
 
-#: `scan(file, path)` reads plain bytes to their end. Its arrays include `starts`, by row. Its
-#: `repr` is the key of the kept index, so it must name everything that decides them.
+#: `scan(file, path)` reads plain bytes. It gives the offsets of the rows, as `edges` or as `starts`
+#: and `stops`, and any other arrays. Its `repr` is the key of the kept index, so it must name
+#: everything that decides them.
 Scan = Callable[[BinaryIO, str], Batch]
-#: Bytes of a shard, by its number: `(shard, starts, stops)`.
-Ranges = tuple[int, np.ndarray, np.ndarray]
 
-# A smaller file is scanned sooner than a kept index is opened, or a thread is of use.
+# A smaller file is scanned sooner than a kept index is opened.
 _SMALL_BYTES = 256 << 10
-# Ranges this close share a read.
-_LOCAL_GAP_BYTES, _REMOTE_GAP_BYTES = 2 << 10, 64 << 10
+_HEAD_BYTES = 12
+# An address is a file's number followed by this many bits of offset, so one sort orders both.
+_OFFSET_BITS = 43
+# Below this mean size, one system call for each range and a copy beat two calls and no copy.
+_PREAD_BYTES = 16 << 10
+# A request to an object store takes about as long as this many bytes do.
+_REQUEST_BYTES = 256 << 10
+_MIN_REQUESTS = 16
+# Ranges that come in shorter runs than this are scattered, and a request costs more than a gap.
+_SCATTERED_RUN, _SCATTERED_GAP_BYTES = 3, 64 << 10
+# A window this large has rows so large that fetching them one by one loses little.
 _MAX_PREFETCH_BYTES = 4 << 30
 
 
+class Runs(NamedTuple):
+    """Ranges of one file, and the memory that they fill end to end."""
+
+    offsets: np.ndarray
+    sizes: np.ndarray
+    into: memoryview
+
+    def spans(self, path: str) -> list[remote.Span]:
+        """Each range with its part of the memory."""
+        bounds = itertools.pairwise([0, *self.sizes.cumsum().tolist()])
+        pairs = zip(self.offsets.tolist(), bounds, strict=True)
+        return [remote.Span(path, offset, self.into[a:b]) for offset, (a, b) in pairs]
+
+    def fill(self, path: str) -> int:
+        """Read them from a local file, and return the number of bytes that were there."""
+        if hasattr(os, "pread") and len(self.into) < _PREAD_BYTES * len(self.sizes):
+            with open(path, "rb", buffering=0) as raw:
+                descriptor = itertools.repeat(raw.fileno())
+                data = b"".join(
+                    map(os.pread, descriptor, self.sizes.tolist(), self.offsets.tolist())
+                )
+            self.into[: len(data)] = data
+            return len(data)
+        count = 0
+        with open(path, "rb") as file:
+            for _, offset, into in self.spans(path):
+                file.seek(offset)
+                count += file.readinto(into)
+        return count
+
+
 class IndexedFile:
-    """A file and its index. It pickles without the index, and finds or makes that again."""
+    """One of `IndexedShards`, which is indexed when `index` is first asked for."""
 
-    def __init__(self, version: FileVersion, scan: Scan, encoding: str | None) -> None:
-        self.version, self.path = version, version.path
-        self._scan, self._encoding = scan, encoding
+    def __init__(
+        self,
+        version: FileVersion,
+        scan: Scan,
+        encoding: str | None,
+        compression: Callable[[bytes], str | None],
+    ) -> None:
+        self.version, self.path, self._remote = version, version.path, files.is_remote(version.path)
+        self._scan, self._encoding, self._compression = scan, encoding, compression
         self._arrays: Batch | None = None
-        self._copy: str | None = None
+        self._copy = PlainCopy(version, encoding, self._open_plain)
+        self._requests = self._fetched = 0
+        self._download_tried = False
         self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple:
-        return type(self), (self.version, self._scan, self._encoding)
 
     @property
     def index(self) -> Batch:
-        """What the scan gave."""
+        """What the scan gave, always with `starts` and `stops`."""
         with self._lock:
             if self._arrays is None:
-                small = self.version.size < _SMALL_BYTES and not files.is_remote(self.path)
-                if small and not self._is_converted():
-                    self._arrays = self._build()
+                if self._remote or self.version.size >= _SMALL_BYTES or self._needs_copy():
+                    key = ["offsets", repr(self._scan), self._encoding, self.version]
+                    arrays = Index(key, self._build, f"{self.path}: index").arrays
                 else:
-                    key = [repr(self._scan), self._encoding, self.version]
-                    self._arrays = Index(key, self._build, f"{self.path}: index").arrays
+                    arrays = self._build()
+                if "edges" in arrays:
+                    arrays = arrays | {"starts": arrays["edges"][:-1], "stops": arrays["edges"][1:]}
+                self._arrays = arrays
             return self._arrays
 
-    def _compression(self) -> str | None:
-        with reading(self.path):
-            return plain.compression(files.read_range(self.path, 0, min(self.version.size, 10)))
+    def _needs_copy(self) -> bool:
+        head = read_range(self.version, 0, _HEAD_BYTES)
+        if self._encoding and plain.encoding_of(head, self._encoding) != "utf-8":
+            return True
+        return self._compression(head) is not None
 
-    def _is_converted(self) -> bool:
-        return bool(self._encoding or self._compression())
+    def _open_plain(self) -> BinaryIO:
+        codec = self._compression(read_range(self.version, 0, _HEAD_BYTES))
+        return plain_file(self.version, codec, self._encoding)
 
     def _build(self) -> Batch:
-        def scan(file: BinaryIO) -> Batch:
+        try:
+            arrays = self._run_scan()
+        except plain.StreamError as error:
+            raise Location(self.path, self.path).error(str(error)) from None
+        finally:
+            check_unchanged(self.version)  # which also explains what looks like damage
+        for name in arrays.keys() & {"edges", "starts", "stops"}:
+            if arrays[name].max(initial=0) < 2**32:
+                arrays[name] = arrays[name].astype(np.uint32)
+        return arrays
+
+    def _run_scan(self) -> Batch:
+        if self._needs_copy():
+            return self._copy.write(lambda file: self._scan(file, self.path))
+        local = SPOOL.download(self.version) if self._remote else self.path
+        if local is None:
+            return self._scan(self._open_plain(), self.path)
+        with reading(self.path), open(local, "rb") as file:
             return self._scan(file, self.path)
 
-        local, copy_bytes = self.path, -1
-        if self._is_converted():
-            arrays = self._convert(scan)
-            copy_bytes = os.path.getsize(str(self._copy))
-        elif files.is_remote(local) and not (local := self._download()):
-            arrays = scan(plain.as_file(read_chunks(self.version)))
-        else:
-            with reading(self.path), open(local, "rb") as file:
-                arrays = scan(file)
-        check_unchanged(self.version)
-        return arrays | {"copy_bytes": np.array(copy_bytes)}
-
-    def _download(self) -> str:
-        return SPOOL.find(self.version) or SPOOL.keep(self.version, read_chunks(self.version)) or ""
-
-    def _copy_name(self) -> str:
-        return f"inflated-{digest('plain', self.version, self._encoding)}"
-
-    def _convert(self, consume: Callable[[BinaryIO], Any]) -> Any:
-        """Write the plain copy while `consume` reads it."""
-        try:
-            return self._convert_to(cache_root() / self._copy_name(), consume)
-        except CacheWriteError as error:
-            warn_unwritable(error)
-        return self._convert_to(SPOOL.folder() / self._copy_name(), consume)
-
-    def _convert_to(self, copy: Path, consume: Callable[[BinaryIO], Any]) -> Any:
-        chunks = read_chunks(self.version)
-        if codec := self._compression():
-            chunks = plain.inflate(chunks, codec)
-        if self._encoding:
-            chunks = plain.to_utf8(chunks, self._encoding)
-
-        def written(partial: Path) -> Iterator[bytes]:
-            for chunk in itertools.chain([b""], chunks):
-                with writing(copy), partial.open("ab") as file:
-                    file.write(chunk)
-                yield chunk
-
-        with contextlib.ExitStack() as stack:
-            with writing(copy):
-                partial = stack.enter_context(replacing(copy))
-            result = consume(plain.as_file(written(partial)))
+    def fill(self, runs: Runs) -> bool:
+        """Read from the file or a copy on this machine. Returns False if there is neither."""
+        index = self.index
+        with self._lock:
+            if "copy_bytes" in index:
+                local = self._copy.checked_path(index, runs.offsets, runs.sizes)
+            else:
+                local = SPOOL.find(self.version) if self._remote else self.path
+        if local is None:
+            return False
+        with reading(self.path):
+            count = runs.fill(local)
+        if not self._remote:
             check_unchanged(self.version)
-        self._copy = str(copy)
-        return result
-
-    def local(self) -> str | None:
-        """Where the plain bytes are on this machine. A copy that is gone is made again."""
-        if (size := self.index["copy_bytes"]) < 0:
-            return SPOOL.find(self.version) if files.is_remote(self.path) else self.path
-        with self._lock:
-            self._copy = self._copy or str(cache_root() / self._copy_name())
-            if not os.path.isfile(self._copy) or os.path.getsize(self._copy) != size:
-                check_unchanged(self.version)
-                self._convert(lambda file: self._scan(file, self.path))
-            return self._copy
-
-    def read(self, local: str, starts: np.ndarray, stops: np.ndarray) -> list[bytes]:
-        """Ranges of `local`."""
-        apart = np.ones(len(starts), bool)
-        apart[1:] = (starts[1:] < stops[:-1]) | (starts[1:] > stops[:-1] + _LOCAL_GAP_BYTES)
-        spans, parts = list(zip(starts.tolist(), stops.tolist(), strict=True)), []
-        with reading(self.path), open(local, "rb") as file:
-            for a, b in itertools.pairwise([*np.flatnonzero(apart).tolist(), len(spans)]):
-                first = file.seek(spans[a][0])
-                run = file.read(spans[b - 1][1] - first)
-                parts += [run[start - first : stop - first] for start, stop in spans[a:b]]
-            status = os.fstat(file.fileno())
-        if local == self.path and (status.st_size, status.st_mtime_ns) != self.version[1:3]:
+        if count < len(runs.into):
             raise FileAccessError(f"{self.path} has changed {REOPEN}", path=self.path)
-        return parts
+        return True
 
+    def fill_from_download(self, runs: Runs) -> bool:
+        """Count ranged reads, and download the file once they cost more than that would.
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Window:
-    parts: dict[tuple[int, int, int], bytes]
-
-
-class IndexedFiles:
-    """Indexed files whose rows are laid end to end. Safe on any thread."""
-
-    def __init__(self, paths: Sequence[str], scan: Scan, encoding: str | None = None) -> None:
-        self.versions = versions_of(paths)
-        self.remote = any(map(files.is_remote, paths))
-        for path in paths:
-            if not files.is_remote(path) and not os.path.isfile(path):
-                raise FileAccessError(f"{path} is a pipe or device. Save it as a file.", path=path)
-        self.files = [IndexedFile(version, scan, encoding) for version in self.versions]
-        self._reset()
-        self.counts = index_all(lambda file: len(file.index["starts"]), self.files)
-        self._edges = np.array([0, *itertools.accumulate(self.counts)], np.int64)
-
-    def _reset(self) -> None:
-        self._windows: weakref.WeakSet[_Window] = weakref.WeakSet()
-        self._lock = threading.Lock()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_windows", "_lock")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._reset()
-
-    def __len__(self) -> int:
-        return int(self._edges[-1])
-
-    def require_rows(self, what: str) -> None:
-        """Refuse files that hold nothing between them."""
-        if not len(self):
-            path, others = self.files[0].path, " or the other files" * (len(self.files) > 1)
-            raise Location(path, path).error(f"there is no {what} in it{others}.")
-
-    def shards(self, rows: Any) -> Any:
-        """The number of each row's file."""
-        return self._edges.searchsorted(rows, "right") - 1
-
-    def find(self, row: int) -> tuple[IndexedFile, int]:
-        """A row's file, and its number there."""
-        shard = self.shards(row)
-        return self.files[shard], int(row - self._edges[shard])
-
-    def by_file(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each file of these rows: its number, their positions in `rows`, and their numbers."""
-        for shard, positions in grouped(self.shards(rows)):
-            positions = positions[rows[positions].argsort(kind="stable")]
-            yield shard, positions, rows[positions] - self._edges[shard]
-
-    def read(self, wanted: Sequence[Ranges]) -> list[list[bytes]]:
-        """The bytes of each group of ranges."""
-        local = [self.files[shard].local() for shard, _, _ in wanted]
-        far = [_keys(*ranges) for ranges, path in zip(wanted, local, strict=True) if not path]
-        found = self._fetch([key for keys in far for key in keys]) if far else {}
-        return [
-            self.files[shard].read(path, starts, stops)
-            if path
-            else [found[key] for key in _keys(shard, starts, stops)]
-            for (shard, starts, stops), path in zip(wanted, local, strict=True)
-        ]
-
-    def prefetch(self, wanted: Sequence[Ranges]) -> object:
-        """Fetch remote ranges in bulk. `read` serves them from memory while the result is kept."""
-        keys = [key for each in wanted if not self.files[each[0]].local() for key in _keys(*each)]
-        if not keys or sum(stop - start for _, start, stop in keys) > _MAX_PREFETCH_BYTES:
-            return None
-        window = _Window(self._fetch(keys))
+        Once a tenth has been fetched it is too late: an epoch should fetch the data about once.
+        """
         with self._lock:
-            self._windows.add(window)
+            early = self._fetched <= self.version.size // 10
+            self._requests += len(runs.sizes)
+            self._fetched += len(runs.into)
+            costly = self._requests >= max(self.version.size // _REQUEST_BYTES, _MIN_REQUESTS)
+            if early and costly and not self._download_tried:
+                SPOOL.download(self.version)
+                self._download_tried = True
+        return self.fill(runs)
+
+
+class Prefetched:
+    """Ranges that are held in memory, by ascending address."""
+
+    def __init__(self, addresses: np.ndarray, slices: Slices) -> None:
+        order = addresses.argsort()
+        self._addresses, self._slices = addresses[order], slices.take(order)
+
+    def find(self, addresses: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, Slices]:
+        """Which of these ranges it holds, and their bytes."""
+        at = self._addresses.searchsorted(addresses).clip(max=len(self._addresses) - 1)
+        nearest = self._slices.take(at)
+        held = (self._addresses[at] == addresses) & (nearest.stops - nearest.starts == sizes)
+        return held, nearest.take(held)
+
+
+class IndexedShards(Shards):
+    """Indexed files whose rows are laid end to end. Safe on any thread.
+
+    Args:
+        versions: The files.
+        scan: Makes a file's index.
+        counts: The rows of each file, or None where they must be counted. A file with a count is
+            indexed, and held to the count, only when first read. So are all files after unpickling.
+        encoding: For text, the encoding of the files without a byte-order mark.
+    """
+
+    #: Ranges this close share a read. With 0, a result's buffer holds nothing but the ranges.
+    gap_bytes = 2 << 10
+    #: How a file that begins with some bytes is compressed.
+    compression = staticmethod(plain.compression)
+
+    def __init__(
+        self,
+        versions: Sequence[FileVersion],
+        scan: Scan,
+        counts: Sequence[int | None] | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        self._scan, self._encoding = scan, encoding
+        self.files = [IndexedFile(each, scan, encoding, self.compression) for each in versions]
+        self._windows = weakref.WeakValueDictionary[int, Prefetched]()
+        self._counted: dict[int, int] = {}
+        given = dict(enumerate(counts or [None] * len(versions)))
+        self._count([shard for shard, count in given.items() if count is None], shown=True)
+        super().__init__(versions, list((given | self._counted).values()))  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.versions, self._scan, self.counts, self._encoding)
+
+    def _count(self, shards: Iterable[int], shown: bool) -> None:
+        """Index those of these files that are not yet, several at once where that helps."""
+        new = [shard for shard in shards if shard not in self._counted]
+        if new:
+            opened = [self.files[shard] for shard in new]
+            counts = index_all(lambda file: len(file.index["starts"]), opened, shown)
+            self._counted.update(zip(new, counts, strict=True))
+
+    def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The file, start and stop of each row."""
+        shards = self.shard_of(rows)
+        records, groups = rows - self.edges[shards], grouped(shards)
+        self._count([shard for shard, _ in groups], shown=self.remote)
+        starts, stops = np.empty((2, len(rows)), np.int64)
+        for shard, at in groups:
+            check_count(self.versions[shard].path, self._counted[shard], self.counts[shard])
+            index, own = self.files[shard].index, records[at]
+            starts[at], stops[at] = index["starts"][own], index["stops"][own]
+        return shards, starts, stops
+
+    def read_rows(self, rows: np.ndarray) -> Slices:
+        """The bytes of these rows, in this order."""
+        return self.read(*self.ranges(rows))
+
+    def prefetch_rows(self, rows: np.ndarray) -> object:
+        """`prefetch` for whole rows."""
+        return self.prefetch(*self.ranges(rows))
+
+    def read(self, shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Slices:
+        """The bytes of these ranges, in a buffer of their own."""
+        addresses, sizes = (shards.astype(np.int64) << _OFFSET_BITS) + starts, stops - starts
+        todo, positions, views = np.arange(len(sizes)), [], []
+        for reference in self._windows.valuerefs():
+            if window := reference():
+                held, found = window.find(addresses[todo], sizes[todo])
+                positions.append(todo[held])
+                views += found.views()
+                todo = todo[~held]
+        fetched = self._fetch(addresses[todo], sizes[todo])
+        if not views:
+            return fetched
+        # Copied, so that a batch doesn't keep its whole window alive.
+        return Slices.of(views + fetched.views()).take(np.concatenate([*positions, todo]).argsort())
+
+    def prefetch(self, shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> object:
+        """Fetch ranges in bulk. `read` serves them from memory while the result is kept."""
+        addresses, sizes = (shards.astype(np.int64) << _OFFSET_BITS) + starts, stops - starts
+        if not 0 < sizes.sum() <= _MAX_PREFETCH_BYTES:
+            return None
+        window = Prefetched(addresses, self._fetch(addresses, sizes))
+        self._windows[id(window)] = window
         return window
 
-    def _fetch(self, keys: list[tuple[int, int, int]]) -> dict[tuple[int, int, int], bytes]:
-        with self._lock:
-            windows = list(self._windows)
-        found = {key: b"" for key in keys if key[1] == key[2]}
-        for window in windows:
-            found |= {key: window.parts[key] for key in keys if key in window.parts}
-        if missing := {key: bytearray(key[2] - key[1]) for key in keys if key not in found}:
-            spans = [
-                remote.Span(self.files[shard].path, start, memoryview(into))
-                for (shard, start, _), into in missing.items()
-            ]
-            try:
-                remote.fill(spans, _REMOTE_GAP_BYTES)
-            finally:
-                # The bytes have no checksums, so only its version tells a replaced object.
-                touched = [self.versions[shard] for shard in {key[0] for key in missing}]
-                concurrently(check_unchanged, touched, remote.REQUESTS)
-            del spans
-        return found | {key: bytes(missing.pop(key)) for key in list(missing)}
+    def _fetch(self, addresses: np.ndarray, sizes: np.ndarray) -> Slices:
+        """Sort the ranges, join neighbours into runs, and read the runs into one buffer."""
+        if not len(addresses):
+            return Slices.of([])
+        order = np.lexsort((sizes, addresses))
+        starts = addresses[order]
+        stops = starts + sizes[order]
+        gaps = starts[1:] - stops[:-1]
+        begins = np.concatenate([[True], (gaps < 0) | (gaps > self.gap_bytes)])
+        run_starts = starts[begins]
+        run_sizes = stops[np.append(begins[1:], True)] - run_starts
+        bounds = np.concatenate([[0], run_sizes.cumsum()])
+        buffer = np.empty(bounds[-1], np.uint8)
+
+        shards, offsets = np.divmod(run_starts, 1 << _OFFSET_BITS)
+        cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
+        reads = [
+            (
+                self.files[shards[a]],
+                Runs(offsets[a:b], run_sizes[a:b], buffer.data[bounds[a] : bounds[b]]),
+            )
+            for a, b in itertools.pairwise(cuts)
+        ]
+        far = [(file, runs) for file, runs in reads if not file.fill(runs)]
+        if far:
+            scattered = len(starts) < _SCATTERED_RUN * len(run_starts)
+            _fill_remotely(far, _SCATTERED_GAP_BYTES if scattered else 0)
+
+        placed = np.empty_like(starts)
+        placed[order] = starts + (bounds[:-1] - run_starts)[begins.cumsum() - 1]
+        return Slices(buffer, placed, placed + sizes)
 
 
-def _keys(shard: int, starts: np.ndarray, stops: np.ndarray) -> list[tuple[int, int, int]]:
-    return list(zip(itertools.repeat(shard), starts.tolist(), stops.tolist()))
+def _fill_remotely(reads: list[tuple[IndexedFile, Runs]], gap: int) -> None:
+    filled = concurrently(lambda read: read[0].fill_from_download(read[1]), reads, remote.DOWNLOADS)
+    reads = [read for read, done in zip(reads, filled, strict=True) if not done]
+    spans = [span for file, runs in reads for span in runs.spans(file.path) if span.into]
+    try:
+        if spans:
+            remote.fill(spans, gap)
+    finally:
+        # Only its version tells an object from one that has replaced it.
+        concurrently(check_unchanged, [file.version for file, _ in reads], remote.REQUESTS)
+
+
+def check_count(path: str, found: int, expected: int) -> None:
+    """Hold a file to the number of records that its metadata gives."""
+    if found != expected:
+        record = min(found, expected)
+        raise Location(f"{path}, record {record}", path, record).error(
+            f"the file holds {found:,} records, but its metadata says {expected:,}. It is "
+            "truncated or belongs to other data; write or download it again."
+        )

@@ -14,6 +14,7 @@ from pathlib import Path
 from jaxdata._core.cache.folder import scratch_folder
 from jaxdata._core.errors import RemoteError, log
 from jaxdata._core.source import FileVersion
+from jaxdata._io.access import check_unchanged, read_chunks
 
 MAX_BYTES = 64 << 30
 
@@ -39,6 +40,15 @@ class Spool:
         """The copy of a file, if there is one."""
         copy = self._copies.get(version)
         return copy if copy and os.path.exists(copy) else None
+
+    def download(self, version: FileVersion) -> str | None:
+        """The copy of a file, made now if there is none; None if there is no room for it."""
+
+        def chunks() -> Iterable[bytes]:
+            yield from read_chunks(version)
+            check_unchanged(version)
+
+        return self.find(version) or self.keep(version, chunks())
 
     def keep(self, version: FileVersion, chunks: Iterable[bytes]) -> str | None:
         """Copy a file. With no room, return None and leave the rest of `chunks` unread."""

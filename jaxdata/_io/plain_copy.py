@@ -1,0 +1,107 @@
+"""The cache's copy of a compressed or re-encoded file, from which ranges can be read."""
+
+import collections
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import google_crc32c
+import numpy as np
+
+from jaxdata._core.cache.folder import cache_root, replacing, warn_unwritable
+from jaxdata._core.errors import CacheWriteError, writing
+from jaxdata._core.fields import Batch
+from jaxdata._core.fingerprint import digest
+from jaxdata._core.rows import span_indices
+from jaxdata._core.source import FileVersion
+from jaxdata._io import plain
+from jaxdata._io.access import check_unchanged, read_chunks
+from jaxdata._io.spool import SPOOL
+
+# A block is checked when a process first reads from it, so a large copy opens at once.
+_BLOCK_BYTES = 64 << 10
+
+
+def plain_file(version: FileVersion, codec: str | None, encoding: str | None) -> BinaryIO:
+    """A file's bytes, inflated, and as UTF-8 if it is text. The result can't seek."""
+    chunks = read_chunks(version, _BLOCK_BYTES)
+    file = plain.as_file(plain.inflate(chunks, codec) if codec else chunks)
+    if encoding:
+        encoding = plain.encoding_of(file.peek(), encoding)  # type: ignore[attr-defined]
+        if encoding != "utf-8":
+            return plain.as_file(plain.to_utf8(_blocks(file), encoding))
+    return file
+
+
+def _blocks(file: BinaryIO) -> Iterator[bytes]:
+    return iter(lambda: file.read(_BLOCK_BYTES), b"")
+
+
+class PlainCopy:
+    """A copy of what `open_plain()` gives. One thread at a time may use it."""
+
+    def __init__(
+        self, version: FileVersion, encoding: str | None, open_plain: Callable[[], BinaryIO]
+    ) -> None:
+        self._version, self._open_plain = version, open_plain
+        self._path = cache_root() / f"inflated-{digest('plain', version, encoding)}"
+        self._checked: np.ndarray | None = None
+
+    def write(self, scan: Callable[[BinaryIO], Batch]) -> Batch:
+        """Make the copy while `scan` reads it, so that nonsense stops early.
+
+        Returns:
+            The scan's arrays, and those that `checked_path` needs.
+        """
+        try:
+            return self._write(scan)
+        except CacheWriteError as error:
+            warn_unwritable(error)
+        self._path = SPOOL.folder() / self._path.name
+        return self._write(scan)
+
+    def _write(self, scan: Callable[[BinaryIO], Batch]) -> Batch:
+        crcs = []
+
+        def written(partial: Path) -> Iterator[bytes]:
+            for block in _blocks(self._open_plain()):
+                with writing(self._path), partial.open("ab") as file:
+                    file.write(block)
+                crcs.append(google_crc32c.value(block))
+                yield block
+
+        with contextlib.ExitStack() as stack:
+            with writing(self._path):
+                partial = stack.enter_context(replacing(self._path))
+                partial.touch()
+            blocks = written(partial)
+            arrays = scan(plain.as_file(blocks))
+            collections.deque(blocks, 0)  # whatever the scan left
+            check_unchanged(self._version)
+            size = partial.stat().st_size
+        self._checked = np.ones(len(crcs), bool)
+        return arrays | {"copy_bytes": np.array(size), "copy_crcs": np.array(crcs, np.uint32)}
+
+    def checked_path(self, index: Batch, offsets: np.ndarray, sizes: np.ndarray) -> str:
+        """The copy, made again if it is gone or if these ranges of it are damaged."""
+        if not self._is_intact(index, offsets, sizes):
+            check_unchanged(self._version)
+            self.write(lambda file: {})
+        return str(self._path)
+
+    def _is_intact(self, index: Batch, offsets: np.ndarray, sizes: np.ndarray) -> bool:
+        if self._checked is None:
+            self._checked = np.zeros(len(index["copy_crcs"]), bool)
+        first, last = offsets // _BLOCK_BYTES, (offsets + sizes - 1) // _BLOCK_BYTES
+        blocks = span_indices(first, last + 1 - first)
+        try:
+            for block in set(blocks[~self._checked[blocks]].tolist()):
+                data = np.fromfile(self._path, np.uint8, _BLOCK_BYTES, offset=block * _BLOCK_BYTES)
+                if google_crc32c.value(data) != index["copy_crcs"][block]:
+                    return False
+            self._checked[blocks] = True
+            return os.path.getsize(self._path) == index["copy_bytes"]
+        except OSError:
+            return False

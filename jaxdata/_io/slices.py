@@ -1,0 +1,45 @@
+"""Many byte strings in one buffer."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slices:
+    """The byte strings `buffer[start:stop]`, which may lie in any order."""
+
+    buffer: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+    @classmethod
+    def of(cls, parts: Sequence[bytes | memoryview]) -> Self:
+        """These parts, copied end to end."""
+        sizes = np.fromiter(map(len, parts), np.int64, len(parts))
+        stops = sizes.cumsum()
+        return cls(np.frombuffer(bytearray().join(parts), np.uint8), stops - sizes, stops)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, i: int) -> bytes:
+        return self.buffer[self.starts[i] : self.stops[i]].tobytes()
+
+    def take(self, positions: np.ndarray) -> Self:
+        """Some of them, over the same buffer."""
+        return type(self)(self.buffer, self.starts[positions], self.stops[positions])
+
+    def views(self) -> list[memoryview]:
+        """Each of them, without a copy."""
+        return self._cut(self.buffer.data)
+
+    def tolist(self) -> list[bytes]:
+        """Each of them, as bytes."""
+        return self._cut(self.buffer.tobytes())
+
+    def _cut(self, data: bytes | memoryview) -> list:
+        bounds = zip(self.starts.tolist(), self.stops.tolist(), strict=True)
+        return [data[start:stop] for start, stop in bounds]
