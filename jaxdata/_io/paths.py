@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import math
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -94,14 +95,15 @@ def _expand_braces(given: str | os.PathLike) -> list[str]:
     if "{" not in path or os.path.exists(path):
         return [path]
     folder, pattern = _split(path, re.compile("{"))
+    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)
+    choices = re.findall(r"\{[^{}]*\}", pattern)
+    sizes = [abs(int(last) - int(first)) + 1 for first, last in ranges]
+    if math.prod(sizes + [choice.count(",") + 1 for choice in choices]) > _MAX_EXPANSION:
+        raise ValueError(f"The braces in {path} stand for over a million names. Use a glob.")
     try:
-        expanded = braceexpand.braceexpand(pattern, escape=False)
-        patterns = list(itertools.islice(expanded, _MAX_EXPANSION + 1))
+        return [files.join(folder, each) for each in braceexpand.braceexpand(pattern, escape=False)]
     except braceexpand.UnbalancedBracesError:
         return [path]
-    if len(patterns) > _MAX_EXPANSION:
-        raise ValueError(f"The braces in {path} stand for over a million names. Use a glob.")
-    return [files.join(folder, each) for each in patterns]
 
 
 def _split(path: str, special: re.Pattern) -> tuple[str, str]:
@@ -140,8 +142,7 @@ def _matches(folder: str, pattern: str) -> list[str]:
     if not found:
         path = files.join(folder, pattern)
         raise FileAccessError(f"No file matches {path}. Check the pattern.", path=path)
-    if files.exists(files.join(folder, "_delta_log")):
-        _refuse_table(folder, ["_delta_log/"])
+    _refuse_table(folder, files.glob(folder, "_delta_log/*") + files.glob(folder, "metadata/*"))
     names.check_complete(folder, found, pattern)
     return found
 

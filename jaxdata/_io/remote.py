@@ -34,9 +34,8 @@ _CREDENTIALS = {
     "gcsfs": "GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
 }
 # Times come last: a listing and a single look-up round them differently.
-_VERSION_KEYS = (
-    "generation ETag etag blob_id mtime LastModified last_modified Last-Modified created"
-)
+_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id")
+_VERSION_KEYS += ("mtime", "LastModified", "last_modified", "Last-Modified", "created")
 _lock = threading.Lock()
 
 
@@ -82,7 +81,7 @@ def _explain(url: Url, error: BaseException) -> RemoteError:
     """A driver's error as one of ours. Drivers share no exceptions, so names and codes decide."""
     if is_http(url) and isinstance(error, FileNotFoundError):
         error = error.__cause__ or error  # fsspec calls every failed look-up a missing file
-    name, status = type(error).__name__, getattr(error, "status", getattr(error, "code", None))
+    name, status = type(error).__name__, getattr(error, "status" if is_http(url) else "code", None)
     reason = url.redact(f"{name}: {error}")
     if isinstance(error, FileNotFoundError) or status == 404:
         return RemoteNotFoundError(errno.ENOENT, "No such object", url)
@@ -94,9 +93,7 @@ def _explain(url: Url, error: BaseException) -> RemoteError:
         or str(error).startswith("Forbidden")
     ):
         driver = _DRIVERS.get(url.partition("://")[0], "")
-        check = _CREDENTIALS.get(
-            driver, "the URL's password or signature, or the driver's settings"
-        )
+        check = _CREDENTIALS.get(driver, "the URL's password or signature")
         return RemotePermissionError(
             f"{url}: credentials are missing or were refused ({reason}). Check {check}."
         )
@@ -172,7 +169,7 @@ def file_version(path: str, entry: dict[str, Any] | None = None) -> FileVersion:
         entry = entry or request(url, "info")
         if entry["type"] == "directory":
             raise IsADirectoryError(errno.EISDIR, "It is a folder, not a file", url)
-        versions = [entry[key] for key in _VERSION_KEYS.split() if entry.get(key)]
+        versions = [entry[key] for key in _VERSION_KEYS if entry.get(key)]
         if versions and entry["size"] is not None:
             return FileVersion(url, int(entry["size"]), str(versions[0]).strip('"'))
         url = _snapshot(url)

@@ -92,14 +92,14 @@ def test_files_behave_alike_on_disk_and_in_a_bucket(tmp_path, url):
     (source := tmp_path / "source").write_bytes(b"content")
     for root in (str(tmp_path / "root"), url):
         folder = files.join(root, "sub")
-        assert not files.exists(folder) and files.glob(f"{folder}/*") == []
+        assert not files.exists(folder) and files.glob(folder, "*") == []
         files.make_dirs(folder)
         for name in ("b", "a", ".hidden"):
             files.put(source, files.join(folder, name))
         files.move(f"{folder}/b", f"{folder}/c")
         assert files.list_dir(root) == ["sub"]
         assert files.list_dir(folder) == [".hidden", "a", "c"]
-        assert files.glob(f"{root}/*/*") == [f"{folder}/a", f"{folder}/c"]
+        assert sorted(files.glob(root, "*/?")) == ["sub/a", "sub/c"]
         assert files.is_dir(folder) and not files.is_dir(f"{folder}/a")
         assert files.read_bytes(f"{folder}/c") == b"content"
         for _ in range(2):
@@ -122,7 +122,7 @@ def test_many_shards_are_opened_with_one_listing(tmp_path, url, proxy):
     shards = Shards(urls, [25] * 10)
     assert proxy.requests == 1
     assert shards.file_versions == [files.file_version(one) for one in urls]
-    with pytest.raises(jd.DataError, match=f"{url}/gone is missing"):
+    with pytest.raises(jd.DataError, match=f"{url}/gone does not exist"):
         Shards([*urls, f"{url}/gone"])
 
 
@@ -233,7 +233,7 @@ def test_a_store_that_stays_down_is_given_up_on(url, proxy):
     with pytest.raises(ConnectionError, match=f"{url}/d: gave up"):
         files.read_range(f"{url}/d", 0, 1)
     assert 1 < proxy.requests <= 6
-    for ask in (files.exists, files.list_dir, lambda path: files.glob(f"{path}/*")):
+    for ask in (files.exists, files.list_dir, lambda path: files.glob(path, "*")):
         with pytest.raises(ConnectionError):  # and never "there is nothing"
             ask(url)
 
