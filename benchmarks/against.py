@@ -37,7 +37,8 @@ def main() -> None:
                 for repeat in range(args.repeats + 1):  # the first builds the caches
                     for checkout in list(runs)[:: -1 if repeat % 2 else 1]:
                         runs[checkout].append(run.measure(work, index, data, checkout))
-                    if isinstance(runs[then][0], str):
+                    if failed := [r for side in runs for r in runs[side] if isinstance(r, str)]:
+                        print(f"| {WORKS[work].title} | {case.name} | {failed[0]} | |", flush=True)
                         break
                 else:
                     rate, first = (

@@ -64,11 +64,11 @@ class FileSource(Source):
 
     def locate(self, row: int) -> Location:
         shard, record = self.shards.find(row)
-        path = self.file_versions[shard].path
+        path = self.shards.versions[shard].path
         return Location(f"{path}, row {record}", path, record)
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
         if isinstance(rows, range) and rows == range(len(self)):
-            return list(zip(self.file_versions, map(range, self.shards.counts), strict=True))
+            return list(zip(self.shards.versions, map(range, self.shards.counts), strict=True))
         parts = self.shards.by_file(as_indices(rows))
-        return [(self.file_versions[shard], records) for shard, _, records in parts]
+        return [(self.shards.versions[shard], records) for shard, _, records in parts]

@@ -95,8 +95,9 @@ def load_files(
         spec={name: field for name, field in options.spec.items() if name not in keys},
     )
     source = open_source(found.versions, own)
-    view = dataclasses.replace(options, fields=None).view(source, found.title, source.decoding)
-    added = {key: options.spec.get(key) for key in keys if key not in source.spec}
+    whole = dataclasses.replace(options, fields=None, cache=source.cacheable and options.cache)
+    view = whole.view(source, found.title, source.decoding)
+    added = {k: options.spec.get(k) for k in keys if k in options.spec or k not in source.spec}
     if added:
         view = View.of(Partitioned(view.source, source.shards, found, added))
     chosen = view.fields if options.fields is None else check_fields(options.fields, view.spec)

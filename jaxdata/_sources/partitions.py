@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata._core.errors import Location, unknown
-from jaxdata._core.fields import Batch, Field, object_array
+from jaxdata._core.classes import as_classes
+from jaxdata._core.errors import Location
+from jaxdata._core.fields import Batch, Field
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Decoding, Source
 from jaxdata._core.view import View
@@ -54,16 +55,20 @@ def _column(found: Files, key: str, field: Field | None) -> tuple[np.ndarray, Fi
     """Each file's value of a key, typed as declared or else as all the values allow."""
     texts = [partition.get(key, _NULL) for partition in found.partitions]
     field = field or _infer(texts)
-    values = []
-    for text, version in zip(texts, found.versions, strict=True):
+    places = [Location(version.path, version.path) for version in found.versions]
+    if field.kind == "label":
+        labels = ["" if text == _NULL else text for text in texts]
+        return as_classes(labels, places.__getitem__, field.names, numbers_are_ids=True)
+    values = np.empty(len(texts), field.dtype)
+    for i, text in enumerate(texts):
         try:
-            values.append(_parse(text, field))
-        except (ValueError, OverflowError) as error:
-            raise Location(version.path, version.path).error(
-                f"its folder's {key!r} can't be read as {field} ({error}). "
+            values[i] = _parse(text, field)
+        except (ValueError, OverflowError):
+            raise places[i].error(
+                f"its folder's {key}={text} can't be read as {field}. "
                 f"To read it as text, pass spec={{{key!r}: 'str'}}."
             ) from None
-    return object_array(values) if field.dtype == object else np.array(values, field.dtype), field
+    return values, field
 
 
 def _infer(texts: list[str]) -> Field:
@@ -76,14 +81,8 @@ def _infer(texts: list[str]) -> Field:
 
 
 def _parse(text: str, field: Field) -> object:
-    if text == _NULL:
-        if field.default is not None:
-            return field.default
-        text = "nan" if field.dtype.kind == "f" else ""
-    if field.names is not None and not (text.isdigit() and text not in field.names):
-        if text not in field.names:
-            raise ValueError(unknown("class", text, field.names))
-        return field.names.index(text)
-    if field.dtype == bool:
-        return json.loads(text.lower())
-    return text if field.dtype == object else np.array(text).astype(field.dtype)
+    if text != _NULL:
+        return json.loads(text.lower()) if field.dtype == bool else text  # NumPy parses the rest
+    if field.default is not None:
+        return field.default
+    return "nan" if field.dtype.kind == "f" else ""
