@@ -54,11 +54,14 @@ def without_child(monkeypatch):
     original = vars(F.FeatureConnector)["cls_from_name"]
     monkeypatch.setattr(F.FeatureConnector, "cls_from_name", original)
     monkeypatch.setattr(
-        unsupported, "run_in_child", lambda *_, classes, **job: decode.decode(print, **job)
+        unsupported,
+        "run_in_child",
+        lambda *_, classes, **job: decode.decode(print, builder=None, **job),
     )
 
 
 def test_a_custom_feature_is_decoded_once_and_logged(custom, cache_dir, caplog):
+    caplog.set_level("INFO", "jaxdata")
     for _ in range(2):
         dataset = jd.from_tfds_dir(custom.data_dir, split="train[1:]+test")
         assert_same(list(dataset), tfds_rows(custom, "train[1:]+test"))
@@ -67,6 +70,7 @@ def test_a_custom_feature_is_decoded_once_and_logged(custom, cache_dir, caplog):
 
 
 def test_fields_without_the_custom_feature_are_read_directly(custom, cache_dir, caplog):
+    caplog.set_level("INFO", "jaxdata")
     assert sorted(jd.load(custom, fields=["label"]).column("label")) == [0, 0, 0, 1, 1]
     assert "TFDS decodes" not in caplog.text
 

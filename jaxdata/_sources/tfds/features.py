@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from jaxdata._core.fields import Field, Shape
+from jaxdata._core.fields import PICTURES, Field, Shape
 from jaxdata._sources.records.example.layout import Layout
 
 _BUILT_IN = "tensorflow_datasets.core.features."
@@ -61,65 +61,63 @@ def _unwrap(node: dict[str, Any]) -> tuple[str, Any, bool]:
 def _walk(
     node: Any, path: tuple[str, ...], lengths: Shape, labels: LabelReader, out: Features
 ) -> None:
+    """Add a feature to `out`. `lengths` are those of the sequences around it."""
     class_name, content, old = _unwrap(node)
     kind = class_name.rpartition(".")[2] if class_name.startswith(_BUILT_IN) else None
-    key = "/".join(path)
-
-    def add(item: Field, encoding: Any = "none", *, name: str = "", axis: Shape = ()) -> None:
-        full = "/".join([*path, name]) if name else key
-        # Text may be optional without features.json saying so.
-        optional = bool(body.get("optional")) or (kind == "Text" and not lengths)
-        out.layouts[full] = Layout(
-            key=full, item=item, encoding=encoding, lengths=lengths + axis, optional=optional
-        )
-
+    key, body = "/".join(path), _snake_case(content) if kind else {}
     if kind == "FeaturesDict":
         children = content if old else content.get("features", {})
         # The order in the file changes from one preparation to the next.
         for name in sorted(children):
             _walk(children[name], (*path, name), lengths, labels, out)
-        return
-    body = _snake_case(content) if kind else {}
-    encoding = (body.get("encoding") or "none").lower()
-    if kind in ("Sequence", "Dataset"):
-        length = _size(body.get("length") or None)
-        _walk(body["feature"], path, (*lengths, length), labels, out)
-    elif kind in ("Tensor", "Scalar"):
-        add(Field(_shape(body), _dtype(body)), encoding)
-    elif kind == "ClassLabel":
-        add(Field((), "int64", kind="label", names=_names(body, path, labels)))
-    elif kind == "Text" and "use_encoder" in body:
-        add(Field((None,), "int64"))
-    elif kind == "Text":
-        add(Field((), bytes))
-    elif kind == "BBoxFeature":
-        order = body.get("bbox_format")
-        add(Field((4,), "float32", kind="box", box_format=None if order == "REL_YXYX" else order))
-    elif kind == "Audio" and body.get("lazy_decode"):
-        out.foreign[key] = "lazily decoded audio"
-    elif kind == "Audio":
-        add(Field(_shape(body), _dtype(body), kind="audio"), encoding)
-    elif kind == "Image":
-        picture = "mask" if body.get("use_colormap") else "image"
-        add(Field(_shape(body), _dtype(body, "uint8"), kind=picture), "image")
-    elif kind == "LabeledImage":
-        count = _snake_case(body.get("label", {})).get("num_classes") or body.get("labels")
-        names = _names({"num_classes": count}, path, labels)
-        add(Field(_shape(body), _dtype(body, "uint8"), kind="mask", names=names), "image")
+    elif kind in ("Sequence", "Dataset"):
+        _walk(body["feature"], path, (*lengths, _size(body.get("length") or None)), labels, out)
+    elif kind in ("Translation", "TranslationVariableLanguages"):
+        fixed = kind == "Translation"
+        for name in sorted(body["languages"]) if fixed else ("language", "translation"):
+            full, outer = "/".join([*path, name]), lengths if fixed else (*lengths, None)
+            out.layouts[full] = Layout(full, Field((), bytes), lengths=outer)
     elif kind == "Video":
         frames, *frame = _shape(body)
-        add(Field(tuple(frame), _dtype(body, "uint8"), kind="video"), "image", axis=(frames,))
-        if body.get("use_colormap"):
-            out.layouts[key] = dataclasses.replace(out.layouts[key], mask_frames=True)
-    elif kind == "Translation":
-        for language in sorted(body["languages"]):
-            add(Field((), bytes), name=language)
-    elif kind == "TranslationVariableLanguages":
-        for name in ("language", "translation"):
-            add(Field((), bytes), name=name, axis=(None,))
+        item, masks = Field(frame, _dtype(body, "uint8"), kind="video"), body.get("use_colormap")
+        out.layouts[key] = Layout(key, item, "image", (*lengths, frames), mask_frames=bool(masks))
+    elif kind == "Audio" and body.get("lazy_decode"):
+        out.foreign[key] = "lazily decoded audio"
+    elif item := _item(kind, body, path, labels):
+        encoding = "image" if item.kind in PICTURES else (body.get("encoding") or "none").lower()
+        # Text may be optional without features.json saying so.
+        optional = bool(body.get("optional")) or (kind == "Text" and not lengths)
+        out.layouts[key] = Layout(key, item, encoding, lengths, optional)
     else:
         out.foreign[key] = f"the custom feature {class_name}"
         out.classes.append(class_name)
+
+
+def _item(
+    kind: str | None, body: dict[str, Any], path: tuple[str, ...], labels: LabelReader
+) -> Field | None:
+    """The value of a feature that holds no others, or None if only TFDS knows its kind."""
+    match kind:
+        case "Tensor" | "Scalar":
+            return Field(_shape(body), _dtype(body))
+        case "ClassLabel":
+            names = _names(body.get("num_classes"), path, labels)
+            return Field((), "int64", kind="label", names=names)
+        case "Text":
+            return Field((None,), "int64") if "use_encoder" in body else Field((), bytes)
+        case "BBoxFeature":
+            order = None if body.get("bbox_format") == "REL_YXYX" else body.get("bbox_format")
+            return Field((4,), "float32", kind="box", box_format=order)
+        case "Audio":
+            return Field(_shape(body), _dtype(body), kind="audio")
+        case "Image":
+            picture = "mask" if body.get("use_colormap") else "image"
+            return Field(_shape(body), _dtype(body, "uint8"), kind=picture)
+        case "LabeledImage":
+            count = _snake_case(body.get("label", {})).get("num_classes") or body.get("labels")
+            names = _names(count, path, labels)
+            return Field(_shape(body), _dtype(body, "uint8"), kind="mask", names=names)
+    return None
 
 
 def _snake_case(content: dict[str, Any]) -> dict[str, Any]:
@@ -140,10 +138,11 @@ def _dtype(body: dict[str, Any], default: str | None = None) -> Any:
     return bytes if name in ("string", "str", "str_", "object") else name
 
 
-def _names(body: dict[str, Any], path: tuple[str, ...], labels: LabelReader) -> list[str] | None:
-    count = int(body.get("num_classes") or 0)
+def _names(count: Any, path: tuple[str, ...], labels: LabelReader) -> list[str] | None:
+    count = int(count or 0)
     file = "-".join(part.replace("/", ".") for part in path) + ".labels.txt"
-    if (names := labels(file)) is None:
+    names = labels(file)
+    if names is None:
         return [str(i) for i in range(count)] or None
     if count and len(names) != count:
         raise ValueError(f"it declares {count} classes, but {file} lists {len(names)}")

@@ -5,13 +5,14 @@ import fnmatch
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxdata._core.dataset import Info
 from jaxdata._core.errors import DataError, listing, log
 from jaxdata._io import files
+from jaxdata._io.names import by_number
 from jaxdata._sources.records.shards import Shards
 from jaxdata._sources.tfds.features import parse_features
 
@@ -25,28 +26,36 @@ _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _FRAME_BYTES = 16
 
 
-class Split(NamedTuple):
+class SplitInfo:
     """One split's entry in dataset_info.json."""
 
-    lengths: list[int]
-    payload_bytes: int
-    template: str
-    #: Whether it is said to hold data, whatever its shard lengths say.
-    claims_data: bool
+    def __init__(self, entry: dict[str, Any]) -> None:
+        self.lengths = [int(length) for length in entry.get("shardLengths", ())]
+        self.payload_bytes = int(entry.get("numBytes", 0))
+        self.template = entry.get("filepathTemplate") or _TEMPLATE
+        # Old releases of TFDS count the rows here, and give no shard lengths.
+        self.counted_rows = int(entry.get("statistics", {}).get("numExamples", 0))
+        if min(self.lengths, default=0) < 0:
+            raise ValueError("it lists a shard of negative length")
 
 
 def _children(folder: str) -> list[str]:
     try:
-        return sorted(files.list_dir(folder))
+        return files.list_dir(folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def if_finished(folder: str) -> str | None:
+    """The folder of a version, if it has the file that TFDS writes last."""
+    return folder if files.exists(files.join(folder, INFO)) else None
 
 
 def _versions(folder: str) -> list[str]:
     """The finished versions in a folder, highest first."""
     names = filter(_VERSION.fullmatch, _children(folder))
-    finished = [name for name in names if files.exists(files.join(folder, name, INFO))]
-    return sorted(finished, key=lambda name: [*map(int, name.split("."))], reverse=True)
+    finished = [name for name in names if if_finished(files.join(folder, name))]
+    return sorted(finished, key=by_number, reverse=True)
 
 
 def find(root: str, name: str, config: str | None, version: str | None) -> str | None:
@@ -59,9 +68,8 @@ def find(root: str, name: str, config: str | None, version: str | None) -> str |
             configs.insert(0, json.loads(files.read_bytes(defaults)).get("default_config_name"))
     for chosen in configs:
         parent = files.join(folder, chosen) if chosen else folder
-        for found in _versions(parent):
-            if fnmatch.fnmatchcase(found, version or "*"):
-                return files.join(parent, found)
+        if found := fnmatch.filter(_versions(parent), version or "*"):
+            return files.join(parent, found[0])
     return None
 
 
@@ -82,7 +90,7 @@ def _reading(path: str) -> Iterator[None]:
     """Blame a metadata file for whatever goes wrong while it is interpreted."""
     try:
         yield
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise DataError(f"{path} can't be read: {reason.rstrip('.')}. {AGAIN}", path=path) from None
 
@@ -122,23 +130,7 @@ class Prepared:
         formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", ())]
         self.container: str = next((f for f in formats if f in _PREFERRED), formats[0])
         self._is_main_format = self.container == formats[0]
-        self.splits = {
-            split["name"]: Split(
-                [int(n) for n in split.get("shardLengths", ())],
-                int(split.get("numBytes", 0)),
-                split.get("filepathTemplate") or _TEMPLATE,
-                any(
-                    int(n)
-                    for n in (
-                        split.get("numBytes", 0),
-                        split.get("statistics", {}).get("numExamples", 0),
-                    )
-                ),
-            )
-            for split in info.get("splits", ())
-        }
-        if not self.splits or any(n < 0 for s in self.splits.values() for n in s.lengths):
-            raise ValueError("it lists no splits, or a shard of negative length")
+        self.splits = {split["name"]: SplitInfo(split) for split in info["splits"]}
         self.info = Info(
             name="/".join(filter(None, [self.name, info.get("configName")])),
             version=info.get("version", ""),
@@ -157,27 +149,25 @@ class Prepared:
 
     def shard_files(self, name: str) -> dict[str, int]:
         """The path and row count of each shard of a split that holds any rows."""
-        lengths, _, template, claims_data = self.splits[name]
-        if not lengths and (claims_data or not any(s.lengths for s in self.splits.values())):
+        split, prepared = self.splits[name], any(each.lengths for each in self.splits.values())
+        if not split.lengths and (split.payload_bytes or split.counted_rows or not prepared):
             path = files.join(self.folder, INFO)
             raise DataError(
                 f"{path} gives no shard lengths for {name!r}, so the split has no data. {AGAIN}",
                 path=path,
             )
-        width = max(5, len(str(len(lengths))))
-        found = {}
-        for i, length in enumerate(lengths):
-            index, count = f"{i:0{width}}", f"{len(lengths):0{width}}"
-            file = template
-            for variable, value in {
-                "DATASET": self.name,
-                "SPLIT": name,
-                "FILEFORMAT": self.container,
-                "SHARD_X_OF_Y": f"{index}-of-{count}",
-                "SHARD_INDEX": index,
-                "NUM_SHARDS": count,
-            }.items():
-                file = file.replace(f"{{{variable}}}", value)
+        count, found = f"{len(split.lengths):05}", {}
+        for i, length in enumerate(split.lengths):
+            index = str(i).zfill(len(count))
+            with _reading(files.join(self.folder, INFO)):
+                file = split.template.format(
+                    DATASET=self.name,
+                    SPLIT=name,
+                    FILEFORMAT=self.container,
+                    SHARD_X_OF_Y=f"{index}-of-{count}",
+                    SHARD_INDEX=index,
+                    NUM_SHARDS=count,
+                )
             if length:
                 found[files.join(self.folder, file)] = length
         return found

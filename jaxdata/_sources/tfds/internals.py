@@ -7,7 +7,7 @@ import functools
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _RETRIES = 3
@@ -26,10 +26,17 @@ def feature_classes() -> dict[str, type]:
     return module.FeatureConnector._registered_features if module else {}
 
 
-def added_data_dirs() -> list[Any]:
+def users_builder(name: str) -> type | None:
+    """The builder that the user's code has registered under a name."""
+    module = sys.modules.get("tensorflow_datasets.core.registered")
+    builder = getattr(module, "_DATASET_REGISTRY", {}).get(name)
+    return None if not builder or builder.__module__.startswith("tensorflow_datasets.") else builder
+
+
+def added_data_dirs() -> Iterable[Any]:
     """The folders that this process gave to `tfds.core.add_data_dir`."""
     module = sys.modules.get("tensorflow_datasets.core.utils.file_utils")
-    return list(getattr(module, "_REGISTERED_DATA_DIRS", ()))
+    return getattr(module, "_REGISTERED_DATA_DIRS", ())
 
 
 def set_data_dir(builder: Any, root: str) -> None:

@@ -82,8 +82,6 @@ def load(
 
     Preparing happens once, in a child process, so TensorFlow never enters this one.
 
-        train, test = jaxdata.load("mnist", split=["train", "test"])
-
     Args:
         name: `name[/config][:version]`, or a TFDS builder class or instance. "digits" is
             scikit-learn's 8x8 digits, and needs no network.
@@ -104,6 +102,11 @@ def load(
         ValueError: The dataset, config, version or split is unknown.
         ConnectionError: The download failed.
         DataError: The prepared files are damaged.
+
+    Example:
+        >>> train, test = jd.load("digits", split=["train", "test"])
+        >>> len(train), len(test), train[0]["image"].shape
+        (1442, 355, (8, 8, 1))
     """
     options = _checked(split, read)
     request = Request.of(name, data_dir)
@@ -130,6 +133,13 @@ def from_tfds_dir(
 
     Returns:
         A Dataset in file order, or a list of them for a list of splits.
+
+    Example:
+        >>> _ = jd.load("digits")  # prepares it in TFDS_DATA_DIR
+        >>> import os
+        >>> root = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
+        >>> len(jd.from_tfds_dir(f"{root}/digits/1.0.0", split="test[:100]"))
+        100
     """
     options = _checked(split, read)
     return _open(_whole(files.normalize(path)), split, options, None)

@@ -1,6 +1,7 @@
 """Having a dataset prepared, once among all who ask, and putting it in its place."""
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -12,8 +13,8 @@ from jaxdata._core.errors import DataError, log, unknown
 from jaxdata._core.fingerprint import digest
 from jaxdata._io import files
 from jaxdata._sources.tfds.child.launch import check_not_in_child, run_in_child
-from jaxdata._sources.tfds.folder import AGAIN, INFO, dataset_names, variants
-from jaxdata._sources.tfds.request import Request, builder_classes, portable
+from jaxdata._sources.tfds.folder import AGAIN, INFO, dataset_names
+from jaxdata._sources.tfds.request import Request
 
 _REUSE, _UPDATE = "reuse_dataset_if_exists", "update_dataset_info"
 
@@ -37,22 +38,33 @@ def download_mode(request: Request, download: bool, download_config: Any) -> str
 
 def ensure_prepared(request: Request, download: bool, download_config: Any) -> str:
     """The dataset's folder, prepared now if it wasn't or if `download_config` says so."""
+    if request.needs_tfds:
+        local = cache_root() if files.is_remote(request.root) else Path(request.root)
+        request = dataclasses.replace(request, relative=_ask_tfds(request, local, None))
     request = request.located()
     mode = download_mode(request, download, download_config)
     if mode == _REUSE and (folder := request.find()):
         return folder
-    if not download and not request.opaque:
-        raise _not_prepared(request)
+    if not download:
+        known = dataset_names(request.root)
+        near = request.others() or f" {unknown('folder', request.name, known)}"
+        raise FileNotFoundError(
+            f"{request.text} is not prepared in {request.root}, and download=False.{near}"
+        )
+    return _prepare(request, mode, download_config)
+
+
+def _prepare(request: Request, mode: str, download_config: Any) -> str:
     check_not_in_child()
     remote = files.is_remote(request.root)
+    local = cache_root() if remote else Path(request.root)
+    # TFDS deletes a dataset before it prepares it again, so that is done beside it.
+    staged = remote or mode not in (_REUSE, _UPDATE)
     with contextlib.ExitStack() as stack:
-        local = cache_root() if remote else Path(request.root)
-        # TFDS deletes a dataset before it prepares it again, so that is done beside it.
-        staged = remote or mode not in (_REUSE, _UPDATE)
         try:
             key = digest(request.root, request.name) if remote else request.name
-            if download or remote:
-                stack.enter_context(locked(local / ".jaxdata-locks" / key))
+            stack.enter_context(locked(local / ".jaxdata-locks" / key))
+            downloads = None if remote else local / "downloads"
             if staged:
                 local = Path(stack.enter_context(tempfile.TemporaryDirectory(".tfds", dir=local)))
         except OSError as error:
@@ -60,58 +72,38 @@ def ensure_prepared(request: Request, download: bool, download_config: Any) -> s
                 f"Can't prepare {request.text} in {local} ({error}). Set "
                 f"{'JAXDATA_CACHE_DIR' if remote else 'data_dir'} to a writable folder."
             ) from None
+        # Whoever held the lock may have done the work.
         if mode == _REUSE and (folder := request.find()):
             return folder
-        ready = _ready(request) if mode == _REUSE and request.opaque else {}
         log.info("Preparing %s in %s with TFDS.", request.text, request.root)
-        folder = run_in_child(
-            f"Preparing {request.text}",
-            "prepare",
-            classes=builder_classes(request.builder),
-            text=request.text,
-            name=request.name,
-            root=str(local),
-            builder=portable(request.builder),
-            download=download,
-            download_config=download_config,
-            download_dir=files.join(request.root, "downloads") if staged and not remote else None,
-            elsewhere=list(ready),
-            on_disk=dataset_names(request.root),
-            others=request.others(),
-        )
-        relative = Path(os.path.relpath(folder, local))
-        if roots := ready.get(relative.as_posix()):
-            root = request.root if request.root in roots else request.only(roots)
-            return files.join(root, *relative.parts)
-        if not Path(folder, INFO).exists():
-            if not download:
-                raise _not_prepared(request)
+        options = {"download_config": download_config, "download_dir": downloads}
+        relative = _ask_tfds(request, local, options)
+        folder = files.join(request.root, relative)
+        if not (local / relative / INFO).exists():
             raise DataError(
                 f"{folder} has no {INFO}, so it was never finished. {AGAIN}", path=folder
             )
-        if not staged:
-            return files.normalize(folder)
-        (_upload if remote else _swap)(local, relative, request.root)
-        return files.join(request.root, *relative.parts)
+        if staged:
+            (_upload if remote else _swap)(local, relative, request.root)
+        return folder
 
 
-def _not_prepared(request: Request) -> FileNotFoundError:
-    near = request.others() or f" {unknown('folder', request.name, dataset_names(request.root))}"
-    return FileNotFoundError(
-        f"{request.text} is not prepared in {request.root}, and download=False.{near}"
+def _ask_tfds(request: Request, root: Path, options: dict[str, Any] | None) -> str:
+    """The dataset's folder below `root`, prepared with these options unless they are None."""
+    return run_in_child(
+        f"Preparing {request.text}",
+        "prepare",
+        request.builder,
+        text=request.text,
+        name=request.name,
+        root=str(root),
+        options=options,
+        on_disk=dataset_names(request.root),
+        others=request.others(),
     )
 
 
-def _ready(request: Request) -> dict[str, list[str]]:
-    """The data directories that have each prepared `name/config/version` of the dataset."""
-    found: dict[str, list[str]] = {}
-    for root in (request.root, *request.added):
-        for variant in variants(files.join(root, request.name)):
-            found.setdefault(f"{request.name}/{variant}", []).append(root)
-    return found
-
-
-def _swap(local: Path, relative: Path, root: str) -> None:
+def _swap(local: Path, relative: str, root: str) -> None:
     """Move a prepared dataset into a local data directory, in place of any earlier one."""
     target, earlier = Path(root, relative), local / "earlier.version"
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -127,9 +119,9 @@ def _swap(local: Path, relative: Path, root: str) -> None:
         raise
 
 
-def _upload(local: Path, relative: Path, root: str) -> None:
+def _upload(local: Path, relative: str, root: str) -> None:
     """Copy a prepared dataset to remote storage. The file that marks it finished goes last."""
-    folder, target = local / relative, files.join(root, *relative.parts)
+    folder, target = local / relative, files.join(root, relative)
     if files.exists(files.join(target, INFO)):
         files.remove(files.join(target, INFO))
         with contextlib.suppress(FileNotFoundError):

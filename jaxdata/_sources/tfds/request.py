@@ -3,13 +3,12 @@
 import dataclasses
 import os
 import re
-import sys
 from typing import Any
 
 from jaxdata._core.errors import listing
 from jaxdata._io import files
 from jaxdata._sources.tfds import internals
-from jaxdata._sources.tfds.folder import INFO, find, variants
+from jaxdata._sources.tfds.folder import find, if_finished, variants
 
 _NAME = re.compile(
     r"(?P<namespace>[\w-]+:)?(?P<name>[a-zA-Z]\w*)"
@@ -30,7 +29,8 @@ class Request:
         config: The config that was named.
         version: The version that was named; `*` stands for any number.
         builder: The user's builder class or instance, if any.
-        opaque: Whether only TFDS can tell which folder the name means.
+        needs_tfds: Whether only TFDS can tell which folder the name means.
+        relative: That folder below a data directory, once TFDS has told.
         added: Further data directories to look in, from `tfds.core.add_data_dir`.
     """
 
@@ -40,7 +40,8 @@ class Request:
     config: str | None = None
     version: str | None = None
     builder: Any = None
-    opaque: bool = False
+    needs_tfds: bool = False
+    relative: str | None = None
     added: tuple[str, ...] = ()
 
     @classmethod
@@ -78,31 +79,27 @@ class Request:
             )
         # TFDS takes a builder's class name too: FashionMNIST is fashion_mnist.
         name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[^_])(?=[A-Z][a-z])", "_", match["name"]).lower()
-        builder = None if match["namespace"] else _users_builder(name)
-        opaque = bool(match["namespace"] or match["arguments"])
-        return cls(text, name, root, match["config"], match["version"], builder, opaque)
+        builder = None if match["namespace"] else internals.users_builder(name)
+        needs_tfds = bool(match["namespace"] or match["arguments"])
+        return cls(text, name, root, match["config"], match["version"], builder, needs_tfds)
 
     def located(self) -> "Request":
         """This request, in whichever data directory has the dataset. The default comes first."""
-        if not self.added or self.opaque or self.find():
+        if not self.added or self.find():
             return self
         found = [root for root in self.added if dataclasses.replace(self, root=root).find()]
-        return dataclasses.replace(self, root=self.only(found)) if found else self
-
-    def only(self, roots: list[str]) -> str:
-        """The one data directory, of those that have the dataset."""
-        if len(roots) > 1:
+        if len(found) > 1:
             raise ValueError(
-                f"{self.text} is prepared in each of {listing(roots)}. "
-                f"Choose one, as in data_dir={roots[0]!r}."
+                f"{self.text} is prepared in each of {listing(found)}. "
+                f"Choose one, as in data_dir={found[0]!r}."
             )
-        return roots[0]
+        return dataclasses.replace(self, root=found[0]) if found else self
 
     def folders_by_split(self) -> dict[str, list[str]] | None:
         """Each split's folders, for a builder from `tfds.builder_from_directories`."""
         if self.builder is None or isinstance(self.builder, type):
             return None
-        splits = dict(self.builder.info.splits.items())
+        splits = self.builder.info.splits
         if not any(hasattr(split, "split_infos") for split in splits.values()):
             return None
         parts = {name: getattr(split, "split_infos", [split]) for name, split in splits.items()}
@@ -119,11 +116,10 @@ class Request:
     def find(self) -> str | None:
         """The prepared folder, if there is one."""
         builder, config, version = self.builder, self.config, self.version
-        if self.opaque:
-            return None
+        if self.relative:
+            return if_finished(files.join(self.root, self.relative))
         if builder is not None and not isinstance(builder, type):
-            folder = files.normalize(builder.data_dir)
-            return folder if files.exists(files.join(folder, INFO)) else None
+            return if_finished(files.normalize(builder.data_dir))
         if builder is not None:
             # The code decides, so that raising VERSION or changing the default prepares anew.
             declared: Any = builder
@@ -138,26 +134,3 @@ class Request:
         found = [v.rpartition("/") for v in variants(files.join(self.root, self.name))]
         names = [f"{self.name}{slash}{config}:{version}" for config, slash, version in found]
         return f" Prepared in {self.root}: {listing(names)}." if names else ""
-
-
-def _users_builder(name: str) -> type | None:
-    """The builder that the user's code has registered under a name."""
-    registered = sys.modules.get("tensorflow_datasets.core.registered")
-    builder = getattr(registered, "_DATASET_REGISTRY", {}).get(name)
-    return None if not builder or builder.__module__.startswith("tensorflow_datasets.") else builder
-
-
-def builder_classes(builder: Any) -> list[type]:
-    """The class of a builder, in a list that is empty when there is no builder."""
-    return [] if builder is None else [builder if isinstance(builder, type) else type(builder)]
-
-
-def portable(builder: Any) -> Any:
-    """A builder as the child takes it.
-
-    TFDS's own pickling of an instance drops its file format and its subclass's arguments.
-    """
-    if builder is None or isinstance(builder, type):
-        return builder
-    file_format = builder.info.file_format
-    return type(builder), vars(builder), file_format and file_format.value

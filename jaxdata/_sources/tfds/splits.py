@@ -2,15 +2,16 @@
 
 import re
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from jaxdata._core.errors import unknown
 
-ShardLengths = Mapping[str, Sequence[int]]
+ShardLengths = Mapping[str, list[int]]
 
-_TERM = re.compile(r"(?P<name>[\w-]+)(?:\[(?P<slice>[^\]]*)\])?")
-_BOUND = re.compile(r"(?:(?P<number>-?[\d_.]+)(?P<unit>%|shard)?)?")
+_INTEGER = r"-?\d+(?:_\d+)*"
+# The numbers that each unit takes.
+_UNITS = {"": _INTEGER, "%": r"-?(?:\d+\.?\d*|\.\d+)", "shard": _INTEGER}
 _FORMS = "Write it like 'train', 'train[:80%]', 'train[100:200]', 'train[0shard]' or 'train+test'."
 
 
@@ -30,7 +31,7 @@ def resolve(split: Any, shards: ShardLengths) -> list[tuple[str, range]]:
     if not isinstance(split, str):
         return _resolve_object(split, shards)
     parts = []
-    for term in (term.strip() for term in split.split("+")):
+    for term in map(str.strip, split.split("+")):
         name, start, stop, unit = _parse(term)
         if name == "all":
             parts += [(each, range(sum(lengths))) for each, lengths in shards.items()]
@@ -41,50 +42,38 @@ def resolve(split: Any, shards: ShardLengths) -> list[tuple[str, range]]:
     return parts
 
 
-def _parse(term: str) -> tuple[str, Any, Any, str]:
+def _parse(term: str) -> tuple[str, str | None, str | None, str]:
     """The name, the two bounds (None where open) and their unit."""
-    malformed = ValueError(f"Can't read the split {term!r}. {_FORMS}")
-    if not (match := _TERM.fullmatch(term)):
-        raise malformed
-    if match["slice"] is None:
-        return match["name"], None, None, ""
-    if match["name"] == "all":
+    if term.startswith("all["):
         raise ValueError(f"'all' can't be sliced, as in {term!r}. Slice each split and add them.")
-    texts = match["slice"].split(":")
-    bounds = [bound for text in texts if (bound := _BOUND.fullmatch(text))]
-    units = {bound["unit"] for bound in bounds} - {None}
-    if len(bounds) != len(texts) or len(units) > 1 or not any(texts):
-        raise malformed
-    unit = units.pop() if units else ""
-    number = float if unit == "%" else int
-    try:
-        values = [number(bound["number"]) if bound["number"] else None for bound in bounds]
-    except ValueError:
-        raise malformed from None
-    if len(values) == 1 and unit == "shard":
-        values.append(((values[0] or 0) + 1) or None)
-    if len(values) != 2:
-        raise malformed
-    return match["name"], values[0], values[1], unit
+    # One shard is the slice up to the next.
+    sliced = re.sub(
+        r"\[(-?\d+)shard\]", lambda one: f"[{one[1]}shard:{int(one[1]) + 1 or ''}]", term
+    )
+    for unit, number in _UNITS.items():
+        # A unit on either bound covers both, and one bound at least is given.
+        bound = f"(?:({number})(?:{unit})?)?"
+        if match := re.fullmatch(rf"([\w-]+)(?:\[(?!:\])(?=.*{unit}){bound}:{bound}\])?", sliced):
+            return match[1], match[2], match[3], unit
+    raise ValueError(f"Can't read the split {term!r}. {_FORMS}")
 
 
-def _rows(term: str, start: Any, stop: Any, unit: str, lengths: Sequence[int]) -> range:
+def _rows(term: str, start: str | None, stop: str | None, unit: str, lengths: list[int]) -> range:
     total = sum(lengths)
     limit = {"%": 100, "shard": len(lengths), "": total}[unit]
 
-    def row(bound: Any, default: int) -> int:
-        if bound is None:
-            return default
+    def row(text: str) -> int:
+        bound = float(text)
         if abs(bound) > limit:
             whole = {"%": "100%", "shard": f"{limit} shards", "": f"{limit} rows"}[unit]
             raise ValueError(f"The slice {term!r} reaches outside the split's {whole}.")
         if unit == "shard":
-            return sum(lengths[:bound])
+            return sum(lengths[: int(bound)])
         # Ties go to the even row, as in TFDS.
-        position = round(bound * total / 100.0) if unit == "%" else bound
+        position = round(bound * total / 100.0 if unit == "%" else bound)
         return position + total if position < 0 else position
 
-    return _forward(term, row(start, 0), row(stop, total))
+    return _forward(term, row(start or "0"), row(stop) if stop else total)
 
 
 def _forward(term: Any, start: int, stop: int) -> range:
@@ -96,7 +85,7 @@ def _forward(term: Any, start: int, stop: int) -> range:
 def _resolve_object(split: Any, shards: ShardLengths) -> list[tuple[str, range]]:
     """ReadInstruction, even_splits and their sums work out their own bounds."""
     infos = {
-        name: types.SimpleNamespace(num_examples=sum(lengths), shard_lengths=list(lengths))
+        name: types.SimpleNamespace(num_examples=sum(lengths), shard_lengths=lengths)
         for name, lengths in shards.items()
     }
     parts = []

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from jaxdata._core.cache.cached import DECODERS
-from jaxdata._core.cache.folder import cache_root, ensure_stores, scratch_folder
+from jaxdata._core.cache.folder import cache_root, ensure_stores, scratch_folder, warn_unwritable
 from jaxdata._core.cache.store import VERSION, Store
-from jaxdata._core.errors import CacheWriteError, FileAccessError, log
+from jaxdata._core.errors import CacheWriteError, log
 from jaxdata._core.fingerprint import digest, spec_digest
 from jaxdata._io import files
+from jaxdata._io.access import versions_of
 from jaxdata._sources.tfds import internals
 from jaxdata._sources.tfds.child.launch import run_in_child
-from jaxdata._sources.tfds.folder import AGAIN, CONTAINERS, INFO, Prepared
-from jaxdata._sources.tfds.request import builder_classes, portable
+from jaxdata._sources.tfds.folder import CONTAINERS, INFO, Prepared
 
 
 def obstacle(prepared: Prepared, fields: Sequence[str] | None) -> str | None:
@@ -22,9 +22,8 @@ def obstacle(prepared: Prepared, fields: Sequence[str] | None) -> str | None:
         return f"its files are {prepared.container}"
     if prepared.container == "parquet":  # its fingerprint is of all fields
         fields = None
-    asked = [fields] if isinstance(fields, str) else fields
     for key, reason in prepared.features.foreign.items():
-        if asked is None or not key or any(_overlap(key, name) for name in asked):
+        if fields is None or not key or any(_overlap(key, name) for name in fields):
             return f"{key!r} is {reason}"
     return None
 
@@ -44,39 +43,33 @@ def decoded_by_tfds(
     keys = {f"columns-{_key(prepared, split, image_size)}": split for split in splits}
 
     def build(partials: list[Path]) -> None:
-        log.warning("TFDS decodes %s once into the cache, since %s.", prepared.info.name, reason)
+        log.info("TFDS decodes %s once into the cache, since %s.", prepared.info.name, reason)
         run_in_child(
             f"Decoding {prepared.info.name}",
             "decode",
-            classes=[*builder_classes(builder), *_loaded_classes(prepared.features.classes)],
+            builder,
+            classes=_loaded_classes(prepared.features.classes),
             folder=prepared.folder,
             targets={keys[partial.stem]: str(partial) for partial in partials},
             image_size=image_size,
-            builder=portable(builder),
         )
 
     try:
         return ensure_stores([cache_root() / key for key in keys], build)
     except CacheWriteError as error:
-        log.warning("Can't write the cache in %s (%s); using a temporary one.", cache_root(), error)
+        warn_unwritable(error)
         root = scratch_folder()
         return ensure_stores([root / key for key in keys], build)
 
 
 def _key(prepared: Prepared, split: str, image_size: Any) -> str:
     paths = [files.join(prepared.folder, INFO), *prepared.shard_files(split)]
-    try:
-        file_versions = files.file_versions(paths)
-    except FileNotFoundError as error:
-        raise FileAccessError(
-            f"{error.filename} is missing. {AGAIN}", path=error.filename
-        ) from None
     features = prepared.features
     return digest(
         VERSION,
         DECODERS,
         "tfds",
-        file_versions,
+        versions_of(paths),
         spec_digest(features.spec),
         features.foreign,
         image_size,

@@ -1,7 +1,7 @@
 """The parent's side of the child process in which TFDS and TensorFlow run.
 
 The job goes down the child's stdin as a pickle. JSON lines come back: progress, then a result or
-an error. The child ends when its stdin closes, and so never outlives this process.
+a pickled error. The child ends when its stdin closes, and so never outlives this process.
 """
 
 import contextlib
@@ -15,18 +15,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import IO, Any
 
-from jaxdata._core.errors import CacheWriteError, DataError, FileAccessError
 from jaxdata._core.progress import Progress
-
-ERRORS = (
-    DataError,
-    FileAccessError,
-    ConnectionError,
-    FileNotFoundError,
-    CacheWriteError,
-    ValueError,
-    RuntimeError,
-)
 
 _REPLY_STARTS = (b'{"progress": ', b'{"result": ', b'{"error": ')
 _MARK = "_JAXDATA_TFDS_CHILD"
@@ -52,12 +41,21 @@ def check_not_in_child() -> None:
         )
 
 
-def run_in_child(title: str, job: str, classes: Sequence[type], **arguments: Any) -> Any:
+def run_in_child(
+    title: str, job: str, builder: Any, classes: Sequence[type] = (), **arguments: Any
+) -> Any:
     """Run the job "prepare" or "decode", showing its progress, and return its result.
 
-    `classes` are the user's classes that the job needs.
+    `builder` is the user's builder class or instance, if any, and `classes` are other classes of
+    the user's that the job needs.
     """
-    message = pickle.dumps((title, job, _pickled(classes, arguments)))
+    if isinstance(builder, type):
+        classes = [builder, *classes]
+    elif builder is not None:
+        classes = [type(builder), *classes]
+        # TFDS's own pickling of an instance drops its file format and its subclass's arguments.
+        builder = type(builder), vars(builder), builder.info.file_format
+    message = pickle.dumps((title, job, _pickled(classes, arguments | {"builder": builder})))
     path = [os.path.abspath(entry) for entry in sys.path]
     with tempfile.TemporaryFile() as noise, Progress(title, unit="", keep=True) as progress:
         progress.advance(0, "starting TFDS")
@@ -76,8 +74,10 @@ def run_in_child(title: str, job: str, classes: Sequence[type], **arguments: Any
             reply = _await_reply(child.stdout, progress)
         finally:
             _stop(child)
-        if "result" not in reply:
-            raise _failure(title, reply, child.returncode, noise)
+        if "error" in reply:
+            raise pickle.loads(bytes.fromhex(reply["error"]))
+        if not reply:
+            raise _crash(title, child.returncode, noise)
         progress.advance(0, "done")
         return reply["result"]
 
@@ -106,26 +106,18 @@ def _stop(child: Any) -> None:
         child.stdout.close()
 
 
-def _failure(title: str, reply: dict[str, Any], status: int, noise: IO[bytes]) -> Exception:
-    if reply:
-        kind = {kind.__name__: kind for kind in ERRORS}[reply["error"]]
-        error = kind(reply["message"], **reply["where"])
-        details = reply["traceback"]
-    else:
-        noise.seek(max(0, noise.seek(0, os.SEEK_END) - 4000))
-        details = noise.read().decode(errors="replace").strip()
-        last = details.rpartition("\n")[2]
-        cause = "it may have run out of memory" if status == -9 else last or "it printed nothing"
-        error = RuntimeError(f"{title} failed: TFDS's process ended with status {status}; {cause}.")
-    if details:
-        error.add_note(f"In TFDS's process:\n{details}")
+def _crash(title: str, status: int, noise: IO[bytes]) -> Exception:
+    """The error for a child that ended without a reply."""
+    noise.seek(0)
+    output = noise.read()[-4000:].decode(errors="replace").strip() or "it printed nothing"
+    cause = "it may have run out of memory" if status == -9 else output.splitlines()[-1]
+    error = RuntimeError(f"{title} failed: TFDS's process ended with status {status}; {cause}.")
+    error.add_note(f"In TFDS's process:\n{output}")
     return error
 
 
 def _pickled(classes: Sequence[type], arguments: dict[str, Any]) -> bytes:
     """Pickle the user's classes as they are now, since importing them anew might differ or fail."""
-    if not classes and arguments.get("download_config") is None:
-        return pickle.dumps(([], arguments))
     import cloudpickle
 
     ours = ("tensorflow_datasets", "jaxdata", *sys.stdlib_module_names)

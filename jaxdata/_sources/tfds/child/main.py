@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pickle
+import pkgutil
 import re
 import shutil
 import signal
@@ -13,8 +14,8 @@ import urllib.error
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jaxdata._core.errors import CacheWriteError, DataError, FileAccessError
-from jaxdata._sources.tfds.child.prepare import UserError, building, prepare
+from jaxdata._core.errors import CacheWriteError, DataError
+from jaxdata._sources.tfds.child.prepare import UserError, building
 
 
 def main() -> NoReturn:
@@ -36,20 +37,13 @@ def main() -> NoReturn:
     watcher.start()
     try:
         arguments = _unpickle(payload)
-        arguments["report"] = lambda text: send(progress=text)
-        if job == "decode":
-            from jaxdata._sources.tfds.child.decode import decode
-
-            decode(**arguments)
-            send(result=None)
-        else:
-            send(result=prepare(**arguments))
+        run = pkgutil.resolve_name(f"{__package__}.{job}:{job}")
+        send(result=run(lambda text: send(progress=text), **arguments))
     except BaseException as error:
         known = _explain(title, error)
-        details = traceback.format_exc() if isinstance(known, RuntimeError) else ""
-        where = {"path": known.path, "record": known.record} if isinstance(known, DataError) else {}
-        message = " ".join(str(known).split())
-        send(error=type(known).__name__, message=message, traceback=details, where=where)
+        if isinstance(known, RuntimeError):
+            known.add_note(f"In TFDS's process:\n{traceback.format_exc()}")
+        send(error=pickle.dumps(known).hex())
     watcher.join()
     os._exit(0)
 
@@ -73,28 +67,25 @@ def _unpickle(payload: bytes) -> dict[str, Any]:
         if issubclass(cls, tfds.core.DatasetBuilder):
             # A class sent by value has no module here, by which TFDS would find its checksums.
             cls.code_path = file and tfds.core.Path(file)
-            cls.pkg_dir_path = cls.pkg_dir_path or tfds.core.Path(
-                os.path.dirname(file or "") or "."
-            )
+            cls.pkg_dir_path = cls.pkg_dir_path or tfds.core.Path(file or ".").parent
     return arguments
 
 
 def _explain(title: str, error: BaseException) -> Exception:
     """The error that the parent should raise."""
     if isinstance(error, UserError):
-        return error.args[0]
-    if isinstance(error, DataError):
-        kind = FileAccessError if isinstance(error, FileAccessError) else DataError
-        return kind(error, path=error.path, record=error.record)
-    if isinstance(error, CacheWriteError):
+        return ValueError(_one_line(error))
+    if isinstance(error, DataError | CacheWriteError):
         return error
     cause: BaseException | None = error
     while cause is not None:
         kinds = {f"{c.__module__.split('.')[0]}.{c.__name__}" for c in type(cause).__mro__}
         if "tensorflow_datasets.NonMatchingChecksumError" in kinds:
-            return DataError(f"{title} failed: a download is not the file TFDS expects. {cause}")
+            return DataError(
+                f"{title} failed: a download is not the file TFDS expects. {_one_line(cause)}"
+            )
         if "tensorflow_datasets.DownloadError" in kinds:
-            return ConnectionError(f"{title} failed: {cause} Try again later.")
+            return ConnectionError(f"{title} failed: {_one_line(cause)} Try again later.")
         offline = isinstance(cause, urllib.error.URLError | ConnectionError)
         if offline or "requests.RequestException" in kinds:
             url = getattr(getattr(cause, "request", None), "url", "its files")
@@ -107,7 +98,11 @@ def _explain(title: str, error: BaseException) -> Exception:
                 "prepared dataset into data_dir. The dataset 'digits' needs no network."
             )
         cause = cause.__cause__ or cause.__context__
-    text = " ".join(str(error).split())
+    text = _one_line(error)
     if len(text) > 800:  # TFDS prints the whole example first, and the reason last
         text = f"{text[:200]} ... {text[-600:]}"
     return RuntimeError(f"{title} failed: {type(error).__name__}: {text}")
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())

@@ -14,7 +14,7 @@ building: list[Any] = []
 
 
 class UserError(Exception):
-    """Carries an error whose message is ready for the user."""
+    """A wrong argument. The parent raises the message as a ValueError."""
 
 
 def make_builder(text: str, name: str, root: str, builder: Any) -> Any:
@@ -44,11 +44,9 @@ def make_builder(text: str, name: str, root: str, builder: Any) -> Any:
         return cls(data_dir=root, **options)
     except (ValueError, AssertionError) as error:
         if "config" in options and options["config"] not in configs:
-            raise UserError(
-                ValueError(unknown(f"{name} config", options["config"], configs))
-            ) from None
+            raise UserError(unknown(f"{name} config", options["config"], configs)) from None
         if "cannot be loaded at version" in str(error):
-            raise UserError(ValueError(str(error))) from None
+            raise UserError(error) from None
         raise
 
 
@@ -58,14 +56,11 @@ def prepare(
     name: str,
     root: str,
     builder: Any,
-    download: bool,
-    download_config: Any,
-    download_dir: str | None,
-    elsewhere: list[str],
+    options: dict[str, Any] | None,
     on_disk: list[str],
     others: str,
 ) -> str:
-    """Return a dataset's folder, prepared if `download` and its path is not among `elsewhere`."""
+    """A dataset's folder below `root`. With `options` for `download_and_prepare`, prepare it."""
     import tensorflow_datasets as tfds
 
     internals.patch_progress(report)
@@ -74,13 +69,14 @@ def prepare(
         builder = make_builder(text, name, root, builder)
     except tfds.core.registered.DatasetNotFoundError:
         message = f"There is no dataset {text!r}.{others or _near(name, on_disk)}"
-        raise UserError(ValueError(message)) from None
-    if download and Path(os.path.relpath(builder.data_dir, root)).as_posix() not in elsewhere:
+        raise UserError(message) from None
+    if options:
         building.append(builder)
-        config = download_config or tfds.download.DownloadConfig(try_download_gcs=False)
-        folders = {"download_dir": download_dir} if download_dir else {}
-        builder.download_and_prepare(download_config=config, **folders)
-    return os.fspath(builder.data_dir)
+        options["download_config"] = options["download_config"] or tfds.download.DownloadConfig(
+            try_download_gcs=False
+        )
+        builder.download_and_prepare(**options)
+    return os.path.relpath(builder.data_dir, root).replace(os.sep, "/")
 
 
 def _near(name: str, on_disk: list[str]) -> str:
