@@ -14,7 +14,6 @@ from jaxdata._core.fields import (
     Spec,
     as_times,
     check_unrounded,
-    conform_column,
     deep_copy,
     describe,
     flatten,
@@ -24,6 +23,7 @@ from jaxdata._core.fields import (
     widen,
 )
 from jaxdata._core.fingerprint import batch_digest
+from jaxdata._core.results import conform_column
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Column, Decoding, Source
 from jaxdata._core.workers.pickling import by_reference

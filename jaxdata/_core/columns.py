@@ -89,7 +89,8 @@ def cast(values: np.ndarray, dtype: np.dtype, round_floats: bool = True) -> tupl
         )
         if values.dtype.kind in "iu" and dtype.kind in "iu":  # casting back undoes a change of sign
             changed |= (result < 0) != (values < 0)
-    return result, changed
+    is_time = [kind in "mM" for kind in (values.dtype.kind, dtype.kind)]
+    return result, changed | (is_time[0] != is_time[1])
 
 
 def _from_python(values: np.ndarray, field: Field, nesting: Nesting) -> tuple[np.ndarray, Any]:

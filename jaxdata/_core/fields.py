@@ -3,12 +3,12 @@
 import dataclasses
 import datetime
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import Location, listing, unknown, whole_number
+from jaxdata._core.errors import listing, unknown, whole_number
 
 Batch = dict[str, np.ndarray]
 Example = dict[str, Any]
@@ -33,6 +33,12 @@ class Field:
             "box", "text" (`str` values) or "bytes". Derived from the rest when omitted.
         default: In `spec=`, the value that stands in for a missing one.
         box_format: Order of a box's coordinates; `None` is ymin, xmin, ymax, xmax in 0..1.
+
+    Example:
+        >>> jd.Field((None, 4), "float32")
+        float32[?, 4]
+        >>> jd.Field((), "int32", names=["cat", "dog"])
+        int32[] label of 2 classes
     """
 
     shape: Shape
@@ -59,7 +65,12 @@ class Field:
 
     @property
     def num_classes(self) -> int | None:
-        """The number of classes, or `None` when this is no class field."""
+        """The number of classes, or `None` when this is no class field.
+
+        Example:
+            >>> jd.Field((), "int32", names=["cat", "dog"]).num_classes
+            2
+        """
         return None if self.names is None else len(self.names)
 
     def __repr__(self) -> str:
@@ -207,12 +218,17 @@ def deep_copy(value: Any) -> Any:
     return array.copy()
 
 
+def implied_kind(shape: Shape, dtype: Any) -> str:
+    """The kind "image" for bytes laid out as pixels are, and else none."""
+    is_image = np.dtype(dtype) == np.uint8 and len(shape) == 3 and shape[2] in (1, 3, 4)
+    return "image" if is_image else ""
+
+
 def describe(value: Any) -> Field:
     """The field that one value implies."""
     array = as_value(value)
     if array.dtype != object:
-        picture = array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] in (1, 3, 4)
-        return Field(array.shape, array.dtype, kind="image" if picture else "")
+        return Field(array.shape, array.dtype, kind=implied_kind(array.shape, array.dtype))
     items = list(array.flat)
     for text in (bytes, str):
         if all(isinstance(item, text) for item in items):
@@ -227,11 +243,11 @@ def widen(a: Field, b: Field) -> Field:
     """A field that holds the values of both."""
     if a == b:
         return a
-    text = object in (a.dtype, b.dtype)
-    # An empty list has no dtype of its own.
-    if len(a.shape) == len(b.shape) and (a.shape == (0,) or b.shape == (0,)):
-        return dataclasses.replace(b if a.shape == (0,) else a, shape=(None,))
-    if len(a.shape) != len(b.shape) or (text and a.kind != b.kind):
+    # An empty list has no dtype of its own, and doesn't show the axes of its items.
+    for empty, other in ((a, b), (b, a)):
+        if empty.shape == (0,) and other.shape:
+            return dataclasses.replace(other, shape=(None, *other.shape[1:]))
+    if len(a.shape) != len(b.shape) or (object in (a.dtype, b.dtype) and a.kind != b.kind):
         raise TypeError(f"expected {a} like the values before it, got {b}")
     shape = tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True))
     dtype = np.promote_types(a.dtype, b.dtype)
@@ -244,39 +260,6 @@ def widest(values: Iterable[Any]) -> Field:
     for value in values:
         field = describe(value) if field is None else widen(field, describe(value))
     return field or Field((), bytes)
-
-
-class OverflowingError(TypeError):
-    """An integer is outside its field's dtype."""
-
-
-def conform(value: Any, field: Field) -> np.ndarray:
-    """`value` in the field's dtype, or a TypeError when that would change it."""
-    array = as_value(value)
-    if array.dtype == object and field.dtype != object and len(field.shape) > 1 == array.ndim:
-        inner = dataclasses.replace(field, shape=field.shape[1:])
-        return object_array([conform(item, inner) for item in array])
-    if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):
-        return array
-    if not fits(array.shape, field.shape):
-        raise TypeError(f"expected {field}, got {describe(value)}")
-    if field.dtype == object and array.size and describe(array).kind != field.kind:
-        raise TypeError(f"expected {field}, got {describe(value)}")
-    if array.dtype == field.dtype:
-        return array
-    if array.dtype != object or not array.size:
-        with np.errstate(all="ignore"):
-            cast = array.astype(field.dtype)
-            # Comparing an integer with a float rounds it first.
-            rounded = array.dtype.kind in "iu" and (cast.astype(array.dtype) != array).any()
-        if not array.size or (np.array_equal(cast, array, equal_nan=True) and not rounded):
-            return cast
-        if rounded and field.dtype.kind == "f":
-            raise TypeError(f"it holds an integer that would be rounded in {field.dtype}")
-        if array.dtype.kind in "iu" and field.dtype.kind in "iu":
-            misfit = array[cast != array].flat[0]
-            raise OverflowingError(f"expected {field}, but {misfit} does not fit {field.dtype}")
-    raise TypeError(f"expected {field}, got {describe(value)}")
 
 
 def collate(values: Sequence[Any], field: Field) -> np.ndarray:
@@ -293,7 +276,13 @@ def join(parts: Sequence[Batch]) -> Batch:
     """Lay batches end to end."""
     if len(parts) == 1:
         return parts[0]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _concatenate(columns: Sequence[np.ndarray]) -> np.ndarray:
+    if len({column.ndim for column in columns}) > 1:  # a loose read met an image of another size
+        return object_array([value for column in columns for value in column])
+    return np.concatenate(columns)
 
 
 def examples(batch: Batch) -> list[Example]:
@@ -328,20 +317,6 @@ def in_chunks(items: Iterable[Example]) -> Iterator[list[Example]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
-
-
-def conform_column(
-    values: Sequence[Any], field: Field, place: Callable[[int], Location], advice: str
-) -> np.ndarray:
-    """Collate values that users' code made, naming the first that doesn't fit."""
-    checked = []
-    for i, value in enumerate(values):
-        try:
-            checked.append(conform(value, field))
-        except TypeError as error:
-            fix = "Declare a wider dtype in spec=." if type(error) is OverflowingError else advice
-            raise place(i).error(f"{error}. {fix}") from None
-    return collate(checked, field)
 
 
 def is_flat(field: Field) -> bool:

@@ -1,12 +1,13 @@
 """What users' code returns, as examples, fields and checked columns."""
 
 import array
-import itertools
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxdata._core.columns import cast, split
 from jaxdata._core.errors import Location, listing
 from jaxdata._core.fields import (
     Batch,
@@ -14,8 +15,10 @@ from jaxdata._core.fields import (
     Field,
     Spec,
     as_value,
-    conform_column,
+    collate,
     deep_copy,
+    describe,
+    fits,
     flatten,
     is_dense,
     object_array,
@@ -52,6 +55,46 @@ def check_same_fields(
             f"{maker} gave the fields {listing(result)}, but {listing(spec)} for the first row. "
             "Return the same fields for each."
         )
+
+
+def _conform(value: Any, field: Field) -> np.ndarray:
+    """`value` in the field's dtype. A TypeError or an OverflowError if that would change it."""
+    array = as_value(value)
+    if array.shape == (0,) and field.shape[:1] == (None,):  # an empty list shows no other axes
+        return np.empty([length or 0 for length in field.shape], field.dtype)
+    if array.dtype == object and field.dtype != object and len(field.shape) > 1 == array.ndim:
+        inner = dataclasses.replace(field, shape=field.shape[1:])
+        return object_array([_conform(item, inner) for item in array])
+    if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):
+        return array
+    has_text = array.size and object in (array.dtype, field.dtype)
+    if not fits(array.shape, field.shape) or (has_text and describe(array).kind != field.kind):
+        raise TypeError(f"expected {field}, got {describe(value)}")
+    if array.dtype == field.dtype or not array.size:
+        return array.astype(field.dtype, copy=False)
+    result, changed = cast(array, field.dtype, round_floats=False)
+    if not changed.any():
+        return result
+    if array.dtype.kind in "iu" and field.dtype.kind == "f":
+        raise TypeError(f"it holds an integer that would be rounded in {field.dtype}")
+    if array.dtype.kind in "iu" and field.dtype.kind in "iu":
+        raise OverflowError(f"expected {field}, but {array[changed][0]} does not fit {field.dtype}")
+    raise TypeError(f"expected {field}, got {describe(value)}")
+
+
+def conform_column(
+    values: Sequence[Any], field: Field, place: Callable[[int], Location], advice: str
+) -> np.ndarray:
+    """Collate values that users' code made, naming the first that doesn't fit."""
+    checked = []
+    for i, value in enumerate(values):
+        try:
+            checked.append(_conform(value, field))
+        except OverflowError as error:
+            raise place(i).error(f"{error}. Declare a wider dtype in spec=.") from None
+        except TypeError as error:
+            raise place(i).error(f"{error}. {advice}") from None
+    return collate(checked, field)
 
 
 def collate_results(
@@ -110,5 +153,4 @@ def _token_column(values: Any, dtype: np.dtype) -> np.ndarray | None:
         return None
     if int(items.min()) < np.iinfo(dtype).min or int(items.max()) > np.iinfo(dtype).max:
         return None
-    items, ends = items.astype(dtype, copy=False), np.cumsum([0, *map(len, values)]).tolist()
-    return object_array([items[start:stop] for start, stop in itertools.pairwise(ends)])
+    return object_array(split(items.astype(dtype, copy=False), np.array([*map(len, values)])))

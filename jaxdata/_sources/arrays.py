@@ -18,6 +18,11 @@ def from_arrays(mapping_or_dataframe: Any) -> Dataset:
     Takes a mapping of arrays, memory maps or lists (nested keys are joined with "/"), a pandas
     frame, an Arrow table such as pyarrow's or Polars', or a structured array. Categorical columns
     become class fields, and dates datetime64. Don't change the arrays afterwards.
+
+    Example:
+        >>> ds = jd.from_arrays({"X": np.zeros((100, 4), "float32"), "y": np.arange(100) % 2})
+        >>> next(ds.stream(8))["X"].shape
+        (8, 4)
     """
     data, pandas = mapping_or_dataframe, sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.DataFrame):
@@ -32,7 +37,7 @@ def from_arrays(mapping_or_dataframe: Any) -> Dataset:
     elif hasattr(data, "__arrow_c_stream__") and not hasattr(data, "dtype"):
         import pyarrow
 
-        from jaxdata._sources.arrow.source import TableSource
+        from jaxdata._sources.arrow.table import TableSource
 
         return Dataset(
             TableSource(data if isinstance(data, pyarrow.Table) else pyarrow.table(data))

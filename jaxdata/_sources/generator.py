@@ -16,13 +16,12 @@ from jaxdata._core.fields import (
     Batch,
     Field,
     check_fields,
-    conform_column,
     describe,
     in_chunks,
     widen,
 )
 from jaxdata._core.progress import Progress
-from jaxdata._core.results import as_example
+from jaxdata._core.results import as_example, conform_column
 
 
 def _spool(

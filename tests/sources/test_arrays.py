@@ -84,3 +84,12 @@ def test_large_numbers_that_keep_their_value_are_taken():
     columns = {"a": [2**60, 0.5], "b": [1e300, 3], "c": [2**63 + 1, 2**64 - 1]}
     found = jd.from_arrays(columns).to_arrays()
     assert {name: column.tolist() for name, column in found.items()} == columns
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (1, 1, 0)])
+def test_an_empty_list_takes_the_axes_and_dtype_of_its_neighbours(order):
+    boxes = [[[[1, 2, 3, 4]], [], [[5, 6, 7, 8], [1, 1, 2, 2]]][i] for i in order]
+    for ds in (jd.from_arrays({"b": boxes}), jd.from_generator({"b": each} for each in boxes)):
+        assert ds.spec["b"] == jd.Field((None, 4), "int64")
+        assert [row["b"].shape for row in ds] == [(len(each), 4) for each in boxes]
+        assert [row["b"].tolist() for row in ds] == boxes

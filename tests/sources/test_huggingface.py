@@ -7,11 +7,12 @@ import sys
 
 import datasets as hf
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 
 import jaxdata as jd
-from tests.sources.test_parquet import batches, plain, png, rows_of
+from tests.sources.test_parquet import advised_spec, batches, plain, png, rows_of
 
 ROWS = 40
 
@@ -183,7 +184,7 @@ def test_images_of_several_sizes_ask_for_image_size():
     Image.new("RGB", (9, 8)).save(jpeg := io.BytesIO(), "JPEG")
     images = {"image": [png(np.zeros((2, 3), np.uint8)), jpeg.getvalue()]}
     theirs = hf.Dataset.from_dict(images, hf.Features(image=hf.Image()))
-    with pytest.raises(jd.DataError, match="2x3 and 8x9. Pass image_size"):
+    with pytest.raises(jd.DataError, match="2x3 but row 1 is 8x9. Pass image_size"):
         next(jd.from_huggingface(theirs).stream(2))
     crop = jd.images.random_resized_crop(4)
     assert next(jd.from_huggingface(theirs).stream(2, transform=crop))["image"].shape[1:] == (
@@ -201,3 +202,51 @@ def test_declared_classes_must_agree_with_the_stored_ids():
     beyond = jd.from_huggingface(hf.Dataset.from_dict({"x": [0, -1, 5]}), spec=spec)
     with pytest.raises(jd.DataError, match=r"row 2.*5 is not the id"):
         beyond.column("x")
+
+
+def test_shards_with_other_class_names_are_refused(tmp_path):
+    for names in ("ab", "ba"):
+        labels = hf.Dataset.from_dict({"x": [0]}).cast_column("x", hf.ClassLabel(names=[*names]))
+        labels.to_parquet(tmp_path / f"{names}.parquet")
+    for spec in (None, {"x": jd.Field((), "int32", names="ab")}):
+        with pytest.raises(jd.DataError, match="other class names"):
+            jd.from_parquet(tmp_path / "*.parquet", spec=spec)
+
+
+@pytest.mark.parametrize("mode", ["HSV", "1", "CMYK"])
+def test_an_image_mode_that_is_not_applied_is_refused(mode):
+    pixels = np.full((2, 2, 3), (200, 30, 90), np.uint8)
+    theirs = hf.Dataset.from_dict({"image": [pixels]}, hf.Features(image=hf.Image(mode=mode)))
+    with pytest.raises(jd.DataError, match=f"mode '{mode}'") as caught:
+        jd.from_huggingface(theirs)
+    assert (
+        jd.from_huggingface(theirs, spec=advised_spec(caught.value))[0]["image"] == pixels
+    ).all()
+
+
+def test_sounds_by_path_are_read_from_there_and_never_stale(tmp_path):
+    (sound := tmp_path / "a.wav").touch()
+    column = pa.array([{"path": str(sound)}, {"bytes": b"inline"}], hf.Audio()())
+    info = hf.DatasetInfo(features=hf.Features(audio=hf.Audio()))
+    hf.Dataset(pa.table({"audio": column}), info).to_parquet(tmp_path / "a.parquet")
+    for content in (b"first", b"second"):
+        sound.write_bytes(content)
+        found = jd.from_parquet(tmp_path / "a.parquet").to_arrays()
+        assert found["audio/bytes"].tolist() == [content, b"inline"]
+        assert found["audio/path"].tolist() == [str(sound), ""]
+
+
+def test_saved_folders_of_any_format_and_with_empty_splits(tmp_path):
+    full = hf.Dataset.from_dict({"n": [1, 2]}, split="test")
+    empty = full.filter(lambda row: False).flatten_indices()
+    hf.DatasetDict(test=full.with_format("numpy"), dev=empty).save_to_disk(tmp_path / "a")
+    state = tmp_path / "a" / "test" / "state.json"
+    state.write_text(state.read_text().replace("numpy", "torch"))
+    ds = jd.from_huggingface(tmp_path / "a", split="test")
+    assert ds.column("n").tolist() == [1, 2] and ds.info.splits == {"test": 2, "dev": 0}
+    assert len(jd.from_huggingface(tmp_path / "a", split="dev")) == 0
+    assert jd.from_huggingface(state.parent).info.split == "test"
+    with pytest.raises(ValueError, match="no split 'train'"):
+        jd.from_huggingface(state.parent, split="train")
+    with pytest.raises(ValueError, match="is remote"):
+        jd.from_huggingface("memory://saved")

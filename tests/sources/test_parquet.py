@@ -1,19 +1,23 @@
 """Parquet files and Arrow tables, against what pyarrow reads from them."""
 
+import base64
 import datetime as dt
 import decimal
 import io
 import itertools
+import operator
 import pickle
 import shutil
 import subprocess
 import sys
 
+import cachetools
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pyarrow.parquet.encryption as pe
 import pytest
 from PIL import Image
 
@@ -99,11 +103,21 @@ def batches(dataset, count, size=32, **options):
         return [{k: plain(v) for k, v in b.items()} for b in itertools.islice(stream, count)]
 
 
+def limit_memory(monkeypatch, size):
+    recent = cachetools.LRUCache(size, operator.itemgetter(1))
+    monkeypatch.setattr(parquet_column, "RECENT", recent)
+
+
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(parquet_column, "MEMORY_BYTES", 16 << 10)
+    limit_memory(monkeypatch, 16 << 10)
     monkeypatch.setattr(parquet_column, "_COPY_CHUNK_BYTES", 8 << 10)
-    monkeypatch.setattr(parquet_file, "_BATCH_BYTES", 1 << 10)
+
+
+def advised_spec(error):
+    """The `spec=` that an error spells out."""
+    text = str(error).split("spec={")[1]
+    return eval("{" + text[: text.index("}") + 1], {"jaxdata": jd})
 
 
 @pytest.fixture
@@ -212,27 +226,133 @@ def test_a_null_without_a_default_is_located_and_the_advice_works(tmp_path, valu
     assert len(jd.from_parquet(paths).drop_damaged()) == 4
 
 
-def test_shards_must_agree_in_the_fields_that_are_read(tmp_path):
-    first = write(tmp_path / "a", {"x": [1], "t": pa.nulls(1)})
-    large = write(tmp_path / "b", {"t": pa.array(["u"], pa.large_string()), "x": [2]})
-    small = write(tmp_path / "c", {"x": [3], "t": ["v"]})
-    assert jd.from_parquet([first, large, small]).column("t").tolist() == ["", "u", "v"]
-    for columns, message in [({"x": [0.5], "t": ["w"]}, "float64"), ({"t": ["w"]}, "absent")]:
-        odd = write(tmp_path / "odd", columns)
-        with pytest.raises(jd.DataError, match=f"odd: 'x' is {message}.* but int64.* in {small}"):
-            jd.from_parquet([small, odd])
-        assert jd.from_parquet([small, odd], fields=["t"]).column("t").tolist() == ["v", "w"]
+def test_shards_that_differ_are_unified_as_pyarrow_unifies_them(tmp_path):
+    tables = [
+        pa.table({"x": pa.array([1, 2], "int8"), "t": pa.nulls(2), "s": [{"a": 0.5}, None]}),
+        pa.table({"t": pa.array(["u"], pa.large_string()), "x": [0.5], "l": [[1, 2]]}),
+        pa.table({"x": [3], "t": ["v"], "s": [{"b": "w", "a": 1}], "l": [[0.25]]}),
+    ]
+    paths = [write(tmp_path / str(i), table) for i, table in enumerate(tables)]
+    whole = pa.concat_tables(tables, promote_options="permissive").flatten()
+    expected = [
+        {k: v for c in whole.schema for k, v in expected_fields(c.name, c.type, r[c.name]).items()}
+        for r in whole.to_pylist()
+    ]
+    expected = [{name.replace(".", "/"): value for name, value in r.items()} for r in expected]
+    for cache in (False, True):
+        ds = jd.from_parquet(paths, cache=cache)
+        assert rows_of(ds[[3, 0, 2, 1, 3]]) == [expected[i] for i in (3, 0, 2, 1, 3)]
+        assert ds.spec["x"].dtype == ds.spec["l"].dtype == np.float64
+    packed = jd.from_parquet(paths, cache=False).select("l").explode("l")
+    assert packed.column("l").tolist() == [1, 2, 0.25]
 
 
-def test_folders_are_searched_and_doubtful_ones_warn(tmp_path, documents):
+def test_shards_are_not_unified_at_a_loss(tmp_path):
+    large = write(tmp_path / "large", {"x": [2**60 + 1], "t": ["v"]})
+    floats = write(tmp_path / "floats", {"x": [2.0], "t": ["w"]})
+    with pytest.raises(jd.DataError, match=f"large, row 0, 'x': {2**60 + 1} does not fit float64"):
+        jd.from_parquet([floats, large]).to_arrays()
+    assert jd.from_parquet([floats, large], spec={"x": "int64"})[1]["x"] == 2**60 + 1
+    absent = write(tmp_path / "absent", {"t": ["w"]})
+    with pytest.raises(jd.DataError, match="absent, row 0, 'x': the value is null") as caught:
+        jd.from_parquet([large, absent]).to_arrays()
+    assert jd.from_parquet([large, absent], spec=advised_spec(caught.value))[1]["x"] == 0
+    words = write(tmp_path / "words", {"x": ["none"], "t": ["w"]})
+    with pytest.raises(
+        jd.DataError, match=f"'x' is str.* in {words}.* int64.* in {large}"
+    ) as caught:
+        jd.from_parquet([large, words])
+    texts = jd.from_parquet([large, words], spec=advised_spec(caught.value)).column("x")
+    assert texts.tolist() == [str(2**60 + 1), "none"]
+    lists = write(tmp_path / "lists", {"x": [[1]], "t": ["w"]})
+    for spec in (None, {"x": "float64"}):
+        with pytest.raises(jd.DataError, match="nesting"):
+            jd.from_parquet([large, lists], spec=spec)
+    assert jd.from_parquet([large, lists], fields=["t"]).column("t").tolist() == ["v", "w"]
+
+
+def test_columns_without_values_are_blamed_on_the_file(tmp_path):
+    path = write(tmp_path / "a", {"tags": [[], []]})
+    with pytest.raises(jd.DataError, match="a: no column holds a value.*'tags'"):
+        jd.from_parquet(path)
+    assert (
+        rows_of(jd.from_parquet(path, spec={"tags": jd.Field((None,), str)})) == [{"tags": []}] * 2
+    )
+
+
+def test_spark_timestamps_keep_their_nanoseconds_and_never_wrap_around(tmp_path):
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    fine = np.array(["2020-01-01T00:00:00.000000007"], "M8[ns]")
+    assert jd.from_parquet(write(tmp_path / "a", {"t": fine}, **options)).column("t") == fine
+    far = np.array(["2020-01-01", "0001-01-01", "9999-12-31"], "M8[us]")
+    path = write(tmp_path / "b", {"t": far}, **options)
+    with pytest.raises(jd.DataError, match="out of the range") as caught:
+        jd.from_parquet(path).to_arrays()
+    found = jd.from_parquet(path, spec=advised_spec(caught.value)).column("t")
+    np.testing.assert_array_equal(found, far, strict=True)
+
+
+def test_a_permuted_tensor_is_read_only_as_declared(tmp_path):
+    stored = np.arange(12).reshape(2, 2, 3)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(stored.transpose(0, 2, 1))
+    path = write(tmp_path / "a", {"x": tensors, "n": [1, 2]})
+    with pytest.raises(jd.DataError, match="permuted") as caught:
+        jd.from_parquet(path)
+    assert (jd.from_parquet(path, spec=advised_spec(caught.value)).column("x") == stored).all()
+    assert len(jd.from_parquet(path, fields=["n"])) == 2
+
+
+def test_unnamed_row_labels_are_no_fields(tmp_path):
+    for name, fields in [(None, ["x"]), ("__null_dask_index__", ["x"]), ("day", ["x", "day"])]:
+        pd.DataFrame({"x": [1, 2]}, pd.Index([7, 3], name=name)).to_parquet(tmp_path / "a")
+        assert list(jd.from_parquet(tmp_path / "a").spec) == fields
+
+
+class PlainKeys(pe.KmsClient):
+    def wrap_key(self, key, name):
+        return base64.b64encode(key)
+
+    def unwrap_key(self, wrapped, name):
+        return base64.b64decode(wrapped)
+
+
+@pytest.mark.parametrize("plain_footer", [False, True])
+@pytest.mark.parametrize("rows", [2, 1000])
+def test_an_encrypted_file_is_named_as_such(tmp_path, plain_footer, rows):
+    config = pe.EncryptionConfiguration(
+        "a", column_keys={"b": ["x"]}, plaintext_footer=plain_footer
+    )
+    factory = pe.CryptoFactory(lambda _: PlainKeys())
+    properties = factory.file_encryption_properties(pe.KmsConnectionConfig(), config)
+    columns = {"x": np.arange(rows), "open": np.arange(rows)}
+    path = write(tmp_path / "a", columns, encryption_properties=properties)
+    with pytest.raises(jd.DataError, match=r"(file|'x') is encrypted") as caught:
+        jd.from_parquet(path).to_arrays()
+    assert caught.value.path == str(path)
+    if plain_footer:
+        assert jd.from_parquet(path, fields=["open"]).column("open").tolist() == [*range(rows)]
+
+
+def test_opening_takes_calls_in_proportion_to_the_columns(tmp_path):
+    def calls(width):
+        paths = [write(tmp_path / str(n), {f"c{i}": [n] for i in range(width)}) for n in (1, 0.5)]
+        events = []
+        sys.setprofile(lambda *_: events.append(0))
+        try:
+            jd.from_parquet(paths)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(400) < 5 * calls(100)
+
+
+def test_folders_are_searched_and_a_gap_is_noticed(tmp_path, documents):
     paths = shards(tmp_path / "data", documents)
     write(tmp_path / "_temporary" / "x.parquet", documents)
     write(tmp_path / "data" / "empty.parquet", documents.slice(0, 0))
     assert jd.from_parquet(tmp_path).column("id").tolist() == list(range(1200))
     assert len(jd.from_parquet(tmp_path / "data" / "empty.parquet").column("tokens")) == 0
-    write(tmp_path / "year=1" / "test-00000-of-00001.parquet", documents)
-    with pytest.warns(match="several sets of shards"), pytest.warns(match="'year' in the names"):
-        jd.from_parquet(tmp_path)
     paths[1].unlink()
     with pytest.raises(jd.DataError, match="train-00001-of-00003.parquet is missing"):
         jd.from_parquet(tmp_path / "data" / "train-*")
@@ -246,7 +366,7 @@ def test_truncated_and_foreign_files_are_named(tmp_path, documents):
         (data[:-200] + bytes(192) + data[-8:], "footer can't be read|metadata"),
         (data[:-8] + b"\xff\xff\xff\x7fPAR1", "truncated"),
         (b"id,x\n1,2\n", "not a Parquet file"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"version https://git-lfs.github.com/spec/v1\n" + bytes(90), "git lfs pull"),
     ]:
         path.write_bytes(content)
         with pytest.raises(jd.DataError, match=message) as caught:

@@ -7,8 +7,7 @@ import pytest
 import jaxdata as jd
 from jaxdata._core.cache import folder
 from jaxdata._io import files
-from jaxdata._sources.arrow import parquet_column
-from tests.sources.test_parquet import batches, shards
+from tests.sources.test_parquet import batches, limit_memory, shards, write
 from tests.sources.test_remote import proxy, server, size_of, upload, url  # noqa: F401
 
 ROWS, GROUP = 1536, 64
@@ -17,7 +16,7 @@ ROWS, GROUP = 1536, 64
 @pytest.fixture
 def stored(tmp_path, url, monkeypatch):  # noqa: F811
     """Files of 1.5 MB in all, of which memory holds a twelfth."""
-    monkeypatch.setattr(parquet_column, "MEMORY_BYTES", 128 << 10)
+    limit_memory(monkeypatch, 128 << 10)
     monkeypatch.setattr("jaxdata._core.cache.policy.AUTO_BYTES", 0)
     rng = np.random.default_rng(0)
     table = pa.table({"id": np.arange(ROWS), "x": [rng.bytes(1000) for _ in range(ROWS)]})
@@ -70,3 +69,17 @@ def test_a_truncated_object_is_named(tmp_path, stored):
     files.put(cut, target := f"{stored[1]}/{cut.name}")
     with pytest.raises(jd.DataError, match=f"{target}: the file is truncated"):
         jd.from_parquet(stored[1])
+
+
+def test_an_object_that_is_replaced_by_one_of_the_same_size_is_noticed(tmp_path, url):  # noqa: F811
+    def publish(value):
+        path = write(tmp_path / "a.parquet", {"n": np.full(40, value)}, row_group_size=10)
+        files.put(path, f"{url}/a.parquet")
+
+    publish(5)
+    ds = jd.from_parquet(f"{url}/a.parquet", cache=False)
+    assert ds[0]["n"] == 5
+    publish(6)
+    for _ in range(2):
+        with pytest.raises(jd.DataError, match="has changed"):
+            ds[-1]

@@ -1,10 +1,12 @@
 """Hugging Face datasets. `datasets` finds and downloads them; we read its Arrow files in place."""
 
-import glob
+import dataclasses
 import hashlib
+import json
 import os
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,23 +15,26 @@ import pyarrow as pa
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import Location, unknown
 from jaxdata._core.fields import Field
-from jaxdata._core.source import FileVersion
 from jaxdata._io import files
-from jaxdata._io.access import check_unchanged
+from jaxdata._io.access import check_unchanged, read_range, versions_of
 from jaxdata._sources.arrow import values
-from jaxdata._sources.arrow.source import ArrowSource
-from jaxdata._sources.arrow.table import MemoryTable
+from jaxdata._sources.arrow.schema import TableSchema
+from jaxdata._sources.arrow.table import TABLE, InPlaceSource
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.tfrecord import DAMAGED
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
+class _DefaultSplit(str):
+    """Tells a call that names no split from one that asks for "train"."""
+
+
 def from_huggingface(
     source: Any,
     config: str | None = None,
     *,
-    split: str = "train",
+    split: str = _DefaultSplit("train"),
     revision: str | None = None,
     spec: Mapping[str, Field] | None = None,
     **read: Any,
@@ -38,15 +43,22 @@ def from_huggingface(
 
     Args:
         source: A `datasets.Dataset`, whose selected or shuffled rows are kept, or a `DatasetDict`;
-            a folder from `save_to_disk`; a folder of data files; or a name on the Hub.
+            a local folder from `save_to_disk`; a folder of data files; or a name on the Hub.
         config: The dataset's configuration, where it has several.
         split: Which split, where there are several. For a name or a folder of data files, any
             expression that `datasets.load_dataset` takes, such as "train[:10%]".
         revision: A commit, tag or branch on the Hub.
         spec: Fields to declare rather than infer, as for `from_parquet`.
         **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
+
+    Example:
+        >>> import datasets
+        >>> pets = datasets.Dataset.from_dict({"kg": [4.0, 30.0], "label": [0, 1]})
+        >>> pets = pets.cast_column("label", datasets.ClassLabel(names=["cat", "dog"]))
+        >>> jd.from_huggingface(pets).spec["label"].names
+        ('cat', 'dog')
     """
-    options = ReadOptions.of(read)
+    options = ReadOptions.of(read, spec)
     if not isinstance(split, str):
         raise TypeError(f"split must be one name, got {split!r:.80}. Call once for each split.")
     dataset, split, splits = _resolve(source, config, split, revision)
@@ -55,15 +67,15 @@ def from_huggingface(
             "The dataset has a transform, which reading its files would pass over. Pass "
             "dataset.with_format(None), and give the function to jaxdata's map."
         )
-    table = _Files(dataset.data)
-    arrow = ArrowSource(table, dataset.features.to_dict(), spec, options)
     about = dataset.info
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else about.dataset_name
-    view = arrow.dataset(options, name or "dataset")._view
+    rows = _HuggingFaceSource(dataset, options)
+    options = dataclasses.replace(options, fields=None, cache=rows.cacheable and options.cache)
+    view = options.view(rows, name or "dataset", rows.decoding)
     # `datasets` has no public name for the rows that `select` and `shuffle` chose.
-    if (chosen := dataset._indices) is not None:
-        parts = [values.numbers_of(chunk).astype(np.int64) for chunk in chosen.column(0).chunks]
-        view = view.take(np.concatenate([np.empty(0, np.int64), *parts]))
+    if dataset._indices is not None:
+        chosen = values.numbers_of(dataset._indices.column(0).combine_chunks())
+        view = view.take(chosen.astype(np.int64))
     info = Info(name or "", "", split, about.description, about.citation, about.homepage, splits)
     return Dataset._of(view, info)
 
@@ -78,19 +90,18 @@ def _resolve(
         raise ImportError(
             "from_huggingface needs the datasets package. Run `pip install 'jaxdata[huggingface]'`."
         ) from error
+    asked, split = split, split[:]
     if isinstance(source, str | os.PathLike):
         path = os.path.expanduser(source)
-        if not _is_saved(path):
+        if files.is_remote(path):
+            raise ValueError(
+                f"{files.normalize(path)} is remote, but Arrow files are mapped. Copy the folder "
+                "to a local disk, or read Parquet files with from_parquet."
+            )
+        source = _open_saved(Path(path).absolute())
+        if source is None:
             loaded = datasets.load_dataset(path, config, split=split, revision=revision)
             return loaded, split, {k: v.num_examples for k, v in (loaded.info.splits or {}).items()}
-        for name in glob.glob(
-            os.path.join(glob.escape(path), "**", "data-*.arrow"), recursive=True
-        ):
-            _check_whole(os.path.abspath(name))
-        try:
-            source = datasets.load_from_disk(path)
-        except (pa.ArrowInvalid, OSError) as error:
-            raise _damaged(os.path.abspath(path), error) from None
     if config is not None or revision is not None:
         raise ValueError("config= and revision= are for a Hub name or data files. Leave them out.")
     if isinstance(source, datasets.DatasetDict):
@@ -102,64 +113,79 @@ def _resolve(
             f"from_huggingface needs a datasets.Dataset, a folder or a name, got "
             f"{type(source).__name__}. Load a streaming dataset without streaming=True."
         )
-    if split not in ("train", own := str(source.split or "")):
+    own = str(source.split or "")
+    if type(asked) is not _DefaultSplit and split not in (own, own.partition("[")[0] or "train"):
         raise ValueError(f"This is a single dataset, with no split {split!r}. Leave split= out.")
     return source, own, {}
 
 
-def _is_saved(path: str) -> bool:
-    """Whether a folder is one that `save_to_disk` wrote."""
-    return any(os.path.isfile(f"{path}/{name}") for name in ("state.json", "dataset_dict.json"))
+def _open_saved(folder: Path) -> Any:
+    """What `save_to_disk` wrote to a folder, or None.
+
+    `load_from_disk` fails on an empty split and on the format of a library that isn't installed,
+    and doesn't name a damaged file.
+    """
+    import datasets
+
+    if (folder / "dataset_dict.json").is_file():
+        splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        return datasets.DatasetDict({split: _open_split(folder / split) for split in splits})
+    return _open_split(folder) if (folder / "state.json").is_file() else None
 
 
-def _check_whole(path: str) -> None:
-    """A stream that is cut between two batches would read as a shorter one."""
-    size = os.path.getsize(path)
-    if not files.read_range(path, max(0, size - 8), size).endswith((_END_OF_STREAM, b"ARROW1")):
-        raise Location(path, path).error(f"the file is truncated. {DAMAGED}")
+def _open_split(folder: Path) -> Any:
+    import datasets
 
-
-def _damaged(folder: str, error: Exception) -> Exception:
-    """The error of a folder that `datasets` can't open, with the file that it doesn't name."""
-    for path in sorted(glob.glob(f"{glob.escape(folder)}/**/data-*.arrow", recursive=True)):
+    state = json.loads((folder / "state.json").read_bytes())
+    info, tables = datasets.DatasetInfo.from_directory(str(folder)), []
+    for version in versions_of([str(folder / each["filename"]) for each in state["_data_files"]]):
+        path, size = version[:2]
         try:
-            pa.ipc.open_stream(pa.memory_map(path)).read_all()
-        except (pa.ArrowInvalid, OSError) as fault:
-            return Location(path, path).error(f"{fault}. {DAMAGED}")
-    return Location(folder, folder).error(f"{error}. Save or download the dataset again.")
+            # A stream that is cut between two batches would read as a shorter one.
+            if read_range(version, max(0, size - 8), size) != _END_OF_STREAM:
+                raise OSError("the file is truncated")
+            tables.append(datasets.table.MemoryMappedTable.from_file(path))
+        except (pa.ArrowInvalid, OSError) as error:
+            raise Location(path, path).error(f"{error}. {DAMAGED}") from None
+    table = (
+        datasets.table.concat_tables(tables) if tables else info.features.arrow_schema.empty_table()
+    )
+    return datasets.Dataset(table, info, state["_split"], fingerprint=state["_fingerprint"])
 
 
-class _Files(MemoryTable):
+class _HuggingFaceSource(InPlaceSource):
     """A table of `datasets`, which pickles as its files' paths and what was done to them."""
 
-    def __init__(self, data: Any, versions: Sequence[FileVersion] | None = None) -> None:
-        super().__init__(data.table)
-        self._data = data
-        self._blocks = getattr(data, "blocks", [[data]])
-        if versions is None:
-            paths = [block.path for row in self._blocks for block in row if hasattr(block, "path")]
-            # Slices and casts of the same files are other tables.
-            steps = hashlib.sha256(pickle.dumps(data)).hexdigest() if paths else None
-            found = files.file_versions([files.normalize(path) for path in paths])
-            versions = [version._replace(changed=(version.changed, steps)) for version in found]
-        self.file_versions = versions
+    def __init__(self, dataset: Any, options: ReadOptions) -> None:
+        self._data, self.table = dataset.data, dataset.data.table
+        paths = [block.path for row in self._blocks for block in row if hasattr(block, "path")]
+        # Slices and casts of the same files are other tables.
+        steps = hashlib.sha256(pickle.dumps(self._data)).hexdigest() if paths else None
+        versions = versions_of([files.normalize(path) for path in paths])
+        self.file_versions = [each._replace(changed=(each.changed, steps)) for each in versions]
+        self.cacheable = bool(paths)
+        super().__init__(
+            [TableSchema(self.table.schema, dataset.features.to_dict(), TABLE)], options
+        )
 
-    def __reduce__(self) -> tuple:
-        return _reopen, (self.file_versions, pickle.dumps(self._data))
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"table": None, "_data": pickle.dumps(self._data)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for version in state["file_versions"]:
+            check_unchanged(version)
+        data = pickle.loads(state["_data"])
+        vars(self).update(state, _data=data, table=data.table)
+
+    @property
+    def _blocks(self) -> list[list[Any]]:
+        return getattr(self._data, "blocks", [[self._data]])
 
     def locate(self, row: int) -> Location:
-        """The file of a row, and its row there."""
         rest = row
         for block, *_ in self._blocks:
-            if rest < len(block) and hasattr(block, "path"):
+            if 0 <= rest < len(block) and hasattr(block, "path"):
                 rest += sum(args[0] for name, args, _ in block.replays if name == "slice")
                 return Location(f"{block.path}, row {rest}", block.path, rest)
-            if (rest := rest - len(block)) < 0:
-                break
+            rest -= len(block)
         return super().locate(row)
-
-
-def _reopen(versions: Sequence[FileVersion], data: bytes) -> _Files:
-    for version in versions:
-        check_unchanged(version)
-    return _Files(pickle.loads(data), versions)

@@ -1,12 +1,19 @@
-"""One column of one Parquet file by random access: decoded as needed, or from a local copy."""
+"""One column of one Parquet file by random access: decoded as needed, or from a local copy.
+
+A row group can only be decoded from its start. Reads in order, or by blocks, carry a pass over it
+on, piece by piece. Scattered reads would decode it again and again, so they get a copy to map.
+"""
 
 import bisect
-import collections
-import contextlib
+import copy
+import itertools
+import operator
 import threading
 from collections.abc import Hashable, Iterator
 from pathlib import Path
+from typing import Any
 
+import cachetools
 import numpy as np
 import pyarrow as pa
 
@@ -21,217 +28,159 @@ from jaxdata._core.cache.memory_map import map_file
 from jaxdata._core.errors import CacheWriteError, DataError, FileAccessError, log, writing
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.progress import Progress
-from jaxdata._core.rows import grouped
 from jaxdata._io import files
 from jaxdata._io.access import check_unchanged
-from jaxdata._sources.arrow.parquet_file import ParquetFile
-from jaxdata._sources.arrow.table import Chunks, Found
+from jaxdata._sources.arrow.chunks import Chunks, Selection
+from jaxdata._sources.arrow.parquet_file import ParquetFile, coalesce
 
-#: Decoded pieces that the process keeps, over all files.
-MEMORY_BYTES = 128 << 20
-PIECE_BYTES = 8 << 20
+#: The latest decoded pieces and unfinished passes, over all files, each with its bytes.
+RECENT: Any = cachetools.LRUCache(128 << 20, getsizeof=operator.itemgetter(1))
+_recent_lock = threading.Lock()
 _COPY_CHUNK_BYTES = 32 << 20
-# Reads that use one in this many of the rows that they decode waste nothing.
-_FAIR_RATIO = 4
 
 
-class _Recent:
-    """The pieces that were used last."""
-
-    def __init__(self) -> None:
-        self._pieces: collections.OrderedDict[Hashable, tuple[pa.Array, int]]
-        self._pieces, self._bytes, self._lock = collections.OrderedDict(), 0, threading.Lock()
-
-    def get(self, key: Hashable) -> pa.Array | None:
-        with self._lock:
-            if key not in self._pieces:
-                return None
-            self._pieces.move_to_end(key)
-            return self._pieces[key][0]
-
-    def put(self, key: Hashable, piece: pa.Array) -> None:
-        with self._lock:
-            self._bytes -= self._pieces.pop(key, (None, 0))[1]
-            self._pieces[key] = piece, piece.get_total_buffer_size()
-            self._bytes += self._pieces[key][1]
-            while self._bytes > MEMORY_BYTES and len(self._pieces) > 1:
-                self._bytes -= self._pieces.popitem(last=False)[1][1]
+def _remember(key: Hashable, value: Any, size: int) -> None:
+    with _recent_lock:
+        RECENT[key] = value, min(size, RECENT.maxsize)
 
 
-_RECENT = _Recent()
-
-
-class _Group:
-    """A row group, which can only be decoded from its start.
+class _RowGroup:
+    """What is known of a column's row group.
 
     Attributes:
         starts: The first row of each piece that has been seen, ascending.
-        pieces: What is left of a pass that is under way.
-        upcoming: The first row of that pass's next piece.
         fault: Why there is nothing from its row on.
     """
 
     def __init__(self, start: int) -> None:
-        self.lock, self.starts, self.upcoming = threading.Lock(), [start], start
-        self.pieces: Iterator[pa.Array] | None = None
-        self.fault: DataError | None = None
+        self.lock, self.starts = threading.Lock(), [start]
+        self.fault: Any = None
 
 
 class ParquetColumn:
-    """Rows of a column. It counts the rows that are decoded in vain, to tell when a copy pays.
+    """Rows of a column.
 
     Args:
         file: Where the column is.
         name: Its name at the top level.
-        kind: The plain type to give it in.
         piece_bytes: How much to decode at a time.
+        int96_unit: The unit in which to read Spark's timestamps.
         keep: Whether a copy belongs in the shared cache, rather than in a temporary folder.
     """
 
     def __init__(
-        self, file: ParquetFile, name: str, kind: pa.DataType, piece_bytes: int, keep: bool
+        self, file: ParquetFile, name: str, piece_bytes: int, int96_unit: str, keep: bool
     ) -> None:
         if not files.is_remote(file.version.path):  # memory or a copy may spare us the file
             check_unchanged(file.version)
-        self._file, self._name, self._kind = file, name, kind
-        self._piece_bytes, self._keep = piece_bytes, keep
-        self._key = digest("parquet", file.version, name, str(kind))
-        self._groups: dict[int, _Group] = {}
-        self._wasted, self._lock, self._may_copy = 0, threading.Lock(), True
-        self._copy = self._open_copy(cache_root() / f"inflated-{self._key}") if keep else None
+        self._file, self._name, self._keep = file, name, keep
+        self._piece_bytes, self._int96_unit = piece_bytes, int96_unit
+        self._key = f"inflated-{digest('parquet', file.version, name, int96_unit)}"
+        self._groups: dict[int, _RowGroup] = {}
+        self._unused, self._lock, self._may_copy = 0, threading.Lock(), True
+        self._copy = self._open_copy(cache_root() / self._key) if keep else None
 
     @property
-    def is_wasteful(self) -> bool:
-        """Whether more has been decoded in vain than making a copy would decode."""
-        return self._copy is None and self._wasted > len(self._file)
+    def is_scattered(self) -> bool:
+        """Whether reads have decoded the column twice over, and used under a quarter of that."""
+        return self._copy is None and self._unused > 2 * len(self._file)
 
-    def find(self, rows: np.ndarray, copy: bool = True) -> Iterator[Found]:
-        """As for a `Table`. With `copy`, a local copy is made once that pays."""
-        groups = self._file.edges.searchsorted(rows, "right") - 1
-        for group, at in grouped(groups) if self._copy is None else [(0, np.arange(len(rows)))]:
-            if copy and self.is_wasteful:
+    def select(
+        self, rows: np.ndarray, positions: np.ndarray, may_copy: bool = True
+    ) -> Iterator[Selection]:
+        """The arrays that hold these ascending rows, which were asked for at these positions."""
+        done = 0
+        while done < len(rows):
+            if may_copy and self.is_scattered:
                 self._make_copy()
             if self._copy is not None:
-                for found in self._copy.find(rows[at]):
-                    yield found._replace(positions=at[found.positions])
-                continue
-            at = at[rows[at].argsort(kind="stable")]
-            while len(at):
-                start, piece = self._piece(group, int(rows[at[0]]))
-                here, at = np.split(at, [rows[at].searchsorted(start + len(piece))])
-                self._wasted = max(0, self._wasted - _FAIR_RATIO * len(here))
-                yield Found(piece, rows[here] - start, here, {})
+                yield from self._copy.select(rows[done:], positions[done:])
+                return
+            start, piece = self._piece(int(rows[done]))
+            stop = int(rows.searchsorted(start + len(piece)))
+            self._unused = max(0, self._unused - 4 * (stop - done))
+            yield Selection(piece, rows[done:stop] - start, positions[done:stop])
+            done = stop
 
-    @contextlib.contextmanager
-    def sampling(self) -> Iterator[None]:
-        """Leave the reads of a block out of the count."""
-        before = self._wasted
-        try:
-            yield
-        finally:
-            self._wasted = min(before, self._wasted)
+    def _pieces(self, group: int) -> Iterator[pa.Array]:
+        return self._file.pieces(group, self._name, self._piece_bytes, self._int96_unit)
 
-    def _piece(self, number: int, row: int) -> tuple[int, pa.Array]:
+    def _piece(self, row: int) -> tuple[int, pa.Array]:
         """The first row of the piece that holds a row, and the piece."""
-        group = self._groups.setdefault(number, _Group(int(self._file.edges[number])))
+        number = bisect.bisect(self._file.edges, row) - 1
+        first, last = self._file.edges[number : number + 2].tolist()
+        group = self._groups.setdefault(number, _RowGroup(first))
         with group.lock:
             start = group.starts[bisect.bisect(group.starts, row) - 1]
-            if (piece := _RECENT.get((self._key, start))) is not None and row < start + len(piece):
-                return start, piece
-            if (fault := group.fault) and row >= (fault.record or 0):
-                raise DataError(*fault.args, path=fault.path, record=fault.record)
-            pieces, end, group.pieces = group.pieces, group.upcoming, None
-            if pieces is None or end > row:
-                pieces = self._file.pieces(number, self._name, self._kind, self._piece_bytes)
-                end = group.starts[0]
+            with _recent_lock:
+                piece, _ = RECENT.get((self._key, start), ((), 0))
+                if row < start + len(piece):
+                    return start, piece
+                (end, pieces), _ = RECENT.pop(group, ((last, None), 0))
+            if group.fault and row >= group.fault.record:
+                raise copy.copy(group.fault)
+            if end > row:
+                end, pieces = first, self._pieces(number)
             while end <= row:
                 try:
                     piece = next(pieces)
                 except DataError as error:
-                    group.fault = None if isinstance(error, FileAccessError) else error
+                    group.fault = None if isinstance(error, FileAccessError) else copy.copy(error)
                     raise
                 start, end = end, end + len(piece)
-                self._wasted += len(piece)
-                _RECENT.put((self._key, start), piece)
+                self._unused += len(piece)
+                _remember((self._key, start), piece, piece.get_total_buffer_size())
                 if start > group.starts[-1]:
                     group.starts.append(start)
-            if end < self._file.edges[number + 1]:
-                group.pieces, group.upcoming = pieces, end
-                _remember_pass(group, self._piece_bytes)
+            if end < last:
+                _remember(group, (end, pieces), self._piece_bytes)
             return start, piece
 
     def _open_copy(self, path: Path) -> Chunks | None:
-        def checked(array: pa.Array, _: int) -> pa.Array:
-            try:
-                array.validate(full=True)
-            except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
-                raise FileAccessError(
-                    f"{path}, a copy of {self._name!r} in {self._file.version.path}, is not "
-                    f"valid ({error}). Delete it to have it made again.",
-                    path=str(path),
-                ) from None
-            return array
+        def invalid(row: int, reason: Exception) -> DataError:
+            return FileAccessError(
+                f"{path}, a copy of a column of {source}, is not valid ({reason}). Delete it to "
+                "have it made again.",
+                path=str(path),
+            )
 
+        source = self._file.version.path
         try:
             table = pa.ipc.open_file(pa.py_buffer(map_file(path))).read_all()
         except (OSError, pa.ArrowInvalid):
             return None
-        return Chunks(table.column(0).chunks, checked)
+        return Chunks(table.column(0).chunks, invalid)
 
     def _make_copy(self) -> None:
         with self._lock:
-            if self._copy is not None or not self._may_copy:
+            if not self._may_copy:
                 return
             try:
-                path = (cache_root() if self._keep else scratch_folder()) / f"inflated-{self._key}"
+                path = (cache_root() if self._keep else scratch_folder()) / self._key
                 with locked(path):
-                    if (copy := self._open_copy(path)) is None:
-                        self._write_copy(path)
-                self._copy = copy or self._open_copy(path)
+                    self._copy = self._open_copy(path) or self._write_copy(path)
             except CacheWriteError as error:
                 warn_unwritable(error)
             except FileAccessError:
                 raise
             except DataError as error:  # the rows that are asked for may be sound
-                log.warning("Reading %s without a local copy: %s", self._file.version.path, error)
+                log.info("Reading %s without a local copy: %s", self._file.version.path, error)
             self._may_copy = False
 
-    def _write_copy(self, path: Path) -> None:
+    def _write_copy(self, path: Path) -> Chunks | None:
         """The column in Arrow's file format, uncompressed, so that it can be mapped."""
-        file, schema = self._file, pa.schema([(self._name, self._kind)])
-        title = f"Copying {self._name} of {file.version.path.rpartition('/')[2]}"
-        with replacing(path) as partial, Progress(title, len(file)) as progress:
-            with writing(path):
-                writer = pa.ipc.new_file(str(partial), schema)
-            for chunk in self._copy_chunks():
+        groups = np.flatnonzero(np.diff(self._file.edges)).tolist()
+        pieces = itertools.chain.from_iterable(map(self._pieces, groups))
+        title = f"Copying {self._name} of {self._file.version.path.rpartition('/')[2]}"
+        writer = None
+        with replacing(path) as partial, Progress(title, len(self._file)) as progress:
+            # Large arrays, whatever the row groups' size: each that a read touches has a cost.
+            for chunk in coalesce(pieces, _COPY_CHUNK_BYTES):
+                batch = pa.RecordBatch.from_arrays([chunk], [self._name])
                 with writing(path):
-                    writer.write_batch(pa.RecordBatch.from_arrays([chunk], schema=schema))
+                    writer = writer or pa.ipc.new_file(str(partial), batch.schema)
+                    writer.write_batch(batch)
                 progress.advance(len(chunk))
             with writing(path):
-                writer.close()
-
-    def _copy_chunks(self) -> Iterator[pa.Array]:
-        """Large arrays, whatever the row groups' size: each that a read touches has a cost."""
-        held, size = [], 0
-        for group in range(len(self._file.edges) - 1):
-            for piece in self._file.pieces(group, self._name, self._kind, PIECE_BYTES):
-                held.append(piece)
-                size += piece.get_total_buffer_size()
-                if size >= _COPY_CHUNK_BYTES:
-                    yield pa.concat_arrays(held)
-                    held, size = [], 0
-        if held:
-            yield pa.concat_arrays(held)
-
-
-_passes: collections.OrderedDict[_Group, None] = collections.OrderedDict()
-_passes_lock = threading.Lock()
-
-
-def _remember_pass(group: _Group, size: int) -> None:
-    """A pass that is under way holds buffers, so only the latest are kept."""
-    with _passes_lock:
-        _passes[group] = None
-        _passes.move_to_end(group)
-        while len(_passes) > 1 and len(_passes) * size > MEMORY_BYTES // 2:
-            _passes.popitem(last=False)[0].pieces = None
+                writer.close()  # type: ignore[union-attr]
+        return self._open_copy(path)

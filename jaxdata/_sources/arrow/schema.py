@@ -1,47 +1,89 @@
-"""The fields of an Arrow schema, with what Hugging Face's features add to it."""
+"""The fields of an Arrow schema, with what Hugging Face's features and `spec=` add to it."""
 
 import dataclasses
 import json
-import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from jaxdata._core.fields import PICTURES, Field, Shape
+from jaxdata._core.columns import default_value
+from jaxdata._core.errors import Location
+from jaxdata._core.fields import PICTURES, Field, Shape, implied_kind
 
-_LIST_FEATURES = ("List", "LargeList", "Sequence")
-_ARRAY_FEATURES = ("Array2D", "Array3D", "Array4D", "Array5D")
-_CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
+_DTYPES = {
+    "bool": bool,
+    "halffloat": "f2",
+    "float": "f4",
+    "double": "f8",
+    "date32": "M8[D]",
+    "date64": "M8[ms]",
+    "string": str,
+    "large_string": str,
+    "binary": bytes,
+    "large_binary": bytes,
+    "fixed_size_binary": bytes,
+}
+_CHANNELS = {None: None, "L": 1, "RGB": 3, "RGBA": 4}
 # A float64 tells apart all decimals of this many digits.
 _FLOAT_DIGITS = 15
+# Where pandas and Dask store row labels that have no name.
+_ROW_LABELS = re.compile(r"__(index_level_\d+|null_dask_index)__")
 
 
-@dataclasses.dataclass(frozen=True)
-class Leaf:
+class TableSchema(NamedTuple):
+    """The columns of a file or a table, and Hugging Face's description of them, if any."""
+
+    columns: pa.Schema
+    features: dict[str, Any]
+    place: Location
+
+    @classmethod
+    def of(cls, columns: pa.Schema, place: Location) -> "TableSchema":
+        """A schema with the features that its metadata holds."""
+        try:
+            stored = json.loads((columns.metadata or {}).get(b"huggingface", b"{}"))
+            return cls(columns, dict(stored.get("info", {}).get("features") or {}), place)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise place.error(f"its Hugging Face metadata is not valid ({error}).") from None
+
+
+class ArrowField(NamedTuple):
     """Where in a table one field's items are.
 
     Attributes:
         column: The column at the top level.
-        members: The struct member to take at each struct on the way down.
-        depth: The number of lists on the way down.
+        steps: The way down from there: a struct's member by name, or None to enter a list.
         field: The value of a row, or None where the column's type has none to give.
-        encoded: Whether each item is an image file.
+        files: Whether each item is a file: its bytes, or a struct of `bytes` and `path`.
+        problem: Why it can't be read unless `spec=` says how.
+        conflicts: Whether not even `spec=` settles that.
     """
 
     column: str
-    members: tuple[str, ...]
-    depth: int
-    field: Field | None
-    encoded: bool = False
+    steps: tuple[str | None, ...] = ()
+    field: Any = None
+    files: bool = False
+    problem: str = ""
+    conflicts: bool = False
+
+    @property
+    def depth(self) -> int:
+        """The number of lists on the way down."""
+        return self.steps.count(None)
+
+    @property
+    def is_image(self) -> bool:
+        """Whether the items are files to be decoded as images."""
+        return self.files and self.field.kind in PICTURES
 
 
 def is_list(kind: pa.DataType) -> bool:
     """Whether a plain type is any kind of list."""
-    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def is_file(kind: pa.DataType) -> bool:
@@ -65,157 +107,182 @@ def plain_type(kind: pa.DataType, large: bool = False) -> pa.DataType:
     if is_list(kind):
         make = pa.large_list if large or types.is_large_list(kind) else pa.list_
         return make(plain_type(kind.value_type, large))
-    if types.is_string_view(kind) or (large and types.is_string(kind)):
+    if kind == "string_view" or (large and kind == "string"):
         return pa.large_string()
-    if types.is_binary_view(kind) or (large and types.is_binary(kind)):
+    if kind == "binary_view" or (large and kind == "binary"):
         return pa.large_binary()
     return kind
 
 
 def item_dtype(kind: pa.DataType) -> Any:
-    """The dtype of a plain type that is neither list nor struct, or None if there is none."""
-    if types.is_string(kind) or types.is_large_string(kind):
-        return str
-    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
-        return bytes
-    if types.is_boolean(kind):
-        return np.dtype(bool)
-    if types.is_integer(kind) or types.is_floating(kind):
-        letter = "f" if types.is_floating(kind) else "iu"[types.is_unsigned_integer(kind)]
-        return np.dtype(f"{letter}{kind.bit_width // 8}")
-    if types.is_date(kind):
-        return np.dtype("M8[D]" if types.is_date32(kind) else "M8[ms]")
-    if types.is_timestamp(kind):
-        return np.dtype(f"M8[{kind.unit}]")
-    if types.is_time(kind) or types.is_duration(kind):
-        return np.dtype(f"m8[{kind.unit}]")
+    """What `np.dtype` takes for a plain type that is neither list nor struct, if there is any."""
     if types.is_decimal(kind):
-        return np.dtype(float) if kind.precision <= _FLOAT_DIGITS else str
-    return None
+        return float if kind.precision <= _FLOAT_DIGITS else str
+    if types.is_timestamp(kind):
+        return f"M8[{kind.unit}]"
+    if types.is_time(kind) or types.is_duration(kind):
+        return f"m8[{kind.unit}]"
+    return str(kind) if types.is_integer(kind) else _DTYPES.get(str(kind).partition("[")[0])
 
 
-def features_of(schema: pa.Schema) -> dict[str, Any]:
-    """Hugging Face's description of the columns, which is often absent. Raises ValueError."""
+def fields_of(schema: TableSchema) -> dict[str, ArrowField]:
+    """The schema's fields, by their path joined with "/"."""
+    found = {}
     try:
-        stored = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-        return dict(stored.get("info", {}).get("features") or {})
-    except (ValueError, TypeError, AttributeError) as error:
-        raise ValueError(f"its Hugging Face metadata is not valid ({error})") from None
-
-
-def leaves_of(schema: pa.Schema, features: Mapping[str, Any]) -> dict[str, Leaf]:
-    """The schema's leaves, by their path joined with "/". Raises ValueError."""
-    found: dict[str, Leaf] = {}
-    for column in schema:
-        if re.fullmatch(r"__index_level_\d+__", column.name):  # pandas' row labels
-            continue
-        for leaf in _leaves(column.type, features.get(column.name), (column.name,), ()):
-            name = "/".join((leaf.column, *leaf.members))
-            if name in found:
-                raise ValueError(f"two columns are both named {name!r}")
-            found[name] = leaf
+        for column in schema.columns:
+            if _ROW_LABELS.fullmatch(column.name):
+                continue
+            feature = schema.features.get(column.name)
+            for name, each in _walk(column.name, column.type, feature, ArrowField(column.name), ()):
+                if name in found:
+                    raise ValueError(f"two columns are both named {name!r}")
+                found[name] = each
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise schema.place.error(f"{error}. Write the file again.") from None
     return found
 
 
-def _leaves(
-    kind: pa.DataType, feature: Any, path: tuple[str, ...], lengths: Shape
-) -> Iterator[Leaf]:
-    if isinstance(feature, list):  # the oldest way to write a list
-        feature = {"_type": "List", "feature": feature[0] if feature else None}
-    feature = feature if isinstance(feature, dict) else {}
-    name, here = feature.get("_type"), Leaf(path[0], path[1:], len(lengths), None)
-    if name in _ARRAY_FEATURES:
+def _normalize(feature: Any) -> dict[str, Any]:
+    """A feature of Hugging Face's, with its arrays and its oldest form of list as `List`."""
+    if isinstance(feature, list):
+        return {"feature": feature[0] if feature else None}
+    if not isinstance(feature, dict):
+        return {}
+    if feature.get("_type") in ("Array2D", "Array3D", "Array4D", "Array5D"):
         first, *rest = feature["shape"]
-        inner = {"_type": name, "shape": rest} if rest else None
-        name, feature = "List", {"feature": inner, "length": first}
-    if isinstance(kind, pa.FixedShapeTensorType) and _is_row_major(kind):
-        field = _field((*lengths, *kind.shape), item_dtype(kind.value_type))
-        yield dataclasses.replace(here, depth=len(lengths) + 1, field=field)
+        return {"feature": feature | {"shape": rest} if rest else None, "length": first}
+    return feature
+
+
+def _walk(
+    name: str, kind: pa.DataType, feature: Any, here: ArrowField, shape: Shape
+) -> Iterator[tuple[str, ArrowField]]:
+    """The fields within a type, which lies `here`, within lists of the lengths `shape`."""
+    feature = _normalize(feature)
+    feature_type, entered = feature.get("_type"), here._replace(steps=(*here.steps, None))
+    if isinstance(kind, pa.FixedShapeTensorType):
+        yield name, _tensor(name, kind, entered, shape)
     elif isinstance(kind, pa.BaseExtensionType):
-        yield from _leaves(kind.storage_type, {**feature, "_type": name}, path, lengths)
+        yield from _walk(name, kind.storage_type, feature, here, shape)
     elif types.is_dictionary(kind) or types.is_map(kind):
-        yield from _leaves(plain_type(kind), feature, path, lengths)
-    elif name == "Image" and feature.get("decode", True) and is_file(kind):
-        shape = (*lengths, None, None, _CHANNELS.get(feature.get("mode") or ""))
-        yield dataclasses.replace(here, field=Field(shape, np.uint8, kind="image"), encoded=True)
+        yield from _walk(name, plain_type(kind), feature, here, shape)
+    elif feature_type == "Image" and feature.get("decode", True) and is_file(kind):
+        yield name, _image(name, feature.get("mode"), here, shape)
     elif types.is_struct(kind):
-        if name == "Sequence":  # of a dict, which is stored as a struct of lists
-            feature = {k: {**feature, "feature": v} for k, v in feature["feature"].items()}
+        if feature_type == "Sequence":  # of a dict, which is stored as a struct of lists
+            feature = {k: feature | {"feature": v} for k, v in feature["feature"].items()}
         for member in kind:
-            yield from _leaves(member.type, feature.get(member.name), (*path, member.name), lengths)
+            path, inner = f"{name}/{member.name}", here._replace(steps=(*here.steps, member.name))
+            if feature_type and is_file(kind) and member.name == "bytes":  # a sound or a video
+                yield path, here._replace(field=Field(shape, bytes), files=True)
+            else:
+                yield from _walk(path, member.type, feature.get(member.name), inner, shape)
     elif is_list(kind):
-        feature = feature if name in _LIST_FEATURES else {}
-        length = kind.list_size if types.is_fixed_size_list(kind) else feature.get("length")
-        yield from _leaves(kind.value_type, feature.get("feature"), path, (*lengths, length))
+        length = getattr(kind, "list_size", feature.get("length"))
+        yield from _walk(name, kind.value_type, feature.get("feature"), entered, (*shape, length))
     else:
-        names = feature.get("names") if name == "ClassLabel" and types.is_integer(kind) else None
-        field = _field(lengths, item_dtype(plain_type(kind)), names)
-        yield dataclasses.replace(here, field=field)
+        names = feature.get("names") if types.is_integer(kind) else None
+        yield name, here._replace(field=_field(shape, plain_type(kind), names))
 
 
-def _is_row_major(kind: Any) -> bool:
-    return not kind.permutation or kind.permutation == sorted(kind.permutation)
-
-
-def _field(shape: Shape, dtype: Any, names: Any = None) -> Field | None:
+def _field(shape: Shape, kind: pa.DataType, names: Any = None) -> Field | None:
+    dtype = item_dtype(kind)
     if dtype is None:
         return None
-    field = Field(shape, dtype, names=names)
-    picture = field.dtype == np.uint8 and len(shape) == 3 and shape[2] in (1, 3, 4)
-    return dataclasses.replace(field, kind="image") if picture and not names else field
+    return Field(shape, dtype, names=names, kind="" if names else implied_kind(shape, dtype))
 
 
-def list_lengths(leaf: Leaf, field: Field) -> Shape:
-    """The length that `field` asks of each list. The innermost may stand for several axes."""
-    if leaf.encoded or len(field.shape) == leaf.depth:
-        return field.shape[: leaf.depth]
-    inner: Any = field.shape[leaf.depth - 1 :]
-    return (*field.shape[: leaf.depth - 1], math.prod(inner))
+def _tensor(name: str, kind: Any, here: ArrowField, shape: Shape) -> ArrowField:
+    here = here._replace(field=_field((*shape, *kind.shape), kind.value_type))
+    order = kind.permutation or []
+    # pyarrow and Arrow's specification read a permutation in opposite directions.
+    problem = (
+        f"{name!r} is stored with its axes permuted, as {order}. To read it as it is stored, pass "
+        f"spec={{{name!r}: jaxdata.Field({(*shape, *kind.shape)}, '{item_dtype(kind.value_type)}')}}"
+        ", and transpose it with map."
+    )
+    return here if order == sorted(order) else here._replace(problem=problem)
 
 
-def declare(name: str, leaf: Leaf, field: Field) -> Leaf:
-    """The leaf as `spec=` describes it, or a ValueError if it can't be read that way."""
-    stored = leaf.field or field
-    rank, depth = len(field.shape), leaf.depth
-    encoded = field.kind in PICTURES and (leaf.encoded or stored.kind == "bytes")
-    if encoded:
-        fitting = rank == depth + 3
+def _image(name: str, mode: str | None, here: ArrowField, shape: Shape) -> ArrowField:
+    shape = (*shape, None, None)
+    here = here._replace(field=Field((*shape, _CHANNELS.get(mode)), "u1", kind="image"), files=True)
+    problem = (
+        f"{name!r} asks for the image mode {mode!r}, but only 'L', 'RGB' and 'RGBA' are converted. "
+        f"For RGB, pass spec={{{name!r}: jaxdata.Field({(*shape, 3)}, 'uint8', kind='image')}}."
+    )
+    return here if mode in _CHANNELS else here._replace(problem=problem)
+
+
+def unify(shards: Mapping[Location, Mapping[str, ArrowField]]) -> dict[str, ArrowField]:
+    """Fields that hold the values of all shards. What a shard lacks is null there."""
+    found: dict[str, ArrowField] = {}
+    first_seen = {}
+    for place, fields in shards.items():
+        for name, new in fields.items():
+            old = found.get(name)
+            if old is None or old.field is None:
+                found[name], first_seen[name] = new, place
+            elif new.field is not None:
+                difference = f"is {new.field} in {place}, but {old.field} in {first_seen[name]}"
+                found[name] = _unify_pair(name, old, new, difference)
+    return found
+
+
+def _unify_pair(name: str, old: ArrowField, new: ArrowField, difference: str) -> ArrowField:
+    a, b = old.field, new.field
+    kinds = {a.dtype.kind, b.dtype.kind}
+    # Each value is checked when it is read, so an integer that a float would round raises then.
+    if kinds <= set("iuf") or kinds in ({"M"}, {"m"}):
+        dtype = np.promote_types(a.dtype, b.dtype)
+        a, b = (dataclasses.replace(field, dtype=dtype) for field in (a, b))
+    if old.steps != new.steps or (a.names and b.names and a.names != b.names):
+        problem = (
+            f"{name!r} {difference}, with other class names or nesting. Read these files apart, "
+            "or leave it out with fields=."
+        )
+        return old._replace(problem=problem, conflicts=True)
+    problem = (
+        f"{name!r} {difference}. Say what it is, as in spec={{{name!r}: 'str'}}, or leave it out "
+        "with fields=."
+    )
+    return old._replace(field=a, problem=old.problem or new.problem or ("" if a == b else problem))
+
+
+def declare(name: str, found: ArrowField, field: Field) -> ArrowField:
+    """A field as `spec=` describes it, or a ValueError if it can't be read that way."""
+    if found.conflicts:
+        return found
+    stored = found.field or field
+    rank, depth = len(field.shape), found.depth
+    is_image = field.kind in PICTURES and (found.files or stored.kind == "bytes")
+    if is_image:
+        fits = rank == depth + 3
     else:
         reshaped = rank > depth > 0 and None not in field.shape[depth - 1 :]
-        kinds = {stored.dtype.kind, field.dtype.kind}
-        parsed = stored.kind == "text" and (field.names is not None or field.dtype.kind == "f")
-        alike = kinds <= set("biuf") or (
-            len(kinds) == 1 and (kinds != {"O"} or stored.kind == field.kind)
-        )
-        fitting = not leaf.encoded and (rank == depth or reshaped) and (alike or parsed)
-    if not fitting:
+        fits = not found.is_image and (rank == depth or reshaped) and _converts(stored, field)
+    if not fits:
         raise ValueError(f"spec= gives {name!r} as {field}, but the data holds {stored}.")
-    was = {label: i for i, label in enumerate(stored.names or ())}
-    if moved := [label for i, label in enumerate(field.names or ()) if was.get(label, i) != i]:
-        raise ValueError(
-            f"spec= gives the class {moved[0]!r} of {name!r} another id than the {was[moved[0]]} "
-            "that it is stored with. List the names in their stored order."
-        )
+    stored_ids = {label: i for i, label in enumerate(stored.names or ())}
+    for i, label in enumerate(field.names or ()):
+        if stored_ids.get(label, i) != i:
+            raise ValueError(
+                f"spec= gives the class {label!r} of {name!r} another id than the "
+                f"{stored_ids[label]} that it is stored with. List the names in their stored order."
+            )
     if field.default is not None:
         try:
-            default_items(field)
+            default_value(field)
         except (ValueError, TypeError) as error:
             raise ValueError(f"The default of {name!r} is no value of {field}: {error}.") from None
-    return dataclasses.replace(leaf, field=field, encoded=encoded)
+    return found._replace(field=field, files=found.files or is_image, problem="")
 
 
-def default_items(field: Field) -> np.ndarray:
-    """The field's default, flat: one item, or all those of a value of fixed shape."""
-    default = field.default
-    if field.names and isinstance(default, str):
-        default = field.names.index(default)
-    given = np.array(default, object if field.dtype == object else None)
-    items = given.astype(field.dtype)
+def _converts(stored: Field, field: Field) -> bool:
+    """Whether stored items can be read as a field's. Text may be class names or decimals."""
+    if stored.kind == "text" and (field.names is not None or field.dtype.kind == "f"):
+        return True
     if field.dtype == object:
-        wrong = not all(isinstance(x, str if field.kind == "text" else bytes) for x in given.flat)
-    else:
-        wrong = field.dtype.kind in "biu" and bool((items != given).any())
-    if wrong:
-        raise ValueError(f"it can't hold {default!r}")
-    shape: Any = () if None in field.shape or not items.ndim else field.shape
-    return np.broadcast_to(items, shape).reshape(-1)
+        return field.kind in (stored.kind, "text")
+    kinds = {stored.dtype.kind, field.dtype.kind}
+    return kinds <= set("biuf") or len(kinds) == 1

@@ -1,222 +1,194 @@
-"""A table of Arrow columns as a Source."""
+"""Arrow columns as a Source, wherever they are kept."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import types
 
-from jaxdata._core.arrays import check_names
-from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, Location, listing, log, unknown
-from jaxdata._core.fields import (
-    PICTURES,
-    Batch,
-    Field,
-    Spec,
-    check_fields,
-    check_spec,
-    collate,
-    is_dense,
-)
-from jaxdata._core.fingerprint import array_digest, digest
-from jaxdata._core.rows import Rows, take_spans
-from jaxdata._core.source import STRICT, Checksums, Column, Decoding, Source
+from jaxdata._core.columns import Nesting, default_value, null_advice
+from jaxdata._core.errors import DataError, listing, log, unknown
+from jaxdata._core.fields import PICTURES, Batch, Field, check_fields, collate
+from jaxdata._core.fingerprint import array_digest
+from jaxdata._core.source import STRICT, Decoding, Source
 from jaxdata._images import codec
+from jaxdata._images.infer import Sizes, check_undeclared_mask, infer_image, sizes_differ
 from jaxdata._images.pixels import has_plane, resize_frames, resized_shape
 from jaxdata._sources.arrow import images, schema, values
-from jaxdata._sources.arrow.schema import Leaf
-from jaxdata._sources.arrow.table import Found, MemoryTable, Table
+from jaxdata._sources.arrow.chunks import Selection, gather
+from jaxdata._sources.arrow.schema import ArrowField, TableSchema
 from jaxdata._sources.options import ReadOptions
 
 # The first rows, because any others cost a row group each. Specs, and so states, depend on it.
 _SAMPLE_ROWS = 32
-# Up to this many spans of one array are sliced sooner than their indices are worked out.
-_FEW_SPANS = 8
-
-
-class _Lists(NamedTuple):
-    """An array of lists. `numbers` are their items, if those need no conversion."""
-
-    offsets: np.ndarray
-    nulls: np.ndarray | None
-    numbers: np.ndarray | None
 
 
 class ArrowSource(Source):
-    """The leaves of a table, as its Hugging Face `features` and the user's `spec` describe them."""
+    """The fields of Arrow columns, as their schemas and the user's `spec=` describe them.
 
-    def __init__(
-        self, table: Table, features: Mapping[str, Any], spec: Spec | None, options: ReadOptions
-    ) -> None:
-        self._table, self._size = table, options.image_size
-        self.file_versions, self.remote = table.file_versions, table.remote
-        self.cacheable = bool(table.file_versions)
-        self._guessed: set[str] = set()
-        self._mixed: dict[str, str] = {}
-        declared = {} if spec is None else check_spec(spec)
-        self._leaves = self._choose(features, declared, options.fields)
-        self._stored_spec: dict[str, Any] = {n: leaf.field for n, leaf in self._leaves.items()}
-        self.spec = {name: self._settle(name, name in declared) for name in list(self._leaves)}
-        has_images = any(leaf.encoded for leaf in self._leaves.values())
-        self.preferred_read_rows = 256 if has_images else 8192
+    A subclass gives `__len__`, `select` and `fingerprint`. The first two must work by the time
+    that it calls `__init__`, which looks at the first images.
 
-    def _choose(
-        self, features: Mapping[str, Any], declared: Spec, fields: Sequence[str] | None
-    ) -> dict[str, Leaf]:
-        asked = [fields] if isinstance(fields, str) else fields
-        untold = [
+    Attributes:
+        decoding: What decides the rows besides the files and the spec: the defaults, as JSON.
+    """
+
+    advice = staticmethod(null_advice)
+
+    def __init__(self, schemas: Sequence[TableSchema], options: ReadOptions) -> None:
+        self._size = options.image_size
+        self._inferred: set[str] = set()
+        self._image_sizes: dict[str, Sizes] = {}
+        self._fields = self._choose_fields(schemas, options)
+        self.decoding = {
+            name: array_digest(default_value(found.field).reshape(-1))
+            for name, found in self._fields.items()
+            if found.field.default is not None
+        }
+        self.spec = {name: self._final_field(name, name in options.spec) for name in self._fields}
+        has_files = any(found.files for found in self._fields.values())
+        self.preferred_read_rows = 256 if has_files else 8192
+
+    def select(self, column: str, rows: np.ndarray) -> Iterator[Selection]:
+        """The arrays that hold these rows, in plain types."""
+        raise NotImplementedError
+
+    def _choose_fields(
+        self, schemas: Sequence[TableSchema], options: ReadOptions
+    ) -> dict[str, ArrowField]:
+        undescribed = {
             column.name
-            for column in self._table.schema
-            if schema.is_file(column.type) and column.name not in features
-            if asked is None or column.name in asked
-        ]
-        sniffed = {column: {"_type": "Image"} for column in untold if self._has_images(column)}
-        leaves = schema.leaves_of(self._table.schema, {**features, **sniffed})
-        for name, field in declared.items():
-            if name not in leaves:
-                raise ValueError(f"spec=: {unknown('field', name, leaves)}")
-            leaves[name] = schema.declare(name, leaves[name], field)
-        readable = {name: leaf for name, leaf in leaves.items() if leaf.field is not None}
-        if asked is None and (left_out := [name for name in leaves if name not in readable]):
-            log.warning("Left out, as always null or of no NumPy type: %s", listing(left_out))
-        chosen = check_fields(readable if asked is None else asked, readable)
+            for each in schemas
+            for column in each.columns
+            if schema.is_file(column.type) and column.name not in each.features
+            if options.fields is None or column.name in options.fields
+        }
+        sniffed = {name: {"_type": "Image"} for name in undescribed if self._has_images(name)}
+        fields = schema.unify(
+            {s.place: schema.fields_of(s._replace(features=sniffed | s.features)) for s in schemas}
+        )
+        for name, field in options.spec.items():
+            if name not in fields:
+                raise ValueError(f"spec=: {unknown('field', name, fields)}")
+            fields[name] = schema.declare(name, fields[name], field)
+        readable = {name: found for name, found in fields.items() if found.field is not None}
+        if not readable:
+            raise schemas[0].place.error(
+                f"no column holds a value; there are {listing(fields)}. To read one all the same, "
+                "give it a type in spec=."
+            )
+        if left_out := fields.keys() - readable:
+            log.info("Left out, as always null or of no NumPy type: %s", listing(left_out))
+        chosen = check_fields(readable if options.fields is None else options.fields, readable)
         if "_mask" in chosen:
             raise ValueError("The name '_mask' is reserved for padding. Leave it out with fields=.")
+        for name in chosen:
+            if readable[name].problem:
+                raise DataError(readable[name].problem, path=schemas[0].place.path)
         return {name: readable[name] for name in chosen}
 
-    def _sample(self, leaf: Leaf) -> values.Items:
-        rows = np.arange(min(len(self), _SAMPLE_ROWS))
-        array = self._table.take(leaf.column, rows)
-        return values.items_of(array, leaf, (None,) * leaf.depth, self.locate)
+    def _sample(self, found: ArrowField) -> Iterator[tuple[pa.Array, Nesting]]:
+        """The items of the first rows, for each array that holds some of those."""
+        for array, items, rows in self.select(
+            found.column, np.arange(min(len(self), _SAMPLE_ROWS))
+        ):
+            yield values.items_of(
+                values.take(array, items), found, self._nesting(rows, found.column)
+            )
+
+    def _nesting(self, rows: np.ndarray, name: str) -> Nesting:
+        return Nesting(lambda i: self.locate(int(rows[i])).within(repr(name)))
 
     def _has_images(self, column: str) -> bool:
-        sample = self._sample(Leaf(column, ("bytes",), 0, None)).array if len(self) else None
-        first = sample and next(filter(None, sample.to_pylist()), None)
+        sample = self._sample(ArrowField(column, ("bytes",)))
+        first = next((data for items, _ in sample for data in items.to_pylist() if data), None)
         return isinstance(first, bytes) and codec.sniff(first) is not None
 
-    def _settle(self, name: str, declared: bool) -> Field:
+    def _final_field(self, name: str, declared: bool) -> Field:
         """A field with the size and channels that its images will have."""
-        leaf, field = self._leaves[name], self._stored_spec[name]
-        if leaf.encoded:
-            sample = self._sample(leaf) if len(self) else None
-            if sample and schema.is_file(sample.array.type):
-                # Images that are only named can change while the table stays the same.
-                data, paths = (values.member_of(sample.array, m) for m in ("bytes", "path"))
-                self.cacheable &= not (values.nulls_of(data) & ~values.nulls_of(paths)).any()
+        found = self._fields[name]
+        field, sample = found.field, list(self._sample(found)) if found.files else []
+        for items, _ in sample:
+            # Files that are only named can change while the table stays the same.
+            absent = [values.nulls_of(values.step_into(items, key)) for key in ("bytes", "path")]
+            if (absent[0] & ~absent[1]).any():
+                self.cacheable = False
+        if found.is_image and None in field.shape[-3:]:
+            files = [data for part in sample for data in values.read_files(*part)]
+            field = self._infer_image(name, files)
             if not declared:
-                self._guessed |= {name} if field.shape[-1] is None else set()
-                field, sizes = images.infer(field, images.contents(sample) if sample else [])
-                if len(sizes) > 1 and not leaf.depth and not self._size:
-                    self._mixed[name] = " and ".join(f"{h}x{w}" for h, w in sizes[:2])
-        if self._size and self._resizes(field):
+                check_undeclared_mask(name, files, field, resized=self._size is not None)
+        if self._resizes(field):
             field = dataclasses.replace(field, shape=resized_shape(field.shape, self._size))
-        if leaf.encoded:
-            self._leaves[name] = dataclasses.replace(leaf, field=field)
+        if found.is_image:
+            self._fields[name] = found._replace(field=field)
         return dataclasses.replace(field, default=None)
+
+    def _infer_image(self, name: str, files: list[bytes | None]) -> Field:
+        field = self._fields[name].field
+        # Where rows hold lists of images, their sizes may vary and `locate` goes unused.
+        *lists, _, _, channels = field.shape
+        seen, sizes = infer_image(
+            files, lambda i: self.locate(0 if lists else i), channels="widest", exif=True
+        )
+        if channels is None:
+            self._inferred.add(name)
+            field = dataclasses.replace(field, dtype=np.result_type(field.dtype, seen.dtype))
+        if len(sizes) > 1 and not lists and not self._size:
+            self._image_sizes[name] = sizes
+        size = (None, None) if lists else seen.shape[:2]
+        return dataclasses.replace(field, shape=(*lists, *size, channels or seen.shape[2]))
 
     def _resizes(self, field: Field) -> bool:
         return self._size is not None and field.kind in PICTURES and has_plane(field)
 
-    def dataset(self, options: ReadOptions, name: str) -> Dataset:
-        """The Dataset, with the automatic cache if files alone decide the rows."""
-        options = dataclasses.replace(options, fields=None, cache=self.cacheable and options.cache)
-        return options.dataset(self, name, self.decoding)
-
-    def __len__(self) -> int:
-        return len(self._table)
-
-    @property
-    def decoding(self) -> dict[str, str]:
-        """What decides the rows besides the files and the spec: the defaults, as JSON."""
-        fields = {n: field for n, field in self._stored_spec.items() if field.default is not None}
-        return {name: array_digest(schema.default_items(field)) for name, field in fields.items()}
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return digest(self._table.fingerprint(), self.decoding)
-
-    @functools.cached_property
-    def checksums(self) -> frozenset[Checksums]:
-        return self._table.checksums()
-
-    def locate(self, row: int) -> Location:
-        return self._table.locate(row)
-
     def check_batchable(self, fields: Sequence[str]) -> None:
-        for name in self._mixed.keys() & fields:
-            place = self.locate(0)
-            raise DataError(
-                f"The images of {name!r} differ in size, so they can't form a batch: "
-                f"{place.path or 'the table'} has {self._mixed[name]}. Pass "
-                "image_size=(height, width), or use a transform from jaxdata.images.",
-                path=place.path,
-            )
-
-    def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
-        return self._table.prefetch(rows, list({self._leaves[n].column: 0 for n in fields}))
+        for name in self._image_sizes.keys() & fields:
+            raise sizes_differ(name, self._image_sizes[name])
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         if not len(rows):
             return {name: collate([], self.spec[name]) for name in fields}
-        taken = functools.cache(lambda column: self._table.take(column, rows))
-        return {n: self._decode(n, taken(self._leaves[n].column), rows, decoding) for n in fields}
+        gathered = functools.cache(lambda column: gather(self.select(column, rows)))
+        return {
+            name: self._decode(name, gathered(self._fields[name].column), rows, decoding)
+            for name in fields
+        }
 
     def _decode(self, name: str, array: Any, rows: np.ndarray, decoding: Decoding) -> np.ndarray:
-        def locate(i: int) -> Location:
-            return self.locate(int(rows[i])).within(repr(name))
-
-        leaf, field = self._leaves[name], self.spec[name]
-        advice = self._advice[name]
-        if leaf.encoded:
-            guessed = name in self._guessed
+        found, field, nesting = self._fields[name], self.spec[name], self._nesting(rows, name)
+        if found.is_image:
+            inferred = name in self._inferred
             return images.decode(
-                array, leaf, locate, advice, size=self._size, decoding=decoding, guessed=guessed
+                name, array, found, nesting, size=self._size, decoding=decoding, inferred=inferred
             )
-        column = values.decode(array, leaf, locate, advice)
-        if self._size and self._resizes(field):
+        column = values.decode(name, array, found, nesting, self.advice)
+        if self._resizes(field):
             nearest = field.kind == "mask"
             return collate([resize_frames(v, self._size, nearest) for v in column], field)
         return column
 
-    @functools.cached_property
-    def _advice(self) -> dict[str, str]:
-        return {name: self._null_advice(name) for name in self.spec}
-
-    def _null_advice(self, name: str) -> str:
-        field = self.spec[name] if self._leaves[name].encoded else self._stored_spec[name]
-        dtype = "bytes" if field.dtype == object else f'"{field.dtype}"'
-        default = {"O": 'b""', "b": "False", "M": '"NaT"', "m": '"NaT"'}.get(field.dtype.kind, "0")
-        kind = f', kind="{field.kind}"' if field.kind in PICTURES else ""
-        described = f"jaxdata.Field({field.shape}, {dtype}{kind}, default={default})"
-        return f"Give it a default, as in spec={{{name!r}: {described}}}, or use drop_damaged()."
-
-    def _lists(self, name: str, found: Found) -> _Lists:
-        """The outermost lists of a field in an array."""
-        if name not in found.memo:
-            array, members = found.array, iter(self._leaves[name].members)
-            while not schema.is_list(array.type):
-                array = values.member_of(array, next(members))
-            nulls = values.nulls_of(array) if array.null_count else None
-            ready = _is_ready(items := array.values, self.spec[name])
-            numbers = values.numbers_of(items) if ready else None
-            found.memo[name] = _Lists(values.offsets_of(array), nulls, numbers)
-        return found.memo[name]
+    def _outer_lists(self, name: str, rows: np.ndarray) -> Iterator[Selection]:
+        """`select`, gone down to a field's outermost lists."""
+        column, steps, *_ = self._fields[name]
+        for array, items, positions in self.select(column, rows):
+            lists = functools.reduce(values.step_into, steps[: steps.index(None) + 1], array)
+            yield Selection(lists, items, positions)
 
     def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         return {name: self._lengths(rows, name) for name in fields}
 
     def _lengths(self, rows: np.ndarray, name: str) -> np.ndarray:
-        if not self._leaves[name].depth or self.spec[name].shape[0] is not None:
+        if not self._fields[name].depth or self.spec[name].shape[0] is not None:
             return super().lengths(rows, [name])[name]
         lengths = np.empty(len(rows), np.int64)
-        for found in self._table.find(self._leaves[name].column, rows):
-            (offsets, nulls, _), items = self._lists(name, found), found.items
-            counts = offsets[items + 1] - offsets[items]
-            lengths[found.positions] = counts if nulls is None else counts * ~nulls[items]
+        for lists, items, positions in self._outer_lists(name, rows):
+            offsets = values.offsets_of(lists)
+            lengths[positions] = offsets[items + 1] - offsets[items]
+            if lists.null_count:
+                lengths[positions[values.nulls_of(lists)[items]]] = 0
         return lengths
 
     def read_spans(
@@ -227,68 +199,14 @@ class ArrowSource(Source):
     def _read_spans(
         self, rows: np.ndarray, name: str, starts: np.ndarray, stops: np.ndarray
     ) -> np.ndarray:
-        field = self.spec[name]
-        if field.shape != (None,) or field.dtype.kind not in "iuf" or not len(rows):
+        field, spans = self.spec[name], {}
+        for lists, items, at in self._outer_lists(name, rows) if field.shape == (None,) else ():
+            if not values.is_ready(lists.values, field):  # there are nulls to fill, or a cast
+                break
+            numbers, firsts = values.numbers_of(lists.values), values.offsets_of(lists)[items]
+            bounds = np.stack([at, firsts + starts[at], firsts + stops[at]], axis=1).tolist()
+            # Copies, so that each decoded piece of a file can go.
+            spans |= {position: numbers[start:stop].copy() for position, start, stop in bounds}
+        if not spans or len(spans) < len(rows):
             return super().read_spans(rows, [name], starts, stops)[name]
-        parts, order = [], []
-        for found in self._table.find(self._leaves[name].column, rows):
-            (offsets, _, numbers), at = self._lists(name, found), found.positions
-            if numbers is None:  # there are nulls to fill, or a cast to check
-                parts.append(super().read_spans(rows[at], [name], starts[at], stops[at])[name])
-            elif len(at) > _FEW_SPANS:
-                firsts = offsets[found.items]
-                parts.append(take_spans(numbers, firsts + starts[at], firsts + stops[at]))
-            else:
-                spans = zip(offsets[found.items].tolist(), at.tolist(), strict=True)
-                parts += [numbers[i + starts[j] : i + stops[j]].copy() for i, j in spans]
-            order.append(at)
-        positions = np.concatenate(order)
-        ends = np.empty(len(rows), np.int64)
-        ends[positions] = (stops - starts)[positions].cumsum()
-        return take_spans(np.concatenate(parts), ends - (stops - starts), ends)
-
-
-def _is_ready(array: Any, field: Field) -> bool:
-    """Whether an array's buffer holds the very items of a numeric field."""
-    numeric = types.is_integer(array.type) or types.is_floating(array.type)
-    return numeric and not array.null_count and schema.item_dtype(array.type) == field.dtype
-
-
-class TableSource(ArrowSource):
-    """An Arrow table in memory. Its dictionary columns are class fields, as pandas' are."""
-
-    def __init__(self, table: Any) -> None:
-        features = schema.features_of(table.schema)
-        for i, column in enumerate(table.schema):
-            if types.is_dictionary(column.type):
-                unified = table.column(i).unify_dictionaries()
-                names = unified.chunk(0).dictionary.to_pylist() if unified.num_chunks else []
-                ids = [chunk.indices.cast(pa.int64()) for chunk in unified.chunks]
-                table = table.set_column(i, column.name, pa.chunked_array(ids, pa.int64()))
-                features[column.name] = {"_type": "ClassLabel", "names": names}
-        self._chunks = MemoryTable(table)
-        super().__init__(self._chunks, features, None, ReadOptions())
-        check_names(self.spec)
-
-    def _null_advice(self, name: str) -> str:
-        return "Fill it in with fill_null, or use drop_damaged()."
-
-    def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
-        return not any(self._leaves[name].encoded for name in fields)
-
-    def column(self, rows: Rows, field: str) -> Column | None:
-        leaf, arrays = self._leaves[field], []
-        if leaf.members or not is_dense(self.spec[field]):
-            return None
-        for array in self._chunks.table.column(leaf.column).chunks:
-            count, array = len(array), getattr(array, "storage", array)
-            while types.is_fixed_size_list(array.type) and not array.null_count:
-                array = array.flatten()
-            if not _is_ready(array, self.spec[field]):
-                return None
-            shape: Any = (count, *self.spec[field].shape)
-            arrays.append(values.numbers_of(array).reshape(shape))
-        return Column(arrays, rows) if arrays else None
-
-    def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
-        return [(id(self._chunks.table), rows)]
+        return np.concatenate([spans[position] for position in range(len(rows))])

@@ -1,20 +1,23 @@
 """Arrow arrays of plain types as NumPy arrays.
 
 Buffers are viewed directly, because pyarrow's own conversions import pandas, which takes longer
-than opening a dataset does.
+than opening a dataset does. Shards may differ in their columns, so whatever an array lacks on the
+way down to a field is null.
 """
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from jaxdata._core.errors import DataError, Location, unknown
+from jaxdata._core.columns import Nesting, build_column
+from jaxdata._core.errors import FileAccessError
 from jaxdata._core.fields import Field, Shape, object_array
-from jaxdata._sources.arrow.schema import Leaf, default_items, is_list, item_dtype, list_lengths
+from jaxdata._sources.arrow.schema import ArrowField, is_file, is_list, item_dtype
 
 
 def _bits(buffer: pa.Buffer, array: pa.Array) -> np.ndarray:
@@ -32,7 +35,7 @@ def nulls_of(array: pa.Array) -> np.ndarray:
 
 def numbers_of(array: pa.Array) -> np.ndarray:
     """Numbers, bools or times, in place where they can be. A null's value is arbitrary."""
-    dtype = item_dtype(array.type)
+    dtype = np.dtype(item_dtype(array.type))
     if not len(array):
         return np.empty(0, dtype)
     if dtype.kind == "b":
@@ -41,6 +44,12 @@ def numbers_of(array: pa.Array) -> np.ndarray:
     stored = dtype if width == dtype.itemsize else np.int32
     values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * width)
     return values.astype(dtype, copy=False)
+
+
+def is_ready(array: pa.Array, field: Field) -> bool:
+    """Whether an array's buffer holds the very items of a numeric field."""
+    numeric = types.is_integer(array.type) or types.is_floating(array.type)
+    return numeric and not array.null_count and field.dtype == item_dtype(array.type)
 
 
 def offsets_of(array: pa.Array) -> np.ndarray:
@@ -53,76 +62,45 @@ def offsets_of(array: pa.Array) -> np.ndarray:
 def take(array: pa.Array, positions: np.ndarray, nulls: np.ndarray | None = None) -> pa.Array:
     """A copy of the items at these positions, with a null wherever `nulls` says."""
     count = len(positions)
-    if nulls is None and count and (count == 1 or (np.diff(positions) == 1).all()):
+    if nulls is None and count and (np.diff(positions) == 1).all():
         return pa.concat_arrays([array.slice(positions[0], count)])
     valid = None if nulls is None else pa.py_buffer(np.packbits(~nulls, bitorder="little"))
     data = pa.py_buffer(np.ascontiguousarray(positions, np.int64))
     return array.take(pa.Array.from_buffers(pa.int64(), count, [valid, data]))
 
 
-def member_of(array: pa.Array, name: str) -> pa.Array:
-    """A member of a struct, null wherever the struct is."""
-    index = array.type.get_field_index(name)
+def step_into(array: pa.Array, step: str | None) -> pa.Array:
+    """A member of a struct, null wherever the struct is; or for None, the array as lists."""
+    if step is None:
+        return array if is_list(array.type) else pa.nulls(len(array), pa.list_(pa.null()))
+    index = array.type.get_field_index(step) if types.is_struct(array.type) else -1
+    if index < 0:
+        return pa.nulls(len(array))
     return array.flatten()[index] if array.null_count else array.field(index)
 
 
-class Items(NamedTuple):
-    """The innermost items of some rows, end to end.
-
-    Attributes:
-        array: The items.
-        levels: The length of every list, for each depth.
-        locate: Names the place of a row.
-    """
-
-    array: pa.Array
-    levels: list[np.ndarray]
-    locate: Callable[[int], Location]
-
-    def place(self, item: Any) -> Location:
-        """The place of the row that holds an item."""
-        for lengths in reversed(self.levels):
-            item = lengths.cumsum().searchsorted(item, "right")
-        return self.locate(int(item))
-
-    def fault(self, item: Any, problem: str) -> DataError:
-        """The error of a problem with an item."""
-        return self.place(item).error(problem)
-
-
 def items_of(
-    array: pa.Array, leaf: Leaf, wanted: Shape, locate: Callable[[int], Location]
-) -> Items:
-    """Go down a column to a leaf. A null list is empty, or all nulls if its length is fixed."""
-    members = list(leaf.members)
-    levels: list[np.ndarray] = []
-    while members or len(levels) < leaf.depth:
-        if not is_list(array.type):
-            array = member_of(array, members.pop(0))
+    array: pa.Array, found: ArrowField, nesting: Nesting, wanted: Shape = ()
+) -> tuple[pa.Array, Nesting]:
+    """A field's innermost items. A null list is empty, or all nulls if `wanted` gives a length."""
+    lengths = iter(wanted)
+    for step in found.steps:
+        array = step_into(array, step)
+        if step is not None:
             continue
-        offsets, nulls, length = offsets_of(array), nulls_of(array), wanted[len(levels)]
-        lengths = np.where(nulls, 0, np.diff(offsets)).astype(np.int64)
-        if length is not None and (wrong := (lengths != length) & ~nulls).any():
-            raise Items(array, levels, locate).fault(
-                first := wrong.argmax(),
-                f"a list has {lengths[first]} items, where {length} are expected. "
-                "Correct it, or give that length as None in spec=.",
-            )
-        if not array.null_count:
-            array = array.values.slice(offsets[0], offsets[-1] - offsets[0])
-        elif length is None:
+        offsets, nulls, length = offsets_of(array), nulls_of(array), next(lengths, None)
+        counts = np.where(nulls, length or 0, np.diff(offsets)).astype(np.int64)
+        nesting = nesting.enter(counts, length)
+        if length is None or not array.null_count:
             array = array.flatten()
         else:
             positions = (offsets[:-1, None] + np.arange(length)).ravel()
             array = take(array.values, positions, nulls.repeat(length))
-            lengths[:] = length
-        levels.append(lengths)
-    return Items(array, levels, locate)
+    return array, nesting
 
 
-def stored_values(items: Items) -> np.ndarray:
-    """The items as a fresh array of their own dtype, with zero or None for a null."""
-    array = items.array
+def stored_values(array: pa.Array, nesting: Nesting) -> np.ndarray:
+    """Items as a fresh array of their own dtype, with zero or None for a null."""
     if types.is_decimal(array.type):  # by way of text, so that a float is the nearest one
         array = array.cast(pa.string())
     if item_dtype(array.type) not in (str, bytes):
@@ -134,91 +112,55 @@ def stored_values(items: Items) -> np.ndarray:
         return object_array(array.to_pylist())
     except UnicodeDecodeError as error:
         item = array.cast(pa.large_binary()).to_pylist().index(error.object)
-        raise items.fault(item, f"{error.object[:40]!r} is not UTF-8 text. Correct it.") from None
+        raise nesting.error(item, f"{error.object[:40]!r} is not UTF-8 text. Correct it.") from None
+
+
+def read_files(array: pa.Array, nesting: Nesting) -> list:
+    """Each file's bytes, read from its path if the column holds none; None for a null."""
+    if not is_file(array.type):
+        return array.to_pylist()
+    contents = step_into(array, "bytes").to_pylist()
+    for i, path in enumerate(step_into(array, "path").to_pylist() if None in contents else ()):
+        if contents[i] is None and path is not None:
+            if not os.path.isfile(path):
+                place = nesting.place(i)
+                raise FileAccessError(
+                    f"{place}: it is given only by the path {path!r:.200}, which is no local "
+                    "file. Restore it, or embed the files, as save_to_disk does.",
+                    path=place.path,
+                    record=place.record,
+                )
+            contents[i] = Path(path).read_bytes()
+    return contents
 
 
 def decode(
-    array: pa.Array, leaf: Leaf, locate: Callable[[int], Location], advice: str
+    name: str, array: pa.Array, found: ArrowField, rows: Nesting, advice: Callable[..., str]
 ) -> np.ndarray:
-    """One field of the rows of a column. `advice` says what to do about a null."""
-    field = leaf.field
-    assert field is not None
-    wanted = list_lengths(leaf, field)
-    items = items_of(array, leaf, wanted, locate)
-    if types.is_null(items.array.type):
-        values = np.zeros(len(items.array), field.dtype)
+    """One field of the rows of a column. `advice` is as for `build_column`."""
+    field, depth = found.field, found.depth
+    wanted = field.shape
+    if len(wanted) > depth:  # the innermost list stands for several axes
+        wanted = (*wanted[: depth - 1], math.prod(wanted[depth - 1 :]))
+    items, nesting = items_of(array, found, rows, wanted)
+    if found.files:
+        values = object_array(read_files(items, nesting))
+        return build_column(name, field, values, np.equal(values, None), nesting, advice)
+    if item_dtype(items.type) is None:
+        items, values = pa.nulls(len(items)), np.zeros(len(items), field.dtype)
     else:
-        values = _cast(stored_values(items), field, items)
-    if items.array.null_count:
-        nulls = nulls_of(items.array)
-        if (fill := _fill(field)) is None:
-            raise items.fault(nulls.argmax(), f"the value is null. {advice}")
-        values[nulls] = fill[np.flatnonzero(nulls) % len(fill)]
-    if field.names and not field.shape and field.dtype.kind in "iu":
-        _check_ids(values, len(field.names), items)
-    if len(field.shape) == leaf.depth:
-        return nest(values, items.levels, wanted)
-    inner: Any = field.shape[leaf.depth - 1 :]
-    return nest(values.reshape(len(items.levels[-1]), *inner), items.levels[:-1], wanted[:-1])
+        if field.dtype == object and item_dtype(items.type) not in (str, bytes):
+            items = items.cast(pa.large_string())  # numbers that spec= declares as text
+        values = stored_values(items, nesting)
+    if values.dtype == object and field.dtype.kind == "f" and field.names is None:
+        values = object_array([_as_float(text) for text in values])
+    nulls = nulls_of(items) if items.null_count else None
+    return build_column(name, field, values, nulls, nesting, advice)
 
 
-def _check_ids(ids: np.ndarray, count: int, items: Items) -> None:
-    if (bad := (ids < -1) | (ids >= count)).any():
-        problem = f"{ids[bad.argmax()]} is not the id of one of {count} classes."
-        raise items.fault(bad.argmax(), f"{problem} Correct it, or name every class in spec=.")
-
-
-def _fill(field: Field) -> np.ndarray | None:
-    if field.default is not None:
-        return default_items(field)
-    if field.kind == "text":
-        return object_array([""])
-    if field.kind == "label" and field.dtype.kind == "i":
-        return np.array([-1])
-    return np.array([np.nan]) if "float" in field.dtype.name else None
-
-
-def _cast(values: np.ndarray, field: Field, items: Items) -> np.ndarray:
-    if values.dtype == field.dtype:
-        return values
-    if values.dtype == object:
-        return _parse(values.tolist(), field, items)
-    with np.errstate(all="ignore"):
-        cast = values.astype(field.dtype)
-        if values.dtype.kind == field.dtype.kind == "f":  # rounding is what was asked for
-            changed = np.isinf(cast) & np.isfinite(values)
-        else:
-            changed = cast.astype(values.dtype) != values
-            if values.dtype.kind in "iu":  # the way back undoes a change of sign
-                changed |= (cast < 0) != (values < 0)
-    if changed.any():
-        problem = f"{values[changed.argmax()]} does not fit {field.dtype}. Widen it in spec=."
-        raise items.fault(changed.argmax(), problem)
-    return cast
-
-
-def _parse(texts: list[str | None], field: Field, items: Items) -> np.ndarray:
-    """Class names as ids, or decimals as floats."""
-    ids = {name: i for i, name in enumerate(field.names or ())}
-    convert: Any = float if field.names is None else ids.__getitem__
-    done: list[Any] = []
+def _as_float(text: str) -> float | str:
+    """Text that is no number is left for `build_column` to refuse."""
     try:
-        done.extend(0 if text is None else convert(text) for text in texts)
-    except KeyError:
-        raise items.fault(len(done), unknown("class", texts[len(done)], ids)) from None
-    except ValueError:
-        raise items.fault(len(done), f"{texts[len(done)]!r:.80} is not a number.") from None
-    return np.array(done, field.dtype)
-
-
-def nest(
-    values: np.ndarray, levels: Sequence[np.ndarray], wanted: Shape, dense: bool = True
-) -> np.ndarray:
-    """Items as rows: axes of one array while lengths are fixed, and object arrays from there."""
-    for length, counts in reversed(list(zip(wanted, levels, strict=True))):
-        if dense and length is not None:
-            values = values.reshape(len(counts), length, *values.shape[1:])
-        else:
-            bounds = itertools.pairwise([0, *counts.cumsum().tolist()])
-            values, dense = object_array([values[start:stop] for start, stop in bounds]), False
-    return values
+        return float(text)
+    except (TypeError, ValueError):
+        return text

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxdata._core.fields import Field
 from jaxdata._sources.records.record_file import RecordFile
 from jaxdata._sources.records.tfrecord import DAMAGED
 
@@ -10,18 +11,14 @@ class ParquetRecordFile(RecordFile):
     """A shard. `open` must come before `read`."""
 
     def _index(self) -> int:
-        import pyarrow as pa
+        from jaxdata._sources.arrow.parquet_source import ParquetSource
+        from jaxdata._sources.options import ReadOptions
 
-        from jaxdata._sources.arrow.parquet_table import ParquetTable
-
-        self._table = ParquetTable([self.version], ["data"], keep=True)
-        if self._table.schema.types != [pa.binary()] or self._table.schema.names != ["data"]:
+        self._source = ParquetSource([self.version], ReadOptions())
+        if self._source.spec != {"data": Field((), bytes)}:
             raise self.locate(0).error(f"the file is not one binary column, 'data'. {DAMAGED}")
-        return len(self._table)
+        return len(self._source)
 
     def read(self, records: list[int]) -> list[bytes]:
         """These payloads."""
-        payloads = self._table.take("data", np.array(records)).to_pylist()
-        if None in payloads:
-            raise self.locate(records[payloads.index(None)]).error(f"it is null. {DAMAGED}")
-        return payloads
+        return self._source.read(np.array(records), ["data"])["data"].tolist()

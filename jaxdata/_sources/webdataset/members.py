@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import PICTURES, Field, conform_column, describe, object_array, widen
+from jaxdata._core.fields import PICTURES, Field, describe, object_array, widen
+from jaxdata._core.results import conform_column
 from jaxdata._core.source import Decoding
 from jaxdata._images import codec
 from jaxdata._sources.text import columns
