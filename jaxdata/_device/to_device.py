@@ -1,11 +1,12 @@
 """Batches as device arrays, for users' own loops."""
 
-import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Mapping
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -15,10 +16,12 @@ from jax.sharding import PartitionSpec as P
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import whole_number
-from jaxdata._core.fields import Batch
 from jaxdata._core.stream.batches import Batches, Pass
 from jaxdata._core.stream.stream import Stream
-from jaxdata._device.placement import assemble, batch_axis, for_device, local_slots, move
+from jaxdata._core.workers.threads import ahead
+from jaxdata._device.arrays import assemble, move
+from jaxdata._device.dtypes import for_device
+from jaxdata._device.placement import Placement, batch_axis, local_slots
 
 
 def to_device(
@@ -40,128 +43,125 @@ def to_device(
 
     Raises:
         ValueError: The rows don't divide as `sharding` asks, or an integer doesn't fit the device.
+
+    Example:
+        >>> stream = jd.from_arrays({"x": np.arange(8)}).stream(4, shuffle=False)
+        >>> batches = jd.to_device(stream)
+        >>> next(batches)["x"]
+        Array([0, 1, 2, 3], dtype=int32)
+        >>> stream.step
+        1
     """
-    target, prefetch = _Target(sharding), whole_number("prefetch", prefetch, 0)
+    sender, prefetch = _Sender(sharding), whole_number("prefetch", prefetch, 0)
     if isinstance(batches, Stream):
-        slots = _slots(batches._slots, batches.batch_size, target)
-        return _follow(batches, target, slots, prefetch)
+        slots = sender.slots_to_read(batches._slots, batches.batch_size)
+        return _follow(batches, sender, slots, prefetch)
     if isinstance(batches, Dataset | Mapping | str | bytes) or not isinstance(batches, Iterable):
         raise TypeError(
             "to_device takes an iterable of batches, such as dataset.stream(128) or "
             f"dataset.batches(128); got a {type(batches).__name__}."
         )
-    if isinstance(batches, Batches):
-        passes = batches._passes
-        for each in passes:
-            _check_batches(each, target)
-        if target.spans_hosts:
-            return _ahead((b for each in passes for b in _own_rows(each, target)), prefetch)
-    borrowed = not isinstance(batches, Batches)
-    return _ahead((target.put(batch, borrowed=borrowed) for batch in batches), prefetch)
+    if not isinstance(batches, Batches):
+        return ahead((sender.put(batch, borrowed=True) for batch in batches), prefetch)
+    for each in batches._passes:
+        _check_divides(each, sender)
+    sent = _own_rows(batches, sender) if sender.spans_hosts else map(sender.put, batches)
+    return ahead(sent, prefetch)
 
 
-class _Target:
-    """The `sharding=` argument, applied to fields of any rank."""
+class _Sender:
+    """Sends batches as the `sharding=` argument says, whatever the rank of their fields."""
 
-    def __init__(self, sharding: Sharding | Mesh | None) -> None:
-        self._default = sharding is None
-        if sharding is None and not jax.sharding.get_mesh().empty:
-            sharding = jax.sharding.get_mesh()
-        elif sharding is None and jax.device_count() > 1:
-            sharding = Mesh(np.array(jax.devices()), ("data",))
+    def __init__(self, sharding: Any) -> None:
+        self._may_replicate = sharding is None
+        if sharding is None:
+            default = Placement(None)
+            sharding = default.home or default.mesh
         if isinstance(sharding, Mesh):
             sharding = NamedSharding(sharding, P(batch_axis(sharding)))
         elif isinstance(sharding, jax.Device):
             sharding = jax.sharding.make_single_device_sharding(sharding)
-        if sharding is not None and not isinstance(sharding, Sharding):
+        if not isinstance(sharding, Sharding | None):
             raise TypeError(
                 "sharding must be a jax.sharding.Mesh or a sharding such as "
                 f"NamedSharding(mesh, PartitionSpec('data')), got {sharding!r:.80}."
             )
-        self._sharding: Any = sharding
-        self._cuts: dict[tuple[int, int], Any] = {}
-        self.spans_hosts = sharding is not None and not sharding.is_fully_addressable
+        self._sharding = sharding
+        self.spans_hosts = sharding and not sharding.is_fully_addressable
 
     def slots(self, rows: int) -> np.ndarray:
         """Which of so many rows this host holds; raises if they don't divide."""
-        return np.arange(rows) if self._sharding is None else local_slots(self._cut(rows, 1), rows)
+        return local_slots(self._cut(rows, 1), rows) if self._sharding else np.arange(rows)
 
-    def put(self, value: Any, name: str = "", borrowed: bool = False) -> Any:
-        """Send a whole batch. A borrowed one is copied, as its memory may be filled again."""
-        if isinstance(value, Mapping):
-            prefix = f"{name}/" if name else ""
-            return {k: self.put(v, f"{prefix}{k}", borrowed) for k, v in value.items()}
-        if isinstance(value, tuple) or (isinstance(value, list) and not name):
-            items = [self.put(item, f"{name}[{i}]", borrowed) for i, item in enumerate(value)]
-            return getattr(value, "_make", type(value))(items)
-        array = for_device({name: value})[0].get(name)
-        if array is None:
-            return (
-                copy.deepcopy(value) if borrowed and isinstance(value, np.ndarray | list) else value
+    def slots_to_read(self, chosen: np.ndarray, batch_size: int) -> np.ndarray:
+        """The rows of each batch that this host reads, given those that `shard=` has `chosen`."""
+        if not self.spans_hosts:
+            self.slots(len(chosen))
+            return chosen
+        slots = self.slots(batch_size)
+        if len(chosen) != batch_size and not np.array_equal(chosen, slots):
+            raise ValueError(
+                "shard= chose other rows than this host's devices hold. Leave shard= out: "
+                "to_device reads each host's rows by itself."
             )
-        if borrowed and isinstance(array, np.ndarray):
-            array = array.copy()
+        return slots
+
+    def put(
+        self, value: Any, share: Fraction | int = 1, borrowed: bool = False, name: str = ""
+    ) -> Any:
+        """Send a batch, or this host's `share` of its rows.
+
+        A `borrowed` one is copied first, as its iterator may fill the same memory again.
+        """
+        if isinstance(value, Mapping):
+            prefix = name and f"{name}/"
+            return {k: self.put(v, share, borrowed, f"{prefix}{k}") for k, v in value.items()}
+        if isinstance(value, tuple) or (isinstance(value, list) and not name):
+            items = [self.put(v, share, borrowed, f"{name}[{i}]") for i, v in enumerate(value)]
+            return getattr(value, "_make", type(value))(items)
+        array = for_device(name, value)
+        sent = value if array is None else array
+        if borrowed and isinstance(sent, np.ndarray | list):
+            sent = copy.deepcopy(sent)
+        if array is None:
+            return sent
         if self._sharding is None:
-            return jax.device_put(array)
-        with _naming(name):
-            return move(array, self._cut(len(array) if array.ndim else 0, array.ndim))
+            return jax.device_put(sent)
+        try:
+            sharding = self._cut(len(sent) // share if sent.ndim else 0, sent.ndim)
+            return move(sent, sharding) if share == 1 else assemble(sent, sharding, share)
+        except ValueError as error:
+            raise ValueError(f"Field {name!r} can't be sharded as asked. {error}") from error
 
-    def put_rows(self, batch: Batch, slots: np.ndarray, rows: int) -> dict[str, Any]:
-        """Send this host's slots of a batch."""
-        sent: dict[str, Any] = dict(batch)
-        for name, array in for_device(batch)[0].items():
-            with _naming(name):
-                held, length = slots, rows
-                if len(array) != len(slots):  # a batch_transform gave it a length of its own
-                    held = self.slots(length := len(array) * rows // len(slots))
-                    if len(held) != len(array):
-                        raise ValueError(f"Its {length} rows don't divide among the devices.")
-                sent[name] = assemble(array, held, length, self._cut(length, array.ndim))
-        return sent
-
-    def _cut(self, rows: int, rank: int) -> Sharding:
-        sharding = self._sharding
-        if not isinstance(sharding, NamedSharding):
-            return sharding
-        if (rows, rank) not in self._cuts:
-            spec = tuple(sharding.spec)[:rank]
-            try:
-                local_slots(sharding.update(spec=P(*spec[:1])), rows)
-            except ValueError:
-                if not self._default:
-                    raise
-                spec = ()
-            self._cuts[rows, rank] = sharding.update(spec=P(*spec))
-        return self._cuts[rows, rank]
+    def _cut(self, rows: int, rank: int) -> Any:
+        return _sharding_for(self._sharding, self._may_replicate, rows, rank)
 
 
-@contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
+@functools.lru_cache
+def _sharding_for(sharding: Sharding, may_replicate: bool, rows: int, rank: int) -> Sharding:
+    """The sharding with its spec cut to an array's rank, if the array's rows divide."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    spec = sharding.spec[:rank]
     try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"Field {name!r} can't be sharded as asked. {error}") from error
+        local_slots(sharding.update(spec=P(*spec[:1])), rows)
+    except ValueError:
+        if not may_replicate:
+            raise
+        spec = ()
+    return sharding.update(spec=P(*spec))
 
 
-def _slots(own: np.ndarray, batch_size: int, target: _Target) -> np.ndarray:
-    """The slots to read, given those that `shard=` chose."""
-    if not target.spans_hosts:
-        target.slots(len(own))
-        return own
-    slots = target.slots(batch_size)
-    if len(own) != batch_size and not np.array_equal(own, slots):
-        raise ValueError(
-            "shard= chose other rows than this host's devices hold. Leave shard= out: "
-            "to_device reads each host's rows by itself."
-        )
-    return slots
+def _rows_left_over(batches: Pass) -> int:
+    """The size of the short last batch, if there is one."""
+    return len(batches.view.rows) % batches.batch_size if batches.remainder == "keep" else 0
 
 
-def _check_batches(batches: Pass, target: _Target) -> None:
-    _slots(batches.slots, batches.batch_size, target)
-    rest = len(batches.view.rows) % batches.batch_size if batches.remainder == "keep" else 0
+def _check_divides(batches: Pass, sender: _Sender) -> None:
+    sender.slots_to_read(batches.slots, batches.batch_size)
+    rest = _rows_left_over(batches)
     try:
-        target.slots(rest if target.spans_hosts else int((batches.slots < rest).sum()))
+        sender.slots(rest if sender.spans_hosts else int((batches.slots < rest).sum()))
     except ValueError:
         raise ValueError(
             f"The last batch has {rest} rows, which don't divide among the devices. "
@@ -169,56 +169,30 @@ def _check_batches(batches: Pass, target: _Target) -> None:
         ) from None
 
 
-def _own_rows(batches: Pass, target: _Target) -> Generator[Any, None, None]:
-    view, size, keep = batches.view, batches.batch_size, batches.remainder == "keep"
-    slots = target.slots(size)
-    for batch in (dataclasses.replace(batches, remainder="drop") if keep else batches).read(slots):
-        yield target.put_rows(batch, slots, size)
-    if keep and (rest := len(view.rows) % size):
-        slots = target.slots(rest)
-        yield target.put_rows(view.read(slots + (len(view.rows) - rest)), slots, rest)
+def _own_rows(batches: Batches, sender: _Sender) -> Generator:
+    """Read and send only this host's rows. A short last batch has slots of its own."""
+    for each in batches._passes:
+        rest, slots = _rows_left_over(each), sender.slots(each.batch_size)
+        full = dataclasses.replace(each, remainder="drop") if rest else each
+        for batch in full.read(slots):
+            yield sender.put(batch, Fraction(len(slots), each.batch_size))
+        if rest:
+            slots = sender.slots(rest)
+            batch = each.view.read(len(each.view.rows) - rest + slots)
+            yield sender.put(batch, Fraction(len(slots), rest))
 
 
-def _follow(
-    stream: Stream, target: _Target, slots: np.ndarray, prefetch: int
-) -> Generator[Any, None, None]:
+def _follow(stream: Stream, sender: _Sender, slots: np.ndarray, prefetch: int) -> Generator:
     """Read by step, so that the stream moves only as batches are yielded."""
-    reader = stream._open_reader(slots)
-
-    def send(step: int) -> Any:
-        if target.spans_hosts:
-            return target.put_rows(reader.get(step), slots, stream.batch_size)
-        return target.put(reader.get(step))
-
-    with contextlib.closing(reader):
+    share = Fraction(len(slots), stream.batch_size) if sender.spans_hosts else 1
+    with contextlib.closing(stream._open_reader(slots)) as reader:
         while True:
             stream._check_open()
-            step = stream.step
-            for batch in _ahead((send(s) for s in itertools.count(step)), prefetch):
-                stream._step = (step := step + 1)
+            sent = (sender.put(reader.get(step), share) for step in itertools.count(stream.step))
+            for step, batch in enumerate(ahead(sent, prefetch), stream.step + 1):
+                stream._step = step
                 yield batch
                 stream._check_open()
                 # `set_state` or `next(stream)` has made what was sent ahead stale.
                 if stream.step != step:
                     break
-
-
-def _ahead(sent: Generator[Any, None, None], prefetch: int) -> Generator[Any, None, None]:
-    """Keep `prefetch` transfers under way. A fault waits until its batch is due."""
-    queue: collections.deque[Any] = collections.deque()
-    fault = None
-    with contextlib.closing(sent):
-        while True:
-            try:
-                queue.append(next(sent))
-            except StopIteration:
-                break
-            except Exception as error:
-                fault = error
-                break
-            if len(queue) > prefetch:
-                yield queue.popleft()
-    while queue:
-        yield queue.popleft()
-    if fault is not None:
-        raise fault

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import warnings
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxdata._core.errors import listing
+from jaxdata._core.errors import advise, listing
 from jaxdata._core.fields import Field, is_dense
 from jaxdata._core.stream.batches import Batches
 from jaxdata._core.stream.stream import Stream
@@ -43,18 +42,18 @@ def remembered(model: nnx.Module) -> Names:
     return _trained_with.get(id(model), {})
 
 
-def warn_if_renumbered(model: nnx.Module, names: Names) -> None:
-    """Warn if more training gives a class another id than the weights learnt for it."""
+def note_training(model: nnx.Module, names: Names) -> None:
+    """Remember the names, with a warning if a class has another id than the weights learnt."""
     for name, before in remembered(model).items():
         now = names.get(name, ())
         ids = _ids(now, before) if _differ(now, before) else ()
         if moved := [now[i] for i, was in enumerate(ids) if was not in (i, -1)]:
-            warnings.warn(
+            advise(
                 f"The classes {listing(moved)} of {name!r} had other ids when this model was "
                 f"trained, on {listing(before)}. To build on what it learnt, give the data those "
-                "class names in that order.",
-                stacklevel=3,
+                "class names in that order."
             )
+    remember(model, names)
 
 
 class Alignment:

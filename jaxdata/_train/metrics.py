@@ -1,7 +1,7 @@
 """Metrics as sums and counts, and the history that a run makes of them."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -35,25 +35,23 @@ class History:
     def __init__(self, saved: Mapping[str, Any]) -> None:
         self.entries: list[Entry] = saved.get("history", [])
         self.window = Sums({name: (total, n) for name, total, n in saved.get("window", [])})
-        self._frozen: dict[str, Any] | None = None
+        self._frozen: dict[str, Any] = {}
         #: Over this call of `fit`: rows that counted, rows that did not, and skipped updates.
         self.rows = self.unlabelled = self.skipped = 0
 
-    def add(self, names: Sequence[str], rows: np.ndarray) -> None:
-        """Count some steps, one per row, each by the examples that its means were over."""
-        columns = dict(zip(names, rows.T.tolist(), strict=True))
-        counts = columns.pop(ROWS, [1.0] * len(rows))
-        self.rows += int(sum(counts))
-        self.unlabelled += int(sum(columns.pop(UNLABELLED, ())))
-        for i, skipped in enumerate(columns.pop(SKIPPED, ())):
-            if skipped:
-                self.skipped += 1
-                for column in (counts, *columns.values()):
-                    column[i] = 0.0
-        for name, column in columns.items():
-            # One by one, so that how the steps were grouped can't change the rounding.
-            for mean, count in zip(column, counts, strict=True):
-                self.window.add(name, mean * count, count)
+    def add(self, metrics: dict[str, float]) -> None:
+        """Count one step, by the examples that its means were over.
+
+        Steps are added one by one, so that how they were grouped can't change the rounding.
+        """
+        count = metrics.pop(ROWS, 1.0)
+        self.rows += int(count)
+        self.unlabelled += int(metrics.pop(UNLABELLED, 0))
+        if metrics.pop(SKIPPED, 0):
+            self.skipped += 1
+            count, metrics = 0.0, dict.fromkeys(metrics, 0.0)
+        for name, mean in metrics.items():
+            self.window.add(name, mean * count, count)
 
     def close_window(self, step: int) -> Entry:
         """Append the entry for the steps since the last one."""

@@ -1,7 +1,6 @@
 """What `fit` returns."""
 
 import dataclasses
-import html
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +25,17 @@ class Result:
             validation, callbacks and checkpoints.
         input_wait: The share of that time in which the device waited for data, from 0 to 1.
         ema_model: With `ema=`, a copy of the model that has the averaged weights.
+
+    Example:
+        >>> import optax
+        >>> from flax import nnx
+        >>> rows = jd.from_arrays({"X": np.eye(2, dtype="float32"), "y": [0, 1]})
+        >>> model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        >>> result = jd.fit(model, optax.sgd(0.5), rows.stream(2), steps=4, log_every=2)
+        >>> [entry["step"] for entry in result.history]
+        [2, 4]
+        >>> jd.fit(model, result.optimizer, rows.stream(2), steps=6).step  # two steps more
+        6
     """
 
     history: list[dict[str, Any]]
@@ -44,52 +54,52 @@ class Result:
     def _speed(self) -> str:
         return f"{self.examples_per_second:,.0f} examples/s, input wait {self.input_wait:.0%}"
 
-    def _names(self) -> list[str]:
-        return list(dict.fromkeys(k for entry in self.history for k in entry if k != "step"))
-
     def _repr_html_(self) -> str:
-        names, shown = self._names(), self.history[-_TABLE_ROWS:]
-        head = "".join(f"<th>{html.escape(name)}</th>" for name in ["step", *names])
-        body = "".join(
-            f"<tr><td>{entry['step']:,}</td>"
-            + "".join(f"<td>{f'{entry[k]:.4g}' if k in entry else ''}</td>" for k in names)
-            + "</tr>"
-            for entry in shown
+        import pandas
+
+        table = pandas.DataFrame(self.history).to_html(
+            index=False, na_rep="", float_format="{:.4g}".format, max_rows=_TABLE_ROWS
         )
-        cut = len(shown) < len(self.history)
-        part = f"; the last {len(shown)} of {len(self.history):,} entries" if cut else ""
-        return (
-            f"<div><p><b>Result</b>: step {self.step:,}, {self._speed()}{part}</p>"
-            f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
-        )
+        return f"<div><p><b>Result</b>: step {self.step:,}, {self._speed()}</p>{table}</div>"
 
     def plot(self) -> "Figure":
-        """A Matplotlib figure with a panel for each metric: training and validation by step."""
+        """A Matplotlib figure with a panel for each metric: training and validation by step.
+
+        Example:
+            >>> import optax
+            >>> from flax import nnx
+            >>> rows = jd.from_arrays({"X": np.eye(2, dtype="float32"), "y": [0, 1]})
+            >>> model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+            >>> result = jd.fit(model, optax.sgd(0.5), rows.stream(2), steps=4, log_every=2)
+            >>> [axes.get_title() for axes in result.plot().axes]
+            ['loss', 'accuracy']
+        """
         from matplotlib import pyplot, ticker
 
-        sets = {"training": ""} | {
-            "validation" if name == "val" else name: f"{name}_" for name in self._validation_sets
+        labels = {"": "training"} | {
+            f"{name}_": "validation" if name == "val" else name for name in self._validation_sets
         }
-        prefixes = sorted(sets.values(), key=len, reverse=True)
-        bare = (
-            name.removeprefix(next(filter(name.startswith, prefixes))) for name in self._names()
-        )
-        metrics = list(dict.fromkeys(bare))
-        if not metrics:
+        panels: dict[str, dict[str, list]] = {}  # the points, by metric and by the set's prefix
+        for entry in self.history:
+            for name in list(entry)[1:]:  # after "step"
+                prefix = max(filter(name.startswith, labels), key=len)
+                curves = panels.setdefault(name.removeprefix(prefix), {})
+                curves.setdefault(prefix, []).append((entry["step"], entry[name]))
+        if not panels:
             raise ValueError("There is nothing to plot: the history holds no metric.")
-        cols = min(len(metrics), _PANELS_PER_ROW)
-        rows = math.ceil(len(metrics) / cols)
+        cols = min(len(panels), _PANELS_PER_ROW)
+        rows = math.ceil(len(panels) / cols)
         figure = pyplot.figure(figsize=(4.2 * cols, 3.2 * rows), layout="constrained")
-        for index, metric in enumerate(metrics, 1):
-            axes = figure.add_subplot(rows, cols, index)
-            for number, (label, prefix) in enumerate(sets.items()):
-                name, color = prefix + metric, f"C{number}"
-                if points := [(e["step"], e[name]) for e in self.history if name in e]:
-                    marker = "o" if len(points) <= 30 else None
-                    steps, values = zip(*points, strict=True)
-                    axes.plot(steps, values, label=label, color=color, marker=marker, markersize=3)
+        for index, (metric, curves) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(rows, cols, index, xlabel="step")
+            for prefix, points in curves.items():
+                axes.plot(
+                    *zip(*points, strict=True),
+                    label=labels[prefix],
+                    color=f"C{list(labels).index(prefix)}",
+                    marker="." if len(points) <= 30 else None,
+                )
             axes.set_title(metric, parse_math=False)
-            axes.set_xlabel("step")
             axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
             axes.grid(alpha=0.3)
             axes.legend()

@@ -14,11 +14,13 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import google_crc32c
 import jax
 
+from jaxdata._core.cache.folder import replacing
 from jaxdata._core.errors import DataError
 from jaxdata._device.placement import from_each_host
 
@@ -31,14 +33,14 @@ _V1_KEYS = {"step", "seed", "stream", "model", "optimizer", "optimizer_parts", "
 _CHUNK_BYTES = 8 << 20
 
 
-def root_of(directory: str | os.PathLike[str]) -> Any:
+def root_of(directory: Any) -> Any:
     """The path of a `checkpoint_dir` argument."""
     from etils import epath
 
-    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+    if not isinstance(directory, str | os.PathLike) or not directory:
         raise TypeError(f"checkpoint_dir must be the path of a folder, got {directory!r:.80}.")
-    path = str(directory) if "://" in str(directory) else os.fspath(directory)
-    if "://" not in path:
+    path = str(directory) if is_remote(directory) else os.fspath(directory)
+    if not is_remote(path):
         path = os.path.abspath(os.path.expanduser(path))
         if os.path.isfile(path):
             raise ValueError(f"checkpoint_dir must be a folder, but {path} is a file.")
@@ -50,14 +52,13 @@ def root_of(directory: str | os.PathLike[str]) -> Any:
 @contextlib.contextmanager
 def without_tensorflow() -> Iterator[None]:
     """Have our paths and Orbax's reach gs:// through gcsfs. `epath` prefers TensorFlow."""
-    before = os.environ.get("EPATH_USE_TF")
+    before = os.environ.pop("EPATH_USE_TF", None)
     os.environ["EPATH_USE_TF"] = "0"
     try:
         yield
     finally:
-        if before is None:
-            os.environ.pop("EPATH_USE_TF", None)
-        else:
+        os.environ.pop("EPATH_USE_TF", None)
+        if before:
             os.environ["EPATH_USE_TF"] = before
 
 
@@ -76,16 +77,26 @@ def names_in(folder: Any) -> list[str]:
     return [path.name for path in folder.iterdir() if path != folder] if folder.exists() else []
 
 
+def step_folders(root: Any) -> dict[int, Any]:
+    """The folders of checkpoints by their step, whether whole or not."""
+    found = filter(None, map(STEP_FOLDER.fullmatch, names_in(root)))
+    return {int(match[1]): root / match[0] for match in found}
+
+
 def complete_steps(root: Any) -> list[int]:
     """The steps that have a checkpoint, in rising order."""
-    found = filter(None, map(STEP_FOLDER.fullmatch, names_in(root)))
-    return sorted(int(match[1]) for match in found if (root / match[0] / MANIFEST).exists())
+    return sorted(step for step, path in step_folders(root).items() if (path / MANIFEST).exists())
 
 
-def commit(folder: Any, manifest: Mapping[str, Any]) -> None:
+def newest_step(root: Any) -> int:
+    """The step of the newest checkpoint, or -1."""
+    return max(complete_steps(root), default=-1)
+
+
+def commit(folder: Any, manifest: Mapping) -> None:
     """Make a folder of arrays a checkpoint, by adding its manifest with the checksums."""
     files = {name: _file_checksum(folder / name) for name in _files(folder, "arrays")}
-    manifest = {"version": 0, **manifest, "files": files} | {"version": FORMAT_VERSION}
+    manifest = {**manifest, "files": files, "version": FORMAT_VERSION}
     manifest["checksum"] = _json_checksum(manifest)
     write_whole(folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
 
@@ -95,12 +106,10 @@ def write_whole(path: Any, text: str) -> None:
     if is_remote(path):
         path.write_text(text)
         return
-    partial = path.with_name(f"{path.name}.partial")
-    with open(partial, "w") as file:
+    with replacing(Path(path)) as draft, open(draft, "w") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
-    os.replace(partial, path)
 
 
 def read_manifest(folder: Any) -> dict[str, Any]:
@@ -122,17 +131,14 @@ def read_manifest(folder: Any) -> dict[str, Any]:
     return manifest
 
 
-def verify(folder: Any, manifest: Mapping[str, Any]) -> None:
+def verify(folder: Any, manifest: Mapping) -> None:
     """Raise unless the arrays' files are as they were written. Hosts share out the reading."""
-    files = list(manifest.get("files", {}).items())
-    bad = -1
+    files, bad = list(manifest.get("files", {}).items()), -1
     for i in range(jax.process_index(), len(files), jax.process_count()):
         name, checksum = files[i]
         if not (folder / name).exists() or _file_checksum(folder / name) != checksum:
             bad = i
-            break
-    if jax.process_count() > 1:
-        bad = int(from_each_host(bad).max())
+    bad = from_each_host(bad).max()
     if bad >= 0:
         raise _damaged(folder, files[bad][0], ": it is missing or its checksum differs")
 
@@ -145,11 +151,12 @@ def remove(folder: Any) -> None:
 
 
 def try_lock(root: Any, held: contextlib.ExitStack) -> bool:
-    """Lock the folder until `held` closes or the process dies. False if another run has it.
+    """Make the folder, and lock it until `held` closes or the process dies. False if another run has it.
 
     The lock is on the folder itself, so it leaves no file. Where there are no such locks it is
     True, and a second run is only noticed by its checkpoints.
     """
+    root.mkdir(parents=True, exist_ok=True)
     if is_remote(root) or sys.platform == "win32":
         return True
     import fcntl

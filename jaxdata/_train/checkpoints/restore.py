@@ -1,5 +1,6 @@
 """`save` and `restore`: a model's weights, without the run that made them."""
 
+import collections
 import contextlib
 import os
 from collections.abc import Mapping
@@ -23,23 +24,26 @@ def save(model: nnx.Module, checkpoint_dir: str | os.PathLike[str]) -> None:
 
     Raises:
         ValueError: The folder holds the checkpoints of a `fit`.
+
+    Example:
+        >>> from flax import nnx
+        >>> model, other = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+        >>> jd.save(model, "weights")
+        >>> jd.restore(other, "weights")
+        >>> np.array_equal(other.kernel[...], model.kernel[...])
+        True
     """
     _check_model("save", model)
     state = snapshot.Snapshot(model)
-    writer = Writer(checkpoint_dir, 1, Placement(None, state.arrays))
-    with contextlib.closing(writer):
-        writer.open()
-        if (writer.root / folders.MANIFEST).exists() or _holds_a_run(writer):
+    with contextlib.ExitStack() as held:
+        writer = Writer(checkpoint_dir, 1, Placement(None, state.arrays), held)
+        if "optimizer" in writer.manifest or (writer.root / folders.MANIFEST).exists():
             raise ValueError(
                 f"{writer.root} holds a checkpoint that save would replace or hide. "
                 "Pass another folder."
             )
-        writer.prepare({})
-        manifest = {
-            "classes": classes.remembered(model),
-            "model": state.describe(),
-            "random": sorted(state.random),
-        }
+        writer.prepare()
+        manifest = state.manifest(classes.remembered(model))
         writer.write(writer.newest + 1, {"model": state.arrays}, manifest)
         writer.wait()
 
@@ -69,16 +73,27 @@ def restore(
         FileNotFoundError: The folder holds no checkpoint.
         ValueError: The checkpoint is of another model. The message names the difference.
         DataError: The checkpoint is damaged.
+
+    Example:
+        >>> import optax
+        >>> from flax import nnx
+        >>> rows = jd.from_arrays({"X": np.eye(2, dtype="float32"), "y": [0, 1]})
+        >>> model, fresh = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+        >>> result = jd.fit(model, optax.sgd(0.5), rows.stream(2), steps=3, checkpoint_dir="run")
+        >>> jd.restore(fresh, "run")
+        >>> jd.evaluate(fresh, rows) == jd.evaluate(model, rows)
+        True
     """
     _check_model("restore", model)
-    if part is not None and not isinstance(part, str):
+    if not isinstance(part, str | None):
         raise TypeError(f'part must be a name such as "generator" or "blocks.0", got {part!r:.80}.')
     wait_for_saves()
     with folders.without_tensorflow():
         folder = _newest(folders.root_of(checkpoint_dir))
         manifest = folders.read_manifest(folder)
         if best:
-            manifest = folders.read_manifest(folder := _best(folder, manifest))
+            folder = _best(folder, manifest)
+            manifest = folders.read_manifest(folder)
         averaged = _under(PREFIX, manifest.get("optimizer", {})) if ema else {}
         if ema and not averaged:
             raise ValueError(f"{folder} has no averaged weights: it was not trained with ema=.")
@@ -86,27 +101,23 @@ def restore(
         _check_same_model(folder, manifest, state, prefix)
         folders.verify(folder, manifest)
         arrays = {prefix + k: v for k, v in state.arrays.items() if k not in state.random}
-        trees = {
-            "model": {k: v for k, v in arrays.items() if k not in averaged},
-            "optimizer": {PREFIX + k: v for k, v in arrays.items() if k in averaged},
-        }
-        loaded = snapshot.read(folder / "arrays", {k: tree for k, tree in trees.items() if tree})
+        trees: dict[str, dict] = collections.defaultdict(dict)
+        for name, array in arrays.items():
+            if name in averaged:
+                trees["optimizer"][PREFIX + name] = array
+            else:
+                trees["model"][name] = array
+        loaded = snapshot.read(folder / "arrays", trees)
         averages = _under(PREFIX, loaded.get("optimizer", {}))
         with on_own_mesh(averages):
             averages = {k: v.astype(arrays[k].dtype) for k, v in averages.items()}
-        state.update(_under(prefix, loaded.get("model", {}) | averages))
+        state.update(_under(prefix, averages | loaded.get("model", {})))
     classes.remember(model, manifest.get("classes", {}))
 
 
 def _check_model(function: str, model: Any) -> None:
     if not isinstance(model, nnx.Module):
         raise TypeError(f"{function} takes an nnx.Module and then a folder, got {model!r:.80}.")
-
-
-def _holds_a_run(writer: Writer) -> bool:
-    if writer.newest < 0:
-        return False
-    return "optimizer" in folders.read_manifest(folders.step_folder(writer.root, writer.newest))
 
 
 def _newest(root: Any) -> Any:
@@ -119,7 +130,7 @@ def _newest(root: Any) -> Any:
     )
 
 
-def _best(folder: Any, manifest: Mapping[str, Any]) -> Any:
+def _best(folder: Any, manifest: Mapping) -> Any:
     if not manifest.get("best"):
         raise ValueError(
             f"{folder.parent} has no best checkpoint. Train with keep_best=, or leave best= out."
@@ -131,7 +142,7 @@ def _best(folder: Any, manifest: Mapping[str, Any]) -> Any:
 
 
 def _check_same_model(
-    folder: Any, manifest: Mapping[str, Any], state: snapshot.Snapshot, prefix: str
+    folder: Any, manifest: Mapping, state: snapshot.Snapshot, prefix: str
 ) -> None:
     saved = {k: v for k, v in manifest["model"].items() if k not in manifest["random"]}
     wanted = {k: v for k, v in state.describe().items() if k not in state.random}
@@ -153,5 +164,5 @@ def _check_same_model(
     raise ValueError(f"The checkpoint {folder} is of another model: {difference}. {advice}")
 
 
-def _under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+def _under(prefix: str, named: Mapping) -> dict[str, Any]:
     return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}

@@ -8,7 +8,8 @@ import numpy as np
 from flax import nnx
 
 from jaxdata._core.errors import DataError
-from jaxdata._device.placement import Placement, is_key, is_local, like, move, raw
+from jaxdata._device.arrays import is_key, is_local, key_data, move, wrap_key
+from jaxdata._device.placement import Placement
 
 Trees = Mapping[str, Mapping[str, Any]]
 
@@ -43,20 +44,26 @@ class Snapshot:
         """Each array's dtype and shape, as `float32[3, 4]`."""
         return {name: f"{_dtype(leaf)}{list(np.shape(leaf))}" for name, leaf in self.arrays.items()}
 
+    def manifest(self, class_names: Mapping) -> dict[str, Any]:
+        """What a checkpoint's manifest says of a model."""
+        return {"classes": class_names, "model": self.describe(), "random": sorted(self.random)}
+
     def update(self, arrays: Mapping[str, Any]) -> None:
         """Put these arrays in the owner, in place of those of the same names."""
         leaves = [arrays.get(name, leaf) for name, leaf in self.arrays.items()]
         nnx.update(self._owner, jax.tree.unflatten(jax.tree.structure(self._state), leaves))
 
 
-def difference(was: Mapping[str, str], now: Mapping[str, str], limit: int = 4) -> str:
+def difference(was: Mapping[str, str], now: Mapping[str, str]) -> str:
     """How two results of `describe` differ, in words; empty if they don't."""
     found = [
         f"{name} was {was.get(name, 'absent')}, now {now.get(name, 'absent')}"
         for name in sorted(was.keys() | now.keys())
         if was.get(name) != now.get(name)
     ]
-    return "; ".join(found[:limit]) + (f"; and {len(found) - limit} more" if found[limit:] else "")
+    if len(found) > 4:
+        found[4:] = [f"and {len(found) - 4} more"]
+    return "; ".join(found)
 
 
 def write(path: Any, trees: Trees) -> Callable[[], None]:
@@ -67,7 +74,7 @@ def write(path: Any, trees: Trees) -> Callable[[], None]:
     import orbax.checkpoint as ocp
 
     def stored(leaf: Any) -> Any:
-        data = raw(leaf)
+        data = key_data(leaf)
         # Orbax refuses one host's own device arrays in a run of several. Others it takes as they
         # are, where it would first copy a NumPy array.
         if isinstance(data, jax.Array) and not (is_local(data) and jax.process_count() > 1):
@@ -81,7 +88,7 @@ def write(path: Any, trees: Trees) -> Callable[[], None]:
     return checkpointer.close
 
 
-def read(path: Any, trees: Trees, placement: Placement | None = None) -> dict[str, dict[str, Any]]:
+def read(path: Any, trees: Trees, placement: Placement | None = None) -> Trees:
     """Load the saved values of these arrays, each sharded as it is now.
 
     With a placement, they go to its mesh instead, however many hosts wrote them.
@@ -89,7 +96,7 @@ def read(path: Any, trees: Trees, placement: Placement | None = None) -> dict[st
     import orbax.checkpoint as ocp
 
     def target(leaf: Any) -> Any:
-        if placement is not None:
+        if placement:
             return placement.sharding_of(leaf)
         # A model from `nnx.eval_shape` has no sharding, or one on a mesh without devices.
         sharding = getattr(leaf, "sharding", None)
@@ -105,7 +112,7 @@ def read(path: Any, trees: Trees, placement: Placement | None = None) -> dict[st
     def finish(leaf: Any, data: Any) -> Any:
         if isinstance(data, jax.Array):
             return data
-        value = like(leaf, jax.numpy.array(data))
+        value = wrap_key(leaf, jax.numpy.array(data))
         # An array that is free to move between devices must stay so.
         free = placement is None and not (target(leaf) and getattr(leaf, "committed", True))
         return value if free else move(value, target(leaf))
@@ -124,10 +131,10 @@ def read(path: Any, trees: Trees, placement: Placement | None = None) -> dict[st
                 "to use the checkpoint before it."
             ) from error
         result = jax.tree.map(finish, wanted, loaded)
-    return result if placement is None else placement.give_back(result)
+    return placement.give_back(result) if placement else result
 
 
-def _filled(trees: Trees) -> dict[str, dict[str, Any]]:
+def _filled(trees: Trees) -> Trees:
     """Without empty arrays, which Orbax refuses."""
     return {
         part: {name: leaf for name, leaf in arrays.items() if 0 not in np.shape(leaf)}

@@ -11,10 +11,9 @@ from jaxdata._train.step import flat
 from jaxdata._train.step.accumulate import convolves
 from jaxdata._train.step.step import Arrays, Step
 
-#: A dispatch's metrics: their names, and an array of one row per step. One transfer fetches it.
+#: A dispatch's metrics: their names, and a row of values, or several rows. One transfer fetches it.
 Table = dict[tuple[str, ...], Any]
-#: Among a batch's fields, whether each device's host still has batches. If not, nothing is learnt.
-LIVE = "_jaxdata_live"
+_Carry = tuple[flat.Leaves, Table]
 
 
 class Dispatch:
@@ -28,7 +27,7 @@ class Dispatch:
     def __init__(
         self, step: Step, placement: Placement, structure: flat.Structure, shardings: list[Any]
     ) -> None:
-        def one_step(leaves: flat.Leaves, batch: Arrays, key: Any) -> tuple[flat.Leaves, Table]:
+        def one_step(leaves: flat.Leaves, batch: Arrays, key: Any) -> _Carry:
             leaves, metrics = step(structure, leaves, batch, key)
             names = tuple(sorted(metrics, key=lambda name: (name != "loss", name)))
             return leaves, {names: jnp.array([metrics[name] for name in names])}
@@ -36,13 +35,16 @@ class Dispatch:
         self._step = jax.jit(one_step)  # so that its uses below share one trace
         self._placement, self._shardings = placement, shardings
         #: Left to itself, XLA may return a weight split otherwise than the next call takes it.
-        self.out_shardings = None if placement.mesh is None else (shardings, None, None)
+        self.out_shardings = placement.mesh and (shardings, None)
 
-    def has_convolution(self, leaves: flat.Leaves, shapes: Arrays) -> bool:
-        """Whether a step on batches of these shapes and dtypes convolves."""
-        sharding = None if self._placement.mesh is None else self._placement.batch_sharding()
-        batch = {name: x.update(sharding=sharding) for name, x in shapes.items()}
-        return convolves(self._step.trace(leaves, batch, jax.eval_shape(jax.random.key, 0)).jaxpr)
+    def has_convolution(self, leaves: flat.Leaves, batch: Arrays) -> bool:
+        """Whether a step on batches like this one convolves."""
+        sharding = self._placement.mesh and self._placement.batch_sharding()
+        shapes = {
+            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+            for name, x in batch.items()
+        }
+        return convolves(self._step.trace(leaves, shapes, jax.eval_shape(jax.random.key, 0)).jaxpr)
 
     def __call__(
         self,
@@ -51,42 +53,30 @@ class Dispatch:
         count: Any,
         inputs: Any,
         resident: dict[str, Column] | None,
-    ) -> tuple[flat.Leaves, Table, Any]:
-        """The new weights, the metrics, and whether the step was `LIVE` if the batch says.
+    ) -> _Carry:
+        """The new weights, and the metrics.
 
         `control` is the first step, then the seed's key. `inputs` is a batch, or with `resident`
         columns its row numbers. A list of one stands for several of them, stacked, of which the
         first `count` are used; None is all.
         """
         first, root = control[0], jax.random.wrap_key_data(control[1:])
-        on_mesh, live = self._placement.mesh is not None, None
-        if isinstance(inputs, dict) and LIVE in inputs:
-            inputs = dict(inputs)
-            live = inputs.pop(LIVE).all()
 
-        def advance(index: Any, leaves: flat.Leaves, batch: Any) -> tuple[flat.Leaves, Table]:
-            if resident is not None:
+        def advance(index: Any, leaves: flat.Leaves, batch: Any) -> _Carry:
+            if resident:
                 batch = {name: column.take(batch) for name, column in resident.items()}
-                if on_mesh:
-                    batch = jax.lax.with_sharding_constraint(
-                        batch, self._placement.batch_sharding()
-                    )
-            after, row = self._step(leaves, batch, jax.random.fold_in(root, first + index))
-            if live is not None:
-                after = [jnp.where(live, *pair) for pair in zip(after, leaves, strict=True)]
-            if on_mesh:
-                after = jax.lax.with_sharding_constraint(after, self._shardings)
-            return after, row
+                batch = self._constrained(batch, self._placement.batch_sharding())
+            leaves, row = self._step(leaves, batch, jax.random.fold_in(root, first + index))
+            return self._constrained(leaves, self._shardings), row
 
         if not isinstance(inputs, list):
-            leaves, row = advance(0, leaves, inputs)
-            return leaves, jax.tree.map(lambda values: values[None], row), live
+            return advance(0, leaves, inputs)
 
         @jax.jit
-        def advance_at(index: Any, leaves: flat.Leaves) -> tuple[flat.Leaves, Table]:
+        def advance_at(index: Any, leaves: flat.Leaves) -> _Carry:
             return advance(index, leaves, jax.tree.map(lambda x: x[index], inputs[0]))
 
-        def body(index: Any, carry: tuple[flat.Leaves, Table]) -> tuple[flat.Leaves, Table]:
+        def body(index: Any, carry: _Carry) -> _Carry:
             leaves, row = advance_at(index, carry[0])
             return leaves, jax.tree.map(lambda rows, x: rows.at[index].set(x), carry[1], row)
 
@@ -94,5 +84,8 @@ class Dispatch:
         row = advance_at.eval_shape(zero, leaves)[1]
         table = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), row)
         stop = jnp.uint32(capacity) if count is None else count
-        leaves, table = jax.lax.fori_loop(zero, stop, body, (leaves, table))
-        return leaves, table, None
+        return jax.lax.fori_loop(zero, stop, body, (leaves, table))
+
+    def _constrained(self, arrays: Any, shardings: Any) -> Any:
+        on_mesh = self._placement.mesh
+        return jax.lax.with_sharding_constraint(arrays, shardings) if on_mesh else arrays

@@ -1,15 +1,14 @@
 """The steps at which a run logs, validates, saves and ends."""
 
-import dataclasses
 import math
 from fractions import Fraction
+from typing import NamedTuple
 
 # Weights are checked at least this often, however rare the logs.
 _CHECK_EVERY = 1000
 
 
-@dataclasses.dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     """Periods in steps; None is never. An epoch need not be a whole number of steps."""
 
     last: int | None

@@ -10,13 +10,7 @@ from jaxdata._train.metrics import ROWS, UNLABELLED
 from jaxdata._train.step import flat
 
 
-def accumulated(
-    gradient: Callable[[Any, dict[str, Any], Any], tuple[Any, dict[str, Any]]],
-    count: int,
-    model: Any,
-    batch: dict[str, Any],
-    key: Any,
-) -> tuple[Any, dict[str, Any]]:
+def accumulated(gradient: Callable, count: int, model: Any, batch: dict, key: Any) -> tuple:
     """What `gradient(model, batch, key)` gives, from `count` calls on parts of the batch.
 
     The model's state, such as dropout's, goes from each call to the next.
@@ -25,33 +19,34 @@ def accumulated(
     scalars = {name: x for name, x in batch.items() if not any(map(jnp.ndim, jax.tree.leaves(x)))}
     parts = _split({name: x for name, x in batch.items() if name not in scalars}, count)
 
+    dtypes = None  # of the gradients, known once `sums` has been traced
+
     @jax.jit
-    def sums(leaves: flat.Leaves, index: Any) -> tuple[flat.Leaves, Any, dict[str, Any]]:
+    def sums(leaves: flat.Leaves, index: Any) -> tuple:
+        nonlocal dtypes
         objects = structure.merge(leaves)
         part = jax.tree.map(lambda x: x[:, index], parts) | scalars
-        grads, metrics = gradient(objects[0], part, jax.random.fold_in(key, index))
+        grads, metrics = gradient(*objects, part, jax.random.fold_in(key, index))
+        dtypes = jax.tree.map(jnp.result_type, grads)
         counts = {name: metrics.pop(name) for name in (ROWS, UNLABELLED) if name in metrics}
         weight = counts[ROWS].astype(metrics["loss"].dtype)
         # Gradients in bfloat16 are thereby summed in float32.
         weighted = jax.tree.map(lambda x: x * weight, (grads, metrics))
-        dtypes[:] = [x.dtype for x in jax.tree.leaves(grads)]
-        return structure.leaves_after(objects, leaves), weighted, counts
+        return structure.leaves_after(objects, leaves), (weighted, counts)
 
-    def add(carry: Any, index: Any) -> tuple[Any, None]:
-        leaves, *more = sums(carry[0], index)
+    def add(carry: Any, index: Any) -> tuple:
+        leaves, more = sums(carry[0], index)
         return (leaves, jax.tree.map(jnp.add, carry[1], more)), None
 
-    dtypes: list[Any] = []
     traced = sums.trace(leaves, jnp.uint32(0))
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), list(traced.out_info[1:]))
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), traced.out_info[1])
     unroll = jax.default_backend() == "cpu" and convolves(traced.jaxpr)
     indices = jnp.arange(count, dtype=jnp.uint32)
     (leaves, (totals, counts)), _ = jax.lax.scan(add, (leaves, zeros), indices, unroll=unroll)
     structure.update((model,), leaves)
     total = jnp.where(counts[ROWS] > 0, counts[ROWS], 1)
     grads, metrics = jax.tree.map(lambda x: x / total, totals)
-    arrays, tree = jax.tree.flatten(grads)
-    return jax.tree.unflatten(tree, map(jnp.astype, arrays, dtypes)), metrics | counts
+    return jax.tree.map(jnp.astype, grads, dtypes), metrics | counts
 
 
 def _split(batch: dict[str, Any], count: int) -> dict[str, Any]:
@@ -59,7 +54,7 @@ def _split(batch: dict[str, Any], count: int) -> dict[str, Any]:
     lengths = {name: len(jax.tree.leaves(x)[0]) for name, x in batch.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"accumulate splits a batch by rows, but its fields have {lengths}.")
-    (rows,) = set(lengths.values())
+    rows = max(lengths.values())
     if rows % count:  # such as the last batch of a pass
         index = jnp.arange(rows + -rows % count)
         real = jnp.reshape(batch.get("_mask", jnp.ones(rows)), rows).astype(bool)

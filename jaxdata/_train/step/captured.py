@@ -115,8 +115,11 @@ def _named(
                 yield namespace[name]
 
 
-def _open(value: Any) -> tuple[Any, list[Any], Mapping[str, Any] | None]:
-    """A value's own token, its parts, and its members that count only where code names them."""
+#: A value's own token, its parts, and its members that count only where code names them.
+_Opened = tuple[Any, list[Any], Mapping[str, Any] | None]
+
+
+def _open(value: Any) -> _Opened:
     kind = type(value)
     if isinstance(value, types.FunctionType):
         parts = [value.__defaults__, value.__kwdefaults__]
@@ -139,21 +142,31 @@ def _open(value: Any) -> tuple[Any, list[Any], Mapping[str, Any] | None]:
             [],
             None,
         )
-    if isinstance(value, types.MethodType):
-        return kind, [value.__func__, value.__self__], None
-    if isinstance(value, functools.partial):
-        return kind, [value.func, value.args, value.keywords], None
-    if isinstance(value, staticmethod | classmethod | property):
-        return kind, [value.fget if isinstance(value, property) else value.__func__], None
-    if isinstance(value, nnx.Variable):
-        return kind, [value.get_raw_value()], None
+    if parts := _wrapped(value):
+        return kind, parts, None
     if isinstance(value, Mapping | tuple | list | set | frozenset | collections.deque):
         if len(value) > _MAX_ITEMS:
             return id(value), [], None
         return kind, [kind, *value, *(value.values() if isinstance(value, Mapping) else ())], None
+    return _open_instance(value)
+
+
+def _wrapped(value: Any) -> list[Any]:
+    """What a method, partial, descriptor or variable stands for; nothing for other values."""
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, staticmethod | classmethod | property):
+        return [value.fget if isinstance(value, property) else value.__func__]
+    return [value.get_raw_value()] if isinstance(value, nnx.Variable) else []
+
+
+def _open_instance(value: Any) -> _Opened:
+    kind = type(value)
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     is_record = isinstance(value, argparse.Namespace | types.SimpleNamespace)
-    if is_record or not packages.isdisjoint(("flax", "optax")):
+    if is_record or packages & {"flax", "optax"}:
         return kind, [kind, _attributes(value)], None
     if _is_library(kind.__module__):
         return id(value), [], None

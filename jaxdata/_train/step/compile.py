@@ -5,9 +5,8 @@ an old program when a number that the function reads has changed. Here every cal
 `evaluate` or `predict` traces anew, and only equal lowered programs share an executable.
 """
 
-import collections
+import functools
 import hashlib
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -17,12 +16,18 @@ from jax.interpreters import partial_eval
 from jaxdata._train.step import flat
 from jaxdata._train.step.captured import Captured, captured, static_parts
 
-_MAX_EXECUTABLES = 32
 # An executable holds a copy of the arrays that its function captured. Large ones are not kept.
 _MAX_CONSTANT_BYTES = 1 << 20
 
-_executables: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-_lock = threading.Lock()
+
+@functools.lru_cache(32)
+def _executable_of(key: Hashable) -> list:
+    """Holds the executable of a lowered program, once that has been compiled.
+
+    JAX's persistent cache is off by default. Without this one, a second `fit` of a small MLP
+    would start in 2 s instead of 0.15.
+    """
+    return []
 
 
 class Program:
@@ -35,45 +40,37 @@ class Program:
         donate: Whether it may overwrite `leaves`.
     """
 
-    def __init__(
-        self,
-        build: Callable[[flat.Structure, list[Any]], Callable[..., Any]],
-        functions: tuple[Any, ...],
-        objects: Any,
-        donate: bool = False,
-    ) -> None:
+    def __init__(self, build: Callable, functions: tuple, objects: Any, donate: bool) -> None:
         self._build, self._functions, self._objects = build, functions, objects
-        self._donate = donate
-        #: How often the function has been traced, and the function itself.
+        self._donated = (0,) if donate else ()
+        #: How often the function has been traced.
         self.traces = 0
-        self.function: Any = None
-        self._weights: tuple[Any, ...] = ()
-        self._captured: Captured | None = None
-        self._by_shape: dict[Hashable, Any] = {}
-        self._first: tuple[Any, Any, Hashable] | None = None
+        self._weights: tuple = ()
 
     def follow(self, structure: flat.Structure, leaves: flat.Leaves) -> None:
         """Take these weights from now on. Trace again if their types or a captured value differ."""
-        weights = structure, [leaf.sharding for leaf in leaves], [jax.typeof(x) for x in leaves]
+        weights = structure, [leaf.sharding for leaf in leaves], list(map(jax.typeof, leaves))
         if weights != self._weights or self._sees_change():
             self._weights, self.function = weights, self._build(*weights[:2])
-            self._by_shape, self._captured, self._first = {}, None, None
+            self._by_shape: dict = {}
+            self._captured: Captured | None = None
+            #: The arguments, mesh and identity of the first program that was lowered.
+            self._first: tuple = ()
 
     def __call__(self, leaves: flat.Leaves, *inputs: Any) -> Any:
         arrays, tree = jax.tree.flatten(inputs)
         shapes = tree, *[(array.shape, array.dtype) for array in arrays]
         with jax.transfer_guard_host_to_device("allow"):  # NumPy inputs are sent on purpose
-            if (executable := self._by_shape.get(shapes)) is not None:
-                return executable(leaves, *inputs)
-            self.traces += 1
-            self._by_shape[shapes] = self._compile(jax.tree.map(_abstract, (leaves, *inputs)))
-            # After tracing, so that what tracing itself changes, such as a counter, is no change.
-            self._captured = self._captured or self._capture()
+            if shapes not in self._by_shape:
+                self.traces += 1
+                self._by_shape[shapes] = self._compile(jax.tree.map(_abstract, (leaves, *inputs)))
+                # After tracing, so that what tracing changes, such as a counter, is no change.
+                self._captured = self._captured or self._capture()
             return self._by_shape[shapes](leaves, *inputs)
 
     def missed_a_change(self) -> bool:
         """Whether the function now lowers to another program, though `follow` sees no reason."""
-        if self._first is None or self._sees_change():
+        if not self.traces or not self._first or self._sees_change():
             return False
         arguments, mesh, key = self._first
         with jax.set_mesh(mesh), jax.transfer_guard_host_to_device("allow"):
@@ -92,33 +89,26 @@ class Program:
             return jax.jit(lambda *arrays: function(*jax.device_put(arrays)))
         lowered, key, shareable = self._lower(function, arguments)
         self._first = self._first or (arguments, jax.sharding.get_mesh(), key)
-        if not shareable:
-            return lowered.compile()
-        with _lock:
-            executable = _executables.pop(key, None)
-        executable = executable or lowered.compile()
-        with _lock:
-            _executables[key] = executable
-            if len(_executables) > _MAX_EXECUTABLES:
-                _executables.popitem(last=False)
-        return executable
+        kept = _executable_of(key) if shareable else []
+        if not kept:
+            kept.append(lowered.compile())
+        return kept[0]
 
-    def _lower(self, function: Callable[..., Any], arguments: Any) -> tuple[Any, Hashable, bool]:
+    def _lower(self, function: Callable, arguments: Any) -> tuple[Any, Hashable, bool]:
         """The lowered function, what identifies it, and whether that is all there is to it."""
 
-        def program(*arrays: Any) -> Any:  # a new function, of which JAX has no trace
-            return function(*arrays)
-
-        options: Any = {"donate_argnums": (0,) * self._donate}
-        jitted = jax.jit(program, out_shardings=getattr(function, "out_shardings", None), **options)
-        traced = jitted.trace(*arguments)
+        traced = jax.jit(
+            lambda *arrays: function(*arrays),  # a new function, of which JAX has no trace
+            out_shardings=getattr(function, "out_shardings", None),
+            donate_argnums=self._donated,
+        ).trace(*arguments)
         lowered = traced.lower()
         text, inputs = lowered.as_text(), jax.tree.leaves(arguments)
         key = (
             hashlib.sha256(text.encode()).digest(),
             # The text leaves out unused arguments, so it can't say which of two like fields is
             # read. With `keep_unused` it could, but JAX 0.12 then never frees the trace.
-            tuple(partial_eval.dce_jaxpr(traced.jaxpr.jaxpr, True)[1]),
+            used_inputs(traced.jaxpr),
             lowered.in_tree,
             lowered.out_tree,
             tuple(traced.jaxpr.in_avals + traced.jaxpr.out_avals),
@@ -128,6 +118,11 @@ class Program:
         opaque = "callback" in text or traced.jaxpr.effects or "jax.const" in text
         constant_bytes = sum(len(line) for line in text.splitlines() if 'dense<"0x' in line) // 2
         return lowered, key, not opaque and constant_bytes <= _MAX_CONSTANT_BYTES
+
+
+def used_inputs(closed_jaxpr: Any) -> tuple[bool, ...]:
+    """For each input of a traced function, whether any output depends on it."""
+    return tuple(partial_eval.dce_jaxpr(closed_jaxpr.jaxpr, True)[1])
 
 
 def _abstract(array: Any) -> jax.ShapeDtypeStruct:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdata._checks import FieldError
 from jaxdata._core.errors import listing
-from jaxdata._device.placement import for_device
+from jaxdata._device.dtypes import for_device
 
 
 def device_fields(batch: Any) -> tuple[dict[str, Any], list[str]]:
@@ -19,7 +19,9 @@ def device_fields(batch: Any) -> tuple[dict[str, Any], list[str]]:
             f"A batch is a dict of arrays, got {type(batch).__name__}. For (X, y) pairs, pass "
             "({'X': X, 'y': y} for X, y in pairs)."
         )
-    numeric, host_fields = for_device(batch)
+    fields = {name: for_device(name, value) for name, value in batch.items()}
+    numeric = {name: array for name, array in fields.items() if array is not None}
+    host_fields = [name for name in batch if name not in numeric]
     if not numeric:
         raise ValueError(
             f"No field of the batch can go to a device: {listing(host_fields)}. Turn text into "
@@ -43,31 +45,20 @@ def noting_host_fields(host_fields: Sequence[str]) -> Iterator[None]:
         raise
 
 
-def label_fault(
-    batch: Mapping[str, Any], prepare: Callable[[Any], Any], score: Callable[[Any], Any]
-) -> str | None:
+def label_fault(batch: dict[str, Any], prepare: Callable, score: Callable) -> str | None:
     """Run preprocessing and the loss eagerly, where they check labels, and give their complaint."""
-    prepared: Mapping[str, Any] = {}
+    prepared = {}
     try:
         with jax.disable_jit(), jax.transfer_guard("allow"):
-            prepared = prepare(jax.device_put(dict(batch)))
+            prepared = prepare(jax.device_put(batch))
             score(prepared)
     except ValueError as error:
-        name = error.field if isinstance(error, FieldError) else ""
+        name = getattr(error, "field", "")
         if name in prepared and name not in batch:
             for stored, values in batch.items():
                 if np.array_equal(prepared[name], values):
                     return f"{error} {name!r} is the field {stored!r}."
         return str(error)
     except Exception:  # code that only runs compiled must not hide the failure being explained
-        return None
+        pass
     return None
-
-
-def non_finite_fields(batch: Mapping[str, Any]) -> list[str]:
-    """The fields that hold NaN or infinity."""
-    return [
-        name
-        for name, values in batch.items()
-        if jax.dtypes.issubdtype(values.dtype, np.floating) and not np.isfinite(values).all()
-    ]

@@ -44,7 +44,8 @@ def attach(model: nnx.Module, optimizer: nnx.Optimizer, averaged: Any) -> None:
 def update(model: nnx.Module, optimizer: nnx.Optimizer, decay: float) -> None:
     """Add the model's weights. The result is that of `optax.ema(decay, debias=True)`."""
     average, weights = getattr(optimizer, _ATTRIBUTE), Snapshot(model).arrays
-    average.count.set_value(count := average.count.get_value() + 1)
+    count = average.count.get_value() + 1
+    average.count.set_value(count)
     share = (1 - decay) / -jnp.expm1(count.astype(jnp.float32) * math.log(decay))
     for name, variable in average.weights.items():
         old, new = variable.get_value(), weights[name]
@@ -54,9 +55,10 @@ def update(model: nnx.Module, optimizer: nnx.Optimizer, decay: float) -> None:
 
 def averaged_model(model: nnx.Module, optimizer: nnx.Optimizer) -> nnx.Module | None:
     """A copy of the model with the averaged weights, if there are any."""
-    if (average := getattr(optimizer, _ATTRIBUTE, None)) is None:
+    if not hasattr(optimizer, _ATTRIBUTE):
         return None
-    state = Snapshot(copy := nnx.clone(model))
+    average, copy = getattr(optimizer, _ATTRIBUTE), nnx.clone(model)
+    state = Snapshot(copy)
     with on_own_mesh(state.arrays):
         state.update(
             {k: v.get_value().astype(state.arrays[k].dtype) for k, v in average.weights.items()}

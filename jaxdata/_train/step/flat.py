@@ -1,8 +1,7 @@
 """Flax objects as a fixed structure and a flat list of arrays, which `jax.jit` takes quickly."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +12,23 @@ Leaves = list[Any]
 
 def check_model(model: Any) -> None:
     """Refuse what is not an NNX module."""
-    if isinstance(model, nnx.Module):
-        return
-    linen = hasattr(model, "init") and hasattr(model, "apply")
-    advice = " Wrap it: nnx.bridge.ToNNX(model, rngs=rngs).lazy_init(x)." if linen else ""
-    raise TypeError(f"model must be a flax.nnx.Module, got {type(model).__name__}.{advice}")
+    if not isinstance(model, nnx.Module):
+        linen = hasattr(model, "init") and hasattr(model, "apply")
+        advice = " Wrap it: nnx.bridge.ToNNX(model, rngs=rngs).lazy_init(x)." if linen else ""
+        raise TypeError(f"model must be a flax.nnx.Module, got {type(model).__name__}.{advice}")
 
 
-@dataclasses.dataclass(frozen=True)
-class Structure:
+class Structure(NamedTuple):
     """Everything about some Flax objects except their arrays."""
 
     graphdef: Any
     treedef: Any
 
-    def merge(self, leaves: Sequence[Any]) -> Any:
+    def merge(self, leaves: Leaves) -> Any:
         """New objects around these arrays."""
         return nnx.merge(self.graphdef, self.treedef.unflatten(leaves))
 
-    def update(self, objects: Any, leaves: Sequence[Any]) -> None:
+    def update(self, objects: Any, leaves: Leaves) -> None:
         """Put these arrays into the objects."""
         nnx.update(objects, self.treedef.unflatten(leaves))
 
@@ -40,18 +37,18 @@ class Structure:
         numbered = self.treedef.unflatten(range(self.treedef.num_leaves))
         return jax.tree.leaves(nnx.filter_state(numbered, kind))
 
-    def leaves_after(self, objects: Any, before: Sequence[Any]) -> Leaves:
+    def leaves_after(self, objects: Any, before: Leaves) -> Leaves:
         """The arrays of merged objects that a step has changed, typed as they were before."""
         old = _by_path(self.treedef.unflatten(before))
         new = _by_path(nnx.state(objects))
         # What `sow` records is for the loss to read, and does not outlive the step.
         sown = _by_path(nnx.state(objects, nnx.Intermediate))
-        if changed := (old.keys() - new.keys()) | (new.keys() - old.keys() - sown.keys()):
+        if changed := (old.keys() - new) | (new.keys() - old - sown.keys()):
             raise ValueError(
-                f"The step added or removed the variable {_name(next(iter(changed)))}. "
+                f"The step added or removed the variable {_name(changed.pop())}. "
                 "A compiled step can only change values: make every variable in __init__."
             )
-        return [_like(path, new[path], leaf) for path, leaf in old.items()]
+        return [_typed_as_before(path, new[path], leaf) for path, leaf in old.items()]
 
 
 def split(objects: Any) -> tuple[Structure, Leaves]:
@@ -61,18 +58,43 @@ def split(objects: Any) -> tuple[Structure, Leaves]:
     return Structure(graphdef, treedef), leaves
 
 
-def variables(objects: Any, leaves: Leaves) -> list[nnx.Variable] | None:
-    """The variable that holds each leaf, if every leaf has its own: the quick way to update."""
-    held = {id(node) for _, node in nnx.iter_graph(objects) if isinstance(node, nnx.Variable)}
-    found = jax.tree.leaves(nnx.state(objects), is_leaf=lambda x: isinstance(x, nnx.Variable))
-    direct = len(found) == len(leaves) and all(
-        id(variable) in held and variable.get_raw_value() is leaf
-        for variable, leaf in zip(found, leaves, strict=True)
-    )
-    return found if direct else None
+class Variables:
+    """Reads and writes the arrays of Flax objects, for as long as their structure stays.
+
+    `nnx.split` and `nnx.update` take longer than a small model's step. Where each array has a
+    variable of its own, as it nearly always does, this goes straight to the variables. It does
+    not refer to the objects, so they can be freed.
+    """
+
+    def __init__(self, objects: Any) -> None:
+        self.structure = split(objects)[0]
+        own = {id(node) for _, node in nnx.iter_graph(objects) if isinstance(node, nnx.Variable)}
+        self._variables = jax.tree.leaves(nnx.state(objects), lambda node: id(node) in own)
+        self._direct = own.issuperset(map(id, self._variables)) and jax.tree_util.all_leaves(
+            variable.get_raw_value() for variable in self._variables
+        )
+
+    def read(self, objects: Any) -> Leaves:
+        """The arrays that the objects hold now."""
+        if not self._direct:
+            return split(objects)[1]
+        return [variable.get_raw_value() for variable in self._variables]
+
+    def write(self, objects: Any, leaves: Leaves) -> None:
+        """Put these arrays into the objects."""
+        if not self._direct:
+            self.structure.update(objects, leaves)
+            return
+        for variable, leaf in zip(self._variables, leaves, strict=True):
+            variable.set_raw_value(leaf)
 
 
-def _by_path(state: Any) -> dict[Any, Any]:
+def identical(these: list, those: list) -> bool:
+    """Whether two lists hold the very same objects."""
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _by_path(state: Any) -> dict:
     return dict(jax.tree.leaves_with_path(state))
 
 
@@ -80,7 +102,7 @@ def _name(path: Any) -> str:
     return jax.tree_util.keystr(path[1:], simple=True, separator=".").removesuffix(".value")
 
 
-def _like(path: Any, new: Any, old: Any) -> Any:
+def _typed_as_before(path: Any, new: Any, old: Any) -> Any:
     if new is old or jax.dtypes.issubdtype(old.dtype, jax.dtypes.extended):
         return new
     new = jnp.asarray(new)

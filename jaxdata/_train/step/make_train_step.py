@@ -1,7 +1,6 @@
 """`make_train_step`: the step of `fit`, for a loop of the user's own."""
 
 import itertools
-import operator
 import weakref
 from typing import Any
 
@@ -26,12 +25,24 @@ def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None =
         loss: `loss(model, batch, key)`, giving one value per example and optionally a dict of such
             metrics. By default `losses.cross_entropy` on `X` and `y`.
         preprocess: `preprocess(batch, key)`, compiled into the step.
+
+    Example:
+        >>> import jax, optax
+        >>> from flax import nnx
+        >>> model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
+        >>> batch = {"X": np.eye(2, dtype="float32"), "y": np.array([0, 1])}
+        >>> step = jd.make_train_step()
+        >>> for s in range(10):
+        ...     metrics = step(model, optimizer, batch, jax.random.key(s))
+        >>> float(metrics["accuracy"])
+        1.0
     """
     check_functions(loss=loss, preprocess=preprocess)
     plain = Step(loss, preprocess)
     # Captured values are an argument, so that a changed number is traced anew.
     compiled = jax.jit(lambda _, *arguments: plain(*arguments), static_argnums=(0, 1))
-    layouts: weakref.WeakKeyDictionary[Any, _Layout] = weakref.WeakKeyDictionary()
+    known: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
     def train_step(model: Any, optimizer: Any, batch: Any, key: Any) -> Arrays:
         flat.check_model(model)
@@ -40,84 +51,50 @@ def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None =
                 "optimizer must be an nnx.Optimizer, as in nnx.Optimizer(model, optax.adam(1e-3), "
                 f"wrt=nnx.Param); got {type(optimizer).__name__}."
             )
-        known = layouts.get(optimizer)
-        if known is None or not known.holds(model, optimizer):
-            known = layouts[optimizer] = _Layout(model, optimizer)
-        structure, leaves = known.split(model, optimizer)
+        objects, variables = (model, optimizer), known.get(optimizer)
+        if variables is None or not variables.are_those_of(model):
+            variables = known[optimizer] = _Watched(objects)
+        leaves = variables.read(objects)
         numeric, host_fields = device_fields(batch)
+        arguments = variables.structure, leaves, numeric, key
         with noting_host_fields(host_fields):
-            if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves[:1]):
+            if isinstance(leaves[0], jax.core.Tracer):
                 # The caller, such as `fit`, is tracing, and must not get an earlier trace.
-                leaves, metrics = plain(structure, leaves, numeric, key)
+                leaves, metrics = plain(*arguments)
             else:
-                values = captured(loss, preprocess, type(model))
-                leaves, metrics = compiled(values, structure, leaves, numeric, key)
-        known.update(model, optimizer, structure, leaves)
+                leaves, metrics = compiled(captured(loss, preprocess, type(model)), *arguments)
+        variables.write(objects, leaves)
         return {k: v for k, v in metrics.items() if k not in (ROWS, UNLABELLED, SKIPPED)}
 
     return train_step
 
 
-class _Layout:
-    """Where a model and its optimizer keep their arrays, for as long as no attribute is rebound.
+class _Watched(flat.Variables):
+    """The variables of a model and its optimizer, and whether an attribute has been rebound since.
 
-    `nnx.split` and `nnx.update` take longer than a small model's step. Comparing every attribute
-    with what it was takes microseconds. This refers to neither object, so both can be freed.
+    Comparing every attribute with what it was takes microseconds. Flax's own caches, such as
+    `nnx.cached_partial`, don't look, and would go on training a layer that has been replaced.
     """
 
-    def __init__(self, *objects: Any) -> None:
-        self._structure, leaves = flat.split(objects)
-        self._variables = flat.variables(objects, leaves)
-        if not all(isinstance(leaf, jax.Array) for leaf in leaves):
-            self._variables = None
-        self._owners = [weakref.ref(each) for each in objects]
-        self._containers: dict[int, Any] = {}
-        self._collect(objects, set())
-        self._contents = self._read()
+    def __init__(self, objects: tuple) -> None:
+        super().__init__(objects)
+        self._model = weakref.ref(objects[0])
+        self._lists, self._dicts, self._all_variables = [], [], []
+        for _, node in nnx.iter_graph(objects):
+            if isinstance(node, nnx.Variable):
+                self._all_variables.append(node)
+            elif isinstance(node, list):
+                self._lists.append(node)
+            elif isinstance(node, dict):
+                self._dicts.append(node)
+            elif isinstance(node, nnx.Pytree) or not jax.tree_util.all_leaves([node]):
+                self._dicts.append(getattr(node, "__dict__", {}))
+        self._before = self._contents()
 
-    def _collect(self, node: Any, seen: set[int]) -> None:
-        """Note every dict and list that the structure depends on."""
-        if id(node) in seen:
-            return
-        seen.add(id(node))
-        if isinstance(node, nnx.Variable):
-            self._containers[id(node)] = node._var_metadata
-            return
-        if isinstance(node, dict | list):
-            self._containers[id(node)] = node
-        if isinstance(node, dict | list | tuple):
-            parts = list(node.values() if isinstance(node, dict) else node)
-        elif isinstance(node, nnx.Pytree) or not jax.tree_util.all_leaves([node]):
-            parts = [vars(node)] if hasattr(node, "__dict__") else jax.tree.leaves(node)
-        else:
-            return
-        for part in parts:
-            self._collect(part, seen)
+    def _contents(self) -> list:
+        dicts = [*self._dicts, *map(nnx.Variable.get_metadata, self._all_variables)]
+        return list(itertools.chain(*self._lists, *dicts, *map(dict.values, dicts)))
 
-    def _read(self) -> list[Any]:
-        containers = self._containers.values()
-        values = [each.values() for each in containers if isinstance(each, dict)]
-        return list(itertools.chain.from_iterable([*containers, *values]))
-
-    def holds(self, *objects: Any) -> bool:
-        """Whether these are the same objects, made of the same parts."""
-        now = self._read()
-        return (
-            all(owner() is each for owner, each in zip(self._owners, objects, strict=True))
-            and len(now) == len(self._contents)
-            and all(map(operator.is_, now, self._contents))
-        )
-
-    def split(self, *objects: Any) -> tuple[flat.Structure, flat.Leaves]:
-        """As `flat.split`."""
-        if self._variables is None:
-            return flat.split(objects)
-        return self._structure, [variable.get_raw_value() for variable in self._variables]
-
-    def update(self, model: Any, optimizer: Any, structure: flat.Structure, leaves: Any) -> None:
-        """As `Structure.update`."""
-        if self._variables is None:
-            structure.update((model, optimizer), leaves)
-            return
-        for variable, leaf in zip(self._variables, leaves, strict=True):
-            variable.set_raw_value(leaf)
+    def are_those_of(self, model: Any) -> bool:
+        """Whether this is the same model, and it and the optimizer are made of the same parts."""
+        return self._model() is model and flat.identical(self._contents(), self._before)

@@ -10,13 +10,13 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxdata._device.placement import Placement, on_own_mesh
+from jaxdata._device.placement import on_own_mesh
 
 # The attribute for (updates, batches), on an optimizer whose steps made not one update each.
 _COUNTS = "jaxdata_counts"
 
 
-def _refuse_update(*args: Any, **kwargs: Any) -> Any:
+def _refuse_update(*args: Any) -> Any:
     raise TypeError(
         "fit was given optimizer=None, so there is no optimizer to update with. Pass an Optax "
         "transformation such as optax.adam(1e-3), or a train_step that uses the model's own."
@@ -42,20 +42,26 @@ def as_nnx(model: nnx.Module, optimizer: Any) -> nnx.Optimizer:
         return nnx.Optimizer(model, optimizer, wrt=nnx.Param)
 
 
-def batches_seen(optimizer: nnx.Optimizer, placement: Placement) -> int:
+def batches_seen(optimizer: nnx.Optimizer) -> int:
     """The step to carry on from. `optimizer.step` counts updates, which a step may skip."""
-    updates = int(placement.to_host(optimizer.step.get_value()))
+    updates = _updates(optimizer)
     then, batches = getattr(optimizer, _COUNTS, (0, 0))
     return updates if updates < then else batches + updates - then
 
 
-def set_batches_seen(optimizer: nnx.Optimizer, placement: Placement, batches: int) -> None:
+def set_batches_seen(optimizer: nnx.Optimizer, batches: int) -> None:
     """Have `batches_seen` give this number."""
-    updates = optimizer.step.get_value()
-    if isinstance(updates, jax.Array) and updates.is_deleted():  # a failed step took it along
-        return
-    if batches_seen(optimizer, placement) != batches:
-        setattr(optimizer, _COUNTS, (int(placement.to_host(updates)), batches))
+    if batches_seen(optimizer) != batches:
+        setattr(optimizer, _COUNTS, (_updates(optimizer), batches))
+
+
+def _updates(optimizer: nnx.Optimizer) -> int:
+    return int(_on_host(optimizer.step))
+
+
+def _on_host(variable: nnx.Variable) -> np.ndarray:
+    with jax.transfer_guard("allow"):
+        return np.asarray(variable.get_value())
 
 
 def states(state: Any) -> Iterator[Any]:
@@ -67,6 +73,11 @@ def states(state: Any) -> Iterator[Any]:
     if isinstance(state, tuple | list):
         for item in state:
             yield from states(item)
+
+
+def parts(optimizer: nnx.Optimizer) -> list[str]:
+    """The kinds of Optax state. Adam and AdamW hold the same arrays, and differ only here."""
+    return [type(state).__name__ for state in states(optimizer.opt_state)]
 
 
 def takes_value(tx: Any) -> bool:
@@ -99,8 +110,7 @@ def hyperparameters(optimizer: nnx.Optimizer) -> list[tuple[str, Any]]:
             found += [(name, state.hyperparams[name]) for name in names]
         elif isinstance(state, optax.contrib.ScheduleFreeState):
             found.append(("b1", state.b1))
-    with jax.transfer_guard("allow"):
-        return [(name, np.asarray(variable.get_value())) for name, variable in found]
+    return [(name, _on_host(variable)) for name, variable in found]
 
 
 def learning_rate(optimizer: nnx.Optimizer) -> dict[str, float]:
@@ -108,8 +118,7 @@ def learning_rate(optimizer: nnx.Optimizer) -> dict[str, float]:
     for state in states(optimizer.opt_state):
         rate = getattr(state, "hyperparams", {}).get("learning_rate")
         if rate is not None and not rate.shape:
-            with jax.transfer_guard("allow"):
-                return {"learning_rate": float(np.asarray(rate.get_value()))}
+            return {"learning_rate": float(_on_host(rate))}
     return {}
 
 

@@ -1,9 +1,8 @@
 """One training step: preprocessing, the objective, and the update."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,16 +63,15 @@ def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple
                 f"shape {list(jnp.shape(column))}. Reduce over the other axes only: the mean over "
                 "the batch is taken for you, with weights and padding accounted for."
             )
-    mask = jnp.asarray(columns.pop("_mask", jnp.ones(shape, bool)), bool)
-    if "_mask" in batch:
-        mask &= _column(batch, "_mask", shape).astype(bool)
-    return {name: _widened(column) for name, column in columns.items()}, mask
+    mask = jnp.asarray(columns.pop("_mask", jnp.ones(shape)), bool)
+    return {name: _widened(column) for name, column in columns.items()}, with_mask(batch, mask)["_mask"]
 
 
-def check_counts(columns: Arrays) -> None:
-    """Refuse a negative `_count`, once its values are known."""
-    if (lowest := np.min(np.asarray(columns.get(COUNT, 0)))) < 0:
-        raise ValueError(f"The loss gave a {COUNT!r} of {lowest:g}, but counts are not negative.")
+def check_not_negative(columns: Arrays, name: str) -> None:
+    """Refuse a negative `_count` or `_weight`, once its values are known."""
+    lowest = np.asarray(columns.get(name, 0)).min()
+    if lowest < 0:
+        raise ValueError(f"{name!r} holds {lowest:g}, but it must not be negative.")
 
 
 def with_mask(batch: Arrays, real: Any) -> Arrays:
@@ -97,8 +95,7 @@ def _widened(values: Any) -> Any:
     return values if values.dtype == jnp.float64 else values.astype(jnp.float32)
 
 
-@dataclasses.dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """A step as plain Python over flat arrays, ready to be traced."""
 
     loss: Loss | None
@@ -118,7 +115,8 @@ class Step:
         if self.ema is not None:
             ema.update(model, optimizer, self.ema)
         after = structure.leaves_after(objects, leaves)
-        if (skipped := optimizers.skipped_update(optimizer)) is not None:
+        skipped = optimizers.skipped_update(optimizer)
+        if skipped is not None:
             metrics[SKIPPED] = _widened(skipped)
             for i in structure.indices(nnx.BatchStat):  # the bad batch has reached these too
                 after[i] = jnp.where(skipped, leaves[i], after[i])
@@ -131,21 +129,15 @@ class Step:
         first, second = jax.random.split(key)
         return preprocessed(self.preprocess, batch, first), second
 
-    @property
-    def functions(self) -> tuple[Any, ...]:
-        """The users' functions that a step calls."""
-        return self.loss, self.preprocess, self.custom
-
     def label_fault(self, objects: Any, batch: Arrays, key: Any) -> str | None:
         """What is wrong with the labels or weights of a batch whose loss was not finite."""
         model, optimizer = nnx.clone(objects)
         modes.for_training(model, optimizer)
 
         def score(prepared: Arrays) -> None:
-            if (lowest := np.min(np.asarray(prepared.get("_weight", 0)))) < 0:
-                raise ValueError(f"'_weight' holds {lowest:g}, but weights must not be negative.")
+            check_not_negative(prepared, "_weight")
             if self.custom is None:
-                check_counts(per_example(self.loss, model, prepared, key)[0])
+                check_not_negative(per_example(self.loss, model, prepared, key)[0], COUNT)
             else:
                 self.custom(model, optimizer, prepared, key)
 
@@ -167,35 +159,29 @@ class Step:
                 weights = _column(batch, "_weight", mask.shape)
                 # A compiled step can refuse only with NaN; fit then finds the cause.
                 columns["loss"] *= jnp.where(weights < 0, jnp.nan, weights)
-            if COUNT in columns:
-                means = _means_by_count(columns, mask)
-                return means["loss"], means
-            rows = mask.sum()
-            means = {
-                name: jnp.where(mask, column, 0).sum() / jnp.maximum(rows, 1)
-                for name, column in columns.items()
-            }
-            real = jnp.count_nonzero(batch["_mask"]) if "_mask" in batch else mask.size
-            return means["loss"], means | {ROWS: rows, UNLABELLED: real - rows}
+            means = _means(columns, mask)
+            if COUNT not in columns:
+                real = jnp.count_nonzero(batch["_mask"]) if "_mask" in batch else mask.size
+                means[UNLABELLED] = real - mask.sum()
+            return means["loss"], means
 
-        trained = nnx.DiffState(0, wrt)
         with nnx.set_graph_mode(True):  # tree mode has no DiffState
-            gradient = nnx.grad(objective, argnums=trained, has_aux=True)
+            gradient = nnx.grad(objective, argnums=nnx.DiffState(0, wrt), has_aux=True)
         grads, metrics = gradient(model)
         if not jax.tree.leaves(grads):
             raise ValueError(f"The optimizer's wrt={wrt!r} selects nothing to train.")
         return grads, metrics
 
 
-def _means_by_count(columns: Arrays, mask: Any) -> Arrays:
-    counts = jnp.where(mask, jax.lax.stop_gradient(columns[COUNT]), 0)
+def _means(columns: Arrays, mask: Any) -> Arrays:
+    """Each column's mean over the rows that count, or over their items if there is a `_count`."""
+    counts = jnp.where(mask, jax.lax.stop_gradient(columns.get(COUNT, 1.0)), 0)
     counts = jnp.where(counts < 0, jnp.nan, counts)
     total = counts.sum()
-    sums = {
-        k: jnp.where(counts != 0, v * counts, 0).sum() for k, v in columns.items() if k != COUNT
-    }
-    return {name: value / jnp.where(total > 0, total, 1) for name, value in sums.items()} | {
-        ROWS: total
+    return {ROWS: total} | {
+        name: jnp.where(counts != 0, column * counts, 0).sum() / jnp.where(total > 0, total, 1)
+        for name, column in columns.items()
+        if name != COUNT
     }
 
 

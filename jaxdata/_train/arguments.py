@@ -1,0 +1,182 @@
+"""Checking `fit`'s arguments, and gathering them into the settings of `job.py`."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from jaxdata._core.dataset import Dataset
+from jaxdata._core.errors import whole_number
+from jaxdata._core.stream.stream import Stream, check_divides
+from jaxdata._train.job import Job, Saving, Speed
+
+
+def epoch_steps(stream: Any) -> Fraction | None:
+    """The steps in one pass over a Stream's rows; None for another iterable of batches."""
+    if isinstance(stream, Stream):
+        stream._check_open()
+        return Fraction(len(stream._plan.view.rows), stream.batch_size)
+    if isinstance(stream, Dataset | Mapping | str) or not isinstance(stream, Iterable):
+        raise TypeError(
+            f"fit takes a Stream or an iterable of batches, got {type(stream).__name__}. Pass "
+            "dataset.stream(batch_size); for arrays, jaxdata.from_arrays makes the dataset."
+        )
+    return None
+
+
+def last_step(steps: Any, epochs: Any, epoch: Fraction | None) -> int | None:
+    """The step to stop at; None to read an iterable to its end."""
+    if epochs is None and (steps is not None or epoch is None):
+        return None if steps is None else whole_number("steps", steps, 0)
+    if epoch is None:
+        raise ValueError("epochs needs a Stream, whose rows can be counted. Pass steps instead.")
+    if epochs is None or steps is not None:
+        raise ValueError("Pass either steps or epochs, to say when the endless stream should stop.")
+    if isinstance(epochs, bool) or not isinstance(epochs, numbers.Real):
+        raise TypeError(f"epochs must be a number, got {epochs!r}.")
+    if not 0 <= float(epochs) < math.inf:
+        raise ValueError(f"epochs must be finite and not negative, got {epochs}.")
+    return math.ceil(Fraction(str(epochs)) * epoch)  # by way of text, so that 0.1 is a tenth
+
+
+def period(name: str, value: Any, default: Any, needs: str, subject: Any) -> Any:
+    """The steps between two things that are done only if the argument `needs` is given."""
+    if subject is not None:
+        return default if value is None else whole_number(name, value)
+    if value is not None:
+        raise ValueError(f"{name} does nothing without {needs}. Pass both or neither.")
+    return None
+
+
+def seed(value: Any) -> int:
+    """The `seed=` argument."""
+    if whole_number("seed", value, 0) >= 2**32:
+        raise ValueError(f"seed must be below 2**32, as JAX ignores the higher bits; got {value}.")
+    return int(value)
+
+
+def micro_batches(accumulate: Any, train_step: Any, stream: Any) -> int:
+    """The `accumulate=` argument."""
+    count = whole_number("accumulate", accumulate)
+    if count > 1 and train_step:
+        raise ValueError("accumulate is part of fit's own update, which train_step replaces.")
+    if isinstance(stream, Stream):
+        check_divides(stream.batch_size, count, "micro-batches")
+    return count
+
+
+def decay(ema: Any) -> float | None:
+    """The `ema=` argument."""
+    if ema is not None and not (isinstance(ema, numbers.Real) and 0 < float(ema) < 1):
+        raise ValueError(f"ema must be a decay above 0 and below 1, such as 0.999; got {ema!r}.")
+    return ema and float(ema)
+
+
+def speed(stream: Any, resident: Any, steps_per_dispatch: Any, donate: Any) -> Speed:
+    """The three speed switches."""
+    for name, switch in {"resident": resident, "donate": donate}.items():
+        if not isinstance(switch, bool) and switch != "auto":
+            raise ValueError(f'{name} must be True, False or "auto", got {switch!r}.')
+    if steps_per_dispatch != "auto":
+        steps_per_dispatch = whole_number("steps_per_dispatch", steps_per_dispatch)
+    if resident is True:
+        _require_stream(stream, "resident=True")
+    if steps_per_dispatch not in ("auto", 1):
+        _require_stream(stream, "steps_per_dispatch")
+    donate = isinstance(stream, Stream) if donate == "auto" else donate
+    return Speed(resident, steps_per_dispatch, donate)
+
+
+def _require_stream(stream: Any, argument: str) -> None:
+    if not isinstance(stream, Stream):
+        raise ValueError(
+            f"{argument} needs a Stream, which can be read at any step; got "
+            f"{type(stream).__name__}. Pass dataset.stream(batch_size)."
+        )
+
+
+def validation_sets(validation: Any) -> Mapping[str, Any]:
+    """The `validation=` argument, by the prefix of each set's metrics."""
+    if validation is None:
+        return {}
+    # A dict of arrays is no dict of datasets, and gets the message for that.
+    if not isinstance(validation, Mapping) or (
+        validation and not any(isinstance(each, Dataset) for each in validation.values())
+    ):
+        return {"val": validation}
+    if not validation or not all(isinstance(name, str) and name for name in validation):
+        raise ValueError(
+            'Several validation sets each need a name, as in {"val": a, "shifted": b}; got the '
+            f"names {list(validation)}."
+        )
+    return validation
+
+
+def log_folder(log_dir: Any) -> Path | None:
+    """The `log_dir=` argument."""
+    if log_dir is None:
+        return None
+    if not isinstance(log_dir, str | os.PathLike) or not log_dir:
+        raise TypeError(f"log_dir must be the path of a folder, got {log_dir!r:.80}.")
+    folder = Path(log_dir).expanduser().absolute()
+    if "://" in str(log_dir) or folder.is_file():
+        raise ValueError(f"log_dir must be a local or mounted folder, got {log_dir}.")
+    return folder
+
+
+def saving(stream: Any, directory: Any, keep: Any, keep_best: Any, sets: Mapping) -> Saving | None:
+    """The arguments about checkpoints; None without a `checkpoint_dir`."""
+    keep = whole_number("keep_checkpoints", keep)
+    if directory is not None:
+        _require_stream(stream, "checkpoint_dir")
+        return Saving(directory, keep, _best_metric(keep_best, sets))
+    if keep_best is not None:
+        raise ValueError("keep_best keeps a checkpoint, so it needs checkpoint_dir.")
+    return None
+
+
+def _best_metric(keep_best: Any, sets: Mapping) -> dict[str, Any]:
+    match keep_best:
+        case None:
+            return {}
+        case str(name) if name.endswith("loss"):
+            mode = "min"
+        case [str(name), "min" | "max" as mode]:
+            pass
+        case _:
+            raise ValueError(
+                'keep_best must be a name that ends in "loss", or a name and a direction, such as '
+                f'("val_accuracy", "max") or ("val_error", "min"); got {keep_best!r}.'
+            )
+    # Of two prefixes that fit, the longer sorts last.
+    scored = sets.get(max((each for each in sets if name.startswith(f"{each}_")), default=""))
+    data = scored._view.fingerprint() if isinstance(scored, Dataset) else None
+    return {"name": name, "mode": mode, "data": data}
+
+
+def check_hosts(job: Job, saving: Saving | None) -> None:
+    """Refuse a stream that does not suit the devices, and hosts whose arguments differ."""
+    stream, placement, state = job.stream, job.placement, {}
+    if isinstance(stream, Stream):
+        held = len(stream._slots)
+        if held not in (stream.batch_size, stream.batch_size / placement.hosts):
+            raise ValueError(
+                f"The stream's shard= holds {held} of each {stream.batch_size} rows, but "
+                f"{placement.hosts} host(s) train. Leave shard= out: fit shares the rows out."
+            )
+        placement.slots(stream.batch_size)  # raises if the rows don't divide
+        if placement.hosts > 1:
+            state = stream.get_state() | {"step": 0}
+    placement.agree(
+        {
+            **{f"the stream's {name}": value for name, value in state.items()},
+            "seed": job.seed,
+            "the steps to run, log and save at": job.schedule,
+            "accumulate": job.step.accumulate,
+            "ema": job.step.ema,
+            "keep_best": saving and saving.best,
+        }
+    )

@@ -1,0 +1,142 @@
+"""The checkpoints of a run: Orbax holds the arrays, and a manifest says what run they are of."""
+
+import contextlib
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from jaxdata._core.errors import advise, listing, unknown
+from jaxdata._train import classes
+from jaxdata._train.checkpoints import folders, snapshot
+from jaxdata._train.checkpoints.writer import Writer
+from jaxdata._train.job import Job, Saving
+from jaxdata._train.metrics import Entry, History
+from jaxdata._train.step import ema, optimizers
+
+
+class Checkpoints(Writer):
+    """Resumes a job from a folder, and saves it there."""
+
+    def __init__(self, job: Job, saving: Saving, held: contextlib.ExitStack) -> None:
+        super().__init__(saving.directory, saving.keep, job.placement, held)
+        self._job, self._metric = job, saving.best
+        self._model, self._optimizer = job.objects
+        #: The metric with its best `step` and `value`. A run without `keep_best` passes it on.
+        self._best: Any = self.manifest.get("best")
+
+    def resume(self) -> dict[str, Any]:
+        """Load the newest checkpoint in place, and return its `progress`; nothing if there is none.
+
+        Raises:
+            ValueError: The folder is of another run. Nothing in it has changed.
+        """
+        if self.manifest:
+            self._load()
+        self.prepare()
+        return self.manifest.get("progress", {})
+
+    def save_if(self, due: bool, step: int, history: History, validated: Collection[str]) -> None:
+        """Begin this step's checkpoint if it is `due`, or if the step is the best so far.
+
+        `validated` names the metrics that only some entries of the history have.
+        """
+        latest = history.entries[-1] if history.entries else {}
+        is_best = self._metric and latest.get("step") == step and self._offer(latest, validated)
+        if step == self.newest:
+            if is_best:  # the checkpoint is older than the step's validation
+                self.amend({"best": self._best})
+        elif due or is_best:
+            model, optimizer = map(snapshot.Snapshot, self._job.objects)
+            manifest = {
+                "step": step,
+                "seed": self._job.seed,
+                "stream": self._job.stream.get_state() | {"step": step},
+                **model.manifest(classes.names_of(self._job.stream)),
+                "optimizer": optimizer.describe(),
+                "optimizer_parts": optimizers.parts(self._optimizer),
+                "progress": history.to_json() | {"step": step},
+                "best": self._best,
+            }
+            self.write(step, {"model": model.arrays, "optimizer": optimizer.arrays}, manifest)
+        self.raise_if_failed()
+
+    def _offer(self, entry: Entry, validated: Collection[str]) -> bool:
+        """Note the entry as the best, if it is."""
+        name, known = self._metric["name"], {*entry, *validated} - {"step"}
+        if name not in known:
+            raise ValueError(f"keep_best: {unknown('metric', name, sorted(known))}")
+        value, sign = entry.get(name, math.nan), 1 if self._metric["mode"] == "min" else -1
+        is_best = sign * value < (sign * self._best["value"] if self._best else math.inf)
+        if is_best:
+            self._best = self._metric | {"step": entry["step"], "value": value}
+        return is_best
+
+    def _load(self) -> None:
+        manifest = self.manifest
+        if "optimizer" not in manifest:
+            raise ValueError(
+                f"{self.root} holds a model from jaxdata.save, not a run to carry on. To "
+                "train from its weights, restore them and pass another checkpoint_dir."
+            )
+        model, optimizer = map(snapshot.Snapshot, self._job.objects)
+        if problem := self._mismatch(model, optimizer) or self._mismatch_of_best():
+            raise ValueError(
+                f"The checkpoint {self.folder} is of another {problem} "
+                "To start a new run, pass another checkpoint_dir."
+            )
+        folders.verify(self.folder, manifest)
+        given = optimizers.hyperparameters(self._optimizer)
+        trees = {"model": model.arrays, "optimizer": optimizer.arrays}
+        loaded = snapshot.read(self.folder / "arrays", trees, self._placement)
+        model.update(loaded["model"])
+        optimizer.update(loaded["optimizer"])
+        optimizers.set_batches_seen(self._optimizer, manifest["step"])
+        restored = optimizers.hyperparameters(self._optimizer)
+        overridden = [
+            f"{name} is {now!s}, not {was!s}"
+            for (name, was), (_, now) in zip(given, restored, strict=True)
+            if not np.array_equal(was, now, equal_nan=True)
+        ]
+        if overridden and self._is_main:
+            advise(
+                "The checkpoint's hyperparameters override the optimizer's: "
+                f"{'; '.join(overridden)}. They are part of its state. To change one, give it to "
+                "Optax without inject_hyperparams from the start, or set it in a callback."
+            )
+
+    def _mismatch(self, model: snapshot.Snapshot, optimizer: snapshot.Snapshot) -> str | None:
+        """What differs from the run that was saved, as the end of a sentence."""
+        manifest, job = self.manifest, self._job
+        if difference := snapshot.difference(manifest["model"], model.describe()):
+            return f"model: {difference}."
+        was, now = manifest["optimizer_parts"], optimizers.parts(self._optimizer)
+        if was != now:
+            return f"optimizer: its state was made of {listing(was)}, now of {listing(now)}."
+        averaged = any(name.startswith(ema.PREFIX) for name in manifest["optimizer"])
+        if averaged != bool(job.step.ema):
+            return f"run: it was trained {'with' if averaged else 'without'} ema=."
+        if difference := snapshot.difference(manifest["optimizer"], optimizer.describe()):
+            return f"optimizer: {difference}."
+        try:
+            job.stream._check_state(manifest["stream"])
+        except ValueError as error:
+            return f"stream. {error}"
+        if manifest["seed"] != job.seed:
+            return f"run: fit's seed was {manifest['seed']}, now {job.seed}."
+        return None
+
+    def _mismatch_of_best(self) -> str | None:
+        best = self._best
+        if not best or self._metric.items() <= best.items():
+            return None
+        if self._metric["name"] != best["name"] or self._metric["mode"] != best["mode"]:
+            return (
+                "run: it has kept its best checkpoint by "
+                f"keep_best={(best['name'], best['mode'])}. Pass that, or leave keep_best out."
+            )
+        return (
+            f"run: its best {best['name']} is of other validation data, so scores can't be "
+            "compared. Pass that data, or leave keep_best out."
+        )

@@ -1,0 +1,122 @@
+"""A compiled function over each row of a dataset once, in order and in evaluation mode."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Generator
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxdata._core.dataset import Dataset
+from jaxdata._core.errors import whole_number
+from jaxdata._core.stream.buckets import Edges, bucket_views
+from jaxdata._core.workers.threads import ahead
+from jaxdata._device.placement import Placement
+from jaxdata._train import classes
+from jaxdata._train.step import flat, modes
+from jaxdata._train.step.compile import Program, used_inputs
+from jaxdata._train.step.diagnosis import device_fields, noting_host_fields
+from jaxdata._train.step.step import Arrays, Preprocess, preprocessed, with_mask
+
+BATCH_SIZE = 256
+_IN_FLIGHT = 2
+
+
+@dataclasses.dataclass
+class OnePass:
+    """`function(model, batch, key)` over a dataset. Repeats share one trace."""
+
+    function: Callable
+    model: nnx.Module
+    dataset: Dataset
+    #: The class names of training, with which the dataset's ids are aligned.
+    names: classes.Names
+    preprocess: Preprocess | None
+    batch_size: int
+    mesh: Any
+    buckets: Edges | None = None
+
+    def __post_init__(self) -> None:
+        dataset = self.dataset
+        if not isinstance(dataset, Dataset):
+            raise TypeError(
+                f"Expected a Dataset to pass over once, got {type(dataset).__name__}. Give the "
+                "dataset itself, not its stream or batches; for arrays, use jaxdata.from_arrays."
+            )
+        dataset._view.require_rows("evaluate on")
+        flat.check_model(self.model)
+        self._views = [dataset._view]
+        if self.buckets is not None:
+            self._views = list(bucket_views(dataset._view, self.buckets))
+            dataset = dataset.pad({name: edges[-1] for name, edges in self.buckets.items()})
+        self.alignment = classes.Alignment(self.names, dataset._view)
+        self._placement = Placement(self.mesh, nnx.state(self.model))
+        # A small dataset is padded only to a power of two, so that few shapes are ever compiled.
+        size = min(whole_number("batch_size", self.batch_size), 1 << (len(dataset) - 1).bit_length())
+        self._size = size + -size % self._placement.count
+        functions = self.function, self.preprocess
+        self.program = Program(
+            lambda structure, _: functools.partial(_apply, *functions, structure),
+            functions,
+            self.model,
+            donate=False,
+        )
+
+    def outputs(self, model: nnx.Module) -> Generator:
+        """For each batch: the view of its rows, their positions in it, and the function's result.
+
+        Padding is cut off here, on the host, where no user code can lose it.
+        """
+        with contextlib.closing(ahead(self._dispatch(model), _IN_FLIGHT)) as running:
+            for view, rows, outputs in running:
+                arrays, tree = jax.tree.flatten(outputs)
+                real = [self._placement.to_host(array)[: len(rows)] for array in arrays]
+                yield view, rows, tree.unflatten(real)
+
+    def _dispatch(self, model: nnx.Module) -> Generator:
+        placement, size, indices = self._placement, self._size, itertools.count()
+        structure, leaves = flat.split(model)
+        placement.check_equal(leaves)
+        leaves = placement.place(leaves)
+        self.program.follow(structure, leaves)
+        for view in self._views:
+            (ordered,) = Dataset._of(view, self.dataset.info).batches(size, "pad")._passes
+            for number, batch in enumerate(ordered.read(placement.slots(size))):
+                real = batch.pop("_mask")
+                numeric, host_fields = device_fields(batch)
+                sent = placement.put_batch((self.alignment.apply(numeric), real))
+                arguments = leaves, *sent, np.uint32(next(indices))
+                with placement.context(), noting_host_fields(host_fields):
+                    if self.alignment.unknown:
+                        self.alignment.check(self._fields_read(*arguments))
+                    outputs = self.program(*arguments)
+                yield view, range(len(view.rows))[number * size :][:size], outputs
+
+    def _fields_read(self, leaves: flat.Leaves, batch: Arrays, *rest: Any) -> list[str]:
+        """The fields that the result depends on."""
+        used = used_inputs(jax.make_jaxpr(self.program.function)(leaves, batch, *rest))
+        return list(itertools.compress(sorted(batch), used[len(leaves) :]))
+
+
+def _apply(
+    function: Callable,
+    preprocess: Preprocess | None,
+    structure: flat.Structure,
+    leaves: flat.Leaves,
+    batch: Arrays,
+    real: Any,
+    index: Any,
+) -> Any:
+    model = modes.for_evaluation(structure.merge(leaves))
+    batch = with_mask(preprocessed(preprocess, batch), real)
+    outputs = function(model, batch, jax.random.key(index))
+    for output in jax.tree.leaves(outputs):
+        if output.shape[:1] != real.shape:
+            raise ValueError(
+                f"Expected one result for each of {len(real)} rows, got shape {list(output.shape)}."
+            )
+    return outputs

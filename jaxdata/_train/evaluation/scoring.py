@@ -1,0 +1,60 @@
+"""The exact mean of a loss and its metrics, over a pass whose function is `per_example`."""
+
+import contextlib
+import functools
+import itertools
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxdata._core.view import View
+from jaxdata._train.evaluation.one_pass import OnePass
+from jaxdata._train.metrics import Sums
+from jaxdata._train.step import modes
+from jaxdata._train.step.diagnosis import device_fields, label_fault
+from jaxdata._train.step.step import COUNT, check_not_negative, preprocessed, with_mask
+
+
+def score(
+    scorer: OnePass, model: nnx.Module, *, trial: bool = False
+) -> tuple[dict[str, float], int]:
+    """Each metric's mean over the rows that count, and how many those are.
+
+    A `trial` stops after the first batch that has such a row.
+    """
+    sums, scored = Sums(loss=(0.0, 0.0)), 0
+    with contextlib.closing(scorer.outputs(model)) as outputs:
+        for view, rows, (columns, mask) in outputs:
+            check_not_negative(columns, COUNT)
+            scored += int(mask.sum())
+            counts = (mask * columns.pop(COUNT, 1.0)).astype(np.float64)
+            was_finite = np.isfinite(sums["loss"][0])
+            for name, column in columns.items():
+                total = (column[counts != 0] * counts[counts != 0]).sum()
+                sums.add(name, float(total), float(counts.sum()))
+            if was_finite and not np.isfinite(sums["loss"][0]):
+                _blame_labels(scorer, model, view, rows)
+            if trial and counts.any():
+                break
+    if not sums["loss"][1]:
+        raise ValueError(
+            f"None of the {len(scorer.dataset):,} rows can be scored: every label is -1, as in "
+            "test splits whose labels are withheld. Use a labelled split, or jaxdata.predict."
+        )
+    return sums.means(), scored
+
+
+def _blame_labels(scorer: OnePass, model: nnx.Module, view: View, rows: range) -> None:
+    """Raise if a label is why the loss of these rows is not finite."""
+    model, real = modes.for_evaluation(nnx.clone(model)), np.ones(len(rows), bool)
+    fault = label_fault(
+        scorer.alignment.apply(device_fields(view.read(rows))[0]),
+        functools.partial(preprocessed, scorer.preprocess),
+        lambda batch: scorer.function(model, with_mask(batch, real), jax.random.key(0)),
+    )
+    if fault and scorer.buckets:
+        first, last = view.locate(rows[0]), view.locate(rows[-1])
+        raise ValueError(f"In a bucket's batch from {first} to {last}: {fault}")
+    if fault:
+        raise ValueError(f"In rows {rows[0]} to {rows[-1]}: {fault}")

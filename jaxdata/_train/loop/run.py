@@ -1,0 +1,208 @@
+"""One call of `fit`: resuming, and what is done at each pause of the loop.
+
+At a pause the model and the optimizer hold the current weights. In this order, a run makes the
+history entry, validates, writes the logs, calls back and saves.
+"""
+
+import contextlib
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxdata._core.errors import advise
+from jaxdata._core.progress import Progress
+from jaxdata._core.stream.stream import Stream
+from jaxdata._train import classes
+from jaxdata._train.checkpoints.resume import Checkpoints
+from jaxdata._train.evaluation.validation import Validation
+from jaxdata._train.job import Job, Saving, Speed, Watching
+from jaxdata._train.loop.interrupts import SIGTERM_STATUS, Interrupts
+from jaxdata._train.loop.logs import Logs
+from jaxdata._train.loop.loop import Loop
+from jaxdata._train.loop.pace import Pace
+from jaxdata._train.loop.schedule import is_due
+from jaxdata._train.metrics import Entry, History
+from jaxdata._train.result import Result
+from jaxdata._train.step import ema, optimizers
+
+_INPUT_BOUND_FRACTION, _INPUT_BOUND_SECONDS = 0.25, 1.0
+
+
+class Run:
+    """Resumes a job and trains it. What it opens stays open until `held` closes."""
+
+    def __init__(
+        self,
+        job: Job,
+        watching: Watching,
+        saving: Saving | None,
+        interrupts: Interrupts,
+        held: contextlib.ExitStack,
+    ) -> None:
+        self._job, self._watching, self._interrupts, self._held = job, watching, interrupts, held
+        model, optimizer = job.objects
+        # A custom step may train parameters with optimizers of its own.
+        trained = nnx.Any(optimizer.wrt, nnx.Param) if job.step.custom else optimizer.wrt
+        ema.attach(model, optimizer, job.step.ema and trained)
+        self._checkpoints = saving and Checkpoints(job, saving, held)
+        self._resumed = self._checkpoints.resume() if self._checkpoints else {}
+        self._history, self._pace = History(self._resumed), Pace()
+        self._validation = Validation(job, watching.validation)
+        self._logs: Logs | None = None
+        self._said: set[str] = set()
+
+    def train(self, speed: Speed) -> Result:
+        """Take the steps that are left."""
+        job, watching, history = self._job, self._watching, self._history
+        model, optimizer = job.objects
+        step, goal = optimizers.batches_seen(optimizer), job.schedule.last
+        has_work = goal is None or step < goal
+        reports = has_work and job.placement.is_main
+        if has_work or self._resumed:
+            classes.note_training(model, classes.names_of(job.stream))
+        self._advise_at_start(step, has_work)
+        if reports and watching.log_dir:
+            self._logs = Logs(watching.log_dir, step, history, self._pace, optimizer, self._held)
+        self._bar = self._held.enter_context(
+            Progress("fit", goal, "steps", done=step, enabled=reports and watching.progress, keep=True)
+        )
+        if has_work:
+            step = self._loop(step, speed)
+        else:
+            self._record(step, trained=False, last=True)
+            if self._resumed:
+                self._save(step, ends=True)
+        rates = self._pace.examples_per_second, self._pace.input_wait
+        averaged = ema.averaged_model(model, optimizer)
+        return Result(history.entries, step, optimizer, *rates, averaged, tuple(watching.validation))
+
+    def _loop(self, first: int, speed: Speed) -> int:
+        """Train from pause to pause, and return the step reached."""
+        job, callback = self._job, self._watching.callback
+        loop = Loop(job, speed, self._history, self._pace, self._bar, self._interrupts)
+        self._held.callback(loop.close)
+        programs = [loop.program, *self._validation.programs] if callback else []
+        step, goal, ends = first, job.schedule.last, False
+        while not ends:
+            began = step
+            step, ran_out = loop.train(began, afresh=began == first or callback is not None)
+            last = ran_out or step == goal
+            entry = self._record(step, step > began, last)
+            # Before the last callback, whose changes no step would have seen.
+            missed = last and any(program.missed_a_change() for program in programs)
+            ends = self._call_back(entry) or last
+            if ends and not last:
+                missed = any(program.missed_a_change() for program in programs)
+                self._record(step, trained=False, last=True)
+            self._save(step, ends)
+            self._advise_of_unused_data(step)
+        if missed:
+            advise(
+                "A Python value that the step or the validation reads changed during the run, and "
+                "fit did not notice: it went on with the old value. Keep the value in an "
+                "nnx.Variable of the model, and set that in the callback."
+            )
+        if ran_out and (goal or step == first):
+            of_goal = f" of {goal}" if goal else ""
+            advise(f"The batches ran out at step {step}{of_goal}. Dataset.stream gives endless ones.")
+        if self._pace.input_wait >= _INPUT_BOUND_FRACTION and self._pace.waited >= _INPUT_BOUND_SECONDS:
+            self._say_once(
+                "input",
+                f"The input is the bottleneck: the device waited for data {self._pace.input_wait:.0%} "
+                "of the time. Decode once with Dataset.cache, move a slow transform into "
+                "preprocess=, or give the stream processes= if it runs your Python code. "
+                "`jaxdata bench` times reading and decoding.",
+            )
+        return step
+
+    def _record(self, step: int, trained: bool, last: bool) -> Entry | None:
+        """Make the history entry if one is due, and validate, log and show it.
+
+        The run's `last` pause closes the history with the steps that are in no entry, and
+        validates the latest entry if that has not been done.
+        """
+        history, schedule, entry = self._history, self._job.schedule, None
+        validates = trained and is_due(step, schedule.validate)
+        if validates or (trained and is_due(step, schedule.log)):
+            entry = history.close_window(step)
+        elif last and (trained or history.window):
+            history.freeze()
+            entry = history.close_window(step)
+        if not history.entries:
+            return None
+        latest = history.entries[-1]
+        if validates:
+            self._validation.add_scores(latest)
+        elif last and not self._validation.names <= latest.keys():
+            history.freeze()
+            self._validation.add_scores(latest)
+        if self._logs:
+            self._logs.write(latest)
+        shown = {name: value for each in history.entries[-200:] for name, value in each.items()}
+        del shown["step"]
+        self._bar.advance(0, ", ".join(f"{name} {value:.4g}" for name, value in shown.items()))
+        return entry
+
+    def _call_back(self, entry: Entry | None) -> bool:
+        """Give the callback a new entry. Returns whether it said to stop, on any host."""
+        if not entry or not self._watching.callback:
+            return False
+        answer = self._watching.callback(entry["step"], dict(entry))
+        stop = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
+        return self._job.placement.any_host(stop)
+
+    def _save(self, step: int, ends: bool) -> None:
+        """Begin a checkpoint if one is due. At the end, or after SIGTERM, wait until it is whole."""
+        if not self._checkpoints:
+            return
+        terminated = self._is_terminated()
+        due = ends or terminated or is_due(step, self._job.schedule.save)
+        self._checkpoints.save_if(due, step, self._history, self._validation.names)
+        if ends or terminated:
+            self._checkpoints.wait()
+            if self._is_terminated():  # the signal may have come during the last save
+                raise SystemExit(SIGTERM_STATUS)
+
+    def _is_terminated(self) -> bool:
+        return self._job.placement.any_host(self._interrupts.terminated)
+
+    def _advise_at_start(self, first: int, has_work: bool) -> None:
+        stream, source = self._job.stream, "checkpoint" if self._resumed else "optimizer"
+        if not has_work:
+            self._say_once(
+                "finished",
+                f"Nothing was trained: the {source} is at step {first} and the run is to stop at "
+                f"step {self._job.schedule.last}. steps and epochs count from the very start; "
+                f"raise them{', or pass another checkpoint_dir' if self._resumed else ''}.",
+            )
+        elif isinstance(stream, Stream) and stream.step not in (0, first):
+            self._say_once(
+                "moved",
+                f"The stream was moved on to step {stream.step}, but fit reads it from step "
+                f"{first}, where the {source} is. To start at the stream's position, pass an "
+                f"nnx.Optimizer after setting optimizer.step[...] = {stream.step}. To look at a "
+                "batch without moving the stream, use stream.at(0).",
+            )
+
+    def _advise_of_unused_data(self, step: int) -> None:
+        history = self._history
+        if history.unlabelled:
+            self._say_once(
+                "unlabelled",
+                f"Up to step {step}, {history.unlabelled:,} of "
+                f"{history.rows + history.unlabelled:,} rows were left out of training: they have "
+                "label -1, which means unlabelled, or the loss masks them. If -1 is a class, "
+                "number the classes from 0.",
+            )
+        if history.skipped:
+            self._say_once(
+                "skipped",
+                f"Up to step {step}, the optimizer skipped {history.skipped:,} update(s) for "
+                "their gradients. Skipped steps are left out of the history.",
+            )
+
+    def _say_once(self, topic: str, message: str) -> None:
+        if topic not in self._said and self._job.placement.is_main:
+            self._said.add(topic)
+            advise(message)
