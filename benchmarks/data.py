@@ -26,10 +26,10 @@ def _array_record(shards: list[str], path: Path) -> None:
         return
     from array_record.python.array_record_module import ArrayRecordWriter
 
-    from jaxdata._sources.records.shards import Shards
+    from jaxdata._sources.records.containers import open_records
 
-    source = Shards(shards)
-    records = source.read(np.arange(len(source)))
+    source = open_records(shards)
+    records = source.read_rows(np.arange(len(source)))
     writer = ArrayRecordWriter(str(path), "group_size:1")
     for i in range(len(records)):
         writer.write(records[i])
@@ -79,7 +79,7 @@ def jpeg(folder: Path, photos: Path) -> None:
 
 def records(folder: Path, _: Path) -> None:
     """Small Examples: an id, a label and eight floats. Foreign files, with no counts in them."""
-    from jaxdata._sources.records.shards import Shards
+    from jaxdata._sources.records.containers import open_records
     from jaxdata._sources.records.tfrecord import frame
 
     rng = np.random.default_rng(0)
@@ -87,9 +87,11 @@ def records(folder: Path, _: Path) -> None:
     table = {"id": rows, "label": rows % 10, "x": rng.random((len(rows), 8), np.float32)}
     with tempfile.TemporaryDirectory() as scratch:
         # Our writer describes a shard in its first record, which is left out here.
-        written = Shards(jd.write_tfrecords(jd.from_arrays(table), f"{scratch}/all", shards=1))
+        written = open_records(
+            jd.write_tfrecords(jd.from_arrays(table), f"{scratch}/all", shards=1)
+        )
         for shard, part in enumerate(np.split(rows[1:], 10)):
-            found = written.read(part)
+            found = written.read_rows(part)
             data = b"".join(frame(found[i]) for i in range(len(found)))
             (folder / f"small-{shard:05}-of-00010").write_bytes(data)
     shutil.copy(folder / "small-00000-of-00010", folder / "tenth")

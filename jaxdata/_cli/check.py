@@ -17,18 +17,18 @@ class _Frames(Source):
     """The records of one TFRecord file, read only for their checksums."""
 
     def __init__(self, path: str) -> None:
-        from jaxdata._sources.records.shards import Shards
+        from jaxdata._sources.records.containers import open_records
 
-        self._shards = Shards([path])
+        self._shards = open_records([path])
         # Reads hold whole records, so a field of their mean size keeps each read small.
-        size = self._shards.file_versions[0].size // max(len(self), 1)
+        size = self._shards.versions[0].size // max(len(self), 1)
         self.spec = {"frame": Field((size,), np.uint8)}
 
     def __len__(self) -> int:
         return len(self._shards)
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        self._shards.read(rows)
+        self._shards.read_rows(rows)
         return {"frame": np.empty((len(rows), 0), np.uint8)}
 
     def locate(self, row: int) -> Location:

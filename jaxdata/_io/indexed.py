@@ -3,6 +3,7 @@
 Files are opened for each read and never mapped, so that thousands need only a few descriptors.
 """
 
+import io
 import itertools
 import os
 import threading
@@ -15,13 +16,12 @@ import numpy as np
 from jaxdata._core.cache.index import Index
 from jaxdata._core.errors import FileAccessError, Location
 from jaxdata._core.fields import Batch
-from jaxdata._core.rows import grouped
 from jaxdata._core.source import FileVersion
 from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files, plain, remote
-from jaxdata._io.access import REOPEN, check_unchanged, index_all, read_range, reading
+from jaxdata._io.access import REOPEN, check_unchanged, index_all, read_chunks, reading
 from jaxdata._io.indexed_before import IndexedFiles, Ranges  # noqa: F401
-from jaxdata._io.plain_copy import PlainCopy, plain_file
+from jaxdata._io.plain_copy import Compression, PlainCopy
 from jaxdata._io.shards import Shards
 from jaxdata._io.slices import Slices
 from jaxdata._io.spool import SPOOL
@@ -33,7 +33,6 @@ Scan = Callable[[BinaryIO, str], Batch]
 
 # A smaller file is scanned sooner than a kept index is opened.
 _SMALL_BYTES = 256 << 10
-_HEAD_BYTES = 12
 # An address is a file's number followed by this many bits of offset, so one sort orders both.
 _OFFSET_BITS = 43
 # Below this mean size, one system call for each range and a copy beat two calls and no copy.
@@ -50,31 +49,29 @@ _MAX_PREFETCH_BYTES = 4 << 30
 class Runs(NamedTuple):
     """Ranges of one file, and the memory that they fill end to end."""
 
-    offsets: np.ndarray
-    sizes: np.ndarray
+    offsets: list[int]
+    sizes: list[int]
     into: memoryview
 
     def spans(self, path: str) -> list[remote.Span]:
         """Each range with its part of the memory."""
-        bounds = itertools.pairwise([0, *self.sizes.cumsum().tolist()])
-        pairs = zip(self.offsets.tolist(), bounds, strict=True)
+        bounds = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        pairs = zip(self.offsets, bounds, strict=True)
         return [remote.Span(path, offset, self.into[a:b]) for offset, (a, b) in pairs]
 
-    def fill(self, path: str) -> int:
-        """Read them from a local file, and return the number of bytes that were there."""
+    def fill(self, file: io.FileIO) -> int:
+        """Read them, and return the number of bytes that were there."""
         if hasattr(os, "pread") and len(self.into) < _PREAD_BYTES * len(self.sizes):
-            with open(path, "rb", buffering=0) as raw:
-                descriptor = itertools.repeat(raw.fileno())
-                data = b"".join(
-                    map(os.pread, descriptor, self.sizes.tolist(), self.offsets.tolist())
-                )
+            data = b"".join(
+                map(os.pread, itertools.repeat(file.fileno()), self.sizes, self.offsets)
+            )
             self.into[: len(data)] = data
             return len(data)
         count = 0
-        with open(path, "rb") as file:
-            for _, offset, into in self.spans(path):
-                file.seek(offset)
-                count += file.readinto(into)
+        for _, offset, into in self.spans(""):
+            file.seek(offset)
+            while into and (read := file.readinto(into)):  # one call reads at most 2 GiB
+                count, into = count + read, into[read:]
         return count
 
 
@@ -86,12 +83,12 @@ class IndexedFile:
         version: FileVersion,
         scan: Scan,
         encoding: str | None,
-        compression: Callable[[bytes], str | None],
+        compression: Compression,
     ) -> None:
         self.version, self.path, self._remote = version, version.path, files.is_remote(version.path)
-        self._scan, self._encoding, self._compression = scan, encoding, compression
-        self._arrays: Batch | None = None
-        self._copy = PlainCopy(version, encoding, self._open_plain)
+        self._scan, self._encoding = scan, encoding
+        self._arrays: Batch = {}
+        self._copy = PlainCopy(version, compression, encoding)
         self._requests = self._fetched = 0
         self._download_tried = False
         self._lock = threading.Lock()
@@ -99,27 +96,20 @@ class IndexedFile:
     @property
     def index(self) -> Batch:
         """What the scan gave, always with `starts` and `stops`."""
-        with self._lock:
-            if self._arrays is None:
-                if self._remote or self.version.size >= _SMALL_BYTES or self._needs_copy():
-                    key = ["offsets", repr(self._scan), self._encoding, self.version]
-                    arrays = Index(key, self._build, f"{self.path}: index").arrays
-                else:
-                    arrays = self._build()
-                if "edges" in arrays:
-                    arrays = arrays | {"starts": arrays["edges"][:-1], "stops": arrays["edges"][1:]}
-                self._arrays = arrays
-            return self._arrays
+        if not self._arrays:
+            with self._lock:
+                self._arrays = self._arrays or self._load()
+        return self._arrays
 
-    def _needs_copy(self) -> bool:
-        head = read_range(self.version, 0, _HEAD_BYTES)
-        if self._encoding and plain.encoding_of(head, self._encoding) != "utf-8":
-            return True
-        return self._compression(head) is not None
-
-    def _open_plain(self) -> BinaryIO:
-        codec = self._compression(read_range(self.version, 0, _HEAD_BYTES))
-        return plain_file(self.version, codec, self._encoding)
+    def _load(self) -> Batch:
+        if self._remote or self.version.size >= _SMALL_BYTES or self._copy.is_needed():
+            key = ["offsets", repr(self._scan), self._encoding, self.version]
+            arrays = Index(key, self._build, f"{self.path}: index").arrays
+        else:
+            arrays = self._build()
+        if "edges" in arrays:
+            return arrays | {"starts": arrays["edges"][:-1], "stops": arrays["edges"][1:]}
+        return arrays
 
     def _build(self) -> Batch:
         try:
@@ -134,29 +124,28 @@ class IndexedFile:
         return arrays
 
     def _run_scan(self) -> Batch:
-        if self._needs_copy():
+        if self._copy.is_needed():
             return self._copy.write(lambda file: self._scan(file, self.path))
         local = SPOOL.download(self.version) if self._remote else self.path
         if local is None:
-            return self._scan(self._open_plain(), self.path)
+            return self._scan(plain.as_file(read_chunks(self.version)), self.path)
         with reading(self.path), open(local, "rb") as file:
             return self._scan(file, self.path)
 
     def fill(self, runs: Runs) -> bool:
         """Read from the file or a copy on this machine. Returns False if there is neither."""
-        index = self.index
-        with self._lock:
-            if "copy_bytes" in index:
-                local = self._copy.checked_path(index, runs.offsets, runs.sizes)
-            else:
-                local = SPOOL.find(self.version) if self._remote else self.path
+        local = SPOOL.find(self.version) if self._remote else self.path
+        if "copy_bytes" in self.index:
+            with self._lock:
+                local = self._copy.checked_path(self.index, *np.array(runs[:2]))
         if local is None:
             return False
-        with reading(self.path):
-            count = runs.fill(local)
-        if not self._remote:
-            check_unchanged(self.version)
-        if count < len(runs.into):
+        with reading(self.path), io.FileIO(local) as file:
+            changed = runs.fill(file) < len(runs.into)
+            if not self._remote:
+                status = os.stat(file.fileno() if local == self.path else self.path)
+                changed |= (status.st_size, status.st_mtime_ns) != self.version[1:3]
+        if changed:
             raise FileAccessError(f"{self.path} has changed {REOPEN}", path=self.path)
         return True
 
@@ -233,17 +222,20 @@ class IndexedShards(Shards):
             counts = index_all(lambda file: len(file.index["starts"]), opened, shown)
             self._counted.update(zip(new, counts, strict=True))
 
-    def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The file, start and stop of each row."""
-        shards = self.shard_of(rows)
-        records, groups = rows - self.edges[shards], grouped(shards)
-        self._count([shard for shard, _ in groups], shown=self.remote)
-        starts, stops = np.empty((2, len(rows)), np.int64)
-        for shard, at in groups:
-            check_count(self.versions[shard].path, self._counted[shard], self.counts[shard])
-            index, own = self.files[shard].index, records[at]
-            starts[at], stops[at] = index["starts"][own], index["stops"][own]
-        return shards, starts, stops
+    def ranges(self, rows: np.ndarray) -> np.ndarray:
+        """The files, the starts and the stops of these rows, stacked."""
+        order = rows.argsort()
+        shards = self.shard_of(rows[order])
+        records, groups = rows[order] - self.edges[shards], _groups(shards)
+        self._count([shard for shard, _, _ in groups], shown=self.remote)
+        found = np.empty((3, len(rows)), np.int64)
+        found[0], starts, stops = shards, found[1], found[2]
+        for shard, a, b in groups:
+            check_count(self.files[shard].path, self._counted[shard], self.counts[shard])
+            index, own = self.files[shard].index, records[a:b]
+            starts[a:b], stops[a:b] = index["starts"][own], index["stops"][own]
+        found[:, order] = found.copy()
+        return found
 
     def read_rows(self, rows: np.ndarray) -> Slices:
         """The bytes of these rows, in this order."""
@@ -280,26 +272,23 @@ class IndexedShards(Shards):
 
     def _fetch(self, addresses: np.ndarray, sizes: np.ndarray) -> Slices:
         """Sort the ranges, join neighbours into runs, and read the runs into one buffer."""
-        if not len(addresses):
-            return Slices.of([])
-        order = np.lexsort((sizes, addresses))
+        order = addresses.argsort()
         starts = addresses[order]
         stops = starts + sizes[order]
         gaps = starts[1:] - stops[:-1]
-        begins = np.concatenate([[True], (gaps < 0) | (gaps > self.gap_bytes)])
-        run_starts = starts[begins]
-        run_sizes = stops[np.append(begins[1:], True)] - run_starts
+        # Whether a run begins at each range, and then that the last one ends.
+        breaks = np.ones(len(starts) + 1, bool)
+        breaks[1:-1] = (gaps < 0) | (gaps > self.gap_bytes)
+        run_starts = starts[breaks[:-1]]
+        run_sizes = stops[breaks[1:]] - run_starts
         bounds = np.concatenate([[0], run_sizes.cumsum()])
         buffer = np.empty(bounds[-1], np.uint8)
 
         shards, offsets = np.divmod(run_starts, 1 << _OFFSET_BITS)
-        cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
+        offsets, lengths, at = offsets.tolist(), run_sizes.tolist(), bounds.tolist()
         reads = [
-            (
-                self.files[shards[a]],
-                Runs(offsets[a:b], run_sizes[a:b], buffer.data[bounds[a] : bounds[b]]),
-            )
-            for a, b in itertools.pairwise(cuts)
+            (self.files[shard], Runs(offsets[a:b], lengths[a:b], buffer.data[at[a] : at[b]]))
+            for shard, a, b in _groups(shards)
         ]
         far = [(file, runs) for file, runs in reads if not file.fill(runs)]
         if far:
@@ -307,8 +296,14 @@ class IndexedShards(Shards):
             _fill_remotely(far, _SCATTERED_GAP_BYTES if scattered else 0)
 
         placed = np.empty_like(starts)
-        placed[order] = starts + (bounds[:-1] - run_starts)[begins.cumsum() - 1]
+        placed[order] = starts + (bounds[:-1] - run_starts)[breaks[:-1].cumsum() - 1]
         return Slices(buffer, placed, placed + sizes)
+
+
+def _groups(shards: np.ndarray) -> list[tuple[int, int, int]]:
+    """Each of these ascending files, and where its entries start and stop."""
+    cuts = [0, *((shards[1:] != shards[:-1]).nonzero()[0] + 1).tolist(), len(shards)]
+    return [(shards.item(a), a, b) for a, b in itertools.pairwise(cuts) if a < b]
 
 
 def _fill_remotely(reads: list[tuple[IndexedFile, Runs]], gap: int) -> None:

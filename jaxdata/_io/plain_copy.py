@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,16 +18,24 @@ from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import span_indices
 from jaxdata._core.source import FileVersion
 from jaxdata._io import plain
-from jaxdata._io.access import check_unchanged, read_chunks
+from jaxdata._io.access import check_unchanged, read_chunks, read_range
 from jaxdata._io.spool import SPOOL
 
 # A block is checked when a process first reads from it, so a large copy opens at once.
 _BLOCK_BYTES = 64 << 10
+_HEAD_BYTES, _FIRST_BYTES = 12, 2 << 10
+
+#: Names the compression of a file that begins with some bytes, if it has one.
+Compression = Callable[[bytes], str | None]
 
 
-def plain_file(version: FileVersion, codec: str | None, encoding: str | None) -> BinaryIO:
+def plain_file(
+    version: FileVersion, compression: Compression, encoding: str | None = None
+) -> BinaryIO:
     """A file's bytes, inflated, and as UTF-8 if it is text. The result can't seek."""
-    chunks = read_chunks(version, _BLOCK_BYTES)
+    rest = read_chunks(version, _FIRST_BYTES)
+    head = next(rest, b"")
+    chunks, codec = itertools.chain([head], rest), compression(head)
     file = plain.as_file(plain.inflate(chunks, codec) if codec else chunks)
     if encoding:
         encoding = plain.encoding_of(file.peek(), encoding)  # type: ignore[attr-defined]
@@ -40,14 +49,21 @@ def _blocks(file: BinaryIO) -> Iterator[bytes]:
 
 
 class PlainCopy:
-    """A copy of what `open_plain()` gives. One thread at a time may use it."""
+    """A copy of what `plain_file` gives. One thread at a time may use it."""
 
     def __init__(
-        self, version: FileVersion, encoding: str | None, open_plain: Callable[[], BinaryIO]
+        self, version: FileVersion, compression: Compression, encoding: str | None
     ) -> None:
-        self._version, self._open_plain = version, open_plain
+        self._version, self._compression, self._encoding = version, compression, encoding
         self._path = cache_root() / f"inflated-{digest('plain', version, encoding)}"
         self._checked: np.ndarray | None = None
+
+    def is_needed(self) -> bool:
+        """Whether the plain bytes differ from those that are stored."""
+        head = read_range(self._version, 0, _HEAD_BYTES)
+        if self._encoding and plain.encoding_of(head, self._encoding) != "utf-8":
+            return True
+        return self._compression(head) is not None
 
     def write(self, scan: Callable[[BinaryIO], Batch]) -> Batch:
         """Make the copy while `scan` reads it, so that nonsense stops early.
@@ -66,7 +82,7 @@ class PlainCopy:
         crcs = []
 
         def written(partial: Path) -> Iterator[bytes]:
-            for block in _blocks(self._open_plain()):
+            for block in _blocks(plain_file(self._version, self._compression, self._encoding)):
                 with writing(self._path), partial.open("ab") as file:
                     file.write(block)
                 crcs.append(google_crc32c.value(block))

@@ -8,10 +8,11 @@ import pytest
 
 from jaxdata import Field
 from jaxdata._core.fields import object_array
-from jaxdata._sources.records.example import decoding, proto, wire
+from jaxdata._io.slices import Slices
+from jaxdata._sources.records.example import decoding, large, messages, proto, wire
 from jaxdata._sources.records.example.layout import Layout
-from jaxdata._sources.records.example.proto import Column, Key
-from jaxdata._sources.records.tfrecord import Records
+from jaxdata._sources.records.example.proto import Feature, Key
+from jaxdata._sources.records.example.varints import UnusualError
 
 NAMES = ["", "a", "b", "image/encoded", "image/encodeD", "größe", "k" * 8, "k" * 9, "x" * 130]
 
@@ -32,7 +33,7 @@ def random_records(rng, count):
     for _ in range(count):
         entries = []
         for i in rng.permutation(len(keys)):
-            message = proto.message_class()()
+            message = messages.message_class()()
             feature = message.features.item[keys[i].name]
             if rng.random() > 0.1:
                 stored = getattr(feature, keys[i].kind)
@@ -42,6 +43,10 @@ def random_records(rng, count):
                 entries.append(message.features.SerializeToString())
         payloads.append(wire.delimited(1, b"".join(entries)))
     return payloads, [*keys, Key("absent", "float_list")]
+
+
+def with_protobuf(payloads, keys):
+    return proto.parse_each(messages, Slices.of(payloads), keys, {})
 
 
 def assert_same(got, expected):
@@ -59,8 +64,16 @@ def test_lock_step_parsing_equals_protobuf(seed):
     payloads[3] += wire.delimited(wire.METADATA_FIELD, b"{}" * 100)
     order = rng.integers(20, size=30)
     assert_same(
-        proto.parse_in_lock_step(Records.of(payloads).take(order), keys),
-        proto.parse_with_protobuf([payloads[i] for i in order], keys),
+        proto.parse_in_lock_step(Slices.of(payloads).take(order), keys),
+        with_protobuf([payloads[i] for i in order], keys),
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_parsing_in_place_equals_protobuf(seed):
+    payloads, keys = random_records(np.random.default_rng(seed), 20)
+    assert_same(
+        proto.parse_each(large, Slices.of(payloads), keys, {}), with_protobuf(payloads, keys)
     )
 
 
@@ -76,13 +89,13 @@ def test_lock_step_parsing_of_damaged_records_declines_or_equals_protobuf():
             data[at : at + rng.choice([0, 1, 1, 1, 9])] = rng.bytes(rng.choice([0, 1, 1, 1]))
             damaged[victim] = bytes(data)
             try:
-                got = proto.parse_in_lock_step(Records.of(damaged), keys)
-            except wire.UnusualError:
+                got = proto.parse_in_lock_step(Slices.of(damaged), keys)
+            except UnusualError:
                 declined += 1
                 continue
             # It looks only into the features that are asked for.
             if got[1] <= {key.name for key in keys}:
-                assert_same(got, proto.parse_with_protobuf(damaged, keys))
+                assert_same(got, with_protobuf(damaged, keys))
                 accepted += 1
     assert min(accepted, declined) > 200
 
@@ -109,7 +122,7 @@ def ints(*values):
 def test_unusual_encodings_are_read_as_protobuf_reads_them(unusual):
     key = Key("a", "int64_list")
     payloads = [wire.delimited(1, entry(ints(5)))] * proto.LOCK_STEP_RECORDS + [unusual]
-    column = proto.parse(Records.of(payloads), [key])[0][key]
+    column = proto.parse(Slices.of(payloads), [key])[0][key]
     assert column.values[-3:].tolist() == [5, 7, 8]
     assert column.counts[-2:].tolist() == [1, 2]
 
@@ -120,9 +133,9 @@ def test_serialising_gives_the_bytes_that_protobuf_gives(kind):
     rows = [random_values(rng, kind, count) for count in (0, 1, 2, 40, 5000, 0)]
     flat = [value for row in rows for value in row]
     values = object_array(flat) if kind == "bytes_list" else np.array(flat, proto.LIST_DTYPES[kind])
-    got = proto.serialize({Key("k", kind): Column(values, np.array([*map(len, rows)]))}, 6)
+    got = proto.serialize({Key("k", kind): Feature(values, np.array([*map(len, rows)]))}, 6)
     for payload, row in zip(got, rows, strict=True):
-        message = proto.message_class()()
+        message = messages.message_class()()
         stored = getattr(message.features.item["k"], kind)
         stored.SetInParent()
         stored.value.extend(row)
@@ -137,7 +150,7 @@ def decode(layout, **features):
         flat = [value for row in rows for value in row or []]
         dtype = proto.LIST_DTYPES[key.kind]
         counts = np.array([-1 if row is None else len(row) for row in rows])
-        columns[key] = Column(np.fromiter(flat, dtype, len(flat)), counts)
+        columns[key] = Feature(np.fromiter(flat, dtype, len(flat)), counts)
     return decoding.decode(layout, columns)
 
 

@@ -1,7 +1,7 @@
 """from_tfrecords on files that TensorFlow writes."""
 
+import re
 import shutil
-import warnings
 import zlib
 
 import numpy as np
@@ -124,7 +124,7 @@ def test_images_of_mixed_sizes_need_an_image_size_to_be_batched(tmp_path):
     path = write(tmp_path / "d", [{"image": png(0)}, {"image": png(1, 9, 5)}])
     ds = jd.from_tfrecords(path)
     np.testing.assert_array_equal(ds[1]["image"], pixels(1, 9, 5))
-    with pytest.raises(jd.DataError, match=r"record 0.* is 6x8 and .*record 1.* 9x5.*image_size="):
+    with pytest.raises(jd.DataError, match=r"record 0.* is 6x8 but .*record 1.* 9x5.*image_size="):
         next(ds.stream(2))
     resized = jd.from_tfrecords(path, image_size=4).column("image")
     np.testing.assert_allclose(resized[1], tf.image.resize(pixels(1, 9, 5), (4, 4)), atol=1)
@@ -219,8 +219,13 @@ def test_the_sample_reaches_the_end_and_a_feature_outside_it_is_reported(tmp_pat
     rows[50], rows[-1] = {"x": 1, "rare": 1}, {"x": [1, 2]}
     ds = jd.from_tfrecords(write(tmp_path / "d", rows))
     assert ds.spec == {"x": Field((None,), "int64")}
-    with pytest.warns(UserWarning, match="'rare'.*spec="):
-        ds.to_arrays()
+    chosen = jd.from_tfrecords(tmp_path / "d", fields=["x"], cache=True)
+    assert len(chosen.column("x")) == 3000
+    with pytest.raises(jd.DataError, match=r"record 50 .*'rare'.*fields=") as caught:
+        jd.from_tfrecords(tmp_path / "d", cache=True).to_arrays()
+    spec = eval(re.search(r"spec=(\{.*\})", str(caught.value))[1], {"jaxdata": jd})
+    rare = jd.from_tfrecords(tmp_path / "d", spec=spec).column("rare")
+    assert [values.tolist() for values in rare[49:52]] == [[], [1], []]
 
 
 def test_a_glob_a_folder_and_a_list_give_the_rows_in_order(tmp_path, shards):
@@ -234,7 +239,7 @@ def test_a_glob_a_folder_and_a_list_give_the_rows_in_order(tmp_path, shards):
 def test_a_shard_missing_from_a_glob_is_named(tmp_path, shards):
     (tmp_path / "d-00002-of-00004").unlink()
     for given in (tmp_path / "d-*", tmp_path, shards):
-        with pytest.raises(jd.DataError, match="d-00002-of-00004 is missing"):
+        with pytest.raises(jd.DataError, match="d-00002-of-00004 (is missing|does not exist)"):
             jd.from_tfrecords(given)
 
 
@@ -283,11 +288,10 @@ def test_a_feature_list_outside_the_sample_is_reported_and_can_be_declared(tmp_p
         feature_lists={"feature_list": {key: {"feature": [feature(4), feature(5)]}}},
     ).SerializeToString()
     path, name = write(tmp_path / "d", rows), f"feature_lists/{key}"
-    with pytest.warns(UserWarning, match=f"'{name}'.*spec="):
+    with pytest.raises(jd.DataError, match=f"record 50 .*'{name}'.*spec="):
         jd.from_tfrecords(path).to_arrays()
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        ds = jd.from_tfrecords(path, spec={name: Field((None,), "int64", default=[])})
-        assert [steps.tolist() for steps in ds.column(name)[49:52]] == [[], [4, 5], []]
+    ds = jd.from_tfrecords(path, spec={name: Field((None,), "int64", default=[])})
+    assert [steps.tolist() for steps in ds.column(name)[49:52]] == [[], [4, 5], []]
 
 
 def test_a_colour_image_outside_a_grey_sample_is_not_turned_grey(tmp_path):
@@ -331,7 +335,7 @@ def test_a_source_of_records_pickles_without_its_sample(tmp_path):
     from tests.formats.pictures import photo, saved
 
     images = np.array([saved(photo(8 + i % 2, 8, seed=i), "PNG") for i in range(200)], object)
-    column = proto.Column(images, np.ones(200, int))
+    column = proto.Feature(images, np.ones(200, int))
     records = proto.serialize({proto.Key("image", "bytes_list"): column}, 200)
     (path := tmp_path / "d").write_bytes(b"".join(map(tfrecord.frame, records)))
     source = jd.from_tfrecords(path, cache=False)._view.source

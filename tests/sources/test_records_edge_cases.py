@@ -16,8 +16,7 @@ import tensorflow as tf
 import jaxdata as jd
 from jaxdata import Field
 from jaxdata._core.errors import FileAccessError
-from jaxdata._io import files
-from jaxdata._sources.records import checksums
+from jaxdata._io import checksums, files
 from jaxdata._sources.records.example import large
 from tests.sources.test_records import feature, write
 
@@ -56,17 +55,18 @@ def test_serialized_tensors_of_strings(tmp_path):
     assert jd.from_tfrecords(path, spec={"one": Field((), bytes)})[1]["one"] == rows[1]["one"]
 
 
-def test_empty_shards_hold_no_rows_and_doubtful_ones_are_named(tmp_path, caplog):
+def test_an_empty_file_is_refused_unless_it_is_listed_or_a_part_file(tmp_path):
     for i, numbers in enumerate([[], [5, 6], [], [7]]):
         write(tmp_path / f"beam-0000{i}-of-00004", [{"n": n} for n in numbers])
         write(tmp_path / f"part-0000{i}", [{"n": n} for n in numbers])
     assert jd.from_tfrecords(tmp_path / "part-*").column("n").tolist() == [5, 6, 7]
-    assert "empty" not in caplog.text
-    with pytest.raises(jd.DataError, match="pass the shards as a list"):
-        jd.from_tfrecords(tmp_path / "beam-*")
+    write(tmp_path / "day1", [{"n": 1}])
+    write(tmp_path / "day2", [])
+    for pattern in ("beam-*", "day*"):
+        with pytest.raises(jd.DataError, match="is empty.*pass the shards as a list"):
+            jd.from_tfrecords(tmp_path / pattern)
     assert jd.from_tfrecords(sorted(tmp_path.glob("beam-*"))).column("n").tolist() == [5, 6, 7]
-    assert "beam-00002-of-00004" in caplog.text
-    with pytest.raises(jd.DataError, match="holds no records"):
+    with pytest.raises(jd.DataError, match="there is no record in it"):
         jd.from_tfrecords(tmp_path / "part-00000")
 
 

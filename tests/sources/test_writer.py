@@ -220,6 +220,14 @@ def test_writing_replaces_only_the_shards_with_this_prefix(tmp_path):
     assert jd.from_tfrecords(new).column("i").tolist() == [0, 2, 4, 6, 8]
 
 
+def test_writing_removes_what_a_killed_write_with_this_prefix_left(tmp_path):
+    kept = [".e-00000-of-00002.0badf00d.partial", ".d.notes"]
+    for name in (".d-00000-of-00002.0badf00d.partial", ".d-00001-of-00003.0badf00d.earlier", *kept):
+        (tmp_path / name).touch()
+    jd.write_tfrecords(numbers(2), tmp_path / "d")
+    assert {path.name for path in tmp_path.iterdir()} == {"d-00000-of-00001", *kept}
+
+
 def test_a_failure_while_reading_leaves_the_earlier_output(tmp_path):
     def fail_late(row):
         if row["i"] == 4500:
@@ -254,7 +262,7 @@ def test_a_cut_between_records_is_caught_when_that_shard_is_read(tmp_path):
     write(paths[1], list(tf.data.TFRecordDataset(paths[1]).as_numpy_iterator())[:7])
     ds = jd.from_tfrecords(paths, cache=False)
     assert len(ds) == 20 and ds[3]["i"] == 3
-    with pytest.raises(jd.DataError, match="00001-of-00002, record 7 .*holds 7 records"):
+    with pytest.raises(jd.DataError, match="00001-of-00002, record 7: .*holds 7 records"):
         ds[12]
 
 

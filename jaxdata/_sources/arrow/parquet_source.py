@@ -17,6 +17,7 @@ from jaxdata._core.rows import grouped
 from jaxdata._core.source import STRICT, Checksums, Decoding, FileVersion
 from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files, remote
+from jaxdata._io.checksums import checksums_of
 from jaxdata._io.shards import FileSource, Shards
 from jaxdata._sources.arrow import parquet_column, values
 from jaxdata._sources.arrow.chunks import Chunks, Selection
@@ -25,7 +26,6 @@ from jaxdata._sources.arrow.parquet_file import ParquetFile
 from jaxdata._sources.arrow.schema import TableSchema
 from jaxdata._sources.arrow.source import ArrowSource
 from jaxdata._sources.options import ReadOptions
-from jaxdata._sources.records.checksums import checksums_of
 
 _MAX_PIECE_BYTES = 4 << 20
 

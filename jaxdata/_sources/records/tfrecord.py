@@ -7,62 +7,30 @@ its masked CRC32C (u32), all little-endian. A file is frames end to end, perhaps
 import array
 import dataclasses
 import itertools
+import os
 import struct
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO, Self
 
 import google_crc32c
 import numpy as np
 
 from jaxdata._core.errors import DataError, Location
+from jaxdata._core.fields import Batch
+from jaxdata._io import plain
+from jaxdata._io.slices import Slices
 
 HEADER = 12
 TRAILER = 4
 MAX_RECORD_BYTES = 1 << 30
-MAX_INFLATED_BYTES = 64 << 30
-#: A file may inflate to this many times its size, and one record of the largest size besides.
-MAX_INFLATION = 250
 DAMAGED = "The file is damaged; write or download it again."
 
-Compression = Literal["none", "gzip", "zlib"]
-
 _MASK = 0xA282EAD8
-_HEADER = struct.Struct("<QI")
-_INFLATE_BYTES = 1 << 20
 # The CRC32C register holds this value 32 zero bits before it holds its initial one, 0xFFFFFFFF.
 _REWIND = 0x641F6454
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Records:
-    """Payloads as spans of one buffer."""
-
-    buffer: np.ndarray
-    starts: np.ndarray
-    ends: np.ndarray
-
-    @classmethod
-    def of(cls, payloads: Sequence[bytes | memoryview]) -> Self:
-        """These payloads, copied end to end."""
-        sizes = np.fromiter(map(len, payloads), np.int64, len(payloads))
-        ends = np.cumsum(sizes)
-        return cls(np.frombuffer(bytearray().join(payloads), np.uint8), ends - sizes, ends)
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def __getitem__(self, i: int) -> bytes:
-        return self.buffer[self.starts[i] : self.ends[i]].tobytes()
-
-    def take(self, positions: np.ndarray) -> Self:
-        """Some of the payloads, over the same buffer."""
-        return type(self)(self.buffer, self.starts[positions], self.ends[positions])
-
-    def views(self) -> list[memoryview]:
-        """Each payload, without a copy."""
-        data, spans = self.buffer.data, zip(self.starts.tolist(), self.ends.tolist(), strict=True)
-        return [data[start:end] for start, end in spans]
+_SCAN_BYTES = 1 << 20
+# Above this size of record, hopping from header to header beats reading what lies between.
+_HOP_BYTES = 16 << 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,23 +51,24 @@ class Pieces:
         return self.size
 
 
-def _masked(crc: int) -> int:
-    return ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF
+def _masked(crc: int) -> bytes:
+    return (((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
-def _checksum(data: Any) -> int:
+def _checksum(data: Any) -> bytes:
     return _masked(google_crc32c.value(data))
 
 
 def _header(size: int) -> bytes:
     if size > MAX_RECORD_BYTES:
         raise ValueError(f"A record of {size:,} bytes is above the limit of 1 GiB.")
-    return _HEADER.pack(size, _checksum(size.to_bytes(8, "little")))
+    length = size.to_bytes(8, "little")
+    return length + _checksum(length)
 
 
 def frame(payload: bytes) -> bytes:
     """A payload as it is stored."""
-    return b"".join((_header(len(payload)), payload, _checksum(payload).to_bytes(4, "little")))
+    return b"".join((_header(len(payload)), payload, _checksum(payload)))
 
 
 def frames(payloads: Iterable[bytes | Pieces]) -> Iterator[bytes]:
@@ -113,7 +82,7 @@ def frames(payloads: Iterable[bytes | Pieces]) -> Iterator[bytes]:
         for piece in payload.pieces:
             crc = google_crc32c.extend(crc, piece)
             yield piece
-        yield _masked(crc).to_bytes(4, "little")
+        yield _masked(crc)
 
 
 def place(path: str, record: int, byte: int | str | None = None) -> Location:
@@ -122,153 +91,124 @@ def place(path: str, record: int, byte: int | str | None = None) -> Location:
     return Location(f"{path}, record {record}{offset}", path, record)
 
 
-def _is_header(data: bytes) -> bool:
-    return len(data) >= HEADER and _checksum(data[:8]) == _HEADER.unpack_from(data)[1]
+def _starts_with_header(data: bytes) -> bool:
+    return _checksum(data[:8]) == data[8:HEADER]
 
 
-def compression(path: str, head: bytes) -> Compression:
+def compression(head: bytes) -> str | None:
     """How a file is compressed, from its first 12 bytes or more."""
-    # The checksum decides first: a record's length can look like either signature.
-    if not head or _is_header(head):
-        return "none"
-    if head.startswith(b"\x1f\x8b\x08"):
-        return "gzip"
+    # The checksum decides first: a record's length can look like a signature.
+    if not head or _starts_with_header(head):
+        return None
     if head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0:
         return "zlib"
-    raise _foreign(path, head)
+    return plain.compression(head)
 
 
-def _foreign(path: str, head: bytes) -> DataError:
-    return place(path, 0, 0).error(
-        "not a TFRecord file (plain, gzip or zlib), or its start is damaged; "
-        f"it begins {head[:HEADER]!r}. Leave the file out, or write or download it again."
-    )
+def first_payload(file: BinaryIO) -> np.ndarray | None:
+    """A file's first payload. None if it has none, or if it is damaged, as a read reports."""
+    header = file.read(HEADER)
+    size = int.from_bytes(header[:8], "little")
+    if not _starts_with_header(header) or size > MAX_RECORD_BYTES:
+        return None
+    payload = np.empty(size, np.uint8)
+    file.readinto(payload)  # type: ignore[attr-defined]
+    return payload if file.read(TRAILER) == _checksum(payload) else None
 
 
-def _first_mismatch(buffer: np.ndarray, sums: np.ndarray) -> int | None:
-    """The first part that fails, in a buffer of parts that each end in a checksum at `sums`.
+def _first_mismatch(parts: Slices, sums: np.ndarray) -> int | None:
+    """The first part that fails, of parts that fill their buffer and have checksums at `sums`.
 
     A call for each part costs more than the arithmetic: 4.2 ms against 0.4 for 4,096 records of
-    100 bytes. So each checksum is overwritten with the word that, if the part is sound, brings the
-    CRC register back to its initial value. One call over the buffer then gives the CRC of nothing,
-    which is 0.
+    100 bytes. So each checksum is overwritten with the word that, if the bytes before it are
+    intact, brings the CRC register back to its initial value. One call over the buffer then gives
+    the CRC of nothing, which is 0.
     """
-    words = np.ndarray((len(buffer) - 3,), "<u4", buffer, strides=(1,))  # one at each byte
+    buffer = parts.buffer
+    words = np.ndarray((max(len(buffer) - 3, 0),), "<u4", buffer, strides=(1,))  # one at each byte
     rotated = words[sums] - np.uint32(_MASK)
     words[sums] = ~(rotated >> 17 | rotated << 15) ^ np.uint32(_REWIND)
     if google_crc32c.value(buffer) == 0:
         return None
-    parts = np.split(buffer, sums[:-1] + 4)
-    return next(i for i, part in enumerate(parts) if google_crc32c.value(part))
+    return next(i for i in range(len(parts)) if google_crc32c.value(parts[i]))
 
 
-def first_damaged(buffer: np.ndarray, edges: np.ndarray) -> int | None:
-    """The first bad frame of those between `edges`, which fill `buffer`. Spoils the checksums."""
-    if len(edges) < 2:
-        return None
-    sums = np.empty(2 * (len(edges) - 1), np.int64)
-    sums[0::2], sums[1::2] = edges[:-1] + 8, edges[1:] - TRAILER
-    part = _first_mismatch(buffer, sums)
-    return None if part is None else part // 2
+def first_damaged(stored: Slices) -> int | None:
+    """The first bad one of frames that fill their buffer. It overwrites their checksums."""
+    return _first_mismatch(stored, np.concatenate([stored.starts + 8, stored.stops - TRAILER]))
 
 
-class Scanner:
+@dataclasses.dataclass(frozen=True)
+class FrameScan:
     """Finds a file's frames from their headers, checking each header but no payload."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._offsets = array.array("q")
-        self._rest, self._pushed = b"", 0
-        #: Where the next header begins.
-        self.position = 0
+    version: int = 1
 
-    def __len__(self) -> int:
-        return len(self._offsets)
+    def __call__(self, file: BinaryIO, path: str) -> Batch:
+        edges = array.array("q", [0])
 
-    def feed(self, data: bytes, base: int) -> None:
-        """Walk the headers within `data`, the file's bytes from `base`, at most `position`."""
-        at, last = self.position - base, len(data) - HEADER
-        found: list[int] = []
-        add, unpack = found.append, struct.Struct("<Q").unpack_from
-        while at <= last:
-            add(at)
-            at += unpack(data, at)[0] + 16
-        if not found:
-            return
-        if len(found) == 1:
-            bad = None if _is_header(data[found[0] : found[0] + HEADER]) else 0
-            self._offsets.append(base + found[0])
-        else:
-            starts = np.array(found, np.int64)
-            headers = np.ndarray((last + 1,), f"V{HEADER}", data, strides=(1,))[starts]
-            bad = _first_mismatch(headers.view(np.uint8), np.arange(8, headers.nbytes, HEADER))
-            self._offsets.frombytes((base + starts).tobytes())
-        if bad is not None:
-            if base + found[bad] == 0:
-                raise _foreign(self._path, data)
-            raise self._fault(bad - len(found), f"checksum mismatch in the length. {DAMAGED}")
-        if (length := at - found[-1] - HEADER - TRAILER) > MAX_RECORD_BYTES:
-            problem = f"a record of {length:,} bytes is above the limit of 1 GiB"
-            raise self._fault(-1, f"{problem}. Write smaller records.")
-        self.position = base + at
+        def fault(record: int, problem: str) -> DataError:
+            return place(path, record, edges[record]).error(problem)
 
-    def push(self, chunk: bytes) -> None:
-        """`feed`, for a file that arrives in order."""
-        data, base = self._rest + chunk, self._pushed - len(self._rest)
-        self._pushed += len(chunk)
-        self.feed(data, base)
-        self._rest = data[self.position - base :]
-
-    def finish(self, size: int) -> np.ndarray:
-        """Where each frame begins, then where the last one ends."""
-        if self.position > size:
-            missing = self.position - size
-            raise self._fault(-1, f"truncated, {missing:,} bytes before the record ends. {DAMAGED}")
-        self._offsets.append(self.position)
-        if self.position < size:
-            raise self._fault(-1, f"truncated inside the record's header. {DAMAGED}")
-        return np.frombuffer(self._offsets, np.int64)
-
-    def reached(self) -> Location:
-        """The last record met."""
-        return place(self._path, max(len(self) - 1, 0), self._offsets[-1] if len(self) else 0)
-
-    def _fault(self, back: int, problem: str) -> DataError:
-        return place(self._path, len(self) + back, self._offsets[back]).error(problem)
+        data = b""  # from the next header on
+        try:
+            while True:
+                done, base = len(edges) - 1, edges[-1]
+                more = file.read(HEADER if base > _HOP_BYTES * done else _SCAN_BYTES)
+                if not more:
+                    break
+                data += more
+                starts, end = _walk(data)
+                bad = _first_bad_header(data, starts)
+                if not base and not _starts_with_header(data):
+                    raise fault(
+                        0,
+                        "not a TFRecord file, plain or compressed, or its start is damaged; it "
+                        f"begins {data[:HEADER]!r}. Leave it out, or write or download it again.",
+                    )
+                edges.frombytes((base + starts[1:]).tobytes())
+                if bad is not None:
+                    raise fault(done + bad, f"checksum mismatch in the length. {DAMAGED}")
+                if len(starts):
+                    last, size = len(edges) - 1, end - int(starts[-1]) - HEADER - TRAILER
+                    if size > MAX_RECORD_BYTES:
+                        problem = f"a record of {size:,} bytes is above the limit of 1 GiB"
+                        raise fault(last, f"{problem}. Write smaller records.")
+                    if missing := _skip(file, end - len(data)):
+                        problem = f"truncated, {missing:,} bytes before the record ends"
+                        raise fault(last, f"{problem}. {DAMAGED}")
+                    edges.append(base + end)
+                data = data[end:]
+        except plain.StreamError as error:
+            raise fault(len(edges) - 1, str(error)) from None
+        if data:
+            raise fault(len(edges) - 1, f"truncated inside the record's header. {DAMAGED}")
+        return {"edges": np.frombuffer(edges, np.int64)}
 
 
-def inflate(chunks: Iterable[bytes], kind: Compression, scanner: Scanner) -> Iterator[bytes]:
-    """A file's plain bytes in bounded pieces, each scanned first, so that nonsense stops early."""
-    if kind == "none":
-        for chunk in chunks:
-            scanner.push(chunk)
-            yield chunk
-        return
-    bits = zlib.MAX_WBITS + (16 if kind == "gzip" else 0)
-    inflater = zlib.decompressobj(bits)
-    taken = given = 0
-    for chunk in chunks:
-        taken += len(chunk)
-        while True:
-            if inflater.eof:  # files joined with `cat` are one valid gzip file
-                inflater = zlib.decompressobj(bits)
-            try:
-                piece = inflater.decompress(chunk, _INFLATE_BYTES)
-            except zlib.error as error:
-                problem = f"the {kind} data from about here can't be inflated ({error})"
-                raise scanner.reached().error(f"{problem}. {DAMAGED}") from None
-            chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-            given += len(piece)
-            scanner.push(piece)
-            limit = min(MAX_INFLATED_BYTES, MAX_RECORD_BYTES + MAX_INFLATION * (taken - len(chunk)))
-            if given > limit:
-                raise scanner.reached().error(
-                    "the file inflates past the limit (1 GiB plus "
-                    f"{MAX_INFLATION} times its size, and at most 64 GiB). If it is meant to, "
-                    "decompress it and read the result."
-                )
-            yield piece
-            if not chunk and (inflater.eof or len(piece) < _INFLATE_BYTES):
-                break
-    if not inflater.eof:
-        raise scanner.reached().error(f"the {kind} data is truncated. {DAMAGED}")
+def _walk(data: bytes) -> tuple[np.ndarray, int]:
+    """Where each whole header in these bytes begins, and where the next one does."""
+    starts: list[int] = []
+    at, last = 0, len(data) - HEADER
+    add, unpack = starts.append, struct.Struct("<Q").unpack_from
+    while at <= last:
+        add(at)
+        at += unpack(data, at)[0] + 16
+    return np.array(starts, np.int64), at
+
+
+def _first_bad_header(data: bytes, starts: np.ndarray) -> int | None:
+    if len(starts) < 2:
+        return 0 if len(starts) and not _starts_with_header(data) else None
+    headers = np.ndarray((len(data) - HEADER + 1,), f"V{HEADER}", data, strides=(1,))[starts]
+    at = np.arange(0, headers.nbytes, HEADER)
+    return _first_mismatch(Slices(headers.view(np.uint8), at, at + HEADER), at + 8)
+
+
+def _skip(file: BinaryIO, count: int) -> int:
+    """Pass over bytes, and return how many of them the file lacks."""
+    if count > 0 and file.seekable():
+        count = file.seek(count, os.SEEK_CUR) - os.fstat(file.fileno()).st_size
+    while count > 0 and (data := file.read(min(count, _SCAN_BYTES))):
+        count -= len(data)
+    return max(count, 0)

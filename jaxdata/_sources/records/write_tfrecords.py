@@ -53,6 +53,11 @@ def write_tfrecords(
 
     Returns:
         The paths of the shards.
+
+    Example:
+        >>> paths = jd.write_tfrecords(jd.from_arrays({"n": [1, 2, 3]}), "out/train", shards=2)
+        >>> [path[-20:] for path in paths]
+        ['train-00000-of-00002', 'train-00001-of-00002']
     """
     if not isinstance(dataset, Dataset):
         raise TypeError(
@@ -115,7 +120,7 @@ class _Encoder:
 
     def _payloads(self, positions: Rows) -> Sequence[bytes | Pieces]:
         batch = self.view.read(positions, ENCODED)
-        columns: dict[proto.Key, proto.Column] = {}
+        columns: proto.Features = {}
         for name, layout in list(self.layouts.items()):
             try:
                 columns |= encoding.encode(name, layout, batch[name])
@@ -189,27 +194,28 @@ def _write_file(path: str, payloads: Iterable[bytes | Pieces], compression: str 
 
 def _publish(prefix: str, staged: list[str], paths: list[str], token: str) -> None:
     """Swap the new shards in. Old ones leave first, so a crash can't leave a mixed set."""
-    folder = os.path.dirname(prefix)
-    names = (ShardName.of(files.join(folder, name)) for name in files.list_dir(folder))
-    earlier = [
-        str(name) for name in names if name and (name.prefix, name.extension) == (prefix, "")
-    ]
+    folder, base = os.path.dirname(prefix), re.escape(os.path.basename(prefix))
+    shard, present = rf"{base}-\d{{5,}}-of-\d{{5,}}", files.list_dir(folder)
+    earlier = [files.join(folder, name) for name in present if re.fullmatch(shard, name)]
     aside = [_hidden(path, token, "earlier") for path in earlier]
     begun: list[tuple[str, str]] = []
     try:
         for move in [*zip(earlier, aside, strict=True), *zip(staged, paths, strict=True)]:
             begun.append(move)
             files.move(*move)
-    except BaseException:
+    except BaseException as failure:
         _remove([path for _, path in begun[len(earlier) :]])
         for path, hidden in begun[: len(earlier)]:
             try:
                 if files.exists(hidden):
                     files.move(hidden, path)
             except (OSError, DataError) as error:
-                log.warning("Can't move %s back to %s (%s). Do it by hand.", hidden, path, error)
+                failure.add_note(f"Can't move {hidden} back to {path} ({error}). Do it by hand.")
         raise
-    _remove(aside)
+    # A write that was killed leaves hidden files too.
+    leftover = rf"\.{shard}\.[0-9a-f]{{8}}\.(partial|earlier)"
+    left = {files.join(folder, name) for name in present if re.fullmatch(leftover, name)}
+    _remove([*aside, *left.difference(staged)])
 
 
 def _remove(paths: list[str]) -> None:
@@ -217,4 +223,4 @@ def _remove(paths: list[str]) -> None:
         try:
             files.remove(path)
         except (OSError, DataError) as error:
-            log.warning("Can't remove %s (%s).", path, error)
+            log.info("Can't remove %s (%s).", path, error)

@@ -13,7 +13,7 @@ from jaxdata._core.dataset import Info
 from jaxdata._core.errors import DataError, listing, log
 from jaxdata._io import files
 from jaxdata._io.names import by_number
-from jaxdata._sources.records.shards import Shards
+from jaxdata._sources.records.containers import Records, open_records
 from jaxdata._sources.tfds.features import parse_features
 
 INFO = "dataset_info.json"
@@ -172,28 +172,28 @@ class Prepared:
                 found[files.join(self.folder, file)] = length
         return found
 
-    def shards(self, name: str) -> Shards:
+    def shards(self, name: str) -> Records:
         """A split's records, checked as far as the files' sizes allow."""
         counts = self.shard_files(name)
         if self.container == "parquet":
             return _parquet_shards(counts)
-        shards = Shards(list(counts), list(counts.values()), container=self.container)
+        shards = open_records(list(counts), list(counts.values()), self.container)
         payload = self.splits[name].payload_bytes
         if self.container != "tfrecord" or not self._is_main_format or not (payload and counts):
             return shards
         expected = payload + _FRAME_BYTES * len(shards)
-        if (size := sum(file_version.size for file_version in shards.file_versions)) != expected:
+        if (size := sum(file_version.size for file_version in shards.versions)) != expected:
             log.info("%s: %r has %d bytes, not %d.", self.folder, name, size, expected)
             # numBytes may be what is wrong, so the shards decide. Remote ones would all have to
             # be downloaded; they are checked when first read.
             for end in [] if shards.remote else np.cumsum(list(counts.values())):
-                shards.read(np.array([end - 1]))
+                shards.read_rows(np.array([end - 1]))
         return shards
 
 
-def _parquet_shards(counts: dict[str, int]) -> Shards:
+def _parquet_shards(counts: dict[str, int]) -> Records:
     """The footers give the counts, so they are checked at once."""
-    shards = Shards(list(counts), container="parquet")
+    shards = open_records(list(counts), container="parquet")
     for (path, count), found in zip(counts.items(), shards.counts, strict=True):
         if found != count:
             raise DataError(

@@ -14,7 +14,6 @@ from jaxdata._images.masks import is_mask_name
 from jaxdata._io import files
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.example_source import ExampleSource
-from jaxdata._sources.records.undeclared_masks import warn_of_masks
 from jaxdata._sources.tfds.folder import Prepared
 from jaxdata._sources.tfds.parquet import ParquetExamples
 from jaxdata._sources.tfds.preparing import download_mode, ensure_prepared
@@ -223,8 +222,7 @@ def _views(prepared: Prepared, splits: list[str], options: ReadOptions, builder:
         source = kind(shards, layouts, options.image_size)
         if options.image_size:
             chosen = check_fields(options.fields or layouts, layouts)
-            named = {name: layouts[name] for name in chosen if is_mask_name(name)}
-            fix = "Drop image_size, and use map(jaxdata.images.resize(224, masks={name!r}))."
-            warn_of_masks(shards, named, True, fix)
+            fix = "Drop image_size, and use map(jaxdata.images.resize(224, masks='{name}'))."
+            source.check_masks(filter(is_mask_name, chosen), fix)
         views.append(options.view(source, f"{prepared.info.name} {split}", source.decoding))
     return views

@@ -5,20 +5,21 @@ import functools
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from jaxdata._core.columns import default_value, split
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import Field, Shape, as_value, collate, fits, is_dense, object_array
+from jaxdata._core.fields import Field, Shape, collate, fits, is_dense, object_array
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._images import codec
 from jaxdata._images.encoded_sequence import EncodedSequence, stack_frames
 from jaxdata._images.pixels import resize_frames
-from jaxdata._sources.records.example import tensor_proto
+from jaxdata._sources.records.example import large, tensor_proto
 from jaxdata._sources.records.example.layout import Layout
-from jaxdata._sources.records.example.proto import Column, Key, RecordError
+from jaxdata._sources.records.example.proto import Feature, Features, RecordError, owner, run_sums
 
 #: The most that one zlib-encoded tensor may inflate to.
 MAX_INFLATED_BYTES = 1 << 30
@@ -26,7 +27,7 @@ MAX_INFLATED_BYTES = 1 << 30
 
 def decode(
     layout: Layout,
-    columns: Mapping[Key, Column],
+    columns: Features,
     *,
     image_size: tuple[int, int] | None = None,
     decoding: Decoding = STRICT,
@@ -61,66 +62,37 @@ def decode(
     return out
 
 
-def _keep(column: Column, kept: np.ndarray) -> Column:
+def _keep(column: Feature, kept: np.ndarray) -> Feature:
     if column.widths is not None:  # records without steps have nothing to remove
         return column._replace(counts=column.counts[kept])
-    return Column(column.values[kept.repeat(column.counts.clip(0))], column.counts[kept])
+    return Feature(column.values[kept.repeat(column.counts.clip(0))], column.counts[kept])
 
 
 def _fill(layout: Layout, field: Field) -> np.ndarray | None:
     """The value of a record that lacks the feature, if it has one."""
-    if layout.item.default is not None:
-        return default_value(layout.item.default, field)
-    if not layout.optional or None in field.shape:
-        return None
-    if field.dtype.kind in "iu":
-        minimum: Any = np.iinfo(field.dtype).min
-    elif field.dtype.kind in "bO":
-        minimum = {"text": "", "bytes": b""}.get(field.kind, False)
-    else:
-        import ml_dtypes
-
-        minimum = ml_dtypes.finfo(field.dtype).min
-    return default_value(minimum, field)
+    default = layout.item.default
+    if default is None:
+        if not layout.optional or None in field.shape:
+            return None
+        default = _minimum(field.dtype)
+    value = default_value(dataclasses.replace(field, default=default))
+    return (
+        value
+        if value.ndim
+        else np.broadcast_to(value, [1 if n is None else n for n in field.shape])
+    )
 
 
-def default_value(default: Any, field: Field) -> np.ndarray:
-    """A default as a value of the field; ValueError or TypeError if it is none."""
-    given = as_value(default)
-    if field.dtype == object:
-        texts = [text.encode() if isinstance(text, str) else text for text in given.flat]
-        if not all(isinstance(text, bytes) for text in texts):
-            raise TypeError("it is not text")
-        value = object_array([t.decode() for t in texts] if field.kind == "text" else texts)
-        value = value.reshape(given.shape)
-    else:
-        with np.errstate(all="ignore"):
-            value = given.astype(field.dtype)
-        if given.dtype == object or (field.dtype.kind in "biu" and (value != given).any()):
-            raise ValueError(f"{field.dtype} can't hold it")
-    if fits(value.shape, field.shape):
-        return value
-    return np.broadcast_to(value, [1 if n is None else n for n in field.shape])
+def _minimum(dtype: np.dtype) -> Any:
+    import ml_dtypes
+
+    if dtype.kind in "bO":
+        return "" if dtype.kind == "O" else False
+    return np.iinfo(dtype).min if dtype.kind in "iu" else ml_dtypes.finfo(dtype).min
 
 
 def _unit(shape: Shape) -> int:
     return math.prod(n for n in shape if n is not None)
-
-
-def run_sums(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The sums of consecutive runs of these lengths."""
-    totals = np.concatenate([[0], values.cumsum()])
-    ends = counts.cumsum()
-    return totals[ends] - totals[ends - counts]
-
-
-def _split(values: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
-    return [values[a:b] for a, b in itertools.pairwise([0, *counts.cumsum().tolist()])]
-
-
-def _owner(counts: np.ndarray, position: int) -> int:
-    """Which run holds this position."""
-    return int(np.searchsorted(counts.cumsum(), position, "right"))
 
 
 def inflate(data: bytes, max_bytes: int) -> bytes:
@@ -143,7 +115,7 @@ class _Decoder:
     def __init__(
         self,
         layout: Layout,
-        columns: Mapping[Key, Column],
+        columns: Features,
         image_size: tuple[int, int] | None,
         decoding: Decoding,
         locate: Callable[[int], Location],
@@ -152,10 +124,12 @@ class _Decoder:
         self._decoding, self._locate = decoding, locate
         self._item = layout.item
         self._size = image_size if layout.resizes(image_size) else None
-        self._values, self._found, widths = columns[layout.values_key]
+        self._is_encoded = layout.encoding == "image" and not (decoding.decode_images or self._size)
+        feature = columns[layout.values_key]
+        self._values, self._found, widths = feature
         counts = self._found.clip(0)
         #: Stored values in each record.
-        self._counts = counts if widths is None else run_sums(widths, counts)
+        self._counts = feature.value_counts()
         #: The length of every sequence, for each depth.
         self._levels: list[np.ndarray] = []
         #: Items in each record.
@@ -174,7 +148,7 @@ class _Decoder:
             return
         record = good.argmin()
         count = int(self._counts[record])
-        has = "is missing" if self._found[record] < 0 else f"has {count} value{'s' * (count != 1)}"
+        has = "is missing" if self._found[record] < 0 else f"has {count} values"
         encoding = self._layout.encoding
         stored = "" if encoding == "none" else f" encoded as {encoding}"
         raise self._fault(record, f"{has}, where {self._layout.field()}{stored} is expected")
@@ -189,9 +163,9 @@ class _Decoder:
         self._items = counts // rank
         shapes = values.reshape(-1, rank)
         for i, shape in enumerate(shapes.tolist()):
-            if not fits(shape, declared) or min(shape) < 0 or _unit(_nonzero(shape)) >> 48:
+            if not fits(shape, declared) or min(shape) < 0 or math.prod(filter(None, shape)) >> 48:
                 reason = f"has the stored shape {tuple(shape)}, where {self._item} is expected"
-                raise self._fault(_owner(self._items, i), reason)
+                raise self._fault(owner(self._items, i), reason)
         return shapes
 
     def _values_per_item(self) -> int:
@@ -207,7 +181,7 @@ class _Decoder:
         if not good.all():
             reason = f"has a step of {widths[good.argmin()]} values, where "
             raise self._fault(
-                _owner(steps, int(good.argmin())), f"{reason}{self._layout.field()} is expected"
+                owner(steps, good.argmin()), f"{reason}{self._layout.field()} is expected"
             )
         self._levels = [steps, widths // max(unit, 1)] if nested else [steps]
         self._items = run_sums(self._levels[1], steps) if nested else steps
@@ -246,7 +220,7 @@ class _Decoder:
             if length is not None and dense:
                 values = values.reshape(len(counts), length, *values.shape[1:])
                 continue
-            rows = _split(values, counts)
+            rows = split(values, counts)
             if not dense and self._item.kind == "video" and not self._is_encoded:
                 rows = [stack_frames(frames) for frames in rows]
             values, dense = object_array(rows), False
@@ -260,7 +234,7 @@ class _Decoder:
             if length is not None and (counts != length).any():
                 position = first = int((counts != length).argmax())
                 for outer in reversed(self._levels[:depth]):
-                    position = _owner(outer, position)
+                    position = owner(outer, position)
                 reason = f"has a sequence of {counts[first]} items, where {length} are expected"
                 raise self._fault(position, reason)
 
@@ -269,34 +243,27 @@ class _Decoder:
         if self._shapes is not None:
             sizes = self._shapes.prod(1)
             self._check_counts(self._counts == run_sums(sizes, self._items))
-            parts = zip(_split(values, sizes), self._shapes, strict=True)
+            parts = zip(split(values, sizes), self._shapes, strict=True)
             return object_array([part.reshape(stored) for part, stored in parts])
         unit = _unit(shape)
         if None not in shape:
             self._check_counts(self._counts == self._items * unit)
             return values.reshape(int(self._items.sum()), *shape)  # type: ignore[arg-type]
         self._check_counts(self._counts % unit == 0 if unit else self._counts == 0)
-        rows = _split(values, self._counts)
+        rows = split(values, self._counts)
         if len(shape) > 1:
             free = [(-1 if unit else 0) if n is None else n for n in shape]
             rows = [row.reshape(free) for row in rows]
         return object_array(rows)
 
     def _cast(self) -> np.ndarray:
-        values, dtype = self._values, self._item.dtype
         if self._item.kind == "text":
             return object_array(self._each(_text))
-        if values.dtype == dtype:
-            return values
-        with np.errstate(all="ignore"):
-            cast = values.astype(dtype)
-        # uint64 is stored as the int64 with the same bits.
-        same_bits = dtype == np.uint64 and values.dtype == np.int64
-        if dtype.kind in "biu" and not same_bits and (changed := cast != values).any():
-            first = int(changed.argmax())
-            reason = f"holds {values[first]}, which {dtype} can't hold"
-            raise self._fault(_owner(self._counts, first), reason)
-        return cast
+        values, changed = large.narrow(self._values, self._item.dtype)
+        if changed.any():
+            reason = f"holds {self._values[changed.argmax()]}, which {values.dtype} can't hold"
+            raise self._fault(owner(self._counts, changed.argmax()), reason)
+        return values
 
     def _each(self, convert: Callable[..., Any], *more: Any) -> list:
         """Convert each stored value; `convert` raises ValueError with the reason."""
@@ -304,7 +271,7 @@ class _Decoder:
         try:
             done.extend(map(convert, self._values, *more))
         except ValueError as error:
-            raise self._fault(_owner(self._counts, len(done)), str(error)) from None
+            raise self._fault(owner(self._counts, len(done)), str(error)) from None
         return done
 
     def _buffers(self) -> np.ndarray:
@@ -345,12 +312,6 @@ class _Decoder:
         raw = np.frombuffer(data, np.uint8)
         return raw != 0 if self._item.dtype == bool else raw.view(self._item.dtype)
 
-    @property
-    def _is_encoded(self) -> bool:
-        return (
-            self._layout.encoding == "image" and not self._decoding.decode_images and not self._size
-        )
-
     def _images(self) -> np.ndarray:
         item = self._layout.decoded_item(self._size)
         if not len(self._values):
@@ -360,12 +321,8 @@ class _Decoder:
             dataclasses.replace(item, kind="mask") if self._layout.mask_frames else item,
             size=self._size,
             decoding=STRICT if self._levels and not self._is_encoded else self._decoding,
-            locate=lambda i: self._locate(_owner(self._items, i)).within(repr(self._layout.key)),
+            locate=lambda i: self._locate(owner(self._items, i)).within(repr(self._layout.key)),
         )
-
-
-def _nonzero(shape: list[int]) -> Shape:
-    return tuple(n for n in shape if n)
 
 
 def _text(value: bytes) -> str:

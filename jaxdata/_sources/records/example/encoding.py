@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.columns import split
 from jaxdata._core.fields import PICTURES, Field, as_value, fits, object_array
 from jaxdata._images import codec
-from jaxdata._sources.records.example.decoding import run_sums
 from jaxdata._sources.records.example.layout import Layout, list_kind
-from jaxdata._sources.records.example.proto import Column, Key, RecordError
+from jaxdata._sources.records.example.proto import Feature, Features, RecordError, run_sums
 
 
 class MisfitError(Exception):
@@ -47,16 +47,16 @@ def written_layouts(name: str, layout: Layout) -> list[Layout]:
     return [dataclasses.replace(layout, key=name, encoding="none"), layout]
 
 
-def encode(name: str, layout: Layout, column: np.ndarray) -> dict[Key, Column]:
+def encode(name: str, layout: Layout, column: np.ndarray) -> Features:
     """The features that hold one field of these rows."""
     counts = np.ones(len(column), np.int64)  # items in each record, at the depth reached
-    features: dict[Key, Column] = {}
-    nesting: list[Column] = []
+    features: Features = {}
+    nesting: list[Feature] = []
     items = column
     for depth in range(len(layout.lengths)):
         lengths = np.fromiter(map(len, items), np.int64, len(items))
         if depth:
-            nesting.append(Column(lengths, counts))
+            nesting.append(Feature(lengths, counts))
         counts = run_sums(lengths, counts)
         items = object_array([item for sequence in items for item in sequence])
     owners: Any = np.repeat(np.arange(len(column)), counts)
@@ -64,7 +64,7 @@ def encode(name: str, layout: Layout, column: np.ndarray) -> dict[Key, Column]:
         features |= zip(each.length_keys, nesting, strict=True)
         if each.encoding == "image":
             files = [_image(each, item, owner) for item, owner in zip(items, owners, strict=True)]
-            features[each.values_key] = Column(object_array(files), counts)
+            features[each.values_key] = Feature(object_array(files), counts)
         else:
             features |= _tensors(name, each, items, counts, owners)
     return features
@@ -88,7 +88,7 @@ def _image(layout: Layout, item: Any, owner: int) -> bytes:
 
 def _tensors(
     name: str, layout: Layout, items: np.ndarray, counts: np.ndarray, owners: np.ndarray
-) -> dict[Key, Column]:
+) -> Features:
     field, features = layout.item, {}
     arrays: Any = items
     if layout.lengths or None in field.shape or items.shape[1:] != field.shape:
@@ -100,18 +100,17 @@ def _tensors(
         sizes, flat = np.full(len(items), items[:1].size), items.ravel()
     if layout.has_shapes:
         shapes = np.array([array.shape for array in arrays], np.int64).ravel()
-        features[layout.shapes_key] = Column(shapes, counts * len(field.shape))
+        features[layout.shapes_key] = Feature(shapes, counts * len(field.shape))
     key = layout.values_key
     if layout.encoding == "bytes":
         data = flat.astype(field.dtype.newbyteorder("<"), copy=False).view(np.uint8).data
-        ends = (sizes.cumsum() * field.dtype.itemsize).tolist()
-        values = object_array([data[a:b] for a, b in zip([0, *ends], ends, strict=False)])
-        return features | {key: Column(values, counts)}
+        values = object_array(split(data, sizes * field.dtype.itemsize))  # type: ignore[arg-type]
+        return features | {key: Feature(values, counts)}
     if field.dtype == object:
         flat = object_array(
             [_bytes(name, *pair) for pair in zip(flat, owners.repeat(sizes), strict=True)]
         )
-    return features | {key: Column(flat, run_sums(sizes, counts))}
+    return features | {key: Feature(flat, run_sums(sizes, counts))}
 
 
 def _array(name: str, layout: Layout, item: Any, owner: int) -> np.ndarray:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.columns import cast
 from jaxdata._core.fields import object_array
 from jaxdata._sources.records.example import varints, wire
-from jaxdata._sources.records.example.varints import BLOCK
-from jaxdata._sources.records.example.wire import UnusualError
+from jaxdata._sources.records.example.varints import BLOCK, UnusualError
 from jaxdata._sources.records.tfrecord import Pieces
 
 #: From this size on, a record is large.
@@ -41,7 +41,8 @@ def fields(data: memoryview) -> Iterator[tuple[int, memoryview]]:
         size, at = _varint(data, at)
         if tag & 7 != 2 or at + size > len(data):
             raise UnusualError
-        yield tag >> 3, data[at : (at := at + size)]
+        yield tag >> 3, data[at : at + size]
+        at += size
 
 
 def _repeated(data: memoryview) -> Iterator[memoryview]:
@@ -60,8 +61,6 @@ def _sole(found: Iterator[Any], default: Any) -> Any:
 
 class Values:
     """One Feature's list, left where it lies. A list of bytes can be sliced."""
-
-    __slots__ = ("_bounds", "_count", "data", "kind")
 
     def __init__(self, feature: memoryview) -> None:
         number, data = _sole(fields(feature), (None, feature))
@@ -101,7 +100,8 @@ def _string_bounds(data: memoryview) -> array.array:
             size, at = data[at + 1] - 128 + (data[at + 2] << 7), at + 3
         else:
             size, at = _varint(data, at + 1)
-        bounds.extend((at, at := at + size))
+        bounds.extend((at, at + size))
+        at += size
     if at > end:
         raise UnusualError
     return bounds
@@ -120,60 +120,66 @@ def features(payload: memoryview) -> dict[tuple[str, bool], memoryview]:
         for entry in _repeated(entries) if part <= 2 else ():
             match [*itertools.islice(fields(entry), 3)]:
                 case [(1, name), (2, value)]:
-                    try:
-                        found[str(name, "utf-8"), part == 2] = value
-                    except UnicodeDecodeError:
-                        raise UnusualError from None
+                    found[str(name, "utf-8"), part == 2] = value
                 case _:
                     raise UnusualError
     return found
 
 
-def lists(value: memoryview, stepped: bool) -> Iterator[Values]:
-    """A Feature's list, or that of each step of a FeatureList."""
-    return map(Values, _repeated(value) if stepped else [value])
+def lists(value: memoryview, stepped: bool) -> list[tuple[str | None, Values]]:
+    """The kind and values of a Feature, or of each step of a FeatureList."""
+    return [(each.kind, each) for each in map(Values, _repeated(value) if stepped else [value])]
 
 
-def join(found: Iterable[Values], count: int, kind: str, dtype: np.dtype) -> np.ndarray:
-    """The `count` values of these lists. They are of `dtype`, unless it can't hold them all."""
-    if kind == "bytes_list":
-        return object_array([value for values in found for value in values[:]])
-    out, done, rest = np.empty(count, dtype), 0, bytearray()
+def join(found: list[Values], count: int, dtype: np.dtype, wanted: np.dtype) -> np.ndarray:
+    """The `count` values of lists whose kind has `dtype`; in `wanted`, if that holds them all."""
+    if dtype.kind == "O":
+        return object_array([value for values in filter(None, found) for value in values[:]])
+    out, done = np.empty(count, wanted), 0
+    for block in _blocks(found, dtype):
+        narrowed, changed = narrow(block, out.dtype)
+        if changed.any():
+            out, narrowed = out.astype(dtype), block  # decoding reports the value
+        out[done : done + len(block)] = narrowed
+        done += len(block)
+    return out
+
+
+def _blocks(found: Iterable[Values], dtype: np.dtype) -> Iterator[np.ndarray]:
+    """The numbers of these lists, from about `BLOCK` bytes at a time."""
+    rest = bytearray()
     for part in itertools.chain((p for values in found for p in _cut(values.data)), [None]):
         if part is not None:
             rest += part
             if len(rest) < BLOCK:
                 continue
-        whole = bytes(rest if kind == "float_list" else rest.rstrip(_CONTINUED))
+        whole = np.frombuffer(
+            bytes(rest if dtype.kind == "f" else rest.rstrip(_CONTINUED)), np.uint8
+        )
         del rest[: len(whole)]
         if len(rest) >= 10:
             raise UnusualError
-        block = _numbers(np.frombuffer(whole, np.uint8), kind)
-        with np.errstate(all="ignore"):
-            cast = block.astype(out.dtype, copy=False)
-        same_bits = out.dtype == np.uint64 and block.dtype == np.int64
-        if out.dtype.kind in "biu" and not same_bits and (cast != block).any():
-            out, cast = out.astype(block.dtype), block  # decoding reports the value
-        out[done : (done := done + len(cast))] = cast
-    return out
+        yield whole.view("<f4") if dtype.kind == "f" else varints.decode(whole)[0]
 
 
-def _numbers(data: np.ndarray, kind: str) -> np.ndarray:
-    if kind == "float_list":
-        return data.view("<f4")
-    if (decoded := varints.decode(data)) is None:
-        raise UnusualError
-    return decoded[0]
+def narrow(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Stored numbers in a field's dtype, and a mask of those that it can't hold."""
+    # uint64 is stored as the int64 with the same bits.
+    if values.dtype == dtype or (values.dtype, dtype) == (np.int64, np.uint64):
+        return values.astype(dtype, copy=False), np.zeros(0, bool)
+    if values.dtype.kind == "i" and dtype.kind in "biu":  # tokens: a third of the time of `cast`
+        result = values.astype(dtype)
+        return result, result != values
+    return cast(values, dtype)
 
 
-def example(entries: Sequence[tuple[str, str, np.ndarray]]) -> Pieces:
-    """An Example of these (name, kind, values). Numbers are encoded as the pieces are taken."""
-    bodies = [_list(kind, values) for _, kind, values in entries]
-    body = Pieces.join(
-        piece
-        for (name, kind, _), each in zip(entries, bodies, strict=True)
-        for piece in (wire.entry_head(name, kind, len(each)), each)
-    )
+def example(entries: Sequence[tuple[Any, np.ndarray]]) -> Pieces:
+    """An Example of these (Key, values). Numbers are encoded as the pieces are taken."""
+    parts: list[bytes | Pieces] = []
+    for key, values in entries:
+        encoded = _list(key.kind, values)
+        parts += [wire.entry_head(key.name, key.kind, len(encoded)), encoded]
+    body = Pieces.join(parts)
     return Pieces.join([b"\n" + wire.varint(len(body)), body])
 
 

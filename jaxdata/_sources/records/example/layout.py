@@ -83,7 +83,8 @@ class Layout:
     @functools.cached_property
     def keys(self) -> list[Key]:
         """Every feature that decoding needs."""
-        return [self.values_key, *self.length_keys, *[self.shapes_key] * self.has_shapes]
+        keys = [self.values_key, *self.length_keys]
+        return [*keys, self.shapes_key] if self.has_shapes else keys
 
     def resizes(self, image_size: tuple[int, int] | None) -> bool:
         """Whether `image_size` applies to this field."""
@@ -106,8 +107,6 @@ class Layout:
     def to_json(self) -> dict[str, Any]:
         """The stored form, without the default. Written files hold it: only add to it."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        if not self.mask_frames:
-            del values["mask_frames"]  # earlier releases refuse keys that they don't know
         return values | {"item": field_to_json(self.item), "lengths": list(self.lengths)}
 
     @classmethod

@@ -57,30 +57,24 @@ class ShardMetadata:
         return Pieces.join([payload, wire.delimited(wire.METADATA_FIELD, text.encode())])
 
     @classmethod
-    def of(cls, payload: bytes | bytearray) -> "ShardMetadata | None":
+    def of(cls, payload: memoryview) -> "ShardMetadata | None":
         """The metadata in a record, if any. Raises RecordError."""
-        text = proto.metadata(memoryview(payload))
+        text = proto.metadata(payload)
         if not text.startswith(b"{") or b'"jaxdata":' not in text:
             return None
         try:
             stored = json.loads(text)
             if (version := stored["jaxdata"]) <= VERSION:
-                counts = [int(stored[name]) for name in ("shard", "shards", "rows")]
-                if not 0 < counts[2] < 1 << 48:
-                    raise ValueError(f"{counts[2]} rows")
-                layouts = _layouts(json.dumps(stored["layouts"]))
-                shard, shards, rows = counts
-                return cls(
-                    shard, shards, rows, stored["fingerprint"], layouts, tuple(stored["mixed"])
-                )
+                shard, shards, rows = (int(stored[name]) for name in ("shard", "shards", "rows"))
+                if not 0 < rows < 1 << 48:
+                    raise ValueError(f"{rows} rows")
+                layouts, mixed = _layouts(json.dumps(stored["layouts"])), tuple(stored["mixed"])
+                return cls(shard, shards, rows, stored["fingerprint"], layouts, mixed)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            reason = f"its jaxdata metadata is not valid ({error!r}). Write the file again"
-            raise proto.RecordError(0, reason) from None
-        raise proto.RecordError(
-            0,
-            f"it has format version {version}, and this jaxdata reads up to {VERSION}. "
-            "Upgrade jaxdata",
-        )
+            reason = f"its jaxdata metadata is not valid ({error!r})"
+            raise proto.RecordError(0, reason, "Write the file again.") from None
+        reason = f"it has format version {version}, and this jaxdata reads up to {VERSION}"
+        raise proto.RecordError(0, reason, "Upgrade jaxdata.")
 
 
 # Thousands of shards share one copy of the class names.

@@ -1,7 +1,7 @@
 """Lengths and parts of the sequences in records, decoding no frame outside those parts."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,12 +11,12 @@ from jaxdata._core.rows import take_spans
 from jaxdata._core.source import ENCODED
 from jaxdata._sources.records.example.decoding import decode
 from jaxdata._sources.records.example.layout import Layout
-from jaxdata._sources.records.example.proto import Column, Key, RecordError
+from jaxdata._sources.records.example.proto import Feature, Features, RecordError
 
 Locate = Callable[[int], Location]
 
 
-def _frame_counts(layout: Layout, columns: Mapping[Key, Column]) -> np.ndarray | None:
+def _frame_counts(layout: Layout, columns: Features) -> np.ndarray | None:
     """For a plain sequence of image files, how many each record has. Else `decode` must tell."""
     if layout.encoding != "image" or len(layout.lengths) != 1 or layout.item.default is not None:
         return None
@@ -26,7 +26,7 @@ def _frame_counts(layout: Layout, columns: Mapping[Key, Column]) -> np.ndarray |
     return counts.clip(0) if one_per_step and as_declared else None
 
 
-def decode_lengths(layout: Layout, columns: Mapping[Key, Column], locate: Locate) -> np.ndarray:
+def decode_lengths(layout: Layout, columns: Features, locate: Locate) -> np.ndarray:
     """The length of one field of every record along its first axis."""
     if (counts := _frame_counts(layout, columns)) is not None:
         return counts
@@ -36,7 +36,7 @@ def decode_lengths(layout: Layout, columns: Mapping[Key, Column], locate: Locate
 
 def decode_spans(
     layout: Layout,
-    columns: Mapping[Key, Column],
+    columns: Features,
     spans: tuple[np.ndarray, np.ndarray, np.ndarray],
     image_size: tuple[int, int] | None,
     locate: Locate,
@@ -49,7 +49,7 @@ def decode_spans(
     firsts, owners = (counts.cumsum() - counts)[records], records.repeat(stops - starts)
     files = take_spans(columns[layout.values_key].values, firsts + starts, firsts + stops)
     frame = dataclasses.replace(layout, lengths=(), stepped=False)
-    chosen = {frame.values_key: Column(files, np.ones(len(files), np.int64))}
+    chosen = {frame.values_key: Feature(files, np.ones(len(files), np.int64))}
     try:
         return decode(frame, chosen, image_size=image_size, locate=lambda i: locate(owners[i]))
     except RecordError as error:

@@ -7,40 +7,30 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.fields import object_array
-from jaxdata._sources.records.example.proto import TENSOR_LISTS, message_class
+from jaxdata._sources.records.example import messages
 
-# By TensorFlow's DataType number. Quantized types are the integers that they hold.
-_DTYPES = {1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 7: "object"}
-_DTYPES |= {8: "complex64", 9: "int64", 10: "bool", 11: "int8", 12: "uint8", 13: "int32"}
-_DTYPES |= {15: "int16", 16: "uint16", 17: "uint16", 18: "complex128", 19: "float16"}
-_DTYPES |= {22: "uint32", 23: "uint64"}
-_ML_DTYPES = {14: "bfloat16", 24: "float8_e5m2", 25: "float8_e4m3fn", 26: "float8_e4m3fnuz"}
-_ML_DTYPES |= {27: "float8_e4m3b11fnuz", 28: "float8_e5m2fnuz", 29: "int4", 30: "uint4"}
-_ML_DTYPES |= {31: "int2", 32: "uint2", 33: "float4_e2m1fn"}
+# In the order of TensorFlow's DataType numbers. Quantized types are the integers that they hold.
+_DTYPES = """
+    invalid float32 float64 int32 uint8 int16 int8 object complex64 int64 bool int8 uint8 int32
+    bfloat16 int16 uint16 uint16 complex128 float16 resource variant uint32 uint64 float8_e5m2
+    float8_e4m3fn float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2fnuz int4 uint4 int2 uint2
+    float4_e2m1fn
+""".split()  # noqa: SIM905
 
 
 def parse(data: bytes) -> np.ndarray:
     """The tensor, perhaps read-only; strings are bytes. Other data raises ValueError(reason)."""
-    from google.protobuf.message import DecodeError
+    import ml_dtypes  # noqa: F401  # it teaches NumPy the names of the narrow types
 
-    with contextlib.suppress(DecodeError, KeyError, ValueError, AttributeError):
-        tensor = message_class("Tensor").FromString(data)
+    with contextlib.suppress(ValueError, TypeError, IndexError):
+        tensor = messages.parse(data, "Tensor")
         tensor.DiscardUnknownFields()
         if tensor.HasField("shape") and tensor.ByteSize() == len(data):
             shape = [dim.size for dim in tensor.shape.dim]
-            flat = _elements(tensor, _dtype(tensor.dtype))
+            flat = _elements(tensor, np.dtype(_DTYPES[max(tensor.dtype, 0)]))
             if len(flat) == math.prod(shape):
                 return flat.reshape(shape)
     raise ValueError("is not a tensor from tf.io.serialize_tensor")
-
-
-def _dtype(number: int) -> np.dtype:
-    if number in _DTYPES:
-        return np.dtype(_DTYPES[number])
-    name = _ML_DTYPES[number]
-    import ml_dtypes
-
-    return np.dtype(getattr(ml_dtypes, name))
 
 
 def _elements(tensor: Any, dtype: np.dtype) -> np.ndarray:
@@ -49,11 +39,11 @@ def _elements(tensor: Any, dtype: np.dtype) -> np.ndarray:
     if content := tensor.content:
         raw = np.frombuffer(content, np.uint8)
         return raw != 0 if dtype.kind == "b" else raw.view(dtype)
-    for name in TENSOR_LISTS.keys() - {"string_val"}:
-        if values := getattr(tensor, name)[:]:
-            if name == "half_val":  # the bits of 16-bit floats
-                return np.array(values).astype(np.uint16).view(dtype)
-            if dtype.kind == "c":
-                return np.array(values, np.finfo(dtype).dtype).view(dtype)
-            return np.array(values).astype(dtype)
+    for field, values in tensor.ListFields():
+        if field.name == "half_val":  # the bits of 16-bit floats
+            return np.array(values[:]).astype(np.uint16).view(dtype)
+        if field.name.endswith("complex_val"):
+            return np.array(values[:], np.finfo(dtype).dtype).view(dtype)
+        if field.name.endswith("_val"):
+            return np.array(values[:]).astype(dtype)
     return np.empty(0, dtype)

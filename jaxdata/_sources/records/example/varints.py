@@ -8,8 +8,12 @@ BLOCK = 1 << 16
 _STEPS = [(0x007F007F007F007F, 1), (0x00003FFF00003FFF, 2), (0x000000000FFFFFFF, 4)]
 
 
-def decode(data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """The int64 values of whole varints, and where each begins. None if one is too long."""
+class UnusualError(Exception):
+    """Some record is not in the encoding that protobuf libraries write."""
+
+
+def decode(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The int64 values of whole varints, and where each begins."""
     begins = np.ones(len(data), bool)
     np.less(data[:-1], 128, out=begins[1:])
     starts = np.flatnonzero(begins)
@@ -33,7 +37,7 @@ def decode(data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         ninth = padded[starts[longer] + 8].astype(np.uint64)
         tenth = padded[starts[longer] + 9] * (ninth >> 7)
         if tenth.max() > 1:
-            return None
+            raise UnusualError
         words[longer] |= (ninth & 127) << 56 | tenth << 63
     return words.astype(np.int64), starts
 

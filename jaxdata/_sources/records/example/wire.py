@@ -20,7 +20,9 @@ import numpy as np
 
 from jaxdata._core.fields import object_array
 from jaxdata._core.rows import span_indices
+from jaxdata._io.slices import Slices
 from jaxdata._sources.records.example import varints
+from jaxdata._sources.records.example.varints import UnusualError
 
 #: Where `write_tfrecords` keeps its metadata: a field number that Example does not use.
 METADATA_FIELD = 0x6A64
@@ -29,10 +31,6 @@ _LONGEST_KEY = 256
 _ENTRIES_AT_ONCE = 1 << 13
 _MASKS = np.array([(1 << 8 * n) - 1 for n in range(9)], np.uint64)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
-
-
-class UnusualError(Exception):
-    """Some record is not in the common encoding."""
 
 
 def _require(condition: np.ndarray | np.bool_ | bool) -> None:
@@ -55,7 +53,7 @@ def delimited(number: int, data: bytes) -> bytes:
     return varint(number << 3 | 2) + varint(len(data)) + data
 
 
-class Features:
+class Entries:
     """Where each feature of each record lies. Values are read only when asked for."""
 
     def __init__(self, buffer: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
@@ -141,10 +139,9 @@ class Features:
             part = part[order]
             _require((part[1:] == part[:-1]) | ~same)
         bounds = [0, *(np.flatnonzero(~same) + 1).tolist(), len(order)]
-        firsts, data = order[bounds[:-1]], self._buffer.data
-        spans = zip(starts[firsts].tolist(), lengths[firsts].tolist(), strict=True)
+        views = Slices(self._buffer, starts, starts + lengths).take(order[bounds[:-1]]).views()
         try:
-            names = [str(data[at : at + length], "utf-8") for at, length in spans]
+            names = [str(view, "utf-8") for view in views]
         except UnicodeDecodeError:
             raise UnusualError from None
         return {name: order[a:b] for name, a, b in zip(names, bounds, bounds[1:], strict=False)}
@@ -183,18 +180,17 @@ class Features:
     def _strings(self, start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         owners, first, last = self._repeated(start, end)
         order = np.argsort(owners, kind="stable")
-        data = self._buffer.data
-        spans = zip(first[order].tolist(), last[order].tolist(), strict=True)
-        values = object_array([data[a:b].tobytes() for a, b in spans])
+        views = Slices(self._buffer, first[order], last[order]).views()
+        values = object_array([*map(memoryview.tobytes, views)])
         return values, np.bincount(owners, minlength=len(start))
 
     def _join(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
         """These spans end to end, as a fresh array."""
         sizes = end - start
-        total = int(sizes.sum())
-        if total > 96 * len(start):
-            data, spans = self._buffer.data, zip(start.tolist(), end.tolist(), strict=True)
-            return np.frombuffer(bytearray().join([data[a:b] for a, b in spans]), np.uint8)
+        if sizes.sum() > 96 * len(start):
+            return np.frombuffer(
+                bytearray().join(Slices(self._buffer, start, end).views()), np.uint8
+            )
         return self._buffer.take(span_indices(start, sizes))
 
 
@@ -208,11 +204,10 @@ def _integers(data: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarr
         return data.astype(np.int64), sizes
     bounds = sizes.cumsum()
     _require(data[bounds[sizes > 0] - 1] < 128)
-    if (decoded := varints.decode(data)) is None:
-        raise UnusualError
-    counts = decoded[1].searchsorted(bounds)
+    values, starts = varints.decode(data)
+    counts = starts.searchsorted(bounds)
     counts[1:] -= counts[:-1].copy()
-    return decoded[0], counts
+    return values, counts
 
 
 def float_bytes(values: np.ndarray) -> bytes:

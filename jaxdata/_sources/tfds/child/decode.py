@@ -25,8 +25,9 @@ from jaxdata._core.fields import (
 )
 from jaxdata._images.pixels import resize_frames
 from jaxdata._io import files
+from jaxdata._io.slices import Slices
+from jaxdata._sources.records.containers import open_records
 from jaxdata._sources.records.example import decoding, proto
-from jaxdata._sources.records.shards import Shards
 from jaxdata._sources.records.tfrecord import place
 from jaxdata._sources.tfds import internals
 from jaxdata._sources.tfds.child.prepare import make_builder
@@ -70,7 +71,7 @@ def decode(
         # TensorFlow would give a palette's brightness, and scale ids to the dtype's range.
         for name, layout in masks.items():
             if layout.encoding == "image":
-                columns = proto.parse_with_protobuf([record], layout.keys)[0]
+                columns = proto.parse(Slices.of([record]), layout.keys)[0]
                 values[name] = decoding.decode(layout, columns, locate=lambda i: where)[0]
         for name in resized:
             values[name] = _resize(values[name], image_size, name in masks)
@@ -163,9 +164,9 @@ def _resize(value: np.ndarray, size: tuple[int, int], nearest: bool) -> np.ndarr
 def _records(path: str, count: int, container: str) -> Iterator[tuple[Location, bytes]]:
     """Each record of a shard, after its place. There must be `count` of them."""
     if container in CONTAINERS:
-        shards = Shards([path], [count], container=container)
+        shards = open_records([path], [count], container)
         for start in range(0, count, _READ_ROWS):
-            records = shards.read(np.arange(start, min(start + _READ_ROWS, count)))
+            records = shards.read_rows(np.arange(start, min(start + _READ_ROWS, count)))
             yield from ((shards.locate(start + i), records[i]) for i in range(len(records)))
         return
     found = 0

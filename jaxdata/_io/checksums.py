@@ -1,21 +1,36 @@
-"""Digests of record files' bytes, wherever the files are. Saved states hold them."""
+"""Digests of files' bytes, wherever the files are. Saved states hold them."""
 
 import bisect
 import itertools
 import zlib
 from collections.abc import Sequence
 
-from jaxdata._core.fingerprint import digest
+from jaxdata._core.fingerprint import digest, evenly_spaced
 from jaxdata._core.source import Checksums, FileVersion
 from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files
-from jaxdata._io.access import check_unchanged, read_chunks, reading
-from jaxdata._io.remote import PART_BYTES, REQUESTS
+from jaxdata._io.access import check_unchanged, read_chunks, read_range
+from jaxdata._io.remote import REQUESTS
+from jaxdata._io.shards import Shards
 
 _BLOCKS, _BLOCK_BYTES = 32, 256 << 10
 # Each file that a block reaches into costs an object store a request.
 _FILES_PER_BLOCK = 4
 _WHOLE_BYTES = 256 << 20
+_FINGERPRINT_FILES, _FINGERPRINT_BYTES = 4, 256
+
+
+def fingerprint_of(shards: Shards) -> str:
+    """Of the files' sizes and counts, and of the two ends of a few."""
+
+    def ends(shard: int) -> list[str]:
+        version = shards.versions[shard]
+        starts = 0, max(version.size - _FINGERPRINT_BYTES, 0)
+        return [read_range(version, at, at + _FINGERPRINT_BYTES).hex() for at in starts]
+
+    chosen = evenly_spaced(len(shards.versions), _FINGERPRINT_FILES).tolist()
+    sample = concurrently(ends, chosen, REQUESTS if shards.remote else 1)
+    return digest([version.size for version in shards.versions], shards.counts, sample)
 
 
 def checksums_of(versions: Sequence[FileVersion]) -> Checksums:
@@ -37,16 +52,12 @@ def _sampled(versions: Sequence[FileVersion]) -> list[tuple[FileVersion, int, in
         first, stop = bisect.bisect(edges, start) - 1, start + _BLOCK_BYTES
         for i, version in enumerate(versions[first : first + _FILES_PER_BLOCK], first):
             if edges[i] < stop:
-                ranges.append(
-                    (version, max(start - edges[i], 0), min(stop - edges[i], version.size))
-                )
+                ranges.append((version, max(start - edges[i], 0), stop - edges[i]))
     return ranges
 
 
 def _range_crc(part: tuple[FileVersion, int, int]) -> int:
-    version, start, stop = part
-    with reading(version.path):
-        crc = zlib.crc32(files.read_range(version.path, start, stop))
+    version, crc = part[0], zlib.crc32(read_range(*part))
     if not files.is_remote(version.path):
         check_unchanged(version)
     return crc
@@ -54,7 +65,7 @@ def _range_crc(part: tuple[FileVersion, int, int]) -> int:
 
 def _file_crc(version: FileVersion) -> int:
     crc = 0
-    for chunk in read_chunks(version, PART_BYTES):
+    for chunk in read_chunks(version):
         crc = zlib.crc32(chunk, crc)
     check_unchanged(version)
     return crc

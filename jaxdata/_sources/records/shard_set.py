@@ -1,0 +1,83 @@
+"""Opening TFRecord files as a set, by what `write_tfrecords` left in their first records."""
+
+import contextlib
+import os
+from collections.abc import Collection
+
+from jaxdata._core.errors import DataError, listing
+from jaxdata._core.source import FileVersion
+from jaxdata._core.workers.threads import concurrently
+from jaxdata._io import files
+from jaxdata._io.plain import StreamError
+from jaxdata._io.plain_copy import plain_file
+from jaxdata._io.remote import DOWNLOADS
+from jaxdata._sources.records import tfrecord
+from jaxdata._sources.records.containers import TFRecords
+from jaxdata._sources.records.example.proto import RecordError
+from jaxdata._sources.records.example.shard_metadata import ShardMetadata, ShardName
+from jaxdata._sources.records.tfrecord import DAMAGED, place
+
+
+def open_shards(
+    versions: list[FileVersion], listed: Collection[str]
+) -> tuple[TFRecords, ShardMetadata | None]:
+    """The files, and the description that the written ones among them share.
+
+    `listed` are the paths that the user spelled out, which may be empty files.
+    """
+    paths = [version.path for version in versions]
+    described = concurrently(_metadata, versions, DOWNLOADS if files.is_remote(paths[0]) else 1)
+    written = {path: found for path, found in zip(paths, described, strict=True) if found}
+    _check_same_fields(written)
+    # Only a file that is still the shard it was written as is trusted. Others may have been joined.
+    counts, sets = {}, dict[ShardName | None, str]()
+    for path, metadata in written.items():
+        name = ShardName.of(path)
+        if name and (name.shard, name.shards) == (metadata.shard, metadata.shards):
+            counts[path], other = metadata.rows, sets.setdefault(_set_of(path), path)
+            if written[other].fingerprint != metadata.fingerprint:
+                raise DataError(
+                    f"{other} and {path} were written from different data. "
+                    "Write or download the whole set again.",
+                    path=path,
+                )
+    shards = TFRecords(versions, tfrecord.FrameScan(), [*map(counts.get, paths)])
+    for (path, size, *_), count in zip(versions, shards.counts, strict=True):
+        if not count and _set_of(path) in sets:  # write_tfrecords leaves no shard empty
+            raise place(path, 0).error(f"the file is empty. {DAMAGED}")
+        # A download that failed looks like an empty shard. Spark's part files often are empty.
+        if not size and path not in listed and not os.path.basename(path).startswith("part-"):
+            raise place(path, 0).error(
+                f"the file is empty. {DAMAGED} If it is meant to be empty, pass the shards as a "
+                "list, such as sorted(glob.glob(pattern))."
+            )
+    shards.require_rows("record")
+    return shards, next(iter(written.values()), None)
+
+
+def _metadata(version: FileVersion) -> ShardMetadata | None:
+    payload = None
+    with contextlib.suppress(StreamError):  # the scan reports it
+        payload = tfrecord.first_payload(plain_file(version, tfrecord.compression))
+    try:
+        return None if payload is None else ShardMetadata.of(payload.data)
+    except RecordError as error:
+        raise place(version.path, 0, 0).error(f"{error}. {error.advice}") from None
+
+
+def _set_of(path: str) -> ShardName | None:
+    name = ShardName.of(path)
+    return name and name._replace(shard=0)
+
+
+def _check_same_fields(written: dict[str, ShardMetadata]) -> None:
+    first = next(iter(written), "")
+    for path, metadata in written.items():
+        ours, theirs = written[first].layouts, metadata.layouts
+        if ours != theirs:
+            differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+            raise DataError(
+                f"{first} and {path} differ in the fields {listing(differing)}. "
+                "Read them as two datasets.",
+                path=path,
+            )
