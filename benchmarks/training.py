@@ -109,8 +109,6 @@ def own_loop(_: Path, ours: bool, model: str) -> dict[str, float]:
 
 def saving(_: Path, blocking: bool) -> dict[str, float]:
     """How long a checkpoint of 1 GB holds up training; a blocking one is `jaxdata.save`."""
-    from jaxdata._train.checkpoints.writer import wait_for_saves
-
     importlib.import_module("orbax.checkpoint")  # a run pays for this once
 
     network, stream = _model("mlp"), jd.load("fashion_mnist", download=False).stream(128)
@@ -123,8 +121,9 @@ def saving(_: Path, blocking: bool) -> dict[str, float]:
     def callback(step: int, _: Any) -> None:
         nonlocal began
         gaps.append(time.perf_counter() - began)
-        if step % 8 == 7:
-            wait_for_saves()  # real checkpoints lie further apart
+        if not blocking and step > 8 and step % 8 == 7:  # real checkpoints lie further apart
+            while not Path(folder, f"jaxdata-step-{step - 7:08d}", "manifest.json").exists():
+                time.sleep(0.01)
         began = time.perf_counter()
         if blocking and step % 8 == 0:
             jd.save(network, folder)

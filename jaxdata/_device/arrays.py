@@ -1,5 +1,7 @@
-"""Moving single arrays onto devices, on one host or several."""
+"""Moving arrays onto devices, on one host or several."""
 
+import collections
+from collections.abc import Generator, Iterable
 from fractions import Fraction
 from typing import Any
 
@@ -26,6 +28,23 @@ def assemble(
     """A global array, from the `share` of its rows along `axis` that this host's devices hold."""
     shape = tuple(size // share if i == axis else size for i, size in enumerate(rows.shape))
     return jax.make_array_from_process_local_data(sharding, rows, shape)
+
+
+def ahead(dispatched: Iterable, depth: int) -> Generator:
+    """The items, made `depth` ahead on the calling thread. A fault waits until its item is due.
+
+    JAX's transfers and programs return at once and run by themselves, so no executor is needed.
+    """
+    queue: collections.deque = collections.deque()
+    try:
+        for item in dispatched:
+            queue.append(item)
+            if len(queue) > depth:
+                yield queue.popleft()
+    except Exception:
+        yield from queue
+        raise
+    yield from queue
 
 
 def is_local(leaf: Any) -> bool:

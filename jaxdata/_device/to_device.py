@@ -18,8 +18,7 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import whole_number
 from jaxdata._core.stream.batches import Batches, Pass
 from jaxdata._core.stream.stream import Stream
-from jaxdata._core.workers.threads import ahead
-from jaxdata._device.arrays import assemble, move
+from jaxdata._device.arrays import ahead, assemble, move
 from jaxdata._device.dtypes import for_device
 from jaxdata._device.placement import Placement, batch_axis, local_slots
 

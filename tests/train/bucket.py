@@ -11,6 +11,7 @@ import jax
 from fsspec.implementations.memory import MemoryFileSystem
 
 import jaxdata as jd
+from jaxdata._device.arrays import key_data, wrap_key
 from jaxdata._train.checkpoints import snapshot
 from tests.train import checkpoint_v1
 
@@ -30,14 +31,14 @@ def refuse(event, arguments):
 
 def write(path, trees):
     path.mkdir()
-    (path / "all").write_bytes(pickle.dumps(jax.tree.map(snapshot.raw, trees)))
+    (path / "all").write_bytes(pickle.dumps(jax.tree.map(key_data, trees)))
     return lambda: None
 
 
 def read(path, trees, placement=None):
     saved = pickle.loads((path / "all").read_bytes())
     return {
-        part: {name: snapshot.like(leaf, saved[part][name]) for name, leaf in arrays.items()}
+        part: {name: wrap_key(leaf, saved[part][name]) for name, leaf in arrays.items()}
         for part, arrays in trees.items()
     }
 

@@ -14,7 +14,6 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from unittest import mock
 
 import jax
 import numpy as np
@@ -78,11 +77,8 @@ def ended(folder):
     """Iterables that end by themselves, the first host's two steps before the other's."""
     model, stream = job.Net(), job.data().stream(job.BATCH, seed=1)
     batches = (stream.at(step) for step in range(STEPS + 2 * jax.process_index()))
-    gather = multihost_utils.process_allgather
-    with mock.patch.object(multihost_utils, "process_allgather", wraps=gather) as gathers:
-        result = job.train(model, None, stream=batches, log_every=100)
-    counts = {"gathers": gathers.call_count, "steps": [entry["step"] for entry in result.history]}
-    return {"weights": job.weights(model), **counts}
+    result = job.train(model, None, stream=batches, log_every=100)
+    return {"weights": job.weights(model), "steps": [entry["step"] for entry in result.history]}
 
 
 def recipe(folder):

@@ -10,15 +10,15 @@ from tests.train.toys import Net, arrays, assert_same, data, jitter, linear, row
 
 
 @pytest.mark.parametrize("batch_size", [7, 256])
-def test_each_labelled_row_counts_once_and_weights_are_ignored(batch_size, caplog):
+def test_each_labelled_row_counts_once_and_weights_are_ignored(batch_size):
     model, rows = linear(), arrays()
     rows["y"][[0, 20, 48]] = -1
     per_row, logits = row_losses(model, rows)
     labelled = rows["y"] >= 0
     weigh = pp.class_weight([1.0, 5.0, 9.0])
-    got = jd.evaluate(model, jd.from_arrays(rows), preprocess=weigh, batch_size=batch_size)
+    with pytest.warns(UserWarning, match="Scored 47 of 50 rows"):
+        got = jd.evaluate(model, jd.from_arrays(rows), preprocess=weigh, batch_size=batch_size)
     assert list(got) == ["loss", "accuracy"]
-    assert "Scored 47 of 50 rows" in caplog.text
     assert got["accuracy"] == (logits.argmax(1) == rows["y"]).sum() / 47
     assert got["loss"] == pytest.approx(per_row[labelled].mean(), rel=1e-5)
 

@@ -14,7 +14,7 @@ from flax import nnx
 import jaxdata as jd
 from jaxdata import losses
 from jaxdata import preprocess as pp
-from jaxdata._train.loop import feed, pace, state
+from jaxdata._train.loop import feed, pace, weights
 from jaxdata._train.step import compile
 from tests.train.toys import Net, arrays, assert_same, data, fit, jitter, linear, numbers
 
@@ -81,9 +81,9 @@ def dispatches(monkeypatch):
     seen = []
     for kind in (feed.Resident, feed.Streamed):
 
-        def take(self, step, count, capacity, real=kind.take):
-            seen.append((type(self).__name__, capacity))
-            return real(self, step, count, capacity)
+        def take(self, step, count, real=kind.take):
+            seen.append((type(self).__name__, self.capacity))
+            return real(self, step, count)
 
         monkeypatch.setattr(kind, "take", take)
     return seen
@@ -166,7 +166,7 @@ def test_a_callback_stops_the_run_and_the_last_entry_is_validated():
 
 @pytest.mark.parametrize("room", [2**30, 0])
 def test_arrays_that_the_user_kept_are_never_donated(monkeypatch, room):
-    monkeypatch.setattr(state, "free_memory", lambda placement: room)
+    monkeypatch.setattr(weights, "free_memory", lambda placement: room)
     model = linear()
     kept = {0: model.kernel[...]}
     train(model, steps=6, log_every=2, callback=lambda s, _: kept.update({s: model.kernel[...]}))
@@ -213,7 +213,7 @@ def test_an_iterator_may_end_the_run_or_give_device_arrays():
 
 @pytest.mark.parametrize("room", [2**30, 0])
 def test_the_model_is_whole_after_an_error_in_the_data(monkeypatch, room):
-    monkeypatch.setattr(state, "free_memory", lambda placement: room)
+    monkeypatch.setattr(weights, "free_memory", lambda placement: room)
 
     def batches():
         yield from itertools.islice(data().stream(8), 3)
@@ -257,7 +257,7 @@ def test_a_step_that_fails_on_the_device_leaves_the_last_logged_weights():
 
 
 def test_without_room_for_a_rollback_copy_the_first_arrays_are_freed_before_a_step(monkeypatch):
-    monkeypatch.setattr(state, "free_memory", lambda placement: 0)
+    monkeypatch.setattr(weights, "free_memory", lambda placement: 0)
     model, freed = linear(), []
     original = weakref.ref(model.kernel.get_raw_value())
 
@@ -387,7 +387,7 @@ def test_a_negative_sample_weight_is_refused():
         train(linear(), weighted.stream(8), steps=3)
 
 
-def test_fit_says_when_the_input_is_the_bottleneck(monkeypatch, caplog):
+def test_fit_says_when_the_input_is_the_bottleneck(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(pace, "perf_counter", lambda: now[0])
 
@@ -397,10 +397,10 @@ def test_fit_says_when_the_input_is_the_bottleneck(monkeypatch, caplog):
             now[0] += 1
             yield batch
 
-    result = train(model := linear(), slow(model))
+    with pytest.warns(UserWarning, match="input is the bottleneck"):
+        result = train(model := linear(), slow(model))
     assert result.input_wait == 1
     assert result.examples_per_second == 8
-    assert "input is the bottleneck" in caplog.text
 
 
 def test_progress_goes_to_stderr_unless_turned_off(capsys):

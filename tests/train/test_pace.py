@@ -41,12 +41,12 @@ def simulate(monkeypatch, read, step, capacity=1):
     monkeypatch.setattr(pace, "perf_counter", lambda: world.now)
     monkeypatch.setattr(pace, "ThreadPoolExecutor", lambda *_: world)
     clock, counts = pace.Pace(), []
-    clock.dispatched(world.dispatch(30.0), 1, 8, compiled_for=30.0)
-    for _ in range(500):
-        counts.append(count := min(clock.stride, capacity))
-        clock.read(lambda: world.spend(read))
-        clock.dispatched(world.dispatch(step * count), count, 8 * count, None)
-    clock.stop()
+    with clock.running():
+        clock.compiled(world.dispatch(30.0), 8)
+        for _ in range(500):
+            counts.append(count := min(clock.steps_per_dispatch, capacity))
+            clock.read(world.spend, read)
+            clock.dispatched(world.dispatch(step * count), count, 8 * count)
     return clock, counts
 
 
@@ -59,4 +59,4 @@ def test_only_reading_that_the_device_does_not_overlap_counts_as_waiting(monkeyp
 
 @pytest.mark.parametrize(("step", "most"), [(0.001, 32), (1.0, 1)])
 def test_quick_steps_share_a_dispatch_and_slow_ones_do_not(monkeypatch, step, most):
-    assert set(simulate(monkeypatch, 0.0, step, capacity=32)[1][20:]) == {most}
+    assert set(simulate(monkeypatch, 0.0, step, capacity=32)[1][1:]) == {most}

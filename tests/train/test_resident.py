@@ -35,12 +35,12 @@ def test_columns_are_sent_in_chunks_and_stored_flat(monkeypatch):
     np.testing.assert_array_equal(column.take(np.arange(23)[::-1]), images[::-1])
 
 
-def test_data_that_does_not_fit_is_streamed_unless_residency_was_asked_for(monkeypatch, caplog):
+def test_data_that_does_not_fit_is_streamed_unless_residency_was_asked_for(monkeypatch):
     expected, _ = train(resident=False)
     monkeypatch.setattr(feed, "upload", out_of_memory)
-    toys.assert_same(train()[0], expected)
-    assert "streamed instead" in caplog.text
-    with pytest.raises(RuntimeError, match="RESOURCE_EXHAUSTED"):
+    with pytest.warns(UserWarning, match="streamed instead"):
+        toys.assert_same(train()[0], expected)
+    with pytest.raises(RuntimeError, match="(?s)RESOURCE_EXHAUSTED.*resident=False"):
         train(resident=True)
 
 

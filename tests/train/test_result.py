@@ -19,7 +19,7 @@ def test_the_repr_is_one_line_of_the_last_metrics():
 def test_html_escapes_metric_names():
     page = RESULT._repr_html_()
     assert "<th>&lt;b&gt;$_$</th>" in page
-    assert "<td>10</td><td>2</td><td>0.25</td><td></td>" in page
+    assert "<td>10</td><td>2</td><td>0.25</td><td></td>" in "".join(page.split())
 
 
 def test_the_plot_pairs_training_and_validation():

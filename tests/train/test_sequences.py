@@ -98,7 +98,8 @@ def test_the_objective_and_the_history_weigh_every_token_the_same():
     np.testing.assert_allclose(model.table.embedding[...], table - gradient, atol=1e-6)
 
 
-def test_buckets_compile_once_each_and_resume_bit_for_bit(tmp_path, caplog):
+@pytest.mark.filterwarnings("error:.*compiled again")
+def test_buckets_compile_once_each_and_resume_bit_for_bit(tmp_path):
     buckets, traced = {"tokens": [2, 4, 6, 8, 9, 10, 12]}, []
 
     def loss(model, batch, key):
@@ -108,7 +109,6 @@ def test_buckets_compile_once_each_and_resume_bit_for_bit(tmp_path, caplog):
     stream = data().stream(4, buckets=buckets)
     train(whole := Bigram(), stream, loss=loss, steps_per_dispatch=4)
     assert sorted(traced) == buckets["tokens"]
-    assert "compiled again" not in caplog.text
     train(Bigram(), stream, steps=9, checkpoint_dir=tmp_path)
     last = train(resumed := Bigram(), stream, checkpoint_dir=tmp_path, validation=data(1)).history[
         -1
@@ -121,7 +121,7 @@ def test_a_negative_count_is_refused():
     def loss(model, batch, key):
         return model(batch["tokens"])[:, 0, 0], {"_count": -jnp.ones(4)}
 
-    with pytest.raises(ValueError, match="'_count' of -1"):
+    with pytest.raises(ValueError, match="'_count' holds -1"):
         train(
             Bigram(), data().pad({"tokens": LENGTH}).stream(4), loss=loss, preprocess=None, steps=1
         )

@@ -151,7 +151,7 @@ def remove(folder: Any) -> None:
 
 
 def try_lock(root: Any, held: contextlib.ExitStack) -> bool:
-    """Make the folder, and lock it until `held` closes or the process dies. False if another run has it.
+    """Make the folder, and lock it until `held` closes. False if another run has it.
 
     The lock is on the folder itself, so it leaves no file. Where there are no such locks it is
     True, and a second run is only noticed by its checkpoints.

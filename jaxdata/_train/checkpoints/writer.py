@@ -110,7 +110,7 @@ class Writer:
             self._wait_for_hosts()
 
     def _finish_last_save(self) -> None:
-        """A save is still under way only if another error ends the run, which this must not hide."""
+        """A save is left only when another error ends the run, which this must not hide."""
         if self._saving and self._saving.exception():
             advise(f"The checkpoint {self.folder} was not written: {self._saving.exception()}")
 

@@ -14,7 +14,7 @@ from flax import nnx
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import whole_number
 from jaxdata._core.stream.buckets import Edges, bucket_views
-from jaxdata._core.workers.threads import ahead
+from jaxdata._device.arrays import ahead
 from jaxdata._device.placement import Placement
 from jaxdata._train import classes
 from jaxdata._train.step import flat, modes
@@ -56,7 +56,9 @@ class OnePass:
         self.alignment = classes.Alignment(self.names, dataset._view)
         self._placement = Placement(self.mesh, nnx.state(self.model))
         # A small dataset is padded only to a power of two, so that few shapes are ever compiled.
-        size = min(whole_number("batch_size", self.batch_size), 1 << (len(dataset) - 1).bit_length())
+        size = min(
+            whole_number("batch_size", self.batch_size), 1 << (len(dataset) - 1).bit_length()
+        )
         self._size = size + -size % self._placement.count
         functions = self.function, self.preprocess
         self.program = Program(

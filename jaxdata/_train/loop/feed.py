@@ -1,8 +1,6 @@
 """The three ways that batches reach the step: streamed, resident, or from a plain iterator."""
 
 import contextlib
-import dataclasses
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,7 +12,7 @@ from jaxdata._core.stream.batches import Batches
 from jaxdata._core.stream.plan import read_batch
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.arrays import move
-from jaxdata._device.columns import Column, upload
+from jaxdata._device.columns import upload
 from jaxdata._device.placement import Placement, checksum
 from jaxdata._train.step.diagnosis import device_fields
 from jaxdata._train.step.step import Arrays
@@ -56,7 +54,7 @@ class Feed:
         self.batch_size = getattr(stream, "batch_size", 0)
 
     def take(self, step: int, count: int) -> tuple[Any, int]:
-        """Inputs for up to `count` steps, as `Dispatch` takes them, and their count; 0 at the end."""
+        """`Dispatch`'s inputs for up to `count` steps, and their count; 0 at the end."""
         raise NotImplementedError
 
     def batch_at(self, step: int) -> Arrays:
@@ -212,7 +210,9 @@ def open_feed(stream: Any, placement: Placement, resident: bool | str) -> Feed:
     obstacle = next(filter(obstacles.get, obstacles), None)
     if obstacle and resident is True:
         raise ValueError(f'The data can\'t be resident: {obstacle}. Pass resident="auto".')
-    fits = len(view.rows) * sum(map(row_bytes, dense)) <= _RESIDENT_FRACTION * free_memory(placement)
+    fits = len(view.rows) * sum(map(row_bytes, dense)) <= _RESIDENT_FRACTION * free_memory(
+        placement
+    )
     if resident is True or (resident and fits and not obstacle):
         plan.prepare()
         if resident is True or view.is_decoded:

@@ -1,7 +1,6 @@
 """`log_dir=`: the history as it grows, as JSON Lines and as TensorBoard events."""
 
 import contextlib
-import itertools
 import json
 import math
 import os

@@ -18,7 +18,7 @@ from jaxdata._train.loop.pace import Pace
 from jaxdata._train.loop.weights import Weights
 from jaxdata._train.metrics import SKIPPED, History
 from jaxdata._train.step.compile import Program
-from jaxdata._train.step.diagnosis import device_fields, noting_host_fields
+from jaxdata._train.step.diagnosis import noting_host_fields
 
 _MANY_RECOMPILES = 5
 
@@ -108,7 +108,7 @@ class Loop:
             weights.leaves = []  # the model's are the only copy until the next `take`
 
     def _advance(self, stop: int) -> tuple[list[tuple[int, Table]], bool]:
-        """Dispatch the steps up to `stop`. Returns their metrics, and whether the batches ran out."""
+        """Dispatch the steps up to `stop`. Returns their metrics, and whether batches ran out."""
         weights, feed, tables = self._weights, self._feed, []
         feed.capacity = feed.capacity or self._choose_capacity()
         # Several hosts learn of each other's signals only at a pause.
@@ -172,7 +172,9 @@ class Loop:
             return limit
         batch = self._feed.batch_at(self._weights.step)
         with job.placement.context(), noting_host_fields(self._feed.host_fields):
-            return 1 if self.program.function.has_convolution(self._weights.leaves, batch) else limit
+            return (
+                1 if self.program.function.has_convolution(self._weights.leaves, batch) else limit
+            )
 
     def _add_metrics(self, step: int, tables: list[tuple[int, Table]]) -> tuple | None:
         """Add the metrics to the history. Returns the first step that went wrong, and its loss."""

@@ -65,7 +65,9 @@ class Run:
         if reports and watching.log_dir:
             self._logs = Logs(watching.log_dir, step, history, self._pace, optimizer, self._held)
         self._bar = self._held.enter_context(
-            Progress("fit", goal, "steps", done=step, enabled=reports and watching.progress, keep=True)
+            Progress(
+                "fit", goal, "steps", done=step, enabled=reports and watching.progress, keep=True
+            )
         )
         if has_work:
             step = self._loop(step, speed)
@@ -75,7 +77,9 @@ class Run:
                 self._save(step, ends=True)
         rates = self._pace.examples_per_second, self._pace.input_wait
         averaged = ema.averaged_model(model, optimizer)
-        return Result(history.entries, step, optimizer, *rates, averaged, tuple(watching.validation))
+        return Result(
+            history.entries, step, optimizer, *rates, averaged, tuple(watching.validation)
+        )
 
     def _loop(self, first: int, speed: Speed) -> int:
         """Train from pause to pause, and return the step reached."""
@@ -105,14 +109,19 @@ class Run:
             )
         if ran_out and (goal or step == first):
             of_goal = f" of {goal}" if goal else ""
-            advise(f"The batches ran out at step {step}{of_goal}. Dataset.stream gives endless ones.")
-        if self._pace.input_wait >= _INPUT_BOUND_FRACTION and self._pace.waited >= _INPUT_BOUND_SECONDS:
+            advise(
+                f"The batches ran out at step {step}{of_goal}. Dataset.stream gives endless ones."
+            )
+        if (
+            self._pace.input_wait >= _INPUT_BOUND_FRACTION
+            and self._pace.waited >= _INPUT_BOUND_SECONDS
+        ):
             self._say_once(
                 "input",
-                f"The input is the bottleneck: the device waited for data {self._pace.input_wait:.0%} "
-                "of the time. Decode once with Dataset.cache, move a slow transform into "
-                "preprocess=, or give the stream processes= if it runs your Python code. "
-                "`jaxdata bench` times reading and decoding.",
+                f"The input is the bottleneck: the device waited for data "
+                f"{self._pace.input_wait:.0%} of the time. Decode once with Dataset.cache, move a "
+                "slow transform into preprocess=, or give the stream processes= if it runs your "
+                "Python code. `jaxdata bench` times reading and decoding.",
             )
         return step
 
@@ -153,7 +162,7 @@ class Run:
         return self._job.placement.any_host(stop)
 
     def _save(self, step: int, ends: bool) -> None:
-        """Begin a checkpoint if one is due. At the end, or after SIGTERM, wait until it is whole."""
+        """Begin a checkpoint if one is due. At the end or after SIGTERM, wait for it."""
         if not self._checkpoints:
             return
         terminated = self._is_terminated()

@@ -64,7 +64,9 @@ def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple
                 "the batch is taken for you, with weights and padding accounted for."
             )
     mask = jnp.asarray(columns.pop("_mask", jnp.ones(shape)), bool)
-    return {name: _widened(column) for name, column in columns.items()}, with_mask(batch, mask)["_mask"]
+    return {name: _widened(column) for name, column in columns.items()}, with_mask(batch, mask)[
+        "_mask"
+    ]
 
 
 def check_not_negative(columns: Arrays, name: str) -> None:
