@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import pickle
+import re
 import shutil
 import tracemalloc
 
@@ -112,12 +113,13 @@ def test_absent_values_and_declared_fields(tmp_path):
         jd.from_jsonl(path, spec={"count": jd.Field((), str)})
 
 
+@pytest.mark.filterwarnings("ignore:.*drop_damaged")
 @pytest.mark.parametrize("line, spec, message", [
     ('{"n": 1', None, "not JSON"),
     ('{"n": 1} {"n": 2}', None, "not JSON"),
     ("[1]", None, "a list, not an object"),
-    ('{"n": ' + "[" * 100_000, None, "can't be read"),
-    ('{"n": null}', None, r"null or missing.*Field\(\(\), 'int64', default=0\)"),
+    ('{"n": ' + "[" * 100_000, None, "not JSON .*recursion"),
+    ('{"n": null}', None, r'null.*Field\(\(\), "int64", default=0\)'),
     ('{"n": "3"}', None, "holds text, but an integer at .* line 1"),
     ('{"n": 1e400}', jd.Field((), "int64"), "does not fit int64"),
     ('{"n": 1.5}', jd.Field((), "int64"), "does not fit int64"),
@@ -125,7 +127,7 @@ def test_absent_values_and_declared_fields(tmp_path):
     ('{"n": 36893488147419103233}', None, "does not fit"),
     ('{"n": 9007199254740993}', jd.Field((), "float64"), "does not fit float64"),
     ('{"n": 2}', jd.Field((), "bool"), "does not fit bool"),
-    ('{"n": "fox"}', jd.Field((), "int64", names=["a", "b"]), "not a class"),
+    ('{"n": "fox"}', jd.Field((), "int64", names=["a", "b"]), "no class 'fox'"),
 ], ids=lambda value: str(value)[:20])  # fmt: skip
 def test_a_bad_line_is_named(tmp_path, line, spec, message):
     path = write(tmp_path / "a.jsonl", [{"n": 1}, "", {"n": 0}, "  ", line, "", {"n": 1}])
@@ -146,23 +148,108 @@ def test_a_late_key_type_or_length_is_learnt(tmp_path, monkeypatch):
         jd.from_jsonl(write(path, [*rows, {"t": 1}]))
 
 
-def test_bad_lines_are_reported_on_opening_and_can_be_dropped(tmp_path, caplog):
-    ds = jd.from_jsonl(write(tmp_path / "a.jsonl", [{"n": 1}, "", "{", {"n": 2}]))
-    assert "line 3" in caplog.text
+def test_bad_lines_are_reported_on_opening_and_can_be_dropped(tmp_path):
+    with pytest.warns(jd.JaxdataWarning, match="line 3"):
+        ds = jd.from_jsonl(write(tmp_path / "a.jsonl", [{"n": 1}, "", "{", {"n": 2}]))
     assert values(ds.drop_damaged()) == {"n": [1, 2]}
-    (tmp_path / "b.json").write_text(json.dumps([{"n": 1}], indent=1))
-    with pytest.raises(jd.DataError, match="line 1: .*array is not JSON Lines"):
+    (tmp_path / "b.json").write_text(json.dumps({"rows": [{"n": 1}]}, indent=1))
+    with pytest.raises(jd.DataError, match="line 1: .*one array of objects"):
         jd.from_jsonl(tmp_path / "b.json")
 
 
-def test_shards_that_differ_are_refused(tmp_path):
-    write(tmp_path / "0.jsonl", [{"id": 1, "text": "a"}] * 2)
-    write(tmp_path / "1.jsonl", [{"id": 2}] * 2)
-    with pytest.raises(jd.DataError, match="1.jsonl, line 1: no line .* 'text'"):
-        jd.from_jsonl(tmp_path)
-    assert values(jd.from_jsonl(tmp_path, fields=["id"])) == {"id": [1, 1, 2, 2]}
-    spec = {"text": jd.Field((), str, default="?")}
-    assert values(jd.from_jsonl(tmp_path, spec=spec))["text"] == ["a", "a", "?", "?"]
+@pytest.mark.parametrize("indent, packer", [(None, "plain"), (2, "gzip"), (0, "zstd")])
+def test_an_array_gives_the_rows_of_its_items_as_lines(tmp_path, monkeypatch, indent, packer):
+    monkeypatch.setattr(lines, "_CHUNK_BYTES", 333)
+    rng = np.random.default_rng(0)
+    rows = [random_row(rng) | {"odd": '\\"],{' * (i % 3) + "\\" * (i % 4)} for i in range(60)]
+    text = "\ufeff \n" + json.dumps(rows, indent=indent, ensure_ascii=False) + "\r\n\n"
+    (tmp_path / "a.json").write_bytes(PACKERS[packer](text.encode()))
+    (tmp_path / "empty.json").write_text("[ ]")
+    assert values(jd.from_jsonl(tmp_path)) == values(jd.from_jsonl(write(tmp_path / "b", rows)))
+
+
+@pytest.mark.parametrize("text, message", [
+    ('[{"n": 1}, {"n": 2}', "not one whole array"),
+    ('[{"n": 1}, {"n": 2},\n', "not one whole array"),
+    ('[{"n": 1}, {"n": "2}]', "not one whole array|item 1"),
+    ('[{"n": 1}]\n[{"n": 2}]\n', "not one whole array"),
+    ('[{"n": 1}]\n{"n": 2}\n', "not one whole array"),
+    ("[1, 2]", "item 0: it holds an integer, not an object"),
+    ('[{"n": 1}, {"n": [2]}]', "item 1: 'n' holds a list"),
+])  # fmt: skip
+def test_a_faulty_array_is_refused(tmp_path, text, message):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(jd.DataError, match=message):
+        jd.from_jsonl(tmp_path / "a.json").to_arrays()
+
+
+def test_shards_whose_keys_differ_are_unified(tmp_path):
+    write(tmp_path / "0.jsonl", [{"id": 1, "text": "a", "x": 0.5, "tags": ["t"]}] * 2)
+    write(tmp_path / "1.jsonl", [{"id": 2.5, "n": 7}] * 2)
+    with pytest.raises(jd.DataError, match="0.jsonl, line 1: .*'n'.*default=0"):
+        jd.from_jsonl(tmp_path).to_arrays()
+    ds = jd.from_jsonl(tmp_path, spec={"n": jd.Field((), "int64", default=0)})
+    np.testing.assert_equal(values(ds[::2]), {
+        "id": [1, 2.5], "text": ["a", ""], "x": [0.5, np.nan], "tags": [["t"], []], "n": [0, 7],
+    })  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"rows": 2}',
+        '{"name": "pets", "rows": 2}',
+        '{\n "name": "pets"\n}',
+        '[{"id": 0}, {"id": 1}]',
+    ],
+)
+def test_metadata_beside_the_shards_never_becomes_a_row(tmp_path, text):
+    write(tmp_path / "0.jsonl", [{"name": "rex"}, {"name": "tom"}])
+    (tmp_path / "about.json").write_text(text)
+    with pytest.raises(jd.DataError, match="about.json.*leaves it out"):
+        jd.from_jsonl(tmp_path, fields=["name"])
+
+
+def advised_specs(error):
+    found = re.findall(r"spec=(\{.*?\})", str(error))
+    return [eval(text, {"jaxdata": jd}) for text in found]
+
+
+def test_numbers_stored_as_text_are_refused_with_a_spec_that_works(tmp_path):
+    path = write(tmp_path / "a.jsonl", [
+        {"n": "3", "v": ["1", "2e1"], "weight": "4.5 kg", "price": "$1,200"},
+        {"n": "N/A", "v": [], "weight": "5", "price": "12,50 €"},
+    ])  # fmt: skip
+    with pytest.raises(jd.DataError, match="line 1: 'n' holds numbers as text") as caught:
+        jd.from_jsonl(path)
+    parsed, kept = (values(jd.from_jsonl(path, spec=it)) for it in advised_specs(caught.value))
+    amounts = {"weight": ["4.5 kg", "5"], "price": ["$1,200", "12,50 €"]}
+    np.testing.assert_equal(parsed, amounts | {"n": [3, np.nan], "v": [[1, 20], []]})
+    assert kept == amounts | {"n": ["3", "N/A"], "v": [["1", "2e1"], []]}
+    with pytest.raises(jd.DataError, match="line 1: '4.5 kg' is not a number"):
+        jd.from_jsonl(path, fields="weight", spec={"weight": "float32"}).to_arrays()
+
+
+def test_ids_and_real_text_stay_text(tmp_path):
+    columns = {
+        "agent": ["007", "12"], "tweet": ["1234567890123456789", "5"], "user_id": ["1", "2"],
+        "answer": ["42", "yes"], "date": ["2024-01-02", "01.02.2024"], "say": ["3 cats", "2 dogs"],
+        "blank": ["", "-"],
+    }  # fmt: skip
+    rows = [{key: column[i] for key, column in columns.items()} for i in (0, 1)]
+    assert values(jd.from_jsonl(write(tmp_path / "a.jsonl", rows))) == columns
+
+
+def test_a_separator_with_a_carriage_return_is_taken_at_its_word(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"a\rb\r\nc\nd\r\n")
+    assert values(jd.from_text(tmp_path, separator="\r\n"))["text"] == ["a\nb", "c\nd"]
+
+
+def test_files_that_are_rows_are_sorted_as_text_and_shards_by_number(tmp_path):
+    for name in ("2", "10"):
+        write(tmp_path / f"{name}.txt", [name])
+    assert values(jd.from_text(tmp_path))["file"] == ["2.txt", "10.txt"]
+    assert values(jd.from_text(tmp_path, separator=None))["file"] == ["10.txt", "2.txt"]
 
 
 @pytest.mark.parametrize("separator", ["\n", "\n\n", "a ", None])
@@ -184,19 +271,32 @@ def test_text_is_that_of_open(tmp_path, monkeypatch, separator, encoding, packer
     assert values(ds) == expected
 
 
-def test_another_encoding_is_named_and_not_guessed(tmp_path):
-    (path := tmp_path / "a.txt").write_bytes("tea\ncafé\n".encode("cp1252"))
-    with pytest.raises(jd.DataError, match='line 2: .*encoding="cp1252"'):
-        jd.from_text(path).to_arrays()
-    assert values(jd.from_text(path, encoding="cp1252"))["text"] == ["tea", "café"]
-    path.write_bytes("tea".encode("utf-16"))
-    with pytest.raises(jd.DataError, match='line 1: .*"utf-16"'):
-        jd.from_text(path)
+@pytest.mark.parametrize("load, form", [(jd.from_text, "%s"), (jd.from_jsonl, '{"text": "%s"}')])
+def test_another_encoding_is_named_and_not_guessed(tmp_path, load, form):
+    path, text = tmp_path / "a", f"{form % 'tea'}\n{form % 'café'}\n"
+    path.write_bytes(text.encode("cp1252"))
+    with pytest.raises(jd.DataError, match='line 2: .*café.*encoding="cp1252"'):
+        load(path)
+    assert values(load(path, encoding="cp1252"))["text"] == ["tea", "café"]
+    for marked in ("utf-8-sig", "utf-16", "utf-32"):
+        path.write_bytes(text.encode(marked))
+        assert values(load(path, encoding="cp1252"))["text"] == ["tea", "café"]
+    path.write_bytes(text.encode("utf-16-be"))
+    with pytest.raises(jd.DataError, match='line 1: .*"utf-16-be"'):
+        load(path)
+
+
+def test_bad_bytes_after_valid_utf8_damage_only_their_line(tmp_path):
+    (tmp_path / "a.txt").write_bytes("é\n".encode() + b"\xff\nc\n")
+    ds = jd.from_text(tmp_path)
+    with pytest.raises(jd.DataError, match="line 2: .*not UTF-8"):
+        ds.to_arrays()
+    assert values(ds.drop_damaged())["text"] == ["é", "c"]
 
 
 @pytest.mark.parametrize("packer", ["gzip", "zstd"])
 def test_a_truncated_stream_is_refused_and_leaves_nothing(tmp_path, cache_dir, packer):
-    data = PACKERS[packer](b"".join(b"%d\n" % i for i in range(9000)))
+    data = PACKERS[packer](b"".join(b"%d\n" % i for i in range(99_000)))
     (tmp_path / "a").write_bytes(data[:-20])
     with pytest.raises(jd.DataError, match=r"a, line \d+: .*truncated"):
         jd.from_text(tmp_path / "a")

@@ -1,3 +1,4 @@
+import gzip
 import os
 import pickle
 import shutil
@@ -151,3 +152,29 @@ def test_ten_billion_tokens_are_never_read_whole(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("written, given", [("<u4", "uint16"), ("<i8", "int32"), ("<u2", "uint32")])
+def test_tokens_of_another_width_are_refused(tmp_path, written, given):
+    np.concatenate(documents(0))[:4000].astype(written).tofile(tmp_path / "a.bin")
+    with pytest.raises(jaxdata.DataError, match=f'dtype="{np.dtype(written).name}"'):
+        jaxdata.from_tokens(tmp_path / "a.bin", dtype=given)
+
+
+def test_a_shard_that_shrinks_under_a_stream_raises_at_once(tmp_path):
+    for seed in range(3):
+        np.concatenate(documents(seed)).astype("<u2").tofile(tmp_path / f"{seed}.bin")
+    packed = jaxdata.from_tokens(tmp_path, dtype="uint16", eos=EOS).pack({"tokens": 512})
+    stream = packed.stream(32, threads=0)
+    next(stream)
+    os.truncate(tmp_path / "1.bin", 0)
+    with pytest.raises(FileAccessError, match="1.bin has changed"):
+        stream.at(1000)
+
+
+def test_a_range_of_megatron_prefixes_may_be_compressed(tmp_path):
+    for name in ("m0", "m1"):
+        (tmp_path / f"{name}.bin").write_bytes(gzip.compress(np.arange(3, dtype="<u2").tobytes()))
+        write_index(tmp_path / f"{name}.idx", [2, 1], [0, 1, 2])
+    for given in (tmp_path / "m{0..1}", tmp_path / "*.idx", sorted(tmp_path.glob("m*"))):
+        assert rows(jaxdata.from_tokens(given, fields="tokens", cache=True)) == [[0, 1], [2]] * 2

@@ -97,16 +97,19 @@ def test_sizes_depths_and_declared_fields(tmp_path):
         next(ds.stream(2))
     cropped = next(ds.stream(2, transform=jd.images.center_crop(2, field="png")))
     assert cropped["png"].shape == (2, 2, 2, 3)
-    resized = jd.from_webdataset(path, fields=["png"], image_size=3).to_arrays()
+    with pytest.raises(jd.DataError, match="seems to be a mask"):
+        jd.from_webdataset(path, fields=["png"], image_size=3)
+    spec = {"png": jd.Field((None, None, 3), "uint8", kind="image")}
+    resized = jd.from_webdataset(path, spec=spec, fields=["png"], image_size=3).to_arrays()
     np.testing.assert_equal(resized, {"png": [np.full((3, 3, 3), v) for v in (0, 50)]})
     raw = jd.from_webdataset(path, fields="png", spec={"png": jd.Field((), bytes)})
     assert raw[1] == {"png": members["1.png"]}
 
 
-def test_a_lacking_member_raises_unless_it_has_a_default(tmp_path, caplog):
+def test_a_lacking_member_raises_unless_it_has_a_default(tmp_path):
     members = {"a.cls": b"1", "a.txt": b"x", "b.txt": b"y", "c.txt": b"", "c.cls": b"3"}
-    ds = jd.from_webdataset(path := write(tmp_path / "0.tar", members))
-    assert "sample 1 ('b')" in caplog.text
+    with pytest.warns(jd.JaxdataWarning, match=r"sample 1 \('b'\)"):
+        ds = jd.from_webdataset(path := write(tmp_path / "0.tar", members))
     with pytest.raises(jd.DataError, match=r"0.tar, sample 1 \('b'\): .*no member 'cls'") as caught:
         ds.to_arrays()
     assert (caught.value.path, caught.value.record) == (str(path), 1)
@@ -146,7 +149,7 @@ def header(size, kind):
     (lambda data: data[:2048] + bytes(512) + data[2560:], "data follows the end marker"),
     (lambda data: data + data, "joined with cat"),
     (lambda data: data[:1024] + data, "comes twice"),
-    (lambda data: gzip.compress(data)[:-12], "gzip stream breaks off"),
+    (lambda data: gzip.compress(data)[:-12], "compressed data breaks off"),
     (lambda data: b"<html>" * 100, "not a tar archive"),
     (lambda data: header(2**40, tarfile.REGTYPE), "limit of 1,024 MiB"),
     (lambda data: header(2**29, tarfile.XHDTYPE), "limit of 1 MiB"),
@@ -211,3 +214,28 @@ def test_a_hard_link_is_refused_rather_than_lost(tmp_path):
             archive.add(tmp_path / name, name)
     with pytest.raises(jd.DataError, match=r"b\.txt.*hard-dereference"):
         jd.from_webdataset(tmp_path / "0.tar")
+
+
+def test_members_that_lie_apart_are_joined_and_a_repeated_key_is_another_sample(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for i, name in enumerate(["a.cls", "b.cls", "a.txt", "b.txt", "a.cls", "a.txt"]):
+            member = tarfile.TarInfo(name)
+            member.size = 1
+            archive.addfile(member, io.BytesIO(b"%d" % i))
+    rows = [tuple(row.values()) for row in jd.from_webdataset(tmp_path)]
+    assert rows == [("a", 0, "2"), ("b", 1, "3"), ("a", 4, "5")]
+
+
+def test_pictures_of_several_formats_are_one_field(tmp_path):
+    pixels = np.arange(36, dtype=np.uint8).reshape(3, 2, 2, 3)
+    formats = zip(["ppm", "png", "bmp"], map(Image.fromarray, pixels), strict=True)
+    members = {f"{form}.{form}": saved(image.save, format=form) for form, image in formats}
+    ds = jd.from_webdataset(write(tmp_path / "a.tar", members))
+    np.testing.assert_equal(ds.to_arrays(), {"key": ["ppm", "png", "bmp"], "bmp": pixels})
+
+
+def test_dots_in_keys_are_refused_unless_the_fields_are_named(tmp_path):
+    path = write(tmp_path / "a.tar", {f"{pet}.{i}.txt": b"x" for pet in "ab" for i in range(4)})
+    with pytest.raises(jd.DataError, match="first dot.*fields="):
+        jd.from_webdataset(path)
+    assert len(jd.from_webdataset(path, fields=["3.txt"])) == 2

@@ -1,131 +1,83 @@
 """Parsed JSON values as a column of a batch. No value is changed to fit its field."""
 
+import contextlib
 import itertools
 import json
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import Location, listing
-from jaxdata._core.fields import Field, object_array
-from jaxdata._sources.text.survey import Steps
+from jaxdata._core.columns import Nesting, build_column
+from jaxdata._core.errors import Location
+from jaxdata._core.fields import Field, Spec, object_array
+from jaxdata._sources.text.survey import BLANK, ITEMS, NOUNS
 
 _NULL = type(None)
 
 
-def column(
-    values: list[Any], steps: Steps, name: str, field: Field, locate: Callable[[int], Location]
+def defaults_of(spec: Spec) -> dict[str, str]:
+    """The fields' defaults, as fingerprints hold them."""
+    return {
+        name: repr(np.asarray(field.default).tolist())
+        for name, field in spec.items()
+        if field.default is not None
+    }
+
+
+def parse_number(text: str | bytes) -> Any:
+    """The number or JSON list that text spells, or else that text."""
+    for parse in (int, float, json.loads):
+        with contextlib.suppress(ValueError, RecursionError):
+            return parse(text)
+    return text
+
+
+def json_column(
+    values: list[Any],
+    steps: tuple[str, ...],
+    name: str,
+    field: Field,
+    locate: Callable[[int], Location],
 ) -> np.ndarray:
     """What lies `steps` within each value. `steps` enters a list for each axis of the field."""
-    return _Builder(name, field, locate).build(values, np.arange(len(values)), steps, field.shape)
-
-
-class _Builder:
-    """Works on all values of one depth at once. `rows` holds the row that each is from."""
-
-    def __init__(self, name: str, field: Field, locate: Callable[[int], Location]) -> None:
-        self._name, self._field, self._locate = name, field, locate
-
-    def _advice(self, dtype: str, extra: str = "") -> str:
-        shape = self._field.shape
-        return f"spec={{{self._name!r}: jaxdata.Field({shape}, {dtype}{extra})}}"
-
-    def _refuse(self, values: list, rows: np.ndarray, bad: Iterable, problem: str) -> NoReturn:
-        i = next(i for i, wrong in enumerate(bad) if wrong)
-        value = "is null or missing" if values[i] is None else f"holds {values[i]!r:.60}"
-        raise self._locate(int(rows[i])).error(f"{self._name!r} {value}, {problem}.")
-
-    def _require(self, values: list, rows: np.ndarray, allowed: set[type], noun: str) -> set[type]:
-        if (types := set(map(type, values))) - allowed:
-            bad = (type(value) not in allowed for value in values)
-            self._refuse(values, rows, bad, f"not {noun}. Correct it, or change spec=")
-        return types
-
-    def build(self, values: list, rows: np.ndarray, steps: Steps, shape: tuple) -> np.ndarray:
-        if not steps:
-            return (
-                self._texts(values) if self._field.dtype == object else self._numbers(values, rows)
+    nesting = Nesting(locate)
+    for step in steps:
+        container = list if step == ITEMS else dict
+        if set(map(type, values)) - {container, _NULL}:
+            item = [type(value) in (container, _NULL) for value in values].index(False)
+            raise nesting.error(
+                item,
+                f"{name!r} holds {values[item]!r:.60}, not {NOUNS[container.__name__]}. "
+                "Correct it, or change spec=.",
             )
-        if (key := steps[0]) is not None:
-            self._require(values, rows, {dict, _NULL}, "an object")
-            members = [None if value is None else value.get(key) for value in values]
-            return self.build(members, rows, steps[1:], shape)
-        if _NULL in self._require(values, rows, {list, _NULL}, "a list"):
-            absent = self._absent_list(shape)
-            values = [absent if value is None else value for value in values]
-        lengths = [*map(len, values)]
-        if shape[0] is not None and set(lengths) - {shape[0]}:
-            bad = (length != shape[0] for length in lengths)
-            self._refuse(values, rows, bad, f"not {shape[0]} items. Declare that length as None")
-        flat = list(itertools.chain.from_iterable(values))
-        items = self.build(flat, rows.repeat(lengths), steps[1:], shape[1:])
-        if None not in shape:
-            return items.reshape(len(values), *shape)
-        edges = itertools.pairwise([0, *itertools.accumulate(lengths)])
-        return object_array([items[start:stop].copy() for start, stop in edges])
-
-    def _absent_list(self, shape: tuple) -> list:
-        default = self._field.default
-        if np.ndim(default) == len(shape):
-            return np.asarray(default).tolist()
-        return [None] * (shape[0] or 0)
-
-    def _default(self) -> Any:
-        default = self._field.default
-        return None if np.ndim(default) else np.asarray(default, object).item()
-
-    def _texts(self, values: list) -> np.ndarray:
-        if set(map(type, values)) != {str}:
-            absent = self._default() or ""
-            values = [absent if value is None else _as_text(value) for value in values]
-        if self._field.kind == "bytes":
-            values = [v.encode(errors="surrogatepass") if type(v) is str else v for v in values]
-        return object_array(values)
-
-    def _numbers(self, values: list, rows: np.ndarray) -> np.ndarray:
-        field, dtype = self._field, self._field.dtype
-        whole, types = dtype.kind in "iub", set(map(type, values))
-        if _NULL in types:
-            absent = self._default()
-            absent = absent.item() if isinstance(absent, np.generic) else absent
-            if absent is None and (not whole or field.kind == "label"):
-                absent = -1 if whole else np.nan
-            if absent is None:
-                zero = f", default={dtype.type(0).item()}"
-                fix = f"Pass {self._advice(repr(dtype.name), zero)}, or declare floats to get NaN"
-                bad = (value is None for value in values)
-                self._refuse(values, rows, bad, f"and {dtype} has no value for that. {fix}")
-            values = [absent if value is None else value for value in values]
-        if field.names is not None:
-            ids = {name: i for i, name in enumerate(field.names)}
-            values = [ids.get(value, value) if type(value) is str else value for value in values]
-            if any(odd := [type(v) not in (int, bool) or not -1 <= v < len(ids) for v in values]):
-                self._refuse(
-                    values, rows, odd, f"not a class among {listing(ids)}. Add it to names"
-                )
-        types = self._require(values, rows, {int, float, bool}, "a number")
-        if (array := _exactly(values, types, dtype)) is None:
-            bad = (_exactly([value], {type(value)}, dtype) is None for value in values)
-            fix = f"Declare a wider type, or pass {self._advice('str')}"
-            self._refuse(values, rows, bad, f"which does not fit {dtype}. {fix}")
-        return array
+        if container is dict:
+            values = [None if value is None else value.get(step) for value in values]
+            continue
+        shape = field.shape[len(nesting.lengths) :]
+        whole_default = np.ndim(field.default) == len(shape)
+        absent = np.asarray(field.default).tolist() if whole_default else [None] * (shape[0] or 0)
+        values = [absent if value is None else value for value in values]
+        nesting = nesting.enter(np.fromiter(map(len, values), np.int64), shape[0])
+        values = list(itertools.chain.from_iterable(values))
+    types = set(map(type, values))
+    if field.dtype == object:
+        if types != {str} or field.kind == "bytes":
+            values = [_as_text(value, field) for value in values]
+    elif str in types and field.names is None:
+        values = [_as_number(value) if type(value) is str else value for value in values]
+        types.add(_NULL)
+    nulls = np.array([value is None for value in values], bool) if _NULL in types else None
+    return build_column(name, field, object_array(values), nulls, nesting)
 
 
-def _as_text(value: Any) -> str:
-    return value if type(value) is str else json.dumps(value, ensure_ascii=False)
+def _as_number(text: str) -> Any:
+    return None if BLANK.fullmatch(text) else parse_number(text)
 
 
-def _exactly(values: list, types: set[type], dtype: np.dtype) -> np.ndarray | None:
-    """Numbers as an array, unless one would change. A float may lose digits to a narrower one."""
-    try:
-        with np.errstate(over="raise"):
-            array = np.array(values, dtype)
-    except (OverflowError, ValueError, FloatingPointError):
+def _as_text(value: Any, field: Field) -> str | bytes | None:
+    if value is None and field.default is not None:
         return None
-    if dtype.kind in "iub":
-        same = types <= ({bool} if dtype.kind == "b" else {int, bool}) or array.tolist() == values
-    else:
-        pairs = zip(values, array.tolist(), strict=True) if int in types else ()
-        same = all(given == kept for given, kept in pairs if type(given) is int)
-    return array if same else None
+    if type(value) is not str:
+        value = "" if value is None else json.dumps(value, ensure_ascii=False)
+    return value.encode(errors="surrogatepass") if field.kind == "bytes" else value

@@ -1,5 +1,6 @@
 """Text files, by line, by paragraph or whole."""
 
+import collections
 import dataclasses
 import os
 import re
@@ -11,17 +12,20 @@ import numpy as np
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch, Field, object_array
-from jaxdata._core.source import STRICT, Decoding
-from jaxdata._io.indexed import IndexedFiles
-from jaxdata._io.patterns import Paths
-from jaxdata._sources.options import ReadOptions
-from jaxdata._sources.text.lines import NOT_UTF8, Cutter, Lines, line_place, open_lines
+from jaxdata._core.source import STRICT, Decoding, FileVersion
+from jaxdata._io.indexed import IndexedShards
+from jaxdata._io.paths import Format, Paths
+from jaxdata._io.plain import not_utf8
+from jaxdata._sources.options import ReadOptions, load_files
+from jaxdata._sources.text.lines import Cutter, LineSource, check_encoding, line_ends, place
+
+FORMAT = Format((".txt",))
 
 
 def from_text(
     pattern_or_paths: Paths, *, separator: str | None = "\n", encoding: str = "utf-8", **read: Any
 ) -> Dataset:
-    r"""Text files, plain, gzip or zstd, as the fields `text` and `file`.
+    r"""Text files, plain or compressed, as the fields `text` and `file`.
 
     Line ends become "\n", as they do in Python's `open`. `file` is the path below the folder that
     all the files share.
@@ -29,17 +33,27 @@ def from_text(
     Args:
         pattern_or_paths: A path or URL, a glob, a brace range or a folder, or a list of those.
         separator: What ends a row, and is left out of it: "\n\n" gives paragraphs, and None
-            one row per file. Empty rows are kept.
-        encoding: The files' encoding.
-        **read: `fields` and `cache`, as for `load`.
+            one row per file. "\n" stands for any line end, unless the separator has a "\r".
+            Empty rows are kept.
+        encoding: The encoding of files without a byte-order mark.
+        **read: `fields` to keep, and `cache`: "auto", True or False.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("poem.txt").write_text("One\ntwo\n\nThree\n")
+        >>> jd.from_text("poem.txt", separator="\n\n")[0]
+        {'text': 'One\ntwo', 'file': 'poem.txt'}
     """
-    options = ReadOptions.of(read)
+    check_encoding(encoding)
     if separator is not None and not (isinstance(separator, str) and separator):
         raise ValueError(f'separator must be text such as "\\n", or None; got {separator!r}.')
-    scan = _Scan(separator and _with_newlines(separator))
-    files = open_lines(pattern_or_paths, [".txt"], scan, encoding)
-    files.require_rows("text")
-    return options.dataset(Text(files, scan), files.files[0].path, ["text", separator, encoding])
+    return load_files(
+        pattern_or_paths,
+        # Files that are rows are no numbered shards.
+        FORMAT if separator else FORMAT._replace(order=str),
+        ReadOptions.of(read, images=False),
+        lambda versions, _: TextSource(versions, _TextScan(separator), encoding),
+    )
 
 
 def _with_newlines(text: str) -> str:
@@ -47,66 +61,62 @@ def _with_newlines(text: str) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Scan:
+class _TextScan:
     separator: str | None
-    version: str = "text 1"
+    version: str = "text 2"
 
-    def place(self, path: str, number: int) -> Location:
-        if self.separator is None:
-            return Location(path, path)
-        if self.separator == "\n":
-            return line_place(path, number + 1)
-        return Location(f"{path}, record {number}", path, number)
+    @property
+    def unit(self) -> str:
+        return "line" if self.separator in ("\n", "\r\n") else "record"
 
     def _find_ends(self, data: bytes) -> np.ndarray:
         if self.separator is None:
             return np.empty(0, np.int64)
-        if self.separator == "\n":
-            array = np.frombuffer(data, np.uint8)
-            ends = array == ord("\n")
-            if b"\r" in data:
-                ends[:-1] |= (array[:-1] == ord("\r")) & ~ends[1:]
-            return np.flatnonzero(ends) + 1
-        newline = rb"(?:\r\n|\r(?!\n)|\n)" if b"\r" in data else b"\n"
-        pattern = newline.join(map(re.escape, self.separator.encode().split(b"\n")))
+        if self.separator == "\n" and b"\r" not in data:
+            return line_ends(data)
+        pattern = re.escape(self.separator.encode())
+        if "\r" not in self.separator and b"\r" in data:
+            pattern = pattern.replace(b"\\\n", rb"(?:\r\n|\r(?!\n)|\n)")
         return np.array([match.end() for match in re.finditer(pattern, data)], np.int64)
 
     def __call__(self, file: BinaryIO, path: str) -> Batch:
-        cutter = Cutter(self._find_ends, lambda number: self.place(path, number))
-        starts = [edges[:-1] + cutter.offset for _, edges in cutter.pieces(file)]
-        if self.separator is None and not cutter.count:
-            starts.append(np.array([cutter.offset]))
-        return cutter.index(starts)
+        cutter = Cutter(path, self.unit, self._find_ends)
+        collections.deque(cutter.pieces(file), maxlen=0)
+        index = cutter.index()
+        if self.separator is None:  # an empty file is a row too
+            index["edges"] = index["edges"][[0, -1]]
+        return index
 
 
-class Text(Lines):
+class TextSource(LineSource):
     """Rows of text, and the name of each one's file."""
 
-    def __init__(self, files: IndexedFiles, scan: _Scan) -> None:
-        super().__init__(files, ["text", scan.separator])
+    def __init__(self, versions: list[FileVersion], scan: _TextScan, encoding: str) -> None:
+        shards = IndexedShards(versions, scan, encoding=encoding)
+        shards.require_rows("text")
+        self._unit, self._separator = scan.unit, _with_newlines(scan.separator or "")
+        super().__init__(shards, ["text", self._separator or None], encoding)
+        self.decoding.append(scan.separator)
         self.spec = {"text": Field((), str), "file": Field((), str)}
-        self._scan = scan
-        paths = [file.path.replace(os.sep, "/") for file in files.files]
+        paths = [version.path.replace(os.sep, "/") for version in versions]
         shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (URLs too)
         self._names = object_array([path[shared:] for path in paths])
 
     def locate(self, row: int) -> Location:
-        file, number = self._files.find(row)
-        return self._scan.place(file.path, number)
+        shard, record = self.shards.find(row)
+        return place(self.file_versions[shard].path, self._unit, record)
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         return {
-            name: self._texts(rows) if name == "text" else self._names[self._files.shards(rows)]
+            name: self._texts(rows) if name == "text" else self._names[self.shards.shard_of(rows)]
             for name in fields
         }
 
     def _texts(self, rows: np.ndarray) -> np.ndarray:
-        texts, separator = [], self._scan.separator or ""
+        texts = []
         try:
-            for data in self.read_rows(rows):
-                texts.append(_with_newlines(data.decode()).removesuffix(separator))
+            for data in self.shards.read_rows(rows).tolist():
+                texts.append(_with_newlines(data.decode()).removesuffix(self._separator))
         except UnicodeDecodeError as error:
-            bad = error.object[error.start : error.end]
-            place = self.locate(int(rows[len(texts)]))
-            raise place.error(f"{bad!r} is not UTF-8. {NOT_UTF8}") from None
+            raise self.locate(int(rows[len(texts)])).error(not_utf8(error)) from None
         return object_array(texts)

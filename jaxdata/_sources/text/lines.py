@@ -3,130 +3,135 @@
 import codecs
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import google_crc32c
 import numpy as np
 
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import Batch, object_array
+from jaxdata._core.fields import Batch
 from jaxdata._core.fingerprint import digest
-from jaxdata._core.source import Source
-from jaxdata._io.indexed import IndexedFiles, Scan
-from jaxdata._io.patterns import Paths, find_paths
-from jaxdata._io.plain import StreamError
+from jaxdata._io.indexed import IndexedShards
+from jaxdata._io.plain import StreamError, not_utf8
+from jaxdata._io.shards import FileSource
 
 MAX_ROW_BYTES = 64 << 20
 _CHUNK_BYTES = 1 << 19
 _READ_BYTES = 1 << 20
-NOT_UTF8 = 'Pass the encoding that it was saved in, such as encoding="cp1252" or "utf-16".'
 
 
-def line_place(path: str, line: int) -> Location:
-    """A line, counted from 1."""
-    return Location(f"{path}, line {line}", path, line)
+def place(path: str, unit: str, index: int) -> Location:
+    """A row of a file, by its index. Lines are counted from 1, and other units from 0."""
+    number = index + 1 if unit == "line" else index
+    return Location(f"{path}, {unit} {number}", path, number)
 
 
-class Cutter:
-    """Cuts a file into rows. `find_ends(data)` gives the end of each separator in some bytes."""
-
-    def __init__(
-        self, find_ends: Callable[[bytes], np.ndarray], place: Callable[[int], Location]
-    ) -> None:
-        self._find_ends, self._place = find_ends, place
-        #: The rows before the piece that was last given, and the CRC-32C of the bytes so far.
-        self.count = self.crc = 0
-        #: Where that piece starts in the file.
-        self.offset = 0
-
-    def pieces(self, file: BinaryIO) -> Iterator[tuple[bytes, np.ndarray]]:
-        """Some bytes, and the edges of the whole rows in them. Rows keep their separators."""
-        data = self._read(file, 4)
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data:
-            raise self._place(0).error(f"the file is not UTF-8 text. {NOT_UTF8}")
-        if data.startswith(codecs.BOM_UTF8):
-            data, self.offset = data[3:], 3
-        self.crc = google_crc32c.value(data)
-        while True:
-            chunk = self._read(file, min(max(_CHUNK_BYTES, len(data)), MAX_ROW_BYTES // 4))
-            data += chunk
-            self.crc = google_crc32c.extend(self.crc, chunk)
-            ends = self._find_ends(data)
-            # A separator at the very end may go on in the next chunk.
-            edges = np.concatenate([[0], ends[ends < len(data)], [len(data)]]).astype(np.int64)
-            if (long := np.diff(edges) > MAX_ROW_BYTES).any():
-                raise self._place(self.count + int(long.argmax())).error(
-                    f"it is longer than the limit of {MAX_ROW_BYTES >> 20} MiB for a row. Check "
-                    "the file's format and line ends, or split it."
-                )
-            edges = edges[:-1] if chunk or not data else edges
-            yield data, edges
-            self.count, self.offset = self.count + len(edges) - 1, self.offset + int(edges[-1])
-            if not chunk:
-                return
-            data = data[edges[-1] :]
-
-    def _read(self, file: BinaryIO, size: int) -> bytes:
-        try:
-            return file.read(size)
-        except StreamError as error:
-            raise self._place(self.count).error(str(error)) from None
-
-    def index(self, starts: list[np.ndarray]) -> Batch:
-        """The arrays of a file that has been cut. A row runs to the start of the next."""
-        whole = np.concatenate(
-            starts, dtype=np.uint32 if self.offset < 2**32 else np.int64, casting="unsafe"
-        )
-        return {"starts": whole, "end": np.array(self.offset), "crc": np.array(self.crc)}
+def line_ends(data: bytes) -> np.ndarray:
+    """The offset after each line feed."""
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
 
 
-def open_lines(given: Paths, suffixes: Sequence[str], scan: Scan, encoding: str) -> IndexedFiles:
-    """The files, indexed. Those in another encoding than UTF-8 are read from a copy."""
+def check_encoding(encoding: str) -> None:
+    """Refuse a name that is no text encoding's."""
     try:
         "".encode(encoding)
     except LookupError:
         raise ValueError(f'There is no text encoding {encoding!r}. Try "utf-8".') from None
-    name = codecs.lookup(encoding).name
-    paths = find_paths(given, [s + packed for s in suffixes for packed in ("", ".gz", ".zst")])
-    return IndexedFiles(paths, scan, None if name in ("utf-8", "utf-8-sig") else name)
 
 
-class Lines(Source):
+class Cutter:
+    """Cuts a file into rows, each of which keeps its separator.
+
+    Args:
+        path: The file's name, for messages.
+        unit: What a row is called there.
+        find_ends: Gives the end of each separator in some bytes that start with a row.
+
+    Attributes:
+        count: The number of rows before the piece that was last given.
+    """
+
+    def __init__(self, path: str, unit: str, find_ends: Callable[[bytes], np.ndarray]) -> None:
+        self._place, self._find_ends = functools.partial(place, path, unit), find_ends
+        self._edges: list[np.ndarray] = []
+        self.count = self._crc = 0
+        self._only_ascii = True
+
+    def pieces(self, file: BinaryIO, skip: int = 0) -> Iterator[tuple[bytes, list[int]]]:
+        """Whole rows, a few at a time, and their edges. `skip` bytes, or a byte-order mark, go."""
+        head = file.peek()  # type: ignore[attr-defined]
+        if b"\0" in head[:4]:
+            raise self._place(0).error(
+                "the file is not UTF-8 text. If it is UTF-16 without a byte-order mark, pass "
+                f'encoding="utf-16-{"le" if head[0] else "be"}".'
+            )
+        offset = len(file.read(skip or (3 if head.startswith(codecs.BOM_UTF8) else 0)))
+        self._edges.append(np.array([offset]))
+        data = b""
+        while True:
+            try:
+                chunk = file.read(min(max(_CHUNK_BYTES, len(data)), MAX_ROW_BYTES // 4))
+            except StreamError as error:
+                raise self._place(self.count).error(str(error)) from None
+            data += chunk
+            if not data:
+                return
+            self._crc = google_crc32c.extend(self._crc, chunk)
+            edges = self._cut(data)
+            if chunk:  # the last row, or its separator, may go on in the next chunk
+                edges = edges[:-1]
+            piece, data = data[: edges[-1]], data[edges[-1] :]
+            self._check_encoding(piece, edges)
+            yield piece, edges.tolist()
+            self._edges.append(edges[1:] + offset)
+            self.count, offset = self.count + len(edges) - 1, offset + len(piece)
+
+    def _cut(self, data: bytes) -> np.ndarray:
+        ends = self._find_ends(data)
+        edges = np.concatenate([[0], ends[ends < len(data)], [len(data)]])
+        too_long = np.diff(edges) > MAX_ROW_BYTES
+        if too_long.any():
+            raise self._place(self.count + int(too_long.argmax())).error(
+                f"it is longer than the limit of {MAX_ROW_BYTES >> 20} MiB for a row. Check "
+                "the file's format and line ends, or split it."
+            )
+        return edges
+
+    def _check_encoding(self, piece: bytes, edges: np.ndarray) -> None:
+        """Refuse a file whose first character beyond ASCII is not UTF-8.
+
+        After a valid one, bad bytes are damage to their row, and raise when that is read.
+        """
+        if self._only_ascii and not piece.isascii():
+            self._only_ascii = False
+            try:
+                piece.decode()
+            except UnicodeDecodeError as error:
+                if piece[: error.start].isascii():
+                    row = self.count + int(edges.searchsorted(error.start, "right")) - 1
+                    raise self._place(row).error(not_utf8(error)) from None
+
+    def index(self) -> Batch:
+        """The edges of all rows, and the CRC-32C of their bytes."""
+        return {"edges": np.concatenate(self._edges), "crc": np.array(self._crc)}
+
+
+class LineSource(FileSource):
     """The rows of files that a `Cutter` indexed. `settings` is what else decides their values."""
 
-    cacheable = True
+    shards: IndexedShards
 
-    def __init__(self, files: IndexedFiles, settings: object) -> None:
-        self._files, self.settings = files, settings
-        self.file_versions, self.remote = files.versions, files.remote
-        size = sum(int(file.index["end"]) for file in files.files)
-        self.preferred_read_rows = max(1, min(8192, _READ_BYTES * len(files) // max(size, 1)))
-
-    def __len__(self) -> int:
-        return len(self._files)
+    def __init__(self, shards: IndexedShards, settings: Any, encoding: str) -> None:
+        super().__init__(shards)
+        self._settings, self.decoding = settings, [settings, encoding]
+        size = sum(int(file.index["stops"][-1:].sum()) for file in shards.files)
+        self.preferred_read_rows = max(1, min(8192, _READ_BYTES * len(shards) // max(size, 1)))
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """It covers every byte of the text, however that is compressed, so it needs no more."""
-        crcs = [int(file.index["crc"]) for file in self._files.files]
-        return digest(self._files.counts, crcs, self.settings)
-
-    def _ranges(self, rows: np.ndarray) -> tuple[list, list[np.ndarray]]:
-        wanted, order = [], []
-        for shard, positions, numbers in self._files.by_file(rows):
-            index = self._files.files[shard].index
-            starts, last = index["starts"], numbers + 1 == len(index["starts"])
-            stops = np.where(last, index["end"], starts.take(numbers + 1, mode="clip"))
-            wanted.append((shard, starts[numbers].astype(np.int64), stops))
-            order.append(positions)
-        return wanted, order
-
-    def read_rows(self, rows: np.ndarray) -> list[bytes]:
-        wanted, order = self._ranges(rows)
-        found = np.empty(len(rows), object)
-        for positions, parts in zip(order, self._files.read(wanted), strict=True):
-            found[positions] = object_array(parts)
-        return found.tolist()
+        crcs = [int(file.index["crc"]) for file in self.shards.files]
+        return digest(self.shards.counts, crcs, self._settings)
 
     def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
-        return self._files.prefetch(self._ranges(rows)[0]) if self.remote else None
+        return self.shards.prefetch_rows(rows) if self.remote else None

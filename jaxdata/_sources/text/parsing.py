@@ -1,10 +1,10 @@
 """Lines as Python values, equal to those of `json`.
 
-`objects_of` reads anything and says what is wrong. `members_of` and `known_members` take half the
-time, as they make no dict for a line and skip text that isn't needed; at anything unusual they give
-None.
+`parse` reads anything and says what is wrong. `members_of` and `known_members` take half the time,
+as they make no dict for a line and skip text that isn't needed; at anything unusual they give None.
 """
 
+import contextlib
 import functools
 import json
 import operator
@@ -12,11 +12,11 @@ from typing import Any
 
 import msgspec
 
+from jaxdata._io.plain import not_utf8
 from jaxdata._sources.text.survey import NOUNS, Survey
 
 Members = dict[str, list[Any]]
 
-_ARRAY = " A JSON array is not JSON Lines: write each of its items on a line of its own."
 _FAULTS = (msgspec.DecodeError, ValueError, RecursionError)
 _decode = msgspec.json.Decoder(dict).decode
 
@@ -24,46 +24,34 @@ _decode = msgspec.json.Decoder(dict).decode
 def parse(line: bytes) -> dict[str, Any] | str | None:
     """A line's object, or else what is wrong with it, or None if it is blank."""
     try:
-        if not (text := line.decode("utf-8-sig").rstrip()):
+        return _decode(line)
+    except _FAULTS:  # also at NaN and half a surrogate pair, which `json` writes and reads
+        pass
+    try:
+        text = line.decode("utf-8-sig").strip()
+        if not text:
             return None
         value = json.loads(text)
     except UnicodeDecodeError as error:
-        return (
-            f"{error.object[error.start : error.end]!r} is not UTF-8. Pass the encoding that the "
-            'file was saved in, such as encoding="cp1252".'
-        )
-    except json.JSONDecodeError as error:
-        return (
-            f"this is not JSON ({error.msg}: character {error.pos + 1} of {text!r:.60}). Each line "
-            f"must be one whole object and end in a line feed.{_ARRAY * text.startswith('[')}"
-        )
+        return not_utf8(error)
     except (ValueError, RecursionError) as error:
-        return f"this JSON can't be read ({error!s:.80})."
+        return (
+            f"{text!r:.60} is not JSON ({getattr(error, 'msg', error)!s:.80}). Write a whole "
+            "object on each line and end it in a line feed, or write one array of objects."
+        )
     if isinstance(value, dict):
         return value
-    noun = NOUNS.get(type(value).__name__, "null")
-    return f"it holds {noun}, not an object. Write one object on each line."
-
-
-def objects_of(lines: list[bytes]) -> list[Any]:
-    """`parse` of each line."""
-    values: list[Any] = []
-    for line in lines:
-        try:
-            values.append(_decode(line))
-        except _FAULTS:  # also at NaN and half a surrogate pair, which `json` writes and reads
-            values.append(parse(line))
-    return values
+    return f"it holds {NOUNS.get(type(value).__name__, 'null')}, not an object."
 
 
 @functools.lru_cache(maxsize=64)
-def _decoder(keys: tuple[str, ...], raw: frozenset[str], closed: bool) -> msgspec.json.Decoder:
-    null = msgspec.Raw(b"null")
-    fields: Any = [
-        (f"f{i}", *((msgspec.Raw, null) if key in raw else (Any, None)))
-        for i, key in enumerate(keys)
-    ]
+def _decoder(keys: tuple[str, ...], raw: tuple[str, ...], closed: bool) -> msgspec.json.Decoder:
+    """Decodes these keys as f0, f1, ..., leaving `raw` ones unparsed. `closed` allows no others."""
     names = {f"f{i}": key for i, key in enumerate(keys)}
+    fields: Any = [
+        (name, msgspec.Raw, msgspec.Raw(b"null")) if key in raw else (name, Any, None)
+        for name, key in names.items()
+    ]
     row = msgspec.defstruct("Row", fields, rename=names, forbid_unknown_fields=closed, gc=False)
     return msgspec.json.Decoder(row)
 
@@ -72,28 +60,23 @@ def _transposed(rows: list[Any], keys: tuple[str, ...]) -> Members:
     return {key: [*map(operator.attrgetter(f"f{i}"), rows)] for i, key in enumerate(keys)}
 
 
-def members_of(lines: list[bytes], keys: tuple[str, ...]) -> Members | None:
+def members_of(lines: list[Any], keys: tuple[str, ...]) -> Members | None:
     """Each line's value under each of these keys."""
-    try:
-        return _transposed([*map(_decoder(keys, frozenset(), False).decode, lines)], keys)
-    except _FAULTS:
-        return None
+    with contextlib.suppress(*_FAULTS):
+        return _transposed([*map(_decoder(keys, (), False).decode, lines)], keys)
+    return None
 
 
-def known_members(data: memoryview, count: int, survey: Survey) -> Members | None:
+def known_members(data: bytes, count: int, survey: Survey) -> Members | None:
     """The members of `count` lines that have only the survey's keys, with "" for any text."""
-    keys = tuple(map(str, survey.members))
-    texts = frozenset(key for key in keys if set(survey.members[key].first) == {"str"})
-    try:
+    keys = tuple(survey.members)
+    texts = tuple(key for key in keys if "words" in survey.members[key].types)
+    by_first_byte = {ord('"'): "", ord("n"): None}
+    with contextlib.suppress(*_FAULTS, KeyError):
         rows = _decoder(keys, texts, True).decode_lines(data)
-    except _FAULTS:
-        return None
-    if len(rows) != count or not keys:
-        return None
-    members, by_first_byte = _transposed(rows, keys), {ord('"'): "", ord("n"): None}
-    try:
+        members = _transposed(rows, keys)
         for key in texts:
             members[key] = [by_first_byte[memoryview(raw)[0]] for raw in members[key]]
-    except KeyError:
-        return None
-    return members
+        if len(rows) == count:
+            return members
+    return None

@@ -1,24 +1,20 @@
-"""What types JSON objects hold under each key, and the fields that follow from that."""
+"""What types JSON objects hold under each key."""
 
 import dataclasses
 import itertools
-import json
-from collections.abc import Container, Iterator
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import Location
-from jaxdata._core.fields import Field
-
-#: The way to a value: the key into each object, and None into each list.
-Steps = tuple[str | None, ...]
-
+#: In place of a key, the step from a list to its items.
+ITEMS = "\0items"
 MAX_KEYS = 10_000
 # An inner object with more keys than this is a map, and stays JSON text. So does a deeper value.
 _MAX_INNER_KEYS = 256
 _MAX_DEPTH = 16
-_DTYPES = {"bool": "bool", "int": "int64", "float": "float64", "str": str}
+
 NOUNS = {
     "bool": "true or false",
     "int": "an integer",
@@ -27,6 +23,34 @@ NOUNS = {
     "list": "a list",
     "dict": "an object",
 }
+#: Text that stands for no value among numbers.
+BLANK = re.compile(r"\s*(n/?a|nan|null|none|[-?])?\s*", re.IGNORECASE)
+# Text that says a number, each kind taking in the one before. Digits after a leading zero, or more
+# of them than a float holds, are an id.
+_SPELLINGS = {
+    "blank": BLANK,
+    "number": re.compile(
+        r"\s*[-+]?(?!0\d|\d{16})(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?\s*", re.ASCII
+    ),
+    "amount": re.compile(
+        r"\s*[-+\u2212(]?([A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF)?\s?[-+]?(?!0\d|\d{16})"
+        r"(\d+([,.'\s]\d{3})*([.,]\d+)?|\.\d+)\)?\s?"
+        r"([%‰$€£¥₹]|USD|EUR|GBP|CHF|°[CF]?|[kmcµn]?[gmlLsWV][²³23]?(/[hslL])?|[kKMGT]i?B|[kMG]?Hz"
+        r"|kWh|kcal|mph|lbs?|oz|ft|in|mi|sec|min|h|hrs?|(hour|day|week|month|year)s?)?\s*"
+    ),
+}
+
+
+def _spelling(texts: Iterable[str]) -> str:
+    """The first of `_SPELLINGS` that takes in all these texts, or "words"."""
+    for kind, pattern in _SPELLINGS.items():
+        texts = itertools.filterfalse(pattern.fullmatch, texts)
+        # What no earlier pattern matches is left for the next. Real text ends this at once.
+        other = next(texts, None)
+        if other is None:
+            return kind
+        texts = itertools.chain([other], texts)
+    return "words"
 
 
 @dataclasses.dataclass
@@ -34,147 +58,74 @@ class Survey:
     """The values that were seen in one place of the objects.
 
     Attributes:
-        first: By type, the path and line of the first value of it.
-        count: How many values were not null.
+        types: For each type's name, the row of its first value and the number of values. Text is
+            also entered by what it says, as "blank", "number", "amount" or "words".
         extremes: The least and greatest integer, or length of a list.
-        slots: The items of all the lists here.
-        members: The surveys of an object's keys, and under None of a list's items.
+        members: The surveys of an object's keys, or under `ITEMS` of a list's items.
         opaque: Whether the values are too various or too deep to have members.
     """
 
-    first: dict[str, tuple[str, int]] = dataclasses.field(default_factory=dict)
-    count: int = 0
+    types: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
     extremes: list[int] = dataclasses.field(default_factory=list)
-    slots: int = 0
-    members: dict[str | None, "Survey"] = dataclasses.field(default_factory=dict)
+    members: dict[str, "Survey"] = dataclasses.field(default_factory=dict)
     opaque: bool = False
 
-    def add(self, values: list[Any], path: str, lines: np.ndarray, depth: int = 0) -> None:
-        """Take in values, each from one of `lines`."""
+    @property
+    def kinds(self) -> set[str]:
+        """The types of the values that are not null."""
+        return self.types.keys() & NOUNS
+
+    def count(self, *types: str) -> int:
+        """The number of values of these types."""
+        return sum(self.types[name][1] for name in types if name in self.types)
+
+    def add(self, values: list[Any], rows: np.ndarray, depth: int = 0) -> None:
+        """Take in values, each from one of `rows`."""
         types = set(map(type, values))
-        for kind in types - {type(None)}:
-            own, at = values, lines
+        for kind in types:
+            own, at = values, rows
             if len(types) > 1:
                 chosen = [type(value) is kind for value in values]
-                own, at = list(itertools.compress(values, chosen)), lines[chosen]
-            self.first.setdefault(kind.__name__, (path, int(at[0])))
-            self.count += len(own)
+                own, at = list(itertools.compress(values, chosen)), rows[chosen]
+            self.note(kind.__name__, int(at[0]), len(own))
             if kind is int:
-                self._widen([min(own), max(own)])
+                self._widen(own)
+            elif kind is str and "words" not in self.types:
+                self.note(_spelling(own), int(at[0]), len(own))
             elif kind in (list, dict) and (self.opaque or depth == _MAX_DEPTH):
                 self.opaque = True
             elif kind is list:
                 lengths = [*map(len, own)]
-                self._widen([min(lengths), max(lengths)])
-                self.slots += sum(lengths)
+                self._widen(lengths)
                 items = list(itertools.chain.from_iterable(own))
-                self._member(None).add(items, path, at.repeat(lengths), depth + 1)
+                self._member(ITEMS).add(items, at.repeat(lengths), depth + 1)
             elif kind is dict:
-                keys = dict.fromkeys(itertools.chain.from_iterable(own))
-                if not self._outgrown(keys, depth):
-                    for key in keys:
-                        self._member(key).add([each.get(key) for each in own], path, at, depth + 1)
+                for key in self._admit(dict.fromkeys(itertools.chain.from_iterable(own)), depth):
+                    self._member(key).add([each.get(key) for each in own], at, depth + 1)
 
-    def add_members(self, members: dict[str, list[Any]], path: str, lines: np.ndarray) -> None:
-        """Take in more outermost objects, given as the values under each known key."""
-        self.count += len(lines)
-        for key, values in members.items():
-            self.members[key].add(values, path, lines, 1)
+    def merge(self, other: dict[str, Any], offset: int, depth: int = 0) -> None:
+        """Take in the `vars` of a survey of later objects, whose rows start at `offset`."""
+        for name, (row, count) in other["types"].items():
+            self.note(name, row + offset, count)
+        self.opaque |= other["opaque"]
+        self._widen(other["extremes"])
+        for key in self._admit(other["members"], depth):
+            self._member(key).merge(other["members"][key], offset, depth + 1)
 
-    def _member(self, key: str | None) -> "Survey":
+    def note(self, name: str, row: int, count: int) -> None:
+        """Count values of a type, the first of which is in `row`."""
+        first, before = self.types.get(name, (row, 0))
+        self.types[name] = first, before + count
+
+    def _member(self, key: str) -> "Survey":
         return self.members.setdefault(key, Survey())
 
     def _widen(self, numbers: list[int]) -> None:
-        if numbers := numbers + self.extremes:
-            self.extremes = [min(numbers), max(numbers)]
+        numbers = numbers + self.extremes
+        self.extremes = [min(numbers), max(numbers)] if numbers else []
 
-    def _outgrown(self, keys: dict, depth: int) -> bool:
+    def _admit(self, keys: dict[str, Any], depth: int) -> dict[str, Any]:
+        """These keys, or none if they make too many."""
         if self.opaque or len(keys | self.members) > (_MAX_INNER_KEYS if depth else MAX_KEYS):
             self.opaque, self.members = True, {}
-        return self.opaque
-
-    def merge(self, other: "Survey", depth: int = 0) -> None:
-        """Take in the survey of later objects."""
-        self.first = other.first | self.first
-        self.count, self.slots = self.count + other.count, self.slots + other.slots
-        self.opaque |= other.opaque
-        self._widen(other.extremes)
-        if not self._outgrown(other.members, depth):
-            for key, member in other.members.items():
-                self._member(key).merge(member, depth + 1)
-
-    def to_json(self) -> str:
-        """The stored form."""
-        return json.dumps(self, default=lambda s: vars(s) | {"members": [*s.members.items()]})
-
-    @classmethod
-    def from_json(cls, text: bytes) -> "Survey":
-        """The inverse of `to_json`."""
-
-        def restore(held: Any) -> Any:
-            return cls(**held | {"members": dict(held["members"])}) if "members" in held else held
-
-        return json.loads(text, object_hook=restore)
-
-
-def place_of(first: tuple[str, int]) -> Location:
-    """An entry of `Survey.first` as a location."""
-    return Location(f"{first[0]}, line {first[1]}", *first)
-
-
-@dataclasses.dataclass(frozen=True)
-class Leaf:
-    """A place that makes a field: its survey, and the lengths of the lists that lead to it."""
-
-    steps: Steps
-    survey: Survey
-    shape: tuple[int | None, ...]
-
-    @property
-    def name(self) -> str:
-        """The keys, joined with "/"."""
-        return "/".join(step for step in self.steps if step is not None)
-
-    def infer(self) -> Field:
-        """The field of a place that has had a value."""
-        survey, kinds = self.survey, set(self.survey.first)
-        if survey.opaque or kinds == {"str"}:
-            return Field((None,) * len(self.shape), str)
-        if kinds == {"int"} and survey.extremes[0] >= 0 and survey.extremes[1] >= 2**63:
-            return Field(self.shape, "uint64")
-        if kinds == {"int", "float"}:
-            return Field(self.shape, "float64")
-        if len(kinds) == 1:
-            return Field(self.shape, _DTYPES[kinds.pop()])
-        # Types are ranked by their first line, and integers and floats don't clash.
-        seen = sorted(survey.first.items(), key=lambda item: (*item[1], item[0]))
-        a, before = seen[0]
-        b, at = next(each for each in seen[1:] if {a, each[0]} != {"int", "float"})
-        shape = (None,) * len(self.shape)
-        raise place_of(at).error(
-            f"{self.name!r} holds {NOUNS[b]}, but {NOUNS[a]} at {place_of(before)}. Correct it, "
-            f"leave it out with fields=, or pass spec={{{self.name!r}: jaxdata.Field({shape}, "
-            "str)} to have whatever is not text as JSON."
-        )
-
-
-def leaves(root: Survey, declared: Container[str]) -> Iterator[Leaf]:
-    """Every place that makes a field. One whose name is `declared` is not looked into."""
-
-    def walk(leaf: Leaf, slots: int) -> Iterator[Leaf]:
-        survey, kinds = leaf.survey, set(leaf.survey.first)
-        whole = survey.opaque or (leaf.steps and leaf.name in declared)
-        if whole or kinds not in ({"dict"}, {"list"}):
-            yield leaf
-        elif kinds == {"list"}:
-            least, most = survey.extremes
-            length = least if least == most and survey.count == slots else None
-            item = Leaf((*leaf.steps, None), survey.members[None], (*leaf.shape, length))
-            yield from walk(item, survey.slots)
-        else:
-            # The number of objects in a list is never taken to be fixed.
-            shape = (None,) * len(leaf.shape)
-            for key, member in survey.members.items():
-                yield from walk(Leaf((*leaf.steps, key), member, shape), slots)
-
-    return walk(Leaf((), root, ()), root.count)
+        return {} if self.opaque else keys

@@ -1,42 +1,56 @@
-"""Token files, mapped in place."""
+"""Token files, laid end to end and cut into documents."""
 
+import dataclasses
 import functools
-import itertools
-import os
+import io
 import re
-import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from jaxdata._core.cache.index import Index
 from jaxdata._core.cache.memory_map import map_file
-from jaxdata._core.dataset import Dataset, Info
+from jaxdata._core.columns import split
+from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, Location, whole_number
 from jaxdata._core.fields import Batch, Field, object_array
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.progress import Progress
 from jaxdata._core.rows import Rows, span_indices, take_spans
-from jaxdata._core.source import STRICT, Checksums, Decoding, FileVersion, Source
-from jaxdata._core.view import View
+from jaxdata._core.source import STRICT, Checksums, Decoding, FileVersion
 from jaxdata._io import files
-from jaxdata._io.access import check_unchanged, reading
-from jaxdata._io.patterns import Paths, find_paths, versions_of
-from jaxdata._sources.tokens.headers import Layout, MegatronIndex, header_layout
+from jaxdata._io.access import check_unchanged, versions_of
+from jaxdata._io.indexed import IndexedShards
+from jaxdata._io.paths import Format, Paths
+from jaxdata._io.shards import FileSource, Shards
+from jaxdata._sources.options import ReadOptions, load_files
+from jaxdata._sources.tokens.headers import HEAD_BYTES, MegatronIndex, find_tokens
 
 _SCAN_TOKENS = 1 << 19
 # A longer row, such as a whole file, is handed out as a read-only view instead of a copy.
 _MAX_COPIED_TOKENS = 1 << 24
-# Looking at every shard for every batch would take longer than cutting the batch does.
-_RECHECK_SECONDS = 0.25
 _WHOLE_CHECKSUM_TOKENS = 1 << 24
 
 
+def _by_number(path: str) -> list[Any]:
+    """Shard 2 before shard 10. Documents cross shards, so this order must never change."""
+    parts = re.split(r"([0-9]+)", path)
+    return [(int(part), part) if i % 2 else part for i, part in enumerate(parts)]
+
+
+FORMAT = Format((".bin", ".npy"), order=_by_number)
+
+
 def from_tokens(
-    pattern_or_paths: Paths, *, dtype: Any = None, eos: int | None = None, bos: int | None = None
+    pattern_or_paths: Paths,
+    *,
+    dtype: Any = None,
+    eos: int | None = None,
+    bos: int | None = None,
+    **read: Any,
 ) -> Dataset:
-    """Documents of token ids, as the field `tokens`, from files that are mapped in place.
+    """Documents of token ids, as the field `tokens`, from files that are read in place.
 
     Megatron's `.bin` and `.idx` pairs, llm.c's shards and `.npy` files say what they hold. Any
     other file is bare little-endian tokens, as nanoGPT writes them.
@@ -45,207 +59,221 @@ def from_tokens(
     are one run of tokens, cut at that token, so a document may cross from one into the next.
 
     Args:
-        pattern_or_paths: A local path, Megatron prefix, glob, brace range or folder, or a list.
+        pattern_or_paths: A path or URL, Megatron prefix, glob, brace range or folder, or a list.
         dtype: The type of a bare file's tokens, such as "uint16".
         eos: The token that ends each document. It stays in the row.
         bos: The token that starts each document, likewise.
+        **read: `fields` to keep, and `cache`: "auto", True or False. Only remote files are cached.
+
+    Example:
+        >>> np.array([5, 6, 0, 7, 0], "uint16").tofile("train.bin")
+        >>> [row["tokens"].tolist() for row in jd.from_tokens("train.bin", dtype="uint16", eos=0)]
+        [[5, 6, 0], [7, 0]]
     """
     if eos is not None and bos is not None:
         raise ValueError("Pass eos= or bos=, not both: either one decides where documents are cut.")
-    if dtype is not None and ((dtype := np.dtype(dtype)).kind not in "iu" or not dtype.isnative):
+    dtype = None if dtype is None else np.dtype(dtype)
+    if dtype is not None and (dtype.kind not in "iu" or not dtype.isnative):
         raise ValueError(f'dtype must be a little-endian integer such as "uint16", got {dtype}.')
     name, token = ("eos", eos) if bos is None else ("bos", bos)
     marker = None if token is None else (name, whole_number(name, token, 0))
-    versions = versions_of(_token_paths(pattern_or_paths))
-    source = Tokens([TokenFile(version, dtype) for version in versions], marker)
-    return Dataset._of(View.of(source), Info(name=versions[0].path))
+    return load_files(
+        _bin_paths(pattern_or_paths),
+        FORMAT,
+        # Tokens need no decoding, so a cache would only be a second copy.
+        ReadOptions.of(read | {"cache": read.get("cache") is True}, images=False),
+        lambda versions, _: TokenSource(_TokenRun(versions, dtype), marker),
+    )
 
 
-def _by_number(path: str) -> list[Any]:
-    """Shard 2 before shard 10, since documents run from one into the next."""
-    parts = re.split(r"([0-9]+)", path)
-    return [(int(part), part) if i % 2 else part for i, part in enumerate(parts)]
+def _sibling(path: str, pattern: str, ending: str) -> str:
+    """A path with another ending, and the same password if it is a URL."""
+    return files.normalize(re.sub(pattern, ending, getattr(path, "full", path), count=1))
 
 
-def _token_paths(given: Paths) -> list[str]:
-    paths = find_paths(given, (".bin", ".npy"), _by_number)
-    listed, found = set(paths), []
+def _bin_paths(given: Any) -> list[str]:
+    """What was given, with Megatron's `.bin` in place of its `.idx` or its prefix."""
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    paths, found = [*map(files.normalize, given if is_list else [given])], []
     for path in paths:
-        if files.is_remote(path):
-            raise ValueError(f"Token files are memory-mapped, so copy {path} to a local disk.")
-        if path.endswith((".gz", ".zst", ".bz2", ".xz", ".zip", ".npz")):
-            raise Location(path, path).error("token files are mapped in place; unpack it first.")
-        tokens = f"{path.removesuffix('.idx')}.bin"
-        if not path.endswith(".idx") and (os.path.exists(path) or not os.path.exists(tokens)):
+        tokens = _sibling(path, r"(\.idx|\.bin)?$", ".bin")
+        first_of_range = _sibling(tokens, r"\{([^.,}]*)[^}]*\}", r"\1")
+        is_prefix = tokens != path and files.exists(first_of_range) and not files.exists(path)
+        if not (is_prefix or path.endswith(".idx")):
             found.append(path)
-        elif tokens not in listed:
+        elif tokens not in paths:
             found.append(tokens)
     return found
 
 
-def _map(version: FileVersion) -> np.ndarray:
-    check_unchanged(version)
-    with reading(version.path):
-        return map_file(version.path)
+@dataclasses.dataclass(frozen=True)
+class _TokenScan:
+    """Gives a file's first bytes, and its size as the end of its one row."""
+
+    version: str = "tokens 1"
+
+    def __call__(self, file: BinaryIO, path: str) -> Batch:
+        head = file.read(HEAD_BYTES)
+        if file.seekable():
+            size = file.seek(0, io.SEEK_END)
+        else:
+            size = len(head) + sum(map(len, iter(lambda: file.read(1 << 20), b"")))
+        return {"edges": np.array([0, size]), "head": np.frombuffer(head, np.uint8)}
 
 
-class TokenFile:
-    """One file's tokens. It pickles without them."""
+class _TokenRun:
+    """The tokens of some files, end to end.
 
-    _checked = -np.inf
+    They are read with system calls: a map of a file that shrinks would kill the process.
 
-    def __init__(self, version: FileVersion, dtype: np.dtype | None) -> None:
-        self.version, path = version, version.path
-        place, index = Location(path, path), f"{path.removesuffix('.bin')}.idx"
-        paired = path.endswith(".bin") and os.path.exists(index)
-        self.index_version = versions_of([index])[0] if paired else None
-        layout = self.index().layout if paired else header_layout(_map(version), place)
-        if layout is None:
-            if dtype is None:
-                raise ValueError(
-                    f"{path} has no header and no .idx file, so the width of its tokens can't be "
-                    'told. Pass dtype="uint16", as nanoGPT writes, or dtype="uint32" if the '
-                    "vocabulary has more than 65,536 tokens."
+    Attributes:
+        files: The files, each as one row of bytes.
+        indexes: Each file's `.idx`, if it has one.
+        edges: The first token of each file, then the number of tokens.
+    """
+
+    def __init__(self, versions: list[FileVersion], dtype: np.dtype | None) -> None:
+        self.files = IndexedShards(versions, _TokenScan())
+        self.indexes = [_index_of(version.path) for version in versions]
+        layouts = []
+        for file, index in zip(self.files.files, self.indexes, strict=True):
+            place, size = Location(file.path, file.path), int(file.index["stops"][0])
+            head = file.index["head"].tobytes()
+            own, offset = (index.dtype, 0) if index else find_tokens(head, size, dtype, place)
+            if dtype is not None and own != dtype:
+                raise place.error(f"its tokens are {own}, not {dtype}. Leave out dtype=.")
+            if layouts and own != self.dtype:
+                raise place.error(
+                    f"its tokens are {own}, but those of {versions[0].path} are {self.dtype}. "
+                    "List only files of one tokenizer."
                 )
-            layout = Layout(dtype)
-        if dtype is not None and dtype != layout.dtype:
-            raise place.error(f"its tokens are {layout.dtype}, not {dtype}. Leave out dtype=.")
-        self.dtype, self._offset = layout
-        self.count, rest = divmod(version.size - layout.offset, self.dtype.itemsize)
-        if rest:
-            raise place.error(
-                f"{version.size:,} bytes are no whole number of {dtype} tokens. The file is "
-                "truncated, or dtype= is wrong."
-            )
+            self.dtype: np.dtype = own
+            layouts.append((offset, size))
+        self._offsets, self.sizes = np.array(layouts).T
+        self.edges = np.cumsum([0, *(self.sizes - self._offsets) // self.dtype.itemsize])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_tokens", "_checked")
-        }
+    def ranges(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Spans of tokens as ranges of bytes, cut where files end: file, start and stop."""
+        edges = self.edges
+        shards = edges[:-1].searchsorted(starts, "right") - 1
+        if (stops > edges[shards + 1]).any():
+            counts = np.maximum(edges.searchsorted(stops) - shards, 0)
+            shards = span_indices(shards, counts)
+            starts = np.maximum(starts.repeat(counts), edges[shards])
+            stops = np.minimum(stops.repeat(counts), edges[shards + 1])
+        width = self.dtype.itemsize
+        shift = self._offsets[shards] - edges[shards] * width
+        return shards, starts * width + shift, stops * width + shift
 
-    def index(self) -> MegatronIndex:
-        """The file's `.idx`."""
-        assert self.index_version
-        path = self.index_version.path
-        return MegatronIndex(_map(self.index_version), self.version.size, Location(path, path))
+    def take(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """These spans of tokens, end to end."""
+        found = self.files.read(*self.ranges(starts, stops))
+        return take_spans(found.buffer, found.starts, found.stops).view(self.dtype)
 
-    @functools.cached_property
-    def _tokens(self) -> np.ndarray:
-        return _map(self.version)[self._offset :].view(self.dtype)
-
-    def tokens(self, max_age: float = 0) -> np.ndarray:
-        """The mapped tokens, of a file that was unchanged at most `max_age` seconds ago.
-
-        Reading a map whose file has shrunk would kill the process.
-        """
-        if (now := time.monotonic()) - self._checked >= max_age:
-            check_unchanged(self.version)
-            self._checked = now
-        return self._tokens
-
-    def chunks(self) -> Iterator[np.ndarray]:
-        """The tokens in order, read rather than mapped so that memory stays flat."""
-        with reading(self.version.path), open(self.version.path, "rb") as file:
-            file.seek(self._offset)
-            while len(chunk := np.fromfile(file, self.dtype, _SCAN_TOKENS)):
-                yield chunk
-        check_unchanged(self.version)
+    def view(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """One span, mapped if it lies in one plain, local file."""
+        (shard, *others), (start, *_), (stop, *_) = self.ranges(starts, stops)
+        file = self.files.files[shard]
+        if others or self.files.remote or self.sizes[shard] != file.version.size:
+            return self.take(starts, stops)
+        check_unchanged(file.version)
+        return map_file(file.path)[start:stop].view(self.dtype)
 
 
-class Tokens(Source):
-    """Files laid end to end, and cut into documents."""
+def _index_of(path: str) -> MegatronIndex | None:
+    index = _sibling(path, r"\.bin(\.\w+)?$", ".idx")
+    paired = index != path and files.exists(index)
+    return MegatronIndex(versions_of([index])[0]) if paired else None
 
-    cacheable = True
 
-    def __init__(self, shards: list[TokenFile], marker: tuple[str, int] | None) -> None:
-        self._files, first = shards, shards[0]
-        for file in shards:
-            if file.dtype != first.dtype:
-                raise Location(file.version.path, file.version.path).error(
-                    f"its tokens are {file.dtype}, but those of {first.version.path} are "
-                    f"{first.dtype}. List only files of one tokenizer."
-                )
-        self.spec = {"tokens": Field((None,), first.dtype)}
-        self.file_versions = [v for f in shards for v in (f.version, f.index_version) if v]
-        self._edges = np.array([0, *itertools.accumulate(f.count for f in shards)], np.int64)
-        computed = marker or any(file.index_version for file in shards)
+class TokenSource(FileSource):
+    """Documents in a run of tokens. Each belongs to the file in which it starts."""
+
+    def __init__(self, run: _TokenRun, marker: tuple[str, int] | None) -> None:
+        self._run, self.spec = run, {"tokens": Field((None,), run.dtype)}
+        self._path, self.decoding = run.files.versions[0].path, marker
+        versions = []
+        for version, index in zip(run.files.versions, run.indexes, strict=True):
+            versions += [version, index.version] if index else [version]
         self._index = Index(
-            ["documents", self.file_versions, first.dtype.name, marker] if computed else None,
-            lambda: {"bounds": self._cut_at(*marker) if marker else self._cut_by_file()},
-            f"{first.version.path}: documents",
+            ["documents 2", versions, run.dtype.name, marker]
+            if marker or any(run.indexes)
+            else None,
+            lambda: self._cut_at(*marker) if marker else self._cut_by_file(),
+            f"{self._path}: documents",
         )
+        super().__init__(Shards(run.files.versions, self._index.arrays["counts"].tolist()))
+        self.file_versions = versions
 
-    def _cut_by_file(self) -> np.ndarray:
+    def _cut_by_file(self) -> Batch:
+        edges = self._run.edges
         ends = [
-            start + (file.index().document_ends() if file.index_version else np.array([file.count]))
-            for file, start in zip(self._files, self._edges, strict=False)
+            edges[i] + index.document_ends(self._run.sizes[i]) if index else edges[i + 1 : i + 2]
+            for i, index in enumerate(self._run.indexes)
         ]
-        return np.concatenate([self._edges[:1], *ends])
+        return {"bounds": np.concatenate([[0], *ends]), "counts": np.array([*map(len, ends)])}
 
-    def _cut_at(self, name: str, token: int) -> np.ndarray:
-        dtype, total = self._files[0].dtype, int(self._edges[-1])
+    def _cut_at(self, name: str, token: int) -> Batch:
+        dtype, total = self._run.dtype, int(self._run.edges[-1])
         if token > np.iinfo(dtype).max:
             raise ValueError(f"{name}={token} does not fit {dtype}. Check it, and dtype=.")
-        found, done = [np.empty(0, np.int64)], 0
+        found = [np.empty(0, np.int64)]
         with Progress("Finding documents", total, "tokens") as progress:
-            for chunk in itertools.chain.from_iterable(file.chunks() for file in self._files):
-                found.append(np.flatnonzero(chunk == token) + (done + (name == "eos")))
-                done += len(chunk)
+            for start in np.arange(0, total, _SCAN_TOKENS)[:, None]:
+                chunk = self._run.take(start, np.minimum(start + _SCAN_TOKENS, total))
+                found.append(np.flatnonzero(chunk == token) + start)
                 progress.advance(len(chunk))
-        if not len(cuts := np.concatenate(found)):
-            path = self.file_versions[0].path
+        cuts = np.concatenate(found) + (1 if name == "eos" else 0)
+        if not len(cuts):
             raise DataError(
-                f"{name}={token} occurs nowhere in {path}{' and the rest' * (len(self._files) > 1)}"
-                f", read as {dtype}. Check it, or leave it out for one row per file.",
-                path=path,
+                f"{name}={token} occurs nowhere in {self._path} or any other of the files, read "
+                f"as {dtype}. Check it and dtype=, or leave it out for one row per file.",
+                path=self._path,
             )
-        return np.concatenate([[0], cuts[(cuts > 0) & (cuts < total)], [total]])
+        bounds = np.concatenate([[0], cuts[(cuts > 0) & (cuts < total)], [total]])
+        return {"bounds": bounds, "counts": np.diff(bounds.searchsorted(self._run.edges))}
 
     @property
     def _bounds(self) -> np.ndarray:
         """Document i runs from token `_bounds[i]` to `_bounds[i + 1]`, over all files."""
         return self._index.arrays["bounds"]
 
-    def __len__(self) -> int:
-        return len(self._bounds) - 1
-
     @functools.cached_property
     def fingerprint(self) -> str:
-        total = int(self._edges[-1])
+        total = int(self._bounds[-1])
         starts = evenly_spaced(max(total - 255, 1), 64)
-        sample = self._take(starts, np.minimum(starts + 256, total))
+        sample = self._run.take(starts, np.minimum(starts + 256, total))
         bounds = self._bounds[evenly_spaced(len(self) + 1, 1024)]
         return digest("tokens", len(self), bounds.tolist(), array_digest(sample))
 
     @functools.cached_property
     def checksums(self) -> frozenset[Checksums]:
         whole = None
-        if self._edges[-1] <= _WHOLE_CHECKSUM_TOKENS:
-            tokens = self._take(self._edges[:-1], self._edges[1:])
+        if self._bounds[-1] <= _WHOLE_CHECKSUM_TOKENS:
+            tokens = self._run.take(self._bounds[:1], self._bounds[-1:])
             whole = digest(array_digest(tokens), array_digest(self._bounds))
         return frozenset([Checksums(self.fingerprint, whole)])
 
     def locate(self, row: int) -> Location:
-        start = self._bounds[row]
-        shard = int(self._edges[:-1].searchsorted(start, "right")) - 1
-        path, edge = self._files[shard].version.path, self._edges[shard]
-        record = int(row - self._bounds.searchsorted(edge))
-        return Location(f"{path}, document {record} (token {start - edge})", path, record)
+        shard, record = self.shards.find(row)
+        path, token = self.shards.versions[shard].path, self._bounds[row] - self._run.edges[shard]
+        return Location(f"{path}, document {record} (token {token})", path, record)
 
     def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
-        return True
+        return not self.remote
+
+    def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
+        ranges = self._run.ranges(self._bounds[rows], self._bounds[rows + 1])
+        return self._run.files.prefetch(*ranges) if self.remote else None
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         starts, stops = self._bounds[rows], self._bounds[rows + 1]
-        parts = iter(self._slices(starts, stops))
-        documents = []
-        for length in (stops - starts).tolist():
-            own = [next(parts) if length else np.empty(0, self._files[0].dtype)]
-            while sum(map(len, own)) < length:
-                own.append(next(parts))
-            in_place = len(own) == 1 and length > _MAX_COPIED_TOKENS
-            documents.append(own[0] if in_place else np.concatenate(own))
-        return dict.fromkeys(fields, object_array(documents))
+        huge = stops - starts > _MAX_COPIED_TOKENS
+        copied = np.where(huge, starts, stops)
+        documents = object_array(split(self._run.take(starts, copied), copied - starts))
+        for i in np.flatnonzero(huge):
+            documents[i] = self._run.view(starts[[i]], stops[[i]])
+        return dict.fromkeys(fields, documents)
 
     def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         return dict.fromkeys(fields, self._bounds[rows + 1] - self._bounds[rows])
@@ -254,30 +282,4 @@ class Tokens(Source):
         self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
     ) -> Batch:
         firsts = self._bounds[rows]
-        return dict.fromkeys(fields, self._take(firsts + starts, firsts + stops))
-
-    def _take(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """These spans of the tokens of all files, end to end."""
-        if len(self._files) == 1:
-            return take_spans(self._files[0].tokens(), starts, stops)
-        empty = np.empty(0, self._files[0].dtype)
-        return np.concatenate([empty, *self._slices(starts, stops, _RECHECK_SECONDS)])
-
-    def _by_file(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The spans that hold tokens, cut where files end: each part's file, start and stop."""
-        edges, filled = self._edges, stops > starts
-        starts, stops = starts[filled], stops[filled]
-        shards = edges.searchsorted(starts, "right") - 1
-        if (stops > edges[shards + 1]).any():
-            counts = edges.searchsorted(stops) - shards
-            shards = span_indices(shards, counts)
-            starts = np.maximum(starts.repeat(counts), edges[shards])
-            stops = np.minimum(stops.repeat(counts), edges[shards + 1])
-        return shards, starts - edges[shards], stops - edges[shards]
-
-    def _slices(self, starts: np.ndarray, stops: np.ndarray, max_age: float = 0) -> list:
-        shards, starts, stops = self._by_file(starts, stops)
-        numbers = shards.tolist()
-        tokens = {shard: self._files[shard].tokens(max_age) for shard in set(numbers)}
-        spans = zip(numbers, starts.tolist(), stops.tolist(), strict=True)
-        return [tokens[shard][start:stop] for shard, start, stop in spans]
+        return dict.fromkeys(fields, self._run.take(firsts + starts, firsts + stops))

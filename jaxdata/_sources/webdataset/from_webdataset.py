@@ -1,30 +1,43 @@
 """WebDataset's tar shards, by random access."""
 
+import dataclasses
 import functools
+import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, Location, listing, log, unknown
-from jaxdata._core.fields import Batch, Field, Spec, check_fields, check_spec, collate, object_array
+from jaxdata._core.errors import DataError, Location, advise, listing, unknown
+from jaxdata._core.fields import Batch, Field, check_fields, collate, join, object_array
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
-from jaxdata._core.source import STRICT, Checksums, Decoding, Source
-from jaxdata._io.patterns import Paths, find_paths
-from jaxdata._sources.options import ReadOptions
+from jaxdata._core.source import STRICT, Checksums, Decoding, FileVersion
+from jaxdata._images import codec
+from jaxdata._images.infer import (
+    MASK_SAMPLE,
+    Sizes,
+    check_undeclared_mask,
+    infer_image,
+    sizes_differ,
+)
+from jaxdata._io.paths import Format, Paths
+from jaxdata._io.shards import FileSource
+from jaxdata._sources.options import ReadOptions, load_files
+from jaxdata._sources.text.columns import defaults_of
 from jaxdata._sources.webdataset import members
-from jaxdata._sources.webdataset.samples import Samples
+from jaxdata._sources.webdataset.samples import DOTS, Samples
 
-SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.zst")
+FORMAT = Format((".tar", ".tgz"))
 _SAMPLE_ROWS = 32
 _READ_BYTES = 32 << 20
 
 
 def from_webdataset(
-    pattern_or_paths: Paths, *, spec: Mapping[str, Field] | None = None, **read: Any
+    pattern_or_paths: Paths, *, spec: Mapping[str, Any] | None = None, **read: Any
 ) -> Dataset:
-    """Tar shards, plain, gzip or zstd, as the field `key` and a field for each extension.
+    """Tar shards, plain or compressed, as the field `key` and a field for each extension.
 
     Images become RGB pixels, `cls` an integer, `txt` and `json` text, and `npy` and `npz` arrays.
     Any other member stays bytes; nothing is ever unpickled.
@@ -32,183 +45,167 @@ def from_webdataset(
     Args:
         pattern_or_paths: A path or URL, a brace range such as "train-{000..146}.tar", a glob or a
             folder, or a list of those.
-        spec: Fields to declare rather than infer: for class names, a mask, grey images, a
-            default for samples that lack the member, or `bytes` to leave it as it is.
+        spec: Fields or dtypes to declare rather than infer: for class names, a mask, grey images,
+            a default for samples that lack the member, or `bytes` to leave it as it is.
         **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
+
+    Example:
+        >>> import pathlib, tarfile
+        >>> _ = pathlib.Path("rex.txt").write_text("a dog")
+        >>> with tarfile.open("pets.tar", "w") as shard:
+        ...     shard.add("rex.txt")
+        >>> jd.from_webdataset("pets.tar")[0]
+        {'key': 'rex', 'txt': 'a dog'}
     """
-    options, declared = ReadOptions.of(read), check_spec({} if spec is None else spec)
-    samples = Samples(find_paths(pattern_or_paths, SUFFIXES))
-    source = WebDataset(samples, declared, options.fields, options.image_size)
-    return options.dataset(source, samples.files.files[0].path, ["webdataset", source.defaults])
+    return load_files(pattern_or_paths, FORMAT, ReadOptions.of(read, spec), TarSource)
 
 
 def _extension(name: str) -> str:
     return name.partition("/")[0]
 
 
-class WebDataset(Source):
+def _extensions(fields: Sequence[str]) -> list[str]:
+    return [*dict.fromkeys(_extension(name) for name in fields if name != "key")]
+
+
+def _is_image(name: str, field: Field) -> bool:
+    """Whether a field's members are encoded pictures."""
+    is_array = members.type_of(_extension(name)) in members.ARRAYS
+    return field.kind in ("image", "mask") and not is_array
+
+
+class TarSource(FileSource):
     """Only the members of the fields that are asked for are read."""
 
-    cacheable = True
-
-    def __init__(
-        self,
-        samples: Samples,
-        declared: Spec,
-        fields: Sequence[str] | None,
-        size: tuple[int, int] | None,
-    ) -> None:
-        self._samples, self._size = samples, size
-        self.file_versions, self.remote = samples.files.versions, samples.files.remote
-        known = dict.fromkeys(["key", *(each for own in samples.extensions for each in own)])
-        if any("key" in own for own in samples.extensions):
-            raise self.locate(0).error("'key' names the sample, so no extension may. Rename them.")
-        for name, field in declared.items():
-            if name == "key" or (_extension(name) not in known and field.default is None):
-                raise ValueError(unknown("member", name, [*known][1:]))
-            known[_extension(name)] = None
-        asked = known if fields is None else [fields] if isinstance(fields, str) else fields
+    def __init__(self, versions: list[FileVersion], options: ReadOptions) -> None:
+        self._samples, self._size = Samples(versions), options.image_size
+        super().__init__(self._samples.shards)
+        self._sizes: dict[str, Sizes] = {}
         spec: dict[str, Field] = {}
-        self.spec = spec
-        for extension in check_fields(map(_extension, asked), known):
-            spec |= (
-                {"key": Field((), str)} if extension == "key" else self._fields(extension, declared)
-            )
+        for extension in self._choose(options):
+            own = {n: field for n, field in options.spec.items() if _extension(n) == extension}
+            spec |= {"key": Field((), str)} if extension == "key" else self._fields(extension, own)
         for name, field in spec.items():
-            if members.is_image(_extension(name), field):
+            if _is_image(name, field):
                 if len(field.shape) != 3 or field.default is not None:
                     raise ValueError(f"{name!r} needs (height, width, channels) and no default.")
-                spec[name] = members.resized(field, size) if size else field
-        #: The defaults that `spec` gives, as JSON.
-        self.defaults = {
-            name: repr(np.asarray(field.default).tolist())
-            for name, field in spec.items()
-            if field.default is not None
-        }
-        self._stored_bytes = sum(int(file.index["sizes"].sum()) for file in samples.files.files)
+                if self._size:
+                    spec[name] = dataclasses.replace(field, shape=(*self._size, field.shape[2]))
+        self.spec, self.decoding = spec, ["webdataset", defaults_of(spec)]
+        indexes = [file.index for file in self._samples.shards.files]
+        self._crcs = [int(index["crc"]) for index in indexes]
+        self._stored_bytes = sum(int((each["stops"] - each["starts"]).sum()) for each in indexes)
         self._rows_at_once = max(1, _READ_BYTES * len(self) // max(self._stored_bytes, 1))
         self.preferred_read_rows = min(self._rows_at_once, 256)
 
-    def _fields(self, extension: str, declared: Spec) -> dict[str, Field]:
-        own = {name: field for name, field in declared.items() if _extension(name) == extension}
-        present = self._samples.present(extension)
-        if not present.all() and not any(field.default is not None for field in own.values()):
+    def _choose(self, options: ReadOptions) -> tuple[str, ...]:
+        """The extensions that are asked for, and "key"."""
+        found = self._samples.extensions
+        if "key" in found:
+            raise self.locate(0).error("'key' names the sample, so no extension may. Rename them.")
+        # Pictures named like cat.1.jpg would be one sample with a field for each.
+        numbered = [each for each in found if re.search(r"\d.*\.", each)]
+        if len(numbered) >= max(len(self), 3) and not options.fields:
+            raise self.locate(0).error(
+                f"there are only {len(self)} samples, with members such as {listing(numbered, 3)}. "
+                f"{DOTS} If that is what you mean, pass fields={['key', *found]}."
+            )
+        for name, field in options.spec.items():
+            if name == "key" or (_extension(name) not in found and field.default is None):
+                raise ValueError(unknown("member", name, found))
+        known = dict.fromkeys(["key", *found, *map(_extension, options.spec)])
+        return check_fields(map(_extension, options.fields or known), known)
+
+    def _fields(self, extension: str, declared: dict[str, Field]) -> dict[str, Field]:
+        """The fields of one extension, from a sample of its members unless they are declared."""
+        present, kind = self._samples.present(extension), members.type_of(extension)
+        if not present.all() and all(field.default is None for field in declared.values()):
             self._report_lacking(extension, present)
-        if extension in own:
-            return own
+        if extension in declared or kind not in (*members.IMAGES, *members.ARRAYS):
+            return declared or {extension: members.PLAIN.get(kind, Field((), bytes))}
         rows = np.flatnonzero(present)
-        count = members.needs_sample(extension) * (4 if self.remote else _SAMPLE_ROWS)
-        rows = rows[evenly_spaced(len(rows), count)]
-        sample = _Lazy(self._samples, rows, extension)
-        return members.infer(extension, sample, lambda i: self._place(rows[i], extension)) | own
+        rows = rows[evenly_spaced(len(rows), 4 if self.remote else _SAMPLE_ROWS)]
+        # Read one by one, so that large members never pile up.
+        sample = (self._samples.read(row, [extension])[extension][0] for row in rows[:, None])
+        locate = functools.partial(self._place, rows, extension)
+        if kind in members.ARRAYS:
+            return members.infer_arrays(extension, sample, locate) | declared
+        field, self._sizes[extension] = infer_image(sample, locate)
+        first = self._samples.read(rows[:MASK_SAMPLE], [extension])[extension]
+        check_undeclared_mask(extension, first, field, resized=bool(self._size))
+        return {extension: field}
 
     def _report_lacking(self, extension: str, present: np.ndarray) -> None:
-        """Refuse shards that differ. Other samples raise when read, perhaps hours into a run."""
-        files, row = self._samples.files, 0
-        for count, own in zip(files.counts, self._samples.extensions, strict=True):
-            if count and extension not in own:
-                other = files.find(int(present.argmax()))[0].path
-                raise self.locate(row).error(
-                    f"no sample of this shard has a member {extension!r}, as those of {other} do; "
-                    f"it has {listing(own)}. List shards of one kind, or pass fields=."
-                )
-            row += count
-        error = self._lacking(int(present.argmin()), extension)
-        log.warning("%s Samples without it: %d.", error, len(present) - present.sum())
+        """Refuse a shard without this member. Of single samples, warn: they raise when read."""
+        for start, stop in itertools.pairwise(self.shards.edges.tolist()):
+            if start < stop and not present[start:stop].any():
+                raise self._lacking(start, extension, "no sample of this shard has a")
+        first = self._lacking(int(present.argmin()), extension)
+        advise(f"{first} Samples without it: {(~present).sum()}.")
 
-    def _lacking(self, row: int, extension: str) -> DataError:
+    def _lacking(self, row: int, extension: str, problem: str = "it has no") -> DataError:
         return self.locate(row).error(
-            f"it has no member {extension!r}. Leave that out with fields=, give it a default in "
-            "spec=, or use drop_damaged(). A sample's members must be adjacent, as "
-            "`tar --sort=name` writes them."
+            f"{problem} member {extension!r}. Leave that out with fields=, or give it a default in "
+            "spec=. drop_damaged() leaves out single samples that lack it."
         )
-
-    def __len__(self) -> int:
-        return len(self._samples.files)
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """It covers every member's name, size and first 4 KiB."""
-        files = self._samples.files
-        crcs = [int(file.index["crc"]) for file in files.files]
-        return digest("webdataset", files.counts, crcs, self.defaults)
+        return digest("webdataset", self.shards.counts, self._crcs, defaults_of(self.spec))
 
     @functools.cached_property
     def checksums(self) -> frozenset[Checksums]:
         whole = None
         if self._stored_bytes <= _READ_BYTES and not self.remote:
-            extensions = sorted({each for own in self._samples.extensions for each in own})
-            found = self._samples.read(np.arange(len(self)), extensions).values()
-            whole = array_digest(object_array([data or b"" for each in found for data in each]))
+            found = self._samples.read(np.arange(len(self)), sorted(self._samples.extensions))
+            stored = [data or b"" for column in found.values() for data in column]
+            whole = array_digest(object_array(stored))
         return frozenset([Checksums(self.fingerprint, whole)])
 
     def locate(self, row: int) -> Location:
         return self._samples.locate(row)
 
-    def _place(self, row: int, name: str) -> Location:
-        return self.locate(int(row)).within(f"member {name!r}")
+    def _place(self, rows: np.ndarray, name: str, i: int) -> Location:
+        return self.locate(int(rows[i])).within(f"member {name!r}")
 
     def check_batchable(self, fields: Sequence[str]) -> None:
         for name in fields:
-            if members.is_image(_extension(name), field := self.spec[name]) and None in field.shape:
-                path = self.file_versions[0].path
-                raise Location(path, path).error(
-                    f"the images of {name!r} differ in size, so they can't form a batch. Pass "
-                    "image_size=(height, width), or use a transform from jaxdata.images."
-                )
-
-    def _extensions(self, fields: Sequence[str]) -> list[str]:
-        return [*dict.fromkeys(_extension(name) for name in fields if name != "key")]
+            if _is_image(name, self.spec[name]) and None in self.spec[name].shape:
+                raise sizes_differ(name, self._sizes.get(name, {}))
 
     def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
-        return self._samples.prefetch(rows, self._extensions(fields))
+        if not self.remote:
+            return None
+        return self._samples.shards.prefetch(*self._samples.ranges(rows, _extensions(fields)))
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         # Large photographs may be asked for by the thousand, to be made small.
-        step = self._rows_at_once
-        starts = range(0, len(rows) or 1, step)
-        parts = [self._read(rows[i : i + step], fields, decoding) for i in starts]
-        return {name: _concatenate([part[name] for part in parts]) for name in fields}
+        step, parts = self._rows_at_once, []
+        for start in range(0, len(rows) or 1, step):
+            own = rows[start : start + step]
+            found = self._samples.read(own, _extensions(fields))
+            parts.append({name: self._column(own, name, found, decoding) for name in fields})
+        return join(parts)
 
-    def _read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding) -> Batch:
-        found = self._samples.read(rows, self._extensions(fields))
-        return {
-            name: self._samples.keys(rows)
-            if name == "key"
-            else self._column(rows, name, found[_extension(name)], decoding)
-            for name in fields
-        }
-
-    def _column(self, rows: np.ndarray, name: str, data: list, decoding: Decoding) -> np.ndarray:
+    def _column(
+        self, rows: np.ndarray, name: str, found: dict[str, list], decoding: Decoding
+    ) -> np.ndarray:
+        if name == "key":
+            return object_array([*map(self._samples.key, rows.tolist())])
         field, extension = self.spec[name], _extension(name)
-        present = np.array([each is not None for each in data], bool)
+        present = np.array([each is not None for each in found[extension]], bool)
         if field.default is None and not present.all():
             raise self._lacking(int(rows[present.argmin()]), extension)
-        data, rows = [each for each in data if each is not None], rows[present]
-        column = members.decode(
-            data, extension, name, field, self._size, decoding, lambda i: self._place(rows[i], name)
-        )
+        data = [each for each in found[extension] if each is not None]
+        locate = functools.partial(self._place, rows[present], name)
+        if _is_image(name, field):
+            return codec.decode_column(
+                data, field, size=self._size, decoding=decoding, locate=locate
+            )
+        column = members.decode(data, extension, name, field, locate)
         if present.all():
             return column
         whole = collate([np.array(field.default, field.dtype) for _ in present], field)
         whole[present] = column
         return whole
-
-
-def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
-    if len({part.ndim for part in parts}) > 1:  # a loose read met an image of another size
-        return object_array([value for part in parts for value in part])
-    return np.concatenate(parts) if len(parts) > 1 else parts[0]
-
-
-class _Lazy(Sequence[bytes]):
-    """Members read as they are asked for, so that large ones never pile up."""
-
-    def __init__(self, samples: Samples, rows: np.ndarray, extension: str) -> None:
-        self._samples, self._rows, self._extension = samples, rows, extension
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, i: Any) -> Any:
-        return self._samples.read(self._rows[[i]], [self._extension])[self._extension][0]

@@ -1,6 +1,5 @@
-"""Tar shards as samples: runs of adjacent members whose names share a key."""
+"""Tar shards as samples: the members whose names share a key."""
 
-import array
 import dataclasses
 import json
 import re
@@ -12,128 +11,135 @@ import numpy as np
 
 from jaxdata._core.errors import Location, listing
 from jaxdata._core.fields import Batch, object_array
-from jaxdata._io.indexed import IndexedFile, IndexedFiles, Ranges
+from jaxdata._core.source import FileVersion
+from jaxdata._io.indexed import IndexedShards
 from jaxdata._io.plain import StreamError
 from jaxdata._sources.webdataset import tar
+from jaxdata._sources.webdataset.members import IMAGES
 
+DOTS = "A key ends at the first dot of a name, so keep dots out of keys."
 _MAX_EXTENSIONS = 256
-_METADATA = re.compile(r"__[^/]*__($|/)|__MACOSX/")
+# A key and an extension, unless the name is that of a writer's metadata.
+_NAME = re.compile(r"(?!__[^/]*__(?:$|/)|__MACOSX/)((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
 
 
-def _place(path: str, number: int, key: str | None = None) -> Location:
-    return Location(f"{path}, sample {number}" + f" ({key!r})" * bool(key), path, number)
+def _place(path: str, number: int, key: str) -> Location:
+    return Location(f"{path}, sample {number} ({key!r})", path, number)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Scan:
-    """`starts` and `sizes` have a line for each sample and a column for each extension."""
+class _TarScan:
+    """`starts` and `stops` have a line for each sample and a column for each extension.
 
-    version: str = "webdataset 1"
+    Both are 0 for a member that is absent. Members of one key that lie apart are one sample, unless
+    an extension comes again, which starts another.
+    """
+
+    version: str = "webdataset 2"
 
     def __call__(self, file: BinaryIO, path: str) -> Batch:
+        rows: dict[str, int] = {}
         columns: dict[str, int] = {}
-        found, keys, key_starts = array.array("q"), bytearray(), array.array("q")
-        last, seen, crc = None, set[str](), 0
+        found: dict[tuple[int, int], tuple[int, int]] = {}
+        keys: list[bytes] = []
+        key, row, crc = "", 0, 0
         try:
-            for member in tar.members(file):
-                folder, slash, base = member.name.rpartition("/")
-                stem, dot, extension = base.partition(".")
-                if not (stem and dot) or _METADATA.match(member.name):
+            for info, head in tar.regular_files(file):
+                match = _NAME.fullmatch(info.name)
+                if not match:
                     continue
-                key, extension = folder + slash + stem, extension.lower()
-                if key != last:
-                    last, seen = key, set()
-                    key_starts.append(len(keys))
-                    keys += key.encode()
-                if extension in seen:
-                    raise tar.TarError(
-                        f"{member.name!r} comes twice. Give each sample its own key."
+                previous, key, extension = key, match[1], match[2].lower()
+                column = columns.setdefault(extension, len(columns))
+                if key not in rows or (key != previous and (rows[key], column) in found):
+                    rows[key] = len(keys)
+                    keys.append(key.encode())
+                row = rows[key]
+                if (row, column) in found:
+                    raise StreamError(f"{info.name!r} comes twice. Give each sample its own key.")
+                if column == _MAX_EXTENSIONS:
+                    raise StreamError(
+                        f"the members have over {column} extensions: {listing(columns, 3)}. {DOTS}"
                     )
-                seen.add(extension)
-                if (column := columns.setdefault(extension, len(columns))) == _MAX_EXTENSIONS:
-                    raise tar.TarError(
-                        f"the members have over {_MAX_EXTENSIONS} extensions: {listing(columns, 3)}"
-                        ". A key ends at the first dot of a name, so keep dots out of keys."
-                    )
-                found.extend((len(key_starts) - 1, column, member.start, member.size))
-                named = f"{key}.{extension}\0{member.size}\0".encode()
-                crc = google_crc32c.extend(crc, named + member.head)
-        except (tar.TarError, StreamError) as error:
-            raise _place(path, max(len(key_starts) - 1, 0), last).error(str(error)) from None
-        sample, which, start, size = np.array(found, np.int64).reshape(-1, 4).T
-        starts = np.full((len(key_starts), len(columns)), -1, np.int64)
-        sizes = np.zeros(starts.shape, np.int32)
-        starts[sample, which], sizes[sample, which] = start, size
+                found[row, column] = info.offset_data, info.offset_data + info.size
+                crc = google_crc32c.extend(crc, f"{key}.{extension}\0{info.size}\0".encode() + head)
+        except StreamError as error:
+            place = _place(path, row, key) if key else Location(path, path)
+            raise place.error(str(error)) from None
+        ranges = np.zeros((len(keys), len(columns), 2), np.int64)
+        for cell, bounds in found.items():
+            ranges[cell] = bounds
         return {
-            "starts": starts,
-            "sizes": sizes,
+            "starts": ranges[..., 0],
+            "stops": ranges[..., 1],
             "extensions": np.frombuffer(json.dumps([*columns]).encode(), np.uint8),
-            "keys": np.array(keys, np.uint8),
-            "key_edges": np.array([*key_starts, len(keys)], np.int64),
+            "keys": np.frombuffer(b"".join(keys), np.uint8),
+            "key_edges": np.cumsum([0, *map(len, keys)]),
             "crc": np.array(crc),
         }
-
-
-def _key(file: IndexedFile, number: int) -> str:
-    index = file.index
-    return index["keys"][slice(*index["key_edges"][number : number + 2])].tobytes().decode()
 
 
 class Samples:
     """The keys and members of some shards, by row.
 
     Attributes:
-        files: The shards.
-        extensions: Those of each shard, in the order of its index's columns.
+        shards: The files.
+        extensions: The names of the members, in the order in which they first come.
     """
 
-    def __init__(self, paths: Sequence[str]) -> None:
-        self.files = IndexedFiles(paths, _Scan())
-        self.files.require_rows("member named like KEY.EXTENSION")
-        self.extensions: list[list[str]] = [
-            json.loads(file.index["extensions"].tobytes()) for file in self.files.files
-        ]
+    def __init__(self, versions: list[FileVersion]) -> None:
+        self.shards = IndexedShards(versions, _TarScan())
+        self.shards.require_rows("member named like KEY.EXTENSION")
+        # The extension of each column of each shard's index.
+        self._columns = [json.loads(f.index["extensions"].tobytes()) for f in self.shards.files]
+        found = dict.fromkeys(each for own in self._columns for each in own)
+        # Pictures of several formats, of which no sample has two, go by the first of their names.
+        pictures = sorted(found.keys() & IMAGES)
+        if pictures[1:] and np.sum([*map(self.present, pictures)], 0).max() == 1:
+            renamed = dict.fromkeys(pictures, pictures[0])
+            self._columns = [[renamed.get(each, each) for each in own] for own in self._columns]
+        self.extensions = [*dict.fromkeys(each for own in self._columns for each in own)]
+
+    def key(self, row: int) -> str:
+        """A row's key."""
+        shard, record = self.shards.find(row)
+        index = self.shards.files[shard].index
+        return index["keys"][slice(*index["key_edges"][record : record + 2])].tobytes().decode()
 
     def locate(self, row: int) -> Location:
         """A row's shard, number and key."""
-        file, number = self.files.find(row)
-        return _place(file.path, number, _key(file, number))
+        shard, record = self.shards.find(row)
+        return _place(self.shards.versions[shard].path, record, self.key(row))
 
-    def keys(self, rows: np.ndarray) -> np.ndarray:
-        """The key of each row."""
-        return object_array([_key(*self.files.find(row)) for row in rows.tolist()])
+    def _offsets(
+        self, shard: int, name: str, records: slice | np.ndarray, extension: str
+    ) -> np.ndarray:
+        """The "starts" or "stops" of a member in some samples of a shard."""
+        columns = [each == extension for each in self._columns[shard]]
+        return self.shards.files[shard].index[name][records][:, columns].max(1, initial=0)
 
     def present(self, extension: str) -> np.ndarray:
         """For every row, whether it has this member."""
-        parts = [
-            file.index["starts"][:, own.index(extension)] >= 0
-            if extension in own
-            else np.zeros(len(file.index["starts"]), bool)
-            for file, own in zip(self.files.files, self.extensions, strict=True)
-        ]
-        return np.concatenate(parts)
+        shards = range(len(self._columns))
+        return np.concatenate(
+            [self._offsets(i, "stops", slice(None), extension) > 0 for i in shards]
+        )
 
-    def _ranges(self, rows: np.ndarray, extensions: Sequence[str]) -> tuple[list[Ranges], list]:
-        """The members that are there, and where each goes in a table of rows by extensions."""
-        wanted, cells = [], []
-        for shard, positions, numbers in self.files.by_file(rows):
-            index, own = self.files.files[shard].index, self.extensions[shard]
-            asked = np.array([i for i, each in enumerate(extensions) if each in own], np.int64)
-            chosen = numbers[:, None], np.array([own.index(extensions[i]) for i in asked], np.int64)
-            starts, sizes = index["starts"][chosen].ravel(), index["sizes"][chosen].ravel()
-            order = starts.argsort()[(starts < 0).sum() :]
-            wanted.append((shard, starts[order], starts[order] + sizes[order]))
-            cells.append((positions[:, None] * len(extensions) + asked).ravel()[order])
-        return wanted, cells
+    def ranges(self, rows: np.ndarray, extensions: Sequence[str]) -> np.ndarray:
+        """The shards, starts and stops of these members of each row, by extension."""
+        found = np.zeros((3, len(extensions), len(rows)), np.int64)
+        for shard, positions, records in self.shards.by_file(rows):
+            found[0][:, positions] = shard
+            for i, extension in enumerate(extensions):
+                found[1, i, positions] = self._offsets(shard, "starts", records, extension)
+                found[2, i, positions] = self._offsets(shard, "stops", records, extension)
+        return found.reshape(3, -1)
 
     def read(self, rows: np.ndarray, extensions: Sequence[str]) -> dict[str, list[bytes | None]]:
         """These members of each row, with None for any that it lacks."""
-        wanted, cells = self._ranges(rows, extensions)
-        table = np.full(len(rows) * len(extensions), None, object)
-        for at, parts in zip(cells, self.files.read(wanted), strict=True):
-            table[at] = object_array(parts)
-        return {each: table[i :: len(extensions)].tolist() for i, each in enumerate(extensions)}
-
-    def prefetch(self, rows: np.ndarray, extensions: Sequence[str]) -> object:
-        """Fetch remote members in bulk, for as long as the result is kept."""
-        return self.files.prefetch(self._ranges(rows, extensions)[0]) if self.files.remote else None
+        ranges = self.ranges(rows, extensions)
+        present = ranges[2] > 0
+        table = np.full(len(present), None)
+        table[present] = object_array([*map(bytes, self.shards.read(*ranges[:, present]).views())])
+        return dict(
+            zip(extensions, table.reshape(len(extensions), len(rows)).tolist(), strict=True)
+        )

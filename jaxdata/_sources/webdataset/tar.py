@@ -1,102 +1,76 @@
-"""The files in a tar archive, in one forward pass.
+"""The files in a tar archive, in one forward pass of `tarfile`.
 
-`tarfile` parses each header. Its own loop is not used: it ends without a word at a damaged header,
-and reads an extended header of any size into memory.
+Left to itself, that ends without a word at a damaged header, and reads an extended header of any
+size into memory.
 """
 
-import io
 import tarfile
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO
+
+from jaxdata._io.plain import StreamError
 
 MAX_MEMBER_BYTES = 1 << 30
 _MAX_HEADER_BYTES = 1 << 20
-_BLOCK = tarfile.BLOCKSIZE
 _PEEK_BYTES = 4096
-_FILES = (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE)
-_EXTENDED = (tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE, tarfile.GNUTYPE_LONGNAME)
-_EMPTY = (tarfile.LNKTYPE, tarfile.SYMTYPE, tarfile.DIRTYPE)
 _AGAIN = "The file is truncated or damaged; write or download it again."
+_SHORT = f"the archive stops short of its end marker. {_AGAIN}"
 
 
-class TarError(Exception):
-    """The archive can't be read on from here."""
-
-
-class Member(NamedTuple):
-    """A file in an archive. `head` is its first 4 KiB."""
-
-    name: str
-    start: int
-    size: int
-    head: bytes
-
-
-def members(file: BinaryIO) -> Iterator[Member]:
-    """The regular files. Folders and symbolic links are passed over."""
-    position, extended = 0, dict[str, str]()
-    while (block := file.read(_BLOCK)) != bytes(_BLOCK):
-        if len(block) < _BLOCK:
-            raise TarError(f"the archive stops short of its end marker. {_AGAIN}")
+class _CheckedInfo(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
         try:
-            info = tarfile.TarInfo.frombuf(block, "utf-8", "backslashreplace")
-            size = 0 if info.type in _EMPTY else int(extended.get("size", info.size))
-            if size < 0:
-                raise ValueError("negative size")
-            name, position = extended.get("path", info.name), position + _BLOCK
-            limit = _MAX_HEADER_BYTES if info.type in _EXTENDED else MAX_MEMBER_BYTES
-            if size > limit:
-                raise TarError(
-                    f"{name!r:.200} has {size:,} bytes, over the limit of {limit >> 20:,} MiB. "
-                    "Write the shard without it."
-                )
-            head = file.read(size if info.type in _EXTENDED else min(size, _PEEK_BYTES))
-            if info.type == tarfile.GNUTYPE_SPARSE or "GNU.sparse.major" in extended:
-                raise TarError(f"{name!r} is a sparse file. Write the shard without --sparse.")
-            if info.type == tarfile.LNKTYPE:
-                raise TarError(f"{name!r} is a hard link. Write the shard with --hard-dereference.")
-            if info.type == tarfile.GNUTYPE_LONGNAME:
-                extended["path"] = _text(head.partition(b"\0")[0])
-            elif info.type in _EXTENDED:
-                extended |= _pax_records(head)
-            elif info.type != tarfile.GNUTYPE_LONGLINK:
-                extended = {}
-        except (tarfile.HeaderError, ValueError) as error:
-            what = _AGAIN if position else "It is not a tar archive, plain, gzip or zstd."
-            raise TarError(f"no valid header at byte {position} ({error}). {what}") from None
-        if info.type in _FILES:
-            yield Member(name, position, size, head)
-        padded = size + -size % _BLOCK
-        _skip(file, padded - len(head))
-        position += padded
-    while rest := file.read(1 << 20):
-        if rest.count(0) < len(rest):
-            raise TarError(
-                f"data follows the end marker at byte {position}. The file is damaged, or archives "
-                "were joined with cat; pass them as shards of their own."
-            )
+            return super().fromtarfile(archive)
+        except (tarfile.EmptyHeaderError, tarfile.TruncatedHeaderError):  # type: ignore[attr-defined]
+            raise StreamError(_SHORT) from None
+        except (tarfile.InvalidHeaderError, ValueError) as error:  # type: ignore[attr-defined]
+            what = _AGAIN if archive.offset else "It is not a tar archive, plain or compressed."
+            raise StreamError(
+                f"no valid header at byte {archive.offset} ({error}). {what}"
+            ) from None
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        """The hook that `tarfile` gives subclasses, between reading a header and acting on it."""
+        _check_size(self)
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
-def _text(data: bytes) -> str:
-    return data.decode(errors="backslashreplace")
+def _check_size(info: tarfile.TarInfo) -> None:
+    limit = MAX_MEMBER_BYTES if info.isreg() else _MAX_HEADER_BYTES
+    if not 0 <= info.size <= limit:
+        raise StreamError(
+            f"{info.name!r:.200} has {info.size:,} bytes, outside the limit of {limit >> 20:,} "
+            "MiB. Write the shard without it."
+        )
 
 
-def _pax_records(data: bytes) -> dict[str, str]:
-    """Each record is "LENGTH KEY=VALUE" and a line feed."""
-    found, at = {}, 0
-    while at < len(data):
-        space = data.index(b" ", at)
-        end = at + int(data[at:space])
-        if not space < end <= len(data):
-            raise ValueError("bad extended header")
-        key, _, value = _text(data[space + 1 : end - 1]).partition("=")
-        found[key], at = value, end
-    return found
+def regular_files(file: BinaryIO) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
+    """Each file's header and first 4 KiB. Folders and symbolic links are passed over.
 
-
-def _skip(file: BinaryIO, count: int) -> None:
-    if file.seekable():
-        file.seek(count, io.SEEK_CUR)
-        return
-    while count and (data := file.read(min(count, 1 << 20))):
-        count -= len(data)
+    Raises:
+        StreamError: The archive can't be read on from here.
+    """
+    mode: Any = "r:" if file.seekable() else "r|"
+    try:
+        with tarfile.open(
+            None, mode, file, tarinfo=_CheckedInfo, encoding="utf-8", errors="backslashreplace"
+        ) as archive:
+            for info in iter(archive.next, None):
+                archive.members.clear()  # it would keep every header
+                _check_size(info)  # which an extended header may have replaced
+                if info.islnk() or info.issparse():
+                    raise StreamError(
+                        f"{info.name!r} is a hard link or a sparse file. Write the shard with "
+                        "--hard-dereference and without --sparse."
+                    )
+                if info.isreg():
+                    yield info, archive.fileobj.read(min(info.size, _PEEK_BYTES))
+            while rest := archive.fileobj.read(1 << 20):
+                if rest.count(0) < len(rest):
+                    raise StreamError(
+                        f"data follows the end marker at byte {archive.offset}. The file is "
+                        "damaged, or archives were joined with cat; pass each as a shard."
+                    )
+    except tarfile.TarError:
+        raise StreamError(_SHORT) from None
