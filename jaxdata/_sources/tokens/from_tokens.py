@@ -98,7 +98,7 @@ def _bin_paths(given: Any) -> list[str]:
     for path in paths:
         tokens = _sibling(path, r"(\.idx|\.bin)?$", ".bin")
         first_of_range = _sibling(tokens, r"\{([^.,}]*)[^}]*\}", r"\1")
-        is_prefix = tokens != path and files.exists(first_of_range) and not files.exists(path)
+        is_prefix = tokens != path and not files.exists(path) and files.exists(first_of_range)
         if not (is_prefix or path.endswith(".idx")):
             found.append(path)
         elif tokens not in paths:
