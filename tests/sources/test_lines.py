@@ -168,6 +168,7 @@ def test_an_array_gives_the_rows_of_its_items_as_lines(tmp_path, monkeypatch, in
     assert values(jd.from_jsonl(tmp_path)) == values(jd.from_jsonl(write(tmp_path / "b", rows)))
 
 
+@pytest.mark.filterwarnings("ignore:.*drop_damaged")
 @pytest.mark.parametrize("text, message", [
     ('[{"n": 1}, {"n": 2}', "not one whole array"),
     ('[{"n": 1}, {"n": 2},\n', "not one whole array"),
@@ -220,7 +221,7 @@ def test_numbers_stored_as_text_are_refused_with_a_spec_that_works(tmp_path):
         {"n": "3", "v": ["1", "2e1"], "weight": "4.5 kg", "price": "$1,200"},
         {"n": "N/A", "v": [], "weight": "5", "price": "12,50 €"},
     ])  # fmt: skip
-    with pytest.raises(jd.DataError, match="line 1: 'n' holds numbers as text") as caught:
+    with pytest.raises(jd.DataError, match="line 1: 'n' holds numbers .* as text") as caught:
         jd.from_jsonl(path)
     parsed, kept = (values(jd.from_jsonl(path, spec=it)) for it in advised_specs(caught.value))
     amounts = {"weight": ["4.5 kg", "5"], "price": ["$1,200", "12,50 €"]}

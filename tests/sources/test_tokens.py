@@ -40,7 +40,10 @@ def write_llmc(path, tokens, magic=20240520, dtype="<u2"):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_documents_run_across_shards_and_spans_are_their_slices(tmp_path, seed):
+@pytest.mark.parametrize("linux", [True, False])
+def test_documents_run_across_shards_and_spans_are_their_slices(tmp_path, monkeypatch, seed, linux):
+    if not linux:
+        monkeypatch.setattr("jaxdata._sources.tokens.mapped._readv", None)
     rng, expected = np.random.default_rng(seed), documents(seed)
     expected[-1] = [7, 8]  # no end token
     flat = np.concatenate(expected).astype("<u2")
@@ -50,10 +53,10 @@ def test_documents_run_across_shards_and_spans_are_their_slices(tmp_path, seed):
     ds = jaxdata.from_tokens(tmp_path, dtype="uint16", eos=EOS)
     assert rows(ds) == expected
     assert ds.spec == {"tokens": jaxdata.Field((None,), "uint16")}
-    view, chosen = ds._view, rng.integers(0, len(ds), 200)
+    view, chosen = ds._view, rng.integers(0, len(ds), 2500)
     lengths = view.lengths()["tokens"]
     assert lengths.tolist() == [*map(len, expected)]
-    starts, stops = np.sort(rng.integers(0, lengths[chosen] + 1, (2, 200)), 0)
+    starts, stops = np.sort(rng.integers(0, lengths[chosen] + 1, (2, 2500)), 0)
     got = view.source.read_spans(chosen, ["tokens"], starts, stops)["tokens"]
     spans = zip(chosen, starts, stops, strict=True)
     assert got.tolist() == [token for row, a, b in spans for token in expected[row][a:b]]

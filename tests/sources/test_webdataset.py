@@ -115,8 +115,10 @@ def test_a_lacking_member_raises_unless_it_has_a_default(tmp_path):
     assert (caught.value.path, caught.value.record) == (str(path), 1)
     assert ds.drop_damaged().column("key").tolist() == ["a", "c"]
     write(tmp_path / "1.tar", {"d.txt": b"z"})
-    with pytest.raises(jd.DataError, match="1.tar, sample 0 .*no sample of this shard"):
-        jd.from_webdataset(tmp_path)
+    with pytest.warns(jd.JaxdataWarning, match="Samples without it: 2"):
+        ds = jd.from_webdataset(tmp_path)
+    with pytest.raises(jd.DataError, match="1.tar, sample 0 .*no member 'cls'"):
+        ds[3]
     spec = {"cls": jd.Field((), "int64", default=-1), "txt": jd.Field((), str, default="?")}
     write(tmp_path / "2.tar", {"e.cls": b"5"})
     assert jd.from_webdataset(tmp_path, spec=spec).column("cls").tolist() == [1, -1, 3, -1, 5]

@@ -133,7 +133,7 @@ def _refuse_strays(shards: IndexedShards, keys: list[Any]) -> None:
     main_path = shards.versions[main].path
     for version, own, count in zip(shards.versions, keys, shards.counts, strict=True):
         lone = count == 1 < shards.counts[main] and names.suffix(version.path) == ".json"
-        differs = own - keys[main] or names.suffix(main_path) != ".json"
+        differs = own - keys[main] or names.suffix(main_path) not in (".json", "")
         if (own and own.isdisjoint(keys[main])) or (lone and differs):
             raise Location(version.path, version.path).error(
                 f"it seems to be metadata: it has the keys {listing(own, 5)}, and {main_path} has "

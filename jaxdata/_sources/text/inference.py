@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
-from jaxdata._core.errors import Location, unknown
+from jaxdata._core.errors import DataError, Location, unknown
 from jaxdata._core.fields import Field, Shape, check_fields
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.text.survey import ITEMS, MAX_KEYS, NOUNS, Survey
@@ -59,30 +59,19 @@ class _Leaf(NamedTuple):
             return Field(self.shape, _DTYPES[kinds.pop()])
         return Field((None,) * len(self.shape), str)
 
-    def doubt(self, locate: Callable[[int], Location]) -> tuple[Location, str] | None:
-        """Where and why text may be the wrong reading of the values."""
-        types = self.survey.types
-        if self.survey.opaque or self.infer().kind != "text":
-            return None
-        first, *others = sorted(self.survey.kinds, key=lambda kind: (types[kind][0], kind))
-        for kind in others:
-            if {first, kind} != {"int", "float"}:
-                before = f"{NOUNS[first]} at {locate(types[first][0])}"
-                return locate(types[kind][0]), f"holds {NOUNS[kind]}, but {before}"
-        if "words" in types or _NAMING_KEY.search(self.name):
-            return None
-        if "amount" in types:
-            problem = "holds numbers as text, with units, currency signs or separators"
-        elif "number" in types:
-            problem = "holds numbers as text"
-        else:
-            return None
-        return locate(types["str"][0]), problem
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether it would be text, though its types clash or all its text says numbers."""
+        survey = self.survey
+        if survey.opaque or self.infer().kind != "text":
+            return False
+        numeric = survey.count("number", "amount") and not survey.count("words")
+        return len(survey.kinds) > 1 or bool(numeric and not _NAMING_KEY.search(self.name))
 
-    def advice(self, parse: bool) -> str:
-        """An entry for `spec=`: text, or with `parse` numbers if all the values say one."""
-        parses = not self.survey.types.keys() & {"words", "amount", "list", "dict"}
-        dtype = "'float64'" if parse and parses else "'str'"
+    def advice(self, dtype: str) -> str:
+        """An entry for `spec=`: of this dtype if all the values can be, or else text."""
+        if self.survey.count("words", "amount", "list", "dict"):
+            dtype = "'str'"
         field = f"jaxdata.Field({(None,) * len(self.shape)}, {dtype})" if self.shape else dtype
         return f"{self.name!r}: {field}"
 
@@ -92,7 +81,9 @@ def choose_fields(
 ) -> tuple[dict[str, Field], dict[str, Steps]]:
     """The fields that the options ask for, and the way to each one's values."""
     leaves = _leaves(root, options, locate(0))
-    _refuse_doubts([leaf for leaf in leaves if leaf.name not in options.spec], locate)
+    doubtful = [leaf for leaf in leaves if leaf.is_doubtful and leaf.name not in options.spec]
+    if doubtful:
+        raise _doubt(doubtful, locate)
     spec, steps = {}, {}
     for leaf in leaves:
         spec[leaf.name] = field = options.spec.get(leaf.name) or leaf.infer()
@@ -129,14 +120,15 @@ def _leaves(root: Survey, options: ReadOptions, first: Location) -> list[_Leaf]:
     return [found[name][0] for name in names]
 
 
-def _refuse_doubts(leaves: list[_Leaf], locate: Callable[[int], Location]) -> None:
-    """Raise at the first key that may be misread, with a `spec=` that settles them all."""
-    doubtful = [leaf for leaf in leaves if leaf.doubt(locate)]
-    if doubtful:
-        where, problem = doubtful[0].doubt(locate)  # type: ignore[misc]
-        texts, parsed = (", ".join(leaf.advice(p) for leaf in doubtful) for p in (False, True))
-        numbers = "" if parsed == texts else f"spec={{{parsed}}} to parse numbers, or "
-        raise where.error(
-            f"{doubtful[0].name!r} {problem}. Pass {numbers}spec={{{texts}}} to have text as it is "
-            "and anything else as JSON. Or correct it, or leave it out with fields=."
-        )
+def _doubt(leaves: list[_Leaf], locate: Callable[[int], Location]) -> DataError:
+    """The error for the first of these keys, with a `spec=` that settles them all."""
+    survey = leaves[0].survey
+    *earlier, (row, kind) = sorted((survey.types[kind][0], kind) for kind in survey.kinds)
+    others = " and ".join(f"{NOUNS[other]} at {locate(at)}" for at, other in earlier)
+    problem = f"{NOUNS[kind]}, but {others}" if others else "numbers or amounts, written as text"
+    texts, parsed = (", ".join(leaf.advice(t) for leaf in leaves) for t in ("'str'", "'float64'"))
+    numbers = "" if parsed == texts else f"spec={{{parsed}}} to parse the numbers, or "
+    return locate(row).error(
+        f"{leaves[0].name!r} holds {problem}. Pass {numbers}spec={{{texts}}} to have text as it is "
+        "and anything else as JSON. Or correct it, or leave it out with fields=."
+    )

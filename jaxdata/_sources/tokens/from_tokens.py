@@ -2,30 +2,29 @@
 
 import dataclasses
 import functools
-import io
+import itertools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from jaxdata._core.cache.index import Index
-from jaxdata._core.cache.memory_map import map_file
 from jaxdata._core.columns import split
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, Location, whole_number
+from jaxdata._core.errors import Location, whole_number
 from jaxdata._core.fields import Batch, Field, object_array
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.progress import Progress
-from jaxdata._core.rows import Rows, span_indices, take_spans
+from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Checksums, Decoding, FileVersion
 from jaxdata._io import files
-from jaxdata._io.access import check_unchanged, versions_of
-from jaxdata._io.indexed import IndexedShards
+from jaxdata._io.access import versions_of
 from jaxdata._io.paths import Format, Paths
 from jaxdata._io.shards import FileSource, Shards
 from jaxdata._sources.options import ReadOptions, load_files
-from jaxdata._sources.tokens.headers import HEAD_BYTES, MegatronIndex, find_tokens
+from jaxdata._sources.tokens.headers import document_ends
+from jaxdata._sources.tokens.run import TokenRun
 
 _SCAN_TOKENS = 1 << 19
 # A longer row, such as a whole file, is handed out as a read-only view instead of a copy.
@@ -63,7 +62,7 @@ def from_tokens(
         dtype: The type of a bare file's tokens, such as "uint16".
         eos: The token that ends each document. It stays in the row.
         bos: The token that starts each document, likewise.
-        **read: `fields` to keep, and `cache`: "auto", True or False. Only remote files are cached.
+        **read: `fields` to keep, and `cache`: only True copies the tokens into the cache.
 
     Example:
         >>> np.array([5, 6, 0, 7, 0], "uint16").tofile("train.bin")
@@ -77,18 +76,19 @@ def from_tokens(
         raise ValueError(f'dtype must be a little-endian integer such as "uint16", got {dtype}.')
     name, token = ("eos", eos) if bos is None else ("bos", bos)
     marker = None if token is None else (name, whole_number(name, token, 0))
+    options = ReadOptions.of(read, images=False)
     return load_files(
         _bin_paths(pattern_or_paths),
         FORMAT,
-        # Tokens need no decoding, so a cache would only be a second copy.
-        ReadOptions.of(read | {"cache": read.get("cache") is True}, images=False),
-        lambda versions, _: TokenSource(_TokenRun(versions, dtype), marker),
+        # Tokens need no decoding, so an automatic cache would only be a second copy.
+        dataclasses.replace(options, cache=options.cache is True),
+        lambda versions, _: TokenSource(versions, dtype, marker),
     )
 
 
-def _sibling(path: str, pattern: str, ending: str) -> str:
-    """A path with another ending, and the same password if it is a URL."""
-    return files.normalize(re.sub(pattern, ending, getattr(path, "full", path), count=1))
+def _substitute(path: str, pattern: str, new: str) -> str:
+    """A path with one part replaced, and the same password if it is a URL."""
+    return files.normalize(re.sub(pattern, new, getattr(path, "full", path), count=1))
 
 
 def _bin_paths(given: Any) -> list[str]:
@@ -96,8 +96,8 @@ def _bin_paths(given: Any) -> list[str]:
     is_list = isinstance(given, Iterable) and not isinstance(given, str)
     paths, found = [*map(files.normalize, given if is_list else [given])], []
     for path in paths:
-        tokens = _sibling(path, r"(\.idx|\.bin)?$", ".bin")
-        first_of_range = _sibling(tokens, r"\{([^.,}]*)[^}]*\}", r"\1")
+        tokens = _substitute(path, r"(\.idx|\.bin)?$", ".bin")
+        first_of_range = _substitute(tokens, r"\{([^.,}]*)[^}]*\}", r"\1")
         is_prefix = tokens != path and not files.exists(path) and files.exists(first_of_range)
         if not (is_prefix or path.endswith(".idx")):
             found.append(path)
@@ -106,132 +106,60 @@ def _bin_paths(given: Any) -> list[str]:
     return found
 
 
-@dataclasses.dataclass(frozen=True)
-class _TokenScan:
-    """Gives a file's first bytes, and its size as the end of its one row."""
-
-    version: str = "tokens 1"
-
-    def __call__(self, file: BinaryIO, path: str) -> Batch:
-        head = file.read(HEAD_BYTES)
-        if file.seekable():
-            size = file.seek(0, io.SEEK_END)
-        else:
-            size = len(head) + sum(map(len, iter(lambda: file.read(1 << 20), b"")))
-        return {"edges": np.array([0, size]), "head": np.frombuffer(head, np.uint8)}
+def _index_of(path: str) -> FileVersion | None:
+    """The `.idx` beside a `.bin` file, if there is one."""
+    index = _substitute(path, r"\.bin(\.\w+)?$", ".idx")
+    return versions_of([index])[0] if index != path and files.exists(index) else None
 
 
-class _TokenRun:
-    """The tokens of some files, end to end.
-
-    They are read with system calls: a map of a file that shrinks would kill the process.
-
-    Attributes:
-        files: The files, each as one row of bytes.
-        indexes: Each file's `.idx`, if it has one.
-        edges: The first token of each file, then the number of tokens.
-    """
-
-    def __init__(self, versions: list[FileVersion], dtype: np.dtype | None) -> None:
-        self.files = IndexedShards(versions, _TokenScan())
-        self.indexes = [_index_of(version.path) for version in versions]
-        layouts = []
-        for file, index in zip(self.files.files, self.indexes, strict=True):
-            place, size = Location(file.path, file.path), int(file.index["stops"][0])
-            head = file.index["head"].tobytes()
-            own, offset = (index.dtype, 0) if index else find_tokens(head, size, dtype, place)
-            if dtype is not None and own != dtype:
-                raise place.error(f"its tokens are {own}, not {dtype}. Leave out dtype=.")
-            if layouts and own != self.dtype:
-                raise place.error(
-                    f"its tokens are {own}, but those of {versions[0].path} are {self.dtype}. "
-                    "List only files of one tokenizer."
-                )
-            self.dtype: np.dtype = own
-            layouts.append((offset, size))
-        self._offsets, self.sizes = np.array(layouts).T
-        self.edges = np.cumsum([0, *(self.sizes - self._offsets) // self.dtype.itemsize])
-
-    def ranges(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Spans of tokens as ranges of bytes, cut where files end: file, start and stop."""
-        edges = self.edges
-        shards = edges[:-1].searchsorted(starts, "right") - 1
-        if (stops > edges[shards + 1]).any():
-            counts = np.maximum(edges.searchsorted(stops) - shards, 0)
-            shards = span_indices(shards, counts)
-            starts = np.maximum(starts.repeat(counts), edges[shards])
-            stops = np.minimum(stops.repeat(counts), edges[shards + 1])
-        width = self.dtype.itemsize
-        shift = self._offsets[shards] - edges[shards] * width
-        return shards, starts * width + shift, stops * width + shift
-
-    def take(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """These spans of tokens, end to end."""
-        found = self.files.read(*self.ranges(starts, stops))
-        return take_spans(found.buffer, found.starts, found.stops).view(self.dtype)
-
-    def view(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """One span, mapped if it lies in one plain, local file."""
-        (shard, *others), (start, *_), (stop, *_) = self.ranges(starts, stops)
-        file = self.files.files[shard]
-        if others or self.files.remote or self.sizes[shard] != file.version.size:
-            return self.take(starts, stops)
-        check_unchanged(file.version)
-        return map_file(file.path)[start:stop].view(self.dtype)
+def _cut_by_file(run: TokenRun, indexes: list[FileVersion | None]) -> Batch:
+    """The bounds of the documents, and how many there are in each file."""
+    ends = [
+        start + document_ends(index, stop - start) if index else [stop]
+        for index, (start, stop) in zip(indexes, itertools.pairwise(run.edges), strict=True)
+    ]
+    return {"bounds": np.concatenate([[0], *ends]), "counts": np.array([*map(len, ends)])}
 
 
-def _index_of(path: str) -> MegatronIndex | None:
-    index = _sibling(path, r"\.bin(\.\w+)?$", ".idx")
-    paired = index != path and files.exists(index)
-    return MegatronIndex(versions_of([index])[0]) if paired else None
+def _cut_at(run: TokenRun, name: str, token: int, path: str) -> Batch:
+    """Likewise, for documents that an "eos" token ends or a "bos" token starts."""
+    if token > np.iinfo(run.dtype).max:
+        raise ValueError(f"{name}={token} does not fit {run.dtype}. Check it, and dtype=.")
+    found, total = [np.empty(0, np.int64)], int(run.edges[-1])
+    with Progress("Finding documents", total, "tokens") as progress:
+        for start in np.arange(0, total, _SCAN_TOKENS)[:, None]:
+            # Not from a map, whose pages would count as this process's memory.
+            chunk = run.read(start, np.minimum(start + _SCAN_TOKENS, total))
+            found.append(np.flatnonzero(chunk == token) + start)
+            progress.advance(len(chunk))
+    cuts = np.concatenate(found) + (1 if name == "eos" else 0)
+    if not len(cuts):
+        raise Location(path, path).error(
+            f"{name}={token} occurs nowhere in it or in any other file, read as {run.dtype}. "
+            "Check it and dtype=, or leave it out for one row per file."
+        )
+    bounds = np.concatenate([[0], cuts[(cuts > 0) & (cuts < total)], [total]])
+    return {"bounds": bounds, "counts": np.diff(bounds.searchsorted(run.edges))}
 
 
 class TokenSource(FileSource):
     """Documents in a run of tokens. Each belongs to the file in which it starts."""
 
-    def __init__(self, run: _TokenRun, marker: tuple[str, int] | None) -> None:
-        self._run, self.spec = run, {"tokens": Field((None,), run.dtype)}
-        self._path, self.decoding = run.files.versions[0].path, marker
-        versions = []
-        for version, index in zip(run.files.versions, run.indexes, strict=True):
-            versions += [version, index.version] if index else [version]
+    def __init__(
+        self, versions: list[FileVersion], dtype: Any, marker: tuple[str, int] | None
+    ) -> None:
+        indexes = [_index_of(version.path) for version in versions]
+        self._run = run = TokenRun(versions, indexes, dtype)
+        self.spec, self.decoding = {"tokens": Field((None,), run.dtype)}, marker
+        everything = [each for pair in zip(versions, indexes, strict=True) for each in pair if each]
+        path = versions[0].path
         self._index = Index(
-            ["documents 2", versions, run.dtype.name, marker]
-            if marker or any(run.indexes)
-            else None,
-            lambda: self._cut_at(*marker) if marker else self._cut_by_file(),
-            f"{self._path}: documents",
+            ["documents 2", everything, run.dtype.name, marker] if marker or any(indexes) else None,
+            lambda: _cut_at(run, *marker, path) if marker else _cut_by_file(run, indexes),
+            f"{path}: documents",
         )
-        super().__init__(Shards(run.files.versions, self._index.arrays["counts"].tolist()))
-        self.file_versions = versions
-
-    def _cut_by_file(self) -> Batch:
-        edges = self._run.edges
-        ends = [
-            edges[i] + index.document_ends(self._run.sizes[i]) if index else edges[i + 1 : i + 2]
-            for i, index in enumerate(self._run.indexes)
-        ]
-        return {"bounds": np.concatenate([[0], *ends]), "counts": np.array([*map(len, ends)])}
-
-    def _cut_at(self, name: str, token: int) -> Batch:
-        dtype, total = self._run.dtype, int(self._run.edges[-1])
-        if token > np.iinfo(dtype).max:
-            raise ValueError(f"{name}={token} does not fit {dtype}. Check it, and dtype=.")
-        found = [np.empty(0, np.int64)]
-        with Progress("Finding documents", total, "tokens") as progress:
-            for start in np.arange(0, total, _SCAN_TOKENS)[:, None]:
-                chunk = self._run.take(start, np.minimum(start + _SCAN_TOKENS, total))
-                found.append(np.flatnonzero(chunk == token) + start)
-                progress.advance(len(chunk))
-        cuts = np.concatenate(found) + (1 if name == "eos" else 0)
-        if not len(cuts):
-            raise DataError(
-                f"{name}={token} occurs nowhere in {self._path} or any other of the files, read "
-                f"as {dtype}. Check it and dtype=, or leave it out for one row per file.",
-                path=self._path,
-            )
-        bounds = np.concatenate([[0], cuts[(cuts > 0) & (cuts < total)], [total]])
-        return {"bounds": bounds, "counts": np.diff(bounds.searchsorted(self._run.edges))}
+        super().__init__(Shards(versions, self._index.arrays["counts"].tolist()))
+        self.file_versions = everything
 
     @property
     def _bounds(self) -> np.ndarray:
@@ -260,11 +188,7 @@ class TokenSource(FileSource):
         return Location(f"{path}, document {record} (token {token})", path, record)
 
     def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
-        return not self.remote
-
-    def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
-        ranges = self._run.ranges(self._bounds[rows], self._bounds[rows + 1])
-        return self._run.files.prefetch(*ranges) if self.remote else None
+        return self._run.in_place
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         starts, stops = self._bounds[rows], self._bounds[rows + 1]

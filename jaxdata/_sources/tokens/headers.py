@@ -15,8 +15,12 @@ _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 _LLMC_EVALUATION = 20240522
 _LLMC_HEADER_BYTES = 1024
 _MEGATRON_MAGIC = b"MMIDIDX\0\0"
-_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
-_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# The magic, the version and the code of a dtype; then the counts of sequences and of boundaries.
+_MEGATRON_HEADER = struct.Struct("<18xQQ")
+_MEGATRON_DTYPES = {
+    struct.pack("<9sQB", _MEGATRON_MAGIC, 1, code): name
+    for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()
+}
 _MAX_VOCABULARY = 1 << 24
 _AGAIN = "It is truncated or damaged; write or download it again."
 
@@ -95,47 +99,36 @@ def _npy_header(head: io.BytesIO, place: Location) -> tuple[np.dtype, int, int]:
     return dtype, head.tell(), shape[0]
 
 
-class MegatronIndex:
-    """An `.idx` file.
-
-    Attributes:
-        dtype: The type of the tokens in its `.bin` file.
-    """
-
-    def __init__(self, version: FileVersion) -> None:
-        self.version, self._place = version, Location(version.path, version.path)
-        head = read_range(version, 0, _MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\xff")
-        magic, release, code, self._count, self._boundaries = _MEGATRON_HEADER.unpack(head)
-        if magic != _MEGATRON_MAGIC or release != 1 or code not in _MEGATRON_DTYPES:
-            raise self._place.error(
-                "this is not Megatron's index of integer tokens (MMIDIDX, version 1). To read the "
-                ".bin file as bare tokens, move this one away and pass dtype=."
-            )
-        self.dtype = np.dtype(_MEGATRON_DTYPES[code])
-
-    def document_ends(self, size: int) -> np.ndarray:
-        """Where each document ends, in tokens, in a `.bin` file of `size` bytes."""
-        data, count = (
-            read_range(self.version, _MEGATRON_HEADER.size, self.version.size),
-            self._count,
+def index_dtype(index: FileVersion) -> np.dtype:
+    """The type of the tokens that one of Megatron's `.idx` files describes."""
+    head = read_range(index, 0, _MEGATRON_HEADER.size)
+    if head[:-16] not in _MEGATRON_DTYPES:
+        raise Location(index.path, index.path).error(
+            "this is not Megatron's index of integer tokens (MMIDIDX, version 1), or is truncated. "
+            "To read the .bin file as bare tokens, move this one away and pass dtype=."
         )
-        if len(data) < 12 * count + 8 * self._boundaries:
-            raise self._place.error(f"it is too short for its {count:,} sequences. {_AGAIN}")
-        lengths = np.frombuffer(data, "<i4", count)
-        offsets = np.frombuffer(data, "<i8", count, 4 * count)
-        firsts = np.frombuffer(data, "<i8", self._boundaries, 12 * count)
-        edges = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-        if (edges[:-1] * self.dtype.itemsize != offsets).any() or (lengths < 0).any():
-            raise self._place.error(f"its sequences do not follow one another. {_AGAIN}")
-        described = edges[-1] * self.dtype.itemsize
-        if described != size:
-            raise self._place.error(
-                f"it describes {described:,} bytes of tokens, but the .bin file has {size:,}. One "
-                "of them is truncated or belongs to other data; write or download them again."
-            )
-        if [*firsts[:1], *firsts[-1:]] != [0, count] or (np.diff(firsts) < 0).any():
-            raise self._place.error(
-                "its documents do not cover its sequences in order. Write or download it again, "
-                "or pass the token that ends a document as eos=."
-            )
-        return edges[firsts[1:]]
+    return np.dtype(_MEGATRON_DTYPES[head[:-16]])
+
+
+def document_ends(index: FileVersion, tokens: int) -> np.ndarray:
+    """Where the documents of an index end, in a `.bin` file of so many tokens."""
+    data, place = read_range(index, 0, index.size), Location(index.path, index.path)
+    count, boundaries = _MEGATRON_HEADER.unpack_from(data)
+    start, width = _MEGATRON_HEADER.size, index_dtype(index).itemsize
+    if len(data) < start + 12 * count + 8 * boundaries:
+        raise place.error(f"it is too short for its {count:,} sequences. {_AGAIN}")
+    edges = np.concatenate([[0], np.frombuffer(data, "<u4", count, start).cumsum(dtype=np.int64)])
+    offsets = np.frombuffer(data, "<i8", count, start + 4 * count)
+    firsts = np.frombuffer(data, "<i8", boundaries, start + 12 * count)
+    if edges[-1] != tokens or (edges[:-1] * width != offsets).any():
+        raise place.error(
+            f"it describes {edges[-1] * width:,} bytes of tokens, which are not the "
+            f"{tokens * width:,} of the .bin file in order. One of them is truncated or belongs to "
+            "other data; write or download them again."
+        )
+    if [*firsts[:1], *firsts[-1:]] != [0, count] or (np.diff(firsts) < 0).any():
+        raise place.error(
+            "its documents do not cover its sequences in order. Write or download it again, "
+            "or pass the token that ends a document as eos=."
+        )
+    return edges[firsts[1:]]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -120,7 +119,9 @@ class TarSource(FileSource):
         """The fields of one extension, from a sample of its members unless they are declared."""
         present, kind = self._samples.present(extension), members.type_of(extension)
         if not present.all() and all(field.default is None for field in declared.values()):
-            self._report_lacking(extension, present)
+            # Say now what a read of these samples will raise, perhaps hours into a run.
+            first = self._lacking(present.argmin(), extension)
+            advise(f"{first} Samples without it: {(~present).sum()}.")
         if extension in declared or kind not in (*members.IMAGES, *members.ARRAYS):
             return declared or {extension: members.PLAIN.get(kind, Field((), bytes))}
         rows = np.flatnonzero(present)
@@ -135,18 +136,10 @@ class TarSource(FileSource):
         check_undeclared_mask(extension, first, field, resized=bool(self._size))
         return {extension: field}
 
-    def _report_lacking(self, extension: str, present: np.ndarray) -> None:
-        """Refuse a shard without this member. Of single samples, warn: they raise when read."""
-        for start, stop in itertools.pairwise(self.shards.edges.tolist()):
-            if start < stop and not present[start:stop].any():
-                raise self._lacking(start, extension, "no sample of this shard has a")
-        first = self._lacking(int(present.argmin()), extension)
-        advise(f"{first} Samples without it: {(~present).sum()}.")
-
-    def _lacking(self, row: int, extension: str, problem: str = "it has no") -> DataError:
-        return self.locate(row).error(
-            f"{problem} member {extension!r}. Leave that out with fields=, or give it a default in "
-            "spec=. drop_damaged() leaves out single samples that lack it."
+    def _lacking(self, row: Any, extension: str) -> DataError:
+        return self.locate(int(row)).error(
+            f"it has no member {extension!r}. Leave that out with fields=, give it a default in "
+            "spec=, or use drop_damaged()."
         )
 
     @functools.cached_property
@@ -196,7 +189,7 @@ class TarSource(FileSource):
         field, extension = self.spec[name], _extension(name)
         present = np.array([each is not None for each in found[extension]], bool)
         if field.default is None and not present.all():
-            raise self._lacking(int(rows[present.argmin()]), extension)
+            raise self._lacking(rows[present.argmin()], extension)
         data = [each for each in found[extension] if each is not None]
         locate = functools.partial(self._place, rows[present], name)
         if _is_image(name, field):

@@ -1,5 +1,6 @@
 """Members' bytes as values, by their last extension. Nothing is ever unpickled."""
 
+import contextlib
 import io
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -33,17 +34,15 @@ def type_of(extension: str) -> str:
 def infer_arrays(extension: str, sample: Iterable[Any], locate: Locate) -> dict[str, Field]:
     """The fields of .npy or .npz members. A damaged one is left for the read that needs it."""
     spec: dict[str, Field] = {}
-    problem = ""
     for i, data in enumerate(sample):
         try:
-            for name, value in _arrays(extension, data).items():
-                spec[name] = widen(spec.get(name) or describe(value), describe(value))
-        except ValueError as error:
-            problem = problem or str(error)
+            with contextlib.suppress(ValueError):
+                for name, value in _arrays(extension, data).items():
+                    spec[name] = widen(spec.get(name) or describe(value), describe(value))
         except TypeError as error:
             raise locate(i).error(f"{error}. {_as_bytes(extension)}") from None
-    if problem and not spec:
-        raise locate(0).error(f"{problem}. {_as_bytes(extension)}")
+    if not spec:
+        raise locate(0).error(f"NumPy finds no plain array in it. {_as_bytes(extension)}")
     return spec
 
 
