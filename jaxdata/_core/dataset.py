@@ -2,28 +2,27 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 
 from jaxdata._core import labels
+from jaxdata._core.cache.folder import local_folder
 from jaxdata._core.cache.policy import prepare
-from jaxdata._core.errors import unknown, whole_number
+from jaxdata._core.errors import advise, one_of, optional_number, printable, unknown, whole_number
 from jaxdata._core.fields import Batch, Example, Field, check_fields, examples
 from jaxdata._core.rows import Rows, grouped
 from jaxdata._core.source import ANY_SHAPE, Source
 from jaxdata._core.stream.batches import Batches, Pass
 from jaxdata._core.stream.buckets import Edges, bucket_views, bucketed_plan
-from jaxdata._core.stream.order import Blocks, derive_key, make_order
+from jaxdata._core.stream.order import Blocks, Sequential, derive_key, make_order
 from jaxdata._core.stream.plan import BatchTransform, Plan, Transform
 from jaxdata._core.stream.stream import Stream, shard_slots
 from jaxdata._core.transforms.cache import cache_view
 from jaxdata._core.transforms.concat import Concatenated, check_alike
-from jaxdata._core.transforms.drop_damaged import sound_rows
+from jaxdata._core.transforms.drop_damaged import readable_rows
 from jaxdata._core.transforms.explode import Exploded
 from jaxdata._core.transforms.filter import passing_rows
 from jaxdata._core.transforms.map import BatchMapped, Mapped
@@ -33,7 +32,6 @@ from jaxdata._core.transforms.user_source import user_source
 from jaxdata._core.transforms.windows import Windows
 from jaxdata._core.transforms.with_columns import WithColumns
 from jaxdata._core.view import View
-from jaxdata._core.workers.processes import check_processes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,18 +129,23 @@ class Dataset:
             return self._take(np.flatnonzero(chosen))
         if chosen.ndim > 1 or (chosen.size and chosen.dtype.kind not in "iu"):
             raise TypeError(f"Expected a row number, slice, indices or mask, got {index!r:.80}.")
-        if len(outside := chosen[(chosen < -length) | (chosen >= length)]):
-            raise IndexError(f"Row {outside[0]} is outside this dataset of {length} rows.")
+        for row in chosen[(chosen < -length) | (chosen >= length)]:
+            raise IndexError(f"Row {row} is outside this dataset of {length} rows.")
         positions = chosen.astype(np.int64).reshape(-1) % max(length, 1)
         if chosen.ndim:
             return self._take(positions)
         return examples(self._view.read(positions, ANY_SHAPE))[0]
 
     def __repr__(self) -> str:
-        title = f"{self._title}, " if self._title else ""
-        fields = ", ".join(f"{name}: {field}" for name, field in self.spec.items())
-        summary = self._view.source.summary if len(self) == len(self._view.source) else ""
-        return f"Dataset({title}{len(self):,} rows{summary and ', ' + summary}; {fields})"
+        source = self._view.source
+        parts = [
+            self._title,
+            f"{len(self):,} rows",
+            source.summary if len(self) == len(source) else "",
+        ]
+        return (
+            f"Dataset({printable(', '.join(filter(None, parts)))}; {self._view.describe_fields()})"
+        )
 
     @property
     def _title(self) -> str:
@@ -166,7 +169,7 @@ class Dataset:
         if len(fields) == 1 and isinstance(fields[0], list | tuple):
             fields = tuple(fields[0])
         chosen = check_fields(fields, self._view.spec)
-        return self._of(dataclasses.replace(self._view, fields=chosen), self._info)
+        return self._of(self._view.select(chosen), self._info)
 
     def _keys(self, name: str) -> np.ndarray:
         if not isinstance(name, str):
@@ -174,7 +177,8 @@ class Dataset:
                 f"Give a field's name, not {type(name).__name__}. To use values of your own, add "
                 "them first: ds.with_columns(key=values)."
             )
-        if (field := self._view.spec.get(name)) and field.shape not in ((), (1,)):
+        field = self._view.spec.get(name)
+        if field and field.shape not in ((), (1,)):
             raise ValueError(f"{name!r} is {field}; this needs one value per row.")
         return self.column(name).reshape(-1)
 
@@ -214,7 +218,7 @@ class Dataset:
 
         A file that can't be opened or read still raises, since its rows may be sound.
         """
-        return self._take(sound_rows(self._view))
+        return self._take(readable_rows(self._view))
 
     def with_columns(self, columns: Mapping[str, Any] | None = None, /, **named: Any) -> "Dataset":
         """Add or replace fields with arrays or lists of one value per row, reading no other.
@@ -230,10 +234,10 @@ class Dataset:
 
     def _groups(self, field: str) -> np.ndarray:
         keys = self._keys(field)
-        if keys.dtype.kind in "fmM" and len(missing := np.flatnonzero(np.isnan(keys))):
+        if keys.dtype.kind in "fmM" and np.isnan(keys).any():
             raise ValueError(
-                f"{self._view.locate(missing[0])}: {field!r} is missing (NaN), so the row has no "
-                "group. Drop such rows with a mask first."
+                f"{self._view.locate(int(np.isnan(keys).argmax()))}: {field!r} is missing (NaN), "
+                "so the row has no group. Drop such rows with a mask first."
             )
         return keys
 
@@ -382,16 +386,14 @@ class Dataset:
         """
         if not isinstance(version, str | int | None):
             raise TypeError(f"version must be text or a whole number, got {version!r:.80}.")
-        if "://" in str(path):
-            raise ValueError(f"A cache is memory-mapped, so it needs a local folder, got {path}.")
-        folder = None if path is None else Path(path).expanduser().absolute()
+        folder = local_folder(path)
         if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
             raise TypeError(
                 f"executor must be a concurrent.futures.Executor instance, got {executor!r:.80}."
             )
         if executor is not None and (processes or path is None):
             raise ValueError("executor= needs a path that its workers share, and no processes=.")
-        workers = check_processes(processes) if executor is None else executor
+        workers = executor or optional_number("processes", processes, 0) or 0
 
         def cache(view: View) -> View:
             return cache_view(view, folder, self._title or "dataset", version, workers)
@@ -422,16 +424,28 @@ class Dataset:
             processes: As for `stream`. Each pass starts its own.
         """
         n = whole_number("Batch size", n)
-        views = (
-            bucket_views(self._view, buckets) if buckets is not None and len(self) else [self._view]
+        one_of("remainder", remainder, ("keep", "pad", "drop"))
+        slots, processes = shard_slots(n, shard), optional_number("processes", processes, 0) or 0
+        views = [self._view]
+        if buckets is not None and len(self):
+            views = bucket_views(self._view, buckets)
+        batches = Batches(
+            [
+                Pass(
+                    view,
+                    Sequential(len(view.rows)),
+                    n,
+                    remainder=remainder,
+                    slots=slots,
+                    processes=processes,
+                )
+                for view in views
+            ]
         )
-        slots, processes = shard_slots(n, shard), check_processes(processes)
-        batches = Batches([Pass(view, n, remainder, slots, processes) for view in views])
         if len(self) and not len(batches):
-            warnings.warn(
+            advise(
                 f'remainder="drop" drops all {len(self):,} rows, as they do not fill a batch of '
-                f'{n:,}. Use a smaller batch, or remainder="pad".',
-                stacklevel=2,
+                f'{n:,}. Use a smaller batch, or remainder="pad".'
             )
         return batches
 
@@ -478,11 +492,8 @@ class Dataset:
 
 def concat(datasets: Sequence[Dataset]) -> Dataset:
     """The rows of several datasets end to end. Their fields and class names must agree."""
-    parts = (
-        list(datasets)
-        if isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
-        else []
-    )
+    is_list = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
+    parts = list(datasets) if is_list else []
     if not parts or not all(isinstance(part, Dataset) for part in parts):
         raise TypeError(f"concat needs a list of one or more Datasets, got {datasets!r:.200}.")
     check_alike({i: part._view.spec for i, part in enumerate(parts)}, "Concatenated")

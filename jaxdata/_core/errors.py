@@ -9,7 +9,7 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,11 +23,21 @@ class DataError(Exception):
     Attributes:
         path: The file at fault, if there is one.
         record: The record of that file, from 0, or its line, from 1, if one is at fault.
+
+    Example:
+        >>> try:
+        ...     jd.from_arrays({"ids": [[1], [2, 3, 4]]}).pad({"ids": 2}).to_arrays()
+        ... except jd.DataError as error:
+        ...     print(error)
+        row 1: 'ids' has shape (3,), more than (2,). Pad to a greater length, or pass truncate=True.
     """
 
     def __init__(self, *args: Any, path: str | None = None, record: int | None = None) -> None:
         super().__init__(*args)
         self.path, self.record = path, record
+
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep="\n")
 
 
 class FileAccessError(DataError):
@@ -52,12 +62,17 @@ class JaxdataWarning(UserWarning):
     """
 
 
+def printable(text: str, keep: str = "") -> str:
+    """Text with its control characters escaped, so that a file can't send a terminal commands."""
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+
+
 def advise(message: str) -> None:
     """Warn, at the line of the user's code that called jaxdata."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("jaxdata."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, JaxdataWarning, stacklevel=level)
+    warnings.warn(printable(message, keep="\n"), JaxdataWarning, stacklevel=level)
 
 
 class Location(NamedTuple):
@@ -68,7 +83,7 @@ class Location(NamedTuple):
     record: int | None = None
 
     def __str__(self) -> str:
-        return self.text
+        return printable(self.text)
 
     def error(self, problem: str) -> DataError:
         """The error of a problem here."""
@@ -94,6 +109,12 @@ def unknown(what: str, name: Any, known: Iterable[Any]) -> str:
     return f"There is no {what} {name!r}.{hint} Available: {listing(known)}."
 
 
+def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
+    """Refuse an argument that is none of its choices."""
+    if value not in choices:
+        raise ValueError(unknown(name, value, choices))
+
+
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     """Return `value` as an int, or say why it can't serve as `name`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -101,6 +122,11 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
     return operator.index(value)
+
+
+def optional_number(name: str, value: Any, minimum: int = 1) -> int | None:
+    """`whole_number` for an argument that may be None."""
+    return None if value is None else whole_number(name, value, minimum)
 
 
 def height_width(name: str, size: Any) -> tuple[int, int]:

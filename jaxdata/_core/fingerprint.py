@@ -10,6 +10,8 @@ from jaxdata._core.fields import Batch, Spec, field_to_json
 
 _WHOLE_BYTES = 256 << 20
 _SAMPLE_BYTES = 16 << 20
+# How far floats of so many bytes may differ between devices, as a share of the largest.
+_ROUNDING = {2: 3e-2, 4: 1e-3}
 
 
 def digest(*parts: Any) -> str:
@@ -56,7 +58,30 @@ def batch_digest(batch: Batch) -> str:
     return digest({name: array_digest(column) for name, column in batch.items()})
 
 
-def differing(these: Batch, those: Batch) -> list[str]:
-    """The fields whose content is not the same in two batches."""
-    digests = [{name: array_digest(v) for name, v in batch.items()} for batch in (these, those)]
-    return [name for name in {**these, **those} if digests[0].get(name) != digests[1].get(name)]
+def check_workers_agree(theirs: Batch, ours: Batch) -> None:
+    """Raise unless what workers made begins with the rows that this process makes.
+
+    Floats may differ by rounding, as a function may run on an accelerator only here.
+    """
+    for name, own in ours.items():
+        if name not in theirs or not _is_close(theirs[name][: len(own)], own):
+            raise ValueError(
+                f"The function gave other values of {name!r} in a worker than it does here. Worker "
+                "processes import your modules anew, so they miss globals and settings that were "
+                "changed after the import; pass those in, or pass processes=None. The function "
+                "must also keep no state, use no other randomness than the rng that a stream gives "
+                "it, and not use hash(text)."
+            )
+
+
+def _is_close(these: np.ndarray, those: np.ndarray) -> bool:
+    if array_digest(these) == array_digest(those):
+        return True
+    if np.shape(these) != np.shape(those) or not isinstance(those, np.ndarray):
+        return False
+    if those.dtype == object:
+        return all(map(_is_close, these.flat, those.flat))
+    if those.dtype.kind not in "fV":  # bfloat16 is of the kind "V"
+        return False
+    rounding = _ROUNDING.get(those.itemsize, 1e-9) * abs(those[np.isfinite(those)]).max(initial=0)
+    return np.allclose(these, those, 0, rounding, equal_nan=True)

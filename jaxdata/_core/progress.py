@@ -6,6 +6,8 @@ import threading
 import time
 from typing import Any, Self
 
+from jaxdata._core.errors import printable
+
 _LOG_SECONDS = 15.0
 _QUIET_SECONDS = 1.0
 
@@ -46,11 +48,12 @@ class Progress:
     ) -> None:
         in_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
         live = in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
-        count = "{n:,}" + "/{total:,}" * bool(total) + f" {unit}, " if unit else ""
+        count = "{n:,}/{total:,}" if total else "{n:,}"
+        count = f"{count} {unit}, " if unit else ""
         self._keep, self._began, self._counted = keep, time.time(), 0
         self._bar: Any = None
         self._options: dict[str, Any] = dict(
-            desc=title,
+            desc=printable(title),
             total=total,
             initial=done,
             unit=f" {unit}",

@@ -1,5 +1,6 @@
 """Row numbers, as ranges or int64 arrays, and spans of items within rows."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,11 @@ def pick(rows: Rows, positions: Rows) -> Rows:
     return rows[positions]
 
 
+def split_range(whole: range, size: int) -> Iterator[range]:
+    """A range in consecutive pieces of at most `size`."""
+    return (whole[start : start + size] for start in range(0, len(whole), size))
+
+
 def grouped(keys: np.ndarray) -> list[tuple[Any, np.ndarray]]:
     """Each distinct key, ascending, with the positions that hold it."""
     if not len(keys):
@@ -46,19 +52,14 @@ def distinct(rows: Rows) -> Rows:
     return np.unique(rows)
 
 
-def positions_in(ascending: Rows, rows: Rows) -> Rows | None:
-    """Where each of `rows` is among distinct, ascending rows; None unless all are there."""
-    if isinstance(rows, range) and len(rows) > len(ascending):
-        return None
-    if isinstance(rows, range) and isinstance(ascending, range) and rows == ascending:
-        return range(len(rows))
-    rows = as_indices(rows)
+def search(ascending: Rows, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each of `rows` is among some distinct, ascending rows, and whether it is there."""
     if isinstance(ascending, range):
         found = (rows - ascending.start) // ascending.step
     else:
         found = ascending.searchsorted(rows)
-    inside = ((found >= 0) & (found < len(ascending))).all()
-    return found if inside and (as_indices(pick(ascending, found)) == rows).all() else None
+    found = found.clip(0, len(ascending) - 1)
+    return found, pick(ascending, found) == rows
 
 
 def span_indices(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What a Dataset reads from."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +78,8 @@ class Source:
     preferred_read_rows = 1
     #: A few words for a dataset's `repr`.
     summary = ""
+    #: Fields that come from the names of the files' folders, with each file's value.
+    partitions: Mapping[str, np.ndarray] = {}
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxdata._core.errors import Location
+from jaxdata._core.cache.memory_map import keep_freed_pages
+from jaxdata._core.errors import Location, printable
 from jaxdata._core.fields import (
     CHUNK_BYTES,
     CHUNK_ROWS,
@@ -20,11 +21,13 @@ from jaxdata._core.fields import (
     row_bytes,
 )
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced, spec_digest
-from jaxdata._core.rows import Rows, as_indices, pick
+from jaxdata._core.rows import Rows, as_indices, distinct, pick, search, split_range
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding, Source
 from jaxdata._core.workers.threads import ordered_map
 
 T = TypeVar("T")
+
+_SAMPLES = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,10 +78,18 @@ class View:
             done += len(part)
         return arrays
 
-    def take(self, positions: Rows, fields: Sequence[str] | None = None) -> "View":
+    def take(self, positions: Rows, fields: Iterable[str] | None = None) -> "View":
         """The view of some of these rows, and of other fields if they are given."""
         chosen = self.fields if fields is None else tuple(fields)
         return View(self.source, pick(self.rows, positions), chosen)
+
+    def select(self, fields: Iterable[str]) -> "View":
+        """The view of other fields of these rows."""
+        return View(self.source, self.rows, tuple(fields))
+
+    def describe_fields(self) -> str:
+        """The fields, for a `repr`."""
+        return printable(", ".join(f"{name}: {field}" for name, field in self.spec.items()))
 
     def locate(self, position: int) -> Location:
         """Where the row at a position is stored."""
@@ -87,36 +98,42 @@ class View:
     def lengths(self) -> Batch:
         """The length of every value along its first axis, reading as little as it can."""
         found = {
-            n: np.full(len(self.rows), f.shape[0] or 0, np.int64) for n, f in self.spec.items()
+            name: np.full(len(self.rows), field.shape[0] or 0, np.int64)
+            for name, field in self.spec.items()
         }
-        varying = tuple(name for name, field in self.spec.items() if field.shape[0] is None)
-        view = dataclasses.replace(self, fields=varying)
+        view = self.select(name for name, field in self.spec.items() if field.shape[0] is None)
+        if not view.fields:
+            return found
 
         def measure(part: range) -> None:
             rows = as_indices(pick(self.rows, part))
-            for name, lengths in self.source.lengths(rows, varying).items():
+            for name, lengths in self.source.lengths(rows, view.fields).items():
                 found[name][part.start : part.stop] = lengths
 
         # Sampling the rows' size would decode what a source may measure without decoding.
         flat = view.is_decoded and all(map(is_flat, view.spec.values()))
         count = CHUNK_ROWS if flat else self.source.preferred_read_rows
-        if varying:
-            row_size = max(1, CHUNK_BYTES // count) if count > 1 else None
-            collections.deque(view.map_chunks(measure, not flat, row_size), maxlen=0)
+        row_size = CHUNK_BYTES // count if count > 1 else None
+        collections.deque(view.map_chunks(measure, not flat, row_size), maxlen=0)
         return found
 
     def row_size(self) -> int:
         """Bytes in a decoded row; a sample decides for fields that vary."""
-        varying = [name for name, field in self.spec.items() if not is_dense(field)]
-        size = sum(row_bytes(field) for field in self.spec.values() if is_dense(field))
-        if varying and len(self.rows):
-            part, sizes = dataclasses.replace(self, fields=tuple(varying)), []
-            for row in evenly_spaced(len(self.rows), 1 if self.source.remote else 8).tolist():
-                sizes.append(batch_bytes(part.read(range(row, row + 1), ANY_SHAPE)))
-                if sum(sizes) > CHUNK_BYTES:
+        size = sum(map(row_bytes, self.spec.values()))
+        varying = self.select(name for name, field in self.spec.items() if not is_dense(field))
+        everything, sampled, count = range(len(self.rows)), 0, 0
+        if varying.fields:
+            # Ever longer runs, as single rows of a sparse column may all be empty. Each place in
+            # remote data costs a request, so only the last run is read there.
+            places = evenly_spaced(len(everything), _SAMPLES).tolist()
+            runs = [(start, 2**i) for i, start in enumerate(reversed(places))]
+            for start, length in runs[-1:] if self.source.remote else runs:
+                run = everything[start : start + min(length, self.source.preferred_read_rows)]
+                sampled += batch_bytes(varying.read(run, ANY_SHAPE))
+                count += len(run)
+                if sampled > CHUNK_BYTES:
                     break
-            size += sum(sizes) // len(sizes)
-        return max(size, 1)
+        return max(size + sampled // max(count, 1), 1)
 
     def chunks(self, decoding: Decoding = STRICT) -> Generator[Batch, None, None]:
         """Every row in order, a few megabytes at a time."""
@@ -127,37 +144,32 @@ class View:
     ) -> Generator[T, None, None]:
         """`call(positions)` for each few megabytes of rows, in order."""
         count = max(1, min(CHUNK_BYTES // (row_size or self.row_size()), CHUNK_ROWS))
+        keep_freed_pages()
         whole = range(len(self.rows))
-        parts = (whole[start : start + count] for start in whole[::count])
-        return ordered_map(call, parts, None if threaded and len(whole) > count else 0)
+        return ordered_map(call, split_range(whole, count), threaded and len(whole) > count)
 
     def fingerprint(self) -> str:
         """Identity of the rows and fields, however the view was arrived at."""
         source, rows = self.source.original(self.rows)
-        if len(rows) > 1 and isinstance(rows, np.ndarray):
-            steps = np.diff(rows)
-            evenly = (steps == steps[0]).all()
-            chosen = [int(rows[0]), int(steps[0])] if evenly else [array_digest(rows)]
-        else:
-            chosen = [int(rows[0]), int(rows[1] - rows[0])] if len(rows) > 1 else [*map(int, rows)]
+        chosen: list[Any] = [int(row) for row in rows[:1]]
+        if len(rows) > 1:
+            step = int(rows[1] - rows[0])
+            evenly = isinstance(rows, range) or (np.diff(rows) == step).all()
+            chosen = [*chosen, step] if evenly else [array_digest(as_indices(rows))]
         return digest(source.fingerprint, len(rows), chosen, spec_digest(self.spec))
 
     def shared_rows(self, other: "View") -> int:
         """How many of this view's rows are stored rows that `other` holds too."""
-        theirs = other.source.origins(other.rows)
+        # By `repr`, as there may be a million origins, and some are lists.
+        theirs = collections.defaultdict(list)
+        for origin, held in other.source.origins(other.rows):
+            if len(held):
+                theirs[repr(origin)].append(held)
         count = 0
         for origin, rows in self.source.origins(self.rows):
-            if candidates := [held for key, held in theirs if key == origin]:
-                mine = as_indices(rows)
-                count += int(np.any([_among(mine, held) for held in candidates], axis=0).sum())
+            found = [search(distinct(held), as_indices(rows))[1] for held in theirs[repr(origin)]]
+            count += int(np.any(found, axis=0).sum()) if found else 0
         return count
-
-
-def _among(rows: np.ndarray, held: Rows) -> np.ndarray:
-    if isinstance(held, np.ndarray):
-        return np.isin(rows, held)
-    index, rest = np.divmod(rows - held.start, held.step)
-    return (rest == 0) & (index >= 0) & (index < len(held))
 
 
 def fingerprint_of_all(views: Iterable[View]) -> str:

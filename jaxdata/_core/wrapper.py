@@ -1,7 +1,7 @@
 """The base of sources that are made from other sources."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,32 +19,45 @@ _MAX_LISTED_ROWS = 1 << 22
 class Wrapper(Source):
     """Passes on the rows and fields of a view, with every capability of its source.
 
-    A subclass says how it differs, by overriding `changes` and `input_fields`, and makes the fields
-    that it changes in `read`.
+    A subclass says how it differs in `made_from` and `marks`, and makes the fields that it changes
+    in `read`.
+
+    Attributes:
+        views: The view, or several for a subclass that joins them.
+        made_from: The fields that are made or altered here, each with the view's field that it is
+            made from, if any.
     """
 
+    #: The settings that enter the fingerprint, as JSON.
+    marks: Sequence[Any] = ()
     #: Whether the changes only copy values about, so that they need no thread and no cache.
     only_copies = False
     #: Whether row i comes from row i of the view.
     keeps_rows = True
 
     def __init__(self, view: View, *others: View) -> None:
-        self.view, self.spec = view, view.spec
-        sources = list({id(each.source): each.source for each in (view, *others)}.values())
+        self.view, self.views, self.spec = view, [view, *others], view.spec
+        self.made_from: dict[str, str | None] = {}
+        sources = [each.source for each in self.views]
         self.file_versions = view.source.file_versions
         if others:
-            self.file_versions = [v for each in (view, *others) for v in each.source.file_versions]
+            self.file_versions = [each for source in sources for each in source.file_versions]
         self.cacheable = all(source.cacheable for source in sources)
         self.remote = any(source.remote for source in sources)
         self.preferred_read_rows = min(source.preferred_read_rows for source in sources)
 
     def changes(self, field: str) -> bool:
         """Whether a field is made or altered here."""
-        return False
+        return field in self.made_from
+
+    def changes_any(self, fields: Sequence[str]) -> bool:
+        """Whether any of these fields is."""
+        return any(map(self.changes, fields))
 
     def input_fields(self, fields: Sequence[str]) -> Sequence[str]:
         """The view's fields that these are made from."""
-        return fields
+        names = dict.fromkeys(self.made_from.get(name, name) for name in fields)
+        return [name for name in names if name is not None]
 
     def input_rows(self, rows: Rows) -> Rows:
         """The view's row behind each of these, which gives the fields that are not changed."""
@@ -66,7 +79,8 @@ class Wrapper(Source):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return self.view.fingerprint()
+        own = self.view.fingerprint()
+        return digest(own, *self.marks) if self.marks else own
 
     @functools.cached_property
     def checksums(self) -> frozenset[Checksums]:
@@ -89,7 +103,7 @@ class Wrapper(Source):
                 view.source.check_batchable(view.fields)
 
     def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
-        changed = not self.only_copies and any(map(self.changes, fields))
+        changed = not self.only_copies and self.changes_any(fields)
         return not changed and all(view.is_decoded for view in self.inputs(rows, fields))
 
     def column(self, rows: Rows, field: str) -> Column | None:
@@ -102,14 +116,14 @@ class Wrapper(Source):
         return [v.source.prefetch(as_indices(v.rows), v.fields) for v in views if not v.is_decoded]
 
     def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
-        if any(map(self.changes, fields)):
+        if self.changes_any(fields):
             return super().lengths(rows, fields)
         return self.view.source.lengths(self.source_rows(rows), fields)
 
     def read_spans(
         self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
     ) -> Batch:
-        if any(map(self.changes, fields)):
+        if self.changes_any(fields):
             return super().read_spans(rows, fields, starts, stops)
         return self.view.source.read_spans(self.source_rows(rows), fields, starts, stops)
 
@@ -119,17 +133,22 @@ class Marked(Wrapper):
 
     def __init__(self, view: View, *marks: Any) -> None:
         super().__init__(view)
-        self._marks = marks
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return digest(self.view.fingerprint(), *self._marks)
+        self.marks = marks
 
 
 class Reindexed(Wrapper):
-    """A wrapper with other rows than its view. It gives `__len__` and `input_rows` too."""
+    """A wrapper with other rows than its view. It gives `__len__`, `input_rows` and `make`."""
 
     only_copies, keeps_rows = True, False
+
+    def make(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+        """At least these fields, of those that are changed."""
+        raise NotImplementedError
+
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
+        batch = super().read(rows, [name for name in fields if not self.changes(name)], decoding)
+        batch |= self.make(rows, [name for name in fields if name not in batch])
+        return {name: batch[name] for name in fields}
 
     def needed_rows(self, rows: np.ndarray) -> Rows:
         """All rows of the view that these are made from."""
@@ -146,3 +165,11 @@ class Reindexed(Wrapper):
 
     def column(self, rows: Rows, field: str) -> None:
         return None
+
+
+def walk(view: View) -> Iterator[View]:
+    """A view, and all the views that it is made from."""
+    yield view
+    if isinstance(view.source, Wrapper):
+        for inner in view.source.views:
+            yield from walk(inner)

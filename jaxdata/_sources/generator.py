@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxdata._core.arrays import check_names
-from jaxdata._core.cache.folder import own_store
+from jaxdata._core.cache.folder import local_folder, own_store
 from jaxdata._core.cache.store import StoreWriter
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, Location, listing, naming_full_disk
@@ -105,11 +105,8 @@ def from_generator(
         raise TypeError(
             f"from_generator needs a function or an iterable, got {make_iterable!r:.80}."
         )
-    if "://" in str(path):
-        raise ValueError(f"The rows are memory-mapped, so path must be a local folder, got {path}.")
-    parent = None if path is None else Path(path).expanduser().absolute()
 
     def build(folder: Path) -> None:
         _write(make_iterable() if callable(make_iterable) else make_iterable, folder, spec or {})
 
-    return Dataset(own_store(parent, "generated", build))
+    return Dataset(own_store(local_folder(path), "generated", build))

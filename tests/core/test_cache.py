@@ -190,14 +190,14 @@ def test_many_small_views_end_in_one_cache_of_the_whole(records, cache_dir):
     assert cached_rows() == [10, 10, 10, 10, 300]
 
 
-def test_damage_outside_a_view_leaves_its_cache_on(records, cache_dir, caplog):
+@pytest.mark.filterwarnings("error::jaxdata.JaxdataWarning")
+def test_damage_outside_a_view_leaves_its_cache_on(records, cache_dir):
     data = Path(records).read_bytes()
     Path(records).write_bytes(data[:-6] + b"\xff" + data[-5:])
     stream = jd.from_tfrecords(records, fields=["id"])[:250].stream(10, shuffle=False)
     next(stream)
     Path(records).unlink()
     assert stream.at(24)["id"].tolist() == list(range(240, 250))
-    assert not caplog.text
 
 
 def test_a_ragged_field_is_stored_as_its_values_end_to_end(tmp_path):

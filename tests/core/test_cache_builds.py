@@ -62,8 +62,9 @@ def test_processes_and_threads_write_the_same_files(tmp_path, plain):
     with ThreadPoolExecutor(3) as executor:
         check(mapped().cache(tmp_path / "threads", executor=executor))
     assert contents(tmp_path / "processes") == contents(tmp_path / "threads") == plain
-    pids = jd.from_arrays({"id": np.arange(9)}).map(lambda e: {"pid": os.getpid()})
-    assert os.getpid() not in pids.cache(processes=1).column("pid")
+    pids = jd.from_arrays({"id": np.arange(9)})
+    pids = pids.map(lambda e: {"pid": os.getpid() if e["id"] == 1 else 0})  # a row not sampled
+    assert pids.cache(processes=1)[1]["pid"] not in (0, os.getpid())
 
 
 def test_dask_builds_the_same_files_and_brings_errors_back(tmp_path, plain):
@@ -83,27 +84,22 @@ def test_dask_builds_the_same_files_and_brings_errors_back(tmp_path, plain):
     assert contents(tmp_path / "dask") == plain
 
 
-def test_a_killed_build_carries_on(tmp_path, plain, caplog):
+def test_a_killed_build_carries_on(tmp_path, plain):
     assert subprocess.run([sys.executable, "-c", KILLED, tmp_path / "kept"]).returncode == -9
     (partial,) = (tmp_path / "kept").glob("*.partial")
     with open(partial / "0.bin", "ab") as file:
         file.write(b"half a chunk")
     seen = []
-    check(mapped(seen.append).cache(tmp_path / "kept"))
+    with pytest.warns(jd.JaxdataWarning, match="of 700 rows.*new version="):
+        check(mapped(seen.append).cache(tmp_path / "kept"))
     assert len(set(seen)) < ROWS / 2 and contents(tmp_path / "kept") == plain
-    assert "of 700 rows" in caplog.text and "new version=" in caplog.text
 
 
-def test_chunks_that_workers_finished_early_are_kept(tmp_path, plain):
-    class Eager:
-        def submit(self, *job):
-            with ThreadPoolExecutor(1) as executor:
-                return executor.submit(*job)
-
-    with pytest.raises(KeyError):
-        mapped(lambda row: row == 11 and fail(601)).cache(tmp_path / "kept", executor=Eager())
+def test_a_build_on_workers_carries_on_after_a_fault(tmp_path, plain):
+    with ThreadPoolExecutor(2) as executor, pytest.raises(KeyError):
+        mapped(fail).cache(tmp_path / "kept", executor=executor)
     seen = []
-    with ThreadPoolExecutor(2) as executor:
+    with ThreadPoolExecutor(2) as executor, pytest.warns(match="Carrying on with 600"):
         check(mapped(seen.append).cache(tmp_path / "kept", executor=executor))
     assert len(set(seen)) < ROWS / 2 and contents(tmp_path / "kept") == plain
 
@@ -136,23 +132,31 @@ def scaled(example, rng=None):
     return {"id": example["id"] * SCALE}
 
 
-def test_workers_that_miss_a_changed_global_are_reported_each_time(tmp_path, monkeypatch, caplog):
+def test_workers_that_miss_a_changed_global_are_refused(tmp_path, monkeypatch):
     module = importlib.import_module("tests.core.test_cache_builds")
     monkeypatch.setattr(module, "SCALE", 10)
     rows = jd.from_arrays({"id": np.arange(1, 9)})
     for read in [
         lambda: rows.map(module.scaled).cache(tmp_path, processes=1),
-        lambda: rows.map(module.scaled).cache(tmp_path),
         lambda: next(rows.stream(8, transform=module.scaled, processes=1)),
         lambda: list(rows.map(module.scaled).batches(8, processes=1)),
     ]:
-        caplog.clear()
-        read()
-        assert "'id'" in caplog.text and "miss globals" in caplog.text
-    caplog.clear()
+        with pytest.raises(ValueError, match="'id'.*miss globals"):
+            read()
+    assert rows.map(module.scaled).cache(tmp_path).column("id").tolist() == [*range(10, 90, 10)]
     mapped().cache(tmp_path, processes=1)
     list(mapped().batches(300, "pad", processes=1))
-    assert not caplog.text
+
+
+def test_workers_may_round_floats_otherwise():
+    here = os.getpid()
+
+    def embed(example, rng):
+        values = np.float32([1, 0, np.nan, -np.inf]) + 1e-6 * (os.getpid() != here)
+        return {"x": values, "y": values[0]}
+
+    with jd.from_arrays({"id": np.arange(9)}).stream(8, transform=embed, processes=1) as stream:
+        assert next(stream)["x"][0, 1] > 0
 
 
 def test_a_version_is_part_of_a_streams_state(tmp_path):

@@ -87,15 +87,16 @@ def test_filter_keeps_the_rows_that_pass(batched):
         numbered(5).filter(lambda e: None, batched)
 
 
-def test_drop_damaged_logs_each_fault_but_raises_for_a_lost_file(tmp_path, caplog):
+def test_drop_damaged_names_each_fault_but_raises_for_a_lost_file(tmp_path):
     paths = jd.write_tfrecords(numbered(90), tmp_path / "n", shards=3)
     ds = jd.from_tfrecords(paths, cache=False)
     for path in paths[:2]:
         data = Path(path).read_bytes()
         Path(path).write_bytes(data[:-6] + b"\xff" + data[-5:])
-    sound = jd.from_tfrecords(paths).drop_damaged()
+    with pytest.warns(jd.JaxdataWarning) as caught:
+        sound = jd.from_tfrecords(paths).drop_damaged()
     assert sound.column("id").tolist() == [i for i in range(90) if i not in (29, 59)]
-    assert all(f"{path}, record 29" in caplog.text for path in paths[:2])
+    assert all(f"{path}, record 29" in str([each.message for each in caught]) for path in paths[:2])
     Path(paths[2]).unlink()
     with pytest.raises(jd.DataError, match="removed"):
         ds[60:].drop_damaged()

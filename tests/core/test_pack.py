@@ -125,10 +125,10 @@ def test_plans_never_change(options, expected):
     assert " ".join("".join(str(s[0]) for s in row) for row in segments(packed)) == expected
 
 
-def test_truncation_says_what_it_loses_and_the_repr_shows_the_fill(caplog):
-    packed = documents([6, 2, 4]).pack({"tokens": 4}, overflow="truncate")
+def test_truncation_says_what_it_loses_and_the_repr_shows_the_fill():
+    with pytest.warns(jd.JaxdataWarning, match="truncated 2 of 12 items"):
+        packed = documents([6, 2, 4]).pack({"tokens": 4}, overflow="truncate")
     assert segments(packed) == [[(0, 0, 4)], [(1, 0, 2)], [(2, 0, 4)]]
-    assert "truncated 2 of 12 items" in caplog.text
     assert "3 rows, 83.33% full" in repr(packed)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._core.stream import prefetch
 from jaxdata._core.stream.generators import generators
 from tests.core.sources import Counting, numbered, take, workers_after_settling
 
@@ -141,8 +140,7 @@ def test_ctrl_c_leaves_no_thread_and_loses_no_batch():
     assert next(stream)["id"][0] == step * 10 % 100
 
 
-def test_many_slow_streams_share_one_budget(monkeypatch):
-    monkeypatch.setattr(prefetch, "_MAX_BATCHES", 8)
+def test_many_slow_streams_share_one_budget():
     source = Counting(1000, delay=0.0005)
     streams = [jd.Dataset(source).stream(4, seed=i, threads=2) for i in range(50)]
     for _ in range(6):

@@ -1,11 +1,14 @@
+import subprocess
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._core.workers.threads import default_threads
+from jaxdata._core.workers.threads import default_threads, read_ahead
 from tests.core.sources import Counting, numbered, take
 
 
@@ -41,12 +44,40 @@ def test_only_a_few_of_many_streams_keep_threads():
     assert threading.active_count() <= before + 32
 
 
-def test_batches_that_a_seek_skips_are_not_kept():
-    with jd.Dataset(Counting(1000, delay=0.001)).stream(4, threads=2) as stream:
+def test_a_stream_that_keeps_seeking_reads_nothing_ahead():
+    source = Counting(1000, delay=0.001)
+    with jd.Dataset(source).stream(4, threads=2) as stream:
+        state = stream.get_state()
+        source.reads.clear()
         for step in range(0, 60, 2):
-            stream.set_state(stream.get_state() | {"step": step})
-            assert next(stream)["id"].tolist() == stream.at(step)["id"].tolist()
-        assert 0 < len(stream._reader._prefetcher._ahead) <= 3
+            stream.set_state(state | {"step": step})
+            assert next(stream)["id"].tolist() == numbered(1000).stream(4).at(step)["id"].tolist()
+    assert len(source.reads) == 30
+
+
+def test_reading_ahead_raises_each_fault_when_it_is_due():
+    def items():
+        yield from range(3)
+        raise KeyError("no more")
+
+    with ThreadPoolExecutor(2) as pool:
+        results = read_ahead(lambda n: pool.submit(pow, n, 2), items(), 8)
+        assert [next(results) for _ in range(3)] == [0, 1, 4]
+        with pytest.raises(KeyError, match="no more"):
+            next(results)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batches", ["1", "3"])
+def test_a_script_that_ends_in_the_middle_of_its_streams_prints_nothing(batches):
+    script = """if True:
+        import sys, numpy as np, jaxdata as jd
+        rows = jd.from_arrays({"x": np.arange(999, dtype="int32")}).map(lambda row: row)
+        held = [jd.to_device(rows.stream(4), prefetch=0), iter(rows.batches(4)), rows.stream(4)]
+        print(len([next(each) for each in held * int(sys.argv[1])]))
+    """
+    done = subprocess.run([sys.executable, "-c", script, batches], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_arrays_and_temporary_caches_are_mapped_rather_than_sent(workers):
         (jd.from_arrays({"x": values[:, ::2]}), values[:, ::2], 1),
     ]:
         workers.share(dataset)
-        ((_, message),) = workers._shared.values()
+        (message,) = workers._sent.values()
         pickled, *arrays = message.spans or [(0, len(message.data))]
         assert pickled[1] < 20_000 and len(arrays) == copies
         np.testing.assert_array_equal(workers.submit(dataset.column, "x").result(), expected)

@@ -7,17 +7,14 @@ import re
 import shutil
 import tempfile
 import uuid
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxdata._core.cache.store import DRAFT, MANIFEST, NewerFormatError, Store
-from jaxdata._core.errors import CacheWriteError, DataError, log, writing
+from jaxdata._core.cache.store import MANIFEST, NewerFormatError, Store
+from jaxdata._core.errors import CacheWriteError, DataError, advise, log, writing
 
-#: The folder of an unfinished store in which workers write their chunks.
-CHUNKS = "chunks"
 #: The folder of JAX's compilation cache, for the command line.
 COMPILED = "compiled-" + "0" * 32
 # What we write and nothing else: stores, offset indices, inflated records, compiled programs, and
@@ -25,6 +22,8 @@ COMPILED = "compiled-" + "0" * 32
 _OURS = re.compile(
     r"(columns|offsets|inflated|compiled)-[0-9a-f]{32}(\.lock|\.partial(-[0-9a-f]{32})?)?"
 )
+# The files in those entries, JAX's among them.
+_OUR_FILES = re.compile(r"jaxdata\.json(\.new)?|\d+\.(bin|idx)|.*-(cache|atime)|\.lockfile")
 
 
 def cache_root() -> Path:
@@ -34,6 +33,13 @@ def cache_root() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("jaxdata")
+
+
+def local_folder(path: str | os.PathLike[str] | None) -> Path | None:
+    """A user's `path=` for a store, made absolute."""
+    if "://" in str(path):
+        raise ValueError("The rows are memory-mapped, so path must be a local folder, not a URL.")
+    return None if path is None else Path(path).expanduser().absolute()
 
 
 class TemporaryFolder:
@@ -61,10 +67,9 @@ def scratch_folder() -> Path:
 
 def warn_unwritable(error: OSError) -> None:
     """Say that the shared cache is not used."""
-    warnings.warn(
+    advise(
         f"Can't write the cache in {cache_root()} ({error.strerror}); reading goes on without it. "
-        "Set JAXDATA_CACHE_DIR to a writable folder with room.",
-        stacklevel=2,
+        "Set JAXDATA_CACHE_DIR to a writable folder with room."
     )
 
 
@@ -153,17 +158,17 @@ def entries() -> list[dict[str, Any]]:
     """What jaxdata wrote in the cache folder: path, kind, bytes and title of each entry."""
     found = []
     for path in sorted(cache_root().glob("*")):
-        if (match := _OURS.fullmatch(path.name)) and not path.is_symlink() and match[2] != ".lock":
-            title = ""
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                title = (
-                    "unfinished"
-                    if match[2]
-                    else json.loads((path / MANIFEST).read_bytes())["title"]
-                )
-            files = list(path.rglob("*")) if path.is_dir() else [path]
-            size = sum(file.lstat().st_size for file in files)
-            found.append({"path": str(path), "kind": match[1], "bytes": size, "title": title})
+        match = _OURS.fullmatch(path.name)
+        if not match or path.is_symlink() or path.suffix == ".lock":
+            continue
+        title = "unfinished"
+        if not path.suffix:
+            try:
+                title = json.loads((path / MANIFEST).read_bytes())["title"]
+            except (OSError, ValueError, KeyError):
+                title = ""
+        size = sum(file.lstat().st_size for file in (path.rglob("*") if path.is_dir() else [path]))
+        found.append({"path": str(path), "kind": match[1], "bytes": size, "title": title})
     return found
 
 
@@ -176,12 +181,8 @@ def clear() -> list[dict[str, Any]]:
             path.unlink(missing_ok=True)
             continue
         with locked(path.with_suffix("")):
-            if path.suffix == ".partial":
-                shutil.rmtree(path / CHUNKS, ignore_errors=True)
             for file in path.glob("*"):
-                if file.name in (MANIFEST, DRAFT) or re.fullmatch(
-                    r"\d+\.(bin|idx)|.*-(cache|atime)|\.lockfile", file.name
-                ):
+                if _OUR_FILES.fullmatch(file.name):
                     file.unlink()
             with contextlib.suppress(OSError):
                 path.rmdir()

@@ -1,5 +1,7 @@
 """Arrays that take a pass over the data to work out, such as offsets and packing plans."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,9 +24,6 @@ class Index:
         key: JSON that decides the arrays exactly; with None they are computed now, and not kept.
         compute: Makes them.
         title: What `jaxdata cache list` calls them.
-
-    Attributes:
-        arrays: The arrays, read-only. They pickle by reference when they are kept.
     """
 
     def __init__(self, key: Any, compute: Callable[[], Batch], title: str) -> None:
@@ -43,14 +42,20 @@ class Index:
         except CacheWriteError as error:
             warn_unwritable(error)
             self._held = computed or compute()
-        self.__setstate__({"_held": self._held})
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_held": self._held}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        held = self._held = state["_held"]
-        self.arrays: Batch = held.only_row() if isinstance(held, Store) else held
+    @functools.cached_property
+    def arrays(self) -> Batch:
+        """The arrays, read-only. They pickle by reference when they are kept."""
+        return self._held.only_row() if isinstance(self._held, Store) else self._held
+
+
+def view_index(view: View, settings: list[Any], compute: Callable[[], Batch], title: str) -> Index:
+    """An index that a view's values and some settings decide, kept if the view has a key."""
+    key = content_key(view)
+    return Index(key and [key, *settings], compute, title)
 
 
 def content_key(view: View) -> str | None:
@@ -59,9 +64,9 @@ def content_key(view: View) -> str | None:
     if source.cacheable:
         return digest(DECODERS, source.file_versions, view.fingerprint(), own)
     if isinstance(source, Store | Cached):
-        stores = [source] if isinstance(source, Store) else source.stores()
+        stores = [source] if isinstance(source, Store) else itertools.chain(*source.parts.values())
         return digest([store.fingerprint for store in stores], own)
-    if isinstance(source, Wrapper) and not any(map(source.changes, view.fields)):
+    if isinstance(source, Wrapper) and not source.changes_any(view.fields):
         keys = [content_key(inner) for inner in source.inputs(view.rows, view.fields)]
         return None if None in keys else digest(keys, view.fingerprint(), own)
     return None

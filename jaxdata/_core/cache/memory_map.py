@@ -23,6 +23,17 @@ def map_file(path: str | os.PathLike[str], copy: bool = False) -> np.ndarray:
     return np.asarray(_Map(path, copy))
 
 
+def keep_freed_pages(large: bool = False) -> None:
+    """Have glibc keep the pages of freed batches, for the rest of the process.
+
+    It keeps freed memory up to twice the largest block that it has unmapped (see mallopt(3)). Until
+    it has seen a large one, every batch's pages are returned and faulted in again, and packed
+    streams run at a third of their speed. This block is never touched, so it takes no memory.
+    31 MiB is the most that glibc learns from.
+    """
+    np.empty((31 if large else 4) << 20, np.uint8)
+
+
 def mapped_path(array: np.ndarray) -> str | None:
     """The file that `map_file` made this very array from, unless as a copy."""
     return array.base.path if isinstance(array.base, _Map) else None

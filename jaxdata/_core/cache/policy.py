@@ -1,11 +1,10 @@
-"""When the automatic cache is built, and of which rows. Nothing else decides that."""
+"""When the automatic cache is built, and of which rows."""
 
-from collections.abc import Iterator
 from typing import Literal
 
-from jaxdata._core.cache.cached import AutoCached, rows_key
+from jaxdata._core.cache.cached import AutoCached
 from jaxdata._core.cache.folder import warn_unwritable
-from jaxdata._core.errors import CacheWriteError, DataError, log
+from jaxdata._core.errors import CacheWriteError, DataError, advise
 from jaxdata._core.rows import Rows, distinct
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Wrapper
@@ -18,7 +17,7 @@ AUTO_BYTES = 1 << 30
 # One pass over less of a source than this builds nothing.
 _MIN_PASS_FRACTION = 0.125
 # From this fraction, or after this many smaller views, the whole source is cached: the other rows
-# are then likely to be read too.
+# are then likely to be read too, and a stream for each class must not take a pass for each.
 _WHOLE_FRACTION = 0.5
 _MAX_PARTS = 4
 
@@ -29,31 +28,26 @@ def prepare(view: View, purpose: Purpose, strict: bool = True) -> None:
     A damaged row makes the build give up with a warning. It raises only if `strict`, and the read
     is sure to meet the same fault.
     """
-    for part, unchanged in _file_views(view, strict):
-        source = part.source
-        assert isinstance(source, AutoCached)
-        with source.lock:
-            _prepare(source, distinct(part.rows), part.fields, purpose, unchanged)
-
-
-def _file_views(view: View, unchanged: bool) -> Iterator[tuple[View, bool]]:
-    """The uncached views of file sources that a view needs, and whether it passes them on."""
     source = view.source
     if not len(view.rows) or not view.fields or view.is_decoded:
         return
     if isinstance(source, AutoCached):
-        yield view, unchanged
+        rows = distinct(view.rows)
+        with source.lock:
+            _prepare(source, rows, view.fields, purpose, strict)
     elif isinstance(source, Wrapper):
-        unchanged = unchanged and not any(map(source.changes, view.fields))
         for inner in source.inputs(view.rows, view.fields):
-            yield from _file_views(inner, unchanged)
+            prepare(inner, purpose, strict and not source.changes_any(view.fields))
 
 
 def _prepare(
     source: AutoCached, rows: Rows, fields: tuple[str, ...], purpose: Purpose, strict: bool
 ) -> None:
     whole, fraction = range(len(source)), len(rows) / len(source)
-    rows = whole if fraction == 1 else rows
+    if fraction == 1 or len(source.parts[fields[0]]) >= _MAX_PARTS:
+        choices: list[Rows] = [whole]
+    else:
+        choices = [whole, rows] if fraction >= _WHOLE_FRACTION else [rows]
     source.open_cache(whole, fields)
     source.open_cache(rows, fields)
     wanted = {
@@ -62,24 +56,18 @@ def _prepare(
         "pass": fraction >= _MIN_PASS_FRACTION,
         "look": source.always and fraction >= _MIN_PASS_FRACTION,
     }[purpose]
-    crowded = source.count_parts(fields) >= _MAX_PARTS
-    choices = [whole] * (crowded or fraction >= _WHOLE_FRACTION) + [rows] * (not crowded)
-    for chosen in choices if wanted else ():
-        attempt = rows_key(chosen), fields
-        if attempt in source.tried or source.is_decoded(rows, fields):
-            continue
+    for chosen in choices:
+        if not wanted or source.is_decoded(rows, fields):
+            return
+        view = source.view.take(chosen, fields)
         try:
-            if (
-                source.always
-                or source.view.take(chosen, fields).row_size() * len(chosen) <= AUTO_BYTES
-            ):
-                source.build_cache(chosen, fields)
+            if source.always or view.row_size() * len(chosen) <= AUTO_BYTES:
+                source.build_cache(view)
         except CacheWriteError as error:
-            source.tried.update((rows_key(each), fields) for each in choices)
             warn_unwritable(error)
+            return
         except DataError as error:
-            if strict and rows is whole:
+            if strict and fraction == 1:
                 raise
             if chosen is choices[-1]:
-                log.warning("Reading %s without a cache: %s", source.title, error)
-        source.tried.add(attempt)
+                advise(f"Reading {source.title} without a cache: {error}")

@@ -12,6 +12,7 @@ Version 1 packed flat fields too. Saved states know a store by the sizes and CRC
 would have in version 1, which version 2 keeps under `identity`.
 """
 
+import collections
 import functools
 import json
 import os
@@ -23,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.cache.memory_map import map_file
-from jaxdata._core.cache.packing import pack, unpack
+from jaxdata._core.cache.values import pack, unpack
 from jaxdata._core.errors import DataError, writing
 from jaxdata._core.fields import (
     Batch,
@@ -51,7 +52,7 @@ _VERIFY_BYTES = 256 << 20
 _MAP_BYTES = 1 << 20
 
 #: Each file's size and CRC-32, by name.
-Checksums = dict[str, list[int]]
+FileChecksums = dict[str, list[int]]
 
 
 class NewerFormatError(DataError):
@@ -62,14 +63,20 @@ class StoreWriter:
     """Appends batches to a store. It is one only once `finish` has written the manifest.
 
     A cache is known by what it caches, so without `identified` it skips the work for `identity`.
+    `after` is an unfinished store in the folder, to append to.
     """
 
-    def __init__(self, folder: Path, spec: Spec, identified: bool = True) -> None:
+    def __init__(
+        self, folder: Path, spec: Spec, identified: bool = True, after: "Store | None" = None
+    ) -> None:
         self._folder, self._spec, self._identified = folder, spec, identified
         self.rows = 0
-        self._files: Checksums = {}
-        self._as_version_1: Checksums = {}
-        self._items = dict.fromkeys(spec, 0)
+        self._files: FileChecksums = {}
+        self._as_version_1: FileChecksums = {}
+        self._items: collections.Counter[str] = collections.Counter()
+        if after is not None:
+            self._items.update({name: len(after._values[name]) for name in after._flat})
+            self.rows, self._files = len(after), dict(after._manifest["files"])
         self.append({name: collate([], field) for name, field in spec.items()})
 
     def append(self, batch: Batch) -> None:
@@ -89,22 +96,6 @@ class StoreWriter:
                     _count(self._as_version_1, _packed(i, column, self._as_version_1))
         self.rows += len(column)
 
-    def extend(self, store: "Store") -> None:
-        """Add the rows of a store of the same fields, without decoding them."""
-        for i, (name, field) in enumerate(self._spec.items()):
-            if not is_dense(field):
-                before = self._items[name] if is_flat(field) else self._files[f"{i}.bin"][0]
-                self._write({f"{i}.idx": (store._ends[name] + before).astype("<i8").tobytes()})
-            if is_flat(field):
-                self._items[name] += len(store._values[name])
-            self._write({f"{i}.bin": store._files[f"{i}.bin"].data})
-        self.rows += len(store)
-
-    def carry_on(self, store: "Store") -> None:
-        """Append after the rows of the store that is in this writer's folder."""
-        self.rows, self._files = len(store), dict(store._manifest["files"])
-        self._items |= {name: len(store._values[name]) for name in store._flat}
-
     def _write(self, parts: Mapping[str, Any]) -> None:
         for name, data in parts.items():
             # Reopened each time: a wide table would otherwise run out of file descriptors.
@@ -122,10 +113,9 @@ class StoreWriter:
             "files": self._files,
             "identity": self._as_version_1,
         }
-        with writing(path := self._folder / MANIFEST):
-            (draft := self._folder / DRAFT).write_text(
-                json.dumps(manifest | {"digest": digest(manifest)})
-            )
+        draft, path = self._folder / DRAFT, self._folder / MANIFEST
+        with writing(path):
+            draft.write_text(json.dumps(manifest | {"digest": digest(manifest)}))
             draft.replace(path)
 
 
@@ -133,13 +123,13 @@ def _bytes(array: np.ndarray, field: Field) -> memoryview:
     return np.ascontiguousarray(array, field.dtype).reshape(-1).view(np.uint8).data
 
 
-def _packed(i: int, column: np.ndarray, before: Checksums) -> dict[str, bytes]:
+def _packed(i: int, column: np.ndarray, before: FileChecksums) -> dict[str, bytes]:
     packed = [pack(value) for value in column]
     ends = before.get(f"{i}.bin", [0])[0] + np.cumsum([*map(len, packed)], dtype="<i8")
     return {f"{i}.idx": ends.tobytes(), f"{i}.bin": b"".join(packed)}
 
 
-def _count(checksums: Checksums, parts: Mapping[str, Any]) -> None:
+def _count(checksums: FileChecksums, parts: Mapping[str, Any]) -> None:
     for name, data in parts.items():
         size, crc = checksums.get(name, (0, 0))
         checksums[name] = [size + len(data), zlib.crc32(data, crc)]
@@ -193,8 +183,8 @@ class Store(Source):
                 self._ends[name] = ends = files[f"{i}.idx"].view("<i8")
                 count = ends[-1] if len(ends) else 0
             if is_dense(field) or name in self._flat:
-                shape: Any = (count, *field.shape[name in self._flat :])
-                data = data.view(field.dtype).reshape(shape)
+                item = [length for length in field.shape if length is not None]
+                data = data.view(field.dtype).reshape(count, *item)
             self._values[name] = data
 
     def __getstate__(self) -> dict[str, Any]:
@@ -249,11 +239,9 @@ class Store(Source):
         return np.where(rows > 0, ends[rows - 1], 0), ends[rows]
 
     def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
-        batch = super().lengths(rows, [name for name in fields if name not in self._flat])
-        for name in self._flat.intersection(fields):
-            starts, stops = self._bounds(name, rows)
-            batch[name] = stops - starts
-        return batch
+        if not self._flat.issuperset(fields):
+            return super().lengths(rows, fields)
+        return {name: -np.subtract(*self._bounds(name, rows)) for name in fields}
 
     def read_spans(
         self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
@@ -267,8 +255,7 @@ class Store(Source):
                 firsts = rows * values.shape[1]
                 values = values.reshape(len(values) * values.shape[1], *values.shape[2:])
             else:
-                batch |= super().read_spans(rows, [name], starts, stops)
-                continue
+                return super().read_spans(rows, fields, starts, stops)
             batch[name] = take_spans(values, firsts + starts, firsts + stops)
         return batch
 

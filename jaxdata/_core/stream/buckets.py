@@ -1,6 +1,5 @@
 """Length buckets: rows grouped by the first of some lengths that holds them."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -8,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.cache.index import Index, cached_lengths, content_key
+from jaxdata._core.cache.index import cached_lengths, view_index
 from jaxdata._core.errors import whole_number
-from jaxdata._core.fields import Batch, check_fields
+from jaxdata._core.fields import Batch
 from jaxdata._core.rows import grouped
 from jaxdata._core.stream.mixture import Mixture, mixed
 from jaxdata._core.stream.order import Blocks, derive_key, make_order
 from jaxdata._core.stream.plan import Buckets, Plan
+from jaxdata._core.transforms.checks import by_field
 from jaxdata._core.transforms.concat import concatenate
 from jaxdata._core.transforms.pad import Padded
 from jaxdata._core.view import View
@@ -25,19 +25,16 @@ Edges = Mapping[str, Sequence[int]]
 
 def check_buckets(buckets: Any, view: View) -> dict[str, list[int]]:
     """`buckets=` by field, with groups spelled out."""
-    lists = isinstance(buckets, Mapping) and all(np.ndim(each) == 1 for each in buckets.values())
-    if not lists or not buckets:
+    given = by_field(buckets, view.spec, "buckets", "{'tokens': [32, 64, 128]}")
+    if any(np.ndim(lengths) != 1 for lengths in given.values()):
         raise TypeError(f"buckets must be like {{'tokens': [32, 64, 128]}}, got {buckets!r:.80}.")
-    edges = {
-        name: [whole_number("A bucket's length", length) for length in lengths]
-        for group, lengths in buckets.items()
-        for name in check_fields([group], view.spec)
-    }
+    edges = {name: [whole_number("A bucket's length", n) for n in given[name]] for name in given}
     counts = {len(lengths) for lengths in edges.values()}
     if len(counts) > 1 or 0 in counts or any(each != sorted(each) for each in edges.values()):
         raise ValueError(f"buckets needs as many lengths for each field, rising; got {edges}.")
     for name in edges:
-        if (field := view.spec[name]).shape[:1] != (None,) or None in field.shape[1:]:
+        field = view.spec[name]
+        if field.shape[:1] != (None,) or None in field.shape[1:]:
             raise ValueError(
                 f"buckets needs fields whose first length varies; {name!r} is {field}."
             )
@@ -46,12 +43,13 @@ def check_buckets(buckets: Any, view: View) -> dict[str, list[int]]:
 
 def rows_by_bucket(view: View, edges: Edges) -> dict[int, np.ndarray]:
     """The positions of the rows in each bucket that has any."""
-    sized = dataclasses.replace(view, fields=tuple(edges))
+    sized = view.select(edges)
 
     def assign() -> Batch:
         bucket = np.zeros(len(view.rows), np.int64)
         for name, lengths in cached_lengths(sized).items():
-            if len(over := np.flatnonzero(lengths > edges[name][-1])):
+            over = np.flatnonzero(lengths > edges[name][-1])
+            if len(over):
                 raise view.locate(over[0]).error(
                     f"{name!r} has {lengths[over[0]]:,} items, more than the last bucket's "
                     f"{edges[name][-1]:,}, as have {len(over) - 1:,} other rows. Add a bucket of "
@@ -60,8 +58,8 @@ def rows_by_bucket(view: View, edges: Edges) -> dict[int, np.ndarray]:
             bucket = np.maximum(bucket, np.searchsorted(edges[name], lengths))
         return {"bucket": bucket.astype(np.min_scalar_type(bucket.max(initial=0)))}
 
-    key = content_key(sized)
-    return dict(grouped(Index(key and [key, "buckets", edges], assign, "buckets").arrays["bucket"]))
+    index = view_index(sized, ["buckets", edges], assign, "buckets")
+    return dict(grouped(index.arrays["bucket"]))
 
 
 def padded_to(view: View, edges: Edges, bucket: int) -> View:
@@ -93,28 +91,23 @@ def bucketed_plan(
         for bucket, rows in rows_by_bucket(view, edges).items()
     )
 
-    turns = []
+    orders, totals, used = [], [], []
     for bucket, group in itertools.groupby(parts, key=lambda part: part[0]):
-        found = [
-            (
-                make_order(len(v.rows), derive_key("bucket", seed, bucket, i), shuffle),
-                len(v.rows),
-                w,
+        members, shares = [], []
+        for _, i, view, share in group:
+            members.append(
+                make_order(len(view.rows), derive_key("bucket", seed, bucket, i), shuffle)
             )
-            for _, i, v, w in group
-        ]
-        orders, lengths, shares = zip(*found, strict=True)
+            shares.append(share)
         key = derive_key("buckets", seed, bucket)
-        order = (
-            mixed(orders, lengths, shares, per, batch_size, bool(shuffle), key)
-            if found[1:]
-            else orders[0]
+        several = len(members) > 1
+        orders.append(
+            mixed(members, shares, per, batch_size, shuffle, key) if several else members[0]
         )
-        turns.append((order, sum(lengths), math.fsum(shares), bucket))
-    orders, lengths, shares, used = zip(*turns, strict=True)
+        totals.append(math.fsum(shares))
+        used.append(bucket)
     whole = concatenate([view for _, _, view, _ in parts])
-    stops = tuple(itertools.accumulate(lengths))
-    found_buckets = Buckets(edges, stops, tuple(padded_to(whole, edges, i) for i in used))
     # Unshuffled turns keep each bucket's epochs in order.
-    order = Mixture(orders, lengths, shares, batch_size, block=1, key=0)
-    return Plan(whole, order, batch_size, seed, shuffle, buckets=found_buckets)
+    order = Mixture(orders, totals, batch_size)
+    found = Buckets(edges, order.starts[1:], [padded_to(whole, edges, i) for i in used])
+    return Plan(whole, order, batch_size, seed, shuffle, buckets=found)

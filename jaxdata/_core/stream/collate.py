@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import DataError
-from jaxdata._core.fields import Batch, as_value, deep_copy, flatten
-from jaxdata._core.source import Source
+from jaxdata._core.fields import Batch, as_value, deep_copy
+from jaxdata._core.transforms.checks import returned_fields
+from jaxdata._core.view import View
 
 # NumPy lets go of the interpreter lock to copy 500 items or more. For values up to this size,
 # getting it back from another thread takes longer than the copy.
@@ -22,8 +23,8 @@ class Collator:
     which example comes first.
     """
 
-    def __init__(self, source: Source, rows: np.ndarray) -> None:
-        self._source, self._rows = source, rows
+    def __init__(self, view: View) -> None:
+        self._view, self._size = view, len(view.rows)
         self._batch: Batch = {}
         self._ragged: set[str] = set()
         self._touched: set[str] = set()
@@ -40,9 +41,7 @@ class Collator:
         self._put_any(slot, before, after)
 
     def _put_any(self, slot: int, before: Mapping[str, Any], after: Any) -> None:
-        if not isinstance(after, Mapping) or not after:
-            raise TypeError(f"transform must return a dict of fields, got {after!r:.80}.")
-        values = {name: as_value(value) for name, value in flatten(after).items()}
+        values = {k: as_value(value) for k, value in returned_fields(after, "transform").items()}
         if not self._batch:
             self._allocate(values)
         if values.keys() != self._batch.keys():
@@ -74,17 +73,17 @@ class Collator:
 
     def _allocate(self, values: Batch) -> None:
         for name, value in values.items():
-            field = self._source.spec.get(name)
+            field = self._view.source.spec.get(name)
             if field and None in field.shape and field.kind not in ("image", "mask"):
                 self._ragged.add(name)
-                self._batch[name] = np.empty(len(self._rows), object)
+                self._batch[name] = np.empty(self._size, object)
             else:
-                self._batch[name] = np.empty((len(self._rows), *value.shape), value.dtype)
+                self._batch[name] = np.empty((self._size, *value.shape), value.dtype)
         if not self._ragged:
             self._writers = {name: _writer(column) for name, column in self._batch.items()}
 
     def _mismatch(self, slot: int, got: str, others: str) -> DataError:
-        return self._source.locate(int(self._rows[slot])).error(
+        return self._view.locate(slot).error(
             f"transform gave {got}, but {others} for another example. "
             "Give every example the same fields, shapes and dtypes."
         )

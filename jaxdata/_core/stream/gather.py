@@ -1,17 +1,15 @@
 """The hot path: batches taken straight from decoded columns, in microseconds."""
 
-import contextlib
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import DataError
+from jaxdata._core.cache.memory_map import keep_freed_pages
 from jaxdata._core.fields import Batch
 from jaxdata._core.rows import pick
 from jaxdata._core.source import Column
-from jaxdata._core.stream.plan import Plan, read_batch
+from jaxdata._core.stream.plan import Plan
 
 # An order is cheapest per position at about this many.
 _MAX_POSITIONS = 16384
@@ -19,13 +17,18 @@ _MAX_JOINED_BYTES = 8 << 20
 
 
 def gatherer(plan: Plan, slots: np.ndarray) -> Callable[[int], Batch] | None:
-    """A function from step to batch, if every field lies ready. Each lookup in it shows."""
+    """A function from step to batch, if every field is an array in memory or in a cache.
+
+    A batch takes so little time that each attribute lookup would add to it measurably.
+    """
     view, columns, room = plan.view, {}, _MAX_JOINED_BYTES
     for name in view.fields:
-        if (column := view.source.column(view.rows, name)) is None:
+        column = view.source.column(view.rows, name)
+        if column is None:
             return None
-        # Small arrays are joined once, rather than for every batch.
-        if len(column.arrays) > 1 and (size := sum(a.nbytes for a in column.arrays)) <= room:
+        size = sum(array.nbytes for array in column.arrays)
+        if len(column.arrays) > 1 and size <= room:
+            # Small arrays are joined once, rather than for every batch.
             column, room = Column([np.concatenate(column.arrays)], column.rows), room - size
         columns[name] = column
     first = stop = 0
@@ -34,6 +37,7 @@ def gatherer(plan: Plan, slots: np.ndarray) -> Callable[[int], Batch] | None:
     def get(step: int) -> Batch:
         nonlocal first, stop, takes
         if not first <= step < stop:
+            keep_freed_pages()
             # Growing with use keeps a thousand idle streams small.
             count = 2 * (stop - first) if step == stop else 1
             count = max(1, min(count, _MAX_POSITIONS // len(slots)))
@@ -49,35 +53,6 @@ def gatherer(plan: Plan, slots: np.ndarray) -> Callable[[int], Batch] | None:
     return get
 
 
-def several_at_once(plan: Plan, slots: np.ndarray, count: int) -> Callable[[int], Batch]:
-    """A function from step to batch that reads up to `count` steps together.
-
-    Cutting a packed or padded batch from decoded columns costs mostly NumPy's time per call.
-    """
-    ready: dict[int, Batch] = {}
-    following, size = 0, 0
-
-    def get(step: int) -> Batch:
-        nonlocal following, size
-        if step in ready:
-            return ready.pop(step)
-        ready.clear()
-        size = max(1, min(2 * size, count)) if step == following else 1
-        following = step + size
-        if size > 1:
-            # A fault must wait for the step that has it.
-            with contextlib.suppress(DataError):
-                rows = [plan.rows_at(later, slots).rows for later in range(step, following)]
-                whole = plan.view.source.read(np.concatenate(rows), plan.view.fields)
-                for i, later in enumerate(range(step, following)):
-                    part = slice(i * len(slots), (i + 1) * len(slots))
-                    ready[later] = {name: column[part] for name, column in whole.items()}
-                return ready.pop(step)
-        return read_batch(plan, step, slots)
-
-    return get
-
-
 def _taker(arrays: list[np.ndarray], rows_by_step: Any) -> tuple[Any, Any]:
     """A `take` for arrays laid end to end, and its first argument for each step."""
     if len(arrays) == 1:
@@ -86,19 +61,16 @@ def _taker(arrays: list[np.ndarray], rows_by_step: Any) -> tuple[Any, Any]:
     starts = np.cumsum([0, *map(len, arrays)])
     owners = starts[1:].searchsorted(rows_by_step, "right").astype(np.min_scalar_type(len(arrays)))
     # Each step's rows are taken array by array, and then put back in order.
-    order = (owners.argsort(1, kind="stable") + np.arange(0, steps * size, size)[:, None]).ravel()
-    owners = owners.ravel()[order]
-    local = (rows_by_step.ravel()[order] - starts[owners]).reshape(steps, size)
-    back = np.empty((steps, size), np.int64)
-    back.ravel()[order] = np.tile(np.arange(size), steps)
-    begins = np.ones(steps * size, bool)
-    begins[1:] = owners[1:] != owners[:-1]
-    begins[::size] = True
-    edges = np.flatnonzero(begins)
+    order = owners.argsort(1, kind="stable")
+    flat = order + np.arange(steps)[:, None] * size
+    owners, back = owners.take(flat), np.empty_like(order)
+    local = rows_by_step.take(flat) - starts[owners]
+    back.ravel()[flat] = np.arange(size)
     runs: list[list[tuple[Any, slice]]] = [[] for _ in range(steps)]
-    spans = itertools.pairwise([*edges.tolist(), steps * size])
-    for owner, (start, stop) in zip(owners[edges].tolist(), spans, strict=True):
-        runs[start // size].append((arrays[owner].take, slice(start % size, (stop - 1) % size + 1)))
+    lines, begins = np.nonzero(np.diff(owners, prepend=len(arrays)))
+    found = np.stack([lines, owners[lines, begins], begins, np.roll(begins, -1)], 1)
+    for line, owner, start, stop in found.tolist():
+        runs[line].append((arrays[owner].take, slice(start, stop or size)))
     staged = np.empty((size, *first.shape[1:]), first.dtype)
 
     def take(line: int, axis: int) -> np.ndarray:

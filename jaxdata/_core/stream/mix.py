@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import listing, unknown, whole_number
+from jaxdata._core.errors import listing, one_of, unknown, whole_number
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.labels import check_weights
 from jaxdata._core.stream.buckets import Edges, bucketed_plan
@@ -63,27 +63,34 @@ def mix(
         per: "example" mixes within a batch; "batch" takes each batch from one dataset.
         seed, shuffle, transform, shard, threads, buckets, batch_transform, processes: As for
             `Dataset.stream`.
+
+    Example:
+        >>> web, books = (jd.from_arrays({"source": [name] * 100}) for name in ("web", "books"))
+        >>> batch = next(jd.mix([web, books], 8, weights=[3, 1]))
+        >>> list(batch["source"]).count("web")
+        6
     """
     if not isinstance(datasets, Mapping | Sequence):
         raise TypeError(f"mix needs a list or mapping of Datasets, got {type(datasets).__name__}.")
     named = dict(datasets) if isinstance(datasets, Mapping) else dict(enumerate(datasets))
     if not named or not all(isinstance(dataset, Dataset) for dataset in named.values()):
         raise ValueError(f"mix needs one or more Datasets, got {datasets!r:.200}.")
-    if per not in ("example", "batch"):
-        raise ValueError(f'per must be "example" or "batch", got {per!r}.')
+    one_of("per", per, ("example", "batch"))
     n, seed = whole_number("Batch size", n), whole_number("seed", seed, 0)
     check_alike({name: each._view.spec for name, each in named.items()}, "Mixed")
-    given = _weights_for(list(named), weights)
-    used = [(name, w) for name, w in zip(named, given.tolist(), strict=True) if w > 0]
-    if empty := [name for name, _ in used if not len(named[name])]:
+    given = dict(zip(named, _weights_for(list(named), weights).tolist(), strict=True))
+    used = [name for name in named if given[name] > 0]
+    if empty := [name for name in used if not len(named[name])]:
         raise ValueError(f"The datasets {listing(empty)} are empty. Leave them out of the mix.")
-    views = [named[name]._view for name, _ in used]
-    shares = [w / math.fsum(given) for _, w in used]
+    views, total = [named[name]._view for name in used], math.fsum(given.values())
+    shares = [given[name] / total for name in used]
     settings = {"per": per, "weights": shares if len(views) <= 8 else digest(shares)}
     if buckets is None:
-        lengths = [len(view.rows) for view in views]
-        orders = [make_order(k, derive_key("mix", seed, i), shuffle) for i, k in enumerate(lengths)]
-        order = mixed(orders, lengths, shares, per, n, bool(shuffle), derive_key("mix", seed))
+        orders = [
+            make_order(len(view.rows), derive_key("mix", seed, i), shuffle)
+            for i, view in enumerate(views)
+        ]
+        order = mixed(orders, shares, per, n, shuffle, derive_key("mix", seed))
         plan = Plan(concatenate(views), order, n, seed, shuffle)
     else:
         plan = bucketed_plan(views, shares, per, buckets, n, seed, shuffle)
@@ -91,7 +98,7 @@ def mix(
         plan,
         transform=transform,
         batch_transform=batch_transform,
-        parts=tuple(views),
+        parts=views,
         settings=settings,
     )
     return Stream(plan, shard, threads, processes)

@@ -1,7 +1,10 @@
 """The order of a mixture: whose turn it is at any position, in closed form."""
 
+import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -22,47 +25,59 @@ def _dealt(turns: np.ndarray, share: int) -> np.ndarray:
     return (turns >> _BITS) * share + (((turns & (_ONE - 1)) * share + _ONE // 2) >> _BITS)
 
 
+@dataclasses.dataclass(frozen=True)
 class Mixture:
     """Deals turns to datasets by quota, so shares hold over every stretch, however rare.
 
     The datasets are the leaves of a binary tree. Each node sends a fixed share of its turns left,
     which tells for any turn, in closed form, whose it is and how many that dataset had before.
+
+    Attributes:
+        unit: The positions in a turn.
+        block: The turns that are shuffled together, so that the same datasets don't always meet.
     """
 
-    def __init__(
-        self,
-        orders: Sequence[Order],
-        lengths: Sequence[int],
-        weights: Sequence[float],
-        unit: int,
-        block: int,
-        key: int,
-    ) -> None:
-        self._orders, self._weights = orders, weights
-        self._starts = np.cumsum([0, *lengths])
-        self._unit, self._block, self._key = unit, block, key
+    orders: Sequence[Order]
+    weights: Sequence[float]
+    unit: int
+    block: int = 1
+    key: int = 0
+
+    @functools.cached_property
+    def starts(self) -> list[int]:
+        """The first row of each dataset, and then the number of rows."""
+        return [0, *itertools.accumulate(order.length for order in self.orders)]
+
+    @property
+    def length(self) -> int:
+        return self.starts[-1]
+
+    def parts(self, positions: np.ndarray) -> Iterator[tuple[Order, int, np.ndarray, np.ndarray]]:
+        """Each dataset's order and first row, its places in `positions`, and its own positions."""
+        turns, offsets = np.divmod(positions, self.unit)
+        turns = turns - turns % self.block + permuted(self.key, self.block, turns)
+        owners = self._deal(turns)
+        own = turns * self.unit + offsets
+        for owner, where in grouped(owners):
+            yield self.orders[owner], self.starts[owner], where, own[where]
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
-        turns, offsets = np.divmod(positions, self._unit)
-        # Shuffling turns within a block keeps the same datasets from always meeting.
-        turns = turns - turns % self._block + permuted(self._key, self._block, turns)
-        owners = self._deal(turns)
-        rows = turns * self._unit + offsets
-        for owner, where in grouped(owners):
-            rows[where] = self._starts[owner] + self._orders[owner].rows(rows[where])
+        rows = np.empty_like(positions)
+        for order, start, where, own in self.parts(positions):
+            rows[where] = start + order.rows(own)
         return rows
 
     def _deal(self, turns: np.ndarray) -> np.ndarray:
         """Each turn's dataset. `turns` become counts of that dataset's own turns."""
         owners = np.empty_like(turns)
-        nodes = [(0, len(self._weights), np.arange(len(turns)))]
+        nodes = [(0, len(self.weights), np.arange(len(turns)))]
         while nodes:
             low, high, where = nodes.pop()
             if high - low == 1 or not len(where):
                 owners[where] = low
                 continue
             middle = (low + high) // 2
-            share = math.fsum(self._weights[low:middle]) / math.fsum(self._weights[low:high])
+            share = math.fsum(self.weights[low:middle]) / math.fsum(self.weights[low:high])
             share = min(max(round(share * _ONE), 1), _ONE - 1)
             before = _dealt(turns[where], share)
             left = _dealt(turns[where] + 1, share) > before
@@ -73,16 +88,15 @@ class Mixture:
 
 def mixed(
     orders: Sequence[Order],
-    lengths: Sequence[int],
     weights: Sequence[float],
     per: str,
     batch_size: int,
-    shuffle: bool,
+    shuffle: object,
     key: int,
 ) -> Mixture:
     """The mixture of orders whose turns are single examples or whole batches."""
-    count = len(orders)
-    unit, block = (
-        (1, round_up(count, batch_size)) if per == "example" else (batch_size, round_up(16, count))
-    )
-    return Mixture(orders, lengths, weights, unit, block if shuffle else 1, key)
+    if per == "example":
+        unit, block = 1, round_up(len(orders), batch_size)
+    else:
+        unit, block = batch_size, round_up(16, len(orders))
+    return Mixture(orders, weights, unit, block if shuffle else 1, key)

@@ -7,7 +7,7 @@ NumPy release can change them. Golden tests pin them: a seed keeps its order for
 import dataclasses
 import hashlib
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -82,10 +82,8 @@ def permuted(key: int, size: int, positions: np.ndarray) -> np.ndarray:
         low = np.uint64(_SORT_LIMIT - 1)
         packed = np.sort(ranks & ~low | np.arange(size, dtype=np.uint64), axis=1)
         return (packed[which, offsets] & low).view(np.int64)
-    first, last = epochs.min(), epochs.max()
-    runs: list[tuple[int, slice | np.ndarray]] = [(first, slice(None))]
-    if last > first:
-        runs[:] = grouped(epochs)
+    first = epochs.min()
+    runs: Any = [(first, slice(None))] if first == epochs.max() else grouped(epochs)
     for epoch, where in runs:
         offsets[where] = _feistel(int(_hash(key, np.array([epoch]))[0]), size, offsets[where])
     return offsets
@@ -93,6 +91,10 @@ def permuted(key: int, size: int, positions: np.ndarray) -> np.ndarray:
 
 class Order(Protocol):
     """Maps stream positions to rows."""
+
+    @property
+    def length(self) -> int:
+        """The number of rows."""
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         """The row at each position."""
@@ -104,6 +106,12 @@ class Blocks:
 
     Each epoch permutes blocks of `size` consecutive rows, then shuffles the rows within each
     `window` blocks. A window is fetched in bulk; up to two are held in memory, still encoded.
+
+    Example:
+        >>> ds = jd.from_arrays({"id": np.arange(64)})
+        >>> batch = next(ds.stream(64, shuffle=jd.Blocks(size=4, window=2)))
+        >>> sorted(batch["id"]) == list(range(64))
+        True
     """
 
     size: int = 16
@@ -139,7 +147,7 @@ class BlockShuffled:
     """The order that `Blocks` describes. Windows are numbered on through the epochs."""
 
     def __init__(self, length: int, key: int, blocks: Blocks) -> None:
-        self._length, self._key = length, key
+        self.length, self._key = length, key
         self._size = min(blocks.size, length)
         self._full = length // self._size
         self._count = -(-length // self._size)
@@ -147,7 +155,7 @@ class BlockShuffled:
 
     def window(self, position: int) -> int:
         """The number of the window that holds a position."""
-        epoch, offset = divmod(position, self._length)
+        epoch, offset = divmod(position, self.length)
         within = ((offset // self._size + 1) * self._windows - 1) // self._count
         return epoch * self._windows + within
 
@@ -155,7 +163,7 @@ class BlockShuffled:
         """A window's positions. Blocks are dealt evenly, so the last window is not tiny."""
         epoch, within = divmod(window, self._windows)
         start, stop = (w * self._count // self._windows * self._size for w in (within, within + 1))
-        return range(epoch * self._length + start, epoch * self._length + min(stop, self._length))
+        return range(epoch * self.length + start, epoch * self.length + min(stop, self.length))
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         rows = np.empty_like(positions)
@@ -169,7 +177,7 @@ class BlockShuffled:
         return rows
 
     def _window_rows(self, window: int, span: range, positions: np.ndarray) -> np.ndarray:
-        epoch, start = divmod(span.start, self._length)
+        epoch, start = divmod(span.start, self.length)
         key = derive_key(self._key, "window", window)
         slots, offsets = np.divmod(
             start + permuted(key, len(span), positions - span.start), self._size
@@ -177,8 +185,8 @@ class BlockShuffled:
         full = slots < self._full
         slots[full] = permuted(derive_key(self._key, "blocks", epoch), self._full, slots[full])
         # Turning the whole epoch moves the block edges, and the short block, which comes last.
-        turn = derive_key(self._key, "turn", epoch) % self._length
-        return (slots * self._size + offsets + turn) % self._length
+        turn = derive_key(self._key, "turn", epoch) % self.length
+        return (slots * self._size + offsets + turn) % self.length
 
 
 def make_order(length: int, key: int, shuffle: bool | Blocks) -> Order:

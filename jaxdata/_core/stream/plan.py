@@ -3,20 +3,20 @@
 import bisect
 import dataclasses
 import functools
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata._core.cache.policy import Purpose, prepare
-from jaxdata._core.errors import user_fault
-from jaxdata._core.fields import Batch, Example, as_value, deep_copy, examples, flatten
+from jaxdata._core.errors import advise, user_fault
+from jaxdata._core.fields import Batch, Example, as_value, deep_copy, examples
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import as_indices
 from jaxdata._core.source import ANY_SHAPE, ENCODED, Checksums
 from jaxdata._core.stream.collate import Collator
-from jaxdata._core.stream.order import Blocks, BlockShuffled, Order, Sequential, derive_key
+from jaxdata._core.stream.order import Blocks, Order, Sequential, derive_key
+from jaxdata._core.transforms.checks import returned_fields
 from jaxdata._core.view import View, fingerprint_of_all
 from jaxdata._core.workers.pickling import Cloudpickled
 
@@ -32,8 +32,8 @@ class Buckets(NamedTuple):
 
     edges: dict[str, list[int]]
     #: For each bucket that has rows: where they end, and the whole view padded to its lengths.
-    stops: tuple[int, ...]
-    views: tuple[View, ...]
+    stops: list[int]
+    views: list[View]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,13 +43,13 @@ class Plan:
     view: View
     order: Order
     batch_size: int
-    seed: int
-    shuffle: bool | Blocks
+    seed: int = 0
+    shuffle: bool | Blocks = False
     transform: Transform | None = None
     batch_transform: BatchTransform | None = None
     buckets: Buckets | None = None
     #: For a mixture: the views that `view` joins, and the settings that a saved state holds.
-    parts: tuple[View, ...] = ()
+    parts: Sequence[View] = ()
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     _tables: dict[int, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
@@ -59,9 +59,19 @@ class Plan:
         return state | functions | {"_tables": {}}
 
     @property
+    def is_transformed(self) -> bool:
+        """Whether a user's function has a part in the batches."""
+        return self.transform is not None or self.batch_transform is not None
+
+    @property
     def is_plain(self) -> bool:
         """Whether a batch is just some rows of the view."""
-        return self.transform is None and self.batch_transform is None and self.buckets is None
+        return not self.is_transformed and self.buckets is None
+
+    @property
+    def purpose(self) -> Purpose:
+        """How the view is read, for the cache's policy."""
+        return "blocks" if isinstance(self.shuffle, Blocks) else "epochs"
 
     @functools.cached_property
     def is_decoded(self) -> bool:
@@ -70,18 +80,20 @@ class Plan:
 
     def identity(self) -> dict[str, Any]:
         """What a saved state is a position in. Saved states hold it, so only add to it."""
-        blocks = isinstance(self.shuffle, Blocks)
-        return {
+        identity = {
             "seed": self.seed,
             "batch_size": self.batch_size,
             "rows": len(self.view.rows),
             "transform": self.transform is not None,
-            "shuffle": dict(vars(self.shuffle)) if blocks else bool(self.shuffle),
-            **self.settings,
-            **({"buckets": self.buckets.edges} if self.buckets else {}),
-            **({"batch_transform": True} if self.batch_transform else {}),
+            "shuffle": dict(vars(self.shuffle)) if self.purpose == "blocks" else bool(self.shuffle),
             "data": fingerprint_of_all(self.parts) if self.parts else self.view.fingerprint(),
+            **self.settings,
         }
+        if self.buckets:
+            identity["buckets"] = self.buckets.edges
+        if self.batch_transform:
+            identity["batch_transform"] = True
+        return identity
 
     def checksums(self) -> dict[str, str]:
         """Digests of the files' content. Two states are compared by those that both have."""
@@ -103,7 +115,8 @@ class Plan:
         """The rows in some slots of one batch."""
         count = max(1, _TABLE_POSITIONS // self.batch_size)
         first = step - step % count
-        if (table := self._tables.get(first)) is None:
+        table = self._tables.get(first)
+        if table is None:
             if len(self._tables) > 1:
                 self._tables.clear()
             table = self._tables[first] = self.indices(first, count, np.arange(self.batch_size))
@@ -114,18 +127,16 @@ class Plan:
 
     def prepare(self) -> None:
         """Do what must come before the first batch."""
-        source, fields = self.view.source, self.view.fields
+        view = self.view
         if self.transform is None:
-            source.check_batchable(fields)
-        purpose: Purpose = "blocks" if isinstance(self.shuffle, Blocks) else "epochs"
-        prepare(self.view, purpose, strict=self.transform is None)
-        scattered = not isinstance(self.order, Sequential | BlockShuffled)
-        if source.remote and scattered and not self.view.is_decoded:
-            warnings.warn(
+            view.source.check_batchable(view.fields)
+        prepare(view, self.purpose, strict=self.transform is None)
+        scattered = self.purpose == "epochs" and not isinstance(self.order, Sequential)
+        if view.source.remote and scattered and not view.is_decoded:
+            advise(
                 "A global shuffle or a mix of remote data costs about one request per row, or a "
                 "copy of each Parquet file. Use stream(shuffle=jaxdata.Blocks()), or keep a copy "
-                "with cache=True.",
-                stacklevel=5,
+                "with cache=True."
             )
 
 
@@ -140,9 +151,8 @@ def read_batch(plan: Plan, step: int, slots: np.ndarray) -> Batch:
     except Exception as error:
         user_fault(error, f"While transforming the batch of step {step}.")
         raise
-    if not isinstance(result, Mapping) or not result:
-        raise TypeError(f"batch_transform must return a dict of arrays, got {result!r:.80}.")
-    return {k: _own_part(k, v, slots, plan.batch_size) for k, v in flatten(result).items()}
+    result = returned_fields(result, "batch_transform")
+    return {name: _own_part(name, result[name], slots, plan.batch_size) for name in result}
 
 
 def _own_part(name: str, values: Any, slots: np.ndarray, batch_size: int) -> np.ndarray:
@@ -175,17 +185,16 @@ def _read_rows(plan: Plan, step: int, slots: np.ndarray) -> Batch:
     borrowed = getattr(transform, "borrows", ())
     decoding = (ENCODED if encoded else ANY_SHAPE)._replace(borrowed=borrowed)
     rngs = generators(derive_key("transform", plan.seed), slots + step * plan.batch_size)
-    collator = Collator(view.source, rows)
+    collator = Collator(view)
     # A few at a time, so that full-size images never pile up.
     count = 64 if decoded or encoded else 8
     for start in range(0, len(rows), count):
-        part = slice(start, start + count)
-        batch = view.source.read(rows[part], view.fields, decoding)
+        batch = view.source.read(rows[start : start + count], view.fields, decoding)
         for i, example in enumerate(examples(batch), start):
             try:
                 result = transform(example.copy(), next(rngs))
             except Exception as error:
-                user_fault(error, f"While transforming {view.source.locate(int(rows[i]))}.")
+                user_fault(error, f"While transforming {view.locate(i)}.")
                 raise
             collator.put(i, example, result)
     return collator.finish()

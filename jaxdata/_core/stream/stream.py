@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxdata._core.errors import whole_number
+from jaxdata._core import migrate
+from jaxdata._core.errors import optional_number, whole_number
 from jaxdata._core.fields import Batch
 from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.reader import Reader
-from jaxdata._core.workers.processes import check_processes
 
 # Version 2 added `checksums`.
 STATE_VERSION = 2
@@ -66,8 +66,8 @@ class Stream:
         _check_transform("batch_transform", plan.batch_transform, "batch")
         self._plan = plan
         self._slots = shard_slots(plan.batch_size, shard)
-        self._threads = None if threads is None else whole_number("threads", threads, 0)
-        self._processes = check_processes(processes)
+        self._threads = optional_number("threads", threads, 0)
+        self._processes = optional_number("processes", processes, 0) or 0
         self._step = 0
         self._closed = False
         self._get: Callable[[int], Batch] | None = None
@@ -100,8 +100,13 @@ class Stream:
 
     def get_state(self) -> dict[str, Any]:
         """The position and what it is a position in, as a small JSON-compatible dict."""
-        position = {"version": STATE_VERSION, "step": self._step}
-        return {**position, **self._identity, "checksums": self._plan.checksums()}
+        checksums = self._plan.checksums()
+        return {
+            "version": STATE_VERSION,
+            "step": self._step,
+            **self._identity,
+            "checksums": checksums,
+        }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Carry on from a saved position.
@@ -128,13 +133,13 @@ class Stream:
         self.close()
 
     def __repr__(self) -> str:
-        view = self._plan.view
-        fields = ", ".join(f"{name}: {field}" for name, field in view.spec.items())
-        changed = ", transformed" if self._plan.transform or self._plan.batch_transform else ""
-        changed += f", in {len(self._plan.buckets.views)} buckets" if self._plan.buckets else ""
+        plan = self._plan
+        changed = ", transformed" if plan.is_transformed else ""
+        if plan.buckets:
+            changed += f", in {len(plan.buckets.views)} buckets"
         return (
-            f"Stream(batches of {self.batch_size} from {len(view.rows):,} rows{changed}, "
-            f"seed {self._plan.seed}, step {self._step}; {fields})"
+            f"Stream(batches of {self.batch_size} from {len(plan.view.rows):,} rows{changed}, "
+            f"seed {plan.seed}, step {self._step}; {plan.view.describe_fields()})"
         )
 
     @functools.cached_property
@@ -166,20 +171,22 @@ class Stream:
                 f"This stream state has format version {state['version']}, and this jaxdata reads "
                 f"up to version {STATE_VERSION}. Upgrade jaxdata."
             )
+        now = self._identity
+        if state.get("data") != now["data"]:
+            now = migrate.without_partition_fields(self._plan).identity()
         words = {"data": "the dataset's fingerprint", "batch_size": "batch size"}
         differences = [
             f"{words.get(key, key)} was {state.get(key)!r:.80}, now {self._identity.get(key)!r:.80}"
-            for key in sorted(
-                (self._identity.keys() | state.keys()) - {"version", "step", "checksums"}
-            )
-            if state.get(key) != self._identity.get(key)
+            for key in sorted({*now, *state} - {"version", "step", "checksums"})
+            if state.get(key) != now.get(key)
         ]
-        if not differences and (saved := state.get("checksums")):
-            now = self._plan.checksums()
-            if any(saved[kind] != now[kind] for kind in saved.keys() & now.keys()):
+        saved = state.get("checksums")
+        if saved and not differences:
+            checksums = self._plan.checksums()
+            if any(checksums.get(kind, value) != value for kind, value in saved.items()):
                 differences.append("the data files have the same sizes, but other content")
         if differences:
             raise ValueError(
-                f"The saved state is of another stream: {'; '.join(differences)}. "
-                "Build the stream as it was, or start afresh."
+                f"The saved state is of another stream: {'; '.join(differences)}. Build the stream "
+                f"as it was, or start afresh.{migrate.advice_for_old_state(self._plan.view)}"
             )

@@ -2,15 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import Batch, Field, Spec, collate, fits, object_array
+from jaxdata._core.fields import Batch, Field, Spec, join
 from jaxdata._core.rows import Rows, as_indices, grouped, pick, take_spans
-from jaxdata._core.source import STRICT, Column, Decoding
+from jaxdata._core.source import STRICT, Column, Decoding, Source
 from jaxdata._core.view import View, fingerprint_of_all
 from jaxdata._core.wrapper import Wrapper
 
@@ -25,7 +26,6 @@ class Concatenated(Wrapper):
 
     def __init__(self, views: Sequence[View]) -> None:
         super().__init__(*views)
-        self._views = views
         self._starts = np.cumsum([0, *(len(view.rows) for view in views)])
 
     def __len__(self) -> int:
@@ -33,13 +33,13 @@ class Concatenated(Wrapper):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return fingerprint_of_all(self._views)
+        return fingerprint_of_all(self.views)
 
     def _parts(self, rows: np.ndarray, fields: Sequence[str]) -> list[tuple[View, np.ndarray]]:
-        """The rows that lie in each view, and their places in `rows`."""
+        """The rows that lie in each view, and their places in `rows`. There is always a part."""
         return [
-            (self._views[i].take(rows[where] - self._starts[i], fields), where)
-            for i, where in grouped(self._starts.searchsorted(rows, "right") - 1)
+            (self.views[i].take(rows[where] - self._starts[i], fields), where)
+            for i, where in grouped(self._starts.searchsorted(rows, "right") - 1) or [(0, rows)]
         ]
 
     def inputs(self, rows: Rows, fields: Sequence[str]) -> list[View]:
@@ -49,16 +49,24 @@ class Concatenated(Wrapper):
             view.take(
                 range(len(view.rows))[max(rows.start - at, 0) : max(rows.stop - at, 0)], fields
             )
-            for view, at in zip(self._views, self._starts.tolist(), strict=False)
+            for view, at in zip(self.views, self._starts.tolist(), strict=False)
         ]
         return [view for view in parts if len(view.rows)]
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        if not (parts := self._parts(rows, fields)):
-            return {name: collate([], self.spec[name]) for name in fields}
-        batches = [view.read(range(len(where)), decoding) for view, where in parts]
+    def _in_order(
+        self, rows: np.ndarray, fields: Sequence[str], read: Callable[[Source, np.ndarray], Batch]
+    ) -> Batch:
+        """What `read` gives for the rows of each view's source, in the order of `rows`."""
+        parts = self._parts(rows, fields)
+        whole = join([read(view.source, as_indices(view.rows)) for view, _ in parts])
         order = np.argsort(np.concatenate([where for _, where in parts]))
-        return {name: _joined([part[name] for part in batches]).take(order, 0) for name in fields}
+        return {name: whole[name].take(order, 0) for name in fields}
+
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
+        return self._in_order(rows, fields, lambda source, own: source.read(own, fields, decoding))
+
+    def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+        return self._in_order(rows, fields, lambda source, own: source.lengths(own, fields))
 
     def locate(self, row: int) -> Location:
         return self.inputs(np.array([row]), ())[0].locate(0)
@@ -75,37 +83,29 @@ class Concatenated(Wrapper):
 
     def column(self, rows: Rows, field: str) -> Column | None:
         arrays: list[np.ndarray] = []
-        starts: dict[int, int] = {}
-        parts, total = [], 0
-        for view in self._views:
-            if (found := view.source.column(view.rows, field)) is None:
+        # Where the arrays of each source begin. Parts of one dataset share theirs.
+        starts: dict[tuple, int] = {}
+        parts = []
+        for view in self.views:
+            found = view.source.column(view.rows, field)
+            if found is None:
                 return None
-            # Parts of one dataset share their array.
-            if len(found.arrays) > 1 or id(found.arrays[0]) not in starts:
-                start = total
-                arrays, total = arrays + found.arrays, total + sum(map(len, found.arrays))
-                starts |= {id(found.arrays[0]): start} if len(found.arrays) == 1 else {}
-            else:
-                start = starts[id(found.arrays[0])]
-            parts.append(pick(range(start, total), found.rows))
-        spans = [range(*pair) for pair in itertools.pairwise(self._starts.tolist())]
+            key = tuple(map(id, found.arrays))
+            if key not in starts:
+                starts[key] = sum(map(len, arrays))
+                arrays += found.arrays
+            parts.append(pick(range(starts[key], sys.maxsize), found.rows))
+        spans = itertools.starmap(range, itertools.pairwise(self._starts))
         if all(isinstance(a, range) and a == b for a, b in zip(parts, spans, strict=True)):
             return Column(arrays, rows)
         if len(self) * len(self.spec) > _MAX_LISTED_ROWS:
             return None
         return Column(arrays, pick(np.concatenate([*map(as_indices, parts)]), rows))
 
-    def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
-        batch = {name: np.empty(len(rows), np.int64) for name in fields}
-        for view, where in self._parts(rows, fields):
-            for name, lengths in view.source.lengths(as_indices(view.rows), fields).items():
-                batch[name][where] = lengths
-        return batch
-
     def read_spans(
         self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
     ) -> Batch:
-        parts = self._parts(rows, fields) or [(self.view.take(rows), rows)]
+        parts = self._parts(rows, fields)
         batches = [
             view.source.read_spans(as_indices(view.rows), fields, starts[where], stops[where])
             for view, where in parts
@@ -115,15 +115,8 @@ class Concatenated(Wrapper):
         lengths, order = stops - starts, np.concatenate([where for _, where in parts])
         firsts = np.empty_like(lengths)
         firsts[order] = lengths[order].cumsum() - lengths[order]
-        items = {name: _joined([batch[name] for batch in batches]) for name in fields}
+        items = join(batches)
         return {name: take_spans(items[name], firsts, firsts + lengths) for name in fields}
-
-
-def _joined(columns: list[np.ndarray]) -> np.ndarray:
-    """Images whose size was only inferred may stack in one part and not in the next."""
-    if not all(fits(column.shape, (None, *columns[0].shape[1:])) for column in columns):
-        columns = [object_array(list(column)) for column in columns]
-    return np.concatenate(columns)
 
 
 def concatenate(views: Sequence[View]) -> View:
@@ -138,17 +131,16 @@ def concatenate(views: Sequence[View]) -> View:
     return View(Concatenated(views), range(length), first.fields)
 
 
-def _other_meaning(ours: Field, theirs: Field) -> Field | str | None:
-    """How a field of the same shape and dtype still holds something else."""
+def _mismatch(ours: Field | None, theirs: Field | None) -> Field | str | None:
+    """How the second field holds something else than the first, if it does."""
+    if not ours or not theirs or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return theirs or "absent"
     if ours.names != theirs.names:
         return "other class names"
-    if ours.kind == theirs.kind == "box" and _box_format(ours) != _box_format(theirs):
-        return f"another box format ({_box_format(theirs)})"
+    our_format, their_format = (each.box_format or "REL_YXYX" for each in (ours, theirs))
+    if ours.kind == theirs.kind == "box" and our_format != their_format:
+        return f"another box format ({their_format})"
     return theirs if {ours.kind, theirs.kind} == {"text", "bytes"} else None
-
-
-def _box_format(field: Field) -> str:
-    return field.box_format or "REL_YXYX"
 
 
 def check_alike(specs: Mapping[Any, Spec], how: str) -> None:
@@ -156,11 +148,9 @@ def check_alike(specs: Mapping[Any, Spec], how: str) -> None:
     (first_name, first), *others = specs.items()
     for name, spec in others:
         for field in {**first, **spec}:
-            ours, theirs = first.get(field), spec.get(field)
-            same = ours and theirs and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            what = _other_meaning(ours, theirs) if ours and theirs and same else theirs or "absent"
-            if what:
+            if what := _mismatch(first.get(field), spec.get(field)):
                 raise ValueError(
-                    f"{how} datasets need the same fields, but {field!r} is {ours or 'absent'} in "
-                    f"{first_name!r} and {what} in {name!r}. Align them with select, map or pad."
+                    f"{how} datasets need the same fields, but {field!r} is "
+                    f"{first.get(field, 'absent')} in {first_name!r} and {what} in {name!r}. "
+                    "Align them with select, map or pad."
                 )

@@ -1,17 +1,14 @@
 """`Dataset.explode`."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata._core.cache.index import Index, cached_lengths, content_key
+from jaxdata._core.cache.index import cached_lengths, view_index
 from jaxdata._core.fields import Batch, Field, check_fields
-from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import Rows, as_indices, pick
-from jaxdata._core.source import STRICT, Decoding
-from jaxdata._core.transforms.pad import refuse_padding
+from jaxdata._core.transforms.checks import refuse_overwriting, refuse_padding
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Reindexed
 
@@ -21,18 +18,16 @@ class Exploded(Reindexed):
 
     def __init__(self, view: View, name: str) -> None:
         super().__init__(view)
-        self._sequences = check_fields([name], view.spec)
-        refuse_padding("explode", self._sequences, view.spec)
-        self._parent, self._position = f"{name}_parent", f"{name}_index"
-        for taken in {self._parent, self._position} & view.spec.keys():
-            raise ValueError(f"explode would overwrite the field {taken!r}; drop it with select.")
-        items = {each: _item(each, view.spec[each]) for each in self._sequences}
-        numbers = dict.fromkeys([self._parent, self._position], Field((), np.int64))
-        self.spec = {**view.spec, **items, **numbers}
-        sequences = dataclasses.replace(view, fields=self._sequences)
-        key = content_key(sequences)
-        self._index = Index(
-            key and [key, "explode"], lambda: _edges(sequences), f"lengths of {name}"
+        sequences = view.select(check_fields([name], view.spec))
+        refuse_padding("explode", sequences.fields, view.spec)
+        self._parent, self._position = numbers = f"{name}_parent", f"{name}_index"
+        refuse_overwriting("explode", numbers, view.spec)
+        items = {each: _item(each, field) for each, field in sequences.spec.items()}
+        self.spec = {**view.spec, **items, **dict.fromkeys(numbers, Field((), np.int64))}
+        self.made_from = {each: each for each in items} | dict.fromkeys(numbers)
+        self.marks = "explode", sequences.fields
+        self._index = view_index(
+            sequences, ["explode"], lambda: _edges(sequences), f"lengths of {name}"
         )
 
     @property
@@ -43,16 +38,6 @@ class Exploded(Reindexed):
     def __len__(self) -> int:
         return int(self._edges[-1])
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return digest(self.view.fingerprint(), "explode", self._sequences)
-
-    def changes(self, field: str) -> bool:
-        return field in self._sequences or field in (self._parent, self._position)
-
-    def input_fields(self, fields: Sequence[str]) -> Sequence[str]:
-        return [name for name in fields if name in self.view.spec]
-
     def input_rows(self, rows: Rows) -> np.ndarray:
         return self._edges.searchsorted(as_indices(rows), "right") - 1
 
@@ -62,19 +47,18 @@ class Exploded(Reindexed):
             return np.unique(np.append(inside - rows.start, 0))
         return np.flatnonzero(np.diff(self.input_rows(rows), prepend=-1))
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
+    def make(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         parents = self.input_rows(rows)
         positions = rows - self._edges[parents]
-        batch = super().read(rows, [name for name in fields if not self.changes(name)], decoding)
-        batch |= {self._parent: parents, self._position: positions}
-        if sequences := [name for name in fields if name in self._sequences]:
+        batch = {self._parent: parents, self._position: positions}
+        if sequences := self.input_fields(fields):
             # Neighbouring items are one span, so that a crop of audio is not read sample by sample.
             firsts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (positions == 0))
             starts = positions[firsts]
             stops = starts + np.diff(firsts, append=len(rows))
             inner = as_indices(pick(self.view.rows, parents[firsts]))
             batch |= self.view.source.read_spans(inner, sequences, starts, stops)
-        return {name: batch[name] for name in fields}
+        return batch
 
 
 def _item(name: str, field: Field) -> Field:
@@ -87,8 +71,7 @@ def _item(name: str, field: Field) -> Field:
 def _edges(view: View) -> Batch:
     (first, lengths), *others = cached_lengths(view).items()
     for name, other in others:
-        if len(unequal := np.flatnonzero(other != lengths)):
-            row = unequal[0]
+        for row in np.flatnonzero(other != lengths):
             raise view.locate(row).error(
                 f"{first!r} has {lengths[row]:,} items but {name!r} has {other[row]:,}, so they "
                 "can't be exploded together. Drop one with select."

@@ -1,13 +1,12 @@
 """`Dataset.filter`."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxdata._core.cache.policy import prepare
-from jaxdata._core.errors import user_fault
+from jaxdata._core.errors import advise, user_fault
 from jaxdata._core.fields import examples
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import ANY_SHAPE
@@ -23,9 +22,12 @@ def passing_rows(view: View, test: Callable[[Any], Any], batched: bool) -> np.nd
         try:
             answer = test(given)
         except Exception as error:
-            user_fault(error, f"While filtering {'from ' * batched}{view.locate(position)}.")
+            user_fault(
+                error, f"While filtering {'from ' if batched else ''}{view.locate(position)}."
+            )
             raise
-        if (verdict := np.asarray(answer)).dtype != bool or verdict.shape != shape:
+        verdict = np.asarray(answer)
+        if verdict.dtype != bool or verdict.shape != shape:
             wanted = "one bool per row" if batched else "True or False"
             raise TypeError(
                 f"{view.locate(position)}: filter's function must return {wanted}, "
@@ -47,9 +49,8 @@ def passing_rows(view: View, test: Callable[[Any], Any], batched: bool) -> np.nd
             progress.advance(len(part))
     kept = np.flatnonzero(np.concatenate(found))
     if len(view.rows) and not len(kept) and any(field.names for field in view.spec.values()):
-        warnings.warn(
+        advise(
             "filter kept no row. Its function sees class ids, not names; to choose by name, use "
-            "where.",
-            stacklevel=3,
+            "where."
         )
     return kept

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,13 @@ from jaxdata._core.fields import (
     collate,
     deep_copy,
     examples,
-    flatten,
     is_flat,
+    join,
 )
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.results import check_same_fields, checked_column, collate_results, infer_field
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding
+from jaxdata._core.transforms.checks import returned_fields
 from jaxdata._core.view import View
 from jaxdata._core.workers.pickling import Cloudpickled
 from jaxdata._core.wrapper import Wrapper
@@ -44,10 +45,7 @@ class Mapped(Wrapper):
         super().__init__(view)
         if not callable(function):
             raise TypeError(f"map needs a function of one example, got {function!r}.")
-        if not len(view.rows):
-            raise ValueError(
-                "Can't map an empty dataset: there is no example to learn fields from."
-            )
+        view.require_rows("map")
         if hasattr(function, "for_spec"):
             function = function.for_spec(view.spec)
         self._function, self.cacheable, self.preferred_read_rows = function, False, 1
@@ -80,12 +78,12 @@ class Mapped(Wrapper):
             return rows, self.view.read(rows, decoding)
         except DataError:
             candidates = dict.fromkeys([*rows, *evenly_spaced(len(self), _MAX_TRIED_ROWS)])
-            sound = sorted(itertools.islice(filter(self._is_sound, candidates), count))
-            if not sound:
+            readable = sorted(itertools.islice(filter(self._is_readable, candidates), count))
+            if not readable:
                 raise
-        return np.array(sound), self.view.read(np.array(sound), decoding)
+        return np.array(readable), self.view.read(np.array(readable), decoding)
 
-    def _is_sound(self, row: int) -> bool:
+    def _is_readable(self, row: int) -> bool:
         try:
             self.view.read(np.array([row]), ANY_SHAPE)
         except FileAccessError:
@@ -107,9 +105,7 @@ class Mapped(Wrapper):
         except Exception as error:
             user_fault(error, f"While mapping {where()}.")
             raise
-        if not isinstance(result, Mapping) or not result:
-            raise TypeError(f"map's function must return a dict of fields, got {result!r:.80}.")
-        return flatten(result)
+        return returned_fields(result, "map's function")
 
     def _apply(self, example: Example, row: int) -> Example:
         result = self._call(example, lambda: str(self.locate(row)))
@@ -124,13 +120,13 @@ class Mapped(Wrapper):
         return self._touched is None or field in self._touched
 
     def input_fields(self, fields: Sequence[str]) -> Sequence[str]:
-        return self.view.fields if any(map(self.changes, fields)) else fields
+        return self.view.fields if self.changes_any(fields) else fields
 
     def check_batchable(self, fields: Sequence[str]) -> None:
         """Every result is held to the spec as it is read."""
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        if not any(map(self.changes, fields)):
+        if not self.changes_any(fields):
             return super().read(rows, fields, decoding)
         results: list[Example] = []
         for start in range(0, len(rows), 32):
@@ -160,8 +156,8 @@ class BatchMapped(Mapped):
         try:
             result = self._call(batch, where)
         except Exception as error:
-            if len(rows) > 1 and (row := self._row_raising(type(error), rows)) is not None:
-                error.add_note(f"It also fails on this row alone: {self.locate(row)}.")
+            if len(rows) > 1:
+                self._note_failing_row(error, rows)
             raise
         for name, values in result.items():
             if not isinstance(values, list | tuple):
@@ -173,30 +169,29 @@ class BatchMapped(Mapped):
                 )
         return result
 
-    def _row_raising(self, kind: type[Exception], rows: np.ndarray) -> int | None:
-        """A row on which the function raises this by itself, found by halving the batch."""
+    def _note_failing_row(self, error: Exception, rows: np.ndarray) -> None:
+        """Name a row on which the function raises this error by itself, found by halving."""
 
         def raises(part: np.ndarray) -> bool:
             try:
                 self._function(self.view.read(part))
-            except Exception as error:
-                return isinstance(error, kind)
+            except Exception as other:
+                return isinstance(other, type(error))
             return False
 
         while len(rows) > 1:
             first, second = np.array_split(rows, 2)
             rows = first if raises(first) else second
-        return rows[0] if raises(rows) else None
+        if raises(rows):
+            error.add_note(f"It also fails on this row alone: {self.locate(rows[0])}.")
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         if not len(rows):
             return {name: collate([], self.spec[name]) for name in fields}
         if len(rows) > _MAX_RAGGED_ROWS and any(map(is_flat, self.spec.values())):
             pieces = np.array_split(rows, math.ceil(len(rows) / _MAX_RAGGED_ROWS))
-            batches = [self.read(piece, fields) for piece in pieces]
-            return {name: np.concatenate([batch[name] for batch in batches]) for name in fields}
-        given = self.view.read(rows)
-        result = self._apply_to_batch(given, rows)
+            return join([self.read(piece, fields) for piece in pieces])
+        result = self._apply_to_batch(self.view.read(rows), rows)
         check_same_fields(result, self.spec, lambda: self.locate(rows[0]), "map")
 
         def column(name: str) -> np.ndarray:

@@ -1,26 +1,20 @@
 """`Dataset.pack`."""
 
+import collections
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from jaxdata._core.cache.index import Index, cached_lengths, content_key
-from jaxdata._core.errors import log, unknown, whole_number
-from jaxdata._core.fields import Batch, Field, check_fields
-from jaxdata._core.fingerprint import digest
+from jaxdata._core.cache.index import cached_lengths, view_index
+from jaxdata._core.errors import advise, one_of, optional_number, whole_number
+from jaxdata._core.fields import Batch, Field
 from jaxdata._core.rows import Rows, as_indices, pick
-from jaxdata._core.source import STRICT, Decoding
 from jaxdata._core.stream.order import derive_key, permuted
 from jaxdata._core.transforms import packing
-from jaxdata._core.transforms.pad import refuse_padding
+from jaxdata._core.transforms.checks import by_field, refuse_padding
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Reindexed
-
-_METHODS = ("best_fit", "concatenate")
-_OVERFLOWS = ("error", "truncate", "split")
 
 
 class Packed(Reindexed):
@@ -35,49 +29,32 @@ class Packed(Reindexed):
         max_segments: int | None,
         seed: int | None,
     ) -> None:
-        if not isinstance(lengths, Mapping) or not lengths:
-            raise TypeError(f"pack needs a mapping such as {{'tokens': 1024}}, got {lengths!r}.")
-        for name, value, known in [
-            ("method", method, _METHODS),
-            ("overflow", overflow, _OVERFLOWS),
-        ]:
-            if value not in known:
-                raise ValueError(unknown(name, value, known))
+        given = by_field(lengths, view.spec, "pack", "{'tokens': 1024}")
+        one_of("method", method, ("best_fit", "concatenate"))
+        one_of("overflow", overflow, ("error", "truncate", "split"))
         view.require_rows("pack")
-        self._capacity = {
-            name: whole_number("length", length)
-            for group, length in lengths.items()
-            for name in check_fields([group], view.spec)
-        }
-        super().__init__(dataclasses.replace(view, fields=tuple(self._capacity)))
-        refuse_padding("pack", self._capacity, view.spec)
+        refuse_padding("pack", given, view.spec)
+        super().__init__(view.select(given))
+        self._capacity = {name: whole_number("length", length) for name, length in given.items()}
+        self._longest = max(self._capacity.values())
         self._concatenate, self._overflow = method == "concatenate", overflow
         if self._concatenate and (overflow == "truncate" or len({*self._capacity.values()}) > 1):
             raise ValueError(
                 'method="concatenate" cuts all fields at one length, and truncates nothing. Give '
                 'them one length and leave overflow= out, or pass method="best_fit".'
             )
-        self._max_segments = (
-            None if max_segments is None else whole_number("max_segments", max_segments)
-        )
-        self._seed = None if seed is None else whole_number("seed", seed, 0)
-        self._settings = [
-            list(self._capacity.items()),
-            method,
-            overflow,
-            self._max_segments,
-            self._seed,
-        ]
+        self._max_segments = optional_number("max_segments", max_segments)
+        self._seed = optional_number("seed", seed, 0)
         self.spec = {}
-        self._made_from: dict[str, str] = {}
         for name, length in self._capacity.items():
             made = self._fields(name, length)
             if clash := made.keys() & self.spec.keys():
                 raise ValueError(f"pack would make two fields named {clash.pop()!r}; rename one.")
             self.spec |= made
-            self._made_from |= dict.fromkeys(made, name)
-        key = content_key(self.view)
-        self._index = Index(key and [key, "pack", self._settings], self._make_plan, "packing plan")
+            self.made_from |= dict.fromkeys(made) | {name: name}
+        settings = [[*self._capacity.items()], method, overflow, self._max_segments, self._seed]
+        self.marks = ["pack", settings]
+        self._index = view_index(self.view, self.marks, self._make_plan, "packing plan")
         self._report()
 
     def _fields(self, name: str, length: int) -> dict[str, Field]:
@@ -99,16 +76,15 @@ class Packed(Reindexed):
         lengths = np.stack(list(cached_lengths(self.view).values()), axis=1)
         capacity, count = np.array([*self._capacity.values()]), len(lengths)
         self._check(lengths, capacity)
-        totals = {"items": lengths.sum(0), "kept": lengths.sum(0)}
-        if self._overflow == "truncate":
-            totals["kept"] = np.minimum(lengths, capacity).sum(0)
+        kept = np.minimum(lengths, capacity) if self._overflow == "truncate" else lengths
+        totals = {"items": lengths.sum(0), "kept": kept.sum(0)}
         order = np.arange(count)
         if self._seed is not None:
             order = permuted(derive_key("pack", self._seed), count, order)
             lengths = lengths[order]
-        slots = self._max_segments or int(capacity.max())
+        slots = self._max_segments or self._longest
         if self._concatenate:
-            return totals | packing.plan_concatenated(lengths[:, 0], order, int(capacity[0]), slots)
+            return totals | packing.plan_concatenated(lengths[:, 0], order, self._longest, slots)
         split = self._overflow == "split"
         return totals | packing.plan_best_fit(lengths, order, capacity, slots, split)
 
@@ -144,31 +120,23 @@ class Packed(Reindexed):
             items, kept = int(plan["items"][i]), int(plan["kept"][i])
             fills.append(f"{kept / (len(self) * length):.2%}")
             if kept < items:
-                lost = f"{items - kept:,} of {items:,} items ({1 - kept / items:.1%})"
-                log.warning('pack truncated %s of %r. overflow="split" keeps them.', lost, name)
+                advise(
+                    f"pack truncated {items - kept:,} of {items:,} items ({1 - kept / items:.1%}) "
+                    f'of {name!r}. overflow="split" keeps them.'
+                )
         self.summary = f"{' and '.join(fills)} full"
 
     def __len__(self) -> int:
         plan = self._index.arrays
         if self._concatenate:
-            return packing.concatenated_rows(plan, max(self._capacity.values()))
+            return packing.concatenated_rows(plan, self._longest)
         return len(plan["row_ends"])
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return digest(self.view.fingerprint(), "pack", self._settings)
 
     def _segments(self, rows: np.ndarray) -> packing.Segments:
         plan = self._index.arrays
         if self._concatenate:
-            return packing.concatenated_segments(plan, rows, max(self._capacity.values()))
+            return packing.concatenated_segments(plan, rows, self._longest)
         return packing.best_fit_segments(plan, rows)
-
-    def changes(self, field: str) -> bool:
-        return True
-
-    def input_fields(self, fields: Sequence[str]) -> Sequence[str]:
-        return [name for name in self._capacity if name in fields]
 
     def input_rows(self, rows: Rows) -> Rows:
         segments = self._segments(as_indices(rows))
@@ -177,36 +145,28 @@ class Packed(Reindexed):
     def needed_rows(self, rows: np.ndarray) -> np.ndarray:
         return self._segments(rows).examples
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
+    def make(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         segments, batch = self._segments(rows), {}
-        names, needed = list(self._capacity), {self._made_from[name] for name in fields}
         # Fields that are cut alike are read together.
-        groups: dict[tuple, list[str]] = {}
-        for i, name in enumerate(names):
-            if name in needed:
-                lengths = segments.lengths[:, 0 if self._concatenate else i]
-                groups.setdefault((self._capacity[name], lengths.tobytes()), []).append(name)
-        for (capacity, raw), group in groups.items():
-            lengths = np.frombuffer(raw, np.int64)
-            ids, positions = _numbering(segments.counts, lengths, capacity)
-            items = self._items(segments, lengths, self.input_fields([*{*group} & {*fields}]))
-            for name in group:
-                own = name == group[-1]
-                batch[f"{name}_segment_ids"] = ids if own else ids.copy()
-                batch[f"{name}_positions"] = positions if own else positions.copy()
-                if name in items:
-                    batch[name] = _padded(items[name], ids)
-        return {name: batch[name] for name in fields}
+        groups = collections.defaultdict(list)
+        for i, (name, capacity) in enumerate(self._capacity.items()):
+            lengths = segments.lengths[:, 0 if self._concatenate else i]
+            numbering = _numbering(segments.counts, lengths, capacity)
+            batch[f"{name}_segment_ids"], batch[f"{name}_positions"] = numbering
+            if name in fields:
+                groups[lengths.tobytes()].append(name)
+        for raw, names in groups.items():
+            for name, items in self._items(segments, np.frombuffer(raw, np.int64), names).items():
+                batch[name] = _padded(items, batch[f"{name}_segment_ids"])
+        return batch
 
-    def _items(self, segments: packing.Segments, lengths: np.ndarray, names: Any) -> Batch:
-        if not names:
-            return {}
+    def _items(self, segments: packing.Segments, lengths: np.ndarray, names: list[str]) -> Batch:
         rows, starts = as_indices(pick(self.view.rows, segments.examples)), segments.starts
         batch = self.view.source.read_spans(rows, names, starts, starts + lengths)
         for name, items in batch.items():
             batch[name] = cast = items.astype(self.spec[name].dtype, copy=False)
-            if not np.can_cast(items.dtype, cast.dtype) and (lost := cast != items).any():
-                first = tuple(np.argwhere(lost)[0])
+            if not np.can_cast(items.dtype, cast.dtype) and (cast != items).any():
+                first = tuple(np.argwhere(cast != items)[0])
                 example = segments.examples[lengths.cumsum().searchsorted(first[0], "right")]
                 raise self.view.locate(example).error(
                     f"{name!r} holds {items[first]}, which does not fit int32, the dtype of packed "

@@ -122,10 +122,10 @@ class _OpenRows:
     def pop_tightest(self, size: list[int]) -> tuple[list[int], int, range] | None:
         """The rows with the least room that hold this size, by the first field, then the next."""
         first, second = size[0], size[1] if size[1:] else 1
-        while (
-            len(roomy := self._roomiest[first:] >= second) and roomy[ahead := int(roomy.argmax())]
-        ):
-            first += ahead
+        while first < len(self._roomiest):
+            first += int((self._roomiest[first:] >= second).argmax())
+            if self._roomiest[first] < second:
+                break
             entries = self._entries[first]
             for i in range(bisect.bisect_left(entries, ([first, *size[1:]],)), len(entries)):
                 if all(map(operator.ge, entries[i][0], size)):

@@ -1,16 +1,15 @@
 """`Dataset.pad`."""
 
 import dataclasses
-import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import DataError, unknown, whole_number
+from jaxdata._core.errors import DataError, one_of, whole_number
 from jaxdata._core.fields import Batch, Field, as_value, check_fields, is_flat, items_of
-from jaxdata._core.fingerprint import digest
 from jaxdata._core.source import STRICT, Decoding
+from jaxdata._core.transforms.checks import by_field, refuse_overwriting
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Wrapper
 
@@ -27,32 +26,26 @@ class Padded(Wrapper):
         side: str = "right",
     ) -> None:
         super().__init__(view)
-        if not isinstance(lengths, Mapping):
-            raise TypeError(f"pad needs a mapping such as {{'tokens': 128}}, got {lengths!r}.")
-        if side not in ("right", "left"):
-            raise ValueError(unknown("side", side, ("right", "left")))
+        one_of("side", side, ("right", "left"))
         self._truncate, self._left = truncate, side == "left"
-        spec = dict(view.spec)
-        self._made_from: dict[str, str] = {}
-        for group, length in lengths.items():
-            for name in check_fields([group], view.spec):
-                made = self._fields(name, length)
-                spec |= made
-                self._made_from |= dict.fromkeys(made, name)
-        self.spec = spec
-        padded = dict.fromkeys(self._made_from.values())
+        padded = by_field(lengths, view.spec, "pad", "{'tokens': 128}") if lengths != {} else {}
+        for name, length in padded.items():
+            made = self._fields(name, length)
+            self.spec = {**self.spec, **made}
+            self.made_from |= dict.fromkeys(made, name)
         if not isinstance(value, Mapping):
             value = {} if value is None else dict.fromkeys(padded, value)
-        given = {name: value[key] for key in value for name in check_fields([key], padded)}
-        self._values = {name: _pad_value(name, given[name], spec[name]) for name in given}
+        self._values = {
+            name: _pad_value(name, value[group], self.spec[name])
+            for group in value
+            for name in check_fields([group], padded)
+        }
         self.only_copies = all(is_flat(view.spec[name]) for name in padded)
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        values = [{name: repr(value) for name, value in self._values.items()}] * bool(self._values)
-        return digest(
-            self.view.fingerprint(), bool(self._truncate), *values, *["left"] * self._left
-        )
+        self.marks: list[Any] = [bool(truncate)]
+        if self._values:
+            self.marks.append({name: repr(value) for name, value in self._values.items()})
+        if self._left:
+            self.marks.append("left")
 
     def _fields(self, name: str, length: Any) -> dict[str, Field]:
         field = self.view.spec[name]
@@ -67,16 +60,10 @@ class Padded(Wrapper):
             raise ValueError(f'side="left" pads only a first axis, but {name!r} is {field}.')
         shape = [whole_number("length", sizes.pop(0)) if n is None else n for n in field.shape]
         added = {f"{name}_length": Field(() if free == 1 else (free,), np.int64)}
-        added |= {f"{name}_mask": Field(tuple(shape[:1]), bool)} if self._left else {}
-        for taken in added.keys() & self.view.spec.keys():
-            raise ValueError(f"pad would overwrite the field {taken!r}; drop it with select.")
+        if self._left:
+            added[f"{name}_mask"] = Field(tuple(shape[:1]), bool)
+        refuse_overwriting("pad", added, self.view.spec)
         return {name: dataclasses.replace(field, shape=tuple(shape)), **added}
-
-    def changes(self, field: str) -> bool:
-        return field in self._made_from
-
-    def input_fields(self, fields: Sequence[str]) -> Sequence[str]:
-        return list(dict.fromkeys(self._made_from.get(name, name) for name in fields))
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         needed, source, inner = self.input_fields(fields), self.view.source, self.source_rows(rows)
@@ -90,14 +77,11 @@ class Padded(Wrapper):
                 lengths = self._fitted(name, source.lengths(inner, [name])[name], rows)
                 items = source.read_spans(inner, [name], np.zeros_like(lengths), lengths)[name]
             elif None not in source.spec[name].shape[1:]:
-                values = batch[name]
+                values: Any = batch[name]
                 lengths = self._fitted(name, np.fromiter(map(len, values), np.int64), rows)
-                cut = (
-                    [v[:n] for v, n in zip(values, lengths, strict=True)]
-                    if self._truncate
-                    else values
-                )
-                items = items_of(cut, source.spec[name])
+                if self._truncate:
+                    values = [value[:n] for value, n in zip(values, lengths, strict=True)]
+                items = items_of(values, source.spec[name])
             else:
                 batch |= self._pad_nested(name, batch[name], rows)
                 continue
@@ -113,8 +97,9 @@ class Padded(Wrapper):
 
     def _fitted(self, name: str, lengths: np.ndarray, rows: np.ndarray) -> np.ndarray:
         limit, *item = self.spec[name].shape
-        if not self._truncate and len(over := np.flatnonzero(lengths > limit)):
-            raise self._too_long(name, (int(lengths[over[0]]), *item), rows[over[0]])
+        if not self._truncate:
+            for i in np.flatnonzero(lengths > limit):
+                raise self._too_long(name, (int(lengths[i]), *item), rows[i])
         return np.minimum(lengths, limit)  # type: ignore[arg-type]
 
     def _too_long(self, name: str, shape: tuple, row: int) -> DataError:
@@ -128,9 +113,8 @@ class Padded(Wrapper):
         places = np.arange(column.shape[1], dtype=np.int32)[:: -1 if self._left else 1]
         real = places < lengths.astype(np.int32)[:, None]
         column[real] = items
-        return {name: column, f"{name}_length": lengths} | (
-            {f"{name}_mask": real} if self._left else {}
-        )
+        made = {name: column, f"{name}_length": lengths}
+        return made | {f"{name}_mask": real} if self._left else made
 
     def _pad_nested(self, name: str, values: np.ndarray, rows: np.ndarray) -> Batch:
         column = self._filled(name, len(rows))
@@ -165,14 +149,3 @@ def _place(value: np.ndarray, out: np.ndarray, extent: np.ndarray) -> None:
         np.maximum(extent, value.shape, out=extent)
         corner = tuple(slice(min(pair)) for pair in zip(value.shape, out.shape, strict=True))
         out[corner] = value[corner]
-
-
-def refuse_padding(operation: str, names: Iterable[str], spec: Mapping[str, Field]) -> None:
-    """Raise if an operation would take the padding that `pad` or `pack` added for items."""
-    for name in names:
-        marked = f"{name}_length" in spec or f"{name}_segment_ids" in spec
-        if marked and spec[name].shape[:1] not in ((), (None,)):
-            raise ValueError(
-                f"{name!r} is already padded or packed, and {operation} would take its padding "
-                f"for items. Call {operation} on the dataset from before that."
-            )

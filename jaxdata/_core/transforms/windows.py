@@ -1,26 +1,19 @@
 """`Dataset.windows`."""
 
+import collections
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import unknown, whole_number
+from jaxdata._core.errors import one_of, whole_number
 from jaxdata._core.fields import Batch, Field, check_fields, object_array
-from jaxdata._core.fingerprint import array_digest, digest
+from jaxdata._core.fingerprint import array_digest
 from jaxdata._core.rows import Rows, as_indices
-from jaxdata._core.source import STRICT, Decoding
+from jaxdata._core.transforms.checks import refuse_overwriting
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Reindexed, Wrapper
-
-
-class _Window(NamedTuple):
-    """A field of the rows at some offsets; without a field, which of them are real."""
-
-    field: str | None
-    offsets: np.ndarray
 
 
 class Windows(Reindexed):
@@ -39,21 +32,19 @@ class Windows(Reindexed):
             raise TypeError(
                 f"windows needs a mapping such as {{'action': range(4)}}, got {windows!r}."
             )
-        if edge not in ("drop", "repeat"):
-            raise ValueError(unknown("edge", edge, ("drop", "repeat")))
+        one_of("edge", edge, ("drop", "repeat"))
         view.require_rows("take windows of")
         _check_ordered(view)
         self._edge, self._stride = edge, whole_number("stride", stride)
-        self._windows: dict[str, _Window] = {}
+        self.spec = dict(view.spec)
+        #: The offsets of each field that is made. One that is made from no field is a mask.
+        self._windows: dict[str, np.ndarray] = {}
         for name, value in windows.items():
             self._add(name, value)
-        self.spec = {**view.spec, **{n: self._field(w) for n, w in self._windows.items()}}
         starts = view.source.episode_starts(view.rows) if by is None else _runs(view, *by)
         #: The first row of each episode, and then the number of rows.
         self._edges = np.append([0] if starts is None else starts, len(view.rows))
-        self._offsets = np.unique(
-            np.concatenate([[0], *(w.offsets.ravel() for w in self._windows.values())])
-        )
+        self._offsets = np.unique(np.hstack([0, *self._windows.values()]))
         before, after = (-self._offsets[0], self._offsets[-1]) if edge == "drop" else (0, 0)
         lengths = np.diff(self._edges)
         counts = -(-np.maximum(lengths - before - after, 0) // self._stride)
@@ -75,37 +66,27 @@ class Windows(Reindexed):
                 f"The offsets of {name!r} must be whole numbers, such as range(-3, 1) or 1; "
                 f"got {given!r:.80}."
             )
-        made: dict[str, str | None] = {
-            name + field[len(group) :]: field for field in check_fields([group], self.view.spec)
-        }
-        made |= {f"{name}_mask": None} if self._edge == "repeat" else {}
-        for new, field in made.items():
-            if new in self._windows or (new != field and new in self.view.spec):
-                raise ValueError(f"windows would overwrite the field {new!r}; choose another name.")
-            self._windows[new] = _Window(field, offsets.astype(np.int64))
+        for source in check_fields([group], self.view.spec):
+            new, field = name + source[len(group) :], self.view.spec[source]
+            kind = "video" if field.kind == "image" and offsets.ndim else field.kind
+            self._add_field(new, source, offsets, field, kind)
+        if self._edge == "repeat":
+            self._add_field(f"{name}_mask", None, offsets, Field((), bool), "tensor")
 
-    def _field(self, window: _Window) -> Field:
-        if window.field is None:
-            return Field(window.offsets.shape, bool)
-        field = self.view.spec[window.field]
-        kind = "video" if field.kind == "image" and window.offsets.ndim else field.kind
-        return dataclasses.replace(field, shape=(*window.offsets.shape, *field.shape), kind=kind)
+    def _add_field(
+        self, name: str, source: str | None, offsets: np.ndarray, item: Field, kind: str
+    ) -> None:
+        refuse_overwriting("windows", [name], self._windows if name == source else self.spec)
+        self.made_from[name], self._windows[name] = source, offsets.astype(np.int64)
+        self.spec[name] = dataclasses.replace(item, shape=(*offsets.shape, *item.shape), kind=kind)
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        windows = {name: [w.field, w.offsets.tolist()] for name, w in self._windows.items()}
-        settings = [windows, array_digest(self._edges), self._edge, self._stride]
-        return digest(self.view.fingerprint(), "windows", settings)
-
-    def changes(self, field: str) -> bool:
-        return field in self._windows
-
-    def input_fields(self, fields: Sequence[str]) -> Sequence[str]:
-        names = (self._windows[name].field if self.changes(name) else name for name in fields)
-        return list(dict.fromkeys(name for name in names if name is not None))
+    @property
+    def marks(self) -> tuple:  # type: ignore[override]
+        windows = {name: [self.made_from[name], at.tolist()] for name, at in self._windows.items()}
+        return "windows", [windows, array_digest(self._edges), self._edge, self._stride]
 
     def _at(self, rows: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The view's rows at these offsets from each row, and which needed no repeating."""
@@ -127,50 +108,45 @@ class Windows(Reindexed):
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
         return self.view.source.origins(self.source_rows(rows))
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        batch = super().read(rows, [name for name in fields if not self.changes(name)], decoding)
+    def make(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         # Fields with the same offsets are read together.
-        groups: dict[bytes, list[str]] = {}
-        for name in filter(self.changes, fields):
-            groups.setdefault(self._windows[name].offsets.tobytes(), []).append(name)
-        for offsets, names in groups.items():
-            found, real = self._at(rows, np.frombuffer(offsets, np.int64))
+        batch, groups = {}, collections.defaultdict(list)
+        for name in fields:
+            groups[self._windows[name].tobytes()].append(name)
+        for names in groups.values():
+            found, real = self._at(rows, self._windows[names[0]])
             needed = self.view.take(found.ravel(), self.input_fields(names))
             values = needed.read(range(found.size)) if needed.fields else {}
             for name in names:
-                field, shape = self._windows[name].field, self._windows[name].offsets.shape
-                column = real.ravel() if field is None else values[field]
+                source, shape = self.made_from[name], self._windows[name].shape
+                column = real.ravel() if source is None else values[source]
                 column = column.copy() if len(names) > 1 else column
                 column = column.reshape(len(rows), *shape, *column.shape[1:])
                 ragged = shape and None in self.spec[name].shape
                 batch[name] = self._stacked(name, column) if ragged else column
-        return {name: batch[name] for name in fields}
+        return batch
 
     def _stacked(self, name: str, windows: np.ndarray) -> np.ndarray:
         """Frames of a size that is not declared are one array all the same, if they agree."""
         frames = self.spec[name].kind in ("video", "mask")
-        alike = [frames and len({item.shape for item in items}) == 1 for items in windows]
         return object_array(
-            [np.stack(w) if same else w for w, same in zip(windows, alike, strict=True)]
+            [
+                np.stack(items) if frames and len({item.shape for item in items}) == 1 else items
+                for items in windows
+            ]
         )
 
 
 def _check_ordered(view: View) -> None:
-    while True:
-        rows, source = view.rows, view.source
-        if (
-            (rows.step < 0 and len(rows) > 1)
-            if isinstance(rows, range)
-            else (np.diff(rows) <= 0).any()
-        ):
-            raise ValueError(
-                "These rows are shuffled, reversed or repeated, so their neighbours mean nothing. "
-                "Take windows first, and shuffle those with stream. If this order is the true one, "
-                "as after sorting by time, say so: jaxdata.concat([ds]).windows(...)."
-            )
-        if not isinstance(source, Wrapper) or not source.keeps_rows:
-            return
-        view = source.view
+    rows, source = view.rows, view.source
+    if (np.diff(rows[:2] if isinstance(rows, range) else rows) <= 0).any():
+        raise ValueError(
+            "These rows are shuffled, reversed or repeated, so their neighbours mean nothing. "
+            "Take windows first, and shuffle those with stream. If this order is the true one, "
+            "as after sorting by time, say so: jaxdata.concat([ds]).windows(...)."
+        )
+    if isinstance(source, Wrapper) and source.keeps_rows:
+        _check_ordered(source.view)
 
 
 def _runs(view: View, name: str, keys: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """`Dataset.with_columns`."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy as np
 
 from jaxdata._core.arrays import array_source
 from jaxdata._core.fields import Batch, Field
-from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Column, Decoding
 from jaxdata._core.view import View
@@ -41,6 +39,7 @@ class WithColumns(Wrapper):
                 f"{next(iter(self._added.spec))!r} has {len(self._added):,} values, but the "
                 f"dataset has {len(self):,} rows. Give one value per row, in the dataset's order."
             )
+        self.made_from = dict.fromkeys(self._added.spec)
         self.spec = {**view.spec, **{name: self._field(name) for name in self._added.spec}}
 
     def _field(self, name: str) -> Field:
@@ -51,15 +50,9 @@ class WithColumns(Wrapper):
         are_ids = ids.dtype.kind in "iu" and ((ids >= -1) & (ids < len(old.names))).all()
         return dataclasses.replace(old, dtype=new.dtype) if are_ids else new
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return digest(self.view.fingerprint(), self._added.fingerprint)
-
-    def changes(self, field: str) -> bool:
-        return field in self._added.spec
-
-    def input_fields(self, fields: Sequence[str]) -> Sequence[str]:
-        return [name for name in fields if not self.changes(name)]
+    @property
+    def marks(self) -> list[str]:  # type: ignore[override]
+        return [self._added.fingerprint]
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         batch = super().read(rows, self.input_fields(fields), decoding)

@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 
 from jaxdata._core.cache.memory_map import map_file
@@ -37,9 +38,8 @@ class Message(NamedTuple):
 
     def discard(self) -> None:
         """Delete the file. What is mapped from it stays valid."""
-        if self.path:
-            with contextlib.suppress(OSError):
-                os.unlink(self.path)
+        with contextlib.suppress(OSError):
+            os.unlink(self.path)
 
 
 def dump(value: Any, folders: Sequence[str], sent: Mapping[int, Message] | None = None) -> Message:
@@ -53,7 +53,7 @@ def dump(value: Any, folders: Sequence[str], sent: Mapping[int, Message] | None 
         return False
 
     pickled = io.BytesIO()
-    _pickler()(pickled, in_band, sent or {}).dump(value)
+    _Pickler(pickled, in_band, sent or {}).dump(value)
     if not parts and pickled.tell() <= _INLINE_BYTES:
         return Message(pickled.getvalue())
     parts.insert(0, pickled.getbuffer())
@@ -103,30 +103,21 @@ def _write(parts: list[memoryview], folder: str) -> Message:
     return Message(path=path, spans=tuple(spans))
 
 
-@functools.cache
-def _pickler() -> type:
-    import cloudpickle
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: Any, in_band: Any, sent: Mapping[int, Message]) -> None:
+        super().__init__(file, 5, in_band)
+        self._sent = sent
 
-    class Pickler(cloudpickle.Pickler):
-        def __init__(self, file: Any, in_band: Any, sent: Mapping[int, Message]) -> None:
-            super().__init__(file, 5, in_band)
-            self._sent = sent
-
-        def reducer_override(self, value: Any) -> Any:
-            if message := self._sent.get(id(value)):
-                return _shared, tuple(message)
-            if isinstance(value, Cloudpickled):  # so that a closure's arrays are shared too
-                return _same, (value.value,)
-            if type(value) in (np.ndarray, np.memmap):
-                return _reduce_array(value)
-            return super().reducer_override(value)
-
-    return Pickler
-
-
-def _reduce_array(array: np.ndarray) -> Any:
-    if array.nbytes < _BUFFER_BYTES or array.dtype.hasobject:
-        return NotImplemented
-    if (reference := by_reference(array, temporary=True)) is not array:
-        return _same, (reference,)
-    return NotImplemented if array.flags.forc else (_same, (np.ascontiguousarray(array),))
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._sent:
+            return _shared, self._sent[id(value)][:]
+        if isinstance(value, Cloudpickled):  # so that a closure's arrays are shared too
+            return _same, (value.value,)
+        is_array = type(value) in (np.ndarray, np.memmap)
+        if is_array and value.nbytes >= _BUFFER_BYTES and not value.dtype.hasobject:
+            sent = by_reference(value, temporary=True)
+            if sent is not value:
+                return _same, (sent,)
+            if not value.flags.forc:
+                return _same, (np.ascontiguousarray(value),)
+        return super().reducer_override(value)

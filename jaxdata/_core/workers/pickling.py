@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import operator
 import os
 from typing import Any
 
@@ -32,22 +33,26 @@ def by_reference(array: np.ndarray, temporary: bool = False) -> Any:
     owner: Any = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
-    if temporary and (path := mapped_path(owner)) and os.path.exists(path):
-        return _Mapped(path, array.ctypes.data - owner.ctypes.data, array)
-    shared = isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap)
-    if shared and owner.mode == "c":
-        return np.array(array)  # it may differ from its file, which joblib would map again
-    if not (shared and array.size and owner.filename and os.path.exists(owner.filename)):
+    path, offset = mapped_path(owner) if temporary else None, array.ctypes.data - owner.ctypes.data
+    if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap):
+        if owner.mode == "c":
+            return np.array(array)  # it may differ from its file, which joblib would map again
+        path, offset = owner.filename, offset + owner.offset
+    if not (path and array.size and os.path.exists(path)):
         return array
-    return _Mapped(str(owner.filename), owner.offset + array.ctypes.data - owner.ctypes.data, array)
+    return _Call(
+        _map_again, str(path), offset, array.shape, array.dtype, array.strides, _sample(array)
+    )
 
 
-class _Mapped:
-    def __init__(self, path: str, offset: int, array: np.ndarray) -> None:
-        self._arguments = path, offset, array.shape, array.dtype, array.strides, _sample(array)
+class _Call:
+    """Unpickles as the result of a call."""
+
+    def __init__(self, *call: Any) -> None:
+        self._call = call
 
     def __reduce__(self) -> tuple:
-        return _map_again, self._arguments
+        return operator.call, self._call
 
 
 def _sample(array: np.ndarray) -> str:

@@ -6,11 +6,14 @@
 
 Jobs and results that are not tiny go through shared memory. A message in loky's pipes is then
 written in one piece, so that a worker which is killed can't leave half of one to wait for.
+
+Import this module only where workers start, since joblib takes 0.1 s to import.
 """
 
 import contextlib
 import functools
 import gc
+import multiprocessing.resource_tracker
 import os
 import pickle
 import re
@@ -24,12 +27,17 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
-from concurrent.futures import wait as wait_for
-from typing import Any, NamedTuple
+from multiprocessing.connection import wait
+from typing import Any
 
-from jaxdata._core.errors import whole_number
-from jaxdata._core.workers import threads
+import cloudpickle
+from joblib.externals import loky
+from joblib.externals.loky import process_executor
+from joblib.externals.loky.backend import resource_tracker
+
+from jaxdata._core.cache.memory_map import keep_freed_pages
 from jaxdata._core.workers.messages import Message, dump, load
+from jaxdata._core.workers.threads import mark_as_worker
 
 _SHARED_MEMORY = "/dev/shm"
 # A terminal or a scheduler sends these to every process of a job. The parent alone acts on them.
@@ -42,34 +50,24 @@ _ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",  # workers end by being killed
 }
 _JAX_SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
-WHY_WORKERS_DIFFER = (
-    "Workers import your modules anew, so they miss globals and settings that were changed after "
-    "the import. The function must also keep no state, use no other randomness than the rng that "
-    "a stream gives it, and not use hash(text)."
-)
-
-_running: "weakref.WeakSet[Workers]" = weakref.WeakSet()
-
-
-def check_processes(processes: Any) -> int:
-    """A `processes=` argument as a number, 0 for none."""
-    return 0 if processes is None else whole_number("processes", processes, 0)
 
 
 class Workers(Executor):
     """An executor of `count` new processes that see no accelerator.
 
-    They end at `shutdown`, and at once when a `with` block raises, when this object is dropped, or
-    when the program ends. Jobs may be lambdas. A single job can't be cancelled.
+    They end at once, whatever their jobs, at `shutdown`, when this object is dropped, or when the
+    program ends. Jobs may be lambdas. A single job can't be cancelled.
     """
 
     def __init__(self, count: int) -> None:
-        from joblib.externals import loky
-
-        self.count = count
-        self._folders = _new_folders()
-        self._shared: dict[int, tuple[Any, Message]] = {}
-        self._pending: set[Future] = set()
+        # Messages go to shared memory, and to the temporary folder when that is full.
+        self._folders = [
+            tempfile.mkdtemp(prefix=f"jaxdata-{os.getpid()}-", dir=parent)
+            for parent in (_SHARED_MEMORY, tempfile.gettempdir())
+            if os.access(parent, os.W_OK)
+        ]
+        self._shared: object = None
+        self._sent: dict[int, Message] = {}
         self._pid = os.getpid()
         # What a worker leaves in its temporary folder goes with ours.
         environment = _ENVIRONMENT | {"TMPDIR": self._folders[-1]}
@@ -85,8 +83,8 @@ class Workers(Executor):
         with _signals_blocked():
             self._pool.submit(int)  # starts them all
             processes += self._pool._processes.values()
-        _running.add(self)
-        _kill_at_exit()
+        # loky's exit hook, which runs before `atexit`, waits for every job. This one goes first.
+        threading._register_atexit(self._kill)  # type: ignore[attr-defined]
 
     @property
     def inherited(self) -> bool:
@@ -98,45 +96,35 @@ class Workers(Executor):
 
         It takes the place of what was shared before, whose jobs must have ended.
         """
-        for _, message in self._shared.values():
-            message.discard()
-        self._shared = {}
-        self._shared = {id(value): (value, self._dump(value))}
+        if value is not self._shared:
+            for message in self._sent.values():
+                message.discard()
+            self._sent = {id(value): self._dump(value)}
+            self._shared = value
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
         """Run `fn(*args, **kwargs)` in a worker. Arrays in its result are the caller's alone."""
-        if not self._kill.alive:
-            raise RuntimeError("These worker processes have been shut down.")
         future: Future = Future()
         future.set_running_or_notify_cancel()
         try:
             sent = self._pool.submit(_run, self._dump((fn, args, kwargs)), self._folders)
         except BrokenExecutor as error:
             raise _died(error) from None
-        self._pending.add(future)
-        future.add_done_callback(self._pending.discard)
         sent.add_done_callback(functools.partial(_receive, future))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """End the workers, after their jobs only if `wait` and not `cancel_futures`."""
-        if self.inherited:
+        """End the workers, without waiting for their jobs."""
+        if not self._kill.alive:  # at exit, when modules may be gone
             return
-        try:
-            if wait and not cancel_futures:
-                wait_for(self._pending.copy())
-        finally:
-            self._kill()
-            # A generator may be closed by the garbage collector, even on loky's own thread.
-            if not isinstance(sys.exception(), GeneratorExit):
-                self._pool.shutdown()
-
-    def __exit__(self, kind: Any, *_: object) -> None:
-        self.shutdown(cancel_futures=kind is not None)
+        self._kill()
+        # A generator may be closed by the garbage collector, even on loky's own thread.
+        if not self.inherited and not isinstance(sys.exception(), GeneratorExit):
+            self._pool.shutdown()
 
     def _dump(self, value: Any) -> Message:
         try:
-            return dump(value, self._folders, {key: m for key, (_, m) in self._shared.items()})
+            return dump(value, self._folders, self._sent)
         except OSError:
             raise
         except Exception as error:
@@ -146,22 +134,12 @@ class Workers(Executor):
             ) from error
 
 
-def _new_folders() -> list[str]:
-    """Where messages go: shared memory, and the temporary folder for when that is full."""
-    parents = [_SHARED_MEMORY] * os.access(_SHARED_MEMORY, os.W_OK) + [tempfile.gettempdir()]
-    return [tempfile.mkdtemp(prefix=f"jaxdata-{os.getpid()}-", dir=parent) for parent in parents]
-
-
 @contextlib.contextmanager
 def _signals_blocked() -> Iterator[None]:
     """Processes started in this block don't hear Ctrl-C while Python is still loading."""
     if os.name != "posix":
         yield
         return
-    import multiprocessing.resource_tracker
-
-    from joblib.externals.loky.backend import resource_tracker
-
     # Starting either tracker unblocks the signals.
     resource_tracker.ensure_running()
     multiprocessing.resource_tracker.ensure_running()
@@ -176,27 +154,14 @@ def _kill(processes: list[Any], folders: list[str], owner: int) -> None:
     """End workers without taking a lock, as a finalizer must. loky then cleans up after them."""
     if os.getpid() != owner:
         return
-    import multiprocessing.connection
-
     for process in processes:
-        if not multiprocessing.connection.wait([process.sentinel], 0):
+        if not wait([process.sentinel], 0):
             with contextlib.suppress(OSError):
                 os.kill(process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
     for process in processes:
-        multiprocessing.connection.wait([process.sentinel], _POLL_SECONDS)
+        wait([process.sentinel], _POLL_SECONDS)
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-@functools.cache
-def _kill_at_exit() -> None:
-    """loky's exit hook, which runs before `atexit`, waits for every job. Ours goes first."""
-
-    def kill_all() -> None:
-        for workers in list(_running):
-            workers._kill()
-
-    threading._register_atexit(kill_all)  # type: ignore[attr-defined]
 
 
 def _died(error: BaseException) -> BrokenExecutor:
@@ -207,59 +172,25 @@ def _died(error: BaseException) -> BrokenExecutor:
     return BrokenExecutor(f"A worker process died{f' with {codes[1]}' if codes else ''}. {advice}")
 
 
-class WorkerTraceback(Exception):
-    """Where in a worker the exception that follows was raised."""
-
-
-class Fault(NamedTuple):
-    """An exception on its way from a worker. Pickling alone would lose its traceback."""
-
-    pickled: bytes
-    trace: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Fault":
-        """Pack an exception, as a RuntimeError with its text if it would not arrive whole."""
-        import cloudpickle
-
-        try:
-            pickle.loads(pickled := cloudpickle.dumps(error))
-        except Exception:  # it can't be pickled, or its constructor takes other arguments
-            text = "".join(traceback.format_exception_only(error)).strip()
-            pickled = pickle.dumps(RuntimeError(text))
-        return cls(pickled, "".join(traceback.format_exception(error)))
-
-    def error(self) -> BaseException:
-        """The exception, with the worker's traceback as its cause."""
-        error = pickle.loads(self.pickled)
-        error.__cause__ = WorkerTraceback(f"\n{self.trace}")
-        return error
-
-
 def _receive(future: Future, sent: Future) -> None:
     try:
-        result = load(sent.result(), last=True)
-        if isinstance(result, Fault):
-            raise result.error()
+        future.set_result(load(sent.result(), last=True))
     except BaseException as error:
         future.set_exception(_died(error) if isinstance(error, BrokenExecutor) else error)
-    else:
-        future.set_result(result)
 
 
 # The rest runs in the workers.
 
 
 def _start_worker(parent: int, folders: list[str]) -> None:
-    from joblib.externals.loky import process_executor
-
     for number in _SIGNALS:
         signal.signal(number, lambda *_: None)  # a user's subprocess would inherit SIG_IGN
     if os.name == "posix":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     # loky would take the pages of a mapped cache for a leak, and replace the worker with a warning.
     process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
-    threads._name_thread()
+    mark_as_worker()
+    keep_freed_pages(large=True)
     threading.Thread(target=_end_with_parent, args=(parent, folders), daemon=True).start()
     gc.freeze()  # loky collects often, and need not look through the modules
 
@@ -276,5 +207,10 @@ def _run(job: Message, folders: list[str]) -> Message:
     try:
         fn, args, kwargs = load(job, last=True)
         return dump(fn(*args, **kwargs), folders)
-    except BaseException as error:
-        return dump(Fault.of(error), folders)
+    except Exception as error:
+        # loky sends it back with its traceback, but breaks down on one that does not unpickle.
+        try:
+            pickle.loads(cloudpickle.dumps(error))
+        except Exception:
+            raise RuntimeError("".join(traceback.format_exception_only(error)).strip()) from error
+        raise

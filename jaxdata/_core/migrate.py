@@ -1,0 +1,62 @@
+"""Recognising the states and caches that earlier releases stored."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxdata._core.cache.folder import open_store
+from jaxdata._core.fields import Batch
+from jaxdata._core.fingerprint import batch_digest
+from jaxdata._core.view import View
+from jaxdata._core.wrapper import Wrapper, walk
+
+if TYPE_CHECKING:
+    from jaxdata._core.stream.plan import Plan
+
+
+def without_partition_fields(plan: "Plan") -> "Plan":
+    """A plan with the fingerprint that it had before 0.3, when Hive's folders gave no fields.
+
+    It is not for reading.
+    """
+    added = {name for view in walk(plan.view) for name in view.source.partitions}
+
+    def strip(view: View) -> View:
+        source = view.source
+        if added and isinstance(source, Wrapper):
+            source = object.__new__(type(source))  # copy.copy would take the way of pickling
+            vars(source).update(vars(view.source), views=[*map(strip, view.source.views)])
+            vars(source).update(view=source.views[0])
+            vars(source).pop("fingerprint", None)
+        return View(source, view.rows, tuple(name for name in view.fields if name not in added))
+
+    return dataclasses.replace(plan, view=strip(plan.view), parts=[*map(strip, plan.parts)])
+
+
+def advice_for_old_state(view: View) -> str:
+    """For a state that does not match: the arguments that read the files as before 0.3."""
+    advice = []
+    for source in dict.fromkeys(part.source for part in walk(view)):
+        paths = [str(version.path) for version in source.file_versions]
+        if not isinstance(source, Wrapper) and paths != sorted(paths):
+            advice.append(
+                " Before 0.3, shards were sorted as text, with part.10 before part.2. If the state "
+                f"is that old, pass the files as this list: {sorted(paths)}."
+            )
+        if source.partitions:
+            fields = [name for name in source.spec if name not in source.partitions]
+            advice.append(
+                " Before 0.3, key=value folders gave no fields. If the state is that old, pass "
+                f"fields={fields}."
+            )
+    return "".join(advice)
+
+
+def cache_of_0_1_serves(folder: Path, rows: np.ndarray, sample: Batch) -> bool:
+    """Whether a store that 0.1 named by four rows is there, and agrees with a wider sample."""
+    store = open_store(folder)
+    return store is not None and batch_digest(store.read(rows, list(sample))) == batch_digest(
+        sample
+    )

@@ -1,0 +1,158 @@
+"""Reading a run of a plan's batches, ahead of their use, on threads or in worker processes."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Generator, Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxdata._core.cache.memory_map import keep_freed_pages
+from jaxdata._core.errors import advise
+from jaxdata._core.fields import Batch, batch_bytes, is_dense, join, row_bytes
+from jaxdata._core.fingerprint import check_workers_agree
+from jaxdata._core.rows import split_range
+from jaxdata._core.stream.plan import Plan, read_batch
+from jaxdata._core.stream.prefetch import WindowPrefetcher
+from jaxdata._core.workers.threads import (
+    concurrently,
+    default_threads,
+    map_on_threads,
+    on_worker,
+    read_ahead,
+)
+
+if TYPE_CHECKING:
+    from jaxdata._core.workers.processes import Workers
+
+#: The memory that batches read ahead may hold.
+BUDGET_BYTES = 512 << 20
+# From this size a batch is worth threads even when it is only copied, or is the first.
+_LARGE_BYTES = 2 << 20
+_MIN_ROWS_PER_THREAD = 4
+# A stream reads ahead only after so many steps in a row, as it may be one of a thousand.
+_UNGUESSED_STEPS = 4
+# Cutting a packed or padded batch from decoded columns costs mostly NumPy's time per call, so this
+# many are cut at once.
+_COPIED_STEPS = 8
+# The rows of a worker process's first batch that are read here too.
+_CHECKED_ROWS = 4
+
+
+class Loader:
+    """Reads some slots of a plan's batches. It pickles until it is first used.
+
+    Attributes:
+        only_copies: Whether a batch is no more than a copy of decoded values.
+        is_large: Whether a batch takes, or may take, megabytes.
+        processes: The worker processes that are worth starting, of those that were asked for.
+    """
+
+    def __init__(self, plan: Plan, slots: np.ndarray, threads: int | None, processes: int) -> None:
+        plan.prepare()
+        self._plan, self._slots, self._threads = plan, slots, threads
+        fields = plan.view.spec.values()
+        unsized = any(field.kind in ("image", "video") and not is_dense(field) for field in fields)
+        self.is_large = unsized or len(slots) * sum(map(row_bytes, fields)) >= _LARGE_BYTES
+        self.only_copies = plan.is_decoded and not plan.is_transformed
+        self.processes = 0 if self.only_copies or on_worker() else processes
+        self._by_windows = plan.purpose == "blocks" and not plan.is_decoded
+        if self.processes > 1 and self._by_windows and plan.view.source.remote:
+            advise(
+                f"Each of the {processes} processes downloads every window of blocks for itself. "
+                "Use threads, or keep a copy with cache=True."
+            )
+
+    def on_threads(self, steps: range, budget: int = BUDGET_BYTES) -> Generator[Batch, None, None]:
+        """The batches of these steps."""
+        keep_freed_pages(self.is_large)
+        threads = default_threads() if self._threads is None else self._threads
+        if on_worker() or (self.only_copies and not self.is_large):
+            threads = 0
+        first = 1 if self._plan.purpose == "pass" else _UNGUESSED_STEPS
+        for step in steps[:first]:
+            batch = self._read(step, threads if self.is_large else 1)
+            run, size = self._run_like(batch)
+            yield batch
+        del batch
+        runs = split_range(steps[first:], run)
+        if threads:
+            depth = max(1, min(threads + 1, budget // size - 1))
+            # Where memory allows fewer batches than there are threads, threads share a batch.
+            read = functools.partial(self._read_run, threads=math.ceil(threads / depth))
+            yield from self._flatten(map_on_threads(read, runs, min(threads, depth), depth))
+        else:
+            yield from self._flatten(map(self._read_run, runs))
+
+    def in_processes(self, steps: range, workers: "Workers") -> Generator[Batch, None, None]:
+        """The batches of these steps, the first of which is compared with what is read here."""
+        workers.share(self)
+        batch = workers.submit(self._read, steps[0]).result()
+        self._check(batch, steps[0])
+        run, size = self._run_like(batch)
+        yield batch
+        del batch
+        # A job for each worker, and as memory allows a second, so that none waits for us.
+        depth = self.processes + min(self.processes - 1, BUDGET_BYTES // size)
+        submit = functools.partial(workers.submit, self._read_run)
+        yield from self._flatten(read_ahead(submit, split_range(steps[1:], run), depth))
+
+    def _check(self, batch: Batch, step: int) -> None:
+        own = {}
+        slots = self._slots if self._plan.batch_transform else self._slots[:_CHECKED_ROWS]
+        with contextlib.suppress(Exception):  # the workers could read it, which is what counts
+            own = read_batch(self._plan, step, slots)
+        check_workers_agree(batch, own)
+
+    def _run_like(self, batch: Batch) -> tuple[int, int]:
+        """How many batches like this one to read at once, and the bytes that they hold."""
+        plan, size, run = self._plan, max(batch_bytes(batch), 1), 1
+        if self.only_copies and plan.is_plain:
+            run = _COPIED_STEPS
+        elif plan.purpose == "pass":
+            run = plan.view.source.preferred_read_rows // len(self._slots)
+        run = max(1, min(run, 2 * _LARGE_BYTES // size))
+        return run, run * size
+
+    def _flatten(self, runs: Iterable[Iterable[Batch | int]]) -> Generator[Batch, None, None]:
+        for each in itertools.chain.from_iterable(runs):
+            yield self._read(each) if isinstance(each, int) else each
+
+    def _read_run(self, steps: range, threads: int = 1) -> Iterable[Batch | int]:
+        """The batches of some steps, from one read.
+
+        If that fails it gives the steps instead, to be read singly, since a fault must wait for
+        the step that has it.
+        """
+        if len(steps) == 1:
+            return [self._read(steps[0], threads)]
+        view = self._plan.view
+        rows = [self._plan.rows_at(step, self._slots).rows for step in steps]
+        try:
+            whole = view.source.read(np.concatenate(rows), view.fields)
+        except Exception:
+            return steps
+        spans = itertools.pairwise([0, *itertools.accumulate(map(len, rows))])
+        return [{name: whole[name][start:stop] for name in whole} for start, stop in spans]
+
+    @functools.cached_property
+    def _prefetcher(self) -> WindowPrefetcher:
+        return WindowPrefetcher(self._plan, self._slots)
+
+    def _read(self, step: int, threads: int = 1) -> Batch:
+        """One batch, whose rows are shared out among threads."""
+        _windows = self._prefetcher.fetch(step) if self._by_windows else None  # held while we read
+        read = functools.partial(read_batch, self._plan, step)
+        count = min(threads, len(self._slots) // _MIN_ROWS_PER_THREAD)
+        if count > 1 and not self.only_copies and self._plan.batch_transform is None:
+            parts = concurrently(read, np.array_split(self._slots, count), count)
+            if all(_layout(part) == _layout(parts[0]) for part in parts):
+                return join(parts)
+            # Read as one, the batch gets one layout, or an error that names the odd row.
+        return read(self._slots)
+
+
+def _layout(batch: Batch) -> dict[str, tuple]:
+    return {name: (column.shape[1:], column.dtype) for name, column in batch.items()}
