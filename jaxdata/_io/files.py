@@ -15,6 +15,16 @@ from jaxdata._io import remote
 from jaxdata._io.url import Url
 
 _URL = re.compile(r"(?!file://)[a-z][a-z0-9]+://")
+_HIDDEN = re.compile(
+    r"\..*|~\$.*|__MACOSX|__pycache__|thumbs\.db|desktop\.ini|@eaDir|\$RECYCLE\.BIN|lost\+found"
+    r"|System Volume Information",
+    re.IGNORECASE,
+)
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is hidden, or one that an operating system keeps for itself."""
+    return _HIDDEN.fullmatch(name) is not None
 
 
 def is_remote(path: str) -> bool:
@@ -135,7 +145,7 @@ def walk(folder: str) -> list[str]:
             subfolders.clear()
             continue
         seen.add(os.path.realpath(here))
-        subfolders[:] = sorted(name for name in subfolders if name[0] != ".")
+        subfolders[:] = sorted(name for name in subfolders if not is_hidden(name))
         prefix = Path(here).relative_to(folder).as_posix() + "/"
         found += [prefix.removeprefix("./") + name for name in names]
     return found

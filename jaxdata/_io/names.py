@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from jaxdata._core.errors import DataError, FileAccessError
 from jaxdata._io import files
 
+# Beside what is hidden: what writers leave with their output, and files that describe the data.
 _PASSED_OVER = re.compile(
-    r"\..*|__MACOSX|__pycache__|thumbs\.db|desktop\.ini|~\$.*|.*_\$folder\$"
-    # What writers leave beside their output.
-    r"|_(SUCCESS|temporary|logs|(common_|spark_)?metadata|delta_log|(committed|started)_.*)"
-    r"|(readme|licen[cs]e)(\.md|\.txt|\.rst)?|.*\.(crc|idx|index)"
+    r"(_(SUCCESS|temporary|logs|(common_|spark_)?metadata|delta_log|(committed|started)_.*))/?"
+    r"|(readme|licen[cs]e)(\.md|\.txt|\.rst)?|.*\.(crc|idx|index)|.*_\$folder\$"
     r"|(dataset_infos?|dataset_dict|metadata|manifest|croissant|sizes|\d+_stats)\.json",
     re.IGNORECASE,
 )
@@ -38,9 +37,10 @@ class SplitsError(DataError):
     splits: dict[str, str | list[str]]
 
 
-def is_passed_over(name: str) -> bool:
-    """Whether a file or folder of this name is hidden, a writer's own, or metadata."""
-    return _PASSED_OVER.fullmatch(name) is not None
+def passed_over(name: str) -> list[str]:
+    """The parts of a relative path that are hidden, a writer's own, or metadata."""
+    parts = re.findall(r"[^/]+/?", name)  # a folder keeps its slash
+    return [p for p in parts if files.is_hidden(p.rstrip("/")) or _PASSED_OVER.fullmatch(p)]
 
 
 def suffix(path: str) -> str:
@@ -132,3 +132,8 @@ def check_complete(folder: str, names: Sequence[str], pattern: str = "*") -> Non
                     "of their paths.",
                     path=files.join(folder, name),
                 )
+
+
+def is_passed_over(name: str) -> bool:
+    """Whether a relative path is no data."""
+    return bool(passed_over(name))

@@ -133,12 +133,12 @@ def _search(path: str, format: Format) -> tuple[str, list[str]]:
 
 
 def _matches(folder: str, pattern: str) -> list[str]:
-    named = [part for part in pattern.split("/") if names.is_passed_over(part)]
+    named = names.passed_over(pattern)
 
-    def is_wanted(part: str) -> bool:
-        return not names.is_passed_over(part) or any(fnmatch.fnmatch(part, p) for p in named)
+    def is_named(part: str) -> bool:
+        return any(fnmatch.fnmatch(part, each) for each in named)
 
-    found = [name for name in files.glob(folder, pattern) if all(map(is_wanted, name.split("/")))]
+    found = [n for n in files.glob(folder, pattern) if all(map(is_named, names.passed_over(n)))]
     if not found:
         path = files.join(folder, pattern)
         raise FileAccessError(f"No file matches {path}. Check the pattern.", path=path)
@@ -151,7 +151,7 @@ def _contents(folder: str, format: Format) -> list[str]:
     with reading(folder):
         everything = files.walk(folder)
     _refuse_table(folder, everything)
-    shown = [name for name in everything if not any(map(names.is_passed_over, name.split("/")))]
+    shown = [name for name in everything if not names.passed_over(name)]
     found = [name for name in shown if names.suffix(name) in format.suffixes]
     if format.any_name and not found:
         found = [name for name in shown if not names.is_document(name)]

@@ -34,12 +34,7 @@ class Partitioned(Wrapper):
         self._shards, self.spec, self.partitions = shards, dict(source.spec), {}
         for key, field in declared.items():
             self.partitions[key], self.spec[key] = _column(found, key, field)
-
-    def changes(self, field: str) -> bool:
-        return field in self.partitions
-
-    def input_fields(self, fields: Sequence[str]) -> Sequence[str]:
-        return [name for name in fields if name not in self.partitions]
+        self.made_from = dict.fromkeys(declared)
 
     def original(self, rows: Rows) -> tuple[Source, Rows]:
         # Views of the files' own fields keep the fingerprint that they have without the folders.

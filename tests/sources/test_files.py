@@ -79,10 +79,12 @@ def test_names_that_are_hashes_keep_their_order_as_text():
     assert read("d") == sorted(names)
 
 
-@pytest.mark.parametrize("name", ["license_plates", "readme_corpus", "_notes", "top-10-of-2020"])
+@pytest.mark.parametrize(
+    "name", ["license_plates", "readme_corpus", "_notes", "top-10-of-2020", "license/a"]
+)
 def test_data_with_a_name_like_metadata_is_data(name):
     write(f"d/{name}.txt")
-    assert read("d") == read("d/*") == [f"d/{name}.txt"]
+    assert read("d") == read("d/**/*") == [f"d/{name}.txt"]
 
 
 def test_shards_may_count_from_one():
