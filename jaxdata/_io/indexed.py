@@ -21,7 +21,7 @@ from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files, plain, remote
 from jaxdata._io.access import REOPEN, check_unchanged, index_all, read_chunks, reading
 from jaxdata._io.indexed_before import IndexedFiles, Ranges  # noqa: F401
-from jaxdata._io.plain_copy import Compression, PlainCopy
+from jaxdata._io.plain_copy import PlainCopy
 from jaxdata._io.shards import Shards
 from jaxdata._io.slices import Slices
 from jaxdata._io.spool import SPOOL
@@ -78,17 +78,10 @@ class Runs(NamedTuple):
 class IndexedFile:
     """One of `IndexedShards`, which is indexed when `index` is first asked for."""
 
-    def __init__(
-        self,
-        version: FileVersion,
-        scan: Scan,
-        encoding: str | None,
-        compression: Compression,
-    ) -> None:
+    def __init__(self, version: FileVersion, scan: Scan, copy: PlainCopy) -> None:
         self.version, self.path, self._remote = version, version.path, files.is_remote(version.path)
-        self._scan, self._encoding = scan, encoding
+        self._scan, self._copy = scan, copy
         self._arrays: Batch = {}
-        self._copy = PlainCopy(version, compression, encoding)
         self._requests = self._fetched = 0
         self._download_tried = False
         self._lock = threading.Lock()
@@ -103,7 +96,7 @@ class IndexedFile:
 
     def _load(self) -> Batch:
         if self._remote or self.version.size >= _SMALL_BYTES or self._copy.is_needed():
-            key = ["offsets", repr(self._scan), self._encoding, self.version]
+            key = [repr(self._scan), self._copy.name]
             arrays = Index(key, self._build, f"{self.path}: index").arrays
         else:
             arrays = self._build()
@@ -204,7 +197,10 @@ class IndexedShards(Shards):
         encoding: str | None = None,
     ) -> None:
         self._scan, self._encoding = scan, encoding
-        self.files = [IndexedFile(each, scan, encoding, self.compression) for each in versions]
+        self.files = [
+            IndexedFile(each, scan, PlainCopy(each, self.compression, encoding))
+            for each in versions
+        ]
         self._windows = weakref.WeakValueDictionary[int, Prefetched]()
         self._counted: dict[int, int] = {}
         given = dict(enumerate(counts or [None] * len(versions)))
@@ -222,20 +218,17 @@ class IndexedShards(Shards):
             counts = index_all(lambda file: len(file.index["starts"]), opened, shown)
             self._counted.update(zip(new, counts, strict=True))
 
-    def ranges(self, rows: np.ndarray) -> np.ndarray:
-        """The files, the starts and the stops of these rows, stacked."""
-        order = rows.argsort()
-        shards = self.shard_of(rows[order])
-        records, groups = rows[order] - self.edges[shards], _groups(shards)
+    def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The file, the start and the stop of each row."""
+        shards, order = self.shard_of(rows), rows.argsort()
+        records, groups = (rows - self.edges[shards])[order], _groups(shards[order])
         self._count([shard for shard, _, _ in groups], shown=self.remote)
-        found = np.empty((3, len(rows)), np.int64)
-        found[0], starts, stops = shards, found[1], found[2]
+        starts, stops = np.empty((2, len(rows)), np.int64)
         for shard, a, b in groups:
             check_count(self.files[shard].path, self._counted[shard], self.counts[shard])
-            index, own = self.files[shard].index, records[a:b]
-            starts[a:b], stops[a:b] = index["starts"][own], index["stops"][own]
-        found[:, order] = found.copy()
-        return found
+            index, at, own = self.files[shard].index, order[a:b], records[a:b]
+            starts[at], stops[at] = index["starts"][own], index["stops"][own]
+        return shards, starts, stops
 
     def read_rows(self, rows: np.ndarray) -> Slices:
         """The bytes of these rows, in this order."""
@@ -246,8 +239,10 @@ class IndexedShards(Shards):
         return self.prefetch(*self.ranges(rows))
 
     def read(self, shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Slices:
-        """The bytes of these ranges, in a buffer of their own."""
-        addresses, sizes = (shards.astype(np.int64) << _OFFSET_BITS) + starts, stops - starts
+        """The bytes of these ranges, in a buffer of their own. `shards` are int64."""
+        addresses, sizes = (shards << _OFFSET_BITS) + starts, stops - starts
+        if not self._windows:
+            return self._fetch(addresses, sizes)
         todo, positions, views = np.arange(len(sizes)), [], []
         for reference in self._windows.valuerefs():
             if window := reference():
@@ -255,15 +250,13 @@ class IndexedShards(Shards):
                 positions.append(todo[held])
                 views += found.views()
                 todo = todo[~held]
-        fetched = self._fetch(addresses[todo], sizes[todo])
-        if not views:
-            return fetched
+        views += self._fetch(addresses[todo], sizes[todo]).views()
         # Copied, so that a batch doesn't keep its whole window alive.
-        return Slices.of(views + fetched.views()).take(np.concatenate([*positions, todo]).argsort())
+        return Slices.of(views).take(np.concatenate([*positions, todo]).argsort())
 
     def prefetch(self, shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> object:
         """Fetch ranges in bulk. `read` serves them from memory while the result is kept."""
-        addresses, sizes = (shards.astype(np.int64) << _OFFSET_BITS) + starts, stops - starts
+        addresses, sizes = (shards << _OFFSET_BITS) + starts, stops - starts
         if not 0 < sizes.sum() <= _MAX_PREFETCH_BYTES:
             return None
         window = Prefetched(addresses, self._fetch(addresses, sizes))
@@ -284,11 +277,11 @@ class IndexedShards(Shards):
         bounds = np.concatenate([[0], run_sizes.cumsum()])
         buffer = np.empty(bounds[-1], np.uint8)
 
-        shards, offsets = np.divmod(run_starts, 1 << _OFFSET_BITS)
-        offsets, lengths, at = offsets.tolist(), run_sizes.tolist(), bounds.tolist()
+        offsets = (run_starts & (1 << _OFFSET_BITS) - 1).tolist()
+        lengths, at = run_sizes.tolist(), bounds.tolist()
         reads = [
             (self.files[shard], Runs(offsets[a:b], lengths[a:b], buffer.data[at[a] : at[b]]))
-            for shard, a, b in _groups(shards)
+            for shard, a, b in _groups(run_starts >> _OFFSET_BITS)
         ]
         far = [(file, runs) for file, runs in reads if not file.fill(runs)]
         if far:

@@ -55,7 +55,9 @@ class PlainCopy:
         self, version: FileVersion, compression: Compression, encoding: str | None
     ) -> None:
         self._version, self._compression, self._encoding = version, compression, encoding
-        self._path = cache_root() / f"inflated-{digest('plain', version, encoding)}"
+        #: It tells the plain bytes from those of any other file, version or encoding.
+        self.name = f"inflated-{digest('plain', version, encoding)}"
+        self._path = cache_root() / self.name
         self._checked: np.ndarray | None = None
 
     def is_needed(self) -> bool:
@@ -75,7 +77,7 @@ class PlainCopy:
             return self._write(scan)
         except CacheWriteError as error:
             warn_unwritable(error)
-        self._path = SPOOL.folder() / self._path.name
+        self._path = SPOOL.folder() / self.name
         return self._write(scan)
 
     def _write(self, scan: Callable[[BinaryIO], Batch]) -> Batch:

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 
-from jaxdata import Field
+from jaxdata import DataError, Field
 from jaxdata._core.fields import object_array
 from jaxdata._io.slices import Slices
 from jaxdata._sources.records.example import decoding, large, messages, proto, wire
@@ -172,6 +172,11 @@ def test_nested_sequences_of_fixed_lengths_are_dense():
     assert column.dtype == np.int8 and column.tolist() == [[[1], [2]]]
 
 
+def test_a_sequence_of_another_length_than_its_layouts_is_named():
+    with pytest.raises(DataError, match="record 1, 'k': a list has 1 items, where 2"):
+        decode(Layout("k", Field((), "int64"), lengths=(2,)), k=[[1, 2], [1]])
+
+
 def test_an_optional_value_that_is_missing_is_the_least_of_its_dtype():
     column = decode(Layout("k", Field((2,), "int16"), optional=True), k=[None, [1, 2]])
     assert column.tolist() == [[-32768, -32768], [1, 2]]
@@ -186,7 +191,6 @@ def test_an_optional_value_that_is_missing_is_the_least_of_its_dtype():
         (Layout("k", Field((), "bool")), {"k": [[1], [2]]}, "holds 2"),
         (Layout("k", Field((), "uint8", default=0)), {"k": [None, [-1]]}, "holds -1"),
         (Layout("k", Field((None, 2), "int64")), {"k": [[], [1, 2, 3]]}, "has 3 values"),
-        (Layout("k", Field((), "int64"), lengths=(2,)), {"k": [[1, 2], [1]]}, "sequence of 1"),
         (Layout("k", Field((), str)), {"k": [[b"a"], [b"\xff"]]}, "not UTF-8"),
         (Layout("k", Field((), "int16"), "bytes"), {"k": [[b"ab"], [b"abc"]]}, "holds 3 bytes"),
         (

@@ -29,6 +29,8 @@ class ExampleSource(FileSource):
     """The fields that `layouts` describe, decoded from the records of `shards`."""
 
     shards: Records
+    #: What to do about a record that does not fit. Without it, the error advises on `spec=`.
+    advice = "The record does not match the dataset's features; prepare or download it again."
 
     def __init__(
         self,
@@ -97,13 +99,10 @@ class ExampleSource(FileSource):
             columns = self._parse(self.shards.read_rows(rows), keys)
             return {name: decoder(self._layouts[name], columns, locate=locate) for name in fields}
         except proto.RecordError as error:
-            raise locate(error.index).error(f"{error}. {self._advice(error)}") from None
+            raise locate(error.index).error(f"{error}. {self.advice or error.advice}") from None
 
     def _parse(self, records: Slices, keys: list[proto.Key]) -> proto.Features:
         return proto.parse(records, keys, self._dtypes)[0]
-
-    def _advice(self, error: proto.RecordError) -> str:
-        return "The record does not match the dataset's features; prepare or download it again."
 
     def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
         return self.shards.prefetch_rows(rows)

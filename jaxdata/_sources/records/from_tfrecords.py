@@ -139,6 +139,7 @@ class _RecordSource(ExampleSource):
     """Examples whose fields were written with them, inferred, or given by the user."""
 
     shards: TFRecords
+    advice = ""
 
     def __init__(
         self, shards: TFRecords, written: ShardMetadata | None, options: ReadOptions
@@ -179,6 +180,3 @@ class _RecordSource(ExampleSource):
         if self._known is not None and not names <= self._known:
             inference.check_known(records, self._known)
         return columns
-
-    def _advice(self, error: proto.RecordError) -> str:
-        return error.advice

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, Self
 import google_crc32c
 import numpy as np
 
-from jaxdata._core.errors import DataError, Location
+from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch
 from jaxdata._io import plain
 from jaxdata._io.slices import Slices
@@ -25,6 +25,7 @@ TRAILER = 4
 MAX_RECORD_BYTES = 1 << 30
 DAMAGED = "The file is damaged; write or download it again."
 
+_LENGTH = struct.Struct("<Q")
 _MASK = 0xA282EAD8
 # The CRC32C register holds this value 32 zero bits before it holds its initial one, 0xFFFFFFFF.
 _REWIND = 0x641F6454
@@ -145,61 +146,58 @@ class FrameScan:
     version: int = 1
 
     def __call__(self, file: BinaryIO, path: str) -> Batch:
+        # The last edge is where the record that is being looked at begins.
         edges = array.array("q", [0])
-
-        def fault(record: int, problem: str) -> DataError:
-            return place(path, record, edges[record]).error(problem)
-
-        data = b""  # from the next header on
         try:
-            while True:
-                done, base = len(edges) - 1, edges[-1]
-                more = file.read(HEADER if base > _HOP_BYTES * done else _SCAN_BYTES)
-                if not more:
-                    break
-                data += more
-                starts, end = _walk(data)
-                bad = _first_bad_header(data, starts)
-                if not base and not _starts_with_header(data):
-                    raise fault(
-                        0,
-                        "not a TFRecord file, plain or compressed, or its start is damaged; it "
-                        f"begins {data[:HEADER]!r}. Leave it out, or write or download it again.",
-                    )
-                edges.frombytes((base + starts[1:]).tobytes())
-                if bad is not None:
-                    raise fault(done + bad, f"checksum mismatch in the length. {DAMAGED}")
-                if len(starts):
-                    last, size = len(edges) - 1, end - int(starts[-1]) - HEADER - TRAILER
-                    if size > MAX_RECORD_BYTES:
-                        problem = f"a record of {size:,} bytes is above the limit of 1 GiB"
-                        raise fault(last, f"{problem}. Write smaller records.")
-                    if missing := _skip(file, end - len(data)):
-                        problem = f"truncated, {missing:,} bytes before the record ends"
-                        raise fault(last, f"{problem}. {DAMAGED}")
-                    edges.append(base + end)
-                data = data[end:]
+            problem = _find_edges(file, edges)
         except plain.StreamError as error:
-            raise fault(len(edges) - 1, str(error)) from None
-        if data:
-            raise fault(len(edges) - 1, f"truncated inside the record's header. {DAMAGED}")
+            problem = str(error)
+        if problem:
+            raise place(path, len(edges) - 1, edges[-1]).error(problem)
         return {"edges": np.frombuffer(edges, np.int64)}
 
 
-def _walk(data: bytes) -> tuple[np.ndarray, int]:
+def _find_edges(file: BinaryIO, edges: array.array) -> str | None:
+    """Add the end of each frame to `edges`. At one that is not valid, stop and say why."""
+    data = file.read(HEADER)
+    if data and not _starts_with_header(data):
+        return (
+            "not a TFRecord file, plain or compressed, or its start is damaged; it begins "
+            f"{data!r}. Leave the file out, or write or download it again."
+        )
+    while len(data) >= HEADER:
+        base, (starts, end) = edges[-1], _walk(data)
+        bad = _first_bad_header(data, starts)
+        if len(starts) > 1:
+            edges.frombytes((base + np.array(starts)[1:][:bad]).tobytes())
+        size = end - starts[-1] - HEADER - TRAILER
+        if bad is not None:
+            return f"checksum mismatch in the length. {DAMAGED}"
+        if size > MAX_RECORD_BYTES:
+            return f"a record of {size:,} bytes is above the limit of 1 GiB. Write smaller records."
+        if missing := _skip(file, end - len(data)):
+            return f"truncated, {missing:,} bytes before the record ends. {DAMAGED}"
+        edges.append(base + end)
+        data = data[end:] + file.read(
+            HEADER if edges[-1] > _HOP_BYTES * len(edges) else _SCAN_BYTES
+        )
+    return f"truncated inside the record's header. {DAMAGED}" if data else None
+
+
+def _walk(data: bytes) -> tuple[array.array, int]:
     """Where each whole header in these bytes begins, and where the next one does."""
     starts: list[int] = []
     at, last = 0, len(data) - HEADER
-    add, unpack = starts.append, struct.Struct("<Q").unpack_from
+    add, unpack = starts.append, _LENGTH.unpack_from
     while at <= last:
         add(at)
         at += unpack(data, at)[0] + 16
-    return np.array(starts, np.int64), at
+    return array.array("q", starts), at
 
 
-def _first_bad_header(data: bytes, starts: np.ndarray) -> int | None:
-    if len(starts) < 2:
-        return 0 if len(starts) and not _starts_with_header(data) else None
+def _first_bad_header(data: bytes, starts: array.array) -> int | None:
+    if len(starts) == 1:
+        return None if _starts_with_header(data) else 0
     headers = np.ndarray((len(data) - HEADER + 1,), f"V{HEADER}", data, strides=(1,))[starts]
     at = np.arange(0, headers.nbytes, HEADER)
     return _first_mismatch(Slices(headers.view(np.uint8), at, at + HEADER), at + 8)
@@ -208,7 +206,8 @@ def _first_bad_header(data: bytes, starts: np.ndarray) -> int | None:
 def _skip(file: BinaryIO, count: int) -> int:
     """Pass over bytes, and return how many of them the file lacks."""
     if count > 0 and file.seekable():
-        count = file.seek(count, os.SEEK_CUR) - os.fstat(file.fileno()).st_size
+        stop = file.seek(count - 1, os.SEEK_CUR) + 1
+        return 0 if file.read(1) else stop - file.seek(0, os.SEEK_END)
     while count > 0 and (data := file.read(min(count, _SCAN_BYTES))):
         count -= len(data)
     return max(count, 0)

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Generator, Iterable, Sequence
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, listing, log, naming_full_disk, whole_number
+from jaxdata._core.errors import DataError, listing, naming_full_disk, whole_number
 from jaxdata._core.fields import CHUNK_BYTES
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.progress import Progress
@@ -220,7 +220,5 @@ def _publish(prefix: str, staged: list[str], paths: list[str], token: str) -> No
 
 def _remove(paths: list[str]) -> None:
     for path in paths:
-        try:
+        with contextlib.suppress(OSError, DataError):  # the next write tries again
             files.remove(path)
-        except (OSError, DataError) as error:
-            log.info("Can't remove %s (%s).", path, error)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.columns import default_value, split
+from jaxdata._core.columns import Nesting, default_value, split
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Field, Shape, collate, fits, is_dense, object_array
 from jaxdata._core.source import STRICT, Decoding
@@ -20,6 +20,7 @@ from jaxdata._images.pixels import resize_frames
 from jaxdata._sources.records.example import large, tensor_proto
 from jaxdata._sources.records.example.layout import Layout
 from jaxdata._sources.records.example.proto import Feature, Features, RecordError, owner, run_sums
+from jaxdata._sources.records.example.tensor_proto import from_buffer
 
 #: The most that one zlib-encoded tensor may inflate to.
 MAX_INFLATED_BYTES = 1 << 30
@@ -33,7 +34,7 @@ def decode(
     decoding: Decoding = STRICT,
     locate: Callable[[int], Location] = lambda i: Location(f"record {i}"),
 ) -> np.ndarray:
-    """One field of every record. Raises RecordError, or for images DataError through `locate`."""
+    """One field of every record. Raises RecordError, or DataError through `locate`."""
     column = columns[layout.values_key]
     field = layout.field(image_size)
     if not len(column.counts):
@@ -206,12 +207,14 @@ class _Decoder:
     def column(self) -> np.ndarray:
         """The decoded column."""
         layout = self._layout
-        self._check_lengths()
+        nesting = Nesting(lambda record: self._locate(record).within(repr(layout.key)))
+        for length, counts in zip(layout.lengths, self._levels, strict=True):
+            nesting = nesting.enter(counts, length)
         if layout.encoding == "none":
             values = self._listed()
         else:
             self._check_counts(self._counts == self._items)
-            values = self._images() if layout.encoding == "image" else self._buffers()
+            values = self._images(nesting) if layout.encoding == "image" else self._buffers()
         if self._size and layout.encoding != "image":
             resized = [resize_frames(v, self._size, layout.holds_ids) for v in values]
             values = collate(resized, layout.decoded_item(self._size))
@@ -227,16 +230,6 @@ class _Decoder:
         if self._is_encoded and layout.lengths:
             return object_array([EncodedSequence(items, layout.field()) for items in values])
         return values
-
-    def _check_lengths(self) -> None:
-        for depth, length in enumerate(self._layout.lengths):
-            counts = self._levels[depth]
-            if length is not None and (counts != length).any():
-                position = first = int((counts != length).argmax())
-                for outer in reversed(self._levels[:depth]):
-                    position = owner(outer, position)
-                reason = f"has a sequence of {counts[first]} items, where {length} are expected"
-                raise self._fault(position, reason)
 
     def _listed(self) -> np.ndarray:
         shape, values = self._item.shape, self._cast()
@@ -284,7 +277,7 @@ class _Decoder:
         size, raw = _unit(item.shape) * item.dtype.itemsize, self._values
         if self._layout.encoding != "bytes" or set(map(len, raw)) != {size}:
             raw = self._each(functools.partial(self._raw, shape=item.shape))  # type: ignore[assignment]
-        return self._array(bytearray().join(raw)).reshape(len(raw), *item.shape)  # type: ignore[arg-type]
+        return from_buffer(bytearray().join(raw), item.dtype).reshape(len(raw), *item.shape)  # type: ignore[arg-type]
 
     def _parsed(self, data: bytes) -> np.ndarray:
         item, tensor = self._item, tensor_proto.parse(data)
@@ -305,14 +298,10 @@ class _Decoder:
         return data
 
     def _tensor(self, data: bytes, shape: Shape) -> np.ndarray:
-        flat = self._array(bytearray(self._raw(data, shape)))
+        flat = from_buffer(bytearray(self._raw(data, shape)), self._item.dtype)
         return flat.reshape([len(flat) // max(_unit(shape), 1) if n is None else n for n in shape])
 
-    def _array(self, data: bytearray) -> np.ndarray:
-        raw = np.frombuffer(data, np.uint8)
-        return raw != 0 if self._item.dtype == bool else raw.view(self._item.dtype)
-
-    def _images(self) -> np.ndarray:
+    def _images(self, nesting: Nesting) -> np.ndarray:
         item = self._layout.decoded_item(self._size)
         if not len(self._values):
             return collate([], item)
@@ -321,7 +310,7 @@ class _Decoder:
             dataclasses.replace(item, kind="mask") if self._layout.mask_frames else item,
             size=self._size,
             decoding=STRICT if self._levels and not self._is_encoded else self._decoding,
-            locate=lambda i: self._locate(owner(self._items, i)).within(repr(self._layout.key)),
+            locate=nesting.place,
         )
 
 

@@ -18,7 +18,6 @@ message_type {
   name: "Record"
   field { name: "features" number: 1 type_name: "Features" }
   field { name: "lists" number: 2 type_name: "FeatureLists" }
-  field { name: "metadata" number: 27236 type: TYPE_BYTES }
 }
 message_type {
   name: "Features"

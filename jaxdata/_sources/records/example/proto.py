@@ -110,8 +110,6 @@ def metadata(payload: memoryview) -> bytes:
     """What a record holds in `wire.METADATA_FIELD`, if anything."""
     with contextlib.suppress(UnusualError):
         return bytes(dict(large.fields(payload)).get(wire.METADATA_FIELD, b""))
-    with contextlib.suppress(ValueError):
-        return messages.parse(payload).metadata
     return b""
 
 

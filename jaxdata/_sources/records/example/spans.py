@@ -11,7 +11,7 @@ from jaxdata._core.rows import take_spans
 from jaxdata._core.source import ENCODED
 from jaxdata._sources.records.example.decoding import decode
 from jaxdata._sources.records.example.layout import Layout
-from jaxdata._sources.records.example.proto import Feature, Features, RecordError
+from jaxdata._sources.records.example.proto import Feature, Features
 
 Locate = Callable[[int], Location]
 
@@ -50,7 +50,4 @@ def decode_spans(
     files = take_spans(columns[layout.values_key].values, firsts + starts, firsts + stops)
     frame = dataclasses.replace(layout, lengths=(), stepped=False)
     chosen = {frame.values_key: Feature(files, np.ones(len(files), np.int64))}
-    try:
-        return decode(frame, chosen, image_size=image_size, locate=lambda i: locate(owners[i]))
-    except RecordError as error:
-        raise RecordError(owners[error.index], str(error)) from None
+    return decode(frame, chosen, image_size=image_size, locate=lambda i: locate(owners[i]))

@@ -33,12 +33,17 @@ def parse(data: bytes) -> np.ndarray:
     raise ValueError("is not a tensor from tf.io.serialize_tensor")
 
 
+def from_buffer(data: bytes | bytearray, dtype: np.dtype) -> np.ndarray:
+    """Raw elements. Any byte but 0 is True."""
+    raw = np.frombuffer(data, np.uint8)
+    return raw != 0 if dtype.kind == "b" else raw.view(dtype)
+
+
 def _elements(tensor: Any, dtype: np.dtype) -> np.ndarray:
     if dtype.kind == "O":
         return object_array(tensor.string_val[:])
     if content := tensor.content:
-        raw = np.frombuffer(content, np.uint8)
-        return raw != 0 if dtype.kind == "b" else raw.view(dtype)
+        return from_buffer(content, dtype)
     for field, values in tensor.ListFields():
         if field.name == "half_val":  # the bits of 16-bit floats
             return np.array(values[:]).astype(np.uint16).view(dtype)
