@@ -20,7 +20,6 @@ from jaxdata._core.source import FileVersion
 from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files, plain, remote
 from jaxdata._io.access import REOPEN, check_unchanged, index_all, read_chunks, reading
-from jaxdata._io.indexed_before import IndexedFiles, Ranges  # noqa: F401
 from jaxdata._io.plain_copy import PlainCopy
 from jaxdata._io.shards import Shards
 from jaxdata._io.slices import Slices
@@ -83,7 +82,6 @@ class IndexedFile:
         self._scan, self._copy = scan, copy
         self._arrays: Batch = {}
         self._requests = self._fetched = 0
-        self._download_tried = False
         self._lock = threading.Lock()
 
     @property
@@ -151,10 +149,9 @@ class IndexedFile:
             early = self._fetched <= self.version.size // 10
             self._requests += len(runs.sizes)
             self._fetched += len(runs.into)
-            costly = self._requests >= max(self.version.size // _REQUEST_BYTES, _MIN_REQUESTS)
-            if early and costly and not self._download_tried:
+            if early and self._requests >= max(self.version.size // _REQUEST_BYTES, _MIN_REQUESTS):
                 SPOOL.download(self.version)
-                self._download_tried = True
+                self._fetched += self.version.size  # so it is tried only once
         return self.fill(runs)
 
 

@@ -3,15 +3,13 @@
 Nothing is evicted: shuffled epochs touch all shards alike, so no copy is worth more than another.
 """
 
-import contextlib
 import os
 import shutil
 import threading
 import uuid
-from collections.abc import Iterable
 from pathlib import Path
 
-from jaxdata._core.cache.folder import scratch_folder
+from jaxdata._core.cache.folder import replacing, scratch_folder
 from jaxdata._core.errors import RemoteError, log
 from jaxdata._core.source import FileVersion
 from jaxdata._io.access import check_unchanged, read_chunks
@@ -27,6 +25,7 @@ class Spool:
         self._folder: Path | None = None
         self._room = self._used = 0
         self._copies: dict[FileVersion, str] = {}
+        self._downloading: dict[FileVersion, threading.Lock] = {}
 
     def folder(self) -> Path:
         """The folder, made on first use."""
@@ -43,36 +42,29 @@ class Spool:
 
     def download(self, version: FileVersion) -> str | None:
         """The copy of a file, made now if there is none; None if there is no room for it."""
+        with self._downloading.setdefault(version, threading.Lock()):
+            try:
+                return self.find(version) or self._download(version)
+            except RemoteError:
+                raise
+            except OSError as error:
+                log.info("Keeping no copy of %s: %s", version.path, error)
+                return None
 
-        def chunks() -> Iterable[bytes]:
-            yield from read_chunks(version)
-            check_unchanged(version)
-
-        return self.find(version) or self.keep(version, chunks())
-
-    def keep(self, version: FileVersion, chunks: Iterable[bytes]) -> str | None:
-        """Copy a file. With no room, return None and leave the rest of `chunks` unread."""
-        try:
-            copy = self.folder() / uuid.uuid4().hex
-        except OSError:
-            return None
+    def _download(self, version: FileVersion) -> str | None:
+        copy = self.folder() / uuid.uuid4().hex
         with self._lock:
             if self._used + version.size > min(self._room, MAX_BYTES):
                 return None
             self._used += version.size
         try:
-            with copy.open("wb") as file:
-                for chunk in chunks:
-                    file.write(chunk)
-        except BaseException as error:
-            with contextlib.suppress(OSError):
-                copy.unlink()
+            with replacing(copy) as partial, partial.open("wb") as file:
+                file.writelines(read_chunks(version))
+                check_unchanged(version)
+        except BaseException:
             with self._lock:
                 self._used -= version.size
-            if not isinstance(error, OSError) or isinstance(error, RemoteError):
-                raise
-            log.info("Keeping no copy of %s: %s", version.path, error)
-            return None
+            raise
         self._copies[version] = str(copy)
         return str(copy)
 

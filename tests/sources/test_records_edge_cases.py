@@ -106,6 +106,14 @@ def test_a_state_notices_new_labels_but_not_a_new_place(tmp_path, monkeypatch, w
     stream.set_state({key: value for key, value in state.items() if key != "checksums"})
 
 
+def test_an_integer_is_not_rounded_into_a_float_field(tmp_path):
+    path = write(tmp_path / "d", [{"n": 2**24}, {"n": 2**24 + 1}])
+    ds = jd.from_tfrecords(path, spec={"n": "float32"}, cache=False)
+    assert ds[0]["n"] == 2**24
+    with pytest.raises(jd.DataError, match="record 1 .*16777217, which float32 can't hold"):
+        ds[1]
+
+
 def test_a_full_disk_names_the_shard(tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -39,7 +39,7 @@ class ExampleSource(FileSource):
         image_size: tuple[int, int] | None = None,
     ) -> None:
         super().__init__(shards)
-        self._layouts, self._image_size = dict(layouts), image_size
+        self._layouts, self._image_size = layouts, image_size
         self.spec = {name: layout.field(image_size) for name, layout in layouts.items()}
         self._dtypes = {layout.values_key: layout.item.dtype for layout in layouts.values()}
         self._defaults = {

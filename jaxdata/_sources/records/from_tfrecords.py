@@ -161,7 +161,9 @@ class _RecordSource(ExampleSource):
         #: The features that a record may have, unless any may.
         self._known: set[str] | None = None
         if not written and not options.fields:
-            self._known = {key.full_name for it in self._layouts.values() for key in it.keys}
+            self._known = {
+                proto.full_name(k.name, k.stepped) for it in self._layouts.values() for k in it.keys
+            }
             # A cache that was built without this check must not hide what it would find.
             self.decoding.append("all features")
         chosen = check_fields(options.fields or self.spec, self.spec)

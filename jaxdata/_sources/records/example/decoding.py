@@ -24,6 +24,8 @@ from jaxdata._sources.records.example.tensor_proto import from_buffer
 
 #: The most that one zlib-encoded tensor may inflate to.
 MAX_INFLATED_BYTES = 1 << 30
+#: Names the place of a record of the batch.
+Locate = Callable[[int], Location]
 
 
 def decode(
@@ -32,7 +34,7 @@ def decode(
     *,
     image_size: tuple[int, int] | None = None,
     decoding: Decoding = STRICT,
-    locate: Callable[[int], Location] = lambda i: Location(f"record {i}"),
+    locate: Locate = lambda i: Location(f"record {i}"),
 ) -> np.ndarray:
     """One field of every record. Raises RecordError, or DataError through `locate`."""
     column = columns[layout.values_key]
@@ -119,7 +121,7 @@ class _Decoder:
         columns: Features,
         image_size: tuple[int, int] | None,
         decoding: Decoding,
-        locate: Callable[[int], Location],
+        locate: Locate,
     ) -> None:
         self._layout, self._columns = layout, columns
         self._decoding, self._locate = decoding, locate

@@ -47,11 +47,6 @@ class Key(NamedTuple):
     kind: str
     stepped: bool = False
 
-    @property
-    def full_name(self) -> str:
-        """The name as `parse` reports it."""
-        return full_name(self.name, self.stepped)
-
 
 class Feature(NamedTuple):
     """One feature of many records."""
@@ -73,7 +68,7 @@ Features = dict[Key, Feature]
 
 
 def full_name(name: str, stepped: bool) -> str:
-    """A name that no context feature shares with a feature list."""
+    """A feature's name as `parse` reports it, which tells a feature list from the context's."""
     return LIST_PREFIX + name if stepped else name
 
 

@@ -60,7 +60,7 @@ class ShardMetadata:
     def of(cls, payload: memoryview) -> "ShardMetadata | None":
         """The metadata in a record, if any. Raises RecordError."""
         text = proto.metadata(payload)
-        if not text.startswith(b"{") or b'"jaxdata":' not in text:
+        if b'"jaxdata":' not in text:
             return None
         try:
             stored = json.loads(text)

@@ -1,19 +1,15 @@
 """Lengths and parts of the sequences in records, decoding no frame outside those parts."""
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 
-from jaxdata._core.errors import Location
 from jaxdata._core.fields import slices_of
 from jaxdata._core.rows import take_spans
 from jaxdata._core.source import ENCODED
-from jaxdata._sources.records.example.decoding import decode
+from jaxdata._sources.records.example.decoding import Locate, decode
 from jaxdata._sources.records.example.layout import Layout
 from jaxdata._sources.records.example.proto import Feature, Features
-
-Locate = Callable[[int], Location]
 
 
 def _frame_counts(layout: Layout, columns: Features) -> np.ndarray | None:

@@ -58,7 +58,7 @@ class Entries:
 
     def __init__(self, buffer: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
         _require(len(buffer) >= 8)
-        self._buffer = buffer = np.ascontiguousarray(buffer)
+        self._buffer = buffer
         self._words = np.ndarray(len(buffer) - 7, "<u8", buffer, strides=(1,))
         self._count = len(starts)
         first, last = self._field(starts, ends, 1)
