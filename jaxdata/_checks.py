@@ -4,16 +4,19 @@ Shapes and dtypes are always known, so they always raise. Values are known only 
 program can't raise, so there a bad value becomes NaN, which `fit` and `evaluate` then explain.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxdata._core.errors import unknown
 
-FIELD_ADVICE = "Choose another with field=, or rename one first."
+Batch = Mapping[str, Any]
+Key = Array | None
+Operation = Callable[..., Any]
 
 
 class FieldError(ValueError):
@@ -36,7 +39,7 @@ def field_name(field: Any) -> str:
     return field
 
 
-def require(batch: Mapping[str, Any], field: str, advice: str = "") -> None:
+def require(batch: Batch, field: str, advice: str = "") -> None:
     """Raise unless `batch` is a mapping that has `field`."""
     if not isinstance(batch, Mapping):
         raise TypeError(f"Expected a batch, a dict of arrays, got {type(batch).__name__}.")
@@ -44,11 +47,13 @@ def require(batch: Mapping[str, Any], field: str, advice: str = "") -> None:
         raise FieldError(f"{unknown('field', field, batch)} {advice}".strip(), field)
 
 
-def numbers(batch: Mapping[str, Any], field: str, advice: str = "") -> Any:
+def numbers(
+    batch: Batch, field: str, advice: str = "Choose another with field=, or rename one first."
+) -> Any:
     """A numeric field of the batch, as the NumPy or JAX array that it is."""
     require(batch, field, advice)
     value = batch[field]
-    value = value if isinstance(value, jax.Array) else np.asarray(value)
+    value = value if isinstance(value, Array) else np.asarray(value)
     if value.dtype.kind in "OUST":
         raise TypeError(
             f"{field!r} holds text or values of varying length, not an array of numbers. "
@@ -57,21 +62,30 @@ def numbers(batch: Mapping[str, Any], field: str, advice: str = "") -> Any:
     return value
 
 
-def pictures(batch: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, tuple[Any, int]]:
-    """Each field with its height axis; the width axis is the next one."""
-    found = {}
-    for name in names:
-        x = numbers(batch, name, FIELD_ADVICE)
-        if x.ndim < 3:
-            raise ValueError(
-                f"Expected images of shape [batch, height, width, channels], but {name!r} has "
-                f"shape {x.shape}."
-            )
-        found[name] = x, max(x.ndim - 3, 1)
-    sizes = {name: x.shape[axis : axis + 2] for name, (x, axis) in found.items()}
-    if len(set(sizes.values())) > 1:
-        raise ValueError(f"Fields that move together need one height and width, got {sizes}.")
-    return found
+def on_field(field: str, change: Callable[[Any, Key], Any]) -> Operation:
+    """The operation that replaces one field's values by `change(values, key)`."""
+    field_name(field)
+
+    def operation(batch: Batch, key: Key = None) -> Batch:
+        values = change(numbers(batch, field), key)
+        return {**batch, field: values}
+
+    return operation
+
+
+def height_axis(x: Any, field: str) -> int:
+    """Of a batch of images or videos. The width axis is the next one."""
+    if x.ndim < 3:
+        raise ValueError(
+            f"Expected images of shape [batch, height, width, channels], but {field!r} has "
+            f"shape {x.shape}."
+        )
+    return max(x.ndim - 3, 1)
+
+
+def at_least_float32(x: Any) -> Array:
+    """The values as float32, or as float64 if they are that."""
+    return jnp.asarray(x, jnp.result_type(x.dtype, jnp.float32))
 
 
 def is_float(value: Any) -> bool:
@@ -89,14 +103,12 @@ def whole_between(values: Any, low: int, high: int, field: str, expected: str) -
         if jnp.issubdtype(traced.dtype, jnp.unsignedinteger):
             valid &= ids >= 0
         return ids, valid
-    if isinstance(values, jax.Array) and not values.is_fully_addressable:
+    if isinstance(values, Array) and not values.is_fully_addressable:
         return jax.jit(lambda v: whole_between(v, low, high, field, expected))(values)
-    exact = np.asarray(values).astype(np.float64)
-    valid = (exact >= low) & (exact < high) & (exact == np.floor(exact))
-    if not valid.all():
-        raise FieldError(
-            f"{field!r} holds {np.asarray(values)[~valid][0]}; expected {expected}.", field
-        )
+    exact = np.asarray(values, float)
+    check_values(
+        (exact >= low) & (exact < high) & (exact == np.floor(exact)), values, field, expected
+    )
     return values.astype(np.int32), True
 
 
@@ -106,9 +118,31 @@ def class_ids(labels: Any, classes: int, field: str) -> tuple[Any, Any]:
     return whole_between(labels, -1, classes, field, expected)
 
 
+def one_hot_rows(labels: Any, classes: int, field: str, dtype: Any) -> Array:
+    """Class ids, `[batch]` or `[batch, 1]` or more, with a last axis of `classes` floats."""
+    if labels.shape[1:] == (1,):
+        labels = labels[:, 0]
+    ids, valid = class_ids(labels, classes, field)
+    hot = jax.nn.one_hot(ids, classes, dtype=dtype)
+    return hot if valid is True else jnp.where(valid[..., None], hot, jnp.nan)
+
+
+def label_rows(labels: Any, classes: int, field: str, what: str = "classes") -> Any:
+    """`[batch, classes]`, from class ids or from rows that are that already."""
+    if labels.shape[1:] in ((), (1,)):
+        return one_hot_rows(labels, classes, field, jnp.float32)
+    if labels.shape[1:] != (classes,):
+        raise ValueError(
+            f"For {classes} {what}, {field!r} needs shape [batch] or [batch, {classes}], got "
+            f"{labels.shape}."
+        )
+    return labels
+
+
 def check_values(valid: Any, values: Any, field: str, expected: str) -> None:
     """Raise if `valid`, computed from `values`, is known now and has a False."""
     if isinstance(valid, jax.core.Tracer) or not getattr(valid, "is_fully_addressable", True):
         return
-    if len(bad := np.asarray(values)[~np.asarray(valid)]):
+    bad = np.asarray(values)[~np.asarray(valid)]
+    if len(bad):
         raise FieldError(f"{field!r} holds {bad[0]}; expected {expected}.", field)

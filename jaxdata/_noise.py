@@ -7,22 +7,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 _FLOAT32_BITS = 24
 
 
-def _stir(h: jax.Array, shift: int, factor: int) -> jax.Array:
+def _xorshift_multiply(h: Array, shift: int, factor: int) -> Array:
     return (h ^ (h >> shift)) * np.uint32(factor)
 
 
-def _hash(counter: jax.Array, first: Any, second: Any) -> jax.Array:
+def _hash(counter: Array, first: Any, second: Any) -> Array:
     # With one key word, two keys would give the same sequence at different offsets.
-    h = _stir(counter + first, 16, 0x85EBCA6B)
-    h = _stir(_stir(h, 13, 0xC2B2AE35) + second, 16, 0x9E3779B1)
+    h = _xorshift_multiply(counter + first, 16, 0x85EBCA6B)
+    h = _xorshift_multiply(_xorshift_multiply(h, 13, 0xC2B2AE35) + second, 16, 0x9E3779B1)
     return h ^ (h >> 15)
 
 
-def random_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def random_bits(key: Array, shape: tuple[int, ...]) -> Array:
     """32 bits an element, from the key and the element's position in the whole array.
 
     `jax.random.bits` costs more than a small model's training step on a CPU; this is three
@@ -33,9 +34,9 @@ def random_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         raise ValueError(f"Expected one random key, got an array of {words.shape[:-1]}.")
     # Keys such as key(0) and key(1) differ in one bit, so the words are mixed first.
     first, second = jnp.uint32(0x243F6A88), jnp.uint32(0x13198A2E)
-    for i in range(len(words)):
-        first = _hash(words[i], first, second)
-        second = _hash(words[i], second, first)
+    for word in words:
+        first = _hash(word, first, second)
+        second = _hash(word, second, first)
     return _hash(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape), first, second)
 
 
@@ -54,7 +55,7 @@ def _bin_edges(levels: int, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 @functools.partial(jax.jit, static_argnames=("levels", "dtype"))
-def spread(x: jax.Array, key: jax.Array | None, levels: int, dtype: Any) -> jax.Array:
+def dequantized(x: Array, key: Array | None, levels: int, dtype: Any) -> Array:
     """`(x + u) / levels` for integers `x` in `[0, levels)`; `u` is 0 without a key."""
     x = x.astype(jnp.int32)
     if levels & (levels - 1):
@@ -69,7 +70,8 @@ def spread(x: jax.Array, key: jax.Array | None, levels: int, dtype: Any) -> jax.
     if key is not None and spare:
         fixed |= (random_bits(key, x.shape) >> (32 - spare)).astype(jnp.int32)
     value = fixed.astype(jnp.float32) * 2.0**-_FLOAT32_BITS
-    if extra := _FLOAT32_BITS - precision(dtype):
+    extra = _FLOAT32_BITS - precision(dtype)
+    if extra:
         # Round down: rounding to nearest would reach the next bin.
         pattern = jax.lax.bitcast_convert_type(value, jnp.uint32) >> extra << extra
         value = jax.lax.bitcast_convert_type(pattern, jnp.float32)

@@ -1,19 +1,18 @@
 """The targets of a language model, from packed, padded or plain rows of tokens."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 
-from jaxdata import _checks
+from jaxdata._checks import Batch, check_values, numbers
 
 # No label, so that the loss refuses it where a compiled program can't raise.
 _INVALID = -2
 
 
-def inputs_and_targets(batch: Mapping[str, Any], field: str, mask: str | None) -> dict[str, Any]:
+def inputs_and_targets(batch: Batch, field: str, mask: str | None) -> dict[str, Any]:
     """The fields that `preprocess.next_token` adds."""
-    tokens = _checks.numbers(batch, field, "Name the token ids, as in next_token('input_ids').")
+    tokens = numbers(batch, field, "Name the token ids, as in next_token('input_ids').")
     if tokens.ndim != 2 or tokens.dtype.kind not in "iu":
         raise ValueError(
             f"next_token needs integers [batch, length], but {field!r} is "
@@ -36,7 +35,7 @@ def inputs_and_targets(batch: Mapping[str, Any], field: str, mask: str | None) -
     return added
 
 
-def _segments(batch: Mapping[str, Any], field: str, mask: str | None) -> Any:
+def _segments(batch: Batch, field: str, mask: str | None) -> Any:
     """Each token's segment, from 1, and 0 for padding."""
     shape, real, length = jnp.shape(batch[field]), f"{field}_mask", f"{field}_length"
     if f"{field}_segment_ids" in batch:
@@ -49,9 +48,9 @@ def _segments(batch: Mapping[str, Any], field: str, mask: str | None) -> Any:
     return jnp.ones(shape, jnp.int32)
 
 
-def _loss_mask(batch: Mapping[str, Any], field: str, mask: str) -> tuple[Any, Any]:
+def _loss_mask(batch: Batch, field: str, mask: str) -> tuple[Any, Any]:
     """Which tokens are to be predicted, and in which rows the mask lines up with the tokens."""
-    wanted = _checks.numbers(batch, mask, "Pack or pad it together with the tokens.")
+    wanted = numbers(batch, mask, "Pack or pad it together with the tokens.")
     if wanted.shape != jnp.shape(batch[field]):
         raise ValueError(
             f"{mask!r} has shape {wanted.shape}, but {field!r} has {jnp.shape(batch[field])}. "
@@ -66,6 +65,6 @@ def _loss_mask(batch: Mapping[str, Any], field: str, mask: str) -> tuple[Any, An
         ours, theirs = batch.get(f"{field}_{suffix}"), batch.get(f"{mask}_{suffix}")
         if ours is not None and theirs is not None:
             expected = f"what '{field}_{suffix}' holds. Give {mask!r} one value for each token"
-            _checks.check_values(ours == theirs, theirs, f"{mask}_{suffix}", expected)
+            check_values(ours == theirs, theirs, f"{mask}_{suffix}", expected)
             aligned &= (ours == theirs).reshape(len(wanted), -1).all(1)
     return wanted != 0, aligned

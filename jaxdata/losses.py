@@ -8,34 +8,41 @@ marks the rows that count, so label -1 is in neither the numerator nor the denom
 of range raises `ValueError`; inside `jit`, where nothing can raise, its row's loss is NaN.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from jaxdata import _checks
+from jaxdata._checks import Batch, Key, at_least_float32, check_values, class_ids, numbers
 
 __all__ = ["binary_cross_entropy", "cross_entropy", "squared_error", "token_cross_entropy"]
 
-_Model = Callable[[Any], jax.Array]
-_Scores = tuple[jax.Array, dict[str, jax.Array]]
+_Model = Callable[..., Array]
+_Scores = tuple[Array, dict[str, Array]]
 
 _ADVICE = "This loss reads 'X' and 'y': pass preprocess=preprocess_batch, or rename({...})."
 
 
-def _run(model: _Model, batch: Mapping[str, Any], advice: str = _ADVICE) -> tuple[jax.Array, Any]:
-    inputs, targets = _checks.numbers(batch, "X", advice), _checks.numbers(batch, "y", advice)
+def _run(
+    model: _Model, batch: Batch, label_smoothing: float = 0, advice: str = _ADVICE
+) -> tuple[Array, Any]:
+    """The model's outputs and the targets, after the checks that all losses share."""
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}.")
+    inputs, targets = numbers(batch, "X", advice), numbers(batch, "y", advice)
     outputs = model(inputs)
     if not hasattr(outputs, "dtype"):
         raise TypeError(
             f"The model returned {type(outputs).__name__}; this loss needs one array. "
             "Write a loss(model, batch, key) for it."
         )
-    return jnp.asarray(outputs, jnp.promote_types(outputs.dtype, jnp.float32)), targets
+    return at_least_float32(outputs), targets
 
 
-def _aligned(outputs: jax.Array, targets: Any) -> tuple[jax.Array, jax.Array]:
+def _aligned(outputs: Array, targets: Any) -> tuple[Array, Array]:
     """Both in one shape. Broadcasting [B, 1] against [B] would compare every pair of rows."""
     if outputs.shape == (*targets.shape, 1):
         outputs = outputs[..., 0]
@@ -49,17 +56,12 @@ def _aligned(outputs: jax.Array, targets: Any) -> tuple[jax.Array, jax.Array]:
     return outputs, jnp.asarray(targets.astype(outputs.dtype))
 
 
-def _check_smoothing(label_smoothing: float) -> None:
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}.")
-
-
-def _by_row(loss: jax.Array, correct: jax.Array, labelled: jax.Array, valid: Any) -> _Scores:
+def _by_row(loss: Array, correct: Array, labelled: Array, valid: Any) -> _Scores:
     """Average over each row's labelled positions."""
     axes = tuple(range(1, loss.ndim))
     count = labelled.sum(axes)
 
-    def mean(values: jax.Array) -> jax.Array:
+    def mean(values: Array) -> Array:
         total = jnp.where(valid, jnp.where(labelled, values, 0.0), jnp.nan).sum(axes)
         return total / jnp.maximum(count, 1)
 
@@ -68,8 +70,8 @@ def _by_row(loss: jax.Array, correct: jax.Array, labelled: jax.Array, valid: Any
 
 def cross_entropy(
     model: _Model,
-    batch: Mapping[str, Any],
-    key: jax.Array | None = None,
+    batch: Batch,
+    key: Key = None,
     *,
     label_smoothing: float = 0.0,
 ) -> _Scores:
@@ -81,9 +83,14 @@ def cross_entropy(
         batch: `y` holds class ids, -1 for none; or one-hot or soft targets, all 0 for none.
         key: Unused.
         label_smoothing: The share of the target spread evenly over all classes.
+
+    Example:
+        >>> batch = {"X": np.log([[0.75, 0.25], [0.75, 0.25]]), "y": np.array([0, 1])}
+        >>> loss, metrics = jd.losses.cross_entropy(lambda logits: logits, batch)
+        >>> print(loss, metrics["accuracy"])
+        [0.28... 1.38...] [1. 0.]
     """
-    _check_smoothing(label_smoothing)
-    logits, labels = _run(model, batch)
+    logits, labels = _run(model, batch, label_smoothing)
     if logits.ndim < 2 or logits.shape[-1] < 2:
         raise ValueError(
             f"cross_entropy needs logits [batch, classes] of 2 or more classes, got "
@@ -92,12 +99,12 @@ def cross_entropy(
     *positions, classes = logits.shape
     if labels.shape == logits.shape:
         inside = (labels >= 0) & (labels <= 1)
-        _checks.check_values(inside, labels, "y", "one-hot rows or probabilities, from 0 to 1")
+        check_values(inside, labels, "y", "one-hot rows or probabilities, from 0 to 1")
         target = jnp.where(inside, labels, 0).astype(logits.dtype)
         valid, labelled = inside.all(-1), (labels != 0).any(-1)
         ids = target.argmax(-1)
     elif labels.shape in ((*positions,), (*positions, 1)):
-        ids, valid = _checks.class_ids(labels.reshape(positions), classes, "y")
+        ids, valid = class_ids(labels.reshape(positions), classes, "y")
         target = jax.nn.one_hot(ids, classes, dtype=logits.dtype)
         labelled = (ids != -1) | ~jnp.asarray(valid)
     else:
@@ -113,8 +120,8 @@ def cross_entropy(
 
 def binary_cross_entropy(
     model: _Model,
-    batch: Mapping[str, Any],
-    key: jax.Array | None = None,
+    batch: Batch,
+    key: Key = None,
     *,
     label_smoothing: float = 0.0,
 ) -> _Scores:
@@ -125,27 +132,39 @@ def binary_cross_entropy(
         batch: `y` holds values from 0 to 1, or -1 for none.
         key: Unused.
         label_smoothing: How far targets move towards 1/2.
+
+    Example:
+        >>> batch = {"X": np.array([2.0, 2.0]), "y": np.array([1, 0])}
+        >>> loss, metrics = jd.losses.binary_cross_entropy(lambda logits: logits, batch)
+        >>> print(loss, metrics["accuracy"])
+        [0.12... 2.12...] [1. 0.]
     """
-    _check_smoothing(label_smoothing)
-    logits, labels = _aligned(*_run(model, batch))
+    logits, labels = _aligned(*_run(model, batch, label_smoothing))
     inside, labelled = (labels >= 0) & (labels <= 1), labels != -1
-    _checks.check_values(inside | ~labelled, labels, "y", "a label from 0 to 1, or -1 for none")
+    check_values(inside | ~labelled, labels, "y", "a label from 0 to 1, or -1 for none")
     target = jnp.where(inside, labels, 0) * (1 - label_smoothing) + label_smoothing / 2
     loss = -target * jax.nn.log_sigmoid(logits) - (1 - target) * jax.nn.log_sigmoid(-logits)
     return _by_row(loss, (logits > 0) == (labels > 0.5), labelled, inside | ~labelled)
 
 
-def squared_error(model: _Model, batch: Mapping[str, Any], key: jax.Array | None = None) -> _Scores:
-    """The mean of `(output - y) ** 2` over each row, with the metric `absolute_error`."""
+def squared_error(model: _Model, batch: Batch, key: Key = None) -> _Scores:
+    """The mean of `(output - y) ** 2` over each row, with the metric `absolute_error`.
+
+    Example:
+        >>> batch = {"X": np.array([1.0, 2.0]), "y": np.array([2.0, 1.0])}
+        >>> loss, metrics = jd.losses.squared_error(lambda x: 2 * x, batch)
+        >>> print(loss, metrics["absolute_error"])
+        [0. 9.] [0. 3.]
+    """
     outputs, targets = _aligned(*_run(model, batch))
     error, axes = outputs - targets, tuple(range(1, outputs.ndim))
     return jnp.square(error).mean(axes), {"absolute_error": jnp.abs(error).mean(axes)}
 
 
 def token_cross_entropy(
-    model: Callable[..., jax.Array],
-    batch: Mapping[str, Any],
-    key: jax.Array | None = None,
+    model: _Model,
+    batch: Batch,
+    key: Key = None,
     *,
     label_smoothing: float = 0.0,
 ) -> _Scores:
@@ -160,17 +179,23 @@ def token_cross_entropy(
         batch: `y` holds token ids, -1 for none, as `preprocess.next_token` makes them.
         key: Unused.
         label_smoothing: The share of the target spread evenly over the vocabulary.
+
+    Example:
+        >>> batch = jd.preprocess.next_token()({"tokens": np.array([[3, 1, 2]])})
+        >>> uniform = lambda tokens: np.zeros((*tokens.shape, 4))
+        >>> loss, metrics = jd.losses.token_cross_entropy(uniform, batch)
+        >>> print(np.exp(loss).round(), metrics["_count"])  # the perplexity, over two tokens
+        [4.] [2]
     """
-    _check_smoothing(label_smoothing)
     extras = {name: batch[name] for name in ("segment_ids", "positions") if name in batch}
     advice = "This loss reads 'X' and 'y': pass preprocess=next_token()."
-    logits, labels = _run(lambda inputs: model(inputs, **extras), batch, advice)
+    logits, labels = _run(partial(model, **extras), batch, label_smoothing, advice)
     if logits.ndim < 3 or logits.shape[:-1] != labels.shape:
         raise ValueError(
             f"'y' has shape {labels.shape}, so token_cross_entropy needs logits [batch, length, "
             f"vocabulary] that start with it; got {logits.shape}."
         )
-    ids, valid = _checks.class_ids(labels, logits.shape[-1], "y")
+    ids, valid = class_ids(labels, logits.shape[-1], "y")
     # Picking the target's logit saves a one-hot array as large as the logits.
     target = jnp.take_along_axis(logits, jnp.maximum(ids, 0)[..., None], -1, mode="clip")[..., 0]
     if label_smoothing:

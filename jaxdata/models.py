@@ -3,55 +3,68 @@
 import itertools
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import Array
 
 from jaxdata._core.errors import DataError, whole_number
 
 __all__ = ["CNN", "MLP", "ResNet18"]
 
+_REPOSITORY = re.compile(r"[^./~][^/]*/[^/]+(?<!\.safetensors)")
 
-def _norm(features: int, dtype: Any, rngs: nnx.Rngs) -> nnx.BatchNorm:
+
+# The private layers take `**shared`, the `dtype` and `rngs` that every Flax layer gets.
+
+
+def _norm(features: int, **shared: Any) -> nnx.BatchNorm:
     # Flax's 0.99 leaves the running statistics far behind in a run of a few hundred steps.
-    return nnx.BatchNorm(features, momentum=0.9, epsilon=1e-5, dtype=dtype, rngs=rngs)
+    return nnx.BatchNorm(features, momentum=0.9, epsilon=1e-5, **shared)
 
 
 def _widths(name: str, widths: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(whole_number(name, n) for n in np.atleast_1d(widths).tolist())
 
 
-def _dropout(rate: float, rngs: nnx.Rngs) -> nnx.Dropout | None:
-    if not 0 <= rate < 1:
-        raise ValueError(f"dropout must be at least 0 and below 1, got {rate}.")
-    return nnx.Dropout(rate, rngs=rngs) if rate else None
-
-
 class _Layer(nnx.Module):
-    """A linear map, optional batch normalisation, and ReLU."""
+    """A linear map or a convolution, optional batch normalisation, and ReLU."""
 
-    def __init__(self, linear: nnx.Linear | nnx.Conv, batch_norm: bool, rngs: nnx.Rngs) -> None:
-        self.linear = linear
-        self.norm = _norm(linear.out_features, linear.dtype, rngs) if batch_norm else None
+    def __init__(self, kind: type, *sizes: Any, batch_norm: bool, **shared: Any) -> None:
+        self.linear = kind(*sizes, use_bias=not batch_norm, **shared)
+        self.norm = _norm(sizes[1], **shared) if batch_norm else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Array) -> Array:
         x = self.linear(x)
         return nnx.relu(x if self.norm is None else self.norm(x))
 
 
-def _dense_layers(widths: Sequence[int], batch_norm: bool, dtype: Any, rngs: nnx.Rngs) -> nnx.List:
-    return nnx.List(
-        _Layer(nnx.Linear(m, n, use_bias=not batch_norm, dtype=dtype, rngs=rngs), batch_norm, rngs)
-        for m, n in itertools.pairwise(widths)
-    )
+class _Classifier(nnx.Module):
+    """A model that ends in dense `layers`, `dropout` and a `head`."""
+
+    def _add_dense_layers(
+        self, widths: Sequence[int], classes: int, dropout: float, batch_norm: bool, **shared: Any
+    ) -> None:
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}.")
+        self.layers = nnx.List(
+            _Layer(nnx.Linear, *sizes, batch_norm=batch_norm, **shared)
+            for sizes in itertools.pairwise(widths)
+        )
+        self.dropout = nnx.Dropout(dropout, rngs=shared["rngs"]) if dropout else None
+        self.head = _head(widths[-1], classes, **shared)
 
 
-class MLP(nnx.Module):
+def _head(features: int, classes: int, **shared: Any) -> nnx.Linear:
+    return nnx.Linear(features, whole_number("classes", classes), **shared)
+
+
+class MLP(_Classifier):
     """Dense layers with ReLU, on flattened examples.
 
     Args:
@@ -62,6 +75,12 @@ class MLP(nnx.Module):
         batch_norm: Whether to normalise before each ReLU.
         dtype: What to compute in, such as `jnp.bfloat16`. The weights stay float32.
         rngs: For the initial weights and dropout.
+
+    Example:
+        >>> from flax import nnx
+        >>> model = jd.models.MLP(8 * 8, 10, hidden=[16], rngs=nnx.Rngs(0))
+        >>> model(np.zeros((5, 8, 8))).shape
+        (5, 10)
     """
 
     def __init__(
@@ -77,11 +96,9 @@ class MLP(nnx.Module):
     ) -> None:
         self.in_features = whole_number("in_features", in_features)
         widths = (self.in_features, *_widths("hidden", hidden))
-        self.layers = _dense_layers(widths, batch_norm, dtype, rngs)
-        self.dropout = _dropout(dropout, rngs)
-        self.head = nnx.Linear(widths[-1], whole_number("classes", classes), dtype=dtype, rngs=rngs)
+        self._add_dense_layers(widths, classes, dropout, batch_norm, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Array) -> Array:
         """Logits `[batch, classes]`."""
         if math.prod(x.shape[1:]) != self.in_features:
             raise ValueError(
@@ -94,14 +111,14 @@ class MLP(nnx.Module):
         return self.head(x)
 
 
-def _halve(x: jax.Array) -> jax.Array:
+def _halve(x: Array) -> Array:
     """2x2 max pooling that keeps an odd edge. A pooling window's gradient is slow on a CPU."""
     rows, height, width, channels = x.shape
     x = jnp.pad(x, ((0, 0), (0, height % 2), (0, width % 2), (0, 0)), constant_values=-jnp.inf)
-    return x.reshape(rows, -(-height // 2), 2, -(-width // 2), 2, channels).max((2, 4))
+    return x.reshape(rows, (height + 1) // 2, 2, (width + 1) // 2, 2, channels).max((2, 4))
 
 
-class CNN(nnx.Module):
+class CNN(_Classifier):
     """Stages of 3x3 convolutions with ReLU, each ending in 2x2 max pooling, then dense layers.
 
     Args:
@@ -114,6 +131,12 @@ class CNN(nnx.Module):
         batch_norm: Whether to normalise before each ReLU.
         dtype: What to compute in, such as `jnp.bfloat16`. The weights stay float32.
         rngs: For the initial weights and dropout.
+
+    Example:
+        >>> from flax import nnx
+        >>> model = jd.models.CNN((8, 8, 1), 10, channels=[4], hidden=[], rngs=nnx.Rngs(0))
+        >>> model(np.zeros((5, 8, 8, 1))).shape
+        (5, 10)
     """
 
     def __init__(
@@ -140,18 +163,16 @@ class CNN(nnx.Module):
         self.convolutions: nnx.List = nnx.List()
         for wide in _widths("channels", channels):
             for _ in range(self.depth):
-                conv = nnx.Conv(
-                    features, wide, (3, 3), use_bias=not batch_norm, dtype=dtype, rngs=rngs
+                layer = _Layer(
+                    nnx.Conv, features, wide, (3, 3), batch_norm=batch_norm, dtype=dtype, rngs=rngs
                 )
-                self.convolutions.append(_Layer(conv, batch_norm, rngs))
+                self.convolutions.append(layer)
                 features = wide
-            height, width = -(-height // 2), -(-width // 2)
+            height, width = (height + 1) // 2, (width + 1) // 2
         widths = (height * width * features, *_widths("hidden", hidden))
-        self.layers = _dense_layers(widths, batch_norm, dtype, rngs)
-        self.dropout = _dropout(dropout, rngs)
-        self.head = nnx.Linear(widths[-1], whole_number("classes", classes), dtype=dtype, rngs=rngs)
+        self._add_dense_layers(widths, classes, dropout, batch_norm, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Array) -> Array:
         """Logits `[batch, classes]`."""
         if self.image_shape not in (x.shape[1:], (*x.shape[1:], 1)):
             raise ValueError(
@@ -167,9 +188,7 @@ class CNN(nnx.Module):
 
 
 class _ConvNorm(nnx.Module):
-    def __init__(
-        self, inputs: int, outputs: int, side: int, stride: int, dtype: Any, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, inputs: int, outputs: int, side: int, stride: int, **shared: Any) -> None:
         self.stride = stride
         # "SAME" pads unevenly at stride 2, which published weights don't expect.
         self.conv = nnx.Conv(
@@ -179,13 +198,12 @@ class _ConvNorm(nnx.Module):
             stride,
             padding=side // 2,
             use_bias=False,
-            dtype=dtype,
             kernel_init=nnx.initializers.variance_scaling(2.0, "fan_out", "normal"),
-            rngs=rngs,
+            **shared,
         )
-        self.norm = _norm(outputs, dtype, rngs)
+        self.norm = _norm(outputs, **shared)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Array) -> Array:
         side = self.conv.kernel_size[0]
         if min(x.shape[1:3]) >= side:
             return self.norm(self.conv(x))
@@ -197,17 +215,17 @@ class _ConvNorm(nnx.Module):
         patches = [x[:, i : i + height : step, j : j + width : step] for i, j in offsets]
         kernel = self.conv.kernel[...].reshape(-1, self.conv.out_features)
         x, dtype = jnp.concatenate(patches, axis=-1), self.conv.dtype
-        return self.norm(x @ kernel if dtype is None else x.astype(dtype) @ kernel.astype(dtype))
+        return self.norm(jnp.asarray(x, dtype) @ jnp.asarray(kernel, dtype))
 
 
 class _Residual(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, dtype: Any, rngs: nnx.Rngs) -> None:
+    def __init__(self, inputs: int, outputs: int, **shared: Any) -> None:
         stride = outputs // inputs
-        self.first = _ConvNorm(inputs, outputs, 3, stride, dtype, rngs)
-        self.second = _ConvNorm(outputs, outputs, 3, 1, dtype, rngs)
-        self.shortcut = _ConvNorm(inputs, outputs, 1, stride, dtype, rngs) if stride > 1 else None
+        self.first = _ConvNorm(inputs, outputs, 3, stride, **shared)
+        self.second = _ConvNorm(outputs, outputs, 3, 1, **shared)
+        self.shortcut = _ConvNorm(inputs, outputs, 1, stride, **shared) if stride > 1 else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Array) -> Array:
         change = self.second(nnx.relu(self.first(x)))
         return nnx.relu(change + (x if self.shortcut is None else self.shortcut(x)))
 
@@ -223,29 +241,41 @@ class ResNet18(nnx.Module):
     Attributes:
         MEAN: ImageNet's channel means on a scale of 0 to 1, for `preprocess.standardize`.
         STD: ImageNet's channel deviations.
+
+    Example:
+        >>> from flax import nnx
+        >>> def logits(images):
+        ...     return jd.models.ResNet18(10, rngs=nnx.Rngs(0))(images)
+        >>> nnx.eval_shape(logits, np.zeros((5, 64, 64, 3))).shape  # traced, to skip the work
+        (5, 10)
     """
 
     MEAN = (0.485, 0.456, 0.406)
     STD = (0.229, 0.224, 0.225)
 
     def __init__(self, classes: int, *, dtype: Any = None, rngs: nnx.Rngs) -> None:
-        self.stem = _ConvNorm(3, 64, 7, 2, dtype, rngs)
+        self.stem = _ConvNorm(3, 64, 7, 2, dtype=dtype, rngs=rngs)
         widths = itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))
-        self.blocks = nnx.List(_Residual(m, n, dtype, rngs) for m, n in widths)
-        self.head = nnx.Linear(512, whole_number("classes", classes), dtype=dtype, rngs=rngs)
+        self.blocks = nnx.List(_Residual(*pair, dtype=dtype, rngs=rngs) for pair in widths)
+        self.head = _head(512, classes, dtype=dtype, rngs=rngs)
 
-    def features(self, x: jax.Array) -> jax.Array:
-        """The head's input, `[batch, 512]`."""
+    def features(self, x: Array) -> Array:
+        """The head's input, `[batch, 512]`.
+
+        Example:
+            >>> model = jd.models.ResNet18.pretrained()  # doctest: +SKIP
+            >>> model.features(np.zeros((5, 224, 224, 3))).shape  # doctest: +SKIP
+            (5, 512)
+        """
         if x.ndim != 4 or x.shape[-1] not in (1, 3):
             raise ValueError(f"ResNet18 takes [batch, height, width, 1 or 3], got {x.shape}.")
-        x = jnp.repeat(x, 3, axis=-1) if x.shape[-1] == 1 else x
-        x = nnx.relu(self.stem(x))
+        x = nnx.relu(self.stem(jnp.repeat(x, 3, axis=-1) if x.shape[-1] == 1 else x))
         x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for block in self.blocks:
             x = block(x)
         return x.mean((1, 2))
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Array) -> Array:
         """Logits `[batch, classes]`."""
         return self.head(self.features(x))
 
@@ -267,63 +297,68 @@ class ResNet18(nnx.Module):
                 `model.safetensors`, with timm's and torchvision's tensor names.
             classes: Outputs of a fresh head; by default the published head is kept.
             dtype: What to compute in, such as `jnp.bfloat16`. The weights stay float32.
-        rngs: For the fresh head.
+            rngs: For the fresh head.
+
+        Example:
+            >>> model = jd.models.ResNet18.pretrained(classes=2)  # doctest: +SKIP
         """
         path, tensors = _read_safetensors(source)
 
-        def fill(module: nnx.Module, attribute: str, name: str) -> None:
-            variable, array = getattr(module, attribute), tensors.pop(name, None)
-            if array is not None:
+        def fill(module: nnx.Module, prefix: str, **names: str) -> None:
+            for ours, theirs in names.items():
+                variable, name = getattr(module, ours), f"{prefix}.{theirs}"
+                array = tensors.pop(name, np.empty(0))
                 array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
-            if array is None or array.shape != variable.shape:
-                raise DataError(
-                    f"{path}: {name!r} is missing or has another shape. Expected the weights of "
-                    "a plain ResNet-18, named as in timm or torchvision."
+                if array.shape != variable.shape:
+                    raise DataError(
+                        f"{path}: {name!r} is missing or has another shape. Expected the weights "
+                        "of a plain ResNet-18, named as in timm or torchvision."
+                    )
+                setattr(module, ours, type(variable)(jnp.asarray(array, jnp.float32)))
+
+        def fill_unit(unit: _ConvNorm | None, conv: str, norm: str) -> None:
+            if unit is not None:
+                fill(unit.conv, conv, kernel="weight")
+                fill(
+                    unit.norm,
+                    norm,
+                    scale="weight",
+                    bias="bias",
+                    mean="running_mean",
+                    var="running_var",
                 )
-            setattr(module, attribute, type(variable)(jnp.asarray(array, jnp.float32)))
 
         outputs = len(tensors.get("fc.bias", [0]))
         options = {} if dtype is None else {"dtype": dtype}  # a subclass may take none
         model = nnx.eval_shape(lambda: cls(outputs, **options, rngs=nnx.Rngs(0)))
-        for unit, conv, norm in model._published_names():
-            fill(unit.conv, "kernel", f"{conv}.weight")
-            for ours, theirs in _NORM_NAMES.items():
-                fill(unit.norm, ours, f"{norm}.{theirs}")
+        fill_unit(model.stem, "conv1", "bn1")
+        for i, block in enumerate(model.blocks):
+            at = f"layer{i // 2 + 1}.{i % 2}"
+            fill_unit(block.first, f"{at}.conv1", f"{at}.bn1")
+            fill_unit(block.second, f"{at}.conv2", f"{at}.bn2")
+            fill_unit(block.shortcut, f"{at}.downsample.0", f"{at}.downsample.1")
         if classes is None:
-            fill(model.head, "kernel", "fc.weight")
-            fill(model.head, "bias", "fc.bias")
+            fill(model.head, "fc", kernel="weight", bias="bias")
         else:
-            rngs = nnx.Rngs(0) if rngs is None else rngs
-            model.head = nnx.Linear(512, whole_number("classes", classes), dtype=dtype, rngs=rngs)
+            model.head = _head(
+                512, classes, dtype=dtype, rngs=nnx.Rngs(0) if rngs is None else rngs
+            )
         # A ResNet-34 has every tensor of a ResNet-18, and more.
-        if extra := [n for n in tensors if not n.startswith("fc.") and "num_batches" not in n]:
+        extra = [n for n in tensors if not n.startswith("fc.") and "num_batches" not in n]
+        if extra:
             raise DataError(f"{path}: a ResNet-18 has no {min(extra)!r}; this is another network.")
         return model
-
-    def _published_names(self) -> list[tuple[_ConvNorm, str, str]]:
-        names = [(self.stem, "conv1", "bn1")]
-        for i, block in enumerate(self.blocks):
-            at = f"layer{i // 2 + 1}.{i % 2}"
-            names += [(block.first, f"{at}.conv1", f"{at}.bn1")]
-            names += [(block.second, f"{at}.conv2", f"{at}.bn2")]
-            if block.shortcut is not None:
-                names += [(block.shortcut, f"{at}.downsample.0", f"{at}.downsample.1")]
-        return names
-
-
-_NORM_NAMES = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 
 
 def _read_safetensors(source: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
     path = Path(source).expanduser()
-    is_repository = isinstance(source, str) and not path.exists() and len(path.parts) == 2
     try:
         import safetensors.numpy
 
-        if is_repository and path.suffix != ".safetensors" and str(source)[0] not in "./~":
+        if isinstance(source, str) and _REPOSITORY.fullmatch(source) and not path.exists():
             import huggingface_hub
 
-            path = Path(huggingface_hub.hf_hub_download(str(source), "model.safetensors"))
+            path = Path(huggingface_hub.hf_hub_download(source, "model.safetensors"))
     except ImportError as error:
         raise ImportError(
             "Pretrained weights need: pip install huggingface-hub safetensors"

@@ -16,9 +16,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxdata import _checks, _noise, _tokens
-from jaxdata._augment import operations as _augment
+from jaxdata import _noise, _tokens
 from jaxdata._augment.operations import (
     color_jitter,
     cutmix,
@@ -27,7 +27,21 @@ from jaxdata._augment.operations import (
     random_erasing,
     random_resized_crop,
 )
-from jaxdata._checks import FIELD_ADVICE, field_name
+from jaxdata._checks import (
+    Batch,
+    Key,
+    Operation,
+    at_least_float32,
+    field_name,
+    height_axis,
+    is_float,
+    label_rows,
+    numbers,
+    on_field,
+    one_hot_rows,
+    require,
+    whole_between,
+)
 from jaxdata._core.errors import height_width, listing, whole_number
 from jaxdata._core.labels import check_weights
 
@@ -54,12 +68,6 @@ __all__ = [
     "standardize_per_image",
 ]
 
-_Batch = Mapping[str, Any]
-_Key = jax.Array | None
-_Op = Callable[..., dict[str, Any]]
-
-_READY = ("operation", "preprocess_batch")  # our other functions only make operations
-
 
 def _names(fields: str | Sequence[str]) -> tuple[str, ...]:
     names = tuple(map(field_name, [fields] if isinstance(fields, str | Mapping) else fields))
@@ -68,33 +76,55 @@ def _names(fields: str | Sequence[str]) -> tuple[str, ...]:
     return names
 
 
-def _floats(batch: _Batch, field: str) -> jax.Array:
-    x = _checks.numbers(batch, field, FIELD_ADVICE)
-    return jnp.asarray(x if _checks.is_float(x) else x.astype(np.float32))
-
-
-def _float_dtype(dtype: Any) -> Any:
+def _check_float(dtype: Any) -> None:
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a float type, such as jnp.bfloat16; got {dtype}.")
-    return None if dtype is None else jnp.dtype(dtype).name
 
 
-def _at_least_32(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+def _in_floats(field: str, dtype: Any, change: Callable[[Array], Array]) -> Operation:
+    """The operation that computes `change(x)` in float32 or wider, and gives it as `dtype`."""
+    _check_float(dtype)
+
+    def converted(x: Any, key: Key) -> Array:
+        x = jnp.asarray(x if is_float(x) else x.astype(np.float32))
+        return change(at_least_float32(x)).astype(x.dtype if dtype is None else dtype)
+
+    return on_field(field, converted)
 
 
-def chain(*ops: _Op) -> _Op:
-    """Apply operations in order, giving each its own key."""
+def _together(field: str | Sequence[str], move: Callable[..., Any]) -> Operation:
+    """The operation that applies `move(x, height_axis, key)` to images of one size."""
+    names = _names(field)
+
+    def operation(batch: Batch, key: Key = None) -> Batch:
+        moved, sizes = {}, {}
+        for name in names:
+            x = numbers(batch, name)
+            axis = height_axis(x, name)
+            moved[name], sizes[name] = move(x, axis, key), x.shape[axis : axis + 2]
+        if len(set(sizes.values())) > 1:
+            raise ValueError(f"Fields that move together need one height and width, got {sizes}.")
+        return {**batch, **moved}
+
+    return operation
+
+
+def chain(*ops: Operation) -> Operation:
+    """Apply operations in order, giving each its own key.
+
+    Example:
+        >>> from jaxdata import preprocess as pp
+        >>> prepare = pp.chain(pp.rescale(0.5), pp.reshape(-1))
+        >>> prepare({"X": np.array([[[2, 4], [6, 8]]])})["X"].tolist()
+        [[1.0, 2.0, 3.0, 4.0]]
+    """
     for op in ops:
         if not callable(op):
             raise TypeError(f"chain takes operations, as in chain(a, b), got {op!r:.80}.")
-        if (
-            getattr(op, "__module__", "") in (__name__, _augment.__name__)
-            and op.__name__ not in _READY
-        ):
+        if op is not preprocess_batch and op in map(globals().get, __all__):
             raise TypeError(f"{op.__name__} makes an operation: write {op.__name__}(...).")
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
+    def operation(batch: Batch, key: Key = None) -> Batch:
         for i, op in enumerate(ops):
             batch = op(batch, None if key is None else jax.random.fold_in(key, i))
             if not isinstance(batch, Mapping):
@@ -106,28 +136,36 @@ def chain(*ops: _Op) -> _Op:
     return operation
 
 
-def preprocess_batch(
-    batch: _Batch, key: _Key = None, *, dtype: Any = jnp.float32
-) -> dict[str, Any]:
+def preprocess_batch(batch: Batch, key: Key = None, *, dtype: Any = jnp.float32) -> dict[str, Any]:
     """Turn `image` into `X`, dequantized to `dtype` in [0, 1), and `label`, if present, into `y`.
 
     Images have 256 levels, or 65,536 if they are uint16.
+
+    Example:
+        >>> batch = {"image": np.array([[[0, 128]]], np.uint8), "label": np.array([7])}
+        >>> ready = jd.preprocess.preprocess_batch(batch)
+        >>> ready["X"].tolist(), ready["y"].tolist()
+        ([[[0.0, 0.5]]], [7])
     """
-    image = _checks.numbers(batch, "image", "Use chain(rename({...: 'X'}), dequantize()).")
+    image = numbers(batch, "image", "Use chain(rename({...: 'X'}), dequantize()).")
     batch = dequantize("image", 65536 if image.dtype == np.uint16 else 256, dtype)(batch, key)
     return rename({"image": "X", "label": "y"} if "label" in batch else {"image": "X"})(batch)
 
 
-def rename(names: Mapping[str, str]) -> _Op:
-    """Rename fields by `{old: new}`. A missing field, or two with one name, raises."""
+def rename(names: Mapping[str, str]) -> Operation:
+    """Rename fields by `{old: new}`. A missing field, or two with one name, raises.
+
+    Example:
+        >>> jd.preprocess.rename({"pixels": "X"})({"pixels": [1], "y": [0]})
+        {'X': [1], 'y': [0]}
+    """
     if not isinstance(names, Mapping):
         raise TypeError(f"rename takes a mapping such as {{'image': 'X'}}, got {names!r:.80}.")
-    pairs = tuple((field_name(old), field_name(new)) for old, new in names.items())
+    new_names = {field_name(old): field_name(new) for old, new in names.items()}
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        new_names = dict(pairs)
+    def operation(batch: Batch, key: Key = None) -> Batch:
         for old in new_names:
-            _checks.require(batch, old)
+            require(batch, old)
         result = [new_names.get(name, name) for name in batch]
         if clash := {name for name in result if result.count(name) > 1}:
             raise ValueError(f"Two fields would be named {listing(clash)}. Rename both.")
@@ -136,7 +174,7 @@ def rename(names: Mapping[str, str]) -> _Op:
     return operation
 
 
-def dequantize(field: str = "X", levels: int = 256, dtype: Any = jnp.float32) -> _Op:
+def dequantize(field: str = "X", levels: int = 256, dtype: Any = jnp.float32) -> Operation:
     """`(x + u) / levels` with `u` uniform in [0, 1); `x / levels` without a key.
 
     The result is inside `[x / levels, (x + 1) / levels)`, and so below 1, after rounding.
@@ -145,18 +183,30 @@ def dequantize(field: str = "X", levels: int = 256, dtype: Any = jnp.float32) ->
         field: Integers from 0 to `levels - 1`.
         levels: How many values there can be.
         dtype: float32, float16 (up to 2,048 levels) or bfloat16 (up to 256).
+
+    Example:
+        >>> import jax
+        >>> from jaxdata import preprocess as pp
+        >>> batch = {"X": np.array([0, 1, 3])}
+        >>> pp.dequantize(levels=4)(batch)["X"].tolist()
+        [0.0, 0.25, 0.75]
+        >>> noisy = pp.dequantize(levels=4)(batch, jax.random.key(0))["X"]
+        >>> np.floor(4 * noisy).tolist()
+        [0.0, 1.0, 3.0]
     """
-    field, levels, kind = field_name(field), whole_number("levels", levels), jnp.dtype(dtype).name
+    field_name(field)
+    levels, kind = whole_number("levels", levels), jnp.dtype(dtype).name
     if kind not in ("float32", "bfloat16", "float16"):
         raise ValueError(f"dequantize gives float32, bfloat16 or float16, got dtype={kind}.")
-    if levels > (max_levels := 2 ** _noise.precision(kind)):
+    max_levels = 2 ** _noise.precision(kind)
+    if levels > max_levels:
         raise ValueError(
             f"{kind} can tell only {max_levels} levels apart, got levels={levels}. "
             "Use a wider dtype or fewer levels."
         )
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        x, valid = _checks.numbers(batch, field, FIELD_ADVICE), True
+    def change(x: Any, key: Key) -> Array:
+        valid = True
         if x.dtype.kind not in "iub":
             raise TypeError(
                 f"dequantize needs integers, but {field!r} is {x.dtype}. If it is already "
@@ -164,118 +214,127 @@ def dequantize(field: str = "X", levels: int = 256, dtype: Any = jnp.float32) ->
             )
         if x.dtype.kind != "u" or 256**x.dtype.itemsize > levels:
             expected = f"0..{levels - 1}. Give dequantize the right levels="
-            x, valid = _checks.whole_between(x, 0, levels, field, expected)
-        value = _noise.spread(x, key, levels, jnp.dtype(kind))
-        return {**batch, field: value if valid is True else jnp.where(valid, value, jnp.nan)}
+            x, valid = whole_between(x, 0, levels, field, expected)
+        value = _noise.dequantized(x, key, levels, jnp.dtype(kind))
+        return value if valid is True else jnp.where(valid, value, jnp.nan)
 
-    return operation
+    return on_field(field, change)
 
 
 def rescale(
     scale: float = 1 / 255, offset: float = 0.0, field: str = "X", *, dtype: Any = None
-) -> _Op:
-    """`x * scale + offset`. Without a `dtype`, integers become float32 and floats keep theirs."""
+) -> Operation:
+    """`x * scale + offset`. Without a `dtype`, integers become float32 and floats keep theirs.
+
+    Example:
+        >>> jd.preprocess.rescale(1 / 128, -1)({"X": np.array([0, 192])})["X"].tolist()
+        [-1.0, 0.5]
+    """
     if isinstance(scale, str | Mapping):
         raise TypeError("rescale takes a number first, as in rescale(1 / 255, field='X').")
-    scale, offset, field = float(scale), float(offset), field_name(field)
-    dtype = _float_dtype(dtype)
-
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        x = _floats(batch, field)
-        return {**batch, field: (_at_least_32(x) * scale + offset).astype(dtype or x.dtype)}
-
-    return operation
+    scale, offset = float(scale), float(offset)
+    return _in_floats(field, dtype, lambda x: x * scale + offset)
 
 
-def standardize(mean: Any, std: Any, field: str = "X", *, dtype: Any = None) -> _Op:
-    """`(x - mean) / std`, each a number or an array over the last axes, such as one per channel."""
-    field, dtype = field_name(field), _float_dtype(dtype)
-    mean, std = np.broadcast_arrays(np.asarray(mean, np.float64), np.asarray(std, np.float64))
+def standardize(mean: Any, std: Any, field: str = "X", *, dtype: Any = None) -> Operation:
+    """`(x - mean) / std`, each a number or an array over the last axes, such as one per channel.
+
+    Example:
+        >>> by_column = jd.preprocess.standardize(mean=[10, 0], std=[2, 4])
+        >>> by_column({"X": np.array([[12, 2], [8, 4]])})["X"].tolist()
+        [[1.0, 0.5], [-1.0, 1.0]]
+    """
+    mean, std = np.broadcast_arrays(np.array(mean, float), np.array(std, float))
     if not (np.isfinite(mean).all() and np.isfinite(std).all() and (std > 0).all()):
         raise ValueError(
             f"standardize needs a finite mean and a positive std, got {mean} and {std}. "
             "Use a std of 1 for a constant feature, and leave out text, which has neither."
         )
-    shape, means, stds = mean.shape, tuple(mean.ravel().tolist()), tuple(std.ravel().tolist())
+    # One value serves any shape. More must never spread over the rows or add channels.
+    shape = () if mean.size == 1 else mean.shape
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        x = _floats(batch, field)
-        # One value serves any shape. More must never spread over the rows or add channels.
-        own = () if len(means) == 1 else shape
-        pairs = zip(reversed(own), reversed(x.shape), strict=False)
-        if len(own) >= x.ndim or any(n not in (1, m) for n, m in pairs):
+    def change(x: Array) -> Array:
+        full_rank = (1,) * (x.ndim - len(shape)) + shape
+        if len(shape) >= x.ndim or any(
+            n not in (1, m) for n, m in zip(full_rank, x.shape, strict=True)
+        ):
             raise ValueError(
                 f"mean and std have shape {shape}, but an example of {field!r} has {x.shape[1:]}."
             )
-        full_rank = (1,) * (x.ndim - len(own)) + own
-        centred = _at_least_32(x) - np.reshape(means, full_rank)
-        return {**batch, field: (centred / np.reshape(stds, full_rank)).astype(dtype or x.dtype)}
+        return (x - mean.reshape(full_rank)) / std.reshape(full_rank)
 
-    return operation
+    return _in_floats(field, dtype, change)
 
 
-def standardize_per_image(field: str = "X", *, dtype: Any = None) -> _Op:
+def standardize_per_image(field: str = "X", *, dtype: Any = None) -> Operation:
     """Give each example mean 0 and deviation 1, as `tf.image.per_image_standardization` does.
 
     The divisor is at least `1 / sqrt(values in an example)`, so a blank image gives zeros.
-    """
-    field, dtype = field_name(field), _float_dtype(dtype)
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        x = _floats(batch, field)
+    Example:
+        >>> images = np.array([[[0, 2]], [[10, 50]]])
+        >>> jd.preprocess.standardize_per_image()({"X": images})["X"].tolist()
+        [[[-1.0, 1.0]], [[-1.0, 1.0]]]
+    """
+
+    def change(x: Array) -> Array:
         if x.ndim < 2:
             raise ValueError(f"Expected a batch of images, but {field!r} has shape {x.shape}.")
-        wide, axes = _at_least_32(x), tuple(range(1, x.ndim))
-        std = jnp.maximum(wide.std(axes, keepdims=True), math.prod(x.shape[1:]) ** -0.5)
-        centred = wide - wide.mean(axes, keepdims=True)
-        return {**batch, field: (centred / std).astype(dtype or x.dtype)}
+        axes = tuple(range(1, x.ndim))
+        std = jnp.maximum(x.std(axes, keepdims=True), math.prod(x.shape[1:]) ** -0.5)
+        return (x - x.mean(axes, keepdims=True)) / std
 
-    return operation
-
-
-def one_hot(classes: int, field: str = "y", *, dtype: Any = jnp.float32) -> _Op:
-    """Add a last axis of `classes` floats. Label -1 gives all zeros."""
-    classes, field = whole_number("classes", classes), field_name(field)
-    dtype = _float_dtype(dtype)
-
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        labels = _checks.numbers(batch, field, FIELD_ADVICE)
-        if labels.shape[1:] == (1,):
-            labels = labels[:, 0]
-        ids, valid = _checks.class_ids(labels, classes, field)
-        hot = jax.nn.one_hot(ids, classes, dtype=dtype)
-        return {**batch, field: hot if valid is True else jnp.where(valid[..., None], hot, jnp.nan)}
-
-    return operation
+    return _in_floats(field, dtype, change)
 
 
-def reshape(shape: int | Sequence[int], field: str = "X") -> _Op:
-    """Reshape each example. One length may be -1, so `reshape(-1)` flattens."""
+def one_hot(classes: int, field: str = "y", *, dtype: Any = jnp.float32) -> Operation:
+    """Add a last axis of `classes` floats. Label -1 gives all zeros.
+
+    Example:
+        >>> jd.preprocess.one_hot(3)({"y": np.array([2, -1])})["y"].tolist()
+        [[0.0, 0.0, 1.0], [0.0, 0.0, 0.0]]
+    """
+    classes = whole_number("classes", classes)
+    _check_float(dtype)
+    return on_field(field, lambda labels, key: one_hot_rows(labels, classes, field, dtype))
+
+
+def reshape(shape: int | Sequence[int], field: str = "X") -> Operation:
+    """Reshape each example. One length may be -1, so `reshape(-1)` flattens.
+
+    Example:
+        >>> jd.preprocess.reshape((28, 28, 1))({"X": np.zeros((5, 784))})["X"].shape
+        (5, 28, 28, 1)
+    """
     lengths = tuple(whole_number("shape", n, -1) for n in np.atleast_1d(shape).tolist())
-    field = field_name(field)
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        x = _checks.numbers(batch, field, FIELD_ADVICE)
+    def change(x: Any, key: Key) -> Any:
         try:
-            return {**batch, field: x.reshape(len(x), *lengths)}
+            return x.reshape(len(x), *lengths)
         except (TypeError, ValueError) as error:
             raise ValueError(
                 f"An example of {field!r} has shape {x.shape[1:]}, which can't become {lengths}. "
                 "Leave the batch axis out."
             ) from error
 
-    return operation
+    return on_field(field, change)
 
 
-def stack(fields: Sequence[str], into: str = "X", *, dtype: Any = jnp.float32) -> _Op:
-    """Join scalar or vector fields, in order, into one vector of floats. They stay in the batch."""
+def stack(fields: Sequence[str], into: str = "X", *, dtype: Any = jnp.float32) -> Operation:
+    """Join scalar or vector fields, in order, into one vector of floats. They stay in the batch.
+
+    Example:
+        >>> batch = {"age": np.array([30]), "place": np.array([[0.5, 2.0]])}
+        >>> jd.preprocess.stack(["age", "place"])(batch)["X"].tolist()
+        [[30.0, 0.5, 2.0]]
+    """
     names, into = _names(fields), field_name(into)
-    dtype = _float_dtype(dtype)
+    _check_float(dtype)
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
+    def operation(batch: Batch, key: Key = None) -> Batch:
         if into in batch and into not in names:
             raise ValueError(f"The batch already has {into!r}. Choose another name with into=.")
-        columns = [_checks.numbers(batch, name) for name in names]
+        columns = [numbers(batch, name, "") for name in names]
         for name, column in zip(names, columns, strict=True):
             if column.ndim not in (1, 2):
                 raise ValueError(
@@ -290,86 +349,94 @@ def stack(fields: Sequence[str], into: str = "X", *, dtype: Any = jnp.float32) -
 
 def random_crop(
     size: int | Sequence[int], padding: int = 0, field: str | Sequence[str] = "X"
-) -> _Op:
+) -> Operation:
     """Cut each image to `size` at a random place; at the centre without a key.
 
     Args:
         size: One side, or `(height, width)`.
         padding: Zeros added on every side first.
         field: Images or videos. Several names, such as an image and its mask, get the same crop.
+
+    Example:
+        >>> import jax
+        >>> from jaxdata import preprocess as pp
+        >>> batch = {"X": np.arange(16).reshape(1, 4, 4)}
+        >>> pp.random_crop(2)(batch)["X"].tolist()
+        [[[5, 6], [9, 10]]]
+        >>> pp.random_crop(4, padding=1)(batch, jax.random.key(0))["X"].shape
+        (1, 4, 4)
     """
     window = height_width("size", size)
-    padding, names = whole_number("padding", padding, 0), _names(field)
+    padding = whole_number("padding", padding, 0)
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        result = dict(batch)
-        for name, (x, first) in _checks.pictures(batch, names).items():
-            axes = first, first + 1
-            if any(x.shape[a] + 2 * padding < n for a, n in zip(axes, window, strict=True)):
-                raise ValueError(
-                    f"Can't crop {window} from {name!r}, whose images are "
-                    f"{x.shape[first : first + 2]} with padding={padding}."
-                )
-            x = jnp.pad(x, [(padding,) * 2 if a in axes else (0, 0) for a in range(x.ndim)])
-            room = np.subtract(x.shape[first : first + 2], window)
-            ends = room[None] + 1
-            corners = None if key is None else jax.random.randint(key, (len(x), 2), 0, ends)
-            for i, axis in enumerate(axes):
-                if corners is None:
-                    x = jax.lax.slice_in_dim(x, room[i] // 2, room[i] // 2 + window[i], axis=axis)
-                else:
-                    kept = corners[:, i, None] + jnp.arange(window[i])[None]
-                    kept = jnp.expand_dims(kept, [a for a in range(1, x.ndim) if a != axis])
-                    x = jnp.take_along_axis(x, kept, axis, mode="promise_in_bounds")
-            result[name] = x
-        return result
+    def crop(x: Any, first: int, key: Key) -> Array:
+        axes, sides = (first, first + 1), x.shape[first : first + 2]
+        room = np.subtract(sides, window) + 2 * padding
+        if room.min() < 0:
+            raise ValueError(
+                f"Can't crop {window} from {field!r}, whose images are {sides} with "
+                f"padding={padding}."
+            )
+        x = jnp.pad(x, [(padding, padding) if a in axes else (0, 0) for a in range(x.ndim)])
+        corners = None if key is None else jax.random.randint(key, (len(x), 2), 0, room[None] + 1)
+        for i, axis in enumerate(axes):
+            if corners is None:
+                x = jax.lax.dynamic_slice_in_dim(x, room[i] // 2, window[i], axis)
+            else:
+                kept = corners[:, i, None] + jnp.arange(window[i])[None]
+                kept = jnp.expand_dims(kept, [a for a in range(1, x.ndim) if a != axis])
+                x = jnp.take_along_axis(x, kept, axis, mode="promise_in_bounds")
+        return x
 
-    return operation
+    return _together(field, crop)
 
 
-def random_flip(field: str | Sequence[str] = "X", *, vertical: bool = False) -> _Op:
+def random_flip(field: str | Sequence[str] = "X", *, vertical: bool = False) -> Operation:
     """Mirror each image left to right with probability 1/2; never without a key.
 
     Args:
         field: Images or videos. Several names, such as an image and its mask, flip together.
         vertical: Mirror top to bottom instead.
+
+    Example:
+        >>> import jax
+        >>> from jaxdata import preprocess as pp
+        >>> images = np.arange(32).reshape(8, 2, 2)
+        >>> flip = pp.random_flip(["X", "mask"])
+        >>> flipped = flip({"X": images, "mask": images}, jax.random.key(0))
+        >>> np.array_equal(flipped["X"], flipped["mask"])
+        True
     """
-    names = _names(field)
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        result = dict(batch)
-        for name, (x, height) in _checks.pictures(batch, names).items():
-            if key is not None:
-                flips = jnp.expand_dims(jax.random.bernoulli(key, 0.5, (len(x),)), range(1, x.ndim))
-                result[name] = jnp.where(flips, jnp.flip(x, height if vertical else height + 1), x)
-        return result
+    def flip(x: Any, height: int, key: Key) -> Any:
+        if key is None:
+            return x
+        flips = jnp.expand_dims(jax.random.bernoulli(key, 0.5, (len(x),)), range(1, x.ndim))
+        return jnp.where(flips, jnp.flip(x, height if vertical else height + 1), x)
 
-    return operation
+    return _together(field, flip)
 
 
-def class_weight(weights: Any, field: str = "y") -> _Op:
+def class_weight(weights: Any, field: str = "y") -> Operation:
     """Multiply `_weight` by each row's class weight. Label -1 gets 0.
 
     Args:
         weights: One number per class, as `ds.class_weights()` gives.
         field: Class ids, or one-hot rows.
+
+    Example:
+        >>> jd.preprocess.class_weight([0.5, 2])({"y": np.array([1, 0, -1])})["_weight"].tolist()
+        [2.0, 0.5, 0.0]
     """
     if isinstance(weights, Mapping | str):
         raise TypeError("class_weight takes one number per class: pass ds.class_weights(...).")
-    table, field = tuple(check_weights(weights, "Class weights").tolist()), field_name(field)
+    table, field = check_weights(weights, "Class weights").tolist(), field_name(field)
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        labels = _checks.numbers(batch, field, FIELD_ADVICE)
-        if labels.shape[1:] in ((), (1,)):
-            labels = one_hot(len(table), field)(batch)[field]
-        elif labels.shape[1:] != (len(table),):
-            raise ValueError(
-                f"class_weight has {len(table)} weights, so {field!r} needs shape [batch] or "
-                f"[batch, {len(table)}], got {labels.shape}."
-            )
+    def operation(batch: Batch, key: Key = None) -> Batch:
+        labels = label_rows(numbers(batch, field), len(table), field, "weights")
         weight = (labels * jnp.asarray([table], jnp.float32)).sum(-1)
         if "_weight" in batch:
-            before = _checks.numbers(batch, "_weight")
+            before = numbers(batch, "_weight")
             if before.shape not in (weight.shape, (*weight.shape, 1)):
                 raise ValueError(f"'_weight' needs one number per row, got shape {before.shape}.")
             weight = weight * before.reshape(-1)
@@ -378,7 +445,7 @@ def class_weight(weights: Any, field: str = "y") -> _Op:
     return operation
 
 
-def next_token(field: str = "tokens", *, mask: str | None = None) -> _Op:
+def next_token(field: str = "tokens", *, mask: str | None = None) -> Operation:
     """Make `X`, and `y` of the same length: the next token of the same segment, or else -1.
 
     Rows may be packed, padded on either side, or plain. Packed ones also get `segment_ids` and
@@ -387,10 +454,15 @@ def next_token(field: str = "tokens", *, mask: str | None = None) -> _Op:
     Args:
         field: Token ids, `[batch, length]`.
         mask: A field, packed or padded alike, that is 1 on the tokens to be predicted.
+
+    Example:
+        >>> batch = {"tokens": np.array([[5, 6, 7, 0]]), "tokens_length": np.array([3])}
+        >>> jd.preprocess.next_token()(batch)["y"].tolist()
+        [[6, 7, -1, -1]]
     """
     field, mask = field_name(field), None if mask is None else field_name(mask)
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
+    def operation(batch: Batch, key: Key = None) -> Batch:
         return {**batch, **_tokens.inputs_and_targets(batch, field, mask)}
 
     return operation

@@ -2,22 +2,31 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxdata import _checks
 from jaxdata._augment import pixels
-from jaxdata._checks import FIELD_ADVICE, field_name
+from jaxdata._checks import (
+    Batch,
+    Key,
+    Operation,
+    at_least_float32,
+    check_values,
+    field_name,
+    height_axis,
+    is_float,
+    label_rows,
+    numbers,
+    on_field,
+)
 from jaxdata._core.errors import height_width, positive_interval, whole_number
 
-_Batch = Mapping[str, Any]
-_Key = jax.Array | None
-_Op = Callable[..., dict[str, Any]]
 _Range = tuple[float, float]
 
 _TRIES = 10
@@ -25,57 +34,52 @@ _TRIES = 10
 _SLACK = 1e-3
 
 
-def _each_image(batch: _Batch, field: str, key: _Key, change: Callable[..., jax.Array]) -> Any:
+def _each_image(x: Any, field: str, key: Key, change: Callable[..., Array]) -> Array:
     """`change(image, key)` of each row, on floats with channels. A video's frames share a key."""
-    ((x, height_axis),) = _checks.pictures(batch, (field,)).values()
-    images = _wide(x if x.ndim > 3 else x[..., None])
-    for _ in range(height_axis - 1):
+    images = at_least_float32(x if x.ndim > 3 else x[..., None])
+    for _ in range(height_axis(x, field) - 1):
         change = jax.vmap(change, (0, None))
     result = jax.vmap(change)(images, None if key is None else jax.random.split(key, len(x)))
     return _like(x, result if x.ndim > 3 else result[..., 0])
 
 
-def _wide(x: Any) -> jax.Array:
-    return jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32))
-
-
-def _like(x: Any, values: jax.Array) -> jax.Array:
+def _like(x: Any, values: Array) -> Array:
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-    return (values if _checks.is_float(x) else values.round()).astype(dtype)
+    return (values if is_float(x) else values.round()).astype(dtype)
 
 
-def _recolouring(name: str, field: str, change: Callable[..., jax.Array]) -> _Op:
+def _recolouring(name: str, field: str, change: Callable[..., Array]) -> Operation:
     """The operation that applies `change(image, key, white)` to images from 0 to 1."""
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        ((x, _),) = _checks.pictures(batch, (field,)).values()
+    def recolour(x: Any, key: Key) -> Any:
+        height_axis(x, field)
         if x.ndim > 3 and x.shape[-1] not in (1, 3):
             raise ValueError(f"{name} needs 1 or 3 channels last, but {field!r} is {x.shape}.")
-        if not _checks.is_float(x) and x.dtype not in (np.uint8, np.uint16):
+        if not is_float(x) and x.dtype not in (np.uint8, np.uint16):
             raise TypeError(f"{name} needs uint8, uint16 or floats, but {field!r} is {x.dtype}.")
         if key is None:
-            return dict(batch)
-        white = 1 if _checks.is_float(x) else np.iinfo(x.dtype).max
-        if _checks.is_float(x):
+            return x
+        white = 1 if is_float(x) else np.iinfo(x.dtype).max
+        if is_float(x):
             expected = f"0 to 1. Put {name} before standardize, and after any scaling from 255"
-            _checks.check_values(_in_range(_wide(x)), x, field, expected)
+            check_values(_in_range(at_least_float32(x)), x, field, expected)
 
-        def checked(image: jax.Array, key: jax.Array) -> jax.Array:
+        def checked(image: Array, key: Array) -> Array:
             image = image / white
             return jnp.where(_in_range(image).all(), change(image, key, white) * white, jnp.nan)
 
-        return {**batch, field: _each_image(batch, field, key, checked)}
+        return _each_image(x, field, key, checked)
 
-    return operation
+    return on_field(field, recolour)
 
 
-def _in_range(image: jax.Array) -> jax.Array:
+def _in_range(image: Array) -> Array:
     return (image >= -_SLACK) & (image <= 1 + _SLACK)
 
 
 def _random_box(
-    key: jax.Array, shape: Sequence[int], scale: _Range, aspect: _Range, margin: int = 0
-) -> tuple[jax.Array, jax.Array]:
+    key: Array, shape: Sequence[int], scale: _Range, aspect: _Range, margin: int = 0
+) -> tuple[Array, Array]:
     """The first of ten boxes that fits, and whether one does. `aspect` is height over width."""
     draws, sides = jax.random.uniform(key, (_TRIES, 4)), jnp.array([shape[:2]])
     area = shape[0] * shape[1] * (scale[0] + draws[:, 0] * (scale[1] - scale[0]))
@@ -86,7 +90,7 @@ def _random_box(
     return jnp.concatenate([corners, sizes], 1)[fits.argmax()], fits.any()
 
 
-def _central_box(shape: Sequence[int], narrow: float, wide: float) -> jax.Array:
+def _central_box(shape: Sequence[int], narrow: float, wide: float) -> Array:
     """The largest whose width over its height is within a range."""
     height = max(1, min(shape[0], round(shape[1] / narrow)))
     width = max(1, min(shape[1], round(shape[0] * wide)))
@@ -99,7 +103,7 @@ def _colour(name: str, value: Any) -> tuple[float, ...]:
     return tuple(np.atleast_1d(np.asarray(value, float)).tolist())
 
 
-def _per_channel(colour: tuple[float, ...], image: jax.Array) -> np.ndarray:
+def _per_channel(colour: tuple[float, ...], image: Array) -> np.ndarray:
     if len(colour) not in (1, image.shape[-1]):
         raise ValueError(f"Got the colour {colour} for images of {image.shape[-1]} channel(s).")
     return np.array([[colour]], image.dtype)
@@ -111,7 +115,7 @@ def random_resized_crop(
     ratio: _Range = (3 / 4, 4 / 3),
     *,
     field: str = "X",
-) -> _Op:
+) -> Operation:
     """Stretch a random box of each image to `size`, bilinear with antialiasing.
 
     Without a key, the box is the largest central one of `size`'s aspect ratio.
@@ -121,30 +125,35 @@ def random_resized_crop(
         scale: Range of the box's share of the area.
         ratio: Range of its width over its height.
         field: Images or videos.
+
+    Example:
+        >>> import jax
+        >>> from jaxdata import preprocess as pp
+        >>> batch = {"X": np.zeros((2, 32, 48, 3), np.uint8)}
+        >>> pp.random_resized_crop(16)(batch, jax.random.key(0))["X"].shape
+        (2, 16, 16, 3)
     """
-    target, field = height_width("size", size), field_name(field)
+    target = height_width("size", size)
     scale = positive_interval("scale", scale, 1.0)
     narrow, wide = positive_interval("ratio", ratio, math.inf)
 
-    def crop(image: jax.Array, key: _Key) -> jax.Array:
+    def crop(image: Array, key: Key) -> Array:
         if key is None:
-            box = _central_box(image.shape, *[target[1] / target[0]] * 2)
+            aspect = target[1] / target[0]
+            box = _central_box(image.shape, aspect, aspect)
         else:
             box, fits = _random_box(key, image.shape, scale, (1 / wide, 1 / narrow))
             box = jnp.where(fits, box, _central_box(image.shape, narrow, wide))
         return pixels.resize_box(image, box, target)
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        return {**batch, field: _each_image(batch, field, key, crop)}
-
-    return operation
+    return on_field(field, lambda x, key: _each_image(x, field, key, crop))
 
 
 def _jitter(name: str, value: Any, centre: float, low: float, high: float) -> _Range:
     pair = value
-    if isinstance(value, numbers.Real):
-        spread = float(value)
-        pair = max(centre - spread, low) if centre else -spread, centre + spread
+    if isinstance(value, Real):
+        radius = float(value)
+        pair = max(centre - radius, low) if centre else -radius, centre + radius
     if np.shape(pair) != (2,) or not low <= pair[0] <= pair[1] <= high:
         raise ValueError(
             f"{name} must be a number from 0, or (low, high), within {low:g} to {high:g}; "
@@ -160,7 +169,7 @@ def color_jitter(
     hue: float | _Range = 0,
     *,
     field: str = "X",
-) -> _Op:
+) -> Operation:
     """Change each image's colours by random amounts, in a random order; never without a key.
 
     Args:
@@ -169,17 +178,25 @@ def color_jitter(
         saturation: Likewise.
         hue: `h`, up to 0.5, draws a turn of the hue circle from `-h` to `h`; or a pair.
         field: Images or videos of 1 or 3 channels: uint8, uint16, or floats from 0 to 1.
+
+    Example:
+        >>> import jax
+        >>> from jaxdata import preprocess as pp
+        >>> grey = {"X": np.full((1, 1, 1, 3), 100, np.uint8)}
+        >>> pp.color_jitter(brightness=(2, 2))(grey, jax.random.key(0))["X"].tolist()
+        [[[[200, 200, 200]]]]
     """
     factors = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
     ranges = [_jitter(name, value, 1, 0, math.inf) for name, value in factors.items()]
-    lows, highs = zip(*ranges, turns := _jitter("hue", hue, 0, -0.5, 0.5), strict=True)
+    turns = _jitter("hue", hue, 0, -0.5, 0.5)
+    lows, highs = np.transpose([*ranges, turns])
 
-    def jitter(image: jax.Array, key: jax.Array, white: int) -> jax.Array:
+    def jitter(image: Array, key: Array, white: int) -> Array:
         draws, times = jax.random.uniform(key, (2, 4))
-        amounts = np.array(lows) + draws * np.subtract(highs, lows)
+        amounts = lows + draws * (highs - lows)
         order = times[:3].argsort()  # of BLACK, MEAN and GREY
 
-        def blends(image: jax.Array, due: jax.Array) -> jax.Array:
+        def blends(image: Array, due: Array) -> Array:
             for base in order:
                 image = pixels.blend(image, base, jnp.where(due[base], amounts[base], 1))
             return image
@@ -189,7 +206,7 @@ def color_jitter(
         image = pixels.shift_hue(blends(image, times < times[3]), amounts[3])
         return blends(image, times >= times[3])
 
-    return _recolouring("color_jitter", field_name(field), jitter)
+    return _recolouring("color_jitter", field, jitter)
 
 
 def rand_augment(
@@ -199,7 +216,7 @@ def rand_augment(
     *,
     fill: float | Sequence[float] = 0,
     field: str = "X",
-) -> _Op:
+) -> Operation:
     """Make random ones of RandAugment's 14 changes to each image; none without a key.
 
     Args:
@@ -208,13 +225,20 @@ def rand_augment(
         num_magnitude_bins: How many strengths there are.
         fill: The colour, on the images' own scale, where a shear, shift or turn leaves a gap.
         field: Images or videos of 1 or 3 channels: uint8, uint16, or floats from 0 to 1.
+
+    Example:
+        >>> import jax
+        >>> from jaxdata import preprocess as pp
+        >>> augment = jax.jit(pp.rand_augment(num_ops=1, magnitude=10, fill=128))
+        >>> augment({"X": np.zeros((2, 8, 8, 3), np.uint8)}, jax.random.key(0))["X"].dtype
+        dtype('uint8')
     """
     count, colour = whole_number("num_ops", num_ops, 0), _colour("fill", fill)
     top = whole_number("num_magnitude_bins", num_magnitude_bins, 2) - 1
     if whole_number("magnitude", magnitude, 0) > top:
         raise ValueError(f"magnitude must be from 0 to {top}, got {magnitude}.")
 
-    def augment(image: jax.Array, key: jax.Array, white: int) -> jax.Array:
+    def augment(image: Array, key: Array, white: int) -> Array:
         if not 0 <= min(colour) <= max(colour) <= white:
             raise ValueError(f"fill must be from 0 to {white}, as these images are; got {fill}.")
         gap = _per_channel(colour, image) / white
@@ -222,7 +246,7 @@ def rand_augment(
             image = pixels.change(image, draw // 2, 1 - 2 * (draw % 2), magnitude / top, gap)
         return image
 
-    return _recolouring("rand_augment", field_name(field), augment)
+    return _recolouring("rand_augment", field, augment)
 
 
 def random_erasing(
@@ -232,7 +256,7 @@ def random_erasing(
     value: float | Sequence[float] | str = 0,
     *,
     field: str = "X",
-) -> _Op:
+) -> Operation:
     """Paint over a random box of some images; never without a key.
 
     Args:
@@ -241,83 +265,82 @@ def random_erasing(
         ratio: Range of its height over its width.
         value: A number, one for each channel, or "random" for standard normal noise.
         field: Images or videos.
+
+    Example:
+        >>> import jax
+        >>> from jaxdata import preprocess as pp
+        >>> erase = pp.random_erasing(p=1, scale=(0.25, 0.25), ratio=(1, 1))
+        >>> int(erase({"X": np.ones((1, 8, 8))}, jax.random.key(0))["X"].sum())  # 16 of 64 go
+        48
     """
-    if not isinstance(p, numbers.Real) or not 0 <= float(p) <= 1:
+    if not isinstance(p, Real) or not 0 <= float(p) <= 1:
         raise ValueError(f"p must be a probability from 0 to 1, got {p!r:.80}.")
-    scale, field = positive_interval("scale", scale, 1.0), field_name(field)
+    scale = positive_interval("scale", scale, 1.0)
     ratio = positive_interval("ratio", ratio, math.inf)
     colour = None if isinstance(value, str) and value == "random" else _colour("value", value)
 
-    def erase(image: jax.Array, key: jax.Array) -> jax.Array:
+    def erase(image: Array, key: Array) -> Array:
         coin, place, noise = jax.random.split(key, 3)
         box, fits = _random_box(place, image.shape, scale, ratio, margin=1)
         erased = pixels.box_mask(image.shape, box) & fits & jax.random.bernoulli(coin, float(p))
         paint = _per_channel(colour, image) if colour else jax.random.normal(noise, image.shape)
         return jnp.where(erased, paint, image)
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
-        x = _checks.numbers(batch, field, FIELD_ADVICE)
-        if not _checks.is_float(x) and (
-            not colour or (np.array(colour).astype(x.dtype) != colour).any()
-        ):
+    def change(x: Any, key: Key) -> Any:
+        if not is_float(x) and (not colour or (np.array(colour).astype(x.dtype) != colour).any()):
             raise TypeError(
                 f"value={value!r} is for floats, but {field!r} is {x.dtype}. Put random_erasing "
                 "after standardize."
             )
-        return (
-            dict(batch) if key is None else {**batch, field: _each_image(batch, field, key, erase)}
-        )
+        return x if key is None else _each_image(x, field, key, erase)
 
-    return operation
+    return on_field(field, change)
 
 
-def _mixing(classes: int, alpha: float, field: str, label: str, mix: Callable[..., Any]) -> _Op:
+def _mixing(
+    classes: int, alpha: float, field: str, label: str, mix: Callable[..., Any]
+) -> Operation:
     """The operation in which each row takes a share of the row before it.
 
-    `mix(batch, field, shares, key)` gives the mixed field, and the shares that it really took.
+    `mix(x, field, shares, key)` gives the mixed field, and the shares that it really took.
     """
     if isinstance(classes, Mapping):
         field_name(classes)  # says that the parentheses are missing
     classes, field, label = whole_number("classes", classes), field_name(field), field_name(label)
-    if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
+    if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
         raise ValueError(f"alpha must be a positive number, got {alpha!r:.80}.")
 
-    def operation(batch: _Batch, key: _Key = None) -> dict[str, Any]:
+    def operation(batch: Batch, key: Key = None) -> Batch:
         if key is None and label not in batch:  # as in a prediction
             return dict(batch)
-        y = _checks.numbers(batch, label, "Choose another with label=, or rename one first.")
-        if y.shape[1:] in ((), (1,)):
-            ids, valid = _checks.class_ids(y.reshape(-1), classes, label)
-            y = jnp.where(jnp.reshape(valid, (-1, 1)), jax.nn.one_hot(ids, classes), jnp.nan)
-        elif y.shape[1:] != (classes,):
-            raise ValueError(f"{label!r} needs shape [batch] or [batch, {classes}], got {y.shape}.")
-        result = {**batch, label: (y := _wide(y))}
+        y = numbers(batch, label, "Choose another with label=, or rename one first.")
+        y = at_least_float32(label_rows(y, classes, label))
+        result = {**batch, label: y}
         if key is None:
             return result
         # Padding, and rows without a label, neither give nor take.
         real = (y != 0).any(1) & jnp.reshape(batch.get("_mask", True), -1).astype(bool)
         first, second = jax.random.split(key)
         shares = jax.random.beta(first, alpha, alpha, (len(y),)) * (real & jnp.roll(real, 1))
-        result[field], shares = mix(batch, field, shares, second)
+        result[field], shares = mix(numbers(batch, field), field, shares, second)
         result[label] = jnp.clip(_interpolate(y, shares), 0, 1)
         if "_weight" in batch:
-            result["_weight"] = _interpolate(_wide(batch["_weight"]), shares)
+            result["_weight"] = _interpolate(at_least_float32(batch["_weight"]), shares)
         return result
 
     return operation
 
 
-def _interpolate(x: jax.Array, shares: jax.Array) -> jax.Array:
+def _interpolate(x: Array, shares: Array) -> Array:
     return x + jnp.expand_dims(shares, range(1, x.ndim)) * (jnp.roll(x, 1, 0) - x)
 
 
-def _blend_rows(batch: _Batch, field: str, shares: jax.Array, key: jax.Array) -> Any:
-    x = _checks.numbers(batch, field, FIELD_ADVICE)
-    return _like(x, _interpolate(_wide(x), shares)), shares
+def _blend_rows(x: Any, field: str, shares: Array, key: Array) -> Any:
+    return _like(x, _interpolate(at_least_float32(x), shares)), shares
 
 
-def _paste_rows(batch: _Batch, field: str, shares: jax.Array, key: jax.Array) -> Any:
-    ((x, axis),) = _checks.pictures(batch, (field,)).values()
+def _paste_rows(x: Any, field: str, shares: Array, key: Array) -> Any:
+    axis = height_axis(x, field)
     sides = np.array([x.shape[axis : axis + 2]])
     centres = jax.random.randint(key, (len(x), 2), 0, sides)
     halves = jnp.floor(jnp.sqrt(shares)[:, None] * sides / 2)
@@ -327,7 +350,7 @@ def _paste_rows(batch: _Batch, field: str, shares: jax.Array, key: jax.Array) ->
     return jnp.where(pasted, jnp.roll(x, 1, 0), x), masks.mean((1, 2, 3))
 
 
-def mixup(classes: int, alpha: float = 1.0, *, field: str = "X", label: str = "y") -> _Op:
+def mixup(classes: int, alpha: float = 1.0, *, field: str = "X", label: str = "y") -> Operation:
     """Blend each example and its label with the one before it in the batch.
 
     The labels become float rows, also without a key, when nothing is mixed.
@@ -337,13 +360,29 @@ def mixup(classes: int, alpha: float = 1.0, *, field: str = "X", label: str = "y
         alpha: Each row's share of the other is drawn from Beta(alpha, alpha).
         field: The examples, of any shape.
         label: Class ids, or one-hot or soft rows.
+
+    Example:
+        >>> import jax
+        >>> from jaxdata import preprocess as pp
+        >>> batch = {"X": np.array([0.0, 1.0]), "y": np.array([0, 1])}
+        >>> mixed = pp.mixup(classes=2)(batch, jax.random.key(0))
+        >>> np.allclose(mixed["X"], mixed["y"][:, 1])  # labels mix as the examples do
+        True
     """
     return _mixing(classes, alpha, field, label, _blend_rows)
 
 
-def cutmix(classes: int, alpha: float = 1.0, *, field: str = "X", label: str = "y") -> _Op:
+def cutmix(classes: int, alpha: float = 1.0, *, field: str = "X", label: str = "y") -> Operation:
     """Paste into each image a box of the one before it, and mix the labels by area.
 
     The arguments, and the labels' form, are as for `mixup`.
+
+    Example:
+        >>> import jax
+        >>> from jaxdata import preprocess as pp
+        >>> batch = {"X": np.stack([np.zeros((8, 8)), np.ones((8, 8))]), "y": np.array([0, 1])}
+        >>> mixed = pp.cutmix(classes=2)(batch, jax.random.key(0))
+        >>> np.allclose(mixed["X"].mean((1, 2)), mixed["y"][:, 1])
+        True
     """
     return _mixing(classes, alpha, field, label, _paste_rows)

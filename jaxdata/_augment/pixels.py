@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 #: What `blend` moves an image away from.
 BLACK, MEAN, GREY, SMOOTH = range(4)
@@ -21,13 +22,13 @@ CHANGES = (
 _LUMA = np.array([[[0.299, 0.587, 0.114]]], np.float32)
 
 
-def resize_box(image: jax.Array, box: jax.Array, size: tuple[int, int]) -> jax.Array:
+def resize_box(image: Array, box: Array, size: tuple[int, int]) -> Array:
     """Stretch `(top, left, height, width)` to `size`, bilinear with antialiasing.
 
     `jax.image.scale_and_translate` would blend in pixels from outside the box.
     """
 
-    def weights(axis: int) -> jax.Array:
+    def weights(axis: int) -> Array:
         start, length = box[axis], box[axis + 2]
         step, inputs = length / size[axis], jnp.arange(image.shape[axis])[None] - start
         centres = (jnp.arange(size[axis])[:, None] + 0.5) * step
@@ -38,14 +39,14 @@ def resize_box(image: jax.Array, box: jax.Array, size: tuple[int, int]) -> jax.A
     return jnp.einsum("ah,hwc,bw->abc", weights(0), image, weights(1), precision="highest")
 
 
-def box_mask(shape: tuple[int, ...], box: Any) -> jax.Array:
+def box_mask(shape: tuple[int, ...], box: Any) -> Array:
     """`[height, width, 1]`, true inside `(top, left, height, width)`."""
     rows, columns = (jnp.arange(shape[axis]) - box[axis] for axis in (0, 1))
     down, across = (rows >= 0) & (rows < box[2]), (columns >= 0) & (columns < box[3])
     return down[:, None, None] & across[None, :, None]
 
 
-def blend(image: jax.Array, base: Any, factor: Any, may_smooth: bool = False) -> jax.Array:
+def blend(image: Array, base: Any, factor: Any, may_smooth: bool = False) -> Array:
     """Brightness, contrast, saturation or sharpness, by `base`. A factor of 1 changes nothing."""
     grey = (image * _LUMA).sum(-1, keepdims=True) if image.shape[-1] == 3 else image
     other = jnp.where(base == GREY, grey, jnp.where(base == MEAN, grey.mean(), 0))
@@ -54,7 +55,7 @@ def blend(image: jax.Array, base: Any, factor: Any, may_smooth: bool = False) ->
     return jnp.clip(factor * image + (1 - factor) * other, 0, 1)
 
 
-def _smooth(image: jax.Array) -> jax.Array:
+def _smooth(image: Array) -> Array:
     height, width, _ = image.shape
     if min(height, width) < 3:
         return image
@@ -62,7 +63,7 @@ def _smooth(image: jax.Array) -> jax.Array:
     return image.at[1:-1, 1:-1].set((around + 4 * image[1:-1, 1:-1]) / 13)
 
 
-def shift_hue(image: jax.Array, turns: Any) -> jax.Array:
+def shift_hue(image: Array, turns: Any) -> Array:
     """Turn the colours about the hue circle. Grey images have none."""
     import dm_pix
 
@@ -70,7 +71,7 @@ def shift_hue(image: jax.Array, turns: Any) -> jax.Array:
         return dm_pix.adjust_hue(image, turns % 1) if image.shape[-1] == 3 else image
 
 
-def change(image: jax.Array, which: Any, sign: Any, strength: float, fill: Any) -> jax.Array:
+def change(image: Array, which: Any, sign: Any, strength: float, fill: Any) -> Array:
     """Make the change `CHANGES[which]`, at a strength from 0 to 1."""
     chosen = {name: which == i for i, name in enumerate(CHANGES)}
     height, width, _ = image.shape
@@ -104,7 +105,7 @@ def change(image: jax.Array, which: Any, sign: Any, strength: float, fill: Any) 
     return jnp.select(conditions, [blended, *others.values()], moved)
 
 
-def _equalize(levels: jax.Array) -> jax.Array:
+def _equalize(levels: Array) -> Array:
     counts = jnp.bincount(levels.ravel(), length=256)
     step = (levels.size - counts[levels.max()]) // 255
     table = (counts.cumsum() - counts + step // 2) // jnp.maximum(step, 1)
