@@ -2,18 +2,20 @@
 
 import argparse
 import contextlib
+import io
 import json
-import logging
 import os
 import sys
 import warnings
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import jaxdata
 from jaxdata._cli import bench, cache, convert, inspect, predict, train
-from jaxdata._cli.common import one_line
-from jaxdata._core.errors import log
+from jaxdata._cli.common import say
+from jaxdata._cli.flags import Flags, declare
+from jaxdata._cli.messages import one_line
 
 _COMMANDS = {
     "train": train,
@@ -23,15 +25,19 @@ _COMMANDS = {
     "bench": bench,
     "cache": cache,
 }
+_COMMON_FLAGS: Flags = {
+    "json": (bool, "print the result as JSON"),
+    "traceback": (bool, "show where an error arose"),
+}
 _EXPECTED = (jaxdata.DataError, ValueError, TypeError, OSError, ImportError, FloatingPointError)
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"jaxdata: error: {one_line(message)}. See '{self.prog} --help'.\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> ArgumentParser:
     parser = _Parser(
         prog="jaxdata", description="Look at, convert, time, train on and predict for a dataset."
     )
@@ -46,8 +52,7 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
-        command.add_argument("--traceback", action="store_true", help="show where an error arose")
+        declare(command, _COMMON_FLAGS)
     return parser
 
 
@@ -64,41 +69,27 @@ def _stdout_kept_clean() -> Iterator[None]:
         os.close(kept)
 
 
-class _WarningHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _show_warning(record.getMessage())
-
-
-@contextlib.contextmanager
-def _logged_as_warnings() -> Iterator[None]:
-    """Show what the library logs like any other warning, with flags in its advice."""
-    handler, propagate = _WarningHandler(logging.WARNING), log.propagate
-    log.addHandler(handler)
-    log.propagate = False  # absl gives the root logger a handler, which would repeat each line
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.propagate = propagate
-
-
-def _run(args: argparse.Namespace) -> int:
-    with warnings.catch_warnings(), _logged_as_warnings(), _stdout_kept_clean():
+def _run(args: Namespace) -> int:
+    with warnings.catch_warnings(), _stdout_kept_clean():
         warnings.showwarning = _show_warning
         report = _COMMANDS[args.command].run(args)
     if report is None:
         return 0
-    print(json.dumps(report.data, indent=2, allow_nan=False) if args.json else report.text)
-    sys.stdout.flush()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A report escapes what a code page lacks. Predictions are data, and must lose nothing.
+        encoding = "utf-8" if args.command == "predict" else None
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    text = json.dumps(report.data, indent=2, allow_nan=False) if args.json else report.text
+    print(text, flush=True)
     return _fail(report.failure) if report.failure else 0
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"jaxdata: warning: {one_line(message)}", file=sys.stderr)
+    say(f"jaxdata: warning: {one_line(message)}")
 
 
 def _fail(message: object) -> int:
-    print(f"jaxdata: error: {one_line(message)}", file=sys.stderr)
+    say(f"jaxdata: error: {one_line(message)}")
     return 1
 
 
@@ -111,10 +102,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(args)
     except KeyboardInterrupt:
-        print("jaxdata: interrupted", file=sys.stderr)
+        say("jaxdata: interrupted")
         return 130
     except SystemExit as stop:  # fit's answer to SIGTERM
-        print("jaxdata: stopped; the same command carries on from the checkpoint", file=sys.stderr)
+        say("jaxdata: stopped; the same command carries on from the checkpoint")
         return int(stop.code or 0)
     except BrokenPipeError:
         # Python flushes stdout once more as it exits, and would complain again.

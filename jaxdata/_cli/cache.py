@@ -4,9 +4,10 @@ The cache is in $JAXDATA_CACHE_DIR, or else the user's cache folder. 'clear' del
 entries that jaxdata wrote there: never other files, TFDS datasets or checkpoints.
 """
 
-import argparse
+from argparse import ArgumentParser, Namespace
 
-from jaxdata._cli.common import Report, in_bytes, one_line
+from jaxdata._cli.common import Report, in_bytes
+from jaxdata._cli.messages import one_line
 from jaxdata._core.cache import folder as cache_dir
 
 # These entries don't record which file they came from.
@@ -17,12 +18,12 @@ _UNTITLED = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
     """Declare the command's arguments."""
     parser.add_argument("action", choices=("list", "clear"))
 
 
-def run(args: argparse.Namespace) -> Report:
+def run(args: Namespace) -> Report:
     """List the entries, or delete them."""
     root, listing = cache_dir.cache_root(), args.action == "list"
     entries = cache_dir.entries() if listing else cache_dir.clear()

@@ -1,45 +1,55 @@
-"""Checking the frames of a TFRecord file that has no usable schema."""
+"""Opening TFRecord files for `jaxdata inspect`, though some of them are damaged or absent."""
 
-import collections
-import dataclasses
-from collections.abc import Sequence
+import contextlib
+import os
 
 import numpy as np
 
-from jaxdata._core.errors import DataError, Location
-from jaxdata._core.fields import Batch, Field
-from jaxdata._core.source import STRICT, Decoding, Source
-from jaxdata._core.transforms.drop_damaged import Check, Damage
-from jaxdata._core.view import View
+from jaxdata._cli.source import Loader
+from jaxdata._core.dataset import Dataset
+from jaxdata._core.errors import DataError, FileAccessError
+from jaxdata._core.transforms.drop_damaged import Damage
+from jaxdata._io import files
+from jaxdata._io.names import has_count
+from jaxdata._io.paths import find_files
 
 
-class _Frames(Source):
-    """The records of one TFRecord file, read only for their checksums."""
+def open_sound_files(loader: Loader) -> tuple[Dataset | None, list[Damage]]:
+    """The dataset of the files that can be opened, if any can, and the faults of the others."""
+    from jaxdata._sources.records.from_tfrecords import FORMAT
 
-    def __init__(self, path: str) -> None:
-        from jaxdata._sources.records.containers import open_records
-
-        self._shards = open_records([path])
-        # Reads hold whole records, so a field of their mean size keeps each read small.
-        size = self._shards.versions[0].size // max(len(self), 1)
-        self.spec = {"frame": Field((size,), np.uint8)}
-
-    def __len__(self) -> int:
-        return len(self._shards)
-
-    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        self._shards.read_rows(rows)
-        return {"frame": np.empty((len(rows), 0), np.uint8)}
-
-    def locate(self, row: int) -> Location:
-        return self._shards.locate(row)
-
-
-def check_file(path: str) -> list[Damage]:
-    """The records of a TFRecord file that fail their checksums. This needs no schema."""
     try:
-        check = Check(View.of(_Frames(path)))
-    except DataError as error:
-        return [Damage(None, None, path, str(error))]
-    collections.deque(check, maxlen=0)
-    return [dataclasses.replace(damage, row=None) for damage in check.damage]
+        paths, damage = [file.path for file in find_files(loader.path, FORMAT).versions], []
+    except FileAccessError as error:
+        if not has_count(missing := str(error.path)):
+            raise
+        folder, damage = os.path.dirname(missing), [Damage(None, None, missing, str(error))]
+        pattern = "*-of-*" if files.is_dir(loader.path) else os.path.basename(loader.path)
+        paths = [files.join(folder, name) for name in sorted(files.glob(folder, pattern))]
+        if not paths:
+            raise
+    while paths:
+        try:
+            return loader.open(paths, cache=False), damage
+        except DataError as error:
+            # Without a record, the fault is not in one file's content: two may disagree.
+            if error.path not in paths or error.record is None:
+                raise
+            paths.remove(error.path)
+            damage += _failed_checksums(error.path) or [Damage(None, None, error.path, str(error))]
+    return None, damage
+
+
+def _failed_checksums(path: str) -> list[Damage]:
+    """The records of a file that fail their checksums. This needs no schema."""
+    from jaxdata._sources.records.containers import open_records
+
+    damage = []
+    with contextlib.suppress(DataError):  # the records can't be told apart
+        records = open_records([path])
+        for row in range(len(records)):
+            try:
+                records.read_rows(np.array([row]))
+            except DataError as error:
+                damage.append(Damage(None, 1, str(records.locate(row)), str(error)))
+    return damage

@@ -5,30 +5,39 @@ examples:
   jaxdata convert table.csv out/table --label species --compression gzip
 """
 
-import argparse
+from argparse import ArgumentParser, Namespace
 
 import jaxdata as jd
-from jaxdata._cli import source
-from jaxdata._cli.common import Report, at_least, counted
+from jaxdata._cli.common import Report, counted
+from jaxdata._cli.flags import (
+    count,
+    declare,
+    path_or_url,
+)
+from jaxdata._cli.source import Loader, add_source
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
     """Declare the command's arguments."""
-    add = parser.add_argument
-    add("source", metavar="SOURCE", help=source.HELP)
-    add("prefix", metavar="PREFIX", help="the start of each shard's path; may be gs:// or s3://")
-    add("--shards", type=at_least(1), metavar="N", help="files to write (default: by size)")
-    add("--compression", choices=("gzip", "zlib"), help="compress the files (default: none)")
-    source.add_arguments(parser)
+    add_source(parser)
+    parser.add_argument(
+        "prefix", type=path_or_url, metavar="PREFIX", help="the start of each shard's path or URL"
+    )
+    declare(
+        parser,
+        {
+            "shards": (count, "files to write (default: by size)"),
+            "compression": (("gzip", "zlib"), "compress the files (default: none)"),
+        },
+    )
 
 
-def run(args: argparse.Namespace) -> Report:
+def run(args: Namespace) -> Report:
     """Read the source and write it out."""
-    dataset = source.open_source(args, source.kind_of(args), cache=False)
+    dataset = Loader(args).open(cache=False)
     paths = jd.write_tfrecords(
         dataset, args.prefix, shards=args.shards, compression=args.compression
     )
-    paths = [str(path) for path in paths]
     listed = paths if len(paths) <= 4 else [paths[0], "...", paths[-1]]
     title = f"Wrote {counted(len(dataset), 'row')} to {counted(len(paths), 'file')}:"
     return Report({"rows": len(dataset), "paths": paths}, "\n  ".join([title, *listed]))

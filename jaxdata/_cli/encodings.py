@@ -1,14 +1,16 @@
 """How the fields of a table become one vector per row, as JSON that a run keeps."""
 
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 import jaxdata as jd
+from jaxdata import Dataset, Field
 from jaxdata._core.fields import Batch, Spec, is_dense
-from jaxdata._inspect.sample import brief, distinct_names
+from jaxdata._inspect.sample import brief, names_by_id
+from jaxdata._inspect.tally import FieldStatistics
 
 #: By field: its `categories`, as text; or its `shape`, `dtype`, `mean` and `std`, and its
 #: value if that was `constant`.
@@ -17,24 +19,21 @@ Encodings = dict[str, dict[str, Any]]
 TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0, "": np.nan}
 
 
-def learn_encodings(dataset: jd.Dataset, chosen: bool) -> Encodings:
+def learn_encodings(dataset: Dataset, chosen: bool) -> Encodings:
     """The encoding of each usable field. If the user has `chosen` them, all must be."""
     stats = jd.statistics(dataset)
     encodings: Encodings = {}
     for name, field in dataset.spec.items():
         found = stats[name]
-        repeats = found.counts and len(found.counts) <= max(len(dataset) / 4, 2)
-        if field.dtype == object and field.shape == () and found.counts and repeats:
-            values = np.array(sorted(found.counts), object)
-            encodings[name] = {"categories": categories(values, field)}
-        elif field.kind == "label" and field.shape == () and found.max is not None:
-            encodings[name] = {"categories": categories(np.arange(found.max + 1), field)}
+        repeats = 0 < len(found.counts or ()) <= max(stats.rows / 4, 2)
+        if field.dtype == object and not field.shape and repeats:
+            encodings[name] = {"categories": categories(sorted(found.counts), field)}
+        elif field.kind == "label" and not field.shape and found.max is not None:
+            encodings[name] = {"categories": categories(range(found.max + 1), field)}
         elif is_dense(field) and found.mean is not None:
-            std = np.where(np.asarray(found.std) > 0, found.std, 1)
-            moments = {"mean": np.asarray(found.mean).tolist(), "std": std.tolist()}
-            encodings[name] = {"shape": list(field.shape), "dtype": field.dtype.name, **moments}
+            encodings[name] = {"shape": list(field.shape), **moments(found)}
             if found.min == found.max and not found.missing:
-                encodings[name]["constant"] = float(found.min or 0)
+                encodings[name]["constant"] = float(found.min)
     if not encodings or (chosen and len(encodings) < len(stats)):
         rest = [f"{brief(n)} ({f})" for n, f in dataset.spec.items() if n not in encodings]
         raise ValueError(
@@ -44,13 +43,20 @@ def learn_encodings(dataset: jd.Dataset, chosen: bool) -> Encodings:
     return encodings
 
 
-def categories(column: np.ndarray, field: jd.Field) -> list[str]:
+def moments(found: FieldStatistics) -> dict[str, Any]:
+    """A field's `dtype`, and the `mean` and `std` that standardize it."""
+    std = np.where(found.std > 0, found.std, 1).tolist()
+    return {"dtype": found.dtype.name, "mean": np.asarray(found.mean).tolist(), "std": std}
+
+
+def categories(column: Iterable, field: Field) -> list[str]:
     """Each value as text, and a class by its name, so that sources agree. No label is ""."""
-    names = dict(enumerate(distinct_names(field.names or ())))
-    names |= {-1: ""} if field.kind == "label" else {}
+    names = names_by_id(field)
+    if field.kind == "label":
+        names[-1] = ""
     return [
         v.decode(errors="surrogateescape") if isinstance(v, bytes) else names.get(v, str(v))
-        for v in column.tolist()
+        for v in np.array(column, object)
     ]
 
 
@@ -74,14 +80,15 @@ def vectorizer(encodings: Encodings, spec: Spec) -> Callable[[Batch], np.ndarray
     def encode(name: str, column: np.ndarray) -> np.ndarray:
         encoding = encodings[name]
         if "categories" in encoding:
-            given = spelt_as(known := encoding["categories"], categories(column, spec[name]))
+            known = encoding["categories"]
+            given = spelt_as(known, categories(column, spec[name]))
             return np.array(given, object)[:, None] == np.array(known, object)
         if column.dtype == object:
             column = np.array([TRUTH[text.lower()] for text in categories(column, spec[name])])
         if "constant" in encoding:  # nothing was learnt about other values
             column = np.full(column.shape, encoding["constant"])
-        mean, std = np.asarray(encoding["mean"]), np.asarray(encoding["std"])
-        scaled = (column.astype(np.float64) - mean) / std
+        mean, std = encoding["mean"], encoding["std"]
+        scaled = (column.astype(float) - mean) / std
         # The deviation of a vector's constant element is rounding error.
         scaled = np.where(std < 1e-13 * np.abs(mean), scaled.clip(-2, 2), scaled)
         return np.where(np.isfinite(scaled), scaled, 0).reshape(len(column), -1)

@@ -1,15 +1,14 @@
 """What `jaxdata train` keeps beside its checkpoints, so that `jaxdata predict` can use them."""
 
+import contextlib
 import dataclasses
 import json
 import math
 from typing import Any
 
-import numpy as np
-
 import jaxdata as jd
-from jaxdata._cli.encodings import Encodings
-from jaxdata._cli.task import Task
+from jaxdata import DataError
+from jaxdata._cli.task import Meaning, Task
 from jaxdata._core.errors import listing
 from jaxdata._core.fields import Spec
 from jaxdata._core.fingerprint import digest
@@ -22,44 +21,36 @@ _MODELS: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
+@dataclasses.dataclass
+class Run(Meaning):
     """A model's settings, and the meaning of its input and outputs. Its fields are the file's."""
 
     model: str
     settings: dict[str, Any]
-    input_shape: list[int]
-    label: str
-    #: Empty for regression, whose output is standardized by `target_moments`.
-    classes: list[str]
-    target_moments: list[float]
-    #: For images: the `field`, its `dtype`, `mean` and `std`, and the `size` if it was resized.
-    image: dict[str, Any] | None
-    encodings: Encodings
+    input_shape: list
     #: All fields of the source, in order.
     fields: list[str]
 
     @classmethod
     def of(cls, task: Task, model: str, image_size: Any, source: Spec) -> "Run":
         """The run that learns a task with a kind of model."""
-        field, image = task.train.spec[task.input], None
-        if task.moments is not None:
-            mean, std = (np.asarray(each).tolist() for each in task.moments)
-            image = {"field": task.input, "dtype": field.dtype.name, "mean": mean, "std": std}
-            image["size"] = image_size
-        elif model != "mlp":
+        if model != "mlp" and not task.image:
             raise ValueError(
                 f"--model {model} needs an image, but the input is {listing(task.features)}. "
                 "Use --model mlp."
             )
-        shape: Any = list(field.shape)
         is_truth = source[task.label].dtype == bool and task.classes == ["0", "1"]
-        outputs = (
+        return cls(
             task.label,
             ["False", "True"] if is_truth else task.classes,
-            [*task.target_moments],
+            task.target_moments,
+            task.image and task.image | {"size": image_size},
+            task.encodings,
+            model,
+            _MODELS[model],
+            list(task.train.spec[task.input].shape),
+            list(source),
         )
-        return cls(model, _MODELS[model], shape, *outputs, image, task.encodings, list(source))
 
     def new_model(self, seed: int) -> Any:
         """The model, with random weights."""
@@ -95,20 +86,21 @@ class Run:
                 self._refuse_another(directory)
 
     def _refuse_another(self, directory: str) -> None:
-        try:
-            was = self.read(directory)._flags()
-        except jd.DataError:  # it is about to be written again
-            return
-        for flag, now in self._flags().items():
-            if was[flag] != now:
-                raise ValueError(
-                    f"{directory} holds a run with {flag} {listing(was[flag])}, not "
-                    f"{listing(now)}. Pass another --checkpoint-dir."
-                )
+        with contextlib.suppress(DataError):  # a damaged file is about to be written again
+            saved = self.read(directory)._flags()
+            for flag, now in self._flags().items():
+                if saved[flag] != now:
+                    raise ValueError(
+                        f"{directory} holds a run with {flag} {saved[flag]}, not {now}. Pass "
+                        "another --checkpoint-dir."
+                    )
 
-    def _flags(self) -> dict[str, list[str]]:
-        features = [self.image["field"]] if self.image else list(self.encodings)
-        return {"--label": [self.label], "--features": features, "--model": [self.model]}
+    def _flags(self) -> dict[str, str]:
+        return {
+            "--label": repr(self.label),
+            "--features": listing(self.features),
+            "--model": self.model,
+        }
 
     @classmethod
     def read(cls, directory: str) -> "Run":
@@ -124,18 +116,18 @@ class Run:
                     f"There is no checkpoint in {root}. RUN is the folder that jaxdata train had "
                     "as --checkpoint-dir."
                 )
-            if not (path := root / NAME).exists():
+            path = root / NAME
+            if not path.exists():
                 raise ValueError(
                     f"{root} has no {NAME}, so its input is unknown: it is from jaxdata 0.1, or "
                     f"from fit. {again} if the run has ended. For fit's, call jaxdata.predict."
                 )
             data = path.read_bytes()
-        try:
+        with contextlib.suppress(ValueError, KeyError, TypeError):
             fields = json.loads(data)
-            if fields["version"] <= VERSION and fields.pop("digest") != digest(fields):
-                raise ValueError
-        except (ValueError, KeyError, TypeError):
-            raise jd.DataError(f"{path} is damaged. {again}.", path=str(path)) from None
-        if (version := fields.pop("version")) > VERSION:
-            raise ValueError(f"{path} has format version {version}. Upgrade jaxdata.")
-        return cls(**fields)
+            if fields["version"] > VERSION:
+                raise DataError(f"{path} has format version {fields['version']}. Upgrade jaxdata.")
+            if fields.pop("digest") == digest(fields):
+                del fields["version"]
+                return cls(**fields)
+        raise DataError(f"{path} is damaged. {again}.", path=str(path))

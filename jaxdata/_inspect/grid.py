@@ -1,14 +1,15 @@
 """A grid of pictures with their classes and boxes."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxdata._core.errors import unknown, whole_number
-from jaxdata._core.fields import Field
+from jaxdata._core.fields import Batch, Field, Spec
 from jaxdata._inspect.pictures import picture_fields, to_pixels
-from jaxdata._inspect.sample import Sample, Viewable, brief, class_name, is_box, is_class, take
+from jaxdata._inspect.sample import CLASS_FIELDS, Viewable, brief, class_name, take
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 _CAPTION = 20
 _SMALL = 96
+_BOX_FIELDS = ("bbox", "bboxes", "box", "boxes")
 
 
 def show_examples(
@@ -39,109 +41,117 @@ def show_examples(
         image: The field to draw. By default `image`, `X`, or the first picture field.
         label: The field to write above each picture. By default the class field.
         names: Class names by id, which a batch does not carry: `ds.spec["label"].names`.
+
+    Example:
+        >>> batch = {"image": np.zeros((2, 8, 8, 3), np.uint8), "label": [1, 0]}
+        >>> figure = jd.show_examples(batch, names=["cat", "dog"])
+        >>> [axes.get_title() for axes in figure.axes]
+        ['dog', 'cat']
+        >>> figure.savefig("examples.png")
     """
-    import matplotlib.pyplot as plt
-
-    rows, cols = whole_number("rows", rows), whole_number("cols", cols)
-    sample = take(x, rows * cols, names)
-    if not len(sample):
+    batch, spec = take(x, whole_number("rows", rows) * whole_number("cols", cols), names)
+    for chosen in (image, label):
+        if chosen is not None and chosen not in spec:
+            raise ValueError(unknown("field", chosen, spec))
+    image, label = image or [*picture_fields(spec), "X"][0], label or _label_field(spec)
+    if image not in spec or len(spec[image].shape) < 2 or spec[image].dtype == object:
+        raise ValueError(
+            f"There is no picture among {spec!r:.500}. Pass image= with a field of shape (height, "
+            "width) or (height, width, channels), or look at the rows with as_dataframe."
+        )
+    pictures = to_pixels(batch[image], spec[image].kind)
+    if not pictures:
         raise ValueError("There are no rows to show. Check the slice or mask that made them.")
-    image, label = _image_field(sample, image), _label_field(sample, label)
-    pictures = to_pixels(sample.batch[image], sample.spec[image].kind)
-
-    cols = min(cols, len(pictures))
-    rows = -(-len(pictures) // cols)
     width = 1.5 if max(pictures[0].shape) <= _SMALL else 2.4
-    aspect = np.clip(np.median([p.shape[0] / p.shape[1] for p in pictures]), 0.3, 1.5)
-    size = (cols * width, rows * (width * aspect + (0.25 if label else 0)))
-    figure = plt.figure(figsize=size, layout="constrained")
-    for i, pixels in enumerate(pictures):
-        axes = figure.add_subplot(rows, cols, i + 1)
-        axes.imshow(pixels, interpolation="nearest" if max(pixels.shape) <= _SMALL else None)
-        axes.set_axis_off()
-        if label is not None:
-            caption = _caption(sample.batch[label][i], label, sample.spec[label])
-            axes.set_title(caption, fontsize=10, pad=3, **PLAIN)
-        _draw_boxes(axes, sample, i, pixels.shape[:2])
+    aspect = np.median([p.shape[0] / p.shape[1] for p in pictures]).clip(0.3, 1.5)
+    figure = new_grid(len(pictures), cols, width, width * aspect + 0.25)
+    for row, axes in enumerate(figure.axes):
+        axes.imshow(pictures[row])
+        axes.axis("off")
+        axes.autoscale(False)  # boxes may reach past the picture
+        example = {name: column[row] for name, column in batch.items()}
+        if label:
+            axes.set_title(_caption(example[label], label, spec[label]), fontsize=10, **PLAIN)
+        for name, field in spec.items():
+            if _is_box(name, field):
+                _draw_boxes(axes, example, spec, name, pictures[row].shape)
     return figure
 
 
-def _image_field(sample: Sample, chosen: str | None) -> str:
-    spec = sample.spec
-    if chosen is not None and chosen not in spec:
-        raise ValueError(unknown("field", chosen, spec))
-    found = [chosen] if chosen is not None else picture_fields(spec) or list({"X"} & spec.keys())
-    if found and len(spec[found[0]].shape) >= 2 and spec[found[0]].dtype != object:
-        return found[0]
-    fields = ", ".join(f"{name}: {spec[name]}" for name in found or list(spec)[:12])
-    raise ValueError(
-        f"There is no picture among {fields}. Pass image= with a field of shape (height, width) "
-        "or (height, width, channels), or look at the rows with as_dataframe."
-    )
+def new_grid(panels: int, max_cols: int, width: float, height: float) -> "Figure":
+    """A figure of empty axes, each of this size in inches."""
+    import matplotlib.pyplot as plt
+
+    cols = min(panels, max_cols)
+    rows = math.ceil(panels / cols)
+    figure = plt.figure(figsize=(cols * width, rows * height), layout="constrained")
+    for i in range(panels):
+        figure.add_subplot(rows, cols, i + 1)
+    return figure
 
 
-def _label_field(sample: Sample, chosen: str | None) -> str | None:
-    spec = sample.spec
-    if chosen is not None and chosen not in spec:
-        raise ValueError(unknown("field", chosen, spec))
-    found = [n for n, f in spec.items() if is_class(n, f) and len(f.shape) <= 1 and "/" not in n]
-    found += [n for n, f in spec.items() if f.kind == "label" and f.shape == ()]
-    return chosen or min(found, key=lambda name: name not in ("label", "y"), default=None)
+def _is_class(name: str, field: Field) -> bool:
+    """Whether a field is declared as classes, or is named as they usually are."""
+    return field.kind == "label" or name in CLASS_FIELDS
+
+
+def _is_box(name: str, field: Field) -> bool:
+    """Whether a field is declared as boxes, or is named and shaped like them."""
+    named = name.rpartition("/")[2] in _BOX_FIELDS and field.dtype.kind == "f"
+    return field.kind == "box" or (named and field.shape[-1:] == (4,))
+
+
+def _label_field(spec: Spec) -> str | None:
+    """The picture's class field. A list of classes within a group belongs to its objects."""
+    found = [
+        n for n, f in spec.items() if _is_class(n, f) and len(f.shape) < (1 if "/" in n else 2)
+    ]
+    return min(found, key=lambda name: (name not in CLASS_FIELDS, "/" in name), default=None)
 
 
 def _caption(value: Any, name: str, field: Field) -> str:
-    array = np.asarray(value)
-    if is_class(name, field) and array.dtype.kind in "iu" and array.ndim <= 1:
-        value = ", ".join(class_name(index, field) for index in array.flat)
-    elif is_class(name, field) and _is_one_hot(array):
-        value = class_name(array.argmax() if array.any() else -1, field)
+    array = np.ravel(value)
+    if _is_class(name, field) and field.dtype.kind in "iu":
+        value = ", ".join(class_name(index, field) for index in array)
+    elif _is_class(name, field) and len(array) > 1 and field.dtype.kind in "fV":
+        if not array.any():
+            value = "no label"
+        elif array.min() >= 0 and abs(array.sum(dtype=float) - 1) < 0.01:  # one-hot
+            value = class_name(array.argmax(), field)
     return brief(brief(value, field), width=_CAPTION)
 
 
-def _is_one_hot(array: np.ndarray) -> bool:
-    if array.ndim != 1 or len(array) < 2 or array.dtype.kind not in "fV":
-        return False
-    total = float(array.astype(np.float64).sum())
-    return bool((array >= 0).all()) and (total == 0 or abs(total - 1) < 0.01)
-
-
-def _draw_boxes(axes: "Axes", sample: Sample, row: int, size: tuple[int, ...]) -> None:
+def _draw_boxes(axes: "Axes", example: Batch, spec: Spec, name: str, size: Sequence[int]) -> None:
     from matplotlib.patches import Rectangle
 
-    for name, field in sample.spec.items():
-        if not is_box(name, field):
-            continue
-        boxes = np.asarray(sample.batch[name][row])
-        if len(field.shape) > 2:
-            boxes = np.asarray(boxes[0]) if len(boxes) else boxes
-        boxes = boxes.astype(np.float64).reshape(-1, 4)
-        classes = _box_classes(sample, name, row, len(boxes))
-        for i, box in enumerate(boxes):
-            left, top, right, bottom = _corners(box, field.box_format, *size)
-            if not (right > left and bottom > top):  # padding
-                continue
-            colour = f"C{(classes[i][0] + 1) % 10}" if classes else "C1"
-            corner = (left - 0.5, top - 0.5)
+    boxes = example[name]
+    if len(spec[name].shape) > 2 and len(boxes):  # a video's first frame
+        boxes = boxes[0]
+    boxes = np.asarray(boxes, float).reshape(-1, 4)
+    label = _box_label(example, spec, name, len(boxes))
+    for i, box in enumerate(boxes):
+        left, top, right, bottom = _corners(box, spec[name].box_format, *size[:2]) - 0.5
+        if right > left and bottom > top:  # others are padding
+            colour = f"C{(example[label][i] + 1) % 10}" if label else "C1"
             axes.add_patch(
-                Rectangle(corner, right - left, bottom - top, fill=False, color=colour, lw=1.5)
+                Rectangle((left, top), right - left, bottom - top, fill=False, ec=colour)
             )
-            if classes:
-                tag = {"facecolor": colour, "pad": 1, "lw": 0}
-                style = {"fontsize": 7, "color": "white", "va": "top", "clip_on": True, **PLAIN}
-                axes.text(*corner, classes[i][1], bbox=tag, **style)
-    axes.set(xlim=(-0.5, size[1] - 0.5), ylim=(size[0] - 0.5, -0.5))
+            if label:
+                text, tag = (
+                    _caption(example[label][i], label, spec[label]),
+                    {"color": colour, "pad": 1},
+                )
+                axes.text(left, top, text, bbox=tag, size=7, c="w", va="top", clip_on=True, **PLAIN)
 
 
-def _box_classes(sample: Sample, boxes: str, row: int, count: int) -> list[tuple[int, str]]:
-    """Id and name of each box's class, from a field beside the boxes."""
-    group = boxes.rpartition("/")[0]
-    for name, field in sample.spec.items():
-        parent, _, leaf = name.rpartition("/")
-        if parent == group and is_class(leaf, field) and field.dtype.kind in "iu":
-            ids = sample.batch[name][row]
-            if np.shape(ids) == (count,):
-                return [(int(i), brief(class_name(i, field), width=_CAPTION)) for i in ids]
-    return []
+def _box_label(example: Batch, spec: Spec, boxes: str, count: int) -> str | None:
+    """The field beside the boxes that has a class id for each."""
+    for name, field in spec.items():
+        group, _, leaf = name.rpartition("/")
+        is_ids = _is_class(leaf, field) and field.dtype.kind in "iu"
+        if is_ids and group == boxes.rpartition("/")[0] and np.shape(example[name]) == (count,):
+            return name
+    return None
 
 
 def _corners(box: np.ndarray, layout: str | None, height: int, width: int) -> np.ndarray:

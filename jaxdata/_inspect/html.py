@@ -1,9 +1,7 @@
 """Tables with thumbnails, for notebooks. Every piece of users' text passes through `escape`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from html import escape
-
-import numpy as np
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError
@@ -18,25 +16,21 @@ _COLUMNS = 40
 
 def to_html(x: Dataset | Stream) -> str:
     """The fields and first rows of a dataset, or of a stream's next batch."""
-    if isinstance(x, Dataset):
-        title = f"Dataset {x._title}".strip() + f": {len(x):,} rows"
-    else:
-        title = repr(x).partition(";")[0].replace("(", ": ", 1)
     try:
-        sample = take(x, _ROWS)
+        batch, spec = take(x, _ROWS)
     except (DataError, OSError) as error:
         return block(f"<pre>{escape(repr(x))}</pre><p>Can't read it: {escape(str(error))}</p>")
-    spec = dict(list(sample.spec.items())[:_COLUMNS])
-    heads = [f"{escape(name)}<br><small>{escape(repr(f))}</small>" for name, f in spec.items()]
-    columns = [cells(sample.batch[name], name, field) for name, field in spec.items()]
-    if len(sample.spec) > _COLUMNS:
-        title += f"; the first {_COLUMNS} of {len(sample.spec):,} fields"
+    title, shown = repr(x).partition(";")[0].replace("(", ": ", 1), list(spec)[:_COLUMNS]
+    if len(spec) > _COLUMNS:
+        title += f"; the first {_COLUMNS} of {len(spec):,} fields"
+    heads = [f"{escape(name)}<br><small>{escape(repr(spec[name]))}</small>" for name in shown]
+    columns = [cells(batch[name], name, spec[name]) for name in shown]
     return block(f"<p><b>{escape(title)}</b></p>{table(heads, zip(*columns, strict=True))}")
 
 
-def cells(values: Sequence[np.ndarray] | np.ndarray, name: str, field: Field | None) -> list[str]:
+def cells(values: Iterable, name: str, field: Field | None) -> list[str]:
     """One column as HTML."""
-    if field is not None and is_picture(name, field):
+    if field and is_picture(name, field):
         return [f'<img src="{thumbnail(pixels)}">' for pixels in to_pixels(values, field.kind)]
     return [escape(brief(value, field)) for value in values]
 

@@ -2,7 +2,8 @@
 
 import base64
 import io
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -19,11 +20,11 @@ def is_picture(name: str, field: Field) -> bool:
     if field.kind != "tensor":
         return field.kind in PICTURES
     shape = field.shape
-    if len(shape) not in (2, 3) or any(n is not None and n < 4 for n in shape[:2]):
+    if len(shape) not in (2, 3) or {0, 1, 2, 3}.intersection(shape[:2]):
         return False
     if len(shape) == 3:
         return shape[2] in (1, 3, 4)
-    return field.dtype == np.uint8 or "image" in name
+    return field.dtype == np.uint8 or "image" in str(name)
 
 
 def picture_fields(spec: Spec) -> list[str]:
@@ -32,7 +33,7 @@ def picture_fields(spec: Spec) -> list[str]:
     return sorted(found, key=lambda name: (name not in _USUAL_NAMES, spec[name].kind != "image"))
 
 
-def to_pixels(values: Sequence[np.ndarray] | np.ndarray, kind: str = "image") -> list[np.ndarray]:
+def to_pixels(values: Iterable[np.ndarray], kind: str) -> list[np.ndarray]:
     """uint8 RGB or RGBA pictures on one shared scale. Of a video, the first frame."""
     frames = [_frame(value) for value in values]
     if kind == "mask" and all(frame.shape[2] == 1 for frame in frames):
@@ -40,7 +41,7 @@ def to_pixels(values: Sequence[np.ndarray] | np.ndarray, kind: str = "image") ->
     low, high = _scale(frames)
     pictures = []
     for frame in frames:
-        scaled = (frame.astype(np.float64) - low) * (255 / (high - low))
+        scaled = (frame.astype(float) - low) * (255 / (high - low))
         pixels = np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
         pictures.append(pixels if frame.shape[2] in (3, 4) else pixels[..., [0, 0, 0]])
     return pictures
@@ -56,20 +57,18 @@ def _frame(value: np.ndarray) -> np.ndarray:
 
 def _scale(frames: list[np.ndarray]) -> tuple[float, float]:
     """The values to draw as black and as white."""
-    finite = [values for frame in frames if (values := frame[np.isfinite(frame)]).size]
-    low = min((float(values.min()) for values in finite), default=0.0)
-    high = max((float(values.max()) for values in finite), default=0.0)
-    if low >= 0 and high <= 1:
+    finite = [frame[np.isfinite(frame)] for frame in frames]
+    low = min((float(values.min(initial=0)) for values in finite), default=0)
+    high = max((float(values.max(initial=0)) for values in finite), default=0)
+    if low == 0 and high <= 1:
         return 0, 1
-    if low >= 0 and _DIM <= high <= 255:
-        return 0, 255
-    return min(low, 0), max(high, 0)
+    return (0, 255) if low == 0 and _DIM <= high <= 255 else (low, high)
 
 
 def _palette(ids: np.ndarray) -> np.ndarray:
     import matplotlib
 
-    colours = matplotlib.colormaps["tab20"](ids.astype(np.int64) % 20, bytes=True)[..., :3]
+    colours = matplotlib.colormaps["tab20"](ids.astype(int) % 20, bytes=True)[..., :3]
     return np.where(ids[..., None] == 0, np.uint8(0), colours)
 
 
@@ -79,7 +78,6 @@ def thumbnail(pixels: np.ndarray) -> str:
 
     picture, stream = Image.fromarray(pixels), io.BytesIO()
     factor = _THUMBNAIL / max(picture.size)
-    size = (max(1, round(picture.width * factor)), max(1, round(picture.height * factor)))
     method = Image.Resampling.NEAREST if factor >= 1 else Image.Resampling.BILINEAR
-    picture.resize(size, method).save(stream, "PNG")
+    picture.resize([math.ceil(side * factor) for side in picture.size], method).save(stream, "PNG")
     return f"data:image/png;base64,{base64.b64encode(stream.getvalue()).decode()}"

@@ -1,5 +1,6 @@
 """A few rows of a Dataset, a Stream or a batch, with what is known about their fields."""
 
+import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,32 +8,27 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
+from jaxdata._core.errors import printable
 from jaxdata._core.fields import Batch, Field, Spec, describe, flatten, join, object_array, widest
 from jaxdata._core.source import ANY_SHAPE
 from jaxdata._core.stream.stream import Stream
 
 Viewable = Dataset | Stream | Mapping[str, Any]
 
-_CLASS_FIELDS = ("label", "y")
-_BOX_FIELDS = ("bbox", "bboxes", "box", "boxes")
+CLASS_FIELDS = ("label", "y")
 
 
-@dataclasses.dataclass(frozen=True)
-class Sample:
-    """Columns on the host, and a field for each."""
+def take(
+    x: Viewable, count: int | None = None, names: Sequence[str] | None = None
+) -> tuple[Batch, dict[str, Field]]:
+    """The first rows of a dataset, of a stream's next batch or of a batch, and their fields.
 
-    batch: Batch
-    spec: Spec
-
-    def __len__(self) -> int:
-        return len(next(iter(self.batch.values())))
-
-
-def take(x: Viewable, count: int | None = None, names: Sequence[str] | None = None) -> Sample:
-    """The first rows of a dataset, of a stream's next batch or of a batch; no stream moves."""
+    No stream moves.
+    """
     known: Spec = {}
     if isinstance(x, Dataset):
-        batch, known = _rows(x[:count]), x.spec
+        known, parts = x.spec, list(x[:count]._view.chunks(ANY_SHAPE))
+        batch = join(parts) if parts else dict.fromkeys(known, object_array([]))
     elif isinstance(x, Stream):
         batch, known = _upcoming(x, count), x._plan.view.spec
     elif isinstance(x, Mapping) and x:
@@ -42,22 +38,14 @@ def take(x: Viewable, count: int | None = None, names: Sequence[str] | None = No
             f"Expected a Dataset, a Stream or one batch (a dict of arrays), got {x!r:.80}."
         )
     batch = {name: column[:count] for name, column in batch.items()}
-    spec = {name: _field(name, column, known.get(name)) for name, column in batch.items()}
+    spec = {name: _field(column, known.get(name)) for name, column in batch.items()}
     if names is not None:
-        spec = _named(spec, names)
-    return Sample(batch, spec)
-
-
-def _rows(dataset: Dataset) -> Batch:
-    if not len(dataset):
-        return {name: object_array([]) for name in dataset.spec}
-    parts = list(dataset._view.chunks(ANY_SHAPE))
-    # Images of a size that was only inferred may stack in one chunk and not in the next.
-    for name in dataset.spec:
-        if len({part[name].shape[1:] for part in parts}) > 1:
-            for part in parts:
-                part[name] = object_array(list(part[name]))
-    return join(parts)
+        integers = [n for n, field in spec.items() if field.dtype.kind in "iu" and not field.shape]
+        name = next((n for n in [*CLASS_FIELDS, *integers] if n in spec), None)
+        if name is None:
+            raise ValueError("names= is for an integer class field, and there is none.")
+        spec[name] = dataclasses.replace(spec[name], names=names, kind="label")
+    return batch, spec
 
 
 def _upcoming(stream: Stream, count: int | None) -> Batch:
@@ -70,9 +58,8 @@ def _upcoming(stream: Stream, count: int | None) -> Batch:
 
 def _on_host(batch: Mapping[str, Any]) -> Batch:
     columns = {name: np.asarray(values) for name, values in flatten(batch).items()}
-    if len({column.shape[:1] for column in columns.values()} | {()}) != 2 or not all(
-        column.ndim for column in columns.values()
-    ):
+    lengths = {column.shape[:1] for column in columns.values()}
+    if len(lengths) > 1 or () in lengths:
         shapes = ", ".join(f"{name!r} is {column.shape}" for name, column in columns.items())
         raise ValueError(
             f"A batch has the same number of rows in every field, but {shapes}. "
@@ -82,50 +69,26 @@ def _on_host(batch: Mapping[str, Any]) -> Batch:
     return {name: column[real] for name, column in columns.items()}
 
 
-def _field(name: str, column: np.ndarray, known: Field | None) -> Field:
+def _field(column: np.ndarray, known: Field | None) -> Field:
     """The declared field, unless a transform has made it something else."""
-    if known is not None and (column.dtype == object or not len(column)):
-        return known
-    if known is not None and column.ndim - 1 == len(known.shape):
-        return dataclasses.replace(known, shape=column.shape[1:], dtype=column.dtype)
     if column.dtype == object or not len(column):
-        return widest(column)
+        return known or widest(column)
+    if known and column.ndim - 1 == len(known.shape):
+        return dataclasses.replace(known, shape=column.shape[1:], dtype=column.dtype)
     return describe(column[0])
-
-
-def _named(spec: dict[str, Field], names: Sequence[str]) -> dict[str, Field]:
-    chosen = [name for name in _CLASS_FIELDS if name in spec] or [
-        name for name, field in spec.items() if field.dtype.kind in "iu" and field.shape == ()
-    ]
-    if not chosen:
-        raise ValueError("names= is for an integer class field, and there is none.")
-    return spec | {chosen[0]: dataclasses.replace(spec[chosen[0]], names=names, kind="label")}
-
-
-def is_class(name: str, field: Field) -> bool:
-    """Whether a field is declared as classes, or is named as they usually are."""
-    return field.kind == "label" or name in _CLASS_FIELDS
-
-
-def is_box(name: str, field: Field) -> bool:
-    """Whether a field is declared as boxes, or is named and shaped like them."""
-    named = name.rpartition("/")[2] in _BOX_FIELDS and field.dtype.kind == "f"
-    return field.kind == "box" or (named and field.shape[-1:] == (4,))
 
 
 def class_name(value: Any, field: Field) -> str:
     """A class id as people read it."""
-    index = int(value)
-    if field.names is not None and 0 <= index < len(field.names):
-        return field.names[index]
-    return "no label" if index == -1 else str(index)
+    if field.names and 0 <= value < len(field.names):
+        return field.names[value]
+    return "no label" if value == -1 else str(value)
 
 
-def distinct_names(names: Sequence[str]) -> list[str]:
+def names_by_id(field: Field) -> dict[int, str]:
     """Class names, with the id added to any that occurs twice, as "crane" does in ImageNet."""
-    unique, counts = np.unique(np.array(names, object), return_counts=True)
-    repeated = set(unique[counts > 1])
-    return [f"{name} ({i})" if name in repeated else name for i, name in enumerate(names)]
+    counts = collections.Counter(field.names)
+    return {i: f"{n} ({i})" if counts[n] > 1 else n for i, n in enumerate(field.names or ())}
 
 
 def brief(value: Any, field: Field | None = None, width: int = 80) -> str:
@@ -140,8 +103,8 @@ def brief(value: Any, field: Field | None = None, width: int = 80) -> str:
             return f"{value.dtype}{list(value.shape)}"
         more = f", … {len(value):,} in all" if len(value) > 8 else ""
         return f"[{', '.join(brief(item, field, 20) for item in value[:8])}{more}]"
-    if field is not None and field.names is not None and isinstance(value, np.integer):
+    if field and field.names and isinstance(value, np.integer):
         value = class_name(value, field)
     text = f"{value:.5g}" if isinstance(value, float | np.floating) else str(value)
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:width])
-    return shown + "…" * (len(text) > width)
+    shown = printable(text[:width])
+    return f"{shown}…" if len(text) > width else shown

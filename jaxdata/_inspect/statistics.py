@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +14,10 @@ from jaxdata._core.errors import unknown
 from jaxdata._core.fields import Batch, Spec, check_fields
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import ANY_SHAPE
-from jaxdata._inspect.grid import PLAIN
+from jaxdata._inspect.grid import PLAIN, new_grid
 from jaxdata._inspect.html import block, table
 from jaxdata._inspect.sample import brief
-from jaxdata._inspect.tally import FieldStatistics, Tally
+from jaxdata._inspect.tally import FieldStatistics
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,12 +31,17 @@ _PANELS = 24
 def statistics(dataset: Dataset, *, progress: bool = True) -> "Statistics":
     """Summarise every field in one pass, in bounded memory.
 
-    For example, `stats["image"].mean` and `.std` hold one number per channel, in stored units, and
-    `stats["label"].counts` maps class names to rows.
+    An image's `mean` and `std` hold one number per channel, in stored units, and a label's `counts`
+    maps class names to rows.
 
     Args:
         dataset: The rows to count. `select` and slices make the pass shorter.
         progress: Whether a long pass shows a progress bar.
+
+    Example:
+        >>> stats = jd.statistics(jd.from_arrays({"kg": [1.0, np.nan, 3.0], "pet": list("aab")}))
+        >>> stats["kg"].mean, stats["kg"].missing, stats["pet"].counts
+        (2.0, 1, {'a': 2, 'b': 1})
     """
     if not isinstance(dataset, Dataset):
         raise TypeError(
@@ -56,43 +61,32 @@ def statistics(dataset: Dataset, *, progress: bool = True) -> "Statistics":
         return Statistics(dataset.spec, len(dataset), batches())
 
 
-class Statistics(Mapping[str, FieldStatistics]):
+class Statistics(dict[str, FieldStatistics]):
     """`{field: its statistics}`, with the number of `rows` counted."""
 
     def __init__(self, spec: Spec, expected: int, batches: Iterable[Batch]) -> None:
-        self._tallies = {name: Tally(name, field, expected) for name, field in spec.items()}
+        self.update({name: FieldStatistics(name, field, expected) for name, field in spec.items()})
         self.rows = 0
         for batch in batches:
-            for name, tally in self._tallies.items():
-                tally.add(batch[name])
+            for name, found in self.items():
+                found.add(batch[name])
             self.rows += len(batch[name])
-        self._fields = {name: tally.result() for name, tally in self._tallies.items()}
+        for found in self.values():
+            found.finish()
 
-    def __getitem__(self, name: str) -> FieldStatistics:
-        if name not in self._fields:
-            raise KeyError(unknown("field", name, self._fields))
-        return self._fields[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
-
-    def __len__(self) -> int:
-        return len(self._fields)
+    def __missing__(self, name: str) -> None:
+        raise KeyError(unknown("field", name, self))
 
     def to_dict(self) -> dict[str, Any]:
         """Everything as plain values that strict JSON can hold."""
-        fields = {
-            name: {**_plain(dataclasses.asdict(found)), "kind": self._tallies[name].field.kind}
-            for name, found in self.items()
-        }
-        return {"rows": self.rows, "fields": fields}
+        fields = {n: dataclasses.asdict(f) | {"kind": f.field.kind} for n, f in self.items()}
+        return as_json({"rows": self.rows, "fields": fields})
 
     def __repr__(self) -> str:
         rows = [_HEADS, *self._rows()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        notes = self._notes()
-        return "\n".join([f"{self.rows:,} rows", *lines, *[""] * bool(notes), *notes])
+        return "\n".join([f"{self.rows:,} rows", *lines, "", *self._notes()]).rstrip()
 
     def _repr_html_(self) -> str:
         rows = table(_HEADS, (map(escape, row) for row in self._rows()))
@@ -103,7 +97,7 @@ class Statistics(Mapping[str, FieldStatistics]):
         return [
             (
                 brief(name),
-                repr(self._tallies[name].field),
+                repr(found.field),
                 "" if found.min is None else f"{brief(found.min)} to {brief(found.max)}",
                 _numbers(found.mean),
                 _numbers(found.std),
@@ -112,25 +106,18 @@ class Statistics(Mapping[str, FieldStatistics]):
             for name, found in self.items()
         ]
 
-    def _notes(self) -> list[str]:
-        notes = []
+    def _notes(self) -> Iterator[str]:
         for name, found in self.items():
-            if found.smallest and found.largest and found.smallest != found.largest:
-                shapes = f"{list(found.smallest)} to {list(found.largest)}"
-                notes.append(f"{brief(name)}: shapes from {shapes}")
-            if counts := self._classes(name):
-                listed = [f"{brief(key, width=30)} ({n:,})" for key, n in counts.items()][:_LISTED]
-                if len(counts) > _LISTED:
-                    sizes = f"{min(counts.values()):,} to {max(counts.values()):,}"
-                    listed.append(f"… {len(counts):,} classes of {sizes} each")
-                notes.append(f"{brief(name)}: {', '.join(listed)}")
-        return notes
-
-    def _classes(self, name: str) -> dict[Any, int]:
-        """The counts, where they say more than a range does."""
-        counts = self[name].counts or {}
-        few = len(counts) <= _LISTED and max(counts.values(), default=0) > 1
-        return counts if few or self._tallies[name].field.names else {}
+            if found.smallest != found.largest:
+                shapes = f"{as_json(found.smallest)} to {as_json(found.largest)}"
+                yield f"{brief(name)}: shapes from {shapes}"
+            counts = _classes(found)
+            listed = [f"{brief(key, width=30)} ({n:,})" for key, n in counts.items()][:_LISTED]
+            if len(counts) > _LISTED:
+                sizes = f"{min(counts.values()):,} to {max(counts.values()):,}"
+                listed.append(f"… {len(counts):,} classes of {sizes} each")
+            if listed:
+                yield f"{brief(name)}: {', '.join(listed)}"
 
     def plot(self, fields: Sequence[str] | None = None) -> "Figure":
         """A Matplotlib figure of class counts, and histograms of a sample of other values.
@@ -138,24 +125,27 @@ class Statistics(Mapping[str, FieldStatistics]):
         Args:
             fields: The fields to draw; by default the first 24 that have numbers or classes.
         """
-        import matplotlib.pyplot as plt
-
-        names = list(self) if fields is None else check_fields(fields, self)
-        names = [name for name in names if self._classes(name) or self[name].min is not None]
-        if not (names := names[: _PANELS if fields is None else None]):
+        names = self if fields is None else check_fields(fields, self)
+        drawn = [name for name in names if _classes(self[name]) or self[name].min is not None]
+        if not drawn:
             raise ValueError("There is nothing to plot: no field has numbers or classes.")
-        cols = min(len(names), 3)
-        rows = math.ceil(len(names) / cols)
-        figure = plt.figure(figsize=(3.8 * cols, 2.9 * rows), layout="constrained")
-        for i, name in enumerate(names):
-            axes = figure.add_subplot(rows, cols, i + 1)
+        drawn = drawn if fields else drawn[:_PANELS]
+        figure = new_grid(len(drawn), 3, 3.8, 2.9)
+        for name, axes in zip(drawn, figure.axes, strict=True):
             axes.set_title(brief(name, width=36), **PLAIN)
-            axes.spines[["top", "right"]].set_visible(False)
-            if counts := self._classes(name):
+            counts = _classes(self[name])
+            if counts:
                 _draw_counts(axes, counts)
             else:
-                _draw_histogram(axes, self._tallies[name])
+                _draw_histogram(axes, self[name])
         return figure
+
+
+def _classes(found: FieldStatistics) -> dict[Any, int]:
+    """The counts, where they say more than a range does."""
+    counts = found.counts or {}
+    few = len(counts) <= _LISTED and max(counts.values(), default=0) > 1
+    return counts if few or found.field.names else {}
 
 
 def _draw_counts(axes: "Axes", counts: dict[Any, int]) -> None:
@@ -165,38 +155,40 @@ def _draw_counts(axes: "Axes", counts: dict[Any, int]) -> None:
         return
     axes.barh(range(len(counts)), list(counts.values()))
     labels = [brief(key, width=18) for key in counts]
-    axes.set_yticks(range(len(counts)), labels, fontsize=9 if len(counts) <= 12 else 7, **PLAIN)
+    axes.set_yticks(range(len(counts)), labels, fontsize=8, **PLAIN)
     axes.invert_yaxis()
     axes.set_xlabel("count")
 
 
-def _draw_histogram(axes: "Axes", tally: Tally) -> None:
-    values = np.concatenate(tally.sampled)
-    values = values[np.isfinite(values)]
+def _draw_histogram(axes: "Axes", found: FieldStatistics) -> None:
+    values = np.concatenate(found.sampled)
     bins: Any = 32
-    if tally.field.dtype.kind in "biu" and len(values) and np.abs(values).max() < 2**50:
+    if isinstance(found.min, int) and max(-found.min, found.max) < 2**50:
         # Bins of a whole width, or some would hold more integers than their neighbours.
-        width = math.ceil((np.ptp(values) + 1) / bins)
-        bins = np.arange(values.min() - 0.5, values.max() + width, width)
-    axes.hist(values, bins, weights=np.full(len(values), 1 / max(len(values), 1)))
-    axes.set(xlabel="value", ylabel="share")
+        width = (found.max - found.min) // bins + 1
+        bins = np.arange(found.min - 0.5, found.max + width, width)
+    axes.hist(values[np.isfinite(values)], bins, density=True)
+    axes.set(xlabel="value", ylabel="density")
 
 
 def _numbers(values: Any) -> str:
     if values is None:
         return ""
     values = np.ravel(values)
-    text = ", ".join(f"{value:.4g}" for value in values[:4]) + ", …" * (len(values) > 4)
+    text = ", ".join(f"{value:.4g}" for value in values[:4])
+    if len(values) > 4:
+        text += ", …"
     return f"[{text}]" if len(values) > 1 else text
 
 
-def _plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
+    """Plain values that strict JSON can hold. A number that is not finite becomes None."""
     if isinstance(value, dict):
-        return {str(_plain(key)): _plain(item) for key, item in value.items()}
+        return {str(as_json(key)): as_json(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | tuple | list):
-        return [_plain(item) for item in value]
+        return [as_json(item) for item in value]
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
+        return value if math.isfinite(value) else None
     return value.name if isinstance(value, np.dtype) else value

@@ -2,15 +2,15 @@
 
 import collections
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxdata._core.fields import Field
 from jaxdata._inspect.pictures import is_picture
-from jaxdata._inspect.sample import distinct_names
+from jaxdata._inspect.sample import names_by_id
 
 _MAX_CHANNELS = 4096
 _MAX_NUMBERS = 1000
@@ -18,7 +18,7 @@ _MAX_TEXTS = 100
 _SAMPLED = 20_000
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(init=False, eq=False)
 class FieldStatistics:
     """What one field holds. Anything that does not apply is `None`.
 
@@ -39,156 +39,108 @@ class FieldStatistics:
 
     shape: tuple[int | None, ...]
     dtype: np.dtype
-    smallest: tuple[int, ...] | None
-    largest: tuple[int, ...] | None
-    min: Any
-    max: Any
-    mean: Any
-    std: Any
-    missing: int
-    counts: dict[Any, int] | None
-
-
-class Tally:
-    """Takes a field's columns one after another."""
+    smallest: tuple[int, ...] | None = None
+    largest: tuple[int, ...] | None = None
+    min: Any = None
+    max: Any = None
+    mean: Any = None
+    std: Any = None
+    missing: int = 0
+    counts: Any = None
 
     def __init__(self, name: str, field: Field, rows: int) -> None:
-        self.field = field
-        self._rows = max(rows, 1)
+        """Begin with nothing counted. `add` takes `rows` rows in all, and then `finish` is due."""
+        self.field, self.shape, self.dtype, self._rows = field, field.shape, field.dtype, rows
         width = field.shape[-1] if field.shape else None
-        grey = len(field.shape) == 2 and is_picture(name, field)
-        self._channels = width if width and width <= _MAX_CHANNELS and not grey else None
-        self._numeric = field.dtype.kind in "biufV"
+        is_grey = len(field.shape) == 2 and is_picture(name, field)
+        self._channels = width if width and width <= _MAX_CHANNELS and not is_grey else None
         self._count, self._mean, self._squares = np.zeros((3, self._channels or 1))
-        self._low: Any = None
-        self._high: Any = None
-        self._missing = 0
-        self._shapes: np.ndarray | None = None
-        discrete = field.kind in ("label", "mask") or field.shape in ((), (1,))
-        countable = field.dtype == object or (discrete and field.dtype.kind in "biu")
-        self._counts: collections.Counter | None = collections.Counter() if countable else None
-        self._random = np.random.default_rng(0)
+        is_discrete = field.kind in ("label", "mask") or field.shape in ((), (1,))
+        if field.dtype == object or (is_discrete and field.dtype.kind in "biu"):
+            self.counts = collections.Counter()
         #: Values drawn evenly from all rows, for histograms.
         self.sampled: list[np.ndarray] = []
 
     def add(self, column: np.ndarray) -> None:
         """Count one column of a batch."""
-        if not len(column):
-            return
-        if column.dtype == object and isinstance(column.flat[0] if column.size else 0, np.ndarray):
-            self._add_shapes([_extent(value) for value in column])
-            leaves = [leaf.ravel() for leaf in _leaves(column) if leaf.size]
-            values = np.concatenate(leaves) if leaves else np.empty(0)
-        else:
-            self._add_shapes([column.shape[1:]])
-            values = column.ravel()
-        if not values.size:
-            return
-        if self.field.dtype == object:
-            self._missing += sum(not text for text in values)
-            self._add_counts(collections.Counter(filter(None, values)), _MAX_TEXTS)
-        elif self._numeric:
-            self._add_numbers(values.astype(np.float32) if values.dtype.kind == "V" else values)
-            quota = math.ceil(_SAMPLED * len(column) / self._rows)
-            few = values if quota >= len(values) else self._random.choice(values, quota)
-            self.sampled.append(few.astype(np.float64))
+        shapes, values = [column.shape[1:]], column.ravel()
+        if _is_nested(column):
+            shapes, values = _unnest(column)
+            shapes = [(*column.shape[1:], *shape) for shape in shapes]
+        if self.smallest and self.largest:
+            shapes += [self.smallest, self.largest]
+        lengths = list(itertools.zip_longest(*shapes, fillvalue=0))
+        self.smallest, self.largest = tuple(map(min, lengths)), tuple(map(max, lengths))
+        if self.dtype == object:
+            texts = list(filter(None, values))
+            self.missing += len(values) - len(texts)
+            self._add_counts(texts, _MAX_TEXTS)
+        elif self.dtype.kind in "biufV" and len(values):  # V is bfloat16
+            self._add_numbers(values.astype(float if self.dtype.kind == "V" else self.dtype))
+            quota = min(math.ceil(_SAMPLED * len(column) / self._rows), len(values))
+            random = np.random.default_rng(len(self.sampled))
+            self.sampled.append(random.choice(values, quota, replace=False).astype(float))
 
-    def _add_shapes(self, shapes: list[tuple[int, ...]]) -> None:
-        rank = len(self.field.shape)
-        seen = np.array([(*shape, *[0] * rank)[:rank] for shape in shapes], np.int64)
-        seen = seen if self._shapes is None else np.concatenate([seen, self._shapes])
-        self._shapes = np.stack([seen.min(0), seen.max(0)])
-
-    def _add_counts(self, counts: dict[Any, int], limit: int) -> None:
-        if self._counts is not None:
-            self._counts.update(counts)
-            if len(self._counts) > limit:
-                self._counts = None
+    def _add_counts(self, values: Any, limit: int) -> None:
+        if self.counts is not None:
+            self.counts.update(values)
+            if len(self.counts) > limit:
+                self.counts = None
 
     def _add_numbers(self, values: np.ndarray) -> None:
-        valid = None
-        if values.dtype.kind == "f":
-            valid = np.isfinite(values)
-        elif self.field.kind == "label" and values.dtype.kind == "i":
-            valid = values != -1
-        present = values if valid is None or valid.all() else values[valid]
-        self._missing += len(values) - len(present)
+        present = values[values != -1 if self.field.kind == "label" else np.isfinite(values)]
+        self.missing += len(values) - len(present)
         if not len(present):
             return
-        low, high = present.min().item(), present.max().item()
-        self._low = low if self._low is None else min(low, self._low)
-        self._high = high if self._high is None else max(high, self._high)
-        if self._counts is not None:
+        ends = [present.min().item(), present.max().item()]
+        if self.min is not None:
+            ends += [self.min, self.max]
+        self.min, self.max = min(ends), max(ends)
+        if self.counts is not None:
             found, counts = np.unique(present, return_counts=True)
-            limit = _MAX_NUMBERS + (self.field.num_classes or 0)
+            limit = _MAX_NUMBERS + len(self.field.names or ())
             self._add_counts(dict(zip(found.tolist(), counts.tolist(), strict=True)), limit)
-        self._add_moments(values, None if present is values else valid)
+        if self.field.kind not in ("label", "mask"):
+            self._add_moments(values.reshape(-1, len(self._count)).T.astype(float, order="C"))
 
-    def _add_moments(self, values: np.ndarray, valid: np.ndarray | None) -> None:
+    def _add_moments(self, channels: np.ndarray) -> None:
         """Merge means and squared deviations, which unlike sums of squares don't cancel."""
-        width = len(self._count)
-        lines = values.reshape(-1, width).T.astype(np.float64, order="C")
-        count = np.full(width, lines.shape[1])
-        if valid is not None:
-            valid = valid.reshape(-1, width).T
-            lines[~valid], count = 0, valid.sum(1)
-        mean = lines.sum(1) / np.maximum(count, 1)
-        lines -= mean[:, None]
-        if valid is not None:
-            lines *= valid
-        share = count / np.maximum(self._count + count, 1)
-        shift = mean - self._mean
-        self._squares += np.einsum("ij,ij->i", lines, lines) + shift**2 * self._count * share
+        gaps = ~np.isfinite(channels)
+        count = channels.shape[1] - np.count_nonzero(gaps, axis=1)
+        channels[gaps] = 0
+        mean = channels.sum(1) / np.maximum(count, 1)
+        channels -= mean[:, None]
+        channels[gaps] = 0
+        share, shift = count / np.maximum(self._count + count, 1), mean - self._mean
+        self._squares += np.einsum("ij,ij->i", channels, channels) + shift**2 * self._count * share
         self._mean += shift * share
         self._count += count
 
-    def result(self) -> FieldStatistics:
-        """The totals so far."""
-        field = self.field
-        mean: Any = None
-        std: Any = None
-        if self._low is not None and field.kind not in ("label", "mask"):
-            count = np.where(self._count > 0, self._count, np.nan)
-            mean, std = self._mean + 0 * count, np.sqrt(self._squares / count)
+    def finish(self) -> None:
+        """Work out the mean and the deviation, and put the counts in order, by name."""
+        if self._count.any():
+            self.mean = np.where(self._count, self._mean, np.nan)
+            self.std = np.sqrt(self._squares / np.where(self._count, self._count, np.nan))
             if self._channels is None:
-                mean, std = mean.item(), std.item()
-        smallest, largest = (
-            (None,) * 2 if self._shapes is None else map(tuple, self._shapes.tolist())
-        )
-        return FieldStatistics(
-            field.shape,
-            field.dtype,
-            smallest,
-            largest,
-            self._low,
-            self._high,
-            mean,
-            std,
-            self._missing,
-            self._named_counts(),
-        )
-
-    def _named_counts(self) -> dict[Any, int] | None:
-        if self._counts is None:
-            return None
-        if self.field.dtype == object:
-            return dict(self._counts.most_common())
-        names = dict(enumerate(distinct_names(self.field.names or ())))
-        return {names.get(i, i): self._counts[i] for i in sorted({*names, *self._counts})}
+                self.mean, self.std = self.mean.item(), self.std.item()
+        if self.counts is None:
+            return
+        if self.dtype == object:
+            self.counts = dict(self.counts.most_common())
+        else:
+            names = names_by_id(self.field)
+            self.counts = {names.get(i, i): self.counts[i] for i in sorted({*names, *self.counts})}
 
 
-def _leaves(value: np.ndarray) -> Iterator[np.ndarray]:
-    if value.dtype == object and value.size and isinstance(value.flat[0], np.ndarray):
-        for item in value.flat:
-            yield from _leaves(item)
-    else:
-        yield value
+def _is_nested(array: np.ndarray) -> bool:
+    return array.size > 0 and isinstance(array.flat[0], np.ndarray)
 
 
-def _extent(value: np.ndarray) -> tuple[int, ...]:
-    """A value's shape; of a ragged one, the shape that would hold it."""
-    if value.dtype == object and value.size and isinstance(value.flat[0], np.ndarray):
-        inner = [_extent(item) for item in value.flat]
-        rank = max(map(len, inner))
-        return (*value.shape, *np.max([(*s, *[0] * rank)[:rank] for s in inner], 0).tolist())
-    return value.shape
+def _unnest(arrays: np.ndarray) -> tuple[list[tuple[int, ...]], np.ndarray]:
+    """The shape that would hold each of some arrays, which may be ragged, and all their values."""
+    shapes, parts = [], []
+    for array in arrays.flat:
+        inner, values = _unnest(array) if _is_nested(array) else ([], array.ravel())
+        shapes.append((*array.shape, *map(max, itertools.zip_longest(*inner, fillvalue=0))))
+        parts.append(values)
+    return shapes, np.concatenate(parts)

@@ -27,7 +27,7 @@ def test_every_command_has_help(cli, command):
         ("inspect iris.csv --grid grid.png", 1, "no picture"),
         ("inspect iris.csv --plot absent/plot.png", 1, "no folder"),
         ("inspect absent.csv", 1, "absent.csv"),
-        ("inspect absent/*.tfrecord", 1, "Nothing is at"),
+        ("inspect absent/*.tfrecord", 1, "No file matches"),
         ("train iris.csv --label varity", 1, "Did you mean 'variety'"),
         ("train iris.csv --label Id", 1, "no classes to learn"),
         ("train iris.csv --features variety", 1, "is the label"),

@@ -1,3 +1,6 @@
+import io
+import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -5,6 +8,9 @@ import pytest
 from PIL import Image
 
 import jaxdata as jd
+from jaxdata._cli import main
+from jaxdata._cli.source import Loader
+from jaxdata._core.errors import advise
 from jaxdata._core.transforms.drop_damaged import Check
 
 
@@ -104,9 +110,19 @@ def test_a_bad_picture_name_is_refused_before_the_source_is_read(cli, path, said
     assert said in cli.error("inspect", "./absent.csv", "--plot", path)
 
 
-def test_logged_warnings_are_prefixed_and_advise_flags(cli, tmp_path):
-    (tmp_path / "trees.csv").write_text("height,kind\n1,elm\n2,NA\n3,oak\n")
-    cli("inspect", "trees.csv", "--label", "kind")
-    (line,) = [line for line in cli.err.splitlines() if "'NA'" in line]
-    assert line.startswith("jaxdata: warning: ")
-    assert line.endswith("pass --classes elm oak.")
+def test_warnings_are_prefixed_and_advise_flags(cli, monkeypatch):
+    def load(self, **changes):
+        advise("It is slow. Pass classes=['elm', 'oak'].")
+        return jd.from_arrays({"x": [1]})
+
+    monkeypatch.setattr(Loader, "open", load)
+    with warnings.catch_warnings(action="always"):
+        cli("inspect", "t.csv", "--format", "csv")
+    assert cli.err == "jaxdata: warning: It is slow. Pass --classes elm oak.\n"
+
+
+def test_a_report_escapes_what_the_code_page_lacks(cli, monkeypatch):
+    Path("t.csv").write_bytes("n,fruit\n1,梨\n2,梨\n3,poiré\n".encode())
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp850"))
+    assert main(["inspect", "t.csv"]) == 0
+    assert r"\u68a8 (2), poiré (1)" in written.getvalue().decode("cp850")

@@ -46,6 +46,6 @@ def test_text_and_tokens_are_told_by_header_folder_or_flag(cli, tmp_path):
     (tmp_path / "shard.bin").write_bytes(header + tokens)
     (tmp_path / "bare.bin").write_bytes(tokens)
     assert found("shard.bin") == ("tokens", 1)
-    assert "--token-dtype uint16" in cli.error("inspect", "bare.bin", "--bos", 9)
+    assert "--dtype uint16" in cli.error("inspect", "bare.bin", "--bos", 9)
     assert found("bare.bin", "--token-dtype", "uint16", "--bos", 9) == ("tokens", 2)
     assert cli.json("bench", "shard.bin", "--bos", 9, "--seconds", 0.1)["rows"] == 2

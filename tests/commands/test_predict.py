@@ -74,13 +74,36 @@ def test_columns_match_by_name_and_text_stays_text(cli, run):
 
 
 def test_a_missing_column_and_an_unseen_category_are_named(cli, run):
-    Path("a.csv").write_text("Size,new,zone\n5000,true,x\n")
+    Path("a.csv").write_text("sise,new,zone\n5000,true,x\n")
     assert "'size'" in (line := cli.error("predict", run, "a.csv")) and "a.csv" in line
     Path("b.csv").write_text("size,new,zone\n5000,true,\n5000,true,y\n")
     line = cli.error("predict", run, "b.csv")
     assert "b.csv, line 3" in line and "'zone' is 'y'" in line and "--allow-unseen" in line
     missing, unseen = cli.json("predict", run, "b.csv", "--allow-unseen")
     assert missing == unseen and "1 row" in cli.err
+
+
+def test_columns_match_whatever_their_case(cli, run):
+    Path("a.csv").write_text("size,new,zone,id\n4900,true,01,007\n")
+    Path("b.csv").write_text("SIZE,New,Zone,id\n4900,true,01,007\n")
+    expected = cli("predict", run, "a.csv", "--keep", "id")
+    assert cli("predict", run, "b.csv", "--keep", "ID") == expected
+    Path("c.csv").write_text("SIZE,Size,new,zone\n4900,1,true,01\n")
+    assert "'SIZE', 'Size'" in cli.error("predict", run, "c.csv")
+
+
+def test_kept_numbers_stay_numbers_and_the_output_loses_nothing_to_a_code_page(
+    cli, run, monkeypatch
+):
+    numbers, formulas = (
+        ["-2e-07", "+3.5E+10", "-.5", "梨"],
+        ["-2e", "-1+2", "=1e5", "@A1", "-1e5-A1"],
+    )
+    table(9).assign(id=numbers + formulas).to_csv("new.csv", index=False)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp437"))
+    assert main(["predict", str(run), "new.csv", "--keep", "id"]) == 0
+    kept = frame_of(written.getvalue().decode())["id"].tolist()
+    assert kept == numbers + [f"'{text}" for text in formulas]
 
 
 def test_a_run_without_its_file_says_how_to_get_it(cli, run):

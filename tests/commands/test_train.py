@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 import jaxdata as jd
 from jaxdata._cli import task
+from jaxdata._cli.source import match_columns
 
 
 def test_with_no_argument_it_learns_digits_as_well_as_logistic_regression(cli):
@@ -94,3 +95,50 @@ def test_clusters_are_probed_only_on_request(cli, iris, monkeypatch, flags, dete
     monkeypatch.setattr(jax.distributed, "initialize", initialize)
     cli("train", "iris.csv", *flags.split(), status=130)
     assert asked == {"cluster_detection_method": detection, "coordinator_bind_address": bind}
+
+
+@pytest.mark.parametrize(
+    "names", [("train.csv", "test.csv"), ("training/a.parquet", "dev/a.parquet")]
+)
+def test_a_folder_of_splits_trains_on_one_and_tests_on_the_other(cli, iris, tmp_path, names):
+    shouting = iris[::5].rename(columns=str.upper)
+    for name, frame in zip(names, [iris.drop(shouting.index), shouting], strict=True):
+        path = tmp_path / "data" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        getattr(frame, f"to_{path.suffix[1:]}")(path, index=False)
+    found = cli.json("train", "data", "--label", "Variety", "--steps", 100)
+    assert (found["label"], found["train_rows"], found["test_rows"]) == ("variety", 120, 30)
+    assert found["test_accuracy"] >= 0.9
+    assert "several splits" in cli.error("inspect", "data")
+
+
+def test_a_test_file_without_labels_is_left_alone(cli, iris, tmp_path):
+    (tmp_path / "data").mkdir()
+    iris[::2].to_csv("data/train.csv", index=False)
+    iris[1::2].drop(columns="variety").to_csv("data/test.csv", index=False)
+    found = cli.json("train", "data", "--steps", 1)
+    assert (found["train_rows"], found["test_rows"]) == (60, 15)
+
+
+def test_names_that_differ_only_in_case_need_the_exact_spelling():
+    assert match_columns(["AGE", "kg"], ["KG", "age", "kg"], "t.csv") == ["age", "kg"]
+    for wanted, columns in [(["Age"], ["age", "AGE"]), (["Age", "AGE"], ["age"])]:
+        with pytest.raises(ValueError, match="t.csv.*apart from case"):
+            match_columns(wanted, columns, "t.csv")
+    with pytest.raises(ValueError, match="no field 'A'"):
+        match_columns(["a", "A"], ["a"], "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("labels", "given", "classes", "ids"),
+    [
+        ([1, 0, -1], None, ["-1", "0", "1"], [2, 1, 0]),
+        ([10, 2, -1], None, ["2", "10"], [1, 0, -1]),
+        ([1.0, np.nan, 0.0], None, ["0", "1"], [1, -1, 0]),
+        (["elm", "NA", "oak"], ["oak", "elm"], ["oak", "elm"], [1, -1, 0]),
+    ],
+)
+def test_labels_become_classes(labels, given, classes, ids):
+    rows = jd.from_arrays({"x": [0.5, 1.5, 2.5], "y": labels})
+    made = task.make_task(rows, rows, "y", None, classes=given)
+    assert (made.classes, made.test.column("y").tolist()) == (classes, ids)

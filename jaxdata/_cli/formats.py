@@ -1,0 +1,133 @@
+"""The formats that SOURCE may have, and how they are told apart."""
+
+import contextlib
+import os
+import re
+import sys
+
+import jaxdata as jd
+from jaxdata._core.errors import FileAccessError
+from jaxdata._core.source import FileVersion
+from jaxdata._io import files, names, plain
+from jaxdata._io.access import read_chunks, versions_of
+from jaxdata._io.paths import Format, find_files
+
+#: The loader for each format of files. In a folder that has files of several, the first one
+#: wins: tables, archives and notes lie beside shards and images.
+_FILE_LOADERS = {
+    "parquet": "from_parquet",
+    "tfrecords": "from_tfrecords",
+    "images": "from_images",
+    "csv": "from_csv",
+    "webdataset": "from_webdataset",
+    "tokens": "from_tokens",
+    "jsonl": "from_jsonl",
+    "text": "from_text",
+}
+LOADERS = _FILE_LOADERS | {
+    "tfds": "load",
+    "tfds-dir": "from_tfds_dir",
+    "huggingface": "from_huggingface",
+}
+HELP = (
+    "a TFDS name or folder, a Hugging Face folder, an image folder, or TFRecord, Parquet, CSV, "
+    "JSON Lines, tar, text or token files: one, a folder or a quoted glob"
+)
+
+# A configuration's name may hold dots, as in wikipedia/20230601.en, but ends unlike a file's.
+_TFDS_NAME = re.compile(
+    r"(?!.*(\.([ct]sv|parquet|jsonl?|txt|tar|bin|gz|zst|tfrec\w*)$|-\d+-of-\d+))"
+    r"[A-Za-z]\w*(/[\w.=,-]+)*(:[\w.*/-]+)?"
+)
+_SHARD = re.compile(r"\.(tfrec|record|array_record)|-\d+-of-\d+", re.IGNORECASE)
+#: What a file is, by its first bytes, unpacked: a format, or else what to tell the user.
+_CONTENTS = {
+    rb"PAR[1E]": "parquet",
+    # Megatron's index, and the two versions of llm.c's shards.
+    rb"MMIDIDX|\x88\xd8\x34\x01|\xa1\xd9\x34\x01": "tokens",
+    rb"(?s:.{257})ustar": "webdataset",
+    # A record starts with its length in 8 bytes, which could begin like anything below.
+    rb"(?!PK\x03\x04)(?s:.{4})\0{4}": "tfrecords",
+    rb"(\xef\xbb\xbf)?\s*(\{\s*\"|\[\s*\{)": "jsonl",
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or zip file. Save it as CSV, or unpack it",
+    rb"ARROW1": "an Arrow table. Read it in Python, with jaxdata.from_arrays",
+    rb"\x93NUMPY|\x89HDF": "a NumPy or HDF5 file. Read it in Python, with jaxdata.from_arrays",
+    rb"SQLite format 3": "an SQLite database. Export a table as CSV",
+    rb"%PDF-": "a PDF document, which holds no dataset",
+    rb"(\xef\xbb\xbf)?\s*\[\s*\[": "JSON without field names. Save it as CSV, or as objects",
+    rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|\?xml)": "a web page or XML. Download the data itself",
+    rb"\xff\xfe|\xfe\xff|[^\x00-\x08\x0e-\x19]+\Z": "csv",
+    rb"": "tfrecords",
+}
+
+
+def detect(source: str) -> str:
+    """The format of a source. A path that exists wins over a TFDS name."""
+    path = files.normalize(source)
+    if files.is_dir(path):
+        return _of_folder(path)
+    if _TFDS_NAME.fullmatch(source) and not os.path.exists(source.partition("/")[0]):
+        return "tfds"
+    if os.path.isfile(f"{path.removesuffix('.bin')}.idx") and names.suffix(path) in ("", ".bin"):
+        return "tokens"  # Megatron's, which are also named by their prefix
+    try:
+        versions = find_files(path, Format(())).versions
+    except FileAccessError as error:
+        if not _SHARD.search(str(error.path)):
+            raise
+        # The loader reports a missing shard, and inspect checks the others.
+        return _by_suffix([str(error.path)]) or "tfrecords"
+    first = versions[0].path
+    found = _by_suffix([first])
+    if found == "images" or first.endswith("dataset_info.json"):
+        raise ValueError(f"For {source}, pass the folder instead. SOURCE is {HELP}.")
+    # Names such as .txt and .bin are given to tables and to much else.
+    return _by_content(versions[0]) if found in (None, "text", "tokens") else found  # type: ignore[return-value]
+
+
+def _of_folder(folder: str) -> str:
+    everything = files.walk(folder)
+    listed = "\n".join(everything)
+    # A repository from the Hub has its splits in data/, where `datasets` tells them apart.
+    if re.search(r"^(dataset_dict\.json|state\.json|data/[^/]*\.parquet)$", listed, re.M):
+        return "huggingface"
+    if re.search(r"^(dataset_info\.json$|\d+\.\d+\.\d+/)", listed, re.M):
+        return "tfds-dir"
+    data = [name for name in everything if not names.is_passed_over(name)]
+    data = list(filter(_SHARD.search, data)) or data
+    if not data:
+        raise ValueError(f"The folder {folder} holds no data. SOURCE is {HELP}.")
+    return _by_suffix(data) or _by_content(*versions_of([files.join(folder, min(data))]))
+
+
+def _by_suffix(paths: list[str]) -> str | None:
+    suffixes = set(map(names.suffix, paths))
+    for format, loader in _FILE_LOADERS.items():
+        module = sys.modules[getattr(jd, loader).__module__]
+        if suffixes.intersection(
+            getattr(module, "FORMAT", Format(_PENDING.get(format, ()))).suffixes
+        ):
+            return format
+    return None
+
+
+_PENDING = {
+    "images": (".jpg", ".jpeg", ".png"),
+    "csv": (".csv", ".tsv"),
+    "webdataset": (".tar", ".tgz"),
+    "tokens": (".bin",),
+    "jsonl": (".json", ".jsonl", ".ndjson"),
+    "text": (".txt",),
+}
+
+
+def _by_content(version: FileVersion) -> str:
+    head = next(read_chunks(version, 1024), b"")
+    codec = plain.compression(head)
+    if codec:
+        with contextlib.suppress(plain.StreamError):  # the loader says where it breaks off
+            head = next(plain.inflate(read_chunks(version, 1024), codec), b"")
+    found = next(what for start, what in _CONTENTS.items() if re.match(start, head))
+    if found not in LOADERS:
+        raise ValueError(f"{version.path} seems to be {found}. --format overrides this guess.")
+    return found
