@@ -13,11 +13,11 @@ from jaxdata._core.fields import (
     Field,
     Spec,
     as_times,
-    check_unrounded,
+    as_value,
     deep_copy,
     describe,
     flatten,
-    is_dense,
+    implied_kind,
     object_array,
     slices_of,
     widen,
@@ -28,7 +28,7 @@ from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Column, Decoding, Source
 from jaxdata._core.workers.pickling import by_reference
 
-_ONE_DTYPE = "Give the field as integers of one dtype, as floats, or as text."
+_ONE_DTYPE = "So that nothing is rounded, give it as integers of one dtype, as floats, or as text."
 
 
 class ArraySource(Source):
@@ -77,15 +77,16 @@ class ArraySource(Source):
         }
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        return {name: self._read(name, rows) for name in fields}
-
-    def _read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        column, field = self._columns[name], self.spec[name]
-        if name in self._plain:
-            return column.take(rows, 0)
-        if None in field.shape:
-            return object_array([deep_copy(value) for value in column[rows]])
-        return column[rows].astype(field.dtype, order="C", copy=False)
+        batch = {}
+        for name in fields:
+            column, field = self._columns[name], self.spec[name]
+            if name in self._plain:
+                batch[name] = column.take(rows, 0)
+            elif None in field.shape:
+                batch[name] = object_array([deep_copy(value) for value in column[rows]])
+            else:
+                batch[name] = column[rows].astype(field.dtype, order="C", copy=False)
+        return batch
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
         # Two datasets over the same arrays hold the same rows.
@@ -93,97 +94,85 @@ class ArraySource(Source):
         return [(places, rows)]
 
 
-def _from_objects(name: str, values: Any) -> tuple[np.ndarray, Field]:
+def _from_objects(values: np.ndarray, place: Location) -> tuple[np.ndarray, Field]:
     """A column from Python values: text, numbers, or arrays whose lengths may vary."""
     for text in (str, bytes):
         if all(isinstance(value, text) for value in values):
-            return values if isinstance(values, np.ndarray) else object_array(values), Field(
-                (), text
-            )
-    if (times := as_times(values)) is not None:
+            return values, Field((), text)
+    times = as_times(values)
+    if times is not None:
         return times, Field((), times.dtype)
-    field = None
+    field: Any = None
     for row, value in enumerate(values):
         try:
-            field = describe(value) if field is None else widen(field, describe(value))
+            field = widen(field, describe(value)) if row else describe(value)
         except TypeError as error:
             raise ValueError(
-                f"Field {name!r}, row {row}: {error}. Fill in or drop missing values."
+                f"{place}, row {row}: {error}. Fill in or drop missing values."
             ) from None
-    assert field is not None
-
-    def place(row: int) -> Location:
-        return Location(f"Field {name!r}, row {row}")
-
     try:
-        return conform_column(values, field, place, _ONE_DTYPE), field
+        return conform_column(values, field, lambda i: place.within(f"row {i}"), _ONE_DTYPE), field
     except DataError as error:
         raise ValueError(str(error)) from None
 
 
-def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
-    if hasattr(getattr(values, "cat", None), "codes"):
-        codes = values.cat.codes.to_numpy().astype(np.int64)
-        return codes, Field((), np.int64, names=values.cat.categories)
+def _as_array(values: Any, place: Location) -> np.ndarray:
+    """A list, a series or an array as NumPy's, unless that would change a value."""
+    if isinstance(values, list | tuple):
+        if values and isinstance(values[0], str | bytes):
+            return object_array(values)  # NumPy would give each the room of the longest
+        try:
+            return as_value(values)
+        except TypeError as error:
+            raise ValueError(f"{place}: {error}. {_ONE_DTYPE}") from None
     if np.ma.is_masked(values):
-        raise ValueError(f"Field {name!r} has masked values. Fill them in with .filled(value).")
-    dtype: Any = getattr(values, "dtype", None)
+        raise ValueError(f"{place} has masked values. Fill them in with .filled(value).")
+    dtype: Any = getattr(values, "type", getattr(values, "dtype", None))
     if getattr(dtype, "tz", None):  # pandas would make objects of times with a zone
-        values = values.to_numpy(f"M8[{dtype.unit}]")
-    # Arrow and Polars name their types in words.
-    named = str(getattr(values, "type", dtype)).lower().startswith(("int", "uint"))
-    integers = named or getattr(dtype, "kind", None) in ("i", "u")
-    if isinstance(values, list | tuple) and values and isinstance(values[0], str | bytes):
-        return _from_objects(name, values)  # NumPy would give each the room of the longest
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        return _from_objects(name, values)
+        return np.asarray(values, f"M8[{dtype.unit}]")
+    array = np.asarray(values)
     # Frames make floats of integers with gaps.
-    if integers and array.dtype.kind == "f" and (np.abs(array) >= 2**53).any():
+    had_gaps = str(dtype).lower().startswith(("int", "uint")) and array.dtype.kind == "f"
+    if had_gaps and (np.abs(array) >= 2**53).any():
         raise ValueError(
-            f"Field {name!r} has missing values, and integers too large to be floats. "
+            f"{place} has missing values, and integers too large to be floats. "
             "Fill it in with .fillna(value)."
         )
+    return array
+
+
+def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
+    if hasattr(getattr(values, "cat", None), "codes"):
+        return np.asarray(values.cat.codes, np.int64), Field(
+            (), np.int64, names=values.cat.categories
+        )
+    place = Location(f"Field {name!r}")
+    array = _as_array(values, place)
     if array.dtype.names:
         raise ValueError(
-            f"Field {name!r} is {getattr(values, 'dtype', array.dtype)}, which a batch can't hold. "
-            "Convert it to numbers."
+            f"{place} is {array.dtype}, which a batch can't hold. Convert it to numbers."
         )
-    if array.dtype == np.float64 and isinstance(values, list | tuple):
-        try:
-            check_unrounded(values, array)
-        except TypeError as error:
-            raise ValueError(f"Field {name!r}: {error}. {_ONE_DTYPE}") from None
     if not array.ndim:
-        raise ValueError(f"Field {name!r} needs one value per row, got {values!r:.80}.")
-    if array.dtype.kind in "US" and isinstance(values, list | tuple):
-        array = np.array(values, object)  # NumPy would make text of numbers, and drop NULs
-    if array.dtype == object and array.ndim == 1:
-        return _from_objects(name, array)
+        raise ValueError(f"{place} needs one value per row, got {values!r:.80}.")
+    shape = array.shape[1:]
     if array.dtype == object:
-        flat, field = _from_objects(name, array.reshape(-1))
-        shape = (*array.shape[1:], *field.shape)
-        return flat.reshape(len(array), *shape), dataclasses.replace(field, shape=shape)
-    field = Field(
-        array.shape[1:],
-        array.dtype.newbyteorder("=") if array.dtype.kind in "iufmM" else array.dtype,
-    )
-    if len(array) and is_dense(field):
-        field = dataclasses.replace(field, kind=describe(array[0]).kind)
-    return array, field
+        flat, item = _from_objects(array.reshape(-1), place)
+        field = dataclasses.replace(item, shape=shape + item.shape)
+        return flat.reshape(array.shape + flat.shape[1:]), field
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    return array, Field(shape, dtype, kind=implied_kind(shape, dtype))
 
 
 def array_source(data: Mapping[Any, Any]) -> ArraySource:
     """A source over named arrays, lists or series of one length."""
-    found = {name: _column(name, values) for name, values in flatten(data).items()}
-    check_names(found)
-    lengths = {name: len(column) for name, (column, _) in found.items()}
-    if len(set(lengths.values())) > 1:
-        counts = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
+    columns, spec = {}, {}
+    for name, values in flatten(data).items():
+        columns[name], spec[name] = _column(name, values)
+    check_names(spec)
+    if len(set(map(len, columns.values()))) > 1:
+        counts = ", ".join(f"{name!r} has {len(column)}" for name, column in columns.items())
         raise ValueError(f"Every field needs the same number of rows, but {counts}.")
-    columns = {name: column for name, (column, _) in found.items()}
-    return ArraySource(columns, {name: field for name, (_, field) in found.items()})
+    return ArraySource(columns, spec)
 
 
 def check_names(names: Mapping[str, Any]) -> None:

@@ -19,6 +19,8 @@ import numpy as np
 from jaxdata._core.errors import DataError, Location, unknown
 from jaxdata._core.fields import PICTURES, Field, Shape, as_value, fits, object_array
 
+_NUMBERS = {int, float, bool}
+
 
 def split(values: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
     """Views of consecutive runs of these lengths."""
@@ -39,13 +41,12 @@ class Nesting(NamedTuple):
 
     def enter(self, lengths: np.ndarray, expected: int | None = None) -> "Nesting":
         """The nesting one level down, where each item is a list of `expected` items, or any."""
-        if expected is not None and (lengths != expected).any():
-            first = (lengths != expected).argmax()
-            raise self.error(
-                first,
-                f"a list has {lengths[first]} items, where {expected} are expected. "
-                "Correct it, or give that length as None in spec=.",
+        if expected is not None:
+            problem = (
+                f"a list has {{}} items, where {expected} are expected. "
+                "Correct it, or give that length as None in spec=."
             )
+            self.check(lengths != expected, lengths, problem)
         return Nesting(self.locate, (*self.lengths, lengths))
 
     def place(self, item: Any) -> Location:
@@ -57,6 +58,12 @@ class Nesting(NamedTuple):
     def error(self, item: Any, problem: str) -> DataError:
         """The error of a problem with an item."""
         return self.place(item).error(problem)
+
+    def check(self, wrong: np.ndarray, values: np.ndarray, problem: str) -> None:
+        """Raise at the first wrong item, with its value in the place of "{}"."""
+        if wrong.any():
+            item = wrong.argmax()
+            raise self.error(item, problem.replace("{}", str(values[item]), 1))
 
     def nest(self, values: np.ndarray, shape: Shape, dense: bool = True) -> np.ndarray:
         """Items as rows: axes of one array while lengths are fixed, and object arrays from there.
@@ -93,30 +100,18 @@ def cast(values: np.ndarray, dtype: np.dtype, round_floats: bool = True) -> tupl
     return result, changed | (is_time[0] != is_time[1])
 
 
-def _from_python(values: np.ndarray, field: Field, nesting: Nesting) -> tuple[np.ndarray, Any]:
-    """`cast` for an object array of Python's numbers, or of class names."""
-    if field.names is not None:
-        ids = {name: i for i, name in enumerate(field.names)}
-        values = object_array([ids.get(v, v) if type(v) is str else v for v in values])
-    types = set(map(type, values))
-    if types - {int, float, bool}:
-        item = next(i for i, value in enumerate(values) if type(value) not in (int, float, bool))
-        problem = f"{values[item]!r:.80} is not a number. Correct it, or declare str in spec=."
-        raise nesting.error(
-            item, unknown("class", values[item], field.names) if field.names else problem
-        )
-    # NumPy finds one dtype for all. It is exact for integers of up to 64 bits, and for floats.
-    numbers = np.array(values.tolist())
-    if numbers.dtype.kind in "biu" or types <= {float}:
-        return cast(numbers, field.dtype)
-    result, changed = np.zeros(len(values), field.dtype), np.ones(len(values), bool)
-    floats = np.fromiter((type(value) is float for value in values), bool)
-    result[floats], changed[floats] = cast(values[floats].astype(float), field.dtype)
-    # Integers must not pass through float64, which rounds. Those beyond 64 bits fit nothing.
-    for wide in (np.int64, np.uint64):
-        rest = np.flatnonzero(changed & ~floats)
-        rest = rest[(values[rest] >= np.iinfo(wide).min) & (values[rest] <= np.iinfo(wide).max)]
-        result[rest], changed[rest] = cast(values[rest].astype(wide), field.dtype)
+def _cast_objects(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, Any]:
+    """`cast` for Python's numbers, which may be mixed, and of any size."""
+    try:
+        with np.errstate(over="raise"):
+            result = values.astype(dtype)
+    except (OverflowError, ValueError, FloatingPointError):
+        if len(values) == 1:
+            return values, np.ones(1, bool)
+        return values, np.concatenate([_cast_objects(one, dtype)[1] for one in values[:, None]])
+    changed = result != values  # as Python compares them, which is exactly
+    if "float" in dtype.name:
+        changed[changed] = [type(value) is int for value in values[changed]]
     return result, changed
 
 
@@ -127,21 +122,20 @@ def default_value(field: Field) -> np.ndarray:
         default = field.names.index(default)
     given = as_value(default)
     if field.dtype == object:
+        if not all(isinstance(text, str | bytes) for text in given.flat):
+            raise ValueError(f"{default!r} is not text")
         texts = [text.encode() if isinstance(text, str) else text for text in given.flat]
-        valid = all(isinstance(text, bytes) for text in texts)
-        if valid and field.kind == "text":
+        if field.kind == "text":
             texts = [text.decode() for text in texts]
         value = object_array(texts).reshape(given.shape)
-    elif field.dtype.kind in "biu":
-        value, changed = cast(given, field.dtype)
-        valid = given.dtype != object and not changed.any()
     else:
-        value, valid = given.astype(field.dtype), True
-    if not valid:
-        raise ValueError(f"it can't hold {default!r}")
+        with np.errstate(all="ignore"):
+            value = given.astype(field.dtype)
+        if field.dtype.kind in "biu" and (value != given).any():
+            raise ValueError(f"it can't hold {default!r}")
     if not value.ndim or fits(value.shape, field.shape):
         return value
-    return np.broadcast_to(value, [1 if n is None else n for n in field.shape])
+    return np.broadcast_to(value, [length or 1 for length in field.shape])
 
 
 def _null_items(field: Field) -> np.ndarray | None:
@@ -198,7 +192,9 @@ def build_column(
             raise nesting.error(nulls.argmax(), f"the value is null. {advice(name, field)}")
         values[nulls] = fill[np.flatnonzero(nulls) % len(fill)]
     if field.names and not field.shape and field.dtype.kind in "iu":
-        _check_class_ids(values, len(field.names), nesting)
+        count = len(field.names)
+        problem = f"{{}} is not the id of one of {count} classes. Correct it, or add to spec=."
+        nesting.check((values < -1) | (values >= count), values, problem)
     depth = len(nesting.lengths)
     if len(field.shape) > depth:
         values = values.reshape(len(nesting.lengths[-1]), *field.shape[depth - 1 :])  # type: ignore[arg-type]
@@ -207,24 +203,20 @@ def build_column(
 
 
 def _convert(name: str, field: Field, values: np.ndarray, nesting: Nesting) -> np.ndarray:
-    is_python = values.dtype == object
-    result, changed = (
-        _from_python(values, field, nesting) if is_python else cast(values, field.dtype)
+    if values.dtype != object:
+        result, changed = cast(values, field.dtype)
+    else:
+        if field.names is not None:
+            ids = {label: i for i, label in enumerate(field.names)}
+            values = object_array([ids.get(v, v) if type(v) is str else v for v in values])
+        if set(map(type, values)) - _NUMBERS:
+            item = [type(value) in _NUMBERS for value in values].index(False)
+            problem = f"{values[item]!r:.80} is not a number. Correct it, or declare str in spec=."
+            if field.names:
+                problem = unknown("class", values[item], field.names)
+            raise nesting.error(item, problem)
+        result, changed = _cast_objects(values, field.dtype)
+    nesting.check(
+        changed, values, f"{{}} does not fit {field.dtype}. Give {name!r} a wider dtype in spec=."
     )
-    if changed.any():
-        item = changed.argmax()
-        raise nesting.error(
-            item,
-            f"{values[item]} does not fit {field.dtype}. Give {name!r} a wider dtype in spec=.",
-        )
     return result
-
-
-def _check_class_ids(ids: np.ndarray, count: int, nesting: Nesting) -> None:
-    wrong = (ids < -1) | (ids >= count)
-    if wrong.any():
-        raise nesting.error(
-            wrong.argmax(),
-            f"{ids[wrong.argmax()]} is not the id of one of {count} classes. "
-            "Correct it, or name every class in spec=.",
-        )

@@ -2,8 +2,9 @@
 
 import dataclasses
 import datetime
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,14 +55,15 @@ class Field:
             raise TypeError(f"A shape is a tuple such as (28, 28, 1) or (), got {self.shape!r}.")
         shape = tuple(None if n in (None, -1) else whole_number("shape", n, 0) for n in self.shape)
         dtype = as_dtype(self.dtype)
-        names = None if self.names is None else tuple(str(name) for name in self.names)
-        implied = {"U": "text", "T": "text", "S": "bytes", "O": "bytes"}.get(dtype.kind)
-        kind = self.kind or implied or ("tensor" if names is None else "label")
+        names = None if self.names is None else tuple(map(str, self.names))
+        text = {"U": "text", "T": "text", "S": "bytes", "O": "bytes"}.get(dtype.kind)
+        kind = self.kind or text or ("tensor" if names is None else "label")
         if kind not in _KINDS:
             raise ValueError(unknown("kind of field", kind, _KINDS))
-        dtype = np.dtype(object) if implied else dtype
-        for key, value in {"shape": shape, "dtype": dtype, "names": names, "kind": kind}.items():
-            object.__setattr__(self, key, value)
+        # The class is frozen, so these can't be assigned.
+        vars(self).update(
+            shape=shape, dtype=np.dtype(object) if text else dtype, names=names, kind=kind
+        )
 
     @property
     def num_classes(self) -> int | None:
@@ -108,7 +110,7 @@ def row_bytes(field: Field) -> int:
 def fits(shape: Sequence[int], declared: Shape) -> bool:
     """Whether a real shape is one that `declared` allows."""
     return len(shape) == len(declared) and all(
-        want is None or want == got for got, want in zip(shape, declared, strict=True)
+        want in (None, got) for got, want in zip(shape, declared, strict=True)
     )
 
 
@@ -159,7 +161,7 @@ def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def object_array(values: Sequence[Any]) -> np.ndarray:
+def object_array(values: Collection[Any]) -> np.ndarray:
     """A 1-D object array; `np.array` would stack values that happen to share a shape."""
     return np.fromiter(values, dtype=object, count=len(values))
 
@@ -173,10 +175,15 @@ def as_value(value: Any) -> np.ndarray:
     except ValueError:
         return object_array([as_value(item) for item in value])
     if array.dtype == np.float64 and isinstance(value, list | tuple):
-        check_unrounded(value, array)
-    first = array.flat[0] if array.dtype == object and array.size else None
-    dated = isinstance(first, datetime.date | datetime.timedelta)
-    if dated and (times := as_times(array.ravel())) is not None:
+        # NumPy makes floats of a list that mixes floats and integers, or int64 and uint64.
+        large = np.abs(array) >= 2**53
+        for given in np.array(value, object)[large] if large.any() else ():
+            if isinstance(given, int | np.integer) and int(given) != float(given):
+                raise TypeError(
+                    f"the integer {given} would be rounded, as its neighbours need float64"
+                )
+    times = as_times(array.ravel()) if array.dtype == object else None
+    if times is not None:
         return times.reshape(array.shape)
     return np.array(value, dtype=object) if array.dtype.kind in "UST" else array
 
@@ -184,8 +191,6 @@ def as_value(value: Any) -> np.ndarray:
 def as_times(values: Any) -> np.ndarray | None:
     """Python's dates, times or durations as NumPy's, in UTC; None if the values are others."""
     given = [value for value in values if value is not None]
-    kinds = {"M8": datetime.date, "m8": datetime.timedelta}
-    kind = next((k for k in kinds if given and all(isinstance(v, kinds[k]) for v in given)), None)
 
     def plain(value: Any) -> Any:
         if hasattr(value, "to_numpy"):  # pandas' own, which have nanoseconds
@@ -193,19 +198,10 @@ def as_times(values: Any) -> np.ndarray | None:
         zoned = getattr(value, "tzinfo", None)
         return value.astimezone(datetime.UTC).replace(tzinfo=None) if zoned else value
 
-    return None if kind is None else np.array([plain(value) for value in values], kind)
-
-
-def check_unrounded(values: Sequence[Any], floats: np.ndarray) -> None:
-    """NumPy makes floats of a list that mixes floats and integers, or int64 and uint64."""
-    if (large := np.abs(floats) >= 2**53).any():
-        for given, kept in zip(
-            np.array(values, object)[large], floats[large].tolist(), strict=True
-        ):
-            if isinstance(given, int | np.integer) and int(given) != kept:
-                raise TypeError(
-                    f"the integer {given} would be rounded, as its neighbours need float64"
-                )
+    for dtype, kind in (("M8", datetime.date), ("m8", datetime.timedelta)):
+        if given and all(isinstance(value, kind) for value in given):
+            return np.array([*map(plain, values)], dtype)
+    return None
 
 
 def deep_copy(value: Any) -> Any:
@@ -256,10 +252,8 @@ def widen(a: Field, b: Field) -> Field:
 
 def widest(values: Iterable[Any]) -> Field:
     """A field that holds all of these values."""
-    field = None
-    for value in values:
-        field = describe(value) if field is None else widen(field, describe(value))
-    return field or Field((), bytes)
+    fields = [describe(value) for value in values]
+    return functools.reduce(widen, fields) if fields else Field((), bytes)
 
 
 def collate(values: Sequence[Any], field: Field) -> np.ndarray:
@@ -276,13 +270,15 @@ def join(parts: Sequence[Batch]) -> Batch:
     """Lay batches end to end."""
     if len(parts) == 1:
         return parts[0]
-    return {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def _concatenate(columns: Sequence[np.ndarray]) -> np.ndarray:
-    if len({column.ndim for column in columns}) > 1:  # a loose read met an image of another size
-        return object_array([value for column in columns for value in column])
-    return np.concatenate(columns)
+    batch = {}
+    for name in parts[0]:
+        columns = [part[name] for part in parts]
+        if (
+            len({column.ndim for column in columns}) > 1
+        ):  # a loose read met an image of another size
+            columns = [object_array(column) for column in columns]
+        batch[name] = np.concatenate(columns)
+    return batch
 
 
 def examples(batch: Batch) -> list[Example]:
@@ -328,11 +324,9 @@ def items_of(values: Iterable[np.ndarray], field: Field) -> np.ndarray:
     """The items along the first axis of these values, end to end, as a column of their own."""
     item = dataclasses.replace(field, shape=field.shape[1:])
     empty = collate([], item)
-    if is_flat(field):
-        return np.concatenate([empty, *filter(len, values)], dtype=field.dtype)
-    parts = [value for value in values if len(value)]
-    if all(part.ndim == empty.ndim and part.dtype == empty.dtype for part in parts):
-        return np.concatenate([empty, *parts])
+    parts = list(filter(len, values))
+    if is_flat(field) or all((p.ndim, p.dtype) == (empty.ndim, empty.dtype) for p in parts):
+        return np.concatenate([empty, *parts], dtype=empty.dtype)
     return collate([each for part in parts for each in part], item)
 
 

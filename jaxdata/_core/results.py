@@ -75,8 +75,6 @@ def _conform(value: Any, field: Field) -> np.ndarray:
     result, changed = cast(array, field.dtype, round_floats=False)
     if not changed.any():
         return result
-    if array.dtype.kind in "iu" and field.dtype.kind == "f":
-        raise TypeError(f"it holds an integer that would be rounded in {field.dtype}")
     if array.dtype.kind in "iu" and field.dtype.kind in "iu":
         raise OverflowError(f"expected {field}, but {array[changed][0]} does not fit {field.dtype}")
     raise TypeError(f"expected {field}, got {describe(value)}")
@@ -110,10 +108,8 @@ def collate_results(
         check_same_fields(result, spec, lambda: locate(i), maker)  # noqa: B023
 
     def column(name: str) -> np.ndarray:
-        def place(i: int) -> Location:
-            return locate(i).within(f"field {name!r} after {maker}")
-
-        return conform_column([result[name] for result in results], spec[name], place, advice)
+        values, part = [result[name] for result in results], f"field {name!r} after {maker}"
+        return conform_column(values, spec[name], lambda i: locate(i).within(part), advice)
 
     return {name: column(name) for name in fields}
 
@@ -149,8 +145,8 @@ def _token_column(values: Any, dtype: np.dtype) -> np.ndarray | None:
         items = np.concatenate(list(values))
     else:
         return None
-    if items.dtype.kind not in "iu" or not len(items):
-        return None
-    if int(items.min()) < np.iinfo(dtype).min or int(items.max()) > np.iinfo(dtype).max:
+    limits = np.iinfo(dtype)
+    is_whole = items.dtype.kind in "iu" and len(items)
+    if not is_whole or int(items.min()) < limits.min or int(items.max()) > limits.max:
         return None
     return object_array(split(items.astype(dtype, copy=False), np.array([*map(len, values)])))

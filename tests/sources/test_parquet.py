@@ -259,7 +259,7 @@ def test_shards_are_not_unified_at_a_loss(tmp_path):
     assert jd.from_parquet([large, absent], spec=advised_spec(caught.value))[1]["x"] == 0
     words = write(tmp_path / "words", {"x": ["none"], "t": ["w"]})
     with pytest.raises(
-        jd.DataError, match=f"'x' is str.* in {words}.* int64.* in {large}"
+        jd.DataError, match=f"large, 'x': it is int64.* but str.* in {words}"
     ) as caught:
         jd.from_parquet([large, words])
     texts = jd.from_parquet([large, words], spec=advised_spec(caught.value)).column("x")
@@ -430,7 +430,7 @@ def test_only_a_shuffle_makes_a_local_copy_and_only_once(
     assert batches(ds, 12) == expected
     assert [entry["kind"] for entry in folder.entries()] == ["inflated"] * 3
     with monkeypatch.context() as patch:
-        patch.delattr(parquet_file.ParquetFile, "pieces")
+        patch.delattr(parquet_file.ParquetFile, "_batches")
         assert batches(jd.from_parquet(paths, fields=["tokens"]), 12) == expected
     with open(folder.entries()[0]["path"], "r+b") as copy:
         copy.truncate(1000)

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import FileAccessError
 from jaxdata._core.rows import grouped
 from jaxdata._sources.arrow.schema import plain_type
 from jaxdata._sources.arrow.values import take
@@ -30,36 +30,31 @@ def gather(selections: Iterable[Selection]) -> pa.Array:
     return joined if (np.diff(order) > 0).all() else take(joined, order.argsort())
 
 
-def as_plain(array: pa.Array, large: bool = False) -> pa.Array:
-    """An array in its `plain_type`."""
-    while isinstance(array.type, pa.BaseExtensionType):
-        array = array.storage
-    kind = plain_type(array.type, large)
-    return array if array.type == kind else array.cast(kind)
-
-
 class Chunks:
     """Arrays laid end to end.
 
     Args:
         arrays: Each is made plain when it is first used.
-        invalid: For the arrays of a mapped file, gives the error for one that is damaged, from its
-            first row and Arrow's reason. Arrow trusts offsets, and would read outside the file.
+        path: For arrays in mapped files, gives the file of a row. Each array is then checked,
+            because Arrow trusts offsets, and would read outside a damaged file.
     """
 
-    def __init__(
-        self, arrays: list[pa.Array], invalid: Callable[[int, Exception], DataError] | None = None
-    ) -> None:
+    def __init__(self, arrays: list[pa.Array], path: Callable[[int], Any] | None = None) -> None:
         self._edges = edges = np.cumsum([0, *map(len, arrays)])
 
         @functools.cache
         def prepared(chunk: int) -> pa.Array:
-            if invalid:
-                try:
-                    arrays[chunk].validate(full=True)
-                except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
-                    raise invalid(int(edges[chunk]), error) from None
-            return as_plain(arrays[chunk])
+            array = arrays[chunk]
+            try:
+                array.validate(full=path is not None)
+            except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
+                file = path and path(int(edges[chunk]))
+                raise FileAccessError(
+                    f"{file} holds damaged Arrow data ({error}). If that is in jaxdata's cache, "
+                    "delete it; otherwise write or download it again.",
+                    path=file,
+                ) from None
+            return array.cast(plain_type(array.type))
 
         self._prepared = prepared
 

@@ -18,8 +18,7 @@ from jaxdata._core.fields import Field
 from jaxdata._io import files
 from jaxdata._io.access import check_unchanged, read_range, versions_of
 from jaxdata._sources.arrow import values
-from jaxdata._sources.arrow.schema import TableSchema
-from jaxdata._sources.arrow.table import TABLE, InPlaceSource
+from jaxdata._sources.arrow.table import InPlaceSource
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.tfrecord import DAMAGED
 
@@ -127,9 +126,10 @@ def _open_saved(folder: Path) -> Any:
     """
     import datasets
 
-    if (folder / "dataset_dict.json").is_file():
-        splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-        return datasets.DatasetDict({split: _open_split(folder / split) for split in splits})
+    listed = folder / "dataset_dict.json"
+    if listed.is_file():
+        splits = json.loads(listed.read_bytes())["splits"]
+        return datasets.DatasetDict({name: _open_split(folder / name) for name in splits})
     return _open_split(folder) if (folder / "state.json").is_file() else None
 
 
@@ -157,29 +157,21 @@ class _HuggingFaceSource(InPlaceSource):
     """A table of `datasets`, which pickles as its files' paths and what was done to them."""
 
     def __init__(self, dataset: Any, options: ReadOptions) -> None:
-        self._data, self.table = dataset.data, dataset.data.table
+        data = dataset.data
+        self._blocks = getattr(data, "blocks", [[data]])
         paths = [block.path for row in self._blocks for block in row if hasattr(block, "path")]
-        # Slices and casts of the same files are other tables.
-        steps = hashlib.sha256(pickle.dumps(self._data)).hexdigest() if paths else None
-        versions = versions_of([files.normalize(path) for path in paths])
-        self.file_versions = [each._replace(changed=(each.changed, steps)) for each in versions]
-        self.cacheable = bool(paths)
-        super().__init__(
-            [TableSchema(self.table.schema, dataset.features.to_dict(), TABLE)], options
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"table": None, "_data": pickle.dumps(self._data)}
+        if paths:
+            # Slices and casts of the same files are other tables.
+            steps = hashlib.sha256(pickle.dumps(data)).hexdigest()
+            versions = versions_of([*map(files.normalize, paths)])
+            self.file_versions = [each._replace(changed=(each.changed, steps)) for each in versions]
+            self.cacheable = True
+        super().__init__(data, dataset.features.to_dict(), options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for version in state["file_versions"]:
+        vars(self).update(state)
+        for version in self.file_versions:
             check_unchanged(version)
-        data = pickle.loads(state["_data"])
-        vars(self).update(state, _data=data, table=data.table)
-
-    @property
-    def _blocks(self) -> list[list[Any]]:
-        return getattr(self._data, "blocks", [[self._data]])
 
     def locate(self, row: int) -> Location:
         rest = row

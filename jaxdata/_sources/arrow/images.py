@@ -15,26 +15,22 @@ from jaxdata._sources.arrow.values import items_of, read_files
 
 
 def decode(
-    name: str,
     array: pa.Array,
     found: ArrowField,
     rows: Nesting,
-    *,
     size: tuple[int, int] | None,
     decoding: Decoding,
-    inferred: bool,
 ) -> np.ndarray:
-    """One image field of the rows of a column, upright as `datasets` gives them.
-
-    `inferred` says that a sample chose the field's channels and dtype.
-    """
+    """One image field of the rows of a column, upright as `datasets` gives them."""
     field = found.field
     image = dataclasses.replace(field, shape=field.shape[-3:])
     items, nesting = items_of(array, found, rows, field.shape)
     files = read_files(items, nesting)
     if None in files:
         if field.default is None:
-            raise nesting.error(files.index(None), f"the image is null. {null_advice(name, field)}")
+            raise nesting.error(
+                files.index(None), f"the image is null. {null_advice(found.name, field)}"
+            )
         blank = codec.encode_png(np.resize(default_value(image), [n or 1 for n in image.shape]))
         files = [blank if data is None else data for data in files]
     left_encoded = not decoding.decode_images and size is None
@@ -42,12 +38,12 @@ def decode(
         files,
         image,
         size=size,
-        decoding=STRICT if found.depth and not left_encoded else decoding,
+        decoding=STRICT if found.lengths and not left_encoded else decoding,
         locate=nesting.place,
         exif=True,
-        inferred=name if inferred else "",
+        inferred=found.name if found.is_inferred else "",
     )
     column = nesting.nest(images, field.shape, dense=images.dtype != object)
-    if left_encoded and found.depth:
+    if left_encoded and found.lengths:
         return object_array([EncodedSequence(row, field) for row in column])
     return column

@@ -6,6 +6,7 @@ on, piece by piece. Scattered reads would decode it again and again, so they get
 
 import bisect
 import copy
+import functools
 import itertools
 import operator
 import threading
@@ -25,7 +26,7 @@ from jaxdata._core.cache.folder import (
     warn_unwritable,
 )
 from jaxdata._core.cache.memory_map import map_file
-from jaxdata._core.errors import CacheWriteError, DataError, FileAccessError, log, writing
+from jaxdata._core.errors import CacheWriteError, DataError, FileAccessError, advise, log, writing
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.progress import Progress
 from jaxdata._io import files
@@ -74,25 +75,32 @@ class ParquetColumn:
         if not files.is_remote(file.version.path):  # memory or a copy may spare us the file
             check_unchanged(file.version)
         self._file, self._name, self._keep = file, name, keep
-        self._piece_bytes, self._int96_unit = piece_bytes, int96_unit
+        self._piece_bytes = piece_bytes
+        self._pieces = functools.partial(file.pieces, name, piece_bytes, int96_unit)
         self._key = f"inflated-{digest('parquet', file.version, name, int96_unit)}"
         self._groups: dict[int, _RowGroup] = {}
         self._unused, self._lock, self._may_copy = 0, threading.Lock(), True
         self._copy = self._open_copy(cache_root() / self._key) if keep else None
 
-    @property
-    def is_scattered(self) -> bool:
-        """Whether reads have decoded the column twice over, and used under a quarter of that."""
-        return self._copy is None and self._unused > 2 * len(self._file)
-
     def select(
         self, rows: np.ndarray, positions: np.ndarray, may_copy: bool = True
     ) -> Iterator[Selection]:
-        """The arrays that hold these ascending rows, which were asked for at these positions."""
+        """The arrays that hold these ascending rows, which were asked for at these positions.
+
+        `may_copy` is false for the blocks of remote files, which are meant to spare the disk.
+        """
         done = 0
         while done < len(rows):
-            if may_copy and self.is_scattered:
-                self._make_copy()
+            # Reads have decoded the column twice over, and used under a quarter of that.
+            if self._copy is None and self._unused > 2 * len(self._file):
+                if may_copy:
+                    self._make_copy()
+                else:
+                    advise(
+                        "These blocks are much smaller than the Parquet row groups, so each group "
+                        "is downloaded many times an epoch. Use jaxdata.Blocks("
+                        f"size={4 * np.diff(self._file.edges).max()}, window=2)."
+                    )
             if self._copy is not None:
                 yield from self._copy.select(rows[done:], positions[done:])
                 return
@@ -101,9 +109,6 @@ class ParquetColumn:
             self._unused = max(0, self._unused - 4 * (stop - done))
             yield Selection(piece, rows[done:stop] - start, positions[done:stop])
             done = stop
-
-    def _pieces(self, group: int) -> Iterator[pa.Array]:
-        return self._file.pieces(group, self._name, self._piece_bytes, self._int96_unit)
 
     def _piece(self, row: int) -> tuple[int, pa.Array]:
         """The first row of the piece that holds a row, and the piece."""
@@ -137,19 +142,11 @@ class ParquetColumn:
             return start, piece
 
     def _open_copy(self, path: Path) -> Chunks | None:
-        def invalid(row: int, reason: Exception) -> DataError:
-            return FileAccessError(
-                f"{path}, a copy of a column of {source}, is not valid ({reason}). Delete it to "
-                "have it made again.",
-                path=str(path),
-            )
-
-        source = self._file.version.path
         try:
             table = pa.ipc.open_file(pa.py_buffer(map_file(path))).read_all()
         except (OSError, pa.ArrowInvalid):
             return None
-        return Chunks(table.column(0).chunks, invalid)
+        return Chunks(table[0].chunks, lambda _: str(path))
 
     def _make_copy(self) -> None:
         with self._lock:

@@ -16,7 +16,6 @@ from jaxdata._core.source import FileVersion
 from jaxdata._io import files, remote
 from jaxdata._io.access import check_unchanged, read_range
 from jaxdata._io.plain import MAX_RATIO
-from jaxdata._sources.arrow.chunks import as_plain
 from jaxdata._sources.arrow.schema import TableSchema, plain_type
 from jaxdata._sources.records.tfrecord import DAMAGED
 
@@ -29,6 +28,7 @@ _TAIL_BYTES = 16 << 10
 _BUFFER_BYTES = 1 << 20
 # The footer doesn't tell how large the values are that a dictionary repeats.
 _DICTIONARY_BATCH_ROWS = 256
+_FAULTS = OSError, ValueError, IndexError, pa.ArrowNotImplementedError
 _ENCRYPTED = "is encrypted. Decrypt it with pyarrow.parquet.encryption, and write a plain copy"
 
 
@@ -77,26 +77,32 @@ class ParquetFile:
     Attributes:
         version: The file.
         edges: The first row of each row group, and the number of rows.
+        schema: The columns.
         digest: Of the footer, which has the schema and each column's sizes, minima and maxima.
     """
 
     def __init__(self, version: FileVersion) -> None:
-        self.version = version
-        metadata = self._metadata
-        counts = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
-        if min(counts, default=0) < 0 or sum(counts) != metadata.num_rows:
-            raise self._place.error(f"its row groups don't add up to its rows. {DAMAGED}")
-        self.edges = np.cumsum([0, *counts])
+        self.version, self._place = version, Location(version.path, version.path)
+        footer = self._read_footer()
+        self.digest = hashlib.sha256(footer).hexdigest()[:32]
+        try:
+            self._metadata = metadata = pq.read_metadata(pa.BufferReader(_MAGIC + footer))
+            columns = self._probe.schema_arrow
+            # Names are decoded only when asked for.
+            str([plain_type(column.type) for column in columns] + columns.names)
+            counts = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+            if min(counts, default=0) < 0 or sum(counts) != metadata.num_rows:
+                raise ValueError("its row groups don't add up to its rows")
+        except _FAULTS as error:
+            reason = str(error).strip()
+            raise self._place.error(f"the footer can't be read ({reason}). {DAMAGED}") from None
+        self.edges, self.schema = np.cumsum([0, *counts]), TableSchema.of(columns, self._place)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("version", "digest", "edges")}
+        return {name: vars(self)[name] for name in ("version", "_place", "digest", "edges")}
 
     def __len__(self) -> int:
         return int(self.edges[-1])
-
-    @property
-    def _place(self) -> Location:
-        return Location(self.version.path, self.version.path)
 
     def _error(self, row: int, problem: str) -> DataError:
         return self._place._replace(record=int(row)).within(f"row {row}").error(problem)
@@ -121,20 +127,10 @@ class ParquetFile:
             return read_range(self.version, size - length, size)
         return tail[-length:]
 
-    @contextlib.contextmanager
-    def _footer_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, pa.ArrowNotImplementedError) as error:
-            reason = str(error).strip()
-            raise self._place.error(f"the footer can't be read ({reason}). {DAMAGED}") from None
-
     @functools.cached_property
     def _metadata(self) -> Any:
-        footer = self._read_footer()
-        self.digest = hashlib.sha256(footer).hexdigest()[:32]
-        with self._footer_faults():
-            return pq.read_metadata(pa.BufferReader(_MAGIC + footer))
+        """After unpickling, the footer is read again."""
+        return ParquetFile(self.version)._metadata
 
     def _open(self, file: type[_Ranges], buffer_bytes: int = 1, int96_unit: str = "ns") -> Any:
         # `pq.ParquetFile` chooses columns by dotted names, which confuses "a.b" with a's member b.
@@ -159,23 +155,15 @@ class ParquetFile:
         """By batch size, which a reader's passes share. Opening one costs for every column."""
         return functools.cache(lambda count, unit: self._open(_Ranges, _BUFFER_BYTES, unit))
 
-    def schema(self) -> TableSchema:
-        """The columns."""
-        with self._footer_faults():
-            schema = self._probe.schema_arrow
-            # Names are decoded only when asked for.
-            str([plain_type(column.type) for column in schema] + schema.names)
-        return TableSchema.of(schema, self._place)
-
     @functools.cached_property
-    def _leaves(self) -> dict[str, dict[int, Any]]:
-        """Parquet's own columns under each column at the top level, by their index."""
-        found: dict[str, dict[int, Any]] = {}
+    def _leaves(self) -> dict[str, list[int]]:
+        """The numbers of Parquet's own columns under each column at the top level."""
+        found: dict[str, list[int]] = {}
         for index, path in enumerate(self._probe.column_paths):
-            found.setdefault(path[0], {})[index] = self._metadata.schema.column(index)
+            found.setdefault(path[0], []).append(index)
         return found
 
-    def pieces(self, group: int, column: str, size: int, int96_unit: str) -> Iterator[pa.Array]:
+    def pieces(self, column: str, size: int, int96_unit: str, group: int) -> Iterator[pa.Array]:
         """A column of a row group, as plain arrays of about `size` bytes. Nulls if it is absent."""
         row, end = self.edges[group : group + 2].tolist()
         if column not in self._leaves:
@@ -192,7 +180,7 @@ class ParquetFile:
                 raise ValueError("it has another number of rows than the footer says")
         except RemoteError:
             raise
-        except (OSError, ValueError, IndexError, pa.ArrowNotImplementedError) as error:
+        except _FAULTS as error:
             check_unchanged(self.version)
             reason = str(error).strip()
             problem = f"can't be decoded in rows {row} to {end - 1} ({reason}). {DAMAGED}"
@@ -201,17 +189,22 @@ class ParquetFile:
             raise self._error(row, f"{column!r} {problem}") from None
 
     def _batches(self, group: int, column: str, size: int, unit: str) -> Iterator[pa.Array]:
-        leaves, count = self._leaves[column], self._batch_rows(group, column, size)
+        leaves = self._leaves[column]
+        # Describing a damaged column aborts the process, whereas beginning to read it raises.
+        with contextlib.suppress(EOFError):
+            next(self._probe.iter_batches(1, [group], leaves, use_threads=False), None)
+        chunks = [*map(self._metadata.row_group(group).column, leaves)]
+        count = self._batch_rows(group, column, chunks, size)
 
         def read(unit: str) -> Iterator[pa.Array]:
             if files.is_remote(self.version.path):  # a reader makes one request at a time
                 reader = self._open(_Ranges, remote.PART_BYTES, unit)
             else:
                 reader = self._local_reader(count, unit)
-            for batch in reader.iter_batches(count, [group], list(leaves), use_threads=False):
-                yield as_plain(batch.column(0), large=True)
+            for batch in reader.iter_batches(count, [group], leaves, use_threads=False):
+                yield batch[0].cast(plain_type(batch[0].type, large=True))
 
-        if unit != "ns" or all(leaf.physical_type != "INT96" for leaf in leaves.values()):
+        if unit != "ns" or all(chunk.physical_type != "INT96" for chunk in chunks):
             yield from read(unit)
             return
         # pyarrow lets a time wrap around that nanoseconds can't count, whereas a cast raises.
@@ -226,25 +219,16 @@ class ParquetFile:
                 ) from None
             yield array
 
-    def _batch_rows(self, group: int, column: str, size: int) -> int:
+    def _batch_rows(self, group: int, column: str, chunks: list[Any], size: int) -> int:
         """The rows to decode at a time, for up to `size` bytes. Raises above the limits."""
-        described, leaves = self._metadata.row_group(group), self._leaves[column]
-        # In a list, a few stored bytes can stand for many items.
-        has_lists = any(leaf.max_repetition_level for leaf in leaves.values())
-        small = described.num_rows <= _DICTIONARY_BATCH_ROWS and described.total_byte_size <= size
-        if small and not has_lists:  # measuring would cost as much as reading
-            return _DICTIONARY_BATCH_ROWS
-        # Describing a damaged column aborts the process, whereas beginning to read it raises.
-        with contextlib.suppress(EOFError):
-            next(self._probe.iter_batches(1, [group], list(leaves), use_threads=False), None)
-        chunks = [described.column(index) for index in leaves]
+        first, end = self.edges[group : group + 2]
         stored = sum(chunk.total_compressed_size for chunk in chunks)
         inflated = sum(chunk.total_uncompressed_size for chunk in chunks)
         # A decoded item takes at least the 4 bytes of its two levels.
-        row_bytes = max(inflated, 4 * sum(c.num_values for c in chunks), 1) / described.num_rows
+        row_bytes = max(inflated, 4 * sum(c.num_values for c in chunks), 1) / (end - first)
         if row_bytes > MAX_VALUE_BYTES or inflated > MAX_VALUE_BYTES + MAX_RATIO * stored:
             raise self._error(
-                self.edges[group],
+                first,
                 f"{column!r} inflates past the limit: 1 GiB a row, and for a row group 1 GiB plus "
                 f"{MAX_RATIO} times its size. Leave it out with fields=, or write smaller ones.",
             )

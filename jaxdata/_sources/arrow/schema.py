@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,25 +55,28 @@ class ArrowField(NamedTuple):
     """Where in a table one field's items are.
 
     Attributes:
+        name: The field's name: the column's and those of the members, joined with "/".
         column: The column at the top level.
-        steps: The way down from there: a struct's member by name, or None to enter a list.
+        place: The first file that has it.
+        steps: The way down from the column: a struct's member by name, or None to enter a list.
+        lengths: The length of each of those lists, where it is fixed.
         field: The value of a row, or None where the column's type has none to give.
         files: Whether each item is a file: its bytes, or a struct of `bytes` and `path`.
+        is_inferred: Whether a sample of images chose their channels and dtype.
         problem: Why it can't be read unless `spec=` says how.
         conflicts: Whether not even `spec=` settles that.
     """
 
+    name: str
     column: str
+    place: Location
     steps: tuple[str | None, ...] = ()
+    lengths: Shape = ()
     field: Any = None
     files: bool = False
+    is_inferred: bool = False
     problem: str = ""
     conflicts: bool = False
-
-    @property
-    def depth(self) -> int:
-        """The number of lists on the way down."""
-        return self.steps.count(None)
 
     @property
     def is_image(self) -> bool:
@@ -126,20 +129,19 @@ def item_dtype(kind: pa.DataType) -> Any:
 
 
 def fields_of(schema: TableSchema) -> dict[str, ArrowField]:
-    """The schema's fields, by their path joined with "/"."""
-    found = {}
+    """The schema's fields, by name."""
+    fields = {}
     try:
         for column in schema.columns:
-            if _ROW_LABELS.fullmatch(column.name):
-                continue
-            feature = schema.features.get(column.name)
-            for name, each in _walk(column.name, column.type, feature, ArrowField(column.name), ()):
-                if name in found:
-                    raise ValueError(f"two columns are both named {name!r}")
-                found[name] = each
+            top = ArrowField(column.name, column.name, schema.place)
+            for found in _walk(top, column.type, schema.features.get(column.name)):
+                if found.name in fields:
+                    raise ValueError(f"two columns are both named {found.name!r}")
+                if not _ROW_LABELS.fullmatch(column.name):
+                    fields[found.name] = found
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise schema.place.error(f"{error}. Write the file again.") from None
-    return found
+    return fields
 
 
 def _normalize(feature: Any) -> dict[str, Any]:
@@ -154,107 +156,98 @@ def _normalize(feature: Any) -> dict[str, Any]:
     return feature
 
 
-def _walk(
-    name: str, kind: pa.DataType, feature: Any, here: ArrowField, shape: Shape
-) -> Iterator[tuple[str, ArrowField]]:
-    """The fields within a type, which lies `here`, within lists of the lengths `shape`."""
+def _walk(here: ArrowField, kind: pa.DataType, feature: Any) -> Iterator[ArrowField]:
+    """The fields within a type that lies `here`."""
     feature = _normalize(feature)
-    feature_type, entered = feature.get("_type"), here._replace(steps=(*here.steps, None))
+    feature_type = feature.get("_type")
     if isinstance(kind, pa.FixedShapeTensorType):
-        yield name, _tensor(name, kind, entered, shape)
-    elif isinstance(kind, pa.BaseExtensionType):
-        yield from _walk(name, kind.storage_type, feature, here, shape)
-    elif types.is_dictionary(kind) or types.is_map(kind):
-        yield from _walk(name, plain_type(kind), feature, here, shape)
+        yield _tensor(here, kind)
+    elif isinstance(kind, pa.BaseExtensionType | pa.DictionaryType | pa.MapType):
+        yield from _walk(here, plain_type(kind), feature)
     elif feature_type == "Image" and feature.get("decode", True) and is_file(kind):
-        yield name, _image(name, feature.get("mode"), here, shape)
+        yield _image(here, feature.get("mode"))
     elif types.is_struct(kind):
         if feature_type == "Sequence":  # of a dict, which is stored as a struct of lists
             feature = {k: feature | {"feature": v} for k, v in feature["feature"].items()}
         for member in kind:
-            path, inner = f"{name}/{member.name}", here._replace(steps=(*here.steps, member.name))
+            inner = here._replace(name=f"{here.name}/{member.name}")
             if feature_type and is_file(kind) and member.name == "bytes":  # a sound or a video
-                yield path, here._replace(field=Field(shape, bytes), files=True)
+                yield inner._replace(field=Field(here.lengths, bytes), files=True)
             else:
-                yield from _walk(path, member.type, feature.get(member.name), inner, shape)
+                inner = inner._replace(steps=(*here.steps, member.name))
+                yield from _walk(inner, member.type, feature.get(member.name))
     elif is_list(kind):
-        length = getattr(kind, "list_size", feature.get("length"))
-        yield from _walk(name, kind.value_type, feature.get("feature"), entered, (*shape, length))
+        inner = _enter_list(here, getattr(kind, "list_size", feature.get("length")))
+        yield from _walk(inner, kind.value_type, feature.get("feature"))
     else:
         names = feature.get("names") if types.is_integer(kind) else None
-        yield name, here._replace(field=_field(shape, plain_type(kind), names))
+        yield here._replace(field=_field(here.lengths, kind, names))
+
+
+def _enter_list(here: ArrowField, length: int | None) -> ArrowField:
+    return here._replace(steps=(*here.steps, None), lengths=(*here.lengths, length))
 
 
 def _field(shape: Shape, kind: pa.DataType, names: Any = None) -> Field | None:
-    dtype = item_dtype(kind)
-    if dtype is None:
-        return None
-    return Field(shape, dtype, names=names, kind="" if names else implied_kind(shape, dtype))
+    dtype = item_dtype(plain_type(kind))
+    return dtype and Field(
+        shape, dtype, names=names, kind="" if names else implied_kind(shape, dtype)
+    )
 
 
-def _tensor(name: str, kind: Any, here: ArrowField, shape: Shape) -> ArrowField:
-    here = here._replace(field=_field((*shape, *kind.shape), kind.value_type))
-    order = kind.permutation or []
+def _tensor(here: ArrowField, kind: Any) -> ArrowField:
+    shape, order, problem = (*here.lengths, *kind.shape), kind.permutation, ""
     # pyarrow and Arrow's specification read a permutation in opposite directions.
-    problem = (
-        f"{name!r} is stored with its axes permuted, as {order}. To read it as it is stored, pass "
-        f"spec={{{name!r}: jaxdata.Field({(*shape, *kind.shape)}, '{item_dtype(kind.value_type)}')}}"
-        ", and transpose it with map."
-    )
-    return here if order == sorted(order) else here._replace(problem=problem)
-
-
-def _image(name: str, mode: str | None, here: ArrowField, shape: Shape) -> ArrowField:
-    shape = (*shape, None, None)
-    here = here._replace(field=Field((*shape, _CHANNELS.get(mode)), "u1", kind="image"), files=True)
-    problem = (
-        f"{name!r} asks for the image mode {mode!r}, but only 'L', 'RGB' and 'RGBA' are converted. "
-        f"For RGB, pass spec={{{name!r}: jaxdata.Field({(*shape, 3)}, 'uint8', kind='image')}}."
-    )
-    return here if mode in _CHANNELS else here._replace(problem=problem)
-
-
-def unify(shards: Mapping[Location, Mapping[str, ArrowField]]) -> dict[str, ArrowField]:
-    """Fields that hold the values of all shards. What a shard lacks is null there."""
-    found: dict[str, ArrowField] = {}
-    first_seen = {}
-    for place, fields in shards.items():
-        for name, new in fields.items():
-            old = found.get(name)
-            if old is None or old.field is None:
-                found[name], first_seen[name] = new, place
-            elif new.field is not None:
-                difference = f"is {new.field} in {place}, but {old.field} in {first_seen[name]}"
-                found[name] = _unify_pair(name, old, new, difference)
-    return found
-
-
-def _unify_pair(name: str, old: ArrowField, new: ArrowField, difference: str) -> ArrowField:
-    a, b = old.field, new.field
-    kinds = {a.dtype.kind, b.dtype.kind}
-    # Each value is checked when it is read, so an integer that a float would round raises then.
-    if kinds <= set("iuf") or kinds in ({"M"}, {"m"}):
-        dtype = np.promote_types(a.dtype, b.dtype)
-        a, b = (dataclasses.replace(field, dtype=dtype) for field in (a, b))
-    if old.steps != new.steps or (a.names and b.names and a.names != b.names):
+    if order and order != sorted(order):
         problem = (
-            f"{name!r} {difference}, with other class names or nesting. Read these files apart, "
-            "or leave it out with fields=."
+            f"its axes are permuted, as {order}. To read it as it is stored, and transpose it "
+            f"with map, pass spec={{{here.name!r}: "
+            f"jaxdata.Field({shape}, '{item_dtype(kind.value_type)}')}}."
+        )
+    return _enter_list(here, None)._replace(field=_field(shape, kind.value_type), problem=problem)
+
+
+def _image(here: ArrowField, mode: str | None) -> ArrowField:
+    shape, problem = (*here.lengths, None, None), ""
+    if mode not in _CHANNELS:
+        problem = (
+            f"it asks for the image mode {mode!r}, but only 'L', 'RGB' and 'RGBA' are applied. "
+            f"For RGB, pass spec={{{here.name!r}: "
+            f"jaxdata.Field({(*shape, 3)}, 'uint8', kind='image')}}."
+        )
+    field = Field((*shape, _CHANNELS.get(mode)), "uint8", kind="image")
+    return here._replace(field=field, files=True, problem=problem)
+
+
+def unify(old: ArrowField | None, new: ArrowField) -> ArrowField:
+    """A field that holds the values of two shards. What a shard lacks is null there."""
+    if old is None or old.field is None:
+        return new
+    a, b = old.field, new.field or old.field
+    difference = f"it is {a} here, but {b} in {new.place}"
+    if new.field and (old.steps != new.steps or (a.names and b.names and a.names != b.names)):
+        problem = (
+            f"{difference}, with other class names or nesting. Read these files apart, or leave "
+            "it out with fields=."
         )
         return old._replace(problem=problem, conflicts=True)
+    # Each value is checked when it is read, so an integer that a float would round raises then.
+    if {a.dtype.kind, b.dtype.kind} <= set("iuf") or a.dtype.kind == b.dtype.kind:
+        dtype = np.promote_types(a.dtype, b.dtype)
+        a, b = (dataclasses.replace(field, dtype=dtype) for field in (a, b))
     problem = (
-        f"{name!r} {difference}. Say what it is, as in spec={{{name!r}: 'str'}}, or leave it out "
-        "with fields=."
+        f"{difference}. Say what it is, as in spec={{{old.name!r}: 'str'}}, or leave it out with "
+        "fields=."
     )
-    return old._replace(field=a, problem=old.problem or new.problem or ("" if a == b else problem))
+    return old._replace(field=a, problem=old.problem or (new.problem if a == b else problem))
 
 
-def declare(name: str, found: ArrowField, field: Field) -> ArrowField:
+def declare(found: ArrowField, field: Field) -> ArrowField:
     """A field as `spec=` describes it, or a ValueError if it can't be read that way."""
     if found.conflicts:
         return found
-    stored = found.field or field
-    rank, depth = len(field.shape), found.depth
+    name, stored = found.name, found.field or field
+    rank, depth = len(field.shape), len(found.lengths)
     is_image = field.kind in PICTURES and (found.files or stored.kind == "bytes")
     if is_image:
         fits = rank == depth + 3
@@ -267,8 +260,8 @@ def declare(name: str, found: ArrowField, field: Field) -> ArrowField:
     for i, label in enumerate(field.names or ()):
         if stored_ids.get(label, i) != i:
             raise ValueError(
-                f"spec= gives the class {label!r} of {name!r} another id than the "
-                f"{stored_ids[label]} that it is stored with. List the names in their stored order."
+                f"spec= gives the class {label!r} of {name!r} another id than the one that it "
+                "is stored with. List the names in their stored order."
             )
     if field.default is not None:
         try:

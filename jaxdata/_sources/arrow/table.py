@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from jaxdata._core.arrays import check_names
-from jaxdata._core.errors import DataError, Location
+from jaxdata._core.errors import Location
 from jaxdata._core.fields import Field, is_dense
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.rows import Rows
@@ -20,7 +20,6 @@ from jaxdata._sources.arrow.chunks import Chunks, Selection, gather
 from jaxdata._sources.arrow.schema import TableSchema, fields_of
 from jaxdata._sources.arrow.source import ArrowSource
 from jaxdata._sources.options import ReadOptions
-from jaxdata._sources.records.tfrecord import DAMAGED
 
 # Saved states depend on these three.
 _SAMPLE_ROWS = 256
@@ -31,51 +30,39 @@ TABLE = Location("The table")
 
 
 class InPlaceSource(ArrowSource):
-    """The rows of `table`, which a subclass gives."""
+    """The rows of a table, with Hugging Face's `features` of it."""
 
-    table: pa.Table
+    def __init__(self, table: pa.Table, features: dict[str, Any], options: ReadOptions) -> None:
+        self.table = table
+        self._chunks: dict[str, Chunks] = {}
+        super().__init__([TableSchema(table.schema, features, TABLE)], options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_chunks"}
+        return vars(self) | {"_chunks": {}}
 
     def __len__(self) -> int:
         return self.table.num_rows
 
-    def locate(self, row: int) -> Location:
-        return Location(f"row {row}", record=row)
-
-    @functools.cached_property
-    def _chunks(self) -> dict[str, Chunks]:
-        return {}
-
     def select(self, column: str, rows: np.ndarray) -> Iterator[Selection]:
-        def invalid(row: int, reason: Exception) -> DataError:
-            return self.locate(row).error(
-                f"{column!r} is not valid from here ({reason}). {DAMAGED}"
-            )
-
         if column not in self._chunks:
-            arrays = self.table.column(column).chunks
-            self._chunks[column] = Chunks(arrays, invalid if self.file_versions else None)
+            path = (lambda row: self.locate(row).path) if self.file_versions else None
+            self._chunks[column] = Chunks(self.table[column].chunks, path)
         return self._chunks[column].select(rows, np.arange(len(rows)))
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return digest(self._digest_values(), self.decoding)
-
-    def _digest_values(self) -> str:
-        """A digest of the values, however they are chunked: of all to 64 MiB, else of a sample."""
+        """Of the values, however they are chunked: of all up to 64 MiB, else of a sample."""
         count = len(self)
         if not count:
-            return digest(0)
+            return digest(digest(0), self.decoding)
         sample = evenly_spaced(count, _SAMPLE_ROWS)
         digests, size = self._digest_rows(sample)
-        if size * count > _WHOLE_BYTES * len(sample):
-            return digest(count, digests)
-        parts = np.split(np.arange(count), range(_DIGEST_ROWS, count, _DIGEST_ROWS))
-        return digest(count, [self._digest_rows(rows)[0] for rows in parts])
+        if size * count <= _WHOLE_BYTES * len(sample):
+            parts = np.split(np.arange(count), range(_DIGEST_ROWS, count, _DIGEST_ROWS))
+            digests = [self._digest_rows(rows)[0] for rows in parts]
+        return digest(digest(count, digests), self.decoding)
 
-    def _digest_rows(self, rows: np.ndarray) -> tuple[dict[str, Any], int]:
+    def _digest_rows(self, rows: np.ndarray) -> tuple[Any, int]:
         """A digest of each field of these rows, and the bytes in their values."""
         digests, size = {}, 0
         gathered = functools.lru_cache(1)(lambda column: gather(self.select(column, rows)))
@@ -102,11 +89,10 @@ class TableSource(InPlaceSource):
         features = TableSchema.of(table.schema, TABLE).features
         for i, column in enumerate(table.schema):
             if types.is_dictionary(column.type):
-                unified = table.column(i).combine_chunks()
-                table = table.set_column(i, column.name, unified.indices.cast(pa.int64()))
+                unified = table[i].combine_chunks()
+                table = table.set_column(i, column.name, unified.indices.cast("int64"))
                 features[column.name] = {"names": unified.dictionary.to_pylist()}
-        self.table = table
-        super().__init__([TableSchema(table.schema, features, TABLE)], ReadOptions())
+        super().__init__(table, features, ReadOptions())
         check_names(self.spec)
 
     @staticmethod
@@ -121,7 +107,7 @@ class TableSource(InPlaceSource):
         if not is_dense(self.spec[field]):
             return None
         arrays = []
-        for array in self.table.column(self._fields[field].column).chunks:
+        for array in self.table[self._fields[field].column].chunks:
             shape: Any = (len(array), *self.spec[field].shape)
             array = getattr(array, "storage", array)
             while types.is_fixed_size_list(array.type) and not array.null_count:

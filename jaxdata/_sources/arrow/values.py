@@ -20,30 +20,19 @@ from jaxdata._core.fields import Field, Shape, object_array
 from jaxdata._sources.arrow.schema import ArrowField, is_file, is_list, item_dtype
 
 
-def _bits(buffer: pa.Buffer, array: pa.Array) -> np.ndarray:
-    first, skipped = divmod(array.offset, 8)
-    packed = np.frombuffer(buffer, np.uint8)[first:]
-    return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
-
-
-def nulls_of(array: pa.Array) -> np.ndarray:
-    """Which items are null."""
-    if array.null_count in (0, len(array)):
-        return np.full(len(array), bool(array.null_count))
-    return ~_bits(array.buffers()[0], array)
-
-
 def numbers_of(array: pa.Array) -> np.ndarray:
     """Numbers, bools or times, in place where they can be. A null's value is arbitrary."""
     dtype = np.dtype(item_dtype(array.type))
     if not len(array):
         return np.empty(0, dtype)
-    if dtype.kind == "b":
-        return _bits(array.buffers()[1], array)
-    width = array.type.bit_width // 8
-    stored = dtype if width == dtype.itemsize else np.int32
-    values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * width)
-    return values.astype(dtype, copy=False)
+    if array.type.bit_width != 8 * dtype.itemsize:  # bits, or days or seconds in 32 bits
+        return numbers_of(array.cast("uint8" if dtype.kind == "b" else "int32")).astype(dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def nulls_of(array: pa.Array) -> np.ndarray:
+    """Which items are null."""
+    return numbers_of(array.is_null()) if array.null_count else np.zeros(len(array), bool)
 
 
 def is_ready(array: pa.Array, field: Field) -> bool:
@@ -59,14 +48,12 @@ def offsets_of(array: pa.Array) -> np.ndarray:
     return numbers_of(array.offsets) if len(array) else np.zeros(1, np.int64)
 
 
-def take(array: pa.Array, positions: np.ndarray, nulls: np.ndarray | None = None) -> pa.Array:
-    """A copy of the items at these positions, with a null wherever `nulls` says."""
-    count = len(positions)
-    if nulls is None and count and (np.diff(positions) == 1).all():
-        return pa.concat_arrays([array.slice(positions[0], count)])
-    valid = None if nulls is None else pa.py_buffer(np.packbits(~nulls, bitorder="little"))
+def take(array: pa.Array, positions: np.ndarray) -> pa.Array:
+    """A copy of the items at one or more positions."""
+    if (np.diff(positions) == 1).all():
+        return pa.concat_arrays([array.slice(positions[0], len(positions))])
     data = pa.py_buffer(np.ascontiguousarray(positions, np.int64))
-    return array.take(pa.Array.from_buffers(pa.int64(), count, [valid, data]))
+    return array.take(pa.Array.from_buffers(pa.int64(), len(positions), [None, data]))
 
 
 def step_into(array: pa.Array, step: str | None) -> pa.Array:
@@ -88,21 +75,22 @@ def items_of(
         array = step_into(array, step)
         if step is not None:
             continue
-        offsets, nulls, length = offsets_of(array), nulls_of(array), next(lengths, None)
-        counts = np.where(nulls, length or 0, np.diff(offsets)).astype(np.int64)
-        nesting = nesting.enter(counts, length)
-        if length is None or not array.null_count:
-            array = array.flatten()
+        length = next(lengths, None)
+        counts = np.where(nulls_of(array), length or 0, np.diff(offsets_of(array)))
+        nesting = nesting.enter(counts.astype(np.int64), length)
+        if length and array.null_count:
+            import pyarrow.compute as pc  # which is slow to import
+
+            array = pc.list_slice(array, 0, length, return_fixed_size_list=True).values
         else:
-            positions = (offsets[:-1, None] + np.arange(length)).ravel()
-            array = take(array.values, positions, nulls.repeat(length))
+            array = array.flatten()
     return array, nesting
 
 
 def stored_values(array: pa.Array, nesting: Nesting) -> np.ndarray:
     """Items as a fresh array of their own dtype, with zero or None for a null."""
     if types.is_decimal(array.type):  # by way of text, so that a float is the nearest one
-        array = array.cast(pa.string())
+        array = array.cast("string")
     if item_dtype(array.type) not in (str, bytes):
         values = numbers_of(array).copy()
         if array.null_count:
@@ -111,7 +99,7 @@ def stored_values(array: pa.Array, nesting: Nesting) -> np.ndarray:
     try:
         return object_array(array.to_pylist())
     except UnicodeDecodeError as error:
-        item = array.cast(pa.large_binary()).to_pylist().index(error.object)
+        item = array.cast("large_binary").to_pylist().index(error.object)
         raise nesting.error(item, f"{error.object[:40]!r} is not UTF-8 text. Correct it.") from None
 
 
@@ -135,27 +123,27 @@ def read_files(array: pa.Array, nesting: Nesting) -> list:
 
 
 def decode(
-    name: str, array: pa.Array, found: ArrowField, rows: Nesting, advice: Callable[..., str]
+    array: pa.Array, found: ArrowField, rows: Nesting, advice: Callable[..., str]
 ) -> np.ndarray:
     """One field of the rows of a column. `advice` is as for `build_column`."""
-    field, depth = found.field, found.depth
+    field, depth = found.field, len(found.lengths)
     wanted = field.shape
     if len(wanted) > depth:  # the innermost list stands for several axes
         wanted = (*wanted[: depth - 1], math.prod(wanted[depth - 1 :]))
     items, nesting = items_of(array, found, rows, wanted)
+    nulls, stored = nulls_of(items), item_dtype(items.type)
     if found.files:
         values = object_array(read_files(items, nesting))
-        return build_column(name, field, values, np.equal(values, None), nesting, advice)
-    if item_dtype(items.type) is None:
-        items, values = pa.nulls(len(items)), np.zeros(len(items), field.dtype)
+        nulls = np.equal(values, None)
+    elif stored is None:
+        values, nulls = np.zeros(len(items), field.dtype), np.ones(len(items), bool)
+    elif field.kind == "text" and stored not in (str, bytes):  # as spec= asks
+        values = stored_values(items.cast("string"), nesting)
     else:
-        if field.dtype == object and item_dtype(items.type) not in (str, bytes):
-            items = items.cast(pa.large_string())  # numbers that spec= declares as text
         values = stored_values(items, nesting)
     if values.dtype == object and field.dtype.kind == "f" and field.names is None:
-        values = object_array([_as_float(text) for text in values])
-    nulls = nulls_of(items) if items.null_count else None
-    return build_column(name, field, values, nulls, nesting, advice)
+        values = object_array([*map(_as_float, values)])
+    return build_column(found.name, field, values, nulls, nesting, advice)
 
 
 def _as_float(text: str) -> float | str:
