@@ -90,14 +90,11 @@ def cast(values: np.ndarray, dtype: np.dtype, round_floats: bool = True) -> tupl
         result = values.astype(dtype)
         if round_floats and "float" in values.dtype.name and "float" in dtype.name:
             return result, np.isinf(result) & np.isfinite(values)
-        # Comparing an integer with a float would round it first, so cast back. NaN equals nothing.
-        changed = (result.astype(values.dtype) != values) & (
-            (values == values) | (result == result)
-        )
-        if values.dtype.kind in "iu" and dtype.kind in "iu":  # casting back undoes a change of sign
-            changed |= (result < 0) != (values < 0)
-    is_time = [kind in "mM" for kind in (values.dtype.kind, dtype.kind)]
-    return result, changed | (is_time[0] != is_time[1])
+        # Comparing with a float or a finer time would convert the values too, so cast back.
+        kept = result if dtype.kind in "biu" else result.astype(values.dtype)
+    both_nan = (values != values) & (result != result)
+    other_kind = (values.dtype.kind in "mM") != (dtype.kind in "mM")
+    return result, ((kept != values) & ~both_nan) | other_kind
 
 
 def _cast_objects(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, Any]:
@@ -129,9 +126,8 @@ def default_value(field: Field) -> np.ndarray:
             texts = [text.decode() for text in texts]
         value = object_array(texts).reshape(given.shape)
     else:
-        with np.errstate(all="ignore"):
-            value = given.astype(field.dtype)
-        if field.dtype.kind in "biu" and (value != given).any():
+        value, changed = cast(given, field.dtype)
+        if field.dtype.kind in "biu" and changed.any():
             raise ValueError(f"it can't hold {default!r}")
     if not value.ndim or fits(value.shape, field.shape):
         return value
@@ -180,20 +176,18 @@ def build_column(
         nesting: The lists around the items.
         advice: Says what to do about a null that nothing stands in for.
     """
-    if nulls is not None and not nulls.any():
-        nulls = None
+    missing = np.flatnonzero([] if nulls is None else nulls)
     if values.dtype != field.dtype:
-        if nulls is not None:
-            values[nulls] = np.zeros((), values.dtype)
+        values[missing] = np.zeros((), values.dtype)
         values = _convert(name, field, values, nesting)
-    if nulls is not None:
+    if len(missing):
         fill = _null_items(field)
         if fill is None:
-            raise nesting.error(nulls.argmax(), f"the value is null. {advice(name, field)}")
-        values[nulls] = fill[np.flatnonzero(nulls) % len(fill)]
+            raise nesting.error(missing[0], f"the value is null. {advice(name, field)}")
+        values[missing] = fill[missing % len(fill)]
     if field.names and not field.shape and field.dtype.kind in "iu":
         count = len(field.names)
-        problem = f"{{}} is not the id of one of {count} classes. Correct it, or add to spec=."
+        problem = f"{{}} is not the id of one of {count} classes. Name every class in spec=."
         nesting.check((values < -1) | (values >= count), values, problem)
     depth = len(nesting.lengths)
     if len(field.shape) > depth:

@@ -145,8 +145,7 @@ def _token_column(values: Any, dtype: np.dtype) -> np.ndarray | None:
         items = np.concatenate(list(values))
     else:
         return None
-    limits = np.iinfo(dtype)
-    is_whole = items.dtype.kind in "iu" and len(items)
-    if not is_whole or int(items.min()) < limits.min or int(items.max()) > limits.max:
+    if items.dtype.kind not in "iu":
         return None
-    return object_array(split(items.astype(dtype, copy=False), np.array([*map(len, values)])))
+    items, changed = cast(items, dtype)
+    return None if changed.any() else object_array(split(items, np.array([*map(len, values)])))

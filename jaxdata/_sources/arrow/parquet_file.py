@@ -130,6 +130,7 @@ class ParquetFile:
     @functools.cached_property
     def _metadata(self) -> Any:
         """After unpickling, the footer is read again."""
+        check_unchanged(self.version)
         return ParquetFile(self.version)._metadata
 
     def _open(self, file: type[_Ranges], buffer_bytes: int = 1, int96_unit: str = "ns") -> Any:

@@ -161,7 +161,7 @@ def _walk(here: ArrowField, kind: pa.DataType, feature: Any) -> Iterator[ArrowFi
     feature = _normalize(feature)
     feature_type = feature.get("_type")
     if isinstance(kind, pa.FixedShapeTensorType):
-        yield _tensor(here, kind)
+        yield _tensor(next(_walk(here, kind.storage_type, None)), kind)
     elif isinstance(kind, pa.BaseExtensionType | pa.DictionaryType | pa.MapType):
         yield from _walk(here, plain_type(kind), feature)
     elif feature_type == "Image" and feature.get("decode", True) and is_file(kind):
@@ -177,15 +177,12 @@ def _walk(here: ArrowField, kind: pa.DataType, feature: Any) -> Iterator[ArrowFi
                 inner = inner._replace(steps=(*here.steps, member.name))
                 yield from _walk(inner, member.type, feature.get(member.name))
     elif is_list(kind):
-        inner = _enter_list(here, getattr(kind, "list_size", feature.get("length")))
+        length = getattr(kind, "list_size", feature.get("length"))
+        inner = here._replace(steps=(*here.steps, None), lengths=(*here.lengths, length))
         yield from _walk(inner, kind.value_type, feature.get("feature"))
     else:
         names = feature.get("names") if types.is_integer(kind) else None
         yield here._replace(field=_field(here.lengths, kind, names))
-
-
-def _enter_list(here: ArrowField, length: int | None) -> ArrowField:
-    return here._replace(steps=(*here.steps, None), lengths=(*here.lengths, length))
 
 
 def _field(shape: Shape, kind: pa.DataType, names: Any = None) -> Field | None:
@@ -196,7 +193,8 @@ def _field(shape: Shape, kind: pa.DataType, names: Any = None) -> Field | None:
 
 
 def _tensor(here: ArrowField, kind: Any) -> ArrowField:
-    shape, order, problem = (*here.lengths, *kind.shape), kind.permutation, ""
+    """A tensor's field, from that of the flat list in which it is stored."""
+    shape, order, problem = (*here.lengths[:-1], *kind.shape), kind.permutation, ""
     # pyarrow and Arrow's specification read a permutation in opposite directions.
     if order and order != sorted(order):
         problem = (
@@ -204,7 +202,7 @@ def _tensor(here: ArrowField, kind: Any) -> ArrowField:
             f"with map, pass spec={{{here.name!r}: "
             f"jaxdata.Field({shape}, '{item_dtype(kind.value_type)}')}}."
         )
-    return _enter_list(here, None)._replace(field=_field(shape, kind.value_type), problem=problem)
+    return here._replace(field=_field(shape, kind.value_type), problem=problem)
 
 
 def _image(here: ArrowField, mode: str | None) -> ArrowField:
