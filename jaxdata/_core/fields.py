@@ -1,5 +1,6 @@
 """Field descriptions, and the conversions between examples and batches."""
 
+import copy
 import dataclasses
 import datetime
 import functools
@@ -209,9 +210,7 @@ def deep_copy(value: Any) -> Any:
     if isinstance(value, str | bytes | int | float | np.generic):
         return value
     array = as_value(value)
-    if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):
-        return object_array([deep_copy(item) for item in array.flat]).reshape(array.shape)
-    return array.copy()
+    return copy.deepcopy(array) if array.dtype == object else array.copy()
 
 
 def implied_kind(shape: Shape, dtype: Any) -> str:

@@ -2,7 +2,7 @@
 
 import array
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,8 @@ def check_same_fields(
 def _conform(value: Any, field: Field) -> np.ndarray:
     """`value` in the field's dtype. A TypeError or an OverflowError if that would change it."""
     array = as_value(value)
-    if array.shape == (0,) and field.shape[:1] == (None,):  # an empty list shows no other axes
+    # An empty list doesn't show the axes of its items.
+    if array.shape == (0,) and array.dtype != object and field.shape[:1] == (None,):
         return np.empty([length or 0 for length in field.shape], field.dtype)
     if array.dtype == object and field.dtype != object and len(field.shape) > 1 == array.ndim:
         inner = dataclasses.replace(field, shape=field.shape[1:])
@@ -81,7 +82,7 @@ def _conform(value: Any, field: Field) -> np.ndarray:
 
 
 def conform_column(
-    values: Sequence[Any], field: Field, place: Callable[[int], Location], advice: str
+    values: Iterable[Any], field: Field, place: Callable[[int], Location], advice: str
 ) -> np.ndarray:
     """Collate values that users' code made, naming the first that doesn't fit."""
     checked = []

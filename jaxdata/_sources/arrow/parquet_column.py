@@ -40,9 +40,10 @@ _recent_lock = threading.Lock()
 _COPY_CHUNK_BYTES = 32 << 20
 
 
-def _remember(key: Hashable, value: Any, size: int) -> None:
+def _remember(key: Hashable, value: Any, piece: pa.Array) -> None:
+    """Keep a piece, or the pass that gave it, whose buffers count as that much again."""
     with _recent_lock:
-        RECENT[key] = value, min(size, RECENT.maxsize)
+        RECENT[key] = value, min(piece.get_total_buffer_size(), RECENT.maxsize)
 
 
 class _RowGroup:
@@ -75,7 +76,6 @@ class ParquetColumn:
         if not files.is_remote(file.version.path):  # memory or a copy may spare us the file
             check_unchanged(file.version)
         self._file, self._name, self._keep = file, name, keep
-        self._piece_bytes = piece_bytes
         self._pieces = functools.partial(file.pieces, name, piece_bytes, int96_unit)
         self._key = f"inflated-{digest('parquet', file.version, name, int96_unit)}"
         self._groups: dict[int, _RowGroup] = {}
@@ -134,11 +134,11 @@ class ParquetColumn:
                     raise
                 start, end = end, end + len(piece)
                 self._unused += len(piece)
-                _remember((self._key, start), piece, piece.get_total_buffer_size())
+                _remember((self._key, start), piece, piece)
                 if start > group.starts[-1]:
                     group.starts.append(start)
             if end < last:
-                _remember(group, (end, pieces), self._piece_bytes)
+                _remember(group, (end, pieces), piece)
             return start, piece
 
     def _open_copy(self, path: Path) -> Chunks | None:

@@ -25,7 +25,7 @@ from jaxdata._sources.arrow.parquet_file import ParquetFile
 from jaxdata._sources.arrow.source import ArrowSource
 from jaxdata._sources.options import ReadOptions
 
-_MAX_PIECE_BYTES = 4 << 20
+_MAX_PIECE_BYTES = 8 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

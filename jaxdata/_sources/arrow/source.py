@@ -45,7 +45,7 @@ class ArrowSource(Source):
     advice = staticmethod(null_advice)
 
     def __init__(self, schemas: Sequence[TableSchema], options: ReadOptions) -> None:
-        self._size = options.image_size
+        self._size: Any = options.image_size
         self._image_sizes: dict[str, Sizes] = {}
         self._fields = self._choose_fields(schemas, options)
         self.decoding = {
@@ -54,8 +54,7 @@ class ArrowSource(Source):
             if found.field.default is not None
         }
         self.spec = {name: self._final_field(name, name in options.spec) for name in self._fields}
-        has_files = any(found.files for found in self._fields.values())
-        self.preferred_read_rows = 256 if has_files else 8192
+        self.preferred_read_rows = 256 if any(f.files for f in self._fields.values()) else 8192
 
     def select(self, column: str, rows: np.ndarray) -> Iterator[Selection]:
         """The arrays that hold these rows, in plain types."""
@@ -66,7 +65,8 @@ class ArrowSource(Source):
     ) -> dict[str, ArrowField]:
         fields: dict[str, ArrowField] = {}
         for each in schemas:
-            for name, found in fields_of(self._with_images(each, options.fields)).items():
+            self._describe_images(each, options.fields)
+            for name, found in fields_of(each).items():
                 fields[name] = unify(fields.get(name), found)
         for name, field in options.spec.items():
             if name not in fields:
@@ -88,17 +88,15 @@ class ArrowSource(Source):
                 raise found.place.within(repr(name)).error(found.problem)
         return chosen
 
-    def _with_images(self, schema: TableSchema, fields: Sequence[str] | None) -> TableSchema:
-        """A schema whose columns of files are images if they seem so, unless its features say."""
+    def _describe_images(self, schema: TableSchema, fields: Sequence[str] | None) -> None:
+        """Give the feature `Image` to each column of files that has none and holds images."""
         for column in schema.columns:
             name = column.name
             if is_file(column.type) and name not in schema.features and name in (fields or [name]):
                 sample = self._sample(ArrowField(name, name, schema.place, ("bytes",)))
-                files = (data for items, _ in sample for data in items.to_pylist() if data)
-                first = next(files, None)
+                first = next((data for a, _ in sample for data in a.to_pylist() if data), None)
                 if isinstance(first, bytes) and codec.sniff(first):
                     schema.features[name] = {"_type": "Image"}
-        return schema
 
     def _sample(self, found: ArrowField) -> Iterator[tuple[pa.Array, Nesting]]:
         """The items of the first rows, for each array that holds some of those."""
@@ -148,20 +146,18 @@ class ArrowSource(Source):
         if not len(rows):
             return {name: collate([], self.spec[name]) for name in fields}
         gathered = functools.cache(lambda column: gather(self.select(column, rows)))
-        return {
-            name: self._decode(name, gathered(self._fields[name].column), rows, decoding)
-            for name in fields
-        }
-
-    def _decode(self, name: str, array: Any, rows: np.ndarray, decoding: Decoding) -> np.ndarray:
-        found, field, nesting = self._fields[name], self.spec[name], self._nesting(rows, name)
-        if found.is_image:
-            return images.decode(array, found, nesting, self._size, decoding)
-        column = values.decode(array, found, nesting, self.advice)
-        if self._resizes(field):
-            nearest = field.kind == "mask"
-            return collate([resize_frames(v, self._size, nearest) for v in column], field)
-        return column
+        batch = {}
+        for name in fields:
+            found, field, nesting = self._fields[name], self.spec[name], self._nesting(rows, name)
+            if found.is_image:
+                column = images.decode(gathered(found.column), found, nesting, self._size, decoding)
+            else:
+                column = values.decode(gathered(found.column), found, nesting, self.advice)
+                if self._resizes(field):
+                    nearest = field.kind == "mask"
+                    column = collate([resize_frames(v, self._size, nearest) for v in column], field)
+            batch[name] = column
+        return batch
 
     def _outer_lists(self, name: str, rows: np.ndarray) -> Iterator[Selection]:
         """`select`, gone down to a field's outermost lists."""

@@ -65,12 +65,11 @@ class InPlaceSource(ArrowSource):
     def _digest_rows(self, rows: np.ndarray) -> tuple[Any, int]:
         """A digest of each field of these rows, and the bytes in their values."""
         digests, size = {}, 0
-        gathered = functools.lru_cache(1)(lambda column: gather(self.select(column, rows)))
         for name, found in fields_of(TableSchema(self.table.schema, {}, TABLE)).items():
             if found.field is None:
                 continue
             items, nesting = values.items_of(
-                gathered(found.column), found, self._nesting(rows, name)
+                gather(self.select(found.column, rows)), found, self._nesting(rows, name)
             )
             stored, data = values.stored_values(items, nesting), b""
             if stored.dtype == object:

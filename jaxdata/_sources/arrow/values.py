@@ -134,7 +134,7 @@ def decode(
     nulls, stored = nulls_of(items), item_dtype(items.type)
     if found.files:
         values = object_array(read_files(items, nesting))
-        nulls = np.equal(values, None)
+        nulls = np.array([data is None for data in values], bool)
     elif stored is None:
         values, nulls = np.zeros(len(items), field.dtype), np.ones(len(items), bool)
     elif field.kind == "text" and stored not in (str, bytes):  # as spec= asks
