@@ -6,6 +6,9 @@ import pytest
 
 import jaxdata as jd
 
+# Starting a stream reserves 4 MiB, which it never touches, to tune the allocator.
+ROOM = 5 << 20
+
 
 def peak_bytes(call):
     tracemalloc.start()
@@ -19,13 +22,13 @@ def peak_bytes(call):
 def test_a_memory_map_above_2_gb_streams_without_a_copy(tmp_path, part):
     data = np.memmap(tmp_path / "x", np.uint8, "w+", shape=(3_000_000, 1024))
     data[-1] = 7
-    assert peak_bytes(lambda: next(jd.from_arrays({"x": data[part]}).stream(32))) < 4 << 20
+    assert peak_bytes(lambda: next(jd.from_arrays({"x": data[part]}).stream(32))) < ROOM
     assert (jd.from_arrays({"x": data[part]})[-1]["x"] == 7).all()
 
 
 def test_a_numeric_frame_is_not_copied():
-    frame = pd.DataFrame(np.random.default_rng(0).random((500_000, 4)))
-    assert peak_bytes(lambda: next(jd.from_arrays(frame).stream(32))) < 1 << 20
+    frame = pd.DataFrame(np.random.default_rng(0).random((2_000_000, 4)))
+    assert peak_bytes(lambda: next(jd.from_arrays(frame).stream(32))) < ROOM
     assert jd.from_arrays(frame)[9]["2"] == frame[2][9]
 
 
