@@ -28,7 +28,7 @@ def resize(
     method: str = "bilinear",
     antialias: bool = False,
     field: Names = "image",
-    masks: Names = (),
+    masks: Names | None = None,
 ) -> _Function:
     """Stretch images to one size, as `tf.image.resize` does. For `map` or `transform=`.
 
@@ -37,7 +37,14 @@ def resize(
         method: "bilinear", "bicubic" or "area", as in `tf.image.resize`.
         antialias: Average over all the pixels that shrink into one. Slower.
         field: The image field, or several.
-        masks: Fields of class ids, which take the nearest pixel and so gain no new values.
+        masks: Fields of class ids, which take the nearest pixel and so gain no new values. Another
+            field of the image's size raises unless this is given; `masks=()` leaves such fields
+            as they are.
+
+    Example:
+        >>> rows = jd.from_arrays({"image": np.zeros((4, 60, 80, 3), np.uint8)})
+        >>> rows.map(jd.images.resize(32)).spec["image"].shape
+        (32, 32, 3)
     """
     target = height_width("size", size)
 
@@ -69,6 +76,10 @@ def resize_shorter(
         field: The image field, or several of one size.
         masks: Fields of class ids to scale alike. Another field of the image's size raises
             unless this is given; `masks=()` leaves such fields as they are.
+
+    Example:
+        >>> jd.images.resize_shorter(30)({"image": np.zeros((60, 80, 3), np.uint8)})["image"].shape
+        (30, 40, 3)
     """
     shorter = whole_number("size", size)
 
@@ -98,6 +109,10 @@ def center_crop(
         field: The image field, or several of one size.
         masks: Fields of class ids to cut alike. Another field of the image's size raises
             unless this is given; `masks=()` leaves such fields as they are.
+
+    Example:
+        >>> jd.images.center_crop(2)({"image": np.arange(16).reshape(4, 4)})["image"].tolist()
+        [[5, 6], [9, 10]]
     """
     target = height_width("size", size)
     fixed = height_width("resize", resize) if isinstance(resize, Sequence) else None
@@ -146,6 +161,12 @@ def random_resized_crop(
         field: The image field, or several of one size.
         masks: Fields of class ids to cut alike. Another field of the image's size raises
             unless this is given; `masks=()` leaves such fields as they are.
+
+    Example:
+        >>> rows = jd.from_arrays({"image": np.zeros((4, 60, 80, 3), np.uint8)})
+        >>> crop = jd.images.random_resized_crop(32, flip=True)
+        >>> rows.stream(2, transform=crop).at(0)["image"].shape
+        (2, 32, 32, 3)
     """
     target = height_width("size", size)
     min_scale, max_scale = positive_interval("scale", scale, 1.0)
@@ -181,6 +202,13 @@ def chain(*transforms: Callable[..., Example]) -> _Function:
     A crop that comes first still decodes only what it needs, which it can't when your own
     function calls it. Your functions are called as `fn(example, rng)` under `transform=`, all
     with one generator, and as `fn(example)` under `map`.
+
+    Example:
+        >>> def invert(example):
+        ...     return {"image": 255 - example["image"]}
+        >>> rows = jd.from_arrays({"image": np.zeros((4, 60, 80, 3), np.uint8)})
+        >>> rows.map(jd.images.chain(jd.images.resize(1), invert))[0]["image"].tolist()
+        [[[255, 255, 255]]]
     """
     if not transforms or not all(map(callable, transforms)):
         raise TypeError(

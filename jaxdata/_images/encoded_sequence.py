@@ -22,9 +22,9 @@ class EncodedSequence(Encoded):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._items)
 
-    def decode(self, rows: int | None = None) -> np.ndarray:
+    def decode(self, **shortcuts: Any) -> np.ndarray:
         """The value that an ordinary read gives."""
-        return self._pixels(self._items, self._field.shape[1:])[:rows]
+        return self._pixels(self._items, self._field.shape[1:])
 
     def _pixels(self, items: np.ndarray, shape: Shape) -> np.ndarray:
         parts = [

@@ -1,15 +1,16 @@
 """What a sample of image files says about their field, for every loader."""
 
 import contextlib
+import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
 import numpy as np
 
 from jaxdata._core.errors import DataError, Location
 from jaxdata._core.fields import Field
-from jaxdata._images.file import ImageFile
+from jaxdata._images.codec import open_image
 
 #: A loader's rule for the channels and dtype. Saved states hold the result, so each rule stays.
 #: "widest": what holds every image (Parquet and Hugging Face).
@@ -47,7 +48,7 @@ def infer_image(
     counts, dtypes = set(), set()
     for i, data in enumerate(sample):
         with contextlib.suppress(ValueError):
-            file = ImageFile(data or b"", exif)
+            file = open_image(data or b"", exif)
             sizes.setdefault(file.size, locate(i))
             counts.add(file.channels)
             dtypes.add(file.dtype)
@@ -77,8 +78,13 @@ def sizes_differ(name: str, sizes: Sizes) -> DataError:
     )
 
 
+def count_levels(array: np.ndarray) -> int:
+    """The number of distinct values, from some tens of thousands of them."""
+    return len(np.unique(array.ravel()[:: array.size // 20_000 | 1]))
+
+
 def check_undeclared_mask(
-    name: str, sample: Sequence[bytes | None], field: Field, *, resized: bool, fix: str = ""
+    name: str, sample: Iterable[bytes | None], field: Field, *, resized: bool, fix: str = ""
 ) -> None:
     """Refuse to read as pictures what seem to be masks, if that would change their ids.
 
@@ -95,24 +101,23 @@ def check_undeclared_mask(
     named = bool(MASK_NAME.search(name))
     if not (resized or named or field.shape[-1] == 1):
         return
-    files, planes = [], []
-    for data in sample[:MASK_SAMPLE]:
+    planes = []
+    for data in itertools.islice(sample, MASK_SAMPLE):
         with contextlib.suppress(ValueError):  # the read that needs this image reports it
-            file = ImageFile(data or b"")
+            file = open_image(data or b"")
             if file.format == "jpeg" or not (resized or file.has_palette):
                 return
-            planes.append(file.decode(None, file.dtype, ids=file.has_palette)[..., :3].ravel())
-            files.append(file)
-    if not files:
+            planes.append(file.samples(4, as_stored=file.has_palette)[..., :3])
+    if not planes:
         return
-    values = np.concatenate(planes)
-    levels = set(np.unique(values[:: 1 + len(values) // 100_000]).tolist())
-    few = len(levels) <= min(MAX_IDS, len(values) // 4)
-    if any(file.mask_channels() > 2 for file in files):
+    values = np.concatenate(planes, axis=None)
+    levels = count_levels(values)
+    few = levels <= min(MAX_IDS, len(values) // 4)
+    if planes[0].shape[2] == 3:
         channels, is_mask = 3, named and few
     else:
-        channels, is_mask = 1, named or (few and levels != {0, 255})
-    if is_mask and len(levels) > 1:
+        channels, is_mask = 1, named or (few and not np.isin(values, (0, 255)).all())
+    if is_mask and levels > 1:
         harm = "image_size would blend" if resized else "a palette's colours would replace"
         mask = f'{(*field.shape[:-3], None, None, channels)}, "{field.dtype}", kind="mask"'
         advice = fix.replace("{channels}", str(channels)) or (

@@ -1,37 +1,102 @@
 """JPEG: encoding, and decoding to the pixels that TensorFlow gives by default."""
 
-import io
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jaxdata._images.pixels import check_size, with_channels
+from jaxdata._images.file import ImageFile
+from jaxdata._images.pixels import UINT8, upright, with_channels
 
-SIGNATURE = b"\xff\xd8\xff"
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _NO_LENGTH = frozenset((0x00, 0x01, 0xFF, *range(0xD0, 0xD9)))
-_MAX_SIDE = 65_500
 _END = b"\xff\xd9"
-_SCAN, _ADOBE = 0xDA, 0xEE
+_SCAN, _EXIF, _ADOBE = 0xDA, 0xE1, 0xEE
+_SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _WARNINGS = ("Corrupt JPEG data", "Invalid SOS parameters", "Inconsistent progression")
 
 
-class Jpeg(NamedTuple):
-    """What the segments before the first scan say."""
+class Jpeg(ImageFile):
+    """A JPEG file."""
 
-    height: int
-    width: int
-    components: int
-    #: Where the frame segment's marker is.
-    frame: int
-    #: Where the first scan's marker is.
-    scan: int
-    #: Adobe's segment means that CMYK values are stored inverted.
-    adobe: bool
-    exif: bytes
+    # Where the frame's marker is; and whether Adobe's segment says that CMYK is stored inverted.
+    _frame, _adobe = 0, False
+
+    def read_header(self) -> tuple[int, int]:
+        # simplejpeg's reader gives neither the EXIF data nor the Adobe segment.
+        data = self.data
+        for marker, start, end in _segments(data):
+            if marker in _FRAMES and end - start > 10:
+                self._frame = self._frame or start
+            elif marker == _EXIF and data.startswith(b"Exif\0\0", start + 4):
+                self.exif = self.exif or data[start + 4 : end]
+            elif marker == _ADOBE:
+                self._adobe |= data.startswith(b"Adobe", start + 4)
+        if not self._frame:
+            raise ValueError("the JPEG has no frame header")
+        bits, height, width, components = struct.unpack_from(">BHHB", data, self._frame + 4)
+        if bits != 8 or components not in _SPACES:
+            raise ValueError(f"a JPEG of {components} {bits}-bit channels can't be decoded")
+        self.channels, self._is_cmyk, self._scan = min(components, 3), components == 4, start
+        return height, width
+
+    def is_portable(self, channels: int, dtype: np.dtype, ids: bool) -> bool:
+        return (channels == 3 or (channels == 1 and not self._is_cmyk)) and (
+            dtype == UINT8 or not ids
+        )
+
+    def decode(self, channels: int, dtype: np.dtype, ids: bool, **shortcuts: Any) -> np.ndarray:
+        pixels = with_channels(self._pixels(channels, **shortcuts), channels)
+        if dtype != UINT8:
+            pixels = pixels.astype(dtype)
+            if dtype == np.uint16 and not ids:
+                pixels *= 256  # as TensorFlow does, though it scales PNG by 257
+        return upright(pixels, self.orientation)
+
+    def _pixels(self, channels: int, rows: int = 0, at_least: Any = None) -> np.ndarray:
+        """Grey or RGB.
+
+        Args:
+            channels: Those that are wanted.
+            rows: If given, only so many rows at the top are wanted.
+            at_least: If given, the scale may be reduced as far as leaves this height and width.
+        """
+        data = self.data
+        # The decoder would pad a truncated file with grey. Coded data never holds this marker.
+        if data.rfind(_END, self._scan) < 0:
+            raise ValueError("the JPEG is truncated")
+        most = min(np.floor_divide(self.size, at_least)) if at_least else 1
+        factor = next(factor for factor in (8, 4, 2, 1) if factor <= max(most, 1))
+        height, width = self.size[::-1] if self.orientation > 4 else self.size
+        depth = 4 if self._is_cmyk else 1 if channels < 3 else 3
+        pixels = np.empty((-(-height // factor), -(-width // factor), depth), UINT8)
+        rows = rows if rows and self.orientation == 1 else height
+        fault = _decode_into(self._shortened(rows), pixels, factor)
+        fault = fault and _decode_into(_tidied(data), pixels, factor)
+        if fault:
+            if "subsampling" not in fault and "Adobe" not in fault:
+                raise ValueError(f"the JPEG is damaged ({fault})")
+            # Chroma layouts that simplejpeg refuses come within a few levels of TensorFlow's.
+            with self._pillow() as picture:
+                return np.atleast_3d(np.array(picture.convert("L" if depth == 1 else "RGB")))
+        if self._is_cmyk:
+            inks = (pixels if self._adobe else 255 - pixels).astype(np.uint16)
+            pixels = (inks[..., :3] * inks[..., 3:] // 255).astype(UINT8)
+        return pixels[:rows]
+
+    def _shortened(self, rows: int) -> bytes:
+        """The file with a lower height in its header, so that the decoder stops early.
+
+        simplejpeg can't crop. The upper 300 rows of a 375x500 photo take 1.02 ms, against 1.20.
+        """
+        data, at = memoryview(self.data), self._frame + 5
+        # Chroma is interpolated from the row below; unfinished progressive scans, from blocks.
+        height = rows + (4 if data[self._frame + 1] in _SEQUENTIAL_FRAMES else 96)
+        if height + 16 > int.from_bytes(data[at : at + 2]):
+            return self.data
+        return b"".join((data[:at], height.to_bytes(2), data[at + 2 :]))
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
@@ -48,65 +113,16 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
             yield marker, start, at
 
 
-def parse(data: bytes) -> Jpeg:
-    """Read the header, and check the size that it claims.
-
-    simplejpeg's reader gives neither the EXIF data nor the Adobe segment.
-    """
-    frame, adobe, exif = 0, False, b""
-    for marker, start, end in _segments(data):
-        if marker in _FRAMES and end - start > 10:
-            frame = frame or start
-        elif marker == 0xE1 and not exif and data.startswith(b"Exif\0\0", start + 4):
-            exif = data[start + 4 : end]
-        elif marker == _ADOBE:
-            adobe = adobe or data.startswith(b"Adobe", start + 4)
-    if not frame:
-        raise ValueError("the JPEG has no frame header")
-    bits, height, width, components = struct.unpack_from(">BHHB", data, frame + 4)
-    if bits != 8 or components not in (1, 3, 4):
-        raise ValueError(f"a JPEG of {components} {bits}-bit channels can't be decoded")
-    check_size(height, width)
-    return Jpeg(height, width, components, frame, start, adobe, exif)
-
-
 def encode(pixels: np.ndarray, quality: int) -> bytes:
     """An HxWx1 or HxWx3 uint8 array as a file, with chroma at half size as in most photographs."""
     import simplejpeg
 
     height, width, channels = pixels.shape
-    if not pixels.size or max(height, width) > _MAX_SIDE:
-        raise ValueError(f"a JPEG has sides of 1 to {_MAX_SIDE:,}, not {height}x{width}")
+    if not pixels.size or max(height, width) > 65_500:
+        raise ValueError(f"a JPEG has sides of 1 to 65,500, not {height}x{width}")
     sampling = "420" if channels == 3 else "Gray"
     pixels = np.ascontiguousarray(pixels)
     return simplejpeg.encode_jpeg(pixels, quality, _SPACES[channels], sampling, fastdct=False)
-
-
-def reduction(info: Jpeg, height: int, width: int) -> int:
-    """The most that the decoder can divide the sides by, and leave at least this size."""
-    most = min(info.height // height, info.width // width)
-    return next((factor for factor in (8, 4, 2) if factor <= most), 1)
-
-
-def decode(
-    data: bytes, info: Jpeg, channels: int | None, rows: int | None = None, factor: int = 1
-) -> np.ndarray:
-    """The pixels; or their first `rows` rows; or all, with sides divided by `factor` if it can."""
-    # The decoder would pad a truncated file with grey. Coded data never holds this marker.
-    if not data.endswith(_END) and data.find(_END, info.scan) < 0:
-        raise ValueError("the JPEG is truncated")
-    channels = channels or min(info.components, 3)
-    depth = 4 if info.components == 4 else 1 if channels < 3 else 3
-    pixels = np.empty((-(-info.height // factor), -(-info.width // factor), depth), np.uint8)
-    fault = _decode_into(data if rows is None else _shortened(data, info, rows), pixels, factor)
-    if fault and (fault := _decode_into(_tidied(data), pixels, factor)):
-        if "subsampling" not in fault and "Adobe" not in fault:
-            raise ValueError(f"the JPEG is damaged ({fault})")
-        return with_channels(_decode_unusual(data, "L" if depth == 1 else "RGB"), channels)
-    if depth == 4:
-        inks = (pixels if info.adobe else 255 - pixels).astype(np.uint16)
-        pixels = (inks[..., :3] * inks[..., 3:] // 255).astype(np.uint8)
-    return with_channels(pixels[:rows], channels)
 
 
 def _decode_into(data: bytes, out: np.ndarray, factor: int) -> str | None:
@@ -145,26 +161,3 @@ def _tidied(data: bytes) -> bytes:
         elif marker < 0xE0 or marker == _ADOBE:
             parts.append(data[start : None if marker == _SCAN else end])
     return b"".join(parts)
-
-
-def _shortened(data: bytes, info: Jpeg, rows: int) -> bytes:
-    """The file with a lower height in its header, so that the decoder stops early.
-
-    simplejpeg can't crop. The upper 300 rows of a 375x500 photo take 1.02 ms, against 1.20.
-    """
-    # Chroma is interpolated from the row below; unfinished progressive scans, from blocks below.
-    height = rows + (4 if data[info.frame + 1] in (0xC0, 0xC1) else 96)
-    if height + 16 > info.height:
-        return data
-    whole, at = memoryview(data), info.frame + 5
-    return b"".join((whole[:at], height.to_bytes(2), whole[at + 2 :]))
-
-
-def _decode_unusual(data: bytes, mode: str) -> np.ndarray:
-    """Chroma layouts that simplejpeg refuses; within a few levels of TensorFlow."""
-    from PIL import Image
-
-    try:
-        return np.atleast_3d(np.array(Image.open(io.BytesIO(data), formats=["JPEG"]).convert(mode)))
-    except (OSError, Image.DecompressionBombError) as error:
-        raise ValueError(f"the JPEG is damaged ({error})") from None

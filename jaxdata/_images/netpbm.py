@@ -1,46 +1,42 @@
 """PGM and PPM. Pillow cuts a 16-bit PPM to 8 bits, and can't give the values as stored."""
 
+import math
 import re
+from typing import Any
 
 import numpy as np
 
-from jaxdata._images.pixels import check_size, stretched
+from jaxdata._images.file import ImageFile
+from jaxdata._images.pixels import library_faults, stretched
 
 _COMMENT = rb"#[^\r\n]*+"
 _NUMBER = rb"(?:\s|%b)++(\d{1,9})" % _COMMENT
-HEADER = re.compile(rb"P([2356])%b(?:%b)?\s" % (_NUMBER * 3, _COMMENT))
+HEADER = rb"P([2356])%b(?:%b)?\s" % (_NUMBER * 3, _COMMENT)
 
 
-class Netpbm:
-    """A file whose header has been read."""
+class Netpbm(ImageFile):
+    """A file that starts with `HEADER`."""
 
-    def __init__(self, data: bytes) -> None:
-        if not (header := HEADER.match(data)):
-            raise ValueError("the PGM or PPM is damaged in its header")
-        magic, self.width, self.height, self._white = map(int, header.groups())
-        check_size(self.height, self.width)
+    def read_header(self) -> tuple[int, int]:
+        header: Any = re.match(HEADER, self.data)
+        self._magic, width, height, self._white = map(int, header.groups())
         if not 0 < self._white < 1 << 16:
             raise ValueError(f"the PGM or PPM has the invalid maximum value {self._white}")
-        self.channels = 3 if magic in (3, 6) else 1
-        self.dtype = np.dtype(np.uint8 if self._white < 256 else np.uint16)
-        self._data, self._start, self._is_text = data, header.end(), magic < 4
+        self.channels = 3 if self._magic in (3, 6) else 1
+        self.dtype, self._start = np.min_scalar_type(self._white), header.end()
+        return height, width
 
-    def decode(self, ids: bool) -> np.ndarray:
-        """The pixels, scaled so that the file's maximum value is white unless they are `ids`."""
-        count, body = self.height * self.width * self.channels, self._data[self._start :]
-        if self._is_text:
-            words = re.sub(_COMMENT, b" ", body).split()[:count]
-            if not all(word.isdigit() and len(word) < 10 for word in words):
-                raise ValueError("the PGM or PPM holds text that is not a sample")
-            values = np.array(list(map(int, words)))
-        else:
-            found = min(count, len(body) // self.dtype.itemsize)
-            values = np.frombuffer(body, self.dtype.newbyteorder(">"), found)
-            if self._data[self._start - 1] == ord("\r") and body[values.nbytes :] and body[0] == 10:
-                raise ValueError("the PGM or PPM was saved as text, with Windows line ends")
-        if len(values) < count:
-            raise ValueError("the PGM or PPM is truncated")
+    def samples(self, channels: int, as_stored: bool) -> np.ndarray:
+        """Scaled so that the file's maximum value is white, unless `as_stored`."""
+        count, body = math.prod(self.size) * self.channels, self.data[self._start :]
+        with library_faults("truncated or damaged PGM or PPM"):
+            if self._magic < 4:
+                values = np.array(re.sub(_COMMENT, b" ", body).split()[:count], np.uint32)
+            else:
+                values = np.frombuffer(body, self.dtype.newbyteorder(">"), count)
+                if self.data.startswith(b"\r\n", self._start - 1) and len(body) > values.nbytes:
+                    raise ValueError("it was saved as text, with Windows line ends")
+            pixels = values.astype(self.dtype).reshape(*self.size, self.channels)
         if values.max() > self._white:
             raise ValueError(f"the PGM or PPM holds {values.max()}, over its maximum {self._white}")
-        pixels = values.astype(self.dtype).reshape(self.height, self.width, self.channels)
-        return pixels if ids else stretched(pixels, self._white)
+        return pixels if as_stored else stretched(pixels, self._white)

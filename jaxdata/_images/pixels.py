@@ -13,7 +13,15 @@ from jaxdata._images.kernels import resample
 
 MAX_PIXELS = 1 << 28
 MAX_SIDE = 500_000
+# Anticlockwise, for the orientations 1 to 8.
+_QUARTER_TURNS = (0, 0, 2, 2, 1, 3, 3, 1)
+#: The dtypes of pictures, whose values run from black to white.
+DEPTHS = UINT8, UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
 _OPENCV_DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "float32", "float64")))
+
+
+class UnfitError(ValueError):
+    """A sound image that its field can't hold. The message gives the fix."""
 
 
 @functools.cache
@@ -85,12 +93,13 @@ def stretched(pixels: np.ndarray, white: int) -> np.ndarray:
 
 
 def exif_orientation(exif: bytes) -> int:
-    """The orientation tag, 1 to 8. Like image viewers, this ignores unreadable metadata."""
-    from PIL import Image
+    """The orientation tag. Like image viewers, this ignores unreadable metadata."""
+    from PIL import ExifTags, Image
 
+    tags = Image.Exif()
     try:
-        (tags := Image.Exif()).load(exif)
-        return int(value) if (value := tags.get(0x0112, 1)) in range(1, 9) else 1
+        tags.load(exif)
+        return int(tags[ExifTags.Base.Orientation])
     except Exception:  # Pillow raises many kinds on damaged metadata
         return 1
 
@@ -99,11 +108,8 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Undo an EXIF orientation."""
     if orientation == 1:
         return pixels
-    if orientation > 4:
-        pixels = pixels.swapaxes(0, 1)
-    down = -1 if orientation in (3, 4, 7, 8) else 1
-    across = -1 if orientation in (2, 3, 6, 7) else 1
-    return np.ascontiguousarray(pixels[::down, ::across])
+    mirrored = pixels[:, ::-1] if orientation in (2, 4, 5, 7) else pixels
+    return np.ascontiguousarray(np.rot90(mirrored, _QUARTER_TURNS[orientation - 1]))
 
 
 def resize(
@@ -113,31 +119,30 @@ def resize(
     nearest: bool = False,
     method: str = "bilinear",
     antialias: bool = False,
-    out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """`tf.image.resize` of an HxW or HxWxC array, rounded to its dtype, in `out` or a new array."""
+    """`tf.image.resize` of an HxW or HxWxC array, rounded to its dtype, as a new array."""
     if array.ndim not in (2, 3) or not array.size or array.dtype == object:
         raise ValueError(f"expected an image, got {array.dtype}{list(array.shape)}")
-    if out is None:
-        out = np.empty((*size, *array.shape[2:]), array.dtype)
     height, width = array.shape[:2]
     if (height, width) == tuple(size):
-        out[...] = array
-    elif nearest or array.dtype == bool:
-        out[...] = array.take(_nearest(height, size[0]), 0).take(_nearest(width, size[1]), 1)
-    elif method == "area" and _opencv_takes(array) and size[0] <= height and size[1] <= width:
-        opencv().resize(array, size[::-1], dst=out, interpolation=opencv().INTER_AREA)
+        return array.copy()
+    if nearest or array.dtype == bool:
+        return array.take(_nearest(height, size[0]), 0).take(_nearest(width, size[1]), 1)
+    cv2, target = opencv(), size[::-1]
+    if method == "area" and _opencv_takes(array) and size[0] <= height and size[1] <= width:
+        values = cv2.resize(array, target, interpolation=cv2.INTER_AREA)
     elif method != "bilinear":
-        _store(resample(np.atleast_3d(array), size, method, antialias), np.atleast_3d(out))
+        values = resample(np.atleast_3d(array), size, method, antialias)
     elif antialias and (size[0] < height or size[1] < width):
-        _antialiased(np.atleast_3d(array), np.atleast_3d(out))
+        values = _antialiased(array, target)
     elif _opencv_takes(array):
-        opencv().resize(array, size[::-1], dst=out)
+        values = cv2.resize(array, target)
     else:
-        planes, target = np.atleast_3d(array), np.atleast_3d(out)
-        for c in range(planes.shape[2]):
-            _store(opencv().resize(planes[..., c].astype(np.float64), size[::-1]), target[..., c])
-    return out
+        values = np.dstack([cv2.resize(plane, target) for plane in _planes(array, np.float64)])
+    if array.dtype.kind in "iu" and values.dtype != array.dtype:
+        # A cubic overshoots at edges.
+        values = np.rint(values).clip(np.iinfo(array.dtype).min, np.iinfo(array.dtype).max)
+    return np.ascontiguousarray(values, array.dtype).reshape(*size, *array.shape[2:])
 
 
 def has_plane(field: Field) -> bool:
@@ -154,7 +159,7 @@ def resize_frames(array: np.ndarray, size: tuple[int, int], nearest: bool) -> np
     """`resize` of an HxW array, or of each HxWxC image along the leading axes."""
     out = np.empty(resized_shape(array.shape, size), array.dtype)
     for at in np.ndindex(array.shape[:-3]):
-        resize(array[at], size, nearest=nearest, out=out[at])
+        out[at] = resize(array[at], size, nearest=nearest)
     return out
 
 
@@ -175,20 +180,13 @@ def _nearest(old: int, new: int) -> np.ndarray:
     return np.minimum(centres.astype(np.intp), old - 1)
 
 
-def _antialiased(array: np.ndarray, out: np.ndarray) -> None:
+def _planes(array: np.ndarray, dtype: type) -> np.ndarray:
+    return np.atleast_3d(array).transpose(2, 0, 1).astype(dtype, order="C")
+
+
+def _antialiased(array: np.ndarray, width_height: tuple[int, int]) -> np.ndarray:
     from PIL import Image
 
-    size, triangle = (out.shape[1], out.shape[0]), Image.Resampling.BILINEAR
-    if array.dtype == np.uint8 and array.shape[2] == 3:
-        out[...] = Image.fromarray(array).resize(size, triangle)
-        return
-    for c in range(array.shape[2]):
-        plane = Image.fromarray(array[..., c].astype(np.float32))
-        _store(np.asarray(plane.resize(size, triangle)), out[..., c])
-
-
-def _store(values: np.ndarray, out: np.ndarray) -> None:
-    if out.dtype.kind in "iu":
-        # A cubic overshoots at edges.
-        values = np.rint(values).clip(np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
-    out[...] = values
+    is_rgb = array.dtype == UINT8 and array.shape[2:] == (3,)
+    pictures = map(Image.fromarray, [array] if is_rgb else _planes(array, np.float32))
+    return np.dstack([each.resize(width_height, Image.Resampling.BILINEAR) for each in pictures])

@@ -3,15 +3,17 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxdata._core.errors import listing, unknown
 from jaxdata._core.fields import Example, Spec, flatten
-from jaxdata._images import pixels as _pixels
+from jaxdata._core.transforms.builtin import BuiltinTransform, traits
+from jaxdata._images import pixels
 from jaxdata._images.codec import Encoded
 from jaxdata._images.encoded_sequence import EncodedSequence
+from jaxdata._images.infer import MAX_IDS, count_levels
 
 Size = tuple[int, int]
 Names = str | Sequence[str]
@@ -36,24 +38,42 @@ class Geometry(NamedTuple):
         if leading:
             return np.stack([self.apply(each, leading - 1, **how) for each in value])
         bottom = self.top + self.height
-        pixels = value.decode(bottom) if isinstance(value, Encoded) else value
-        box = pixels[self.top : bottom, self.left : self.left + self.width]
-        out = _pixels.resize(box, self.size, **how)
+        array = value.decode(rows=bottom) if isinstance(value, Encoded) else value
+        box = array[self.top : bottom, self.left : self.left + self.width]
+        out = pixels.resize(box, self.size, **how)
         if self.keep is not None:
             out = out[self.keep].copy()
-        return _pixels.mirror(out) if self.flip else out
+        return pixels.mirror(out) if self.flip else out
 
 
-class Transform:
+class _Resizing(BuiltinTransform):
+    #: For each field that is resized, whether its new size depends on the image's.
+    sides_vary: dict[str, bool]
+
+    def result_spec(self, spec: Spec) -> Spec:
+        result, first = dict(spec), None
+        for name, varies in self.sides_vary.items():
+            # A later step of a chain may have dropped a field, or made something else of it.
+            if varies and name in spec and len(spec[name].shape) >= 2:
+                frames, size = _layout_of(spec, name, first)
+                first = first or frames + size
+                shape = (*frames, None, None, *spec[name].shape[len(frames) + 2 :])
+                result[name] = dataclasses.replace(spec[name], shape=shape)
+        return result
+
+
+class Transform(_Resizing):
     """Applies one geometry to an example's images and masks.
 
     Args:
+        plan: Gives the geometry for a height and width.
         aligned: Whether the fields must have one size.
         sides_vary: Whether the results' size depends on the image's.
     """
 
-    #: Asks the stream for undecoded images, of which a crop needs only the upper rows.
+    #: A crop needs only the upper rows of an image.
     takes_encoded = True
+    touches: tuple[str, ...]
 
     def __init__(
         self,
@@ -70,98 +90,78 @@ class Transform:
                 f"method must be one of {listing(_METHODS)}, got {method!r}. "
                 "For the nearest pixel, name the field in masks=."
             )
-        self._plan, self._aligned, self._sides_vary = plan, aligned, sides_vary
-        self._method, self._antialias = method, antialias
-        #: The fields that take the nearest pixel.
-        self.nearest, self._watchful = set(_names(masks or ())), masks is None
-        #: Lets `map` read the other fields without decoding an image.
-        self.touches = tuple(dict.fromkeys(_names(field) + _names(masks or ())))
+        self._plan, self._aligned = plan, aligned
+        self._how = {"method": method, "antialias": antialias}
+        self.nearest, self._masks_given = set(_names(masks)), masks is not None
+        self.sides_vary = dict.fromkeys([*_names(field), *_names(masks)], sides_vary)
+        self.borrows = self.touches = tuple(self.sides_vary)
         if not self.touches:
             raise ValueError("Name at least one field in field= or masks=.")
-        #: Lets a stream lend these from a cache: they are never written to, nor handed on.
-        self.borrows = self.touches
 
-    def for_spec(self, spec: Spec) -> "Transform":
-        """This transform, knowing which fields of a dataset are masks."""
+    def for_spec(self, spec: Spec) -> Self:
         bound = copy.copy(self)
-        bound.nearest = self.nearest | {
-            name for name in self.touches if name in spec and _pixels.holds_ids(spec[name])
-        }
+        bound.nearest = self.nearest | {name for name in spec if pixels.holds_ids(spec[name])}
         return bound
-
-    def result_spec(self, spec: Spec) -> Spec:
-        """The fields that `map` learnt from a few results, which may agree by chance."""
-        return _with_any_sides(spec, self.touches) if self._sides_vary else spec
 
     def __call__(self, example: Example, rng: Rng = None) -> Example:
         # A stack of frames is decoded whole, as only its pixels tell their size.
         example = {
-            k: v.decode() if isinstance(v, EncodedSequence) else v for k, v in example.items()
+            name: value.decode()
+            if isinstance(value, EncodedSequence if name in self.touches else Encoded)
+            else value
+            for name, value in example.items()
         }
-        result = dict(example)
         first = self.touches[0]
         frames, size = _layout_of(example, first)
+        if not self._masks_given:
+            self._check_masks(example, frames + size)
         geometry = self._plan(*size, rng)
         for name in self.touches:
-            leading, own = _layout_of(example, name, (*frames, *size))
-            if own != size:
-                if self._aligned:
-                    raise ValueError(
-                        f"{name!r} is {own[0]}x{own[1]} but {first!r} is {size[0]}x{size[1]}, so "
-                        "one crop can't fit both. Load them with image_size=(height, width)."
-                    )
-                fitted = self._plan(*own, rng)
-            else:
-                fitted = geometry
-            result[name] = fitted.apply(
-                example[name],
-                len(leading),
-                nearest=name in self.nearest,
-                method=self._method,
-                antialias=self._antialias,
-            )
-        for name, value in example.items():
-            if name in self.touches:
-                continue
-            if self._watchful and getattr(value, "shape", ())[: len(frames) + 2] == (
-                *frames,
-                *size,
-            ):
+            leading, own = _layout_of(example, name, frames + size)
+            if own != size and self._aligned:
                 raise ValueError(
-                    f"{name!r} has the size of {first!r} and would no longer line up with it. "
-                    f"Pass masks={name!r} or field=[{listing([first, name])}] to change it too, "
-                    "or masks=() to leave it."
+                    f"{name!r} is {own[0]}x{own[1]} but {first!r} is {size[0]}x{size[1]}, so "
+                    "one crop can't fit both. Load them with image_size=(height, width)."
                 )
-            if isinstance(value, Encoded):
-                result[name] = value.decode()
-        return result
+            fitted = geometry if own == size else self._plan(*own, rng)
+            nearest = name in self.nearest
+            example[name] = fitted.apply(example[name], len(leading), nearest=nearest, **self._how)
+        return example
+
+    def _check_masks(self, example: Example, leading: tuple[int, ...]) -> None:
+        """Refuse to leave a field of the image's size behind, or to blend what may be class ids."""
+        first = self.touches[0]
+        for name, value in example.items():
+            if name not in self.touches:
+                if getattr(value, "shape", ())[: len(leading)] == leading:
+                    raise ValueError(
+                        f"{name!r} has the size of {first!r} and would no longer line up with it. "
+                        f"Pass masks={name!r} if it holds class ids, field={[first, name]} if it "
+                        "is a picture, or masks=() to leave it."
+                    )
+            elif name != first and name not in self.nearest and _may_be_ids(value, len(leading)):
+                raise ValueError(
+                    f"{name!r} seems to hold class ids, which resizing would blend. Pass "
+                    f"masks={name!r}, or masks=() if it is a picture."
+                )
 
 
-class Chain:
+class Chain(_Resizing):
     """Transforms, one after another. Only the first can be given undecoded images."""
 
     def __init__(self, steps: Sequence[Any]) -> None:
-        self.steps: list[Any] = [
-            s for step in steps for s in (step.steps if isinstance(step, Chain) else [step])
-        ]
-        self.takes_encoded = getattr(steps[0], "takes_encoded", False)
-        self.borrows = getattr(steps[0], "borrows", ())
-        touched = [getattr(step, "touches", None) for step in steps]
-        self.touches = None if None in touched else tuple(n for t in touched for n in t or ())
-        self.nearest = {name for step in steps for name in getattr(step, "nearest", ())}
+        self.steps, self.nearest, self.sides_vary = steps, set(), {}
+        for step in steps:
+            if isinstance(step, _Resizing):
+                self.nearest |= step.nearest
+                self.sides_vary |= step.sides_vary  # the last step that resizes a field decides
+        first = traits(steps[0])
+        self.takes_encoded, self.borrows = first.takes_encoded, first.borrows
+        if all(traits(step).touches for step in steps):
+            self.touches = tuple(self.sides_vary)
 
     def for_spec(self, spec: Spec) -> "Chain":
-        """This chain, knowing which fields of a dataset are masks."""
-        return Chain([s.for_spec(spec) if hasattr(s, "for_spec") else s for s in self.steps])
-
-    def result_spec(self, spec: Spec) -> Spec:
-        """As for `Transform`. The last step that resizes a field decides."""
-        result = dict(spec)
-        for step in self.steps:
-            if isinstance(step, Transform):
-                learnt = step.result_spec(spec)
-                result |= {name: learnt[name] for name in step.touches if name in spec}
-        return result
+        return Chain([s.for_spec(spec) if isinstance(s, _Resizing) else s for s in self.steps])
 
     def __call__(self, example: Example, rng: Rng = None) -> Example:
         for step in self.steps:
@@ -174,26 +174,20 @@ class Chain:
         return example
 
 
-def _with_any_sides(spec: Spec, names: Sequence[str]) -> Spec:
-    # A later step of a chain may have dropped a field, or made something else of it.
-    pictures = [name for name in names if name in spec and len(spec[name].shape) >= 2]
-    result = dict(spec)
-    first: tuple = ()
-    for name in pictures:
-        frames, size = _layout_of(spec, name, first)
-        first, shape = first or (*frames, *size), spec[name].shape
-        result[name] = dataclasses.replace(
-            spec[name], shape=(*frames, None, None, *shape[len(frames) + 2 :])
-        )
-    return result
+def _may_be_ids(value: Any, leading: int) -> bool:
+    """Whether a field has one channel of a few whole numbers."""
+    if value.shape[leading:] not in ((), (1,)):
+        return False
+    array = value.decode() if isinstance(value, Encoded) else value
+    return array.dtype.kind in "iu" and 1 < count_levels(array) <= MAX_IDS
 
 
-def _names(names: Names) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
+def _names(names: Names | None) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names or []
 
 
 def _layout_of(
-    example: Mapping[str, Any], name: str, first: tuple = ()
+    example: Mapping[str, Any], name: str, first: tuple | None = None
 ) -> tuple[tuple[int, ...], Size]:
     """The axes before an image's height, and its size. `first` is those of the first field."""
     if name not in example:

@@ -13,6 +13,7 @@ import jaxdata as jd
 from jaxdata._core.errors import Location
 from jaxdata._core.source import ANY_SHAPE, ENCODED, STRICT
 from jaxdata._images import codec
+from jaxdata._images.pixels import resize
 from tests.formats.pictures import chunk, photo, png_of, random_png, saved
 
 PNG_KINDS = [(0, 1), (0, 2), (0, 4), (0, 8), (0, 16), (2, 8), (2, 16), (3, 1), (3, 2), (3, 4)]
@@ -26,9 +27,14 @@ def tf():
     return tensorflow
 
 
+def decode(data, channels=None, dtype=np.uint8, exif=False):
+    file = codec.open_image(data, exif)
+    return file.decode(channels or file.channels, np.dtype(dtype), ids=False)
+
+
 def same_as_tensorflow(tf, data, channels, dtype=np.uint8):
     want = tf.image.decode_image(data, channels, dtype, expand_animations=False).numpy()
-    assert_array_equal(codec.decode(data, channels, dtype), want, strict=True)
+    assert_array_equal(decode(data, channels, dtype), want, strict=True)
 
 
 def column(values, shape, dtype=np.uint8, kind="image", **options):
@@ -78,7 +84,7 @@ def test_jpeg_blemishes_that_tensorflow_accepts_decode_alike_and_quietly(tf, cap
         data[:11] + b"\7" + data[12:],  # JFIF version 7
         data + b"a trailer",
     ]
-    got = [codec.decode(data, 3) for data in blemished]
+    got = [decode(data, 3) for data in blemished]
     assert capfd.readouterr().err == ""
     for data, pixels in zip(blemished, got, strict=True):
         assert_array_equal(pixels, tf.image.decode_jpeg(data, 3))
@@ -95,7 +101,7 @@ def test_damaged_jpegs_that_tensorflow_decodes_give_its_pixels(tf):
             except tf.errors.InvalidArgumentError:
                 continue
             decoded += 1
-            assert_array_equal(codec.decode(bytes(data), 3), want)
+            assert_array_equal(decode(bytes(data), 3), want)
     assert decoded > 200
 
 
@@ -104,7 +110,7 @@ def test_a_fatal_jpeg_fault_after_a_blemish_raises():
     table = data.rindex(b"\xff\xc4")
     broken = data[:table] + b"stray bytes here" + data[table : table + 4] + b"\x1f"
     with pytest.raises(ValueError, match="damaged"):
-        codec.decode(broken + data[table + 5 :], 3)
+        decode(broken + data[table + 5 :], 3)
 
 
 @pytest.mark.parametrize(("colour", "bits"), PNG_KINDS)
@@ -144,7 +150,7 @@ def test_subsampled_cmyk_is_a_few_levels_from_tensorflow(tf, subsampling):
     inks = Image.frombytes("CMYK", (30, 20), photo(20, 30, 4).tobytes())
     inks.save(file, "JPEG", subsampling=subsampling)
     want = tf.image.decode_image(file.getvalue(), 3).numpy().astype(int)
-    assert np.abs(codec.decode(file.getvalue(), 3) - want).max() <= 6
+    assert np.abs(decode(file.getvalue(), 3) - want).max() <= 6
 
 
 def test_bmp_gif_and_webp_equal_tensorflow(tf):
@@ -153,13 +159,13 @@ def test_bmp_gif_and_webp_equal_tensorflow(tf):
         same_as_tensorflow(tf, data, 3)
     same_as_tensorflow(tf, saved(pixels, "BMP", "L"), None)
     for format, options in [("WEBP", {"lossless": True}), ("TIFF", {"compression": "tiff_lzw"})]:
-        assert_array_equal(codec.decode(saved(pixels, format, **options), 3), pixels)
+        assert_array_equal(decode(saved(pixels, format, **options), 3), pixels)
 
 
 def test_float_png_is_the_bytes_of_rgba(tf):
     depth = np.random.default_rng(0).normal(size=(7, 5, 1)).astype(np.float32)
     data = tf.image.encode_png(depth.view(np.uint8)).numpy()
-    assert_array_equal(codec.decode(data, 1, np.float32), depth, strict=True)
+    assert_array_equal(decode(data, 1, np.float32), depth, strict=True)
     assert_array_equal(column([data] * 3, (7, 5, 1), np.float32)[2], depth, strict=True)
     assert_array_equal(tf.image.decode_png(codec.encode_png(depth)), depth.view(np.uint8))
 
@@ -173,7 +179,7 @@ def test_tensorflow_reads_the_pngs_we_write(tf, dtype):
         codec.encode_png(np.zeros((2, 2, 3), np.int32))
 
 
-def test_small_pngs_decoded_together_equal_tensorflow(tf):
+def test_a_column_of_small_pngs_equals_tensorflow(tf):
     rng = np.random.default_rng(0)
     kinds = [PNG_KINDS[i] for i in rng.integers(len(PNG_KINDS), size=150)] + [(0, 8)] * 400
     files = [random_png(rng, 28, 28, b, c, i % 7 == 0) for i, (c, b) in enumerate(kinds)]
@@ -219,7 +225,7 @@ def test_an_odd_size_is_an_error_only_in_a_batch(format):
         column(files, (8, 8, 3))
     for shape, decoding in [((8, 8, 3), ANY_SHAPE), ((None, None, 3), STRICT)]:
         for pixels, data in zip(column(files, shape, decoding=decoding), files, strict=True):
-            assert_array_equal(pixels, codec.decode(data))
+            assert_array_equal(pixels, decode(data))
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
@@ -227,9 +233,9 @@ def test_exif_orientation_applies_when_asked(format):
     for orientation in range(1, 9):
         data = saved(photo(12, 20), format, orientation=orientation)
         want = np.array(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
-        assert codec.header(data, exif=True)[:3] == want.shape
-        assert np.abs(codec.decode(data, exif=True) - want.astype(int)).max() <= 6
-        assert format == "TIFF" or codec.decode(data).shape == (12, 20, 3)
+        assert codec.open_image(data, exif=True).size == want.shape[:2]
+        assert np.abs(decode(data, exif=True) - want.astype(int)).max() <= 6
+        assert format == "TIFF" or decode(data).shape == (12, 20, 3)
 
 
 def test_only_bytes_that_tensorflow_decodes_alike_are_portable():
@@ -246,10 +252,10 @@ def test_the_upper_rows_of_a_jpeg_decode_exactly_without_the_rest():
         (encoded,) = column([data], (None, None, 3), decoding=ENCODED)
         whole = encoded.decode()
         for rows in range(1, 171):
-            assert_array_equal(encoded.decode(rows), whole[:rows])
+            assert_array_equal(encoded.decode(rows=rows), whole[:rows])
         (cut,) = column([data[:-20]], (None, None, 3), decoding=ENCODED)
         with pytest.raises(jd.DataError, match="record 0: the JPEG is truncated"):
-            cut.decode(1)
+            cut.decode(rows=1)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP", "WEBP"])
@@ -257,7 +263,7 @@ def test_a_file_cut_anywhere_raises_quietly(format, capfd):
     data = saved(photo(12, 12), format)
     for length in range(len(data)):
         with pytest.raises(ValueError):
-            codec.decode(data[:length], 3)
+            decode(data[:length], 3)
     assert capfd.readouterr().err == ""
 
 
@@ -270,7 +276,7 @@ def test_random_damage_gives_pixels_or_a_value_error_quietly(format, capfd):
         data = bytearray(clean)
         data[rng.integers(len(data))] ^= 1 << rng.integers(8)
         try:
-            got = codec.decode(bytes(data), 3)
+            got = decode(bytes(data), 3)
         except ValueError:
             continue
         assert format != "PNG" or np.array_equal(got, pixels)
@@ -280,10 +286,10 @@ def test_random_damage_gives_pixels_or_a_value_error_quietly(format, capfd):
 def test_pngs_that_make_libpng_complain_are_handled_quietly(capfd):
     data = saved(photo(9, 9), "PNG")
     profile = chunk(b"iCCP", b"x\0\0" + zlib.compress(b"too short"))
-    assert_array_equal(codec.decode(data[:33] + profile + data[33:]), photo(9, 9))
-    for lines, reason in [(b"\7ab\0cd", "row filter"), (b"\0ab", "fewer pixels")]:
+    assert_array_equal(decode(data[:33] + profile + data[33:]), photo(9, 9))
+    for lines, reason in [(b"\7ab\0cd", "filter"), (b"\0ab", "Not enough")]:
         with pytest.raises(ValueError, match=reason):
-            codec.decode(png_of(2, 2, 8, 0, zlib.compress(lines)))
+            decode(png_of(2, 2, 8, 0, zlib.compress(lines)))
     assert capfd.readouterr().err == ""
 
 
@@ -299,13 +305,14 @@ def test_huge_images_are_refused_under_a_memory_cap(tmp_path):
     for i, data in enumerate(files):
         (tmp_path / str(i)).write_bytes(data)
     script = """
-import cv2, pathlib, resource, simplejpeg, PIL.BmpImagePlugin
+import cv2, imagecodecs._png, numpy, pathlib, resource, simplejpeg, PIL.BmpImagePlugin
 from jaxdata._images import codec
 used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20),) * 2)
 for name in "0123":
     try:
-        print(codec.decode(pathlib.Path(name).read_bytes()).shape)
+        file = codec.open_image(pathlib.Path(name).read_bytes())
+        print(file.decode(3, numpy.dtype("u1"), False).shape)
     except ValueError as error:
         print(error)
 """
@@ -322,7 +329,7 @@ def test_resize_is_within_rounding_of_tensorflow(tf, size, antialias):
     for dtype in (np.uint8, np.uint16, np.int32, np.float32):
         for channels in (1, 2, 3, 4, 6):
             pixels = rng.integers(0, 256 if dtype == np.uint8 else 4096, (90, 120, channels))
-            got = codec.resize(pixels.astype(dtype), size, antialias=antialias)
+            got = resize(pixels.astype(dtype), size, antialias=antialias)
             want = tf.image.resize(pixels, size, antialias=antialias).numpy()
             assert (got.dtype, got.shape) == (dtype, want.shape)
             assert np.abs(got - want).max() <= (0.1 if dtype == np.float32 else 1.01)
@@ -332,7 +339,7 @@ def test_resize_is_within_rounding_of_tensorflow(tf, size, antialias):
 def test_resize_of_very_narrow_and_wide_images_is_within_rounding(tf, width):
     pixels = np.random.default_rng(0).integers(0, 256, (5, width, 3), np.uint8)
     want = tf.image.resize(pixels, (7, 224)).numpy()
-    assert np.abs(codec.resize(pixels, (7, 224)) - want).max() <= 1.01
+    assert np.abs(resize(pixels, (7, 224)) - want).max() <= 1.01
 
 
 def test_masks_resize_exactly_as_tensorflows_nearest(tf):
@@ -350,7 +357,7 @@ def test_a_jpeg_with_unusual_chroma_sampling_is_close_to_tensorflow(tf):
     data[frame + 11] = 0x42
     for channels in (1, 3):
         want = tf.image.decode_jpeg(bytes(data), channels).numpy().astype(int)
-        assert np.abs(codec.decode(bytes(data), channels) - want).max() <= 6
+        assert np.abs(decode(bytes(data), channels) - want).max() <= 6
 
 
 @pytest.mark.parametrize(("channels", "dtype"), [(1, np.uint16), (3, np.uint8), (4, np.uint16)])
@@ -358,4 +365,4 @@ def test_a_large_image_is_written_as_tensorflow_reads_it(tf, channels, dtype):
     pixels = np.random.default_rng(0).integers(0, 600, (1500, 1500, channels)).astype(dtype)
     data = codec.encode_png(pixels[::-1])
     np.testing.assert_array_equal(tf.io.decode_png(data, dtype=dtype), pixels[::-1])
-    np.testing.assert_array_equal(codec.decode(data, dtype=dtype), pixels[::-1])
+    np.testing.assert_array_equal(decode(data, dtype=dtype), pixels[::-1])

@@ -65,13 +65,13 @@ def test_every_kind_of_file_comes_out_as_upright_rgb(tmp_path):
     assert jd.from_images(tmp_path, channels=1, kind="image")[0]["image"].shape == (16, 24, 1)
 
 
-def test_clutter_is_passed_over_and_other_files_are_mentioned(tmp_path, caplog):
+@pytest.mark.filterwarnings("error")
+def test_clutter_is_passed_over_and_other_files_are_mentioned(tmp_path):
     clutter = [".DS_Store", "a/Thumbs.db", "a/._1.png", "__MACOSX/a/1.png", ".git/x.png", "README"]
-    write(tmp_path, ["a/1.png", "b/2.png", *clutter])
-    assert labelled(jd.from_images(tmp_path)) == {"a/1.png": "a", "b/2.png": "b"}
-    assert not caplog.text
-    jd.from_images(write(tmp_path, ["b/3.heic"]))
-    assert "b/3.heic" in caplog.text
+    write(tmp_path, ["a/1.png", "license/2.png", *clutter])
+    assert labelled(jd.from_images(tmp_path)) == {"a/1.png": "a", "license/2.png": "license"}
+    with pytest.warns(jd.JaxdataWarning, match="b/3.heic"):
+        jd.from_images(write(tmp_path, ["b/3.heic"]))
 
 
 def test_classes_make_train_and_test_agree(tmp_path):
@@ -110,9 +110,11 @@ def test_labels_csv_is_joined_by_name(tmp_path, text):
     assert "label" not in jd.from_images(tmp_path, labels=False).spec
 
 
-def test_classes_that_look_alike_are_mentioned(tmp_path, caplog):
-    jd.from_images(write(tmp_path, ["a.png", "b.png"]), labels={"a": "Pug", "b": "pug"})
-    assert "'Pug' and 'pug' look alike" in caplog.text
+def test_classes_that_look_alike_must_be_confirmed(tmp_path):
+    labels = {"a": "Pug", "b": "pug"}
+    with pytest.raises(jd.DataError, match=r"looks like 'Pug'.*classes=\['Pug', 'pug'\]"):
+        jd.from_images(write(tmp_path, ["a.png", "b.png"]), labels=labels)
+    assert jd.from_images(tmp_path, labels=labels, classes=["Pug", "pug"])[1]["label"] == 1
 
 
 def test_a_folder_survives_tfrecords_with_its_jpegs_copied(tmp_path):
@@ -193,7 +195,7 @@ def test_labels_and_names_open_no_image(tmp_path):
     small = ds.map(jd.images.resize(4))
     for path in tmp_path.glob("*/*.png"):
         path.unlink()
-    with pytest.raises(jd.DataError, match="0.png: No such file"):
+    with pytest.raises(jd.DataError, match="0.png has been removed"):
         ds[0]
     for whole in (ds, small):
         train, _ = whole.split([0.8, 0.2], stratify="label")
@@ -240,9 +242,38 @@ def test_wrong_folders_and_calls_say_what_to_do(tmp_path):
     (tmp_path / "a/gone.png").symlink_to(tmp_path / "nowhere")
     with pytest.raises(jd.DataError, match="gone.png"):
         jd.from_images(tmp_path, labels=False)
-    (tmp_path / "a/loop").symlink_to(tmp_path)
-    with pytest.raises(jd.DataError, match="loop links back"):
-        jd.from_images(tmp_path, labels=False)
+
+
+def test_a_link_to_a_folder_above_repeats_no_image(tmp_path):
+    (write(tmp_path, ["a/1.png"]) / "a/loop").symlink_to(tmp_path)
+    assert jd.from_images(tmp_path).column("file").tolist() == ["a/1.png"]
+
+
+@pytest.mark.parametrize("options", [{}, {"labels": False}])
+def test_splits_are_not_read_as_one(tmp_path, options):
+    write(tmp_path, ["Train/1.png", "val/2.png", "extra/3.png"])
+    with pytest.raises(jd.DataError, match="look like splits") as caught:
+        jd.from_images(tmp_path, **options)
+    assert caught.value.splits == {"train": str(tmp_path / "Train"), "val": str(tmp_path / "val")}
+
+
+def test_a_table_may_choose_one_split(tmp_path):
+    write(tmp_path, ["train/1.png", "train/2.png", "test/3.png"])
+    (tmp_path / "labels.csv").write_text("id,label\n1,a\n2,b\n")
+    assert len(jd.from_images(tmp_path, unlabelled="drop")) == 2
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 4096\n"
+    (tmp_path / "1.png").write_text(pointer)
+    with pytest.raises(jd.DataError, match="1.png is a Git LFS pointer"):
+        jd.from_images(tmp_path)
+
+
+def test_overlap_is_counted_by_file(tmp_path):
+    write(tmp_path, ["a/1.png", "a/2.png", "b/3.png"])
+    whole, a, b = (jd.from_images(tmp_path / part)._view for part in ("", "a", "b"))
+    assert (whole.shared_rows(a), whole.shared_rows(b), a.shared_rows(b)) == (2, 1, 0)
 
 
 @pytest.mark.parametrize("labels", [(3, 1), (3.0, 1.0)])
@@ -256,11 +287,11 @@ def test_numbers_in_a_table_or_mapping_keep_their_value_as_ids(tmp_path, labels)
         assert ds.spec["label"] == table.spec["label"]
 
 
-@pytest.mark.parametrize("stray", ["n/a", "NaN", "#DIV/0!", "about 3", "inf", "\uff13"])
+@pytest.mark.parametrize("stray", ["n/a", "NaN", "#DIV/0!", "about 3", "inf"])
 def test_a_stray_cell_among_class_numbers_does_not_renumber_them(tmp_path, stray):
     write(tmp_path, [f"{name}.png" for name in "abcde"])
     (tmp_path / "labels.csv").write_text(f"id,label\ne,10\nd,{stray}\nc,2\nb,1\na,2\n", "utf-8")
-    with pytest.raises(jd.DataError, match=r"labels\.csv, line 3 \(d\.png\).*classes="):
+    with pytest.raises(jd.DataError, match=r"labels\.csv, line 3.*classes="):
         jd.from_images(tmp_path)
     confirmed = jd.from_images(tmp_path, classes=["1", "2", "10", stray])
     assert confirmed.column("label").tolist() == [1, 0, 1, 3, 2]
@@ -276,7 +307,7 @@ def test_class_numbers_may_have_decimal_commas_and_names_may_look_missing(tmp_pa
 
 def test_fractions_and_lists_are_not_made_into_class_names(tmp_path):
     write(tmp_path, ["a.png", "b.png"])
-    with pytest.raises(jd.DataError, match=r"b\.png.*'0\.25' is no class"):
+    with pytest.raises(jd.DataError, match=r"labels\['b'\].*'0\.25' is no class"):
         jd.from_images(tmp_path, labels={"a": 1, "b": 0.25})
     with pytest.raises(TypeError, match="one class"):
         jd.from_images(tmp_path, labels={"a": ["cat"], "b": ["cat", "dog"]})

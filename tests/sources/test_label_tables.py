@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -95,16 +97,46 @@ def test_a_table_may_name_a_subset(load):
 @pytest.mark.parametrize(
     ("text", "images", "said"),
     [
-        ("id,label\na,x\nd,x\n", ["a.png", "d.png"], "one class, 'x'"),
-        (None, ["all/x/a.png", "all/y/d.png"], "one class, the subfolder 'all'. If the class"),
-        ("id,label\na,x y\nd,y x\n", ["a.png", "d.png"], "label_type='multi'"),
-        ("id,label\na,x|y\nd,z\n", ["a.png", "d.png"], "looks like a list"),
-        (None, ["red_oak/a.png", "Red Oak/d.png"], "look alike"),
+        (None, ["all/x/a.png", "all/y/d.png"], "all: all images fall into one class.*this folder"),
+        ("id,label\na,x|y\nd,z\n", ["a.png", "d.png"], "looks like a list.*label_type='multi'"),
+        (None, ["red_oak/a.png", "Red Oak/d.png"], "looks like 'Red Oak'"),
     ],
 )
-def test_doubtful_classes_are_mentioned(load, caplog, text, images, said):
-    load(text, images=images)
-    assert said in caplog.text
+def test_doubtful_classes_are_refused(load, text, images, said):
+    with pytest.raises(jd.DataError, match=said):
+        load(text, images=images)
+
+
+def test_one_folder_of_images_loads_unless_a_table_lies_beside_it(load):
+    assert labels(load(images=["all/a.png"])) == (("all",), [0])
+    with pytest.raises(jd.DataError, match="labels='train.csv'"):
+        load("id,label\na,x\n", "train.csv", ["all/a.png"])
+    assert labels(load(images=[], labels="train.csv")) == (("x",), [0])
+
+
+def test_metadata_jsonl_gives_classes_tags_and_numbers(load):
+    rows = [
+        {"file_name": "d.png", "label": "up", "tags": ["x, y", "z"], "at": [1, 2.5]},
+        {"file_name": "a.png", "label": "down", "tags": [], "at": [3, 4]},
+        {"file_name": "b c.png", "label": "up", "tags": ["z"], "at": [5, 6]},
+    ]
+    text = "\n".join(map(json.dumps, rows))
+    assert labels(load(text, "metadata.jsonl")) == (("down", "up"), [0, 1, 1])
+    tagged = load(columns=("file_name", "tags"), label_type="multi")
+    assert labels(tagged) == (("x, y", "z"), [[0, 0], [0, 1], [1, 1]])
+    points = load(columns=("file_name", "at"), label_type="number")
+    assert labels(points)[1] == [[3, 4], [5, 6], [1, 2.5]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metadata.jsonl", '{"file_name": "a.png", "text": "a label on a jar"}'),
+        ("metadata.csv", "class,description\noak,a tree\n"),
+    ],
+)
+def test_metadata_that_labels_no_image_gives_no_labels(load, name, text):
+    assert "label" not in load(text, name).spec
 
 
 @pytest.mark.parametrize("text", ["file_name,text\nx/a.png,A\n", "file_name,label\na,1\nd,0\n"])

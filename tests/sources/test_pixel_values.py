@@ -93,15 +93,15 @@ def test_a_mask_that_its_field_cannot_hold_raises(tmp_path):
 
 
 @pytest.mark.parametrize("data", [palette(IDS), saved(IDS, "PNG")], ids=["palette", "grey"])
-def test_an_undeclared_mask_warns_with_advice_that_works(tmp_path, data):
+def test_an_undeclared_mask_is_refused_with_advice_that_works(tmp_path, data):
     path = records_of(tmp_path / "r", "y", data)
-    with pytest.warns(UserWarning, match="'y' seems to be a mask") as caught:
+    with pytest.raises(jd.DataError, match="'y' seems to be a mask") as caught:
         jd.from_tfrecords(path, image_size=(15, 9))
-    advice = str(caught[0].message).partition("spec=")[2].partition("}")[0] + "}"
+    advice = str(caught.value).partition("spec=")[2].partition("}")[0] + "}"
     ds = jd.from_tfrecords(path, image_size=(15, 9), spec=eval(advice, {"jaxdata": jd}))
     assert_array_equal(ds[0]["y"], RESIZED)
     root = folder_of(tmp_path / "y", data)
-    with pytest.warns(UserWarning, match='kind="mask", channels=1'):
+    with pytest.raises(jd.DataError, match='kind="mask", channels=1'):
         jd.from_images(root, image_size=5)
     jd.from_images(root, image_size=5, kind="image")
 
@@ -131,7 +131,7 @@ def test_tfds_masks_keep_their_ids(tmp_path, container):
     got = jd.load("scenes", fields=["ids", "clip"], **options)[0]
     assert_array_equal([got["ids"], *got["clip"]], [RESIZED] * 3)
     if container == "tfrecord":
-        with pytest.warns(UserWarning, match="masks='annotation'"):
+        with pytest.raises(jd.DataError, match="masks='annotation'"):
             jd.load("scenes", **options)
 
 
@@ -142,23 +142,63 @@ def test_16_bits_are_kept_when_asked_for(tmp_path):
     for each in (ds, ds.cache(), jd.from_tfrecords(jd.write_tfrecords(ds, tmp_path / "out"))):
         assert_array_equal(each.column("image"), np.stack([deep] * 3), strict=True)
     assert_array_equal(jd.from_images(root, channels=1).column("image"), [deep >> 8] * 3)
-    with pytest.raises(ValueError, match="uint16"):
-        jd.from_images(root, dtype="float32")
+    with pytest.raises(jd.DataError, match="float32"):
+        jd.from_images(root, dtype="float32")[0]
 
 
-def test_a_dark_16_bit_image_warns_once_wherever_it_is(tmp_path):
+def test_a_12_bit_image_is_refused_as_uint8_wherever_it_is(tmp_path):
     dark = IDS * np.uint16(50)
     dark[0, 0] = 65535
     contents = [saved(IDS, "PNG")] * 10
     contents[1] = contents[2] = saved(dark, "PNG")
-    ds = jd.from_images(folder_of(tmp_path / "a", *contents))
-    with pytest.warns(UserWarning, match='1.png: a 16-bit.*dtype="uint16"') as caught:
-        ds.column("image")
-    assert len(caught) == 1
-    with pytest.warns(UserWarning, match="16-bit"):
+    root = folder_of(tmp_path / "a", *contents)
+    with pytest.raises(jd.DataError, match='1.png: a 16-bit.*dtype="uint16"'):
+        jd.from_images(root).column("image")
+    assert_array_equal(jd.from_images(root, channels=1, dtype="uint16")[1]["image"], dark)
+    with pytest.raises(jd.DataError, match="uint16"):
         jd.from_tfrecords(records_of(tmp_path / "r", "x", *contents)).column("x")
-    with pytest.warns(UserWarning, match="16-bit"):
-        jd.from_images(folder_of(tmp_path / "b", contents[1]), image_size=4, kind="image")
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_picture_that_is_all_in_the_alpha_channel_is_not_dropped(tmp_path, format, channels):
+    ink = np.dstack([np.zeros((10, 14, 3), np.uint8), photo(10, 14, 1)])
+    cut_out = photo(10, 14, 4)
+    root = folder_of(tmp_path, *(saved(each, format, lossless=True) for each in (ink, cut_out)))
+    ds = jd.from_images(root, channels=channels, kind="image")
+    with pytest.raises(jd.DataError, match="0.png.*alpha.*channels=4"):
+        ds[0]
+    assert ds[1]["image"].shape == (10, 14, channels)
+    assert_array_equal(jd.from_images(root, channels=4)[0]["image"], ink)
+
+
+def test_a_32_bit_tiff_mask_fits_any_dtype_that_holds_its_ids(tmp_path):
+    ids = IDS.astype(np.int32)
+    root = folder_of(tmp_path, saved(ids, "TIFF"), saved(ids * 10_000 - 1, "TIFF"))
+    narrow = jd.from_images(root, kind="mask", channels=1)
+    assert_array_equal(narrow[0]["image"], IDS, strict=True)
+    with pytest.raises(jd.DataError, match='1.png.*id 129999.*dtype="int32"'):
+        narrow[1]
+    wide = jd.from_images(root, kind="mask", channels=1, dtype="int32")
+    assert_array_equal(wide[1]["image"], ids * 10_000 - 1, strict=True)
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "RGB"])
+def test_black_and_white_drawings_are_not_taken_for_masks(tmp_path, mode):
+    drawing = saved(IDS[..., 0] > 2, "PNG", mode)
+    assert len(jd.from_images(folder_of(tmp_path / "letters", drawing), image_size=5)) == 1
+    with pytest.raises(jd.DataError, match="seems to be a mask"):
+        jd.from_images(folder_of(tmp_path / "masks", drawing), image_size=5)
+
+
+def test_transforms_neither_blend_ids_nor_leave_them_behind():
+    example = {"image": photo(10, 14), "ids": IDS, "depth": photo(10, 14, 1)}
+    with pytest.raises(ValueError, match="'ids' has the size.*masks='ids'"):
+        images.resize(5)(example)
+    with pytest.raises(ValueError, match="'ids' seems to hold class ids.*masks='ids'"):
+        images.resize(5, field=list(example))(example)
+    del example["ids"]
+    assert images.resize(5, field=list(example))(example)["depth"].shape == (5, 5, 1)
 
 
 def test_an_image_that_changes_while_its_dataset_is_open_raises(tmp_path):
@@ -170,7 +210,7 @@ def test_an_image_that_changes_while_its_dataset_is_open_raises(tmp_path):
     folder_of(root, second, b"")
     (root / "2.png").unlink()
     for each in (ds, pickle.loads(pickled)):
-        for row, cause in enumerate(["has changed", "has changed", "No such file"]):
+        for row, cause in enumerate(["has changed", "has changed", "has been removed"]):
             with pytest.raises(FileAccessError, match=cause) as caught:
                 each[row]
             assert caught.value.path == str(root / f"{row}.png")

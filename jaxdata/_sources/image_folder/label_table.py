@@ -1,226 +1,169 @@
-"""Labels that are listed by file name, in a table or a mapping."""
+"""Labels that are listed by file name: in a CSV file, a JSON Lines file or a mapping."""
 
-import dataclasses
+import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.json
 
-from jaxdata._core.errors import DataError, Location, listing, log, unknown
+from jaxdata._core.errors import DataError, Location, listing, unknown
 from jaxdata._io import files
-from jaxdata._sources.csv.dialect import is_number
-from jaxdata._sources.csv.options import Options
-from jaxdata._sources.csv.rows import TEXT, whole
-from jaxdata._sources.csv.table import Table, read_table
-from jaxdata._sources.image_folder import label_values
-from jaxdata._sources.image_folder.index import ImageIndex, has_suffix
-from jaxdata._sources.image_folder.label_values import Request
-from jaxdata._sources.image_folder.labels import SUFFIXES, Labelled
-
-_FILE_COLUMNS = {"id", "file", "filename", "file_name", "image", "image_id", "name", "path"}
-_LABEL_COLUMNS = {"label", "class", "category", "target"}
-_OTHER_LABEL_COLUMNS = {"labels", "classes", "tags"}
-_NAME_AND_LABEL = re.compile(
-    rf"(.*?(?:{'|'.join(map(re.escape, SUFFIXES))}))\s+(.*)|(\S*)\s*(.*)", re.I | re.S
+from jaxdata._sources.csv.text_table import TextTable, read_text_table
+from jaxdata._sources.image_folder.folder import (
+    SUFFIXES,
+    Folder,
+    Labelled,
+    LabelOptions,
+    is_image_name,
 )
+from jaxdata._sources.image_folder.label_values import BRACKETED, FLAGS, label_images, split_tags
+
+_FILE_TITLE = re.compile(r"(?i)|id|file|file_?name|image|image_id|name|path")
+#: In order of preference.
+_LABEL_TITLES = ("label|class|category|target", "labels|classes|tags")
+_NAME_AND_LABEL = re.compile(rf"(?is)(.*?(?:{SUFFIXES.replace(' .', '|[.]')})(?!\S)|\S*)\s*(.*)")
 
 
-def from_mapping(index: ImageIndex, labels: Mapping[Any, Any], request: Request) -> Labelled:
-    """Labels from a mapping of file name to class, number or tags."""
-    keys, values = [str(key) for key in labels], []
-    tags = []
-    for key, value in labels.items():
-        several = isinstance(value, set | frozenset | list | tuple) or np.ndim(value)
-        if several and request.label_type == "class":
-            raise TypeError(
-                f"labels[{key!r}] must be one class, got {value!r:.80}. For several tags, pass "
-                "label_type='multi'."
-            )
-        absent = not several and (value is None or value != value)
-        values.append("" if absent else str(value))
-        tags.append([str(tag) for tag in value] if several else None)
-
-    def place(i: int) -> Location:
-        return Location(f"labels[{keys[i]!r}]")
-
-    options = Options("labels=", has_arguments=False)
-    if table := _vectors(keys, tags, options, request):
-        return label_values.from_columns(index, keys, table, range(len(table.names)), request)
-    if request.label_type == "multi":
-        split = label_values.split_tags(
-            [v if t is None else "" for v, t in zip(values, tags, strict=True)]
-        )
-        lists = [
-            found if given is None else given for given, found in zip(tags, split, strict=True)
-        ]
-        return label_values.from_tags(index, keys, lists, "labels=", place, request)
-    table = Table(
-        options, ["label"], [pa.array(values, TEXT)], np.arange(len(keys)) + 1, ",", False
-    )
-    return label_values.from_column(index, keys, table, 0, place, request)
+class _MappingTable(TextTable):
+    def place(self, row: int) -> Location:
+        return Location(f"labels[{self.lines[row]!r}]")
 
 
-def _vectors(
-    keys: list[str], lists: list[list[str] | None], options: Options, request: Request
-) -> Table | None:
-    """A mapping's lists as columns, if they are numbers or multi-hot vectors rather than tags."""
-    rows = [row for row in lists if row is not None]
-    if not rows:
-        return None
-    width = len(rows[0])
-    uneven = [key for key, row in zip(keys, lists, strict=True) if not row or len(row) != width]
-    if uneven and request.label_type == "number":
-        raise ValueError(f"labels[{uneven[0]!r}] must hold {width or 1} numbers like the others.")
-    if uneven:
-        return None
-    columns = [pa.array(column, TEXT) for column in zip(*rows, strict=True)]
-    names = [*map(str, range(width))]
-    if request.label_type == "multi":
-        if width < 2 or not all(map(label_values.is_flags, columns)):
-            return None
-        if request.classes and len(request.classes) == width:
-            names = [*request.classes]
-    return Table(options, names, columns, np.arange(len(keys)) + 1, ",", True)
+def from_mapping(folder: Folder, labels: Mapping[Any, Any], options: LabelOptions) -> Labelled:
+    """Labels from a mapping of file name to class, number or list."""
+    keys = [*map(str, labels)]
+    table = _MappingTable("labels=", ["label"], [_as_text(labels.values())], np.array(keys, object))
+    if options.label_type == "class" and any(map(_is_list, labels.values())):
+        raise TypeError("Each of labels= must be one class. For tags, pass label_type='multi'.")
+    return label_images(folder, keys, _with_vectors_split(table, options), options)
 
 
-def from_table(index: ImageIndex, path: str, request: Request) -> Labelled:
+def from_table(folder: Folder, path: str, options: LabelOptions) -> Labelled:
     """Labels from a table with a column of file names."""
-    return _labels(index, _read(index, path, request), request)
+    table = _read_jsonl(path) if path.endswith(".jsonl") else _read_csv(folder, path, options)
+    if len(table.names) < 2 or not len(table.lines):
+        raise DataError(f"{path} needs rows of a file name and a label. Fix it.", path=path)
+    positions = [_position(table, column) for column in options.columns]
+    key, *chosen = positions or _choose_columns(folder, table)
+    keys = table.columns[key].to_pylist()
+    table.names = [table.names[i if table.has_header else n] for n, i in enumerate(chosen)]
+    table.columns = [table.columns[i] for i in chosen]
+    return label_images(folder, keys, _with_vectors_split(table, options), options)
 
 
-def from_metadata(index: ImageIndex, path: str, request: Request) -> Labelled | None:
-    """Labels from a metadata.csv, if it has any: many hold only captions or sources."""
-    asked = request.columns is not None or request.label_type != "class"
-    # A file of notes that can't be read as a table must not stop the folder from loading.
-    first_line = files.read_bytes(path).partition(b"\n")[0].replace(b"\0", b"").lower()
-    words = set(re.findall(r"\w+", first_line.decode("latin-1")))
-    if asked or words & (_LABEL_COLUMNS | _OTHER_LABEL_COLUMNS):
-        table = _read(index, path, request)
-        titles = {name.lower() for name in table.names}
-        names_images = any(index.find(c[0].as_py()) for c in table.columns if len(c))
-        if asked or (names_images and titles & (_LABEL_COLUMNS | _OTHER_LABEL_COLUMNS)):
-            return (
-                _labels(index, table, request)
-                if asked
-                else _unless_folders_agree(index, table, request)
-            )
-    if len({name.rpartition("/")[0] for name in index.names}) == 1:
-        log.warning(
-            "%s is not used, as no column is named 'label'. Pass labels='metadata.csv' to take "
-            "labels from it, or labels=False.",
-            path,
-        )
-    return None
+def from_metadata(folder: Folder, path: Any, options: LabelOptions) -> Labelled | None:
+    """None if it labels no image, or if class folders group the images in the same way."""
+    # Many such files hold only captions, or notes that can't be read as a table.
+    start = files.read_bytes(path)[:4096].replace(b"\0", b"").decode(errors="replace")
+    titles = "|".join(_LABEL_TITLES)
+    title = rf'(?i)"({titles})"\s*:' if path.endswith(".jsonl") else rf"(?i)\A.*\b({titles})\b"
+    if not (re.search(title, start) and any(map(folder.find, re.split('[,;|"\t\r\n] *', start)))):
+        return None
+    if all("/" in name for name in folder.names):
+        found = from_table(folder, path, options._replace(classes=None, drop=True))
+        subfolders = [name.partition("/")[0] for name in found.names]
+        pairs = set(zip(subfolders, found.labels, strict=True))
+        if 1 < len(pairs) == len(set(subfolders)) == len(set(found.labels)):
+            return None
+    return from_table(folder, path, options)
 
 
-def _unless_folders_agree(index: ImageIndex, table: Table, request: Request) -> Labelled | None:
-    """The table's labels, or None if class folders group the images in the same way."""
-    folders = {name: name.partition("/")[0] for name in index.names if "/" in name}
-    if len(folders) < len(index.names) or len(set(folders.values())) < 2:
-        return _labels(index, table, request)
-    path = table.options.path
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Set | list | tuple) or np.ndim(value) > 0
+
+
+def _as_text(values: Iterable[Any]) -> pa.Array:
+    """Python's values as the cells of a CSV file would hold them."""
+    values = [[*map(str, value)] if _is_list(value) else value for value in values]
+    return pa.array(["" if v is None or v != v else str(v) for v in values], pa.string())
+
+
+def _read_jsonl(path: str) -> TextTable:
     try:
-        found = _labels(index, table, request._replace(classes=None, drop=True))
-    except DataError as error:
-        message = "Labels come from the subfolders, as %s can't give them: %s"
-        log.warning(message, path, error)
-        return None
-    pairs = set(zip(map(folders.get, found.names), found.labels.tolist(), strict=True))
-    if len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}):
-        return None
-    message = "Labels come from %s, not from the subfolders. Confirm with labels='metadata.csv'."
-    log.warning(message, path)
-    return _labels(index, table, request)
+        table = pyarrow.json.read_json(io.BytesIO(files.read_bytes(path)))
+    except pa.ArrowInvalid as error:
+        raise DataError(f"{path}: {error}. Correct it, or pass labels=False.", path=path) from None
+    columns = [*map(_as_text, table.to_pydict().values())]
+    return TextTable(path, table.column_names, columns, np.arange(len(table)) + 1)
 
 
-def _read(index: ImageIndex, path: str, request: Request) -> Table:
-    named = [c for c in request.column_list if isinstance(c, str) and not c.isdecimal()]
-
+def _read_csv(folder: Folder, path: str, options: LabelOptions) -> TextTable:
     def has_header(rows: list[list[str]]) -> bool:
-        """A first row is data if it names an image, in the column where the other rows do."""
-        rows = [_split(cells[0]) if len(cells) == 1 else cells for cells in rows]
-        first = rows[0]
-        if named or any(map(has_suffix, first)):
-            return bool(named) and (named[0] in first or not any(map(has_suffix, first)))
-        found = [
-            len({c[i] for c in rows[1:] if c[i:] and index.find(c[i])}) for i in range(len(first))
-        ]
-        is_data = any(index.find(c) and n == max(found) for c, n in zip(first, found, strict=True))
-        if not first[0] or first[0].lower() in _FILE_COLUMNS:  # and then, perhaps, class numbers
-            return not index.find(first[0])
-        return not is_data and not all(map(is_number, first))
+        """A first row is data if it names an image."""
+        first = rows[0] if rows[0][1:] else _split(rows[0][0])
+        if any(column in first and not str(column).isdecimal() for column in options.columns):
+            return True
+        # After a title such as "id", numbers are those of classes and not of images.
+        cells = first[:1] if _FILE_TITLE.fullmatch(first[0]) else first
+        return not any(is_image_name(cell) or folder.find(cell) for cell in cells)
 
-    table = read_table(files.read_bytes(path), Options(path, has_header, has_arguments=False))
-    table.columns = [whole(column) for column in table.columns]
-    if len(table.names) > 1:
-        return table
-    # Lines of a file name and a label, either of which may hold spaces.
-    pairs = [_split(cell) for cell in table.columns[0].to_pylist()]
-    if not any(label for _, label in pairs):
-        return table
-    names = _split(table.names[0]) if table.has_header else ["0", "1"]
-    columns = [pa.array(column, TEXT) for column in zip(*pairs, strict=True)]
-    return dataclasses.replace(table, names=names, columns=columns, delimiter=" ")
+    table = read_text_table(path, has_header)
+    if len(table.names) == 1:  # lines of a file name and a label, either of which may hold spaces
+        pairs = map(_split, table.columns[0].to_pylist())
+        table.names = _split(table.names[0]) if table.has_header else ["0", "1"]
+        table.columns = [*map(pa.array, zip(*pairs, strict=True))]
+    return table
 
 
 def _split(line: str) -> list[str]:
-    found = _NAME_AND_LABEL.fullmatch(line)
-    assert found
-    return [line, ""] if has_suffix(line) else [g for g in found.groups() if g is not None]
+    return [*_NAME_AND_LABEL.findall(line)[0]]
 
 
-def _labels(index: ImageIndex, table: Table, request: Request) -> Labelled:
-    if len(table.names) < 2 or not len(table.lines):
-        problem = "it needs rows of a file name and a label. Fix or remove it."
-        raise table.options.at(None).error(problem)
-    if request.columns is None:
-        key, chosen = _choose_columns(table, index, request)
-    else:
-        key, *chosen = (_position(table, column) for column in request.column_list)
-    keys = table.columns[key].to_pylist()
-    if len(chosen) > 1:
-        return label_values.from_columns(index, keys, table, chosen, request)
-    if request.label_type == "multi":
-        tags = label_values.split_tags(table.columns[chosen[0]].to_pylist())
-        return label_values.from_tags(index, keys, tags, table.options.path, table.place, request)
-    return label_values.from_column(index, keys, table, chosen[0], table.place, request)
+def _is_flags(cells: Iterable[str]) -> bool:
+    return all(cell.lower() in FLAGS for cell in cells)
 
 
-def _position(table: Table, column: str | int) -> int:
-    if isinstance(column, int) and 0 <= column < len(table.names):
+def _with_vectors_split(table: TextTable, options: LabelOptions) -> TextTable:
+    """With a column for each item, if the labels are lists of numbers or multi-hot vectors."""
+    cells = table.columns[0].to_pylist()
+    if options.label_type == "class" or not any(map(BRACKETED.fullmatch, cells)):
+        return table
+    lists = split_tags(cells)
+    width = max(map(len, lists))
+    uneven = [i for i, each in enumerate(lists) if len(each) != width]
+    if options.label_type == "multi" and (uneven or width < 2 or not all(map(_is_flags, lists))):
+        return table
+    if uneven:
+        raise ValueError(f"{table.place(uneven[0])} must hold {width} numbers like the others.")
+    named = options.classes or ()
+    table.names = [*map(str, named if len(named) == width else range(width))]
+    table.columns = [*map(pa.array, zip(*lists, strict=True))]
+    return table
+
+
+def _position(table: TextTable, column: Any) -> int:
+    if column in range(len(table.names)):
         return column
     if column not in table.names:
-        raise ValueError(f"{table.options.path}: {unknown('column', column, table.names)}")
-    return table.names.index(str(column))
+        raise ValueError(f"{table.path}: {unknown('column', column, table.names)}")
+    return table.names.index(column)
 
 
-def _choose_columns(table: Table, index: ImageIndex, request: Request) -> tuple[int, Sequence[int]]:
-    """The column of file names, and that of the label or those of 0s and 1s."""
-    titles = [name.lower() for name in table.names]
-    scores = []
-    for title, column in zip(titles, table.columns, strict=True):
-        named = {cell for cell in column[:1000].to_pylist() if index.find(cell)}
-        scores.append((len(named), any(map(has_suffix, named)), title in _FILE_COLUMNS))
+def _choose_columns(folder: Folder, table: TextTable) -> list[int]:
+    """The column of file names, and then that of the label or those of 0s and 1s."""
+    names, scores = table.names, []
+    samples = [column[:1000].to_pylist() for column in table.columns]
+    for name, cells in zip(names, samples, strict=True):
+        found = set(filter(folder.find, cells))
+        scores.append(
+            (len(found), any(map(is_image_name, found)), bool(_FILE_TITLE.fullmatch(name)))
+        )
     key = scores.index(max(scores))
-    others = [i for i in range(len(titles)) if i != key]
-    if len(others) > 1:
-        # pandas and R write their row numbers as a first column with no name.
-        others = [
-            i for i in others if i or not (table.has_header and titles[0] in ("0", "unnamed: 0"))
-        ]
-    chosen = others
-    if len(others) > 1:
-        chosen = [i for i in others if titles[i] in _LABEL_COLUMNS]
-        chosen = chosen or [i for i in others if titles[i] in _OTHER_LABEL_COLUMNS]
-    flags = not chosen and all(label_values.is_flags(table.columns[i]) for i in others)
-    if (len(chosen) == 1 or flags) and not (scores[key][0] and scores.count(scores[key]) > 1):
-        return key, chosen or others
-    ones = [i for i in others if label_values.is_flags(table.columns[i])]
-    several = [table.names[i] for i in ones] if request.label_type == "multi" and ones[1:] else None
-    example = (table.names[key], several or table.names[(chosen or others)[0]])
-    raise table.options.at(None).error(
-        f"can't tell which of the columns {listing(table.names)} hold the file name and the "
-        f"label. Pass them by name or position, as in columns={example!r}."
-    )
+    others = [i for i in range(len(names)) if i != key]
+    # pandas and R write their row numbers as a first column with no name.
+    if key and others[1:] and table.has_header and names[0].lower() in ("0", "unnamed: 0"):
+        del others[0]
+    titled = [[i for i in others if re.fullmatch(t, names[i].lower())] for t in _LABEL_TITLES]
+    chosen = next(filter(None, titled), others)
+    is_sure = len(chosen) == 1 or (chosen is others and all(_is_flags(samples[i]) for i in others))
+    if not is_sure or (scores[key][0] and scores.count(scores[key]) > 1):
+        raise DataError(
+            f"{table.path}: can't tell which of the columns {listing(names)} hold the file name "
+            f"and the label. Pass them by name or position, as in "
+            f"columns={names[key], names[chosen[0]]}; the label may be a list of columns.",
+            path=table.path,
+        )
+    return [key, *chosen]

@@ -10,7 +10,7 @@ from jaxdata._core.errors import DataError, listing
 from jaxdata._core.fields import check_fields
 from jaxdata._core.transforms.concat import concatenate
 from jaxdata._core.view import View
-from jaxdata._images.masks import is_mask_name
+from jaxdata._images.infer import MASK_NAME
 from jaxdata._io import files
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.records.example_source import ExampleSource
@@ -223,6 +223,6 @@ def _views(prepared: Prepared, splits: list[str], options: ReadOptions, builder:
         if options.image_size:
             chosen = check_fields(options.fields or layouts, layouts)
             fix = "Drop image_size, and use map(jaxdata.images.resize(224, masks='{name}'))."
-            source.check_masks(filter(is_mask_name, chosen), fix)
+            source.check_masks(filter(MASK_NAME.search, chosen), fix)
         views.append(options.view(source, f"{prepared.info.name} {split}", source.decoding))
     return views

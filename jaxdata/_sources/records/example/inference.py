@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import PICTURES, Field
+from jaxdata._images.codec import open_image
 from jaxdata._images.file import ImageFile
 from jaxdata._images.infer import infer_image
 from jaxdata._io.slices import Slices
@@ -26,7 +27,7 @@ _INFLATE_STEP = 1 << 14
 
 def _image(data: bytes) -> ImageFile | None:
     try:
-        return ImageFile(data)
+        return open_image(data)
     except ValueError:
         return None
 
