@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ class _Classifier(nnx.Module):
             raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}.")
         self.layers = nnx.List(
             _Layer(nnx.Linear, *sizes, batch_norm=batch_norm, **shared)
-            for sizes in itertools.pairwise(widths)
+            for sizes in pairwise(widths)
         )
         self.dropout = nnx.Dropout(dropout, rngs=shared["rngs"]) if dropout else None
         self.head = _head(widths[-1], classes, **shared)
@@ -255,7 +256,7 @@ class ResNet18(nnx.Module):
 
     def __init__(self, classes: int, *, dtype: Any = None, rngs: nnx.Rngs) -> None:
         self.stem = _ConvNorm(3, 64, 7, 2, dtype=dtype, rngs=rngs)
-        widths = itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))
+        widths = pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))
         self.blocks = nnx.List(_Residual(*pair, dtype=dtype, rngs=rngs) for pair in widths)
         self.head = _head(512, classes, dtype=dtype, rngs=rngs)
 

@@ -95,24 +95,23 @@ def _fail(message: object) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
+    args = None
     try:
         args = _parser().parse_args(argv)
-    except SystemExit as stop:
-        return int(stop.code or 0)
-    try:
         return _run(args)
     except KeyboardInterrupt:
         say("jaxdata: interrupted")
         return 130
-    except SystemExit as stop:  # fit's answer to SIGTERM
-        say("jaxdata: stopped; the same command carries on from the checkpoint")
+    except SystemExit as stop:
+        if args:  # fit's answer to SIGTERM, and not the parser's to --help
+            say("jaxdata: stopped; the same command carries on from the checkpoint")
         return int(stop.code or 0)
     except BrokenPipeError:
         # Python flushes stdout once more as it exits, and would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if args.traceback:
+        if not args or args.traceback:
             raise
         if isinstance(error, _EXPECTED):
             return _fail(error)

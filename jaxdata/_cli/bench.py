@@ -8,9 +8,9 @@ examples:
   jaxdata bench photos/ --image-size 224 --no-cache --threads 8
 """
 
-import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
+from time import perf_counter, process_time
 from typing import Any
 
 import numpy as np
@@ -48,16 +48,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Report:
     """Measure, and advise."""
     loader = Loader(args)
-    began = time.perf_counter()
+    began = perf_counter()
     dataset = loader.open()
     shuffle = jd.Blocks() if args.blocks else True
     with dataset.stream(
         args.batch_size, shuffle=shuffle, threads=args.threads, processes=args.processes
     ) as stream:
         batch = next(stream)
-        started, cpu_started = time.perf_counter(), time.process_time()
+        started, cpu_started = perf_counter(), process_time()
         rate = args.batch_size / _seconds_per_call(lambda: next(stream), args.seconds)
-        busy = (time.process_time() - cpu_started) / (time.perf_counter() - started)
+        busy = (process_time() - cpu_started) / (perf_counter() - started)
     view = dataset._view
     has_images = any(field.kind in PICTURES for field in view.spec.values())
     # Resizing would decode the images.
@@ -88,11 +88,11 @@ def run(args: Namespace) -> Report:
 def _seconds_per_call(call: Callable[[], object], seconds: float) -> float:
     """The mean time of a call, after a warm-up that uses up whatever was read ahead."""
     for span in (seconds / 5, seconds):
-        began, calls = time.perf_counter(), 0
-        while not calls or time.perf_counter() - began < span:
+        began, calls = perf_counter(), 0
+        while not calls or perf_counter() - began < span:
             call()
             calls += 1
-    return (time.perf_counter() - began) / calls
+    return (perf_counter() - began) / calls
 
 
 def _read_time(dataset: Dataset, decoding: Decoding, args: Namespace) -> float:

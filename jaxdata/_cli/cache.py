@@ -11,11 +11,7 @@ from jaxdata._cli.messages import one_line
 from jaxdata._core.cache import folder as cache_dir
 
 # These entries don't record which file they came from.
-_UNTITLED = {
-    "offsets": "index of a TFRecord file",
-    "inflated": "unpacked copy of a TFRecord file",
-    "compiled": "programs of train and predict",
-}
+_UNTITLED = {"inflated": "unpacked copy of a file", "compiled": "programs of train and predict"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,12 +23,11 @@ def run(args: Namespace) -> Report:
     """List the entries, or delete them."""
     root, listing = cache_dir.cache_root(), args.action == "list"
     entries = cache_dir.entries() if listing else cache_dir.clear()
-    for entry in entries:
-        entry["title"] = entry["title"] or _UNTITLED.get(entry["kind"], "")
     total = sum(entry["bytes"] for entry in entries)
     summary = f"{len(entries):,} {'entry' if len(entries) == 1 else 'entries'}, {in_bytes(total)}"
     lines = [
-        f"{in_bytes(entry['bytes']):>10}  {entry['kind']:8}  {one_line(entry['title'])}".rstrip()
+        f"{in_bytes(entry['bytes']):>10}  {entry['kind']:8}  "
+        + one_line(entry["title"] or _UNTITLED.get(entry["kind"], ""))
         for entry in sorted(entries, key=lambda entry: -entry["bytes"])
     ]
     text = "\n".join([*lines, f"{summary}, in {root}"])

@@ -1,7 +1,7 @@
 """Opening TFRecord files for `jaxdata inspect`, though some of them are damaged or absent."""
 
-import contextlib
 import os
+from contextlib import suppress
 
 import numpy as np
 
@@ -21,7 +21,8 @@ def open_sound_files(loader: Loader) -> tuple[Dataset | None, list[Damage]]:
     try:
         paths, damage = [file.path for file in find_files(loader.path, FORMAT).versions], []
     except FileAccessError as error:
-        if not has_count(missing := str(error.path)):
+        missing = str(error.path)
+        if not has_count(missing):
             raise
         folder, damage = os.path.dirname(missing), [Damage(None, None, missing, str(error))]
         pattern = "*-of-*" if files.is_dir(loader.path) else os.path.basename(loader.path)
@@ -45,7 +46,7 @@ def _failed_checksums(path: str) -> list[Damage]:
     from jaxdata._sources.records.containers import open_records
 
     damage = []
-    with contextlib.suppress(DataError):  # the records can't be told apart
+    with suppress(DataError):  # the records can't be told apart
         records = open_records([path])
         for row in range(len(records)):
             try:

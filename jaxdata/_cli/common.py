@@ -1,9 +1,9 @@
 """What the commands share: their result, their wording, and how they load JAX."""
 
-import contextlib
 import gc
 import os
 import sys
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from jaxdata._core.cache.folder import COMPILED, cache_root
@@ -33,9 +33,10 @@ def import_jax(keep_programs: bool = True) -> None:
     finally:
         gc.freeze()
         gc.enable()
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         if keep_programs and not jax.config.values["jax_compilation_cache_dir"]:
-            (folder := cache_root() / COMPILED).mkdir(parents=True, exist_ok=True)
+            folder = cache_root() / COMPILED
+            folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
                 jax.config.update("jax_compilation_cache_dir", str(folder))
                 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

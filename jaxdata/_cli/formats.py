@@ -1,9 +1,9 @@
 """The formats that SOURCE may have, and how they are told apart."""
 
-import contextlib
 import os
 import re
 import sys
+from contextlib import suppress
 
 import jaxdata as jd
 from jaxdata._core.errors import FileAccessError
@@ -29,6 +29,8 @@ LOADERS = _FILE_LOADERS | {
     "tfds-dir": "from_tfds_dir",
     "huggingface": "from_huggingface",
 }
+#: Formats that a suffix settles. Others, such as .txt and .bin, are given to tables and much else.
+_SURE = ("parquet", "csv", "webdataset", "jsonl")
 HELP = (
     "a TFDS name or folder, a Hugging Face folder, an image folder, or TFRecord, Parquet, CSV, "
     "JSON Lines, tar, text or token files: one, a folder or a quoted glob"
@@ -70,26 +72,27 @@ def detect(source: str) -> str:
         return "tfds"
     if os.path.isfile(f"{path.removesuffix('.bin')}.idx") and names.suffix(path) in ("", ".bin"):
         return "tokens"  # Megatron's, which are also named by their prefix
+    found = _by_suffix([path])
+    if found in _SURE:
+        return found
     try:
-        versions = find_files(path, Format(())).versions
+        first = find_files(path, Format(())).versions[0]
     except FileAccessError as error:
         if not _SHARD.search(str(error.path)):
             raise
         # The loader reports a missing shard, and inspect checks the others.
         return _by_suffix([str(error.path)]) or "tfrecords"
-    first = versions[0].path
-    found = _by_suffix([first])
-    if found == "images" or first.endswith("dataset_info.json"):
+    found = _by_suffix([first.path])
+    if found == "images":
         raise ValueError(f"For {source}, pass the folder instead. SOURCE is {HELP}.")
-    # Names such as .txt and .bin are given to tables and to much else.
-    return _by_content(versions[0]) if found in (None, "text", "tokens") else found  # type: ignore[return-value]
+    return found if found in _SURE else _by_content(first)
 
 
 def _of_folder(folder: str) -> str:
     everything = files.walk(folder)
     listed = "\n".join(everything)
     # A repository from the Hub has its splits in data/, where `datasets` tells them apart.
-    if re.search(r"^(dataset_dict\.json|state\.json|data/[^/]*\.parquet)$", listed, re.M):
+    if re.search(r"^(dataset_dict\.json|data[^/]*\.arrow|data/[^/]*\.parquet)$", listed, re.M):
         return "huggingface"
     if re.search(r"^(dataset_info\.json$|\d+\.\d+\.\d+/)", listed, re.M):
         return "tfds-dir"
@@ -100,32 +103,20 @@ def _of_folder(folder: str) -> str:
     return _by_suffix(data) or _by_content(*versions_of([files.join(folder, min(data))]))
 
 
-def _by_suffix(paths: list[str]) -> str | None:
+def _by_suffix(paths: list[str]) -> str:
     suffixes = set(map(names.suffix, paths))
     for format, loader in _FILE_LOADERS.items():
         module = sys.modules[getattr(jd, loader).__module__]
-        if suffixes.intersection(
-            getattr(module, "FORMAT", Format(_PENDING.get(format, ()))).suffixes
-        ):
+        if suffixes.intersection(getattr(module, "FORMAT", Format((".csv", ".tsv"))).suffixes):
             return format
-    return None
-
-
-_PENDING = {
-    "images": (".jpg", ".jpeg", ".png"),
-    "csv": (".csv", ".tsv"),
-    "webdataset": (".tar", ".tgz"),
-    "tokens": (".bin",),
-    "jsonl": (".json", ".jsonl", ".ndjson"),
-    "text": (".txt",),
-}
+    return ""
 
 
 def _by_content(version: FileVersion) -> str:
     head = next(read_chunks(version, 1024), b"")
     codec = plain.compression(head)
     if codec:
-        with contextlib.suppress(plain.StreamError):  # the loader says where it breaks off
+        with suppress(plain.StreamError):  # the loader says where it breaks off
             head = next(plain.inflate(read_chunks(version, 1024), codec), b"")
     found = next(what for start, what in _CONTENTS.items() if re.match(start, head))
     if found not in LOADERS:

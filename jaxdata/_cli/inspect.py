@@ -8,8 +8,8 @@ examples:
   jaxdata inspect 'data/train-*.tfrecord' --json
 """
 
-import dataclasses
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +80,7 @@ def run(args: Namespace) -> Report:
         lines.append("In files that can't be opened, and so are left out of the statistics:")
         lines += map(_describe, unopened)
         # With files left out, row numbers would mislead; the locations are still true.
-        damage = [dataclasses.replace(item, row=None) for item in unopened + damage]
+        damage = [replace(item, row=None) for item in unopened + damage]
     data["damaged"] = [vars(item) | {"error": one_line(item.error)} for item in damage]
     return Report(data, "\n".join(lines), f"{args.source}: {_verdict(damage)}" if damage else "")
 

@@ -125,7 +125,10 @@ def encode_classes(
         labels = ["" if text == "-1" else text for text in labels]
     place = Location(f"Field {label!r}")
     ids, field = as_classes(labels, lambda _: place, names, numbers_are_ids=bool(names))
-    return list(field.names or ()), np.split(ids.astype(np.int32), [len(parts[0])])
+    # The dtype is part of the fingerprint that checkpoints hold.
+    return list(field.names or ()), np.split(
+        ids if names else ids.astype(np.int32), [len(parts[0])]
+    )
 
 
 def _as_text(dataset: Dataset, label: str) -> list[str]:

@@ -107,9 +107,7 @@ def _open(args: Namespace, trained: Run) -> Dataset:
     for name, encoding in zip(inputs, trained.encodings.values(), strict=True):
         types[name] = "str" if encoding.get("dtype", "bool") == "bool" else "float64"
     try:
-        return loader.open(
-            spec=types | dict(loader.given.get("spec", ())), fields=list(types) or None
-        )
+        return loader.open(spec=types, fields=list(types))
     except DataError as error:  # the types are training's, so advice to change them is no use
         error.args = (re.sub(r"[,;] (or )?pass spec=.*", ", or leave the cell empty.", str(error)),)
         raise

@@ -1,9 +1,9 @@
 """What `jaxdata train` keeps beside its checkpoints, so that `jaxdata predict` can use them."""
 
-import contextlib
-import dataclasses
 import json
 import math
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import jaxdata as jd
@@ -21,7 +21,7 @@ _MODELS: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclasses.dataclass
+@dataclass
 class Run(Meaning):
     """A model's settings, and the meaning of its input and outputs. Its fields are the file's."""
 
@@ -76,7 +76,7 @@ class Run(Meaning):
         """Write the file. Only `fit` can tell that existing checkpoints are this run's."""
         from jaxdata._train.checkpoints import folders
 
-        fields = {"version": VERSION, **dataclasses.asdict(self)}
+        fields = {"version": VERSION, **asdict(self)}
         with folders.without_tensorflow():
             root = folders.root_of(directory)
             if beside_checkpoints or not folders.complete_steps(root):
@@ -86,7 +86,7 @@ class Run(Meaning):
                 self._refuse_another(directory)
 
     def _refuse_another(self, directory: str) -> None:
-        with contextlib.suppress(DataError):  # a damaged file is about to be written again
+        with suppress(DataError):  # a damaged file is about to be written again
             saved = self.read(directory)._flags()
             for flag, now in self._flags().items():
                 if saved[flag] != now:
@@ -123,7 +123,7 @@ class Run(Meaning):
                     f"from fit. {again} if the run has ended. For fit's, call jaxdata.predict."
                 )
             data = path.read_bytes()
-        with contextlib.suppress(ValueError, KeyError, TypeError):
+        with suppress(ValueError, KeyError, TypeError):
             fields = json.loads(data)
             if fields["version"] > VERSION:
                 raise DataError(f"{path} has format version {fields['version']}. Upgrade jaxdata.")

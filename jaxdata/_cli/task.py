@@ -1,9 +1,9 @@
 """What `jaxdata train` learns from a dataset: which inputs, and in what form."""
 
-import dataclasses
 import operator
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ _IMAGES_SAMPLED = 512
 _MIN_COUNTED_ROWS = 12
 
 
-@dataclasses.dataclass
+@dataclass
 class Meaning:
     """What a model's input and outputs stand for."""
 
@@ -44,7 +44,7 @@ class Meaning:
         return [self.image["field"]] if self.image else list(self.encodings)
 
 
-@dataclasses.dataclass
+@dataclass
 class Task(Meaning):
     """Training and test rows with two fields, the input and the label."""
 

@@ -58,17 +58,17 @@ def _frame(value: np.ndarray) -> np.ndarray:
 def _scale(frames: list[np.ndarray]) -> tuple[float, float]:
     """The values to draw as black and as white."""
     finite = [frame[np.isfinite(frame)] for frame in frames]
-    low = min((float(values.min(initial=0)) for values in finite), default=0)
-    high = max((float(values.max(initial=0)) for values in finite), default=0)
+    values = np.concatenate([[0.0], *finite])
+    low, high = values.min(), values.max()
     if low == 0 and high <= 1:
         return 0, 1
     return (0, 255) if low == 0 and _DIM <= high <= 255 else (low, high)
 
 
 def _palette(ids: np.ndarray) -> np.ndarray:
-    import matplotlib
+    from matplotlib import colormaps
 
-    colours = matplotlib.colormaps["tab20"](ids.astype(int) % 20, bytes=True)[..., :3]
+    colours = colormaps["tab20"](ids.astype(int) % 20, bytes=True)[..., :3]
     return np.where(ids[..., None] == 0, np.uint8(0), colours)
 
 

@@ -1,8 +1,8 @@
 """A few rows of a Dataset, a Stream or a batch, with what is known about their fields."""
 
-import collections
-import dataclasses
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ def take(
         name = next((n for n in [*CLASS_FIELDS, *integers] if n in spec), None)
         if name is None:
             raise ValueError("names= is for an integer class field, and there is none.")
-        spec[name] = dataclasses.replace(spec[name], names=names, kind="label")
+        spec[name] = replace(spec[name], names=names, kind="label")
     return batch, spec
 
 
@@ -74,7 +74,7 @@ def _field(column: np.ndarray, known: Field | None) -> Field:
     if column.dtype == object or not len(column):
         return known or widest(column)
     if known and column.ndim - 1 == len(known.shape):
-        return dataclasses.replace(known, shape=column.shape[1:], dtype=column.dtype)
+        return replace(known, shape=column.shape[1:], dtype=column.dtype)
     return describe(column[0])
 
 
@@ -87,7 +87,7 @@ def class_name(value: Any, field: Field) -> str:
 
 def names_by_id(field: Field) -> dict[int, str]:
     """Class names, with the id added to any that occurs twice, as "crane" does in ImageNet."""
-    counts = collections.Counter(field.names)
+    counts = Counter(field.names)
     return {i: f"{n} ({i})" if counts[n] > 1 else n for i, n in enumerate(field.names or ())}
 
 

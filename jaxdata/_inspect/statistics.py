@@ -1,8 +1,8 @@
 """A summary of every field of a dataset, which prints and plots."""
 
-import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -79,7 +79,7 @@ class Statistics(dict[str, FieldStatistics]):
 
     def to_dict(self) -> dict[str, Any]:
         """Everything as plain values that strict JSON can hold."""
-        fields = {n: dataclasses.asdict(f) | {"kind": f.field.kind} for n, f in self.items()}
+        fields = {n: asdict(f) | {"kind": f.field.kind} for n, f in self.items()}
         return as_json({"rows": self.rows, "fields": fields})
 
     def __repr__(self) -> str:

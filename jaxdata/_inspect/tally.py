@@ -1,9 +1,9 @@
 """Running totals for one field, in bounded memory."""
 
-import collections
-import dataclasses
-import itertools
 import math
+from collections import Counter
+from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ _MAX_TEXTS = 100
 _SAMPLED = 20_000
 
 
-@dataclasses.dataclass(init=False, eq=False)
+@dataclass(init=False, eq=False)
 class FieldStatistics:
     """What one field holds. Anything that does not apply is `None`.
 
@@ -57,7 +57,7 @@ class FieldStatistics:
         self._count, self._mean, self._squares = np.zeros((3, self._channels or 1))
         is_discrete = field.kind in ("label", "mask") or field.shape in ((), (1,))
         if field.dtype == object or (is_discrete and field.dtype.kind in "biu"):
-            self.counts = collections.Counter()
+            self.counts = Counter()
         #: Values drawn evenly from all rows, for histograms.
         self.sampled: list[np.ndarray] = []
 
@@ -69,7 +69,7 @@ class FieldStatistics:
             shapes = [(*column.shape[1:], *shape) for shape in shapes]
         if self.smallest and self.largest:
             shapes += [self.smallest, self.largest]
-        lengths = list(itertools.zip_longest(*shapes, fillvalue=0))
+        lengths = list(zip_longest(*shapes, fillvalue=0))
         self.smallest, self.largest = tuple(map(min, lengths)), tuple(map(max, lengths))
         if self.dtype == object:
             texts = list(filter(None, values))
@@ -141,6 +141,6 @@ def _unnest(arrays: np.ndarray) -> tuple[list[tuple[int, ...]], np.ndarray]:
     shapes, parts = [], []
     for array in arrays.flat:
         inner, values = _unnest(array) if _is_nested(array) else ([], array.ravel())
-        shapes.append((*array.shape, *map(max, itertools.zip_longest(*inner, fillvalue=0))))
+        shapes.append((*array.shape, *map(max, zip_longest(*inner, fillvalue=0))))
         parts.append(values)
     return shapes, np.concatenate(parts)

@@ -127,5 +127,5 @@ def test_cache_list_says_what_each_entry_is(cli, cache_dir, tmp_path):
     paths = jd.write_tfrecords(jd.from_arrays({"x": [1, 2]}), tmp_path / "d", compression="gzip")
     jd.from_tfrecords(paths)[0]
     said = cli("cache", "list")
-    assert "index of a TFRecord file" in said
+    assert "d-00000-of-00001: index" in said
     assert "unpacked copy" in said

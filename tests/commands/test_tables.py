@@ -1,9 +1,7 @@
 import gzip
-import http.server
 import inspect
 import re
 import shlex
-import threading
 
 import numpy as np
 import pandas as pd
@@ -14,6 +12,7 @@ from jaxdata._cli import task
 from jaxdata._cli.flags import READ_FLAGS
 from jaxdata._cli.formats import LOADERS
 from jaxdata._cli.messages import one_line
+from tests.sources.web_server import WebServer
 
 
 def test_a_quantity_is_refused_as_classes_and_learnt_by_regression(cli):
@@ -95,21 +94,12 @@ def test_every_argument_of_a_loader_has_a_flag(loader):
 
 
 def test_the_secrets_of_a_url_are_sent_and_never_shown_or_stored(cli, iris, tmp_path):
-    asked = []
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            asked.append(self.path)
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    iris[:8].to_json("rows.jsonl", orient="records", lines=True)
+    with WebServer(tmp_path, password="hunter2", query="sig=opensesame") as server:
         url = f"http://me:hunter2@127.0.0.1:{server.server_port}/%s?sig=opensesame"
-        iris[:8].to_json("rows.jsonl", orient="records", lines=True)
         words = ["--label", "petal width (cm)", "--task", "regress", "--checkpoint-dir", "run"]
         said = cli("train", url % "rows.jsonl", *words, "--steps", 1, "--json") + cli.err
         said += cli.error("inspect", url % "absent.jsonl")
         said += cli.error("inspect", "iris.csv", url % "extra.csv", status=2)
-        server.shutdown()
     said += (tmp_path / "run/jaxdata-run.json").read_text() + cli("cache", "list")
-    assert "/rows.jsonl?sig=opensesame" in asked
     assert "hunter2" not in said and "opensesame" not in said
