@@ -128,14 +128,18 @@ class IndexedFile:
         local = SPOOL.find(self.version) if self._remote else self.path
         if "copy_bytes" in self.index:
             with self._lock:
-                local = self._copy.checked_path(self.index, *np.array(runs[:2]))
+                local = self._copy.checked_path(self.index, runs.offsets, runs.sizes)
         if local is None:
             return False
-        with reading(self.path), io.FileIO(local) as file:
-            changed = runs.fill(file) < len(runs.into)
-            if not self._remote:
-                status = os.stat(file.fileno() if local == self.path else self.path)
-                changed |= (status.st_size, status.st_mtime_ns) != self.version[1:3]
+        try:
+            with io.FileIO(local) as file:
+                changed = runs.fill(file) < len(runs.into)
+                if not self._remote:
+                    status = os.stat(file.fileno() if local == self.path else self.path)
+                    changed |= (status.st_size, status.st_mtime_ns) != self.version[1:3]
+        except OSError:
+            with reading(self.path):  # entered only now, as a batch may touch hundreds of files
+                raise
         if changed:
             raise FileAccessError(f"{self.path} has changed {REOPEN}", path=self.path)
         return True
@@ -219,7 +223,7 @@ class IndexedShards(Shards):
         """The file, the start and the stop of each row."""
         shards, order = self.shard_of(rows), rows.argsort()
         records, groups = (rows - self.edges[shards])[order], _groups(shards[order])
-        self._count([shard for shard, _, _ in groups], shown=self.remote)
+        self._count([shard for shard, _, _ in groups], self.remote)
         starts, stops = np.empty((2, len(rows)), np.int64)
         for shard, a, b in groups:
             check_count(self.files[shard].path, self._counted[shard], self.counts[shard])

@@ -58,7 +58,8 @@ class PlainCopy:
         #: It tells the plain bytes from those of any other file, version or encoding.
         self.name = f"inflated-{digest('plain', version, encoding)}"
         self._path = cache_root() / self.name
-        self._checked: np.ndarray | None = None
+        #: For each block, whether this process has found it intact.
+        self._checked = np.zeros(0, bool)
 
     def is_needed(self) -> bool:
         """Whether the plain bytes differ from those that are stored."""
@@ -102,24 +103,25 @@ class PlainCopy:
         self._checked = np.ones(len(crcs), bool)
         return arrays | {"copy_bytes": np.array(size), "copy_crcs": np.array(crcs, np.uint32)}
 
-    def checked_path(self, index: Batch, offsets: np.ndarray, sizes: np.ndarray) -> str:
+    def checked_path(self, index: Batch, offsets: list[int], sizes: list[int]) -> str:
         """The copy, made again if it is gone or if these ranges of it are damaged."""
-        if not self._is_intact(index, offsets, sizes):
-            check_unchanged(self._version)
-            self.write(lambda file: {})
+        if not len(self._checked):
+            self._checked = np.zeros(len(index["copy_crcs"]), bool)
+        with contextlib.suppress(OSError):
+            if os.path.getsize(self._path) == int(index["copy_bytes"]) and (
+                self._checked.all() or self._check(index["copy_crcs"], np.array(offsets), sizes)
+            ):
+                return str(self._path)
+        check_unchanged(self._version)
+        self.write(lambda file: {})
         return str(self._path)
 
-    def _is_intact(self, index: Batch, offsets: np.ndarray, sizes: np.ndarray) -> bool:
-        if self._checked is None:
-            self._checked = np.zeros(len(index["copy_crcs"]), bool)
+    def _check(self, crcs: np.ndarray, offsets: np.ndarray, sizes: list[int]) -> bool:
         first, last = offsets // _BLOCK_BYTES, (offsets + sizes - 1) // _BLOCK_BYTES
         blocks = span_indices(first, last + 1 - first)
-        try:
-            for block in set(blocks[~self._checked[blocks]].tolist()):
-                data = np.fromfile(self._path, np.uint8, _BLOCK_BYTES, offset=block * _BLOCK_BYTES)
-                if google_crc32c.value(data) != index["copy_crcs"][block]:
-                    return False
-            self._checked[blocks] = True
-            return os.path.getsize(self._path) == index["copy_bytes"]
-        except OSError:
-            return False
+        for block in set(blocks[~self._checked[blocks]].tolist()):
+            data = np.fromfile(self._path, np.uint8, _BLOCK_BYTES, offset=block * _BLOCK_BYTES)
+            if google_crc32c.value(data) != crcs[block]:
+                return False
+            self._checked[block] = True
+        return True

@@ -151,7 +151,7 @@ class _RecordSource(ExampleSource):
             found = {name: inference.infer(seen) for name, seen in survey().items()}
             images = {name: it for name, it in found.items() if it.encoding == "image"}
             mixed = [name for name, it in images.items() if not it.lengths]
-            grey = [name for name, it in images.items() if it.item.shape[-1] < 3]
+            grey = [name for name, it in images.items() if it.item.shape[-1] in (1, 2)]
         declared = {
             n: _declared(n, field, found, bool(written), survey) for n, field in spec.items()
         }

@@ -130,16 +130,15 @@ class _Decoder:
         self._is_encoded = layout.encoding == "image" and not (decoding.decode_images or self._size)
         feature = columns[layout.values_key]
         self._values, self._found, widths = feature
-        counts = self._found.clip(0)
         #: Stored values in each record.
         self._counts = feature.value_counts()
         #: The length of every sequence, for each depth.
         self._levels: list[np.ndarray] = []
         #: Items in each record.
-        self._items = np.ones(len(counts), np.int64)
+        self._items = np.ones_like(self._counts)
         self._shapes = self._stored_shapes() if layout.has_shapes else None
         if widths is not None:
-            self._count_steps(counts, widths)
+            self._count_steps(self._found.clip(0), widths)
         elif layout.lengths:
             self._count_sequences()
 
@@ -150,10 +149,8 @@ class _Decoder:
         if good.all():
             return
         record = good.argmin()
-        count = int(self._counts[record])
-        has = "is missing" if self._found[record] < 0 else f"has {count} values"
-        encoding = self._layout.encoding
-        stored = "" if encoding == "none" else f" encoded as {encoding}"
+        has = "is missing" if self._found[record] < 0 else f"has {self._counts[record]} values"
+        stored = "" if self._layout.encoding == "none" else f" encoded as {self._layout.encoding}"
         raise self._fault(record, f"{has}, where {self._layout.field()}{stored} is expected")
 
     def _stored_shapes(self) -> np.ndarray:

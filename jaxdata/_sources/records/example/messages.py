@@ -110,8 +110,10 @@ def parse(data: bytes | memoryview, name: str = "Record") -> Any:
 def features(payload: memoryview) -> dict[tuple[str, bool], Any]:
     """Each Feature or FeatureList of a record, by its name and whether it is a list."""
     record = parse(payload)
-    parts = {False: record.features.item, True: record.lists.item}
-    return {(name, stepped): part[name] for stepped, part in parts.items() for name in part}
+    found = {(name, False): feature for name, feature in record.features.item.items()}
+    if record.HasField("lists"):
+        found |= {(name, True): steps for name, steps in record.lists.item.items()}
+    return found
 
 
 def lists(value: Any, stepped: bool) -> list[tuple[str | None, Sequence]]:

@@ -53,6 +53,9 @@ def delimited(number: int, data: bytes) -> bytes:
     return varint(number << 3 | 2) + varint(len(data)) + data
 
 
+_METADATA_TAG = varint(METADATA_FIELD << 3 | 2)
+
+
 class Entries:
     """Where each feature of each record lies. Values are read only when asked for."""
 
@@ -62,8 +65,9 @@ class Entries:
         self._words = np.ndarray(len(buffer) - 7, "<u8", buffer, strides=(1,))
         self._count = len(starts)
         first, last = self._field(starts, ends, 1)
-        for i in np.flatnonzero(last != ends):
-            self._skip_last_field(last[i : i + 1], ends[i : i + 1])
+        for i in np.flatnonzero(last != ends):  # only our metadata may follow the features
+            _require(buffer[last[i] : last[i] + len(_METADATA_TAG)].tobytes() == _METADATA_TAG)
+            _require(self._length(last[[i]] + len(_METADATA_TAG))[1] == ends[i])
         self._owners, first, last = self._repeated(first, last)
         key_starts, key_ends = self._field(first, last, 1)
         self._starts, self._ends = self._field(key_ends, last, 2)
@@ -91,11 +95,6 @@ class Entries:
         start, end = self._length(at + 1)
         _require((self._buffer.take(at, mode="clip") == number << 3 | 2) & (end <= limit))
         return start, end
-
-    def _skip_last_field(self, at: np.ndarray, end: np.ndarray) -> None:
-        tag = varint(METADATA_FIELD << 3 | 2)
-        _require(self._buffer[at[0] : at[0] + len(tag)].tobytes() == tag)
-        _require(self._length(at + len(tag))[1] == end)
 
     def _repeated(self, at: np.ndarray, limit: np.ndarray) -> list[np.ndarray]:
         """Owner, start and end of every field 1 in these spans: all firsts, all seconds, ..."""
