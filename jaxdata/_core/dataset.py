@@ -88,11 +88,14 @@ class Dataset:
         dataset._view, dataset._info = view, info
         return dataset
 
+    def _with(self, view: View) -> "Dataset":
+        return self._of(view, self._info)
+
     def _take(self, positions: Rows) -> "Dataset":
-        return self._of(self._view.take(positions), self._info)
+        return self._with(self._view.take(positions))
 
     def _derive(self, source: Source) -> "Dataset":
-        return self._of(Dataset(source)._view, self._info)
+        return self._with(Dataset(source)._view)
 
     @property
     def spec(self) -> dict[str, Field]:
@@ -168,8 +171,7 @@ class Dataset:
         """Only these fields. The name of a nested group, such as "objects", keeps its members."""
         if len(fields) == 1 and isinstance(fields[0], list | tuple):
             fields = tuple(fields[0])
-        chosen = check_fields(fields, self._view.spec)
-        return self._of(self._view.select(chosen), self._info)
+        return self._with(self._view.select(check_fields(fields, self._view.spec)))
 
     def _keys(self, name: str) -> np.ndarray:
         if not isinstance(name, str):
@@ -197,10 +199,7 @@ class Dataset:
             )
         kept = np.ones(len(self), bool)
         for name, wanted in [*(conditions or {}).items(), *named.items()]:
-            mask = labels.matching(self._keys(name), wanted, name, self.spec[name])
-            if not mask.any():
-                raise ValueError(f"where got no value for {name!r}, so no row matches.")
-            kept &= mask
+            kept &= labels.matching(self._keys(name), wanted, name, self.spec[name])
         if not kept.any():
             raise ValueError("Each value given to where occurs, but no row meets every condition.")
         return self._take(np.flatnonzero(kept))
@@ -391,7 +390,7 @@ class Dataset:
             raise TypeError(
                 f"executor must be a concurrent.futures.Executor instance, got {executor!r:.80}."
             )
-        if executor is not None and (processes or path is None):
+        if executor and (processes or path is None):
             raise ValueError("executor= needs a path that its workers share, and no processes=.")
         workers = executor or optional_number("processes", processes, 0) or 0
 
@@ -399,10 +398,10 @@ class Dataset:
             return cache_view(view, folder, self._title or "dataset", version, workers)
 
         if jpeg_quality is None:
-            return self._of(cache(self._view), self._info)
+            return self._with(cache(self._view))
         from jaxdata._images.jpeg_cache import cache_as_jpeg
 
-        return self._of(cache_as_jpeg(self._view, jpeg_quality, cache), self._info)
+        return self._with(cache_as_jpeg(self._view, jpeg_quality, cache))
 
     def batches(
         self,
@@ -497,6 +496,6 @@ def concat(datasets: Sequence[Dataset]) -> Dataset:
     if not parts or not all(isinstance(part, Dataset) for part in parts):
         raise TypeError(f"concat needs a list of one or more Datasets, got {datasets!r:.200}.")
     check_alike({i: part._view.spec for i, part in enumerate(parts)}, "Concatenated")
-    infos = [dataclasses.replace(part.info, split="") for part in parts]
-    info = infos[0] if all(each == infos[0] for each in infos) else Info()
+    info, *others = (dataclasses.replace(part.info, split="") for part in parts)
+    info = info if all(other == info for other in others) else Info()
     return Dataset._of(View.of(Concatenated([part._view for part in parts])), info)

@@ -9,7 +9,7 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,11 +137,16 @@ def height_width(name: str, size: Any) -> tuple[int, int]:
     return whole_number(name, pair[0]), whole_number(name, pair[1])
 
 
-def user_fault(error: Exception, note: str) -> None:
-    """Say where users' code failed. Its StopIteration would end their loop as if data had."""
-    error.add_note(note)
-    if isinstance(error, StopIteration):
-        raise RuntimeError(f"Your function raised StopIteration. {note}") from error
+def call_user(doing: Callable[[], str], function: Callable[..., Any], *args: Any) -> Any:
+    """Call a user's code, and note on its exception what it was `doing`."""
+    try:
+        return function(*args)
+    except Exception as error:
+        note = f"While {doing()}."
+        error.add_note(note)
+        if isinstance(error, StopIteration):  # it would end the user's loop, as if the data had
+            raise RuntimeError(f"Your function raised StopIteration. {note}") from error
+        raise
 
 
 @contextlib.contextmanager

@@ -20,12 +20,12 @@ def stored_value(value: Any, name: str, field: Field) -> Any:
         return value.item() if hasattr(value, "item") else value
     if field.names is None:
         raise ValueError(f"{name!r} has no class names, so it can't be {value!r}. Use a number.")
-    if value not in field.names:
+    ids = [i for i, known in enumerate(field.names) if known == value]
+    if not ids:
         raise ValueError(unknown(f"{name!r} class", value, field.names))
-    if field.names.count(value) > 1:
-        ids = [i for i, known in enumerate(field.names) if known == value]
+    if len(ids) > 1:
         raise ValueError(f"The classes {listing(ids)} are all named {value!r}. Use a class id.")
-    return field.names.index(value)
+    return ids[0]
 
 
 def matching(column: np.ndarray, wanted: Any, name: str, field: Field) -> np.ndarray:
@@ -33,6 +33,8 @@ def matching(column: np.ndarray, wanted: Any, name: str, field: Field) -> np.nda
     several = isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes)
     several = several and getattr(wanted, "ndim", 1) > 0
     values = list(wanted) if several else [wanted]
+    if not values:
+        raise ValueError(f"where got no value for {name!r}, so no row matches.")
     stored = [stored_value(value, name, field) for value in values]
     if column.dtype == object:
         choices = set(stored)
@@ -49,21 +51,6 @@ def matching(column: np.ndarray, wanted: Any, name: str, field: Field) -> np.nda
     return mask
 
 
-def _check_fractions(fractions: Sequence[float]) -> np.ndarray:
-    shares = np.asarray(fractions, np.float64)
-    if shares.ndim != 1 or not len(shares) or not (shares > 0).all():
-        raise ValueError(
-            f"split needs a list of positive fractions such as [0.7, 0.1, 0.2], got {fractions!r}; "
-            "a fraction of 0 would give an empty part."
-        )
-    if abs(shares.sum() - 1) > 1e-6:
-        raise ValueError(
-            f"Fractions must sum to 1, but {shares.tolist()} sum to {shares.sum():g}. "
-            "Divide them by their sum."
-        )
-    return shares / math.fsum(shares)
-
-
 def split_rows(
     length: int,
     fractions: Sequence[float],
@@ -72,24 +59,32 @@ def split_rows(
     groups: np.ndarray | None,
 ) -> list[np.ndarray]:
     """Disjoint, covering parts in file order, with each stratum shared out to within a row."""
-    shares = _check_fractions(fractions)
-    part = (
-        _deal_rows(length, shares, seed, strata)
-        if groups is None
-        else _deal_groups(groups, shares, seed, strata)
-    )
-    parts = [np.flatnonzero(part == i) for i in range(len(shares))]
-    for share, rows in zip(shares, parts, strict=True):
-        if not len(rows):
-            raise ValueError(
-                f"A fraction of {share:g} of {length} rows gives an empty part. "
-                f"Use a larger fraction or more {'rows' if groups is None else 'groups'}."
-            )
-    return parts
+    shares, key = np.asarray(fractions, np.float64), derive_key("split", seed)
+    if shares.ndim != 1 or not (shares > 0).all():
+        raise ValueError(
+            f"split needs a list of positive fractions such as [0.7, 0.1, 0.2], got {fractions!r}; "
+            "a fraction of 0 would give an empty part."
+        )
+    total = math.fsum(shares)
+    if abs(total - 1) > 1e-6:
+        raise ValueError(
+            f"Fractions must sum to 1, but {shares.tolist()} sum to {total:g}. "
+            "Divide them by their sum."
+        )
+    if groups is None:
+        part = _deal_rows(length, shares / total, key, strata)
+    else:
+        part = _deal_groups(groups, shares / total, key, strata)
+    for share in np.delete(shares, part):
+        raise ValueError(
+            f"A fraction of {share:g} of {length} rows gives an empty part. "
+            f"Use a larger fraction or more {'rows' if groups is None else 'groups'}."
+        )
+    return [positions for _, positions in grouped(part)]
 
 
-def _deal_rows(length: int, shares: np.ndarray, seed: int, strata: np.ndarray | None) -> np.ndarray:
-    shuffled = permuted(derive_key("split", seed), length, np.arange(length))
+def _deal_rows(length: int, shares: np.ndarray, key: int, strata: np.ndarray | None) -> np.ndarray:
+    shuffled = permuted(key, length, np.arange(length))
     groups = [shuffled] if strata is None else [shuffled[at] for _, at in grouped(strata[shuffled])]
     part = np.empty(length, np.int64)
     owed = np.zeros(len(shares))
@@ -107,11 +102,11 @@ def _deal_rows(length: int, shares: np.ndarray, seed: int, strata: np.ndarray | 
 
 
 def _deal_groups(
-    groups: np.ndarray, shares: np.ndarray, seed: int, strata: np.ndarray | None
+    groups: np.ndarray, shares: np.ndarray, key: int, strata: np.ndarray | None
 ) -> np.ndarray:
     """Each group in turn goes to the part that is furthest below its fraction."""
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    order = permuted(derive_key("split", seed), len(sizes), np.arange(len(sizes)))
+    order = permuted(key, len(sizes), np.arange(len(sizes)))
     if strata is not None:
         # Dealing by commonest value keeps each value's rows near the fractions too.
         values = np.unique(strata, return_inverse=True)[1]
@@ -131,8 +126,8 @@ def check_weights(weights: Any, what: str) -> np.ndarray:
     array = np.asarray(weights, np.float64)
     if array.ndim != 1:
         raise ValueError(f"{what} must be one number each, got shape {array.shape}.")
-    if len(bad := array[~(np.isfinite(array) & (array >= 0))]):
-        raise ValueError(f"{what} must be finite and not negative, got {bad[0]:g}.")
+    for bad in array[~(np.isfinite(array) & (array >= 0))]:
+        raise ValueError(f"{what} must be finite and not negative, got {bad:g}.")
     return array
 
 
@@ -142,8 +137,8 @@ def class_weights(labels: np.ndarray, weights: Any, name: str, field: Field) -> 
         raise ValueError(f"Class weights need integer labels, but {name!r} is {field}.")
     labels = labels.astype(np.int64)
     classes = field.num_classes or int(labels.max(initial=-1)) + 1
-    if len(stray := labels[(labels < -1) | (labels >= classes)]):
-        raise ValueError(f"{name!r} holds {stray[0]}, which is none of its {classes} classes.")
+    for stray in labels[(labels < -1) | (labels >= classes)]:
+        raise ValueError(f"{name!r} holds {stray}, which is none of its {classes} classes.")
     if isinstance(weights, Mapping):
         result = np.ones(classes)
         for key, weight in weights.items():

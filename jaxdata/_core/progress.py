@@ -48,46 +48,38 @@ class Progress:
     ) -> None:
         in_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
         live = in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
-        count = "{n:,}/{total:,}" if total else "{n:,}"
-        count = f"{count} {unit}, " if unit else ""
-        self._keep, self._began, self._counted = keep, time.time(), 0
+        self._keep, self._done, self._began = keep, done, time.time()
+        self._delay = _QUIET_SECONDS if live else _LOG_SECONDS
         self._bar: Any = None
-        self._options: dict[str, Any] = dict(
+        self._options = dict(
             desc=printable(title),
             total=total,
             initial=done,
             unit=f" {unit}",
             disable=not enabled,
             leave=keep and live,
-            file=sys.stderr if live else _Log(),
-            position=None if live else 0,
-            dynamic_ncols=live,
             miniters=0,
-            mininterval=0.2 if live else _LOG_SECONDS,
-            delay=(1e-6 if keep else _QUIET_SECONDS) if live else _LOG_SECONDS,
-            bar_format=None if live and unit else "{desc}: " + count + "{elapsed}{postfix}",
+            delay=self._delay,
+            bar_format=None if unit else "{desc}: {elapsed}{postfix}",
         )
-        if keep:
-            self._start()
-
-    def _start(self) -> None:
-        """Make the bar. Quick work never does, which spares a first batch tqdm's import."""
-        self._bar = _tqdm()(**self._options)
-        self._bar.start_t = self._bar.last_print_t = self._began
+        log = dict(file=_Log(), mininterval=_LOG_SECONDS, position=0, ncols=0)
+        self._options |= dict(dynamic_ncols=True) if live else log
 
     def advance(self, count: int = 1, note: str | None = None) -> None:
         """Count finished work, and change the note beside it."""
+        self._done += count
         if self._bar is None:
-            self._counted += count
-            if time.time() < self._began + self._options["delay"]:
+            # Quick work makes no bar, which spares a first batch tqdm's import.
+            if not self._keep and time.time() < self._began + self._delay:
                 return
-            count = self._counted
-            self._start()
+            self._bar = _tqdm()(**self._options)
+            self._bar.start_t = self._bar.last_print_t = self._began
         if note is not None:
             self._bar.set_postfix_str(note, refresh=False)
-        self._bar.update(count)
+        self._bar.update(self._done - self._bar.n)
 
     def __enter__(self) -> Self:
+        self.advance(0)
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:

@@ -29,9 +29,9 @@ def pick(rows: Rows, positions: Rows) -> Rows:
     return rows[positions]
 
 
-def split_range(whole: range, size: int) -> Iterator[range]:
-    """A range in consecutive pieces of at most `size`."""
-    return (whole[start : start + size] for start in range(0, len(whole), size))
+def in_pieces(rows: Rows, size: int) -> Iterator[Any]:
+    """Rows in consecutive pieces of at most `size`."""
+    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def grouped(keys: np.ndarray) -> list[tuple[Any, np.ndarray]]:

@@ -21,7 +21,7 @@ from jaxdata._core.fields import (
     row_bytes,
 )
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced, spec_digest
-from jaxdata._core.rows import Rows, as_indices, distinct, pick, search, split_range
+from jaxdata._core.rows import Rows, as_indices, distinct, in_pieces, pick, search
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding, Source
 from jaxdata._core.workers.threads import ordered_map
 
@@ -146,7 +146,7 @@ class View:
         count = max(1, min(CHUNK_BYTES // (row_size or self.row_size()), CHUNK_ROWS))
         keep_freed_pages()
         whole = range(len(self.rows))
-        return ordered_map(call, split_range(whole, count), threaded and len(whole) > count)
+        return ordered_map(call, in_pieces(whole, count), threaded and len(whole) > count)
 
     def fingerprint(self) -> str:
         """Identity of the rows and fields, however the view was arrived at."""

@@ -34,6 +34,8 @@ class Wrapper(Source):
     only_copies = False
     #: Whether row i comes from row i of the view.
     keeps_rows = True
+    #: For a user's function: the rows whose results stand for it in a cache's key.
+    sampled_rows = 0
 
     def __init__(self, view: View, *others: View) -> None:
         self.view, self.views, self.spec = view, [view, *others], view.spec
@@ -92,7 +94,7 @@ class Wrapper(Source):
         return [origin for view in views for origin in view.source.origins(view.rows)]
 
     def locate(self, row: int) -> Location:
-        return self.view.locate(int(self.input_rows(np.array([row]))[0]))
+        return self.view.locate(self.input_rows(np.array([row]))[0])
 
     def episode_starts(self, rows: Rows) -> np.ndarray | None:
         return self.view.source.episode_starts(pick(self.view.rows, self.input_rows(rows)))

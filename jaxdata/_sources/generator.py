@@ -3,7 +3,7 @@
 import os
 import pickle
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,21 +13,22 @@ from jaxdata._core.cache.store import StoreWriter
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, Location, listing, naming_full_disk
 from jaxdata._core.fields import (
-    Batch,
     Field,
+    Spec,
     check_fields,
+    check_spec,
     describe,
     in_chunks,
     widen,
 )
 from jaxdata._core.progress import Progress
-from jaxdata._core.results import as_example, conform_column
+from jaxdata._core.results import as_example, collate_results
+
+_ADVICE = "Yield one dtype for each field, or correct spec=."
 
 
-def _spool(
-    items: Iterable[Any], file: IO[bytes], declared: Mapping[str, Field]
-) -> dict[str, Field]:
-    """Write the items out, and return fields that hold them all: only the end can tell those."""
+def _spool(items: Iterable[Any], file: IO[bytes], declared: Spec) -> tuple[Spec, int]:
+    """Write the items out, and return fields that hold them all, and their number."""
     spec: dict[str, Field] = {}
     seen: dict[str, Any] = {}
     with Progress("Running the generator") as progress:
@@ -57,33 +58,24 @@ def _spool(
             progress.advance()
     if not spec:
         raise ValueError("The generator gave no examples. Check that it isn't already used up.")
-    return spec
+    return spec, row + 1
 
 
-def _unspool(file: IO[bytes]) -> Iterator[Batch]:
-    end = file.tell()
-    file.seek(0)
-    while file.tell() < end:
-        yield pickle.load(file)
-
-
-def _write(items: Iterable[Any], folder: Path, declared: Mapping[str, Field]) -> None:
+def _write(items: Iterable[Any], folder: Path, declared: Spec) -> None:
     # The spool has no name, so nothing but this process's own pickles is ever loaded.
     with naming_full_disk(folder), tempfile.TemporaryFile(dir=folder) as file:
-        spec = _spool(items, file, declared)
-        writer, done = StoreWriter(folder, spec), 0
-        for chunk in in_chunks(_unspool(file)):
-            writer.append({name: _column(chunk, name, field, done) for name, field in spec.items()})
-            done += len(chunk)
+        spec, count = _spool(items, file, declared)
+        writer = StoreWriter(folder, spec)
+
+        def locate(i: int) -> Location:
+            return Location(f"Generator item {writer.rows + i}")
+
+        file.seek(0)
+        for chunk in in_chunks(pickle.load(file) for _ in range(count)):
+            writer.append(
+                collate_results(chunk, spec, list(spec), locate, "the generator", _ADVICE)
+            )
     writer.finish("generator")
-
-
-def _column(chunk: list[Batch], name: str, field: Field, done: int) -> Any:
-    values = [example[name] for example in chunk]
-    advice = "Yield one dtype for each field, or correct spec=."
-    return conform_column(
-        values, field, lambda i: Location(f"Generator item {done + i}, field {name!r}"), advice
-    )
 
 
 def from_generator(
@@ -100,13 +92,18 @@ def from_generator(
         path: A folder that keeps the result: while it is there the generator is not run again, so
             delete it when the generator changes. Without it the rows go with the dataset.
         spec: Fields to declare rather than infer, such as a label with class names.
+
+    Example:
+        >>> jd.from_generator({"tokens": range(n)} for n in (3, 1, 2))
+        Dataset(3 rows; tokens: int64[?])
     """
     if not callable(make_iterable) and not isinstance(make_iterable, Iterable):
         raise TypeError(
             f"from_generator needs a function or an iterable, got {make_iterable!r:.80}."
         )
 
-    def build(folder: Path) -> None:
-        _write(make_iterable() if callable(make_iterable) else make_iterable, folder, spec or {})
+    def build(folders: list[Path]) -> None:
+        items = make_iterable() if callable(make_iterable) else make_iterable
+        _write(items, folders[0], check_spec(spec or {}))
 
     return Dataset(own_store(local_folder(path), "generated", build))

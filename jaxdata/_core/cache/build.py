@@ -19,7 +19,7 @@ from jaxdata._core.errors import DataError, advise, writing
 from jaxdata._core.fields import CHUNK_BYTES, Batch
 from jaxdata._core.fingerprint import batch_digest, evenly_spaced
 from jaxdata._core.progress import Progress
-from jaxdata._core.rows import split_range
+from jaxdata._core.rows import in_pieces
 from jaxdata._core.view import View
 from jaxdata._core.workers.threads import read_ahead
 
@@ -94,7 +94,7 @@ def _from_workers(view: View, executor: Any, folder: Path) -> Generator[Batch, N
                 file.write_bytes(cloudpickle.dumps(view))
             read = functools.partial(_read_pickled, file)
         submit = functools.partial(executor.submit, read)
-        yield from read_ahead(submit, split_range(range(count), size), depth)
+        yield from read_ahead(submit, in_pieces(range(count), size), depth)
 
 
 def _read_pickled(file: Path, rows: range) -> Batch:

@@ -22,8 +22,6 @@ COMPILED = "compiled-" + "0" * 32
 _OURS = re.compile(
     r"(columns|offsets|inflated|compiled)-[0-9a-f]{32}(\.lock|\.partial(-[0-9a-f]{32})?)?"
 )
-# The files in those entries, JAX's among them.
-_OUR_FILES = re.compile(r"jaxdata\.json(\.new)?|\d+\.(bin|idx)|.*-(cache|atime)|\.lockfile")
 
 
 def cache_root() -> Path:
@@ -141,13 +139,15 @@ def ensure_stores(
 
 
 def own_store(
-    parent: Path | None, name: str, build: Callable[[Path], None], resumable: bool = False
+    parent: Path | None, name: str, build: Callable[[list[Path]], None], resumable: bool = False
 ) -> Store:
     """`ensure_stores` in a user's folder, or else in one that lasts as long as the store."""
+    temporary = None
     try:
-        temporary = None if parent else TemporaryFolder()
-        folder = (temporary.path if temporary else parent) / name  # type: ignore[operator]
-        (store,) = ensure_stores([folder], lambda partials: build(partials[0]), resumable)
+        if parent is None:
+            temporary = TemporaryFolder()
+            parent = temporary.path
+        (store,) = ensure_stores([parent / name], build, resumable)
     except CacheWriteError as error:  # there is no reading on without it
         raise OSError(error.errno, error.strerror, error.filename) from None
     store.temporary = temporary
@@ -161,12 +161,9 @@ def entries() -> list[dict[str, Any]]:
         match = _OURS.fullmatch(path.name)
         if not match or path.is_symlink() or path.suffix == ".lock":
             continue
-        title = "unfinished"
-        if not path.suffix:
-            try:
-                title = json.loads((path / MANIFEST).read_bytes())["title"]
-            except (OSError, ValueError, KeyError):
-                title = ""
+        title = "unfinished" if path.suffix else ""
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            title = title or json.loads((path / MANIFEST).read_bytes())["title"]
         size = sum(file.lstat().st_size for file in (path.rglob("*") if path.is_dir() else [path]))
         found.append({"path": str(path), "kind": match[1], "bytes": size, "title": title})
     return found
@@ -177,15 +174,11 @@ def clear() -> list[dict[str, Any]]:
     found = entries()
     for entry in found:
         path = Path(entry["path"])
-        if not path.is_dir():
+        if path.is_dir():
+            with locked(path.with_suffix("")):
+                shutil.rmtree(path, ignore_errors=True)
+        else:
             path.unlink(missing_ok=True)
-            continue
-        with locked(path.with_suffix("")):
-            for file in path.glob("*"):
-                if _OUR_FILES.fullmatch(file.name):
-                    file.unlink()
-            with contextlib.suppress(OSError):
-                path.rmdir()
     for lock in cache_root().glob("*.lock"):
         if _OURS.fullmatch(lock.name) and not lock.with_suffix(".partial").exists():
             lock.unlink(missing_ok=True)

@@ -27,13 +27,12 @@ class Index:
     """
 
     def __init__(self, key: Any, compute: Callable[[], Batch], title: str) -> None:
-        computed: Batch = {}
+        compute = functools.cache(compute)
 
         def build(folders: list[Path]) -> None:
-            computed.update(compute())
-            spec = {name: Field(array.shape, array.dtype) for name, array in computed.items()}
-            writer = StoreWriter(folders[0], spec, identified=False)
-            writer.append({name: array[None] for name, array in computed.items()})
+            spec = {name: Field(array.shape, array.dtype) for name, array in compute().items()}
+            writer = StoreWriter(folders[0], spec)
+            writer.append({name: array[None] for name, array in compute().items()})
             writer.finish(title)
 
         try:
@@ -41,7 +40,7 @@ class Index:
             self._held = compute() if key is None else ensure_stores([folder], build)[0]
         except CacheWriteError as error:
             warn_unwritable(error)
-            self._held = computed or compute()
+            self._held = compute()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_held": self._held}

@@ -13,7 +13,6 @@ would have in version 1, which version 2 keeps under `identity`.
 """
 
 import collections
-import functools
 import json
 import os
 import zlib
@@ -43,8 +42,6 @@ from jaxdata._core.source import STRICT, Column, Decoding, FileVersion, Source
 
 VERSION = 2
 MANIFEST = "jaxdata.json"
-#: A manifest that is being written.
-DRAFT = "jaxdata.json.new"
 
 # Larger files are only checked for their size on opening; reading them whole would take too long.
 _VERIFY_BYTES = 256 << 20
@@ -113,7 +110,8 @@ class StoreWriter:
             "files": self._files,
             "identity": self._as_version_1,
         }
-        draft, path = self._folder / DRAFT, self._folder / MANIFEST
+        path = self._folder / MANIFEST
+        draft = path.with_suffix(".json.new")
         with writing(path):
             draft.write_text(json.dumps(manifest | {"digest": digest(manifest)}))
             draft.replace(path)
@@ -171,9 +169,10 @@ class Store(Source):
     def _open(self, manifest: Mapping[str, Any], files: Mapping[str, np.ndarray]) -> None:
         self._manifest, self._files = manifest, files
         self._length: int = manifest["rows"]
-        self._identity = manifest["files"] | manifest.get("identity", {})
+        identity = manifest["files"] | manifest.get("identity", {})
+        self.fingerprint = digest(self._length, identity)
         self.spec = {name: Field(**field) for name, field in manifest["fields"]}
-        self.file_versions = [FileVersion(str(self.folder), self._length, digest(self._identity))]
+        self.file_versions = [FileVersion(str(self.folder), self._length, digest(identity))]
         self._values: Batch = {}
         self._ends: Batch = {}
         self._flat = {n for n, f in self.spec.items() if is_flat(f) and manifest["version"] > 1}
@@ -187,27 +186,22 @@ class Store(Source):
                 data = data.view(field.dtype).reshape(count, *item)
             self._values[name] = data
 
-    def __getstate__(self) -> dict[str, Any]:
-        if self.temporary is None:
-            return {"folder": self.folder, "files": self._manifest["files"]}
-        return {"folder": self.folder, "manifest": self._manifest, "contents": self._files}
+    def __getstate__(self) -> tuple:
+        return self.folder, self._manifest, self.temporary and self._files
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "contents" in state:
-            self.folder, self.temporary = state["folder"], True
-            self._open(state["manifest"], state["contents"])
+    def __setstate__(self, state: tuple) -> None:
+        self.folder, manifest, files = state
+        if files:
+            self.temporary = True
+            self._open(manifest, files)
             return
-        Store.__init__(self, state["folder"])
-        if self._manifest["files"] != state["files"]:
+        Store.__init__(self, self.folder)
+        if self._manifest["files"] != manifest["files"]:
             problem = "has changed since the dataset was pickled. Make the dataset again."
             raise DataError(f"{self.folder} {problem}", path=str(self.folder))
 
     def __len__(self) -> int:
         return self._length
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return digest(self._length, self._identity)
 
     def only_row(self) -> Batch:
         """The values of a store of one dense row, without a copy."""
@@ -261,10 +255,11 @@ class Store(Source):
 
 
 def _load(path: Path, size: int, crc: int, unfinished: bool) -> np.ndarray:
-    if unfinished and path.stat().st_size > size:
+    found = path.stat().st_size
+    if unfinished and found > size:
         os.truncate(path, size)
-    if path.stat().st_size != size:
-        raise ValueError(f"{path.name} has {path.stat().st_size} bytes, not {size}")
+    elif found != size:
+        raise ValueError(f"{path.name} has {found} bytes, not {size}")
     data = np.fromfile(path, np.uint8) if size < _MAP_BYTES else map_file(path)
     if (unfinished or size <= _VERIFY_BYTES) and zlib.crc32(data.data) != crc:
         raise ValueError(f"{path.name} fails its checksum")

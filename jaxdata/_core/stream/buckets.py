@@ -32,8 +32,7 @@ def check_buckets(buckets: Any, view: View) -> dict[str, list[int]]:
     counts = {len(lengths) for lengths in edges.values()}
     if len(counts) > 1 or 0 in counts or any(each != sorted(each) for each in edges.values()):
         raise ValueError(f"buckets needs as many lengths for each field, rising; got {edges}.")
-    for name in edges:
-        field = view.spec[name]
+    for name, field in view.select(edges).spec.items():
         if field.shape[:1] != (None,) or None in field.shape[1:]:
             raise ValueError(
                 f"buckets needs fields whose first length varies; {name!r} is {field}."
@@ -41,8 +40,8 @@ def check_buckets(buckets: Any, view: View) -> dict[str, list[int]]:
     return edges
 
 
-def rows_by_bucket(view: View, edges: Edges) -> dict[int, np.ndarray]:
-    """The positions of the rows in each bucket that has any."""
+def rows_by_bucket(view: View, edges: Edges) -> list[tuple[int, np.ndarray]]:
+    """Each bucket that has any rows, with their positions."""
     sized = view.select(edges)
 
     def assign() -> Batch:
@@ -59,18 +58,18 @@ def rows_by_bucket(view: View, edges: Edges) -> dict[int, np.ndarray]:
         return {"bucket": bucket.astype(np.min_scalar_type(bucket.max(initial=0)))}
 
     index = view_index(sized, ["buckets", edges], assign, "buckets")
-    return dict(grouped(index.arrays["bucket"]))
+    return grouped(index.arrays["bucket"])
 
 
 def padded_to(view: View, edges: Edges, bucket: int) -> View:
     """A view's rows at the lengths of one bucket."""
-    return View.of(Padded(view, {name: lengths[bucket] for name, lengths in edges.items()}))
+    return View.of(Padded(view, {name: edges[name][bucket] for name in edges}))
 
 
 def bucket_views(view: View, buckets: Edges) -> list[View]:
     """The rows of each bucket that has any, padded to its lengths."""
     edges = check_buckets(buckets, view)
-    return [padded_to(view, edges, i).take(rows) for i, rows in rows_by_bucket(view, edges).items()]
+    return [padded_to(view, edges, i).take(rows) for i, rows in rows_by_bucket(view, edges)]
 
 
 def bucketed_plan(
@@ -88,7 +87,7 @@ def bucketed_plan(
     parts = sorted(
         (bucket, i, view.take(rows), weight * len(rows) / len(view.rows))
         for i, (view, weight) in enumerate(zip(views, weights, strict=True))
-        for bucket, rows in rows_by_bucket(view, edges).items()
+        for bucket, rows in rows_by_bucket(view, edges)
     )
 
     orders, totals, used = [], [], []

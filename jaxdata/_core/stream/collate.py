@@ -1,6 +1,6 @@
 """Collecting transformed examples into a batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from jaxdata._core.view import View
 # NumPy lets go of the interpreter lock to copy 500 items or more. For values up to this size,
 # getting it back from another thread takes longer than the copy.
 _SMALL_BYTES = 16 << 10
+# Types that decide the dtype. An int's size does, and a timedelta's unit.
+_SCALARS = bool | float | str | bytes | np.bool_ | np.floating | np.int32 | np.int64
 
 
 class Collator:
@@ -26,95 +28,71 @@ class Collator:
     def __init__(self, view: View) -> None:
         self._view, self._size = view, len(view.rows)
         self._batch: Batch = {}
-        self._ragged: set[str] = set()
+        self._names: Set[str] | None = None
+        #: For each field: its column, a value's shape (None if ragged) and dtype, the scalar type
+        #: that needs no check, and for small arrays of numbers, the column's bytes.
+        self._targets: dict[str, tuple] = {}
         self._touched: set[str] = set()
-        self._writers: dict[str, Callable[[int, Any], bool]] = {}
 
     def put(self, slot: int, before: Mapping[str, Any], after: Any) -> None:
         """Store what the transform made of the example `before`."""
-        if type(after) is dict and len(after) == len(self._writers) > 0:
-            for name, write in self._writers.items():
-                if not write(slot, after.get(name)):
-                    break
-            else:
-                return
-        self._put_any(slot, before, after)
-
-    def _put_any(self, slot: int, before: Mapping[str, Any], after: Any) -> None:
-        values = {k: as_value(value) for k, value in returned_fields(after, "transform").items()}
-        if not self._batch:
-            self._allocate(values)
-        if values.keys() != self._batch.keys():
-            raise self._mismatch(slot, f"fields {list(values)}", str(list(self._batch)))
-        for name, value in values.items():
-            column = self._batch[name]
-            if name in self._ragged:
+        if type(after) is not dict or after.keys() != self._names:
+            after = returned_fields(after, "transform")
+            if not self._batch:
+                self._allocate(after)
+                self._names = self._batch.keys()
+            if after.keys() != self._names:
+                raise self._mismatch(slot, f"fields {list(after)}", str(list(self._batch)))
+        for name, value in after.items():
+            column, shape, dtype, scalar, memory = self._targets[name]
+            if type(value) is scalar:
+                column[slot] = value
+            elif shape is None:
                 if value is not before.get(name):
                     self._touched.add(name)
-                    value = deep_copy(value)
+                    value = deep_copy(as_value(value))
                 column[slot] = value
+            elif type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+                column[slot, ...] = self._checked(slot, name, value, shape, dtype)
+            elif memory is not None and value.flags.c_contiguous:
+                size = value.nbytes
+                memory[slot * size : (slot + 1) * size] = value.tobytes()
             else:
-                self._store(name, column, slot, value)
+                column[slot, ...] = value
 
     def finish(self) -> Batch:
         """The batch, once every slot is filled."""
         for name in sorted(self._touched):
             values = self._batch[name]
-            self._batch[name] = np.empty((len(values), *values[0].shape), values[0].dtype)
-            for slot, value in enumerate(values):
-                self._store(name, self._batch[name], slot, value)
+            form = values[0].shape, values[0].dtype
+            self._batch[name] = np.stack(
+                [self._checked(slot, name, value, *form) for slot, value in enumerate(values)]
+            )
         return self._batch
 
-    def _store(self, name: str, column: np.ndarray, slot: int, value: np.ndarray) -> None:
-        if value.shape != column.shape[1:] or value.dtype != column.dtype:
-            got = f"{name!r} as {value.dtype}{list(value.shape)}"
-            raise self._mismatch(slot, got, f"{column.dtype}{list(column.shape[1:])}")
-        column[slot, ...] = value
-
-    def _allocate(self, values: Batch) -> None:
+    def _allocate(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            field = self._view.source.spec.get(name)
+            field, array = self._view.source.spec.get(name), as_value(value)
             if field and None in field.shape and field.kind not in ("image", "mask"):
-                self._ragged.add(name)
-                self._batch[name] = np.empty(self._size, object)
+                column = np.empty(self._size, object)
+                self._targets[name] = column, None, None, None, None
             else:
-                self._batch[name] = np.empty((self._size, *value.shape), value.dtype)
-        if not self._ragged:
-            self._writers = {name: _writer(column) for name, column in self._batch.items()}
+                column = np.empty((self._size, *array.shape), array.dtype)
+                scalar = type(value) if isinstance(value, _SCALARS) else None
+                small = array.dtype.kind in "biuf" and 0 < array.nbytes <= _SMALL_BYTES
+                memory = column.reshape(-1).view(np.uint8).data if small else None
+                self._targets[name] = column, array.shape, array.dtype, scalar, memory
+            self._batch[name] = column
+
+    def _checked(self, slot: int, name: str, value: Any, shape: tuple, dtype: Any) -> np.ndarray:
+        array = as_value(value)
+        if array.shape != shape or array.dtype != dtype:
+            got = f"{name!r} as {array.dtype}{list(array.shape)}"
+            raise self._mismatch(slot, got, f"{dtype}{list(shape)}")
+        return array
 
     def _mismatch(self, slot: int, got: str, others: str) -> DataError:
         return self._view.locate(slot).error(
             f"transform gave {got}, but {others} for another example. "
             "Give every example the same fields, shapes and dtypes."
         )
-
-
-def _writer(column: np.ndarray) -> Callable[[int, Any], bool]:
-    """A function that stores a value in a slot if it plainly fits, and says whether it did."""
-    shape, dtype, size = column.shape[1:], column.dtype, column[:1].nbytes
-    numbers = dtype.kind in "biuf" and dtype.isnative
-    scalars: set[type] = set()
-    if not shape and numbers:
-        scalars = {dtype.type, *(kind for kind in (bool, float) if dtype == kind)}
-    elif not shape and dtype.kind == "O":
-        scalars = {str, bytes}
-    small = numbers and 0 < size <= _SMALL_BYTES
-    memory = column.reshape(-1).view(np.uint8).data if small else None
-
-    def write(slot: int, value: Any) -> bool:
-        if type(value) in scalars:
-            column[slot] = value
-            return True
-        if type(value) is not np.ndarray:
-            if type(value) is not int:
-                return False
-            value = np.asarray(value)  # its size decides its dtype
-        if value.shape != shape or value.dtype != dtype:
-            return False
-        if memory is not None and value.flags.c_contiguous:
-            memory[slot * size : (slot + 1) * size] = value.tobytes()
-        else:
-            column[slot, ...] = value
-        return True
-
-    return write

@@ -1,9 +1,7 @@
 """Reading a run of a plan's batches, ahead of their use, on threads or in worker processes."""
 
-import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING
 
@@ -13,7 +11,7 @@ from jaxdata._core.cache.memory_map import keep_freed_pages
 from jaxdata._core.errors import advise
 from jaxdata._core.fields import Batch, batch_bytes, is_dense, join, row_bytes
 from jaxdata._core.fingerprint import check_workers_agree
-from jaxdata._core.rows import split_range
+from jaxdata._core.rows import in_pieces
 from jaxdata._core.stream.plan import Plan, read_batch
 from jaxdata._core.stream.prefetch import WindowPrefetcher
 from jaxdata._core.workers.threads import (
@@ -77,34 +75,30 @@ class Loader:
             run, size = self._run_like(batch)
             yield batch
         del batch
-        runs = split_range(steps[first:], run)
+        runs = in_pieces(steps[first:], run)
+        results: Iterable = map(self._read_run, runs)
         if threads:
             depth = max(1, min(threads + 1, budget // size - 1))
             # Where memory allows fewer batches than there are threads, threads share a batch.
-            read = functools.partial(self._read_run, threads=math.ceil(threads / depth))
-            yield from self._flatten(map_on_threads(read, runs, min(threads, depth), depth))
-        else:
-            yield from self._flatten(map(self._read_run, runs))
+            read = functools.partial(self._read_run, threads=-(-threads // depth))
+            results = map_on_threads(read, runs, min(threads, depth), depth)
+        yield from itertools.chain.from_iterable(results)
 
     def in_processes(self, steps: range, workers: "Workers") -> Generator[Batch, None, None]:
         """The batches of these steps, the first of which is compared with what is read here."""
         workers.share(self)
         batch = workers.submit(self._read, steps[0]).result()
-        self._check(batch, steps[0])
+        slots = self._slots if self._plan.batch_transform else self._slots[:_CHECKED_ROWS]
+        check_workers_agree(batch, read_batch(self._plan, steps[0], slots))
         run, size = self._run_like(batch)
         yield batch
         del batch
         # A job for each worker, and as memory allows a second, so that none waits for us.
         depth = self.processes + min(self.processes - 1, BUDGET_BYTES // size)
         submit = functools.partial(workers.submit, self._read_run)
-        yield from self._flatten(read_ahead(submit, split_range(steps[1:], run), depth))
-
-    def _check(self, batch: Batch, step: int) -> None:
-        own = {}
-        slots = self._slots if self._plan.batch_transform else self._slots[:_CHECKED_ROWS]
-        with contextlib.suppress(Exception):  # the workers could read it, which is what counts
-            own = read_batch(self._plan, step, slots)
-        check_workers_agree(batch, own)
+        yield from itertools.chain.from_iterable(
+            read_ahead(submit, in_pieces(steps[1:], run), depth)
+        )
 
     def _run_like(self, batch: Batch) -> tuple[int, int]:
         """How many batches like this one to read at once, and the bytes that they hold."""
@@ -116,15 +110,10 @@ class Loader:
         run = max(1, min(run, 2 * _LARGE_BYTES // size))
         return run, run * size
 
-    def _flatten(self, runs: Iterable[Iterable[Batch | int]]) -> Generator[Batch, None, None]:
-        for each in itertools.chain.from_iterable(runs):
-            yield self._read(each) if isinstance(each, int) else each
-
-    def _read_run(self, steps: range, threads: int = 1) -> Iterable[Batch | int]:
+    def _read_run(self, steps: range, threads: int = 1) -> Iterable[Batch]:
         """The batches of some steps, from one read.
 
-        If that fails it gives the steps instead, to be read singly, since a fault must wait for
-        the step that has it.
+        If that fails, each is read when it is asked for, so that a fault waits for its step.
         """
         if len(steps) == 1:
             return [self._read(steps[0], threads)]
@@ -133,7 +122,7 @@ class Loader:
         try:
             whole = view.source.read(np.concatenate(rows), view.fields)
         except Exception:
-            return steps
+            return map(functools.partial(read_batch, self._plan, slots=self._slots), steps)
         spans = itertools.pairwise([0, *itertools.accumulate(map(len, rows))])
         return [{name: whole[name][start:stop] for name in whole} for start, stop in spans]
 

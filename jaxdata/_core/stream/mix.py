@@ -23,9 +23,8 @@ def _weights_for(names: list[Any], weights: Any) -> np.ndarray:
     if weights is None:
         return np.ones(len(names))
     if isinstance(weights, Mapping):
-        for name in weights:
-            if name not in names:
-                raise ValueError(unknown("dataset in this mix named", name, names))
+        for name in weights.keys() - names:
+            raise ValueError(unknown("dataset in this mix named", name, names))
         if missing := [name for name in names if name not in weights]:
             raise ValueError(f"weights lacks {listing(missing)}. Give each one; 0 leaves it out.")
         weights = [weights[name] for name in names]

@@ -15,11 +15,6 @@ _BITS = 31
 _ONE = 1 << _BITS
 
 
-def round_up(count: int, unit: int) -> int:
-    """The least multiple of `unit` that is not below `count`."""
-    return -(-count // unit) * unit
-
-
 def _dealt(turns: np.ndarray, share: int) -> np.ndarray:
     """round(turns x share / 2**31), without overflow."""
     return (turns >> _BITS) * share + (((turns & (_ONE - 1)) * share + _ONE // 2) >> _BITS)
@@ -96,7 +91,7 @@ def mixed(
 ) -> Mixture:
     """The mixture of orders whose turns are single examples or whole batches."""
     if per == "example":
-        unit, block = 1, round_up(len(orders), batch_size)
+        unit, block = 1, math.ceil(len(orders) / batch_size) * batch_size
     else:
-        unit, block = batch_size, round_up(16, len(orders))
+        unit, block = batch_size, math.ceil(16 / len(orders)) * len(orders)
     return Mixture(orders, weights, unit, block if shuffle else 1, key)

@@ -118,8 +118,8 @@ class Blocks:
     window: int = 256
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", whole_number("Blocks size", self.size))
-        object.__setattr__(self, "window", whole_number("Blocks window", self.window))
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, whole_number(f"Blocks {name}", value))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,8 +153,8 @@ class BlockShuffled:
         self._count = -(-length // self._size)
         self._windows = -(-self._count // blocks.window)
 
-    def window(self, position: int) -> int:
-        """The number of the window that holds a position."""
+    def window(self, position: Any) -> Any:
+        """The number of the window that holds a position, or each of an array of them."""
         epoch, offset = divmod(position, self.length)
         within = ((offset // self._size + 1) * self._windows - 1) // self._count
         return epoch * self._windows + within
@@ -167,16 +167,12 @@ class BlockShuffled:
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         rows = np.empty_like(positions)
-        todo = np.arange(len(positions))
-        while len(todo):
-            window = self.window(int(positions[todo[0]]))
-            span = self.span(window)
-            inside = (positions[todo] >= span.start) & (positions[todo] < span.stop)
-            rows[todo[inside]] = self._window_rows(window, span, positions[todo[inside]])
-            todo = todo[~inside]
+        for window, where in grouped(self.window(positions)):
+            rows[where] = self._window_rows(window, positions[where])
         return rows
 
-    def _window_rows(self, window: int, span: range, positions: np.ndarray) -> np.ndarray:
+    def _window_rows(self, window: int, positions: np.ndarray) -> np.ndarray:
+        span = self.span(window)
         epoch, start = divmod(span.start, self.length)
         key = derive_key(self._key, "window", window)
         slots, offsets = np.divmod(

@@ -3,16 +3,17 @@
 import bisect
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata._core.cache.policy import Purpose, prepare
-from jaxdata._core.errors import advise, user_fault
+from jaxdata._core.errors import advise, call_user
 from jaxdata._core.fields import Batch, Example, as_value, deep_copy, examples
 from jaxdata._core.fingerprint import digest
-from jaxdata._core.rows import as_indices
+from jaxdata._core.rows import as_indices, in_pieces
 from jaxdata._core.source import ANY_SHAPE, ENCODED, Checksums
 from jaxdata._core.stream.collate import Collator
 from jaxdata._core.stream.order import Blocks, Order, Sequential, derive_key
@@ -54,9 +55,8 @@ class Plan:
     _tables: dict[int, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in vars(self).items() if k != "is_decoded"}
-        functions = {k: Cloudpickled(state[k]) for k in ("transform", "batch_transform")}
-        return state | functions | {"_tables": {}}
+        functions = {k: Cloudpickled(vars(self)[k]) for k in ("transform", "batch_transform")}
+        return vars(self) | functions | {"_tables": {}}
 
     @property
     def is_transformed(self) -> bool:
@@ -101,15 +101,12 @@ class Plan:
         kinds = {kind: {getattr(each, kind) for each in found} for kind in Checksums._fields}
         return {k: digest(sorted(sums)) for k, sums in kinds.items() if sums and None not in sums}
 
-    def positions(self, step: int, count: int, slots: np.ndarray) -> np.ndarray:
-        """Stream positions of some slots of `count` batches, one batch per line."""
+    def indices(self, step: int, count: int, slots: np.ndarray) -> np.ndarray:
+        """The view's rows in some slots of `count` batches, one batch per line."""
         if (step + count) * self.batch_size >= 2**62:
             raise ValueError(f"Step {step} is past the end of any run; positions stop at 2**62.")
-        return np.arange(step, step + count)[:, None] * self.batch_size + slots
-
-    def indices(self, step: int, count: int, slots: np.ndarray) -> np.ndarray:
-        """The view's rows at those positions."""
-        return self.order.rows(self.positions(step, count, slots).ravel()).reshape(count, -1)
+        positions = np.arange(step, step + count)[:, None] * self.batch_size + slots
+        return self.order.rows(positions.ravel()).reshape(count, -1)
 
     def rows_at(self, step: int, slots: np.ndarray) -> View:
         """The rows in some slots of one batch."""
@@ -146,11 +143,9 @@ def read_batch(plan: Plan, step: int, slots: np.ndarray) -> Batch:
         return _read_rows(plan, step, slots)
     batch = _read_rows(plan, step, np.arange(plan.batch_size))
     rng = np.random.Generator(np.random.PCG64((derive_key("batch", plan.seed) << 64) + step))
-    try:
-        result = plan.batch_transform(batch, rng)
-    except Exception as error:
-        user_fault(error, f"While transforming the batch of step {step}.")
-        raise
+    result = call_user(
+        lambda: f"transforming the batch of step {step}", plan.batch_transform, batch, rng
+    )
     result = returned_fields(result, "batch_transform")
     return {name: _own_part(name, result[name], slots, plan.batch_size) for name in result}
 
@@ -158,8 +153,6 @@ def read_batch(plan: Plan, step: int, slots: np.ndarray) -> Batch:
 def _own_part(name: str, values: Any, slots: np.ndarray, batch_size: int) -> np.ndarray:
     """A copy of that part of the leading axis which the slots are of the batch."""
     array = as_value(values)
-    if array.ndim and len(slots) == batch_size:
-        return deep_copy(array)
     held = np.isin(np.arange(batch_size), slots)
     parts = batch_size // int(np.gcd.reduce(np.flatnonzero(np.diff(held)) + 1, initial=batch_size))
     if not array.ndim or len(array) % parts:
@@ -186,15 +179,13 @@ def _read_rows(plan: Plan, step: int, slots: np.ndarray) -> Batch:
     decoding = (ENCODED if encoded else ANY_SHAPE)._replace(borrowed=borrowed)
     rngs = generators(derive_key("transform", plan.seed), slots + step * plan.batch_size)
     collator = Collator(view)
+
+    def doing() -> str:
+        return f"transforming {view.locate(i)}"
+
     # A few at a time, so that full-size images never pile up.
     count = 64 if decoded or encoded else 8
-    for start in range(0, len(rows), count):
-        batch = view.source.read(rows[start : start + count], view.fields, decoding)
-        for i, example in enumerate(examples(batch), start):
-            try:
-                result = transform(example.copy(), next(rngs))
-            except Exception as error:
-                user_fault(error, f"While transforming {view.locate(i)}.")
-                raise
-            collator.put(i, example, result)
+    batches = (view.source.read(part, view.fields, decoding) for part in in_pieces(rows, count))
+    for i, example in enumerate(itertools.chain.from_iterable(map(examples, batches))):
+        collator.put(i, example, call_user(doing, transform, example.copy(), next(rngs)))
     return collator.finish()

@@ -33,16 +33,16 @@ class WindowPrefetcher:
         without it, so that a fault is raised at the step that has it.
         """
         plan, needed = self._plan, []
-        positions = plan.positions(step, 1, np.arange(plan.batch_size))[0]
+        positions = np.arange(plan.batch_size) + step * plan.batch_size
         # Threads come here slightly out of order.
         parts = _block_orders(plan.order, positions, 0, slack=2 * plan.batch_size)
         with self._lock:
             for order, start, low, high, slack in parts:
                 first, last = order.window(low), order.window(high)
-                coming = order.window(high + len(order.span(last)) // 2 - 1)
+                coming = order.window(high + (len(order.span(last)) - 1) // 2)
                 near = range(order.window(low - slack), order.window(high + slack) + 2)
                 held = {n: each for n, each in self._held.get(start, {}).items() if n in near}
-                for number in range(first, max(last, coming) + 1):
+                for number in range(first, coming + 1):
                     if number not in held:
                         held[number] = self._pool.submit(self._fetch, order, start, number)
                 self._held[start] = held

@@ -1,5 +1,6 @@
 """Giving a stream's batch of any step, on the guess that the following ones come next."""
 
+import functools
 import os
 import sys
 import threading
@@ -29,9 +30,10 @@ class Reader:
     """Reads the given slots of a stream's batches."""
 
     def __init__(self, plan: Plan, slots: np.ndarray, threads: int | None, processes: int) -> None:
-        self._plan, self._slots = plan, slots
         self._loader = Loader(plan, slots, threads, processes)
         self._workers: Any = None
+        #: Gives one batch on the calling thread, disturbing nothing that was read ahead.
+        self.peek = functools.partial(read_batch, plan, slots=slots)
         gather = gatherer(plan, slots) if plan.is_plain and not self._loader.is_large else None
         if gather is not None:
             self.get = gather  # type: ignore[method-assign, assignment]
@@ -63,10 +65,6 @@ class Reader:
         if self._workers is None or self._workers.inherited:
             self._workers = Workers(self._loader.processes)
         return self._loader.in_processes(steps, self._workers)
-
-    def peek(self, step: int) -> Batch:
-        """One batch on the calling thread, disturbing nothing that was read ahead."""
-        return read_batch(self._plan, step, self._slots)
 
     def close(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         """Drop what was read ahead, and end the threads or processes."""

@@ -19,15 +19,14 @@ STATE_VERSION = 2
 
 def shard_slots(batch_size: int, shard: tuple[int, int] | None) -> np.ndarray:
     """The slots of each batch that belong to one host."""
-    if shard is None:
-        return np.arange(batch_size)
+    shard = (0, 1) if shard is None else shard
     if not isinstance(shard, tuple | list) or len(shard) != 2:
         raise TypeError(f"shard must be (index, count), got {shard!r}.")
     index, count = whole_number("shard index", shard[0], 0), whole_number("shard count", shard[1])
     if index >= count:
         raise ValueError(f"shard index must be below the count, got {tuple(shard)}.")
     check_divides(batch_size, count, "hosts")
-    return np.arange(batch_size // count) + index * (batch_size // count)
+    return np.arange(batch_size).reshape(count, -1)[index]
 
 
 def check_divides(batch_size: int, count: int, what: str) -> None:

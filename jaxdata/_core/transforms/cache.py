@@ -27,7 +27,6 @@ from jaxdata._core.fingerprint import (
 )
 from jaxdata._core.migrate import cache_of_0_1_serves
 from jaxdata._core.source import ANY_SHAPE
-from jaxdata._core.transforms.map import Mapped
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Marked, Wrapper, walk
 
@@ -44,12 +43,12 @@ def cache_view(
             return view
     name, rows, sample = _name(view, path, version)
 
-    def build(folder: Path) -> None:
-        build_stores(view, {folder: view.fields}, title, executor)
+    def build(folders: list[Path]) -> None:
+        build_stores(view, {folders[0]: view.fields}, title, executor)
 
     if path is None and source.cacheable:
         try:
-            (store,) = ensure_stores([cache_root() / name], lambda folders: build(folders[0]))
+            (store,) = ensure_stores([cache_root() / name], build)
         except CacheWriteError as error:
             warn_unwritable(error)
             return view
@@ -94,8 +93,8 @@ def _name(
 
 
 def _rows_to_sample(view: View) -> int:
+    """How many rows stand for the uncached functions behind a view; 0 if there are none."""
     source = view.source
     if not isinstance(source, Wrapper) or view.is_decoded:
         return 0
-    own = source.sampled_rows if isinstance(source, Mapped) else 0
-    return max([own, *map(_rows_to_sample, source.inputs(view.rows, view.fields))])
+    return max([source.sampled_rows, *map(_rows_to_sample, source.inputs(view.rows, view.fields))])

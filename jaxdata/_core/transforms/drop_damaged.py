@@ -88,10 +88,16 @@ class Check:
             return f"row {row}"
 
 
-def readable_rows(view: View) -> np.ndarray:
-    """The positions of the rows that can be read. The others are warned of."""
+def check_rows(view: View) -> Check:
+    """A finished pass. A file that can't be read raises, since its rows may be undamaged."""
     check = Check(view, fatal=(FileAccessError,))
     collections.deque(check, maxlen=0)
+    return check
+
+
+def readable_rows(view: View) -> np.ndarray:
+    """The positions of the rows that can be read. The others are warned of."""
+    check = check_rows(view)
     for damage in check.damage:
         advise(f"Dropped {damage.count:,} row{'' if damage.count == 1 else 's'}: {damage.error}")
     return np.flatnonzero(check.readable)

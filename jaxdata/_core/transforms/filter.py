@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.cache.policy import prepare
-from jaxdata._core.errors import advise, user_fault
+from jaxdata._core.errors import advise, call_user
 from jaxdata._core.fields import examples
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import ANY_SHAPE
@@ -19,13 +19,9 @@ def passing_rows(view: View, test: Callable[[Any], Any], batched: bool) -> np.nd
         raise TypeError(f"filter needs a function, got {test!r:.80}. For a mask, use ds[mask].")
 
     def ask(given: Any, position: int, shape: tuple[int, ...]) -> np.ndarray:
-        try:
-            answer = test(given)
-        except Exception as error:
-            user_fault(
-                error, f"While filtering {'from ' if batched else ''}{view.locate(position)}."
-            )
-            raise
+        answer = call_user(
+            lambda: f"filtering {'from ' if batched else ''}{view.locate(position)}", test, given
+        )
         verdict = np.asarray(answer)
         if verdict.dtype != bool or verdict.shape != shape:
             wanted = "one bool per row" if batched else "True or False"

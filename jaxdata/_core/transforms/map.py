@@ -1,20 +1,19 @@
 """`Dataset.map`."""
 
 import dataclasses
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import DataError, FileAccessError, Location, user_fault
+from jaxdata._core.errors import DataError, call_user
 from jaxdata._core.fields import (
     Batch,
     Example,
     Field,
     Spec,
     check_fields,
+    check_spec,
     collate,
     deep_copy,
     examples,
@@ -23,14 +22,18 @@ from jaxdata._core.fields import (
 )
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.results import check_same_fields, checked_column, collate_results, infer_field
+from jaxdata._core.rows import in_pieces
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding
 from jaxdata._core.transforms.checks import returned_fields
+from jaxdata._core.transforms.drop_damaged import check_rows
 from jaxdata._core.view import View
 from jaxdata._core.workers.pickling import Cloudpickled
 from jaxdata._core.wrapper import Wrapper
 
 _ADVICE = "If it varies, declare it: map(fn, spec={name: Field((None,), dtype)})."
 _MAX_TRIED_ROWS = 64
+# Rows that are decoded at once for a function of one example, which may make them much smaller.
+_DECODED_ROWS = 32
 # Ragged results mostly come as lists, which take 20 times the room of the arrays they become.
 _MAX_RAGGED_ROWS = 1000
 
@@ -38,7 +41,6 @@ _MAX_RAGGED_ROWS = 1000
 class Mapped(Wrapper):
     """A function applied to each example as it is read."""
 
-    #: Rows whose results stand for the function in a cache's key.
     sampled_rows = 32
 
     def __init__(self, view: View, function: Callable[[Any], Any], spec: Spec) -> None:
@@ -53,6 +55,7 @@ class Mapped(Wrapper):
         self._touched: tuple[str, ...] | None = getattr(function, "touches", None)
         #: The fields that an image transform was told are masks.
         self.nearest = getattr(function, "nearest", ())
+        spec = check_spec(spec)
         results, passed = self._try()
         check_fields(spec or results[0], results[0])
         # Class names, and lengths that vary, follow a value that is passed on or renamed.
@@ -68,7 +71,7 @@ class Mapped(Wrapper):
         """The results for a few rows, and the fields that they pass on."""
         rows, batch = self._sample(1 if self.remote else 4, ANY_SHAPE)
         before = examples(batch)
-        after = [self._apply(example, row) for example, row in zip(before, rows, strict=True)]
+        after = list(map(self._apply, before, rows))
         return after, _passed_on(before, after, self.view.spec)
 
     def _sample(self, count: int, decoding: Decoding) -> tuple[np.ndarray, Batch]:
@@ -77,20 +80,12 @@ class Mapped(Wrapper):
         try:
             return rows, self.view.read(rows, decoding)
         except DataError:
-            candidates = dict.fromkeys([*rows, *evenly_spaced(len(self), _MAX_TRIED_ROWS)])
-            readable = sorted(itertools.islice(filter(self._is_readable, candidates), count))
-            if not readable:
+            candidates = np.union1d(rows, evenly_spaced(len(self), _MAX_TRIED_ROWS))
+            readable = candidates[check_rows(self.view.take(candidates)).readable]
+            if not len(readable):
                 raise
-        return np.array(readable), self.view.read(np.array(readable), decoding)
-
-    def _is_readable(self, row: int) -> bool:
-        try:
-            self.view.read(np.array([row]), ANY_SHAPE)
-        except FileAccessError:
-            raise
-        except DataError:
-            return False
-        return True
+        rows = readable[evenly_spaced(len(readable), count)]
+        return rows, self.view.read(rows, decoding)
 
     def _infer(self, name: str, results: list[Example]) -> Field:
         field = infer_field(results, name, "map")
@@ -99,16 +94,12 @@ class Mapped(Wrapper):
             return dataclasses.replace(old, shape=field.shape, dtype=field.dtype)
         return field
 
-    def _call(self, given: dict[str, Any], where: Callable[[], str]) -> dict[str, Any]:
-        try:
-            result = self._function(dict(given))
-        except Exception as error:
-            user_fault(error, f"While mapping {where()}.")
-            raise
+    def _call(self, given: dict[str, Any], where: Callable[[], object]) -> dict[str, Any]:
+        result = call_user(lambda: f"mapping {where()}", self._function, dict(given))
         return returned_fields(result, "map's function")
 
     def _apply(self, example: Example, row: int) -> Example:
-        result = self._call(example, lambda: str(self.locate(row)))
+        result = self._call(example, lambda: self.locate(row))
         # The function may reuse a buffer, or hand out part of a table of its own.
         given = {id(value) for value in example.values()}
         return {name: v if id(v) in given else deep_copy(v) for name, v in result.items()}
@@ -129,8 +120,7 @@ class Mapped(Wrapper):
         if not self.changes_any(fields):
             return super().read(rows, fields, decoding)
         results: list[Example] = []
-        for start in range(0, len(rows), 32):
-            part = rows[start : start + 32]
+        for part in in_pieces(rows, _DECODED_ROWS):
             results += map(self._apply, examples(self.view.read(part, ANY_SHAPE)), part)
         return collate_results(
             results, self.spec, fields, lambda i: self.locate(rows[i]), "map", _ADVICE
@@ -189,16 +179,15 @@ class BatchMapped(Mapped):
         if not len(rows):
             return {name: collate([], self.spec[name]) for name in fields}
         if len(rows) > _MAX_RAGGED_ROWS and any(map(is_flat, self.spec.values())):
-            pieces = np.array_split(rows, math.ceil(len(rows) / _MAX_RAGGED_ROWS))
-            return join([self.read(piece, fields) for piece in pieces])
+            return join([self.read(part, fields) for part in in_pieces(rows, _MAX_RAGGED_ROWS)])
         result = self._apply_to_batch(self.view.read(rows), rows)
         check_same_fields(result, self.spec, lambda: self.locate(rows[0]), "map")
 
         def column(name: str) -> np.ndarray:
-            def place(i: int) -> Location:
-                return self.locate(rows[i]).within(f"field {name!r} after map")
-
-            return checked_column(result[name], self.spec[name], place, _ADVICE)
+            part = f"field {name!r} after map"
+            return checked_column(
+                result[name], self.spec[name], lambda i: self.locate(rows[i]).within(part), _ADVICE
+            )
 
         return {name: column(name) for name in fields}
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.arrays import check_names
-from jaxdata._core.errors import DataError, Location, user_fault
+from jaxdata._core.errors import DataError, Location, call_user
 from jaxdata._core.fields import (
     Batch,
     Example,
@@ -26,16 +26,21 @@ from jaxdata._core.workers.pickling import Cloudpickled
 class UserSource(Source):
     """Holds an object with `__len__`, `spec` and `read` to what its spec promises."""
 
-    def __init__(self, source: Any, spec: Spec | None) -> None:
-        if missing := [name for name in ("__len__", "spec", "read") if not hasattr(source, name)]:
+    def __init__(self, source: Any, declared: Spec) -> None:
+        self._source, self._name = source, type(source).__name__
+        self.spec = self._learn_spec(declared)
+        self._length = len(source)
+
+    def _learn_spec(self, declared: Spec) -> Spec:
+        if missing := [
+            name for name in ("__len__", "spec", "read") if not hasattr(self._source, name)
+        ]:
             raise TypeError(
                 f"A source needs __len__ and __getitem__, or __len__, spec and read(indices, "
-                f"fields); {type(source).__name__} lacks {', '.join(missing)}. For arrays, use "
+                f"fields); {self._name} lacks {', '.join(missing)}. For arrays, use "
                 "jaxdata.from_arrays."
             )
-        self.spec = check_spec(source.spec) | check_spec(spec or {})
-        self._source = source
-        self._length = len(source)
+        return {**check_spec(self._source.spec), **declared}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_source": Cloudpickled(self._source)}
@@ -44,25 +49,23 @@ class UserSource(Source):
         return self._length
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        try:
-            got = self._source.read(rows.copy(), list(fields))
-        except Exception as error:
-            user_fault(error, f"While reading {type(self._source).__name__}.")
-            raise
+        got = call_user(
+            lambda: f"reading {self._name}", self._source.read, rows.copy(), list(fields)
+        )
         if not hasattr(got, "get"):
             raise TypeError(f"A source's read must return a dict of arrays, got {got!r:.80}.")
         return {name: self._checked(name, got.get(name), rows) for name in fields}
 
     def _checked(self, name: str, values: Any, rows: np.ndarray) -> np.ndarray:
-        field, owner = self.spec[name], f"{type(self._source).__name__}.read"
-        if values is None or len(values) != len(rows):
-            count = 0 if values is None else len(values)
+        owner, count = f"{self._name}.read", 0 if values is None else len(values)
+        if count != len(rows):
             raise DataError(f"{owner} gave {count} values of {name!r} for {len(rows)} indices.")
-
-        def place(i: int) -> Location:
-            return Location(f"{owner}, {name!r}, row {rows[i]}")
-
-        return checked_column(values, field, place, "Correct the source or its spec.")
+        return checked_column(
+            values,
+            self.spec[name],
+            lambda i: Location(f"{owner}, {name!r}, row {rows[i]}"),
+            "Correct the source or its spec.",
+        )
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
         return [(id(self._source), rows)]
@@ -71,33 +74,28 @@ class UserSource(Source):
 class Indexable(UserSource):
     """Anything with `__len__` and `__getitem__`, such as a PyTorch or Grain dataset."""
 
-    def __init__(self, source: Any, spec: Spec | None) -> None:
-        self._source, self._length = source, len(source)
-        declared = check_spec(spec or {})
-        if not self._length:
-            raise ValueError(f"{type(source).__name__} is empty, so its fields can't be learnt.")
-        if self._length == sys.maxsize:  # Grain's length for an endless dataset
-            raise ValueError(
-                f"{type(source).__name__} is endless. Leave out repeat(), as streams repeat."
-            )
-        sample = [self._example(row) for row in evenly_spaced(self._length, 8).tolist()]
-        check_names(sample[0])
-        check_fields(declared or sample[0], sample[0])
-        owner = type(source).__name__
-        self.spec = {n: declared.get(n) or infer_field(sample, n, owner) for n in sample[0]}
-        if batch_digest(self._example(0)) != batch_digest(sample[0]):
+    def _learn_spec(self, declared: Spec) -> Spec:
+        length = len(self._source)
+        if not length:
+            raise ValueError(f"{self._name} is empty, so its fields can't be learnt.")
+        if length == sys.maxsize:  # Grain's length for an endless dataset
+            raise ValueError(f"{self._name} is endless. Leave out repeat(), as streams repeat.")
+        sample = [self._example(row) for row in evenly_spaced(length, 8).tolist()]
+        first = sample[0]
+        check_names(first)
+        check_fields(declared or first, first)
+        spec = {name: declared.get(name) or infer_field(sample, name, self._name) for name in first}
+        if batch_digest(self._example(0)) != batch_digest(first):
             raise ValueError(
                 f"{self.locate(0)} gave two different results, so runs could not be repeated. "
                 "Leave randomness out of __getitem__, and pass it as stream(transform=...)."
             )
+        return spec
 
     def _example(self, row: int) -> Example:
-        try:
-            item = self._source[row]
-        except Exception as error:
-            user_fault(error, f"While reading {self.locate(row)}.")
-            raise
-        return {name: deep_copy(v) for name, v in as_example(item, self.locate(row)).items()}
+        place = self.locate(row)
+        item = call_user(lambda: f"reading {place}", self._source.__getitem__, row)
+        return {name: deep_copy(value) for name, value in as_example(item, place).items()}
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         results = [self._example(row) for row in rows.tolist()]
@@ -107,7 +105,7 @@ class Indexable(UserSource):
         )
 
     def locate(self, row: int) -> Location:
-        return Location(f"{type(self._source).__name__}[{row}]", record=int(row))
+        return Location(f"{self._name}[{row}]", record=int(row))
 
 
 def user_source(source: Any, spec: Spec | None) -> Source:
@@ -115,4 +113,4 @@ def user_source(source: Any, spec: Spec | None) -> Source:
     columns = isinstance(source, Mapping | np.ndarray | str | bytes) or hasattr(source, "columns")
     indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__") and not columns
     has_read = hasattr(source, "read") and hasattr(source, "spec")
-    return (Indexable if indexable and not has_read else UserSource)(source, spec)
+    return (Indexable if indexable and not has_read else UserSource)(source, check_spec(spec or {}))
