@@ -68,6 +68,13 @@ class Dataset:
             `spec` of `{name: Field}`, and `read(indices, fields)` that returns `{name: array}`
             with one row per index. Either is called from several threads.
         spec: Fields to declare rather than infer, such as a length that varies or class names.
+
+    Example:
+        >>> ds = jd.Dataset([{"x": 1.5, "label": 0}, {"x": 2.5, "label": 1}])
+        >>> ds
+        Dataset(2 rows; x: float64[], label: int64[])
+        >>> float(ds[1]["x"]), len(ds[:1])
+        (2.5, 1)
     """
 
     def __init__(self, source: Any, *, spec: Mapping[str, Field] | None = None) -> None:
@@ -99,7 +106,13 @@ class Dataset:
 
     @property
     def spec(self) -> dict[str, Field]:
-        """Each field's shape, dtype and class names."""
+        """Each field's shape, dtype and class names.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
+            >>> ds.spec
+            {'x': int64[]}
+        """
         return dict(self._view.spec)
 
     @property
@@ -155,20 +168,38 @@ class Dataset:
         return f"{self._info.name} {self._info.split}".strip()
 
     def column(self, name: str) -> np.ndarray:
-        """One field of every row, reading no other."""
+        """One field of every row, reading no other.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
+            >>> ds[::2].column("x")
+            array([10, 12, 14])
+        """
         if name not in self._view.spec:
             raise ValueError(unknown("field", name, self._view.fields))
         return self.select(name).to_arrays()[name]
 
     def to_arrays(self) -> Batch:
-        """Every field of every row, in memory."""
+        """Every field of every row, in memory.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13], "label": [0, 0, 1, 0]})
+            >>> ds[:2].to_arrays()
+            {'x': array([10, 11]), 'label': array([0, 0])}
+        """
         view = self._view
         view.source.check_batchable(view.fields)
         prepare(view, "pass")
         return view.read_all()
 
     def select(self, *fields: str) -> "Dataset":
-        """Only these fields. The name of a nested group, such as "objects", keeps its members."""
+        """Only these fields. The name of a nested group, such as "objects", keeps its members.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13], "label": [0, 0, 1, 0]})
+            >>> ds.select("label")
+            Dataset(4 rows; label: int64[])
+        """
         if len(fields) == 1 and isinstance(fields[0], list | tuple):
             fields = tuple(fields[0])
         return self._with(self._view.select(check_fields(fields, self._view.spec)))
@@ -187,10 +218,15 @@ class Dataset:
     def where(self, conditions: Mapping[str, Any] | None = None, /, **named: Any) -> "Dataset":
         """The rows where each field has the value, class name, or one of the values given.
 
-        For example `ds.where(label=2)` or `ds.where({"image/class": ["cat", "dog"]})`.
+        Names that are no keywords go in a mapping: `ds.where({"image/class": ["cat", "dog"]})`.
 
         Raises:
             ValueError: A value occurs in no row, or no row meets every condition.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13], "label": [0, 0, 1, 0]})
+            >>> ds.where(label=0).column("x")
+            array([10, 11, 13])
         """
         if not isinstance(conditions, Mapping | None) or not (conditions or named):
             raise TypeError(
@@ -209,13 +245,23 @@ class Dataset:
 
         With `batched`, `fn(batch)` gives one bool per row. The pass reads every field, so to test
         only a few, index with a mask: `ds[ds.column("age") > 30]`.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
+            >>> ds.filter(lambda row: row["x"] % 2 == 1).column("x")
+            array([11, 13])
         """
         return self._take(passing_rows(self._view, fn, batched))
 
     def drop_damaged(self) -> "Dataset":
-        """The rows that can be read, from one pass. Each fault is logged with its place.
+        """The rows that can be read, from one pass. A warning names each fault and its place.
 
-        A file that can't be opened or read still raises, since its rows may be sound.
+        A file that can't be opened or read still raises, since its rows may be undamaged.
+
+        Example:
+            >>> paths = jd.write_tfrecords(jd.from_arrays({"x": [1, 2, 3]}), "rows")
+            >>> len(jd.from_tfrecords(paths).drop_damaged())
+            3
         """
         return self._take(readable_rows(self._view))
 
@@ -223,12 +269,23 @@ class Dataset:
         """Add or replace fields with arrays or lists of one value per row, reading no other.
 
         Class ids that replace a class field keep its names; a pandas categorical brings its own.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
+            >>> ds.with_columns(id=np.arange(len(ds)))
+            Dataset(5 rows; x: int64[], id: int64[])
         """
         given = {} if columns is None else columns  # a data frame has no truth value
         return self._derive(WithColumns(self._view, {**given, **named}))
 
     def groups(self, field: str) -> dict[Any, "Dataset"]:
-        """`{value: the rows that have it}`, by ascending value, from one pass over the field."""
+        """`{value: the rows that have it}`, by ascending value, from one pass over the field.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13], "label": [0, 0, 1, 0]})
+            >>> {label: len(part) for label, part in ds.groups("label").items()}
+            {0: 3, 1: 1}
+        """
         return {value: self._take(positions) for value, positions in grouped(self._groups(field))}
 
     def _groups(self, field: str) -> np.ndarray:
@@ -256,6 +313,12 @@ class Dataset:
             stratify: A field whose every value is shared out in those fractions, to within a row.
             group: A field, such as a patient's id, whose rows of one value all go to one part.
                 The fractions, and `stratify`, then hold as nearly as whole groups allow.
+
+        Example:
+            >>> ds = jd.from_arrays({"label": np.arange(100) % 2})
+            >>> train, test = ds.split([0.8, 0.2], stratify="label")
+            >>> len(train), np.bincount(test.column("label"))
+            (80, array([10, 10]))
         """
         strata = None if stratify is None else self._keys(stratify)
         self._view.require_rows("split")
@@ -275,6 +338,11 @@ class Dataset:
             weights: "balanced" is rows / (classes x the class's rows), as in scikit-learn, over
                 the classes present. A mapping gives weights by class id or name. Other classes
                 get 1.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13], "label": [0, 0, 1, 0]})
+            >>> ds.class_weights().round(2)
+            array([0.67, 2.  ])
         """
         return labels.class_weights(self._keys(field), weights, field, self.spec[field])
 
@@ -291,6 +359,11 @@ class Dataset:
         `spec` declares fields instead. With `batched`, `fn` takes a batch and returns arrays or
         lists of one value per row, and must treat its rows independently. For random changes use
         `stream(transform=)`.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
+            >>> ds.map(lambda row: {"half": row["x"] / 2}).column("half")
+            array([5. , 5.5, 6. , 6.5, 7. ])
         """
         return self._derive((BatchMapped if batched else Mapped)(self._view, fn, spec or {}))
 
@@ -310,6 +383,12 @@ class Dataset:
             value: What to pad with, or a mapping of that by field. By default numbers get 0,
                 labels -1 and text empty text.
             side: "left" pads before the values, and adds `<field>_mask`, True on the real ones.
+
+        Example:
+            >>> ds = jd.from_arrays({"tokens": [[1, 2, 3], [4], [5, 6]]})
+            >>> batch = ds.pad({"tokens": 3}).to_arrays()
+            >>> batch["tokens"].tolist(), batch["tokens_length"].tolist()
+            ([[1, 2, 3], [4, 0, 0], [5, 6, 0]], [3, 1, 2])
         """
         return self._derive(Padded(self._view, lengths, truncate, value, side))
 
@@ -334,6 +413,12 @@ class Dataset:
                 ("truncate"), or is "split" at multiples of the length into segments of their own.
             max_segments: The most segments in a row.
             seed: Shuffles the examples first.
+
+        Example:
+            >>> ds = jd.from_arrays({"tokens": [[1, 2, 3], [4], [5, 6]]})
+            >>> batch = ds.pack({"tokens": 4}).to_arrays()
+            >>> batch["tokens"].tolist(), batch["tokens_segment_ids"].tolist()
+            ([[1, 2, 3, 4], [5, 6, 0, 0]], [[1, 1, 1, 2], [1, 1, 0, 0]])
         """
         return self._derive(Packed(self._view, lengths, method, overflow, max_segments, seed))
 
@@ -342,6 +427,12 @@ class Dataset:
 
         Other fields repeat. `<field>_parent` is the row that an item came from, and
         `<field>_index` its place there.
+
+        Example:
+            >>> ds = jd.from_arrays({"tokens": [[1, 2, 3], [4], [5, 6]]})
+            >>> items = ds.explode("tokens")
+            >>> items.column("tokens"), items.column("tokens_parent")
+            (array([1, 2, 3, 4, 5, 6]), array([0, 0, 0, 1, 2, 2]))
         """
         return self._derive(Exploded(self._view, field))
 
@@ -358,6 +449,12 @@ class Dataset:
                 is the parent.
             edge: At a run's ends, "drop" the row, or "repeat" the end row and add `<name>_mask`.
             stride: Take every so many rows of each run.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
+            >>> batch = ds.windows({"past": ("x", [-2, -1])}).to_arrays()
+            >>> batch["past"].tolist(), batch["x"].tolist()
+            ([[10, 11], [11, 12], [12, 13]], [12, 13, 14])
         """
         keys = None if by is None else (by, self._groups(by))
         return self._derive(Windows(self._view, offsets, keys, edge, stride))
@@ -382,6 +479,12 @@ class Dataset:
             executor: Or build it on this, such as Dask's. Its workers must see `path`.
             jpeg_quality: Keep uint8 images as JPEGs of this quality, from 1 to 100: a far smaller
                 cache, with slightly different pixels. Masks stay exact.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
+            >>> squares = ds.map(lambda row: {"x": row["x"] ** 2}).cache("squares", version=1)
+            >>> squares.column("x")
+            array([100, 121, 144, 169, 196])
         """
         if not isinstance(version, str | int | None):
             raise TypeError(f"version must be text or a whole number, got {version!r:.80}.")
@@ -421,6 +524,11 @@ class Dataset:
             shard: `(index, count)` gives one host's contiguous rows of each batch.
             buckets: As for `stream`. The buckets come one after another, each with a remainder.
             processes: As for `stream`. Each pass starts its own.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
+            >>> [batch["x"].tolist() for batch in ds.batches(2)]
+            [[10, 11], [12, 13], [14]]
         """
         n = whole_number("Batch size", n)
         one_of("remainder", remainder, ("keep", "pad", "drop"))
@@ -477,6 +585,12 @@ class Dataset:
                 and each host keeps its part of every result's leading axis.
             processes: Read and transform in this many worker processes instead of on threads,
                 which share one core for Python code. It changes no batch.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
+            >>> stream = ds.stream(3, shuffle=False)
+            >>> next(stream)["x"], next(stream)["x"]
+            (array([10, 11, 12]), array([13, 14, 10]))
         """
         n, seed = whole_number("Batch size", n), whole_number("seed", seed, 0)
         self._view.require_rows("stream")
@@ -490,7 +604,13 @@ class Dataset:
 
 
 def concat(datasets: Sequence[Dataset]) -> Dataset:
-    """The rows of several datasets end to end. Their fields and class names must agree."""
+    """The rows of several datasets end to end. Their fields and class names must agree.
+
+    Example:
+        >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
+        >>> jd.concat([ds[3:], ds[:1]]).column("x")
+        array([13, 14, 10])
+    """
     is_list = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
     parts = list(datasets) if is_list else []
     if not parts or not all(isinstance(part, Dataset) for part in parts):

@@ -26,9 +26,9 @@ def without_partition_fields(plan: "Plan") -> "Plan":
     def strip(view: View) -> View:
         source = view.source
         if added and isinstance(source, Wrapper):
+            views = [strip(inner) for inner in source.views]
             source = object.__new__(type(source))  # copy.copy would take the way of pickling
-            vars(source).update(vars(view.source), views=[*map(strip, view.source.views)])
-            vars(source).update(view=source.views[0])
+            vars(source).update(vars(view.source), view=views[0], views=views)
             vars(source).pop("fingerprint", None)
         return View(source, view.rows, tuple(name for name in view.fields if name not in added))
 

@@ -59,7 +59,7 @@ def search(ascending: Rows, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     else:
         found = ascending.searchsorted(rows)
     found = found.clip(0, len(ascending) - 1)
-    return found, pick(ascending, found) == rows
+    return found, rows == pick(ascending, found)
 
 
 def span_indices(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 
@@ -91,7 +91,7 @@ class View:
         """The fields, for a `repr`."""
         return printable(", ".join(f"{name}: {field}" for name, field in self.spec.items()))
 
-    def locate(self, position: int) -> Location:
+    def locate(self, position: SupportsIndex) -> Location:
         """Where the row at a position is stored."""
         return self.source.locate(int(self.rows[position]))
 

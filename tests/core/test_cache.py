@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 
 import jaxdata as jd
 from jaxdata._core.cache import folder, policy
+from jaxdata._core.workers.threads import default_threads
 from tests.core.sources import Counting, numbered, take
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"
@@ -231,3 +233,15 @@ def test_a_wide_source_is_cached_in_one_pass_and_one_store(tmp_path, cache_dir):
     for _ in range(2):
         np.testing.assert_equal(next(jd.from_tfrecords(paths).stream(4)), next(wide.stream(4)))
     assert cached_rows() == [9]
+
+
+def test_a_column_whose_sampled_rows_are_empty_is_not_read_as_one_chunk(tmp_path, cache_dir):
+    values = [b"x" * 100_000 if row % 4 == 1 else b"" for row in range(7 * 240 + 1)]
+    paths = jd.write_tfrecords(jd.from_arrays({"clip": values}), tmp_path / "clips", shards=1)
+    rows = jd.from_tfrecords(paths)
+    tracemalloc.start()
+    stream = rows.stream(2, shuffle=False, threads=0)
+    assert next(stream)["clip"].tolist() == values[:2]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (2 + default_threads()) * 3 * 2**22 + sum(map(len, values)) // 2

@@ -145,3 +145,14 @@ def test_where_does_not_depend_on_the_order_of_its_conditions():
 def test_a_pass_that_would_drop_every_row_warns():
     with pytest.warns(UserWarning, match="drops all 5 rows"):
         assert not list(numbered(5).batches(6, "drop"))
+
+
+def test_names_from_a_file_reach_the_terminal_without_control_characters(tmp_path):
+    path = tmp_path / "\x1b]0;title\x07.jsonl"
+    path.write_text('{"\\u001b[2Jgröße\\n": [1, 2]}\n{"\\u001b[2Jgröße\\n": [3]}\n')
+    ds = jd.from_jsonl(path)
+    with pytest.raises(jd.DataError) as caught:
+        ds.pad({"\x1b[2Jgröße\n": 1}).to_arrays()
+    for text in repr(ds), repr(ds.stream(1)), str(caught.value):
+        assert text.isprintable() and r"\x1b[2Jgröße\n" in text
+    assert caught.value.path == str(path)

@@ -38,7 +38,9 @@ class Cached(Wrapper):
         self._add(store, range(len(self)))
 
     def _add(self, store: Store | None, rows: Rows) -> None:
-        for name in () if store is None else store.spec:
+        if store is None:
+            return
+        for name in store.spec:
             if len(rows) == len(self):
                 self.parts[name] = {store: None}
             else:  # a new dict, since other threads may be reading

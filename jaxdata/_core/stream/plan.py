@@ -17,6 +17,7 @@ from jaxdata._core.rows import as_indices, in_pieces
 from jaxdata._core.source import ANY_SHAPE, ENCODED, Checksums
 from jaxdata._core.stream.collate import Collator
 from jaxdata._core.stream.order import Blocks, Order, Sequential, derive_key
+from jaxdata._core.transforms.builtin import BuiltinTransform, traits
 from jaxdata._core.transforms.checks import returned_fields
 from jaxdata._core.view import View, fingerprint_of_all
 from jaxdata._core.workers.pickling import Cloudpickled
@@ -171,12 +172,11 @@ def _read_rows(plan: Plan, step: int, slots: np.ndarray) -> Batch:
     # Importing numpy.random would delay the first batch of every other stream.
     from jaxdata._core.stream.generators import generators
 
-    if hasattr(transform, "for_spec"):
+    if isinstance(transform, BuiltinTransform):
         transform = transform.for_spec(view.spec)
-    decoded = plan.is_decoded
-    encoded = getattr(transform, "takes_encoded", False) and not decoded
-    borrowed = getattr(transform, "borrows", ())
-    decoding = (ENCODED if encoded else ANY_SHAPE)._replace(borrowed=borrowed)
+    known = traits(transform)
+    encoded = known.takes_encoded and not plan.is_decoded
+    decoding = (ENCODED if encoded else ANY_SHAPE)._replace(borrowed=known.borrows)
     rngs = generators(derive_key("transform", plan.seed), slots + step * plan.batch_size)
     collator = Collator(view)
 
@@ -184,7 +184,7 @@ def _read_rows(plan: Plan, step: int, slots: np.ndarray) -> Batch:
         return f"transforming {view.locate(i)}"
 
     # A few at a time, so that full-size images never pile up.
-    count = 64 if decoded or encoded else 8
+    count = 64 if plan.is_decoded or encoded else 8
     batches = (view.source.read(part, view.fields, decoding) for part in in_pieces(rows, count))
     for i, example in enumerate(itertools.chain.from_iterable(map(examples, batches))):
         collator.put(i, example, call_user(doing, transform, example.copy(), next(rngs)))

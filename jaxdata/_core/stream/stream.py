@@ -56,6 +56,12 @@ class Stream:
     """Endless full batches, each a pure function of (dataset, seed, step).
 
     Made by `Dataset.stream` and `mix`. Nothing is read until a batch is asked for.
+
+    Example:
+        >>> with jd.from_arrays({"x": np.arange(10)}).stream(4, seed=1) as stream:
+        ...     shapes = [next(stream)["x"].shape for _ in range(3)]
+        >>> shapes, stream.step
+        ([(4,), (4,), (4,)], 3)
     """
 
     def __init__(
@@ -90,15 +96,34 @@ class Stream:
         return batch
 
     def next(self) -> Batch:
-        """The next batch, like `next(stream)`."""
+        """The next batch, like `next(stream)`.
+
+        Example:
+            >>> stream = jd.from_arrays({"x": np.arange(10)}).stream(4, shuffle=False)
+            >>> stream.next()
+            {'x': array([0, 1, 2, 3])}
+        """
         return self.__next__()
 
     def at(self, step: int) -> Batch:
-        """The batch of any step, in constant time. The stream does not move."""
+        """The batch of any step, in constant time. The stream does not move.
+
+        Example:
+            >>> stream = jd.from_arrays({"x": np.arange(10)}).stream(4, shuffle=False)
+            >>> stream.at(10**9 + 2), stream.step
+            ({'x': array([8, 9, 0, 1])}, 0)
+        """
         return self._reader.peek(whole_number("step", step, 0))
 
     def get_state(self) -> dict[str, Any]:
-        """The position and what it is a position in, as a small JSON-compatible dict."""
+        """The position and what it is a position in, as a small JSON-compatible dict.
+
+        Example:
+            >>> stream = jd.from_arrays({"x": np.arange(10)}).stream(4, shuffle=False)
+            >>> batch = next(stream)
+            >>> stream.get_state()["step"]
+            1
+        """
         checksums = self._plan.checksums()
         return {
             "version": STATE_VERSION,
@@ -112,12 +137,28 @@ class Stream:
 
         Raises:
             ValueError: The state is of other data, or of another seed, batch size or shuffle.
+
+        Example:
+            >>> stream = jd.from_arrays({"x": np.arange(10)}).stream(4, shuffle=False)
+            >>> saved = stream.get_state()
+            >>> batch = next(stream)
+            >>> stream.set_state(saved)
+            >>> next(stream)
+            {'x': array([0, 1, 2, 3])}
         """
         self._check_state(state)
         self._step = whole_number("step", state["step"], 0)
 
     def close(self) -> None:
-        """Stop reading ahead and end the threads or processes. `next` raises from then on."""
+        """Stop reading ahead and end the threads or processes. `next` raises from then on.
+
+        Example:
+            >>> stream = jd.from_arrays({"x": np.arange(10)}).stream(4, shuffle=False)
+            >>> stream.close()
+            >>> next(stream)
+            Traceback (most recent call last):
+            ValueError: This stream is closed. Make a new one with Dataset.stream.
+        """
         self._closed, self._get = True, None
         if reader := self.__dict__.pop("_reader", None):
             reader.close()

@@ -24,6 +24,7 @@ from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.results import check_same_fields, checked_column, collate_results, infer_field
 from jaxdata._core.rows import in_pieces
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding
+from jaxdata._core.transforms.builtin import BuiltinTransform, traits
 from jaxdata._core.transforms.checks import returned_fields
 from jaxdata._core.transforms.drop_damaged import check_rows
 from jaxdata._core.view import View
@@ -48,13 +49,12 @@ class Mapped(Wrapper):
         if not callable(function):
             raise TypeError(f"map needs a function of one example, got {function!r}.")
         view.require_rows("map")
-        if hasattr(function, "for_spec"):
+        if isinstance(function, BuiltinTransform):
             function = function.for_spec(view.spec)
         self._function, self.cacheable, self.preferred_read_rows = function, False, 1
-        # The function may name fields that it passes on as they are, which need not wait for it.
-        self._touched: tuple[str, ...] | None = getattr(function, "touches", None)
-        #: The fields that an image transform was told are masks.
-        self.nearest = getattr(function, "nearest", ())
+        known = traits(function)
+        #: The only fields that the function changes, if known, and those that it treats as masks.
+        self._touched, self.nearest = known.touches, known.nearest
         spec = check_spec(spec)
         results, passed = self._try()
         check_fields(spec or results[0], results[0])
@@ -63,9 +63,7 @@ class Mapped(Wrapper):
             name: spec.get(name) or passed.get(name) or self._infer(name, results)
             for name in results[0]
         }
-        if hasattr(function, "result_spec"):
-            found = {**function.result_spec(found), **{n: spec[n] for n in spec if n in found}}
-        self.spec = found
+        self.spec = {**known.result_spec(found), **{n: spec[n] for n in spec if n in found}}
 
     def _try(self) -> tuple[list[Example], Spec]:
         """The results for a few rows, and the fields that they pass on."""

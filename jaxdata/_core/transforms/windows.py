@@ -36,7 +36,7 @@ class Windows(Reindexed):
         view.require_rows("take windows of")
         _check_ordered(view)
         self._edge, self._stride = edge, whole_number("stride", stride)
-        self.spec = dict(view.spec)
+        self.spec: dict[str, Field] = dict(view.spec)
         #: The offsets of each field that is made. One that is made from no field is a mask.
         self._windows: dict[str, np.ndarray] = {}
         for name, value in windows.items():

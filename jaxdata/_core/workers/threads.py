@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import itertools
 import math
 import os
@@ -81,7 +80,7 @@ def map_on_threads(
     """`read_ahead` on new threads."""
     pool, finished = new_pool(threads), False
     try:
-        yield from read_ahead(functools.partial(pool.submit, call), items, depth)
+        yield from read_ahead(lambda item: pool.submit(call, item), items, depth)
         finished = True
     finally:
         # An error, Ctrl-C or the garbage collector must not wait for a job that hangs.
