@@ -17,9 +17,18 @@ import pytest
 import jaxdata as jd
 from benchmarks.fault_proxy import FaultProxy, s3_environment
 from jaxdata._io import files, remote, spool
-from jaxdata._sources.records.shards import Shards, first_record
+from jaxdata._io.checksums import fingerprint_of
+from jaxdata._sources.records.containers import open_records
 from jaxdata._sources.records.tfrecord import frame
-from tests.sources.test_shards import COUNTS, PAYLOADS, everything, flipped, opened, write
+from tests.sources.test_shards import (
+    COUNTS,
+    PAYLOADS,
+    everything,
+    first_record,
+    flipped,
+    opened,
+    write,
+)
 
 ROWS = 2048
 BLOCKS = jd.Blocks(64, 2)
@@ -119,11 +128,11 @@ def test_many_shards_are_opened_with_one_listing(tmp_path, url, proxy):
     write(tmp_path / "d", counts=[25] * 10)
     urls = upload(tmp_path / "d", url)
     proxy.reset()
-    shards = Shards(urls, [25] * 10)
+    shards = open_records(urls, [25] * 10)
     assert proxy.requests == 1
-    assert shards.file_versions == [files.file_version(one) for one in urls]
+    assert shards.versions == [files.file_version(one) for one in urls]
     with pytest.raises(jd.DataError, match=f"{url}/gone does not exist"):
-        Shards([*urls, f"{url}/gone"])
+        open_records([*urls, f"{url}/gone"])
 
 
 @pytest.mark.parametrize("kind", ["plain", "gzip", "array_record"])
@@ -132,7 +141,7 @@ def test_remote_shards_equal_local_ones(tmp_path, url, kind):
     urls = upload(tmp_path / "d", url)
     for _ in range(2):
         shards = opened(urls, kind, COUNTS)
-        assert shards.remote and shards.fingerprint == local.fingerprint
+        assert shards.remote and fingerprint_of(shards) == fingerprint_of(local)
         assert everything(shards) == PAYLOADS
         forget_downloads()
     assert kind == "array_record" or first_record(urls[1]) == PAYLOADS[62]
@@ -140,14 +149,14 @@ def test_remote_shards_equal_local_ones(tmp_path, url, kind):
 
 def test_ranged_reads_are_merged_and_split(tmp_path, url, proxy, monkeypatch):
     write(tmp_path / "d", counts=[250])
-    Shards(urls := upload(tmp_path / "d", url))
+    open_records(urls := upload(tmp_path / "d", url))
     forget_downloads()
-    shards = Shards(urls)
+    shards = open_records(urls)
 
     def cost(rows):
         proxy.reset()
-        assert list(shards.read(np.array(rows))) == [PAYLOADS[row] for row in rows]
-        return proxy.requests, proxy.fetched
+        assert list(shards.read_rows(np.array(rows))) == [PAYLOADS[row] for row in rows]
+        return proxy.requests - 1, proxy.fetched  # one asks for the object's version
 
     runs = [*range(200, 220), *range(10, 30)]
     assert cost(runs) == (2, sum(len(PAYLOADS[row]) + 16 for row in runs))
@@ -159,21 +168,21 @@ def test_ranged_reads_are_merged_and_split(tmp_path, url, proxy, monkeypatch):
 
 def test_a_shard_read_in_many_small_ranges_is_downloaded_instead(tmp_path, url, proxy):
     write(tmp_path / "d", counts=[250])
-    Shards(urls := upload(tmp_path / "d", url))
+    open_records(urls := upload(tmp_path / "d", url))
     forget_downloads()
-    shards = Shards(urls)
+    shards = open_records(urls)
     proxy.reset()
-    assert [shards.read(np.array([row]))[0] for row in range(250)] == PAYLOADS
-    assert proxy.requests == 16
+    assert [shards.read_rows(np.array([row]))[0] for row in range(250)] == PAYLOADS
+    assert proxy.requests == 2 * 16  # each fetch is followed by a look at the version
     assert proxy.fetched < 1.1 * size_of(urls)
 
 
 def test_shards_past_the_spools_bound_are_read_by_range(tmp_path, url, monkeypatch):
     write(tmp_path / "d")
     urls = upload(tmp_path / "d", url)
-    monkeypatch.setattr("jaxdata._sources.records.tfrecord_file.SPOOL", small := spool.Spool())
+    monkeypatch.setattr("jaxdata._io.indexed.SPOOL", small := spool.Spool())
     monkeypatch.setattr(spool, "MAX_BYTES", size_of(urls) * 0.6)
-    assert everything(Shards(urls)) == PAYLOADS
+    assert everything(open_records(urls)) == PAYLOADS
     assert len(list(small.folder().iterdir())) == 2
 
 
@@ -181,26 +190,26 @@ def test_damaged_replaced_and_removed_objects_are_named(tmp_path, url):
     paths = write(tmp_path / "d")
     data = Path(paths[2]).read_bytes()
     Path(paths[2]).write_bytes(flipped(data, data.index(PAYLOADS[156])))
-    Shards(urls := upload(tmp_path / "d", url))
+    open_records(urls := upload(tmp_path / "d", url))
     forget_downloads()
-    shards = Shards(urls)
+    shards = open_records(urls)
     with pytest.raises(jd.DataError, match=f"{urls[2]}, record 31 .*checksum mismatch"):
         everything(shards)
     Path(paths[0]).write_bytes(gzip.compress(data))
     files.put(paths[0], urls[0])
     for row in (0, 61):
         with pytest.raises(jd.DataError, match=f"{urls[0]}.* has changed"):
-            shards.read(np.array([row]))
-    assert everything(Shards(urls[:1])) == PAYLOADS[125:188]
+            shards.read_rows(np.array([row]))
+    assert everything(open_records(urls[:1])) == PAYLOADS[125:188]
     files.remove(urls[1])
     with pytest.raises(jd.DataError, match=f"{urls[1]} has been removed"):
-        shards.read(np.array([70]))
+        shards.read_rows(np.array([70]))
 
 
 def test_unpickled_shards_notice_an_object_replaced_by_one_of_the_same_layout(tmp_path, url):
     (path := tmp_path / "d").write_bytes(frame(b"old"))
     files.put(path, url)
-    pickled = pickle.dumps(Shards([url]))
+    pickled = pickle.dumps(open_records([url]))
     forget_downloads()
     assert everything(pickle.loads(pickled)) == [b"old"]
     path.write_bytes(frame(b"new"))
@@ -209,12 +218,23 @@ def test_unpickled_shards_notice_an_object_replaced_by_one_of_the_same_layout(tm
         everything(pickle.loads(pickled))
 
 
+def test_open_shards_notice_an_object_replaced_by_one_of_the_same_layout(tmp_path, url):
+    (path := tmp_path / "d").write_bytes(frame(b"old"))
+    files.put(path, url)
+    shards = open_records([url])
+    forget_downloads()
+    path.write_bytes(frame(b"new"))
+    files.put(path, url)
+    with pytest.raises(jd.DataError, match="has changed"):
+        everything(shards)
+
+
 def test_a_file_listed_twice_is_read_by_overlapping_ranges(tmp_path, url):
     write(tmp_path / "d", counts=[250])
-    Shards(urls := upload(tmp_path / "d", url))
+    open_records(urls := upload(tmp_path / "d", url))
     forget_downloads()
     rows = np.r_[10:90, 250:270, 300:310]
-    assert list(Shards(urls * 2).read(rows)) == [PAYLOADS[row % 250] for row in rows]
+    assert list(open_records(urls * 2).read_rows(rows)) == [PAYLOADS[row % 250] for row in rows]
 
 
 @pytest.mark.parametrize("fault", ["503", "drop", "cut"])
@@ -223,7 +243,7 @@ def test_passing_faults_are_survived(tmp_path, url, proxy, fault):
     proxy.reset(itertools.cycle([fault, fault, None]))
     urls = upload(tmp_path / "d", url)
     for _ in range(2):
-        assert everything(Shards(urls)) == PAYLOADS
+        assert everything(open_records(urls)) == PAYLOADS
         forget_downloads()
     assert proxy.injected >= 4
 
