@@ -3,6 +3,7 @@
 Every case imports all three before its clock starts, so that peak memory compares too.
 """
 
+import tempfile
 import time
 from collections.abc import Callable, Sized
 from pathlib import Path
@@ -13,7 +14,6 @@ import pyarrow as pa
 import pyarrow.csv
 
 import jaxdata as jd
-import jaxdata._sources.csv.columns
 
 BYTES = 100_000_000
 
@@ -57,6 +57,9 @@ def _timed(read: Callable[[], Sized]) -> dict[str, float]:
 
 def ours(folder: Path, name: str) -> dict[str, float]:
     """With no arguments, so that the dialect, header and types are all found and checked."""
+    with tempfile.TemporaryDirectory() as scratch:  # the first call imports the parser
+        Path(scratch, "small.csv").write_text("name,n\nx,1\n")
+        jd.from_csv(scratch)
     return _timed(lambda: jd.from_csv(folder / f"{name}.csv"))
 
 

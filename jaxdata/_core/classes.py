@@ -7,7 +7,7 @@ import collections
 import decimal
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -42,40 +42,30 @@ def as_classes(
             folders: each is a class, so that 5, 7 and 10 are three.
         tags_advice: What to do about labels that look like lists of tags.
     """
+    counts = collections.Counter(labels)
     if names is None:
-        counts = collections.Counter(labels)
         try:
             names = _table_classes(counts) if numbers_are_ids else _sorted_names(counts)
             _check_distinct(names, tags_advice)
         except _Ambiguous as error:
             label, problem = error.args
             raise place(list(labels).index(label)).error(f"the label {label!r} {problem}") from None
-    gaps = (*MISSING, "-1") if numbers_are_ids else ("",)
-    return class_ids(labels, names, place, gaps), Field((), np.int64, names=names)
-
-
-def class_ids(
-    labels: Sequence[str], names: Sequence[str], place: Place, gaps: Collection[str] = ()
-) -> np.ndarray:
-    """Each label's position in `names`. One that is not there must be among `gaps`, and is -1."""
     ids = {name: i for i, name in enumerate(names)}
-    for label in set(labels) - set(ids):
-        plain = _plain_number(label)
-        if plain in ids or plain.lower() in gaps:
-            ids[label] = ids.get(plain, -1)
-    try:
-        return np.fromiter(map(ids.__getitem__, labels), np.int64, len(labels))
-    except KeyError as error:
-        label, more = error.args[0], sorted(set(labels) - set(ids))
-        raise place(list(labels).index(label)).error(
-            f"{unknown('class', label, names)} Correct it, or pass "
-            f"{classes_argument([*names, *more])}."
-        ) from None
+    gaps = (*MISSING, "-1") if numbers_are_ids else ("",)
+    for label in counts:
+        plain = label if label in ids else _plain_number(label)
+        if plain not in ids and plain.lower() not in gaps:
+            more = [other for other in counts if other not in ids and other.lower() not in gaps]
+            raise place(list(labels).index(label)).error(
+                f"{unknown('class', label, names)} Correct it, or pass "
+                f"{_classes_argument([*names, *sorted(more)])}."
+            )
+        ids[label] = ids.get(plain, -1)
+    return np.array([*map(ids.get, labels)], np.int64), Field((), np.int64, names=names)
 
 
-def classes_argument(names: Iterable[str]) -> str:
+def _classes_argument(names: Sequence[str]) -> str:
     """`classes=` with these names spelled out, if they fit a message."""
-    names = list(names)
     return f"classes={names!r}" if len(names) <= 40 else f"classes= (all {len(names):,} names)"
 
 
@@ -85,7 +75,7 @@ class _Ambiguous(Exception):
 
 def _plain_number(label: str) -> str:
     """One spelling for equal whole numbers. Any other label stays as it is."""
-    if _NUMBER.fullmatch(label) and decimal.Decimal(label) == int(decimal.Decimal(label)):
+    if _NUMBER.fullmatch(label) and float(label).is_integer():
         return str(int(decimal.Decimal(label)))
     return label
 
@@ -115,15 +105,15 @@ def _table_classes(counts: collections.Counter[str]) -> list[str]:
     if not words:  # codes
         return present
     names = sorted(set(counts) - {""})
-    confirm = classes_argument(names)
-    if 2 * sum(map(counts.__getitem__, words)) < sum(map(counts.__getitem__, present)):
+    confirm = _classes_argument(names)
+    if 2 * sum(counts[word] for word in words) < sum(counts[label] for label in present):
         raise _Ambiguous(
             words[0],
             f"is not a number, though most are. Correct it, or name every class with {confirm}.",
         )
     gaps = [name for name in names if name not in present and name.lower() != "none"]
     if gaps:
-        others = classes_argument(name for name in names if name not in gaps)
+        others = _classes_argument([name for name in names if name not in gaps])
         raise _Ambiguous(
             gaps[0], f"has two readings. Pass {others} if it means no label, or else {confirm}."
         )
@@ -148,8 +138,8 @@ def _number_classes(written: dict[str, str]) -> list[str]:
     if low == -1:
         raise _Ambiguous(
             written["-1"],
-            f"has two readings. Pass {classes_argument(ids)} if it means no label, or "
-            f"{classes_argument(ordered)} if it is a class.",
+            f"has two readings. Pass {_classes_argument(ids)} if it means no label, or "
+            f"{_classes_argument(ordered)} if it is a class.",
         )
     return ids
 
@@ -163,7 +153,7 @@ def _words(name: str) -> list[str]:
 
 def _check_distinct(names: Sequence[str], tags_advice: str) -> None:
     """Refuse classes that differ only in spelling, or that look like lists of tags."""
-    confirm = f"or confirm with {classes_argument(names)}."
+    confirm = f"or confirm with {_classes_argument(names)}."
     spellings: dict[str, str] = {}
     # "A" and "a" are different classes in a set of letters.
     words = {name: _words(name) for name in names if len(name) > 1 and not _is_whole(name)}

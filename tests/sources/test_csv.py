@@ -1,4 +1,5 @@
 import bz2
+import csv
 import gzip
 import lzma
 import pickle
@@ -22,8 +23,6 @@ SAVED = {
     "clean": CLEAN.encode(),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
     "semicolons": SEMICOLONS.encode(),
     "sep line": f"sep=;\n{SEMICOLONS}".encode(),
@@ -57,7 +56,6 @@ def lists(ds):
     return {name: column.tolist() for name, column in ds.to_arrays().items()}
 
 
-@pytest.mark.filterwarnings("ignore:.*(not UTF-8|blank rows)")
 @pytest.mark.parametrize("form", SAVED)
 def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
     ds = read(SAVED[form], label="kind")
@@ -113,7 +111,7 @@ def test_many_files_join_by_column_name_and_share_classes(tmp_path):
     (tmp_path / "c.csv").write_text("x,z\n1,2\n")
     with pytest.raises(jd.DataError, match="c.csv, line 1: the columns are 'x', 'z'"):
         jd.from_csv(tmp_path)
-    with pytest.raises(jd.DataError, match="No local CSV file matches"):
+    with pytest.raises(jd.DataError, match="No file matches"):
         jd.from_csv(tmp_path / "*.tsv")
 
 
@@ -122,15 +120,28 @@ def test_many_files_join_by_column_name_and_share_classes(tmp_path):
     [
         ("a,b\n1,2\n3,4,5\n6,7\n", {}, "line 3: expected 2 values, found 3"),
         ('a,b\n1,2\n3,"x\n4,y\n', {}, "line 3.*quote"),
-        ("a;b\n1,234;2\n", {}, "line 2: '1,234' could be a fraction or thousands"),
+        ("a;b\n1,234;2\n", {}, "line 2: '1,234'.* could be a fraction or thousands"),
         ("x\n1,5\n2,5\n", {}, "line 1: can't tell"),
         ("land,2020,2021\nfr,5,6\n", {}, "line 1: can't tell.*header="),
-        ("a,b\n1,1\n2,1\n3,1\n4o,1\n", {}, "line 5: '4o' is not a number"),
-        ("a,b\n1,1\n2,1\n3,1\n4,l\n", {"label": "b"}, "line 5: 'l' is not a number.*classes="),
+        ("a,b\n1,1\n2,1\n3,1\n4o,1\n", {}, "line 5: '4o' in column 'a' is not a number"),
+        (
+            "a,b\n1,1\n2,1\n3,1\n4,l\n",
+            {"label": "b"},
+            "line 5: the label 'l' is not a number.*classes=",
+        ),
         ("a,b\nx,1\ny,2\nTotal,3\n", {}, "line 4.*totals"),
-        ("a,b\n1,cat\n2,emu\n", {"label": "b", "classes": ["cat"]}, "line 3: 'emu'"),
+        (
+            "a,b\n1,cat\n2,emu\n",
+            {"label": "b", "classes": ["cat"]},
+            "line 3: There is no class 'emu'",
+        ),
         ("a,b\n1,300\n", {"spec": {"b": jd.Field((), np.uint8)}}, "line 2: '300'"),
-        (b"PK\x03\x04", {}, "Save it as CSV"),
+        (b"PK\x03\x04\x14\0", {}, "Save it as CSV"),
+        ("a,b\n1,0.5\n2,1\n", {"label": "b"}, "line 2.*no class.*label=None"),
+        ("a,b\n1,2024-02-30\n", {"spec": {"b": "datetime64[D]"}}, "line 2.*2024-02-30"),
+        ("a,b\n1,2.5\n", {"spec": {"b": "int32"}}, "line 2.*'float64'"),
+        ("a,b\n1,\n", {"spec": {"b": "int32"}}, "line 2.*default"),
+        (gzip.compress(b"a,b\n1,2\n" * 9)[:-9], {}, "truncated"),
         ("\n", {}, "is empty"),
     ],
 )
@@ -149,7 +160,18 @@ def rows(ds):
     [
         ("  1.5   20\n 12.5  -3 \n", {}, "0 1", [[1.5, 20], [12.5, -3]]),
         ("1\t 2  3\n4\t\t5 6\n", {}, "0 1 2", [[1, 2, 3], [4, 5, 6]]),
-        (",\n4,5\n", {"header": True}, "0 1", [[4, 5]]),
+        ("a,b\n1,2\n,\n3,4\n", {}, "a b", [[1, 2], [3, 4]]),
+        ("a,b\n1.5,2\n,\n\n", {"skip_blank_rows": False}, "a b", [[1.5, 2], [None, None]]),
+        ("a,b\n", {}, "a b", []),
+        ('"a\n",b\n1,2\n', {}, "a b", [[1, 2]]),
+        ('a,b\n5" nail,2\n', {"spec": {"a": str}}, "a b", [['5" nail', 2]]),
+        ("en,fr\nGo.,Va !\nHi.,Salut.\n", {}, "en fr", [["Go.", "Va !"], ["Hi.", "Salut."]]),
+        ("a1.jpg,x\na2.jpg,y\n", {}, "0 1", [["a1.jpg", "x"], ["a2.jpg", "y"]]),
+        ("seat,rank\n12B,1st\n14C,2nd\n", {}, "seat rank", [["12B", "1st"], ["14C", "2nd"]]),
+        ("no\n16\nPC 17\n18\n", {}, "no", [["16"], ["PC 17"], ["18"]]),
+        ("v,n\n1.10,1\n", {"spec": {"v": str}}, "v n", [["1.10", 1]]),
+        ("v,n\n,1\n", {"spec": {"v": jd.Field((), bytes, default="-")}}, "v n", [[b"-", 1]]),
+        ('a,b\n"1,200",0.5\n', {}, "a b", [[1200, 0.5]]),
         ("# t v\n1e0 2.5\n2e0 3.5\n", {}, "t v", [[1, 2.5], [2, 3.5]]),
         ('"w" "s"\n"1" 4 "a b"\n"2" NA "c"\n', {}, "0 w s", [[1, 4, "a b"], [2, None, "c"]]),
         ('"","w"\n"1",4.5\n"2",6\n', {}, "0 w", [[1, 4.5], [2, 6]]),
@@ -180,29 +202,77 @@ def test_every_row_and_value_is_kept_without_a_word(read, data, options, names, 
 @pytest.mark.parametrize("start", ["1", ""])
 def test_a_code_far_below_the_sample_is_not_changed(read, late, start):
     data = f"a,b\n{start},1\n" + "5,1\n" * 6000 + f"{late},1\n"
-    if late == "0x1F":
-        with pytest.raises(jd.DataError, match="line 6003.*spec={'a': 'str'}"):
-            read(data)
-    else:
-        assert read(data)[-1]["a"] == late
+    assert read(data)[-1]["a"] == late
+
+
+def test_fractions_far_above_a_gap_or_a_word(read):
+    data = "a,b\n" + "0.5,1\n" * 6000
+    assert np.isnan(read(data + "NA,1\n")[-1]["a"])
+    with pytest.raises(jd.DataError, match="line 6002: 'lost'.*spec={'a': 'str'}"):
+        read(data + "lost,1\n")
 
 
 @pytest.mark.parametrize(
-    ("data", "message"),
+    ("data", "line", "argument", "expected"),
     [
-        ("name\nЮля\n".encode("cp1251"), "line 2.*Windows-1252.*encoding='cp1251'"),
-        ("a,b\n1,2\n,\n3,4\n", "line 3.*skip_blank_rows=False"),
-        ("0\n2.5\n3.5\n", "header=True"),
-        ("pear,plum\nfig,lime\n", "header=False"),
-        ("name:age\nTom:3\n", "delimiter=':'"),
-        ('t,s\n"1,2",7.125\n"3,4",8.375\n', "decimal='.'"),
-        ('s\tn\n"A" is first\t1\n', "line 2.*quoting=False"),
+        ("name\nJosé\n".encode("cp1252"), 2, {"encoding": "cp1252"}, [["José"]]),
+        ("name\nTom\n".encode("utf-16-be"), 1, {"encoding": "utf-16-be"}, [["Tom"]]),
+        ("v\n2\n\n4\n", 3, {"skip_blank_rows": False}, [[2], [None], [4]]),
+        ("0\n2.5\n3.5\n", 1, {"header": True}, [[2.5], [3.5]]),
+        ("pear,plum\nfig,lime\n", 1, {"header": False}, [["pear", "plum"], ["fig", "lime"]]),
+        ("a|b,c\n1|2,x\n", 1, {"delimiter": "|"}, [[1, "2,x"]]),
+        (
+            't,s\n"1,2",7.125\n"3,4",8.5\n',
+            2,
+            {"spec": {"t": "str"}},
+            [["1,2", 7.125], ["3,4", 8.5]],
+        ),
+        ("a;b\n1.234;2\n", 2, {"decimal": ","}, [[1234, 2]]),
+        ('a,b\n"1,234",2\n', 2, {"decimal": "."}, [[1234, 2]]),
+        ('s\tn\n"A" is first\t1\n', 2, {"quoting": False}, [['"A" is first', 1]]),
+        ("'s','n'\n'x','2'\n", 1, {"quoting": "'"}, [["x", 2]]),
+        ("Survey\n1,2\n3,4\n", 1, {"skip_rows": 1}, [[1, 2], [3, 4]]),
+        ("a,b\n1,2\n3,4\n\nSource: us\n", 5, {"skip_footer": 1}, [[1, 2], [3, 4]]),
+        ("a,a\n1,2\n", 1, {"names": ["a", "a.1"]}, [[1, 2]]),
+        ("t,v\ns,m/s\n1,2.5\n2,3\n", 2, {"skip_after_header": 1}, [[1, 2.5], [2, 3]]),
     ],
 )
-def test_a_guess_between_two_readings_is_named(read, data, message):
-    with pytest.warns(UserWarning) as heard:
+def test_two_readings_raise_with_an_argument_that_works(read, data, line, argument, expected):
+    with pytest.raises(jd.DataError, match=f"t.csv, line {line}:") as raised:
         read(data)
-    assert any(re.search(message, str(warning.message)) for warning in heard)
+    ((name, value),) = argument.items()
+    assert f"{name}={value!r}".replace('"', "'") in str(raised.value).replace('"', "'")
+    assert rows(read(data, **argument)) == expected
+
+
+@pytest.mark.parametrize(
+    "form", ["{} kg", "{}kg", "{}%", "${}", "{} €", "EUR {}", "{} km/h", "{}°C", "{} GB", "<{}"]
+)
+@pytest.mark.parametrize("number", ["12", "4.5", "1,200"])
+def test_numbers_with_units_do_not_become_text_unasked(read, form, number):
+    data = "n,size\n" + f'1,"{form.format(number)}"\n2,NA\n' * 3
+    with pytest.raises(jd.DataError, match="line 2.*units.*spec={'size': 'str'}"):
+        read(data)
+    assert read(data, spec={"size": "str"})[0]["size"] == form.format(number)
+
+
+def test_a_stray_byte_far_down_is_named_at_its_line(read):
+    with pytest.raises(jd.DataError, match="line 902.*'Zoë'"):
+        read(("name,n\n" + "Zoé,1\n" * 900).encode() + "Zoë,2\n".encode("cp1252"))
+
+
+def test_a_huge_cell_needs_no_change_to_the_csv_module(read):
+    limit = csv.field_size_limit()
+    assert len(read(f'n,text\n1, "{"x" * 3_000_000}"\n')[0]["text"]) == 3_000_000
+    assert csv.field_size_limit() == limit
+
+
+def test_the_key_of_partition_folders_can_be_the_label(tmp_path):
+    for n, kind in enumerate(["dog", "cat"]):
+        (tmp_path / f"kind={kind}").mkdir()
+        (tmp_path / f"kind={kind}" / "part.csv").write_text(f"n,m\n{n},5\n")
+    ds = jd.from_csv(tmp_path, label="kind", fields=["n", "kind"], cache=True)
+    assert (lists(ds), ds.spec["kind"].names) == ({"n": [1, 0], "kind": [0, 1]}, ("cat", "dog"))
 
 
 def test_stray_quotes_do_not_merge_the_rows_of_a_tsv(read):
@@ -218,21 +288,38 @@ def test_dates_are_read_as_declared_and_never_cut(read):
     np.testing.assert_array_equal(got, np.array(["2024-02-29T12:30", "NaT"], "datetime64[s]"))
     with pytest.raises(jd.DataError, match=r"line 2.*'datetime64\[m\]'"):
         read(data, spec={"at": "datetime64[D]"})
-    with pytest.raises(jd.DataError, match="line 2.*no date"):
+    with pytest.raises(jd.DataError, match="line 2.*dates go like"):
         read("at,n\n20240229,1\n", spec={"at": "datetime64[D]"})
 
 
-def test_labels_keep_their_ids_and_digits(read, caplog):
-    assert read("x,y\n1,3\n1,-1\n1,0\n", label="y").column("y").tolist() == [3, -1, 0]
-    assert "-1 in column 'y' is read as no label" in caplog.text
+@pytest.mark.parametrize(
+    ("labels", "readings"),
+    [
+        ("2 -1 0", {"0 1 2": [2, -1, 0], "-1 0 2": [2, 0, 1]}),
+        ("EU NA", {"EU": [0, -1], "EU NA": [0, 1]}),
+        ("sea-lion Sea_lion", {"Sea_lion sea-lion": [1, 0]}),
+        ("a|b a b", {"a a|b b": [1, 0, 2]}),
+    ],
+)
+def test_labels_with_two_readings_raise_until_classes_settles_them(read, labels, readings):
+    data = "x,y\n" + "".join(f"1,{label}\n" for label in labels.split())
+    with pytest.raises(jd.DataError) as raised:
+        read(data, label="y")
+    for classes, ids in readings.items():
+        assert f"classes={classes.split()}" in str(raised.value)
+        assert read(data, label="y", classes=classes.split()).column("y").tolist() == ids
+
+
+def test_labels_keep_their_ids_and_digits(read):
+    assert read("x,y\n1,1\n1,-1\n1,0\n", label="y").column("y").tolist() == [2, 0, 1]
+    assert read("x;y\n1;2,0\n1;NA\n", label="y").column("y").tolist() == [2, -1]
+    assert read("x,y\n1,a\n1,A\n", label="y").spec["y"].names == ("A", "a")
     assert read("x,y\n1,07\n1,7\n", label="y").spec["y"].names == ("07", "7")
     long = (str(10**17), str(10**17 + 1))
     assert read("x,y\n1,{}\n1,{}\n".format(*long), label="y").spec["y"].names == long
     with pytest.raises(jd.DataError, match="no label in any row"):
         read("x,y\n1,\n2,\n", label="y")
     assert read("x,y\n1,\n2,NA\n", label="y", classes=["a"]).column("y").tolist() == [-1, -1]
-    read("x,y\n1,sea-lion\n2,Sea lion\n", label="y")
-    assert "'Sea lion' and 'sea-lion' look alike" in caplog.text
 
 
 def test_rows_and_errors_know_their_line_and_the_dataset_pickles(read, tmp_path):

@@ -61,7 +61,8 @@ def test_any_dialect_reads_back_or_names_its_argument(write, tmp_path):
         kinds = r.sample(sorted(KINDS), r.choice([1, 2, 3, 6]))
         table = {kind: [KINDS[kind](r) for _ in range(rows)] for kind in kinds}
         if "gappy" in table:
-            table["gappy"][0] = 0.25
+            # An empty line at the very end is passed over.
+            table["gappy"][0] = table["gappy"][-1] = 0.25
         decimal = write(path, table, r, delimiter, header)
         expected = list(table.values())
         settled = {"header": header, "delimiter": delimiter, "decimal": decimal, "quoting": True}

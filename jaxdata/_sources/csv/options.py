@@ -1,50 +1,55 @@
-"""What the caller has settled about a file, and how to tell them of what they have not."""
+"""What the caller has settled about a file, and the error for what they have not."""
 
 import dataclasses
-import warnings
+import re
 from collections.abc import Callable, Sequence
 
-from jaxdata._core.errors import DataError, Location
+from jaxdata._core.errors import Location, whole_number
 
-#: Where a row of a column was written.
-Place = Callable[[int], Location]
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "<na>")
+_CHOICES = {
+    "header": ("auto", True, False),
+    "decimal": (None, ".", ","),
+    "quoting": ("auto", True, False, '"', "'"),
+}
+
+
+class LineError(Exception):
+    """A fault of the file that is being parsed. Its arguments are the line and the message."""
+
+
+def at_line(path: str, line: int) -> Location:
+    """A line of a file, from 1."""
+    return Location(f"{path}, line {line}", path, int(line))
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
-    """One file, and the arguments of `from_csv` for it. `None` leaves a choice to a guess."""
+class CsvOptions:
+    """The arguments of `from_csv` that say how a file is written."""
 
-    path: str
     #: A function decides from the first rows.
-    header: bool | Callable[[list[list[str]]], bool] | None = None
+    header: bool | str | Callable[[list[list[str]]], bool] = "auto"
     names: Sequence[str] | None = None
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
-    quoting: bool | str | None = None
+    quoting: bool | str = "auto"
     skip_rows: int | None = None
+    skip_after_header: int = 0
     skip_footer: int | None = None
     skip_blank_rows: bool | None = None
-    #: False for a label table, whose user can't pass these and must change the file instead.
-    has_arguments: bool = True
+    #: Whether columns of plain fractions may come as float64, which is quicker than as text.
+    floats: bool = False
 
-    def at(self, line: int | None) -> Location:
-        """A line of the file, or all of it."""
-        if line is None:
-            return Location(self.path, self.path)
-        return Location(f"{self.path}, line {line}", self.path, int(line))
-
-    def _advice(self, arguments: str, edit: str) -> str:
-        if not (arguments and self.has_arguments):
-            return f"{edit[:1].upper()}{edit[1:]}." if edit else ""
-        return f"Pass {arguments}{'; or ' if edit else ''}{edit}."
-
-    def error(self, line: int | None, problem: str, arguments: str, edit: str) -> DataError:
-        """An error that advises `arguments`, or an `edit` to the file."""
-        return self.at(line).error(f"{problem}. {self._advice(arguments, edit)}")
-
-    def warn(self, line: int | None, guess: str, arguments: str, edit: str = "") -> None:
-        """Tell of a guess, if the user has a way to settle it."""
-        if advice := self._advice(arguments, edit):
-            warnings.warn(f"{self.at(line)}: {guess}. {advice}", stacklevel=2)
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            # By repr, as the csv module's QUOTE_ALL equals True and its QUOTE_MINIMAL False.
+            if repr(value) not in map(repr, choices) and not callable(value):
+                raise ValueError(f"{name} must be one of {choices}, got {value!r}.")
+        if not re.fullmatch(r"[\t\x01\x1c-~]", self.delimiter or ","):
+            raise ValueError(
+                f"delimiter must be one ASCII character, got {self.delimiter!r}. For runs of "
+                "spaces, pass delimiter=' '."
+            )
+        for name in ("skip_rows", "skip_after_header", "skip_footer"):
+            whole_number(name, getattr(self, name) or 0, 0)
