@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.dtypes import canonicalize_dtype
 
 from jaxdata._core.errors import unknown
 
@@ -85,7 +86,7 @@ def height_axis(x: Any, field: str) -> int:
 
 def at_least_float32(x: Any) -> Array:
     """The values as float32, or as float64 if they are that."""
-    return jnp.asarray(x, jnp.result_type(x.dtype, jnp.float32))
+    return jnp.asarray(x, canonicalize_dtype(jnp.promote_types(x.dtype, jnp.float32)))
 
 
 def is_float(value: Any) -> bool:

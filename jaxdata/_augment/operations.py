@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.dtypes import canonicalize_dtype
 
 from jaxdata._augment import pixels
 from jaxdata._checks import (
@@ -44,7 +45,7 @@ def _each_image(x: Any, field: str, key: Key, change: Callable[..., Array]) -> A
 
 
 def _like(x: Any, values: Array) -> Array:
-    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    dtype = canonicalize_dtype(x.dtype)
     return (values if is_float(x) else values.round()).astype(dtype)
 
 
