@@ -117,7 +117,10 @@ class ParquetFile:
             start = read_range(self.version, 0, 16)
             if start.startswith(_MAGIC) or not start:
                 raise self._place.error(f"the file is truncated: it has no footer. {DAMAGED}")
-            raise self._place.error(f"not a Parquet file; it starts {start!r}. Leave it out.")
+            raise self._place.error(
+                f"not a Parquet file; it starts {start!r}. If it is one that was compressed as a "
+                "whole, unpack it; otherwise leave it out."
+            )
         if length > MAX_FOOTER_BYTES:
             raise self._place.error(
                 f"a footer of {length:,} bytes is above the limit of 256 MiB. "
