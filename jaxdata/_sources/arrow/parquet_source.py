@@ -52,7 +52,7 @@ class ParquetSource(ArrowSource, FileSource):
         keys = [digest(s.columns.names, str(s.columns.types), s.features) for s in schemas]
         # For each file, the number of the first that has the same schema.
         self._schema_ids = np.array([*map(keys.index, keys)])
-        distinct = [schemas[i] for i in np.unique(self._schema_ids)]
+        distinct = [schemas[i] for i, _ in grouped(self._schema_ids)]
         # A wide table's pieces are smaller, so that a few of each column stay in memory.
         width = len(schemas[0].columns) or 1
         self._piece_bytes = min(_MAX_PIECE_BYTES, parquet_column.RECENT.maxsize // (4 * width))
