@@ -8,18 +8,15 @@ Results keep their dtype, and don't depend on whether the dataset is cached.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable
+
+import numpy as np
 
 from jaxdata._core.errors import height_width, positive_interval, whole_number
 from jaxdata._core.fields import Example
 from jaxdata._images.transform import Chain, Geometry, Names, Rng, Size, Transform
 
 __all__ = ["center_crop", "chain", "random_resized_crop", "resize", "resize_shorter"]
-
-
-class _Function(Protocol):
-    def __call__(self, example: Example, rng: Rng = None) -> Example: ...
 
 
 def resize(
@@ -29,7 +26,7 @@ def resize(
     antialias: bool = False,
     field: Names = "image",
     masks: Names | None = None,
-) -> _Function:
+) -> Transform:
     """Stretch images to one size, as `tf.image.resize` does. For `map` or `transform=`.
 
     Args:
@@ -61,7 +58,7 @@ def resize_shorter(
     antialias: bool = False,
     field: Names = "image",
     masks: Names | None = None,
-) -> _Function:
+) -> Transform:
     """Scale images so that the shorter side is `size`, keeping the aspect ratio.
 
     The results' sides vary, so crop them before they are batched:
@@ -97,7 +94,7 @@ def center_crop(
     antialias: bool = False,
     field: Names = "image",
     masks: Names | None = None,
-) -> _Function:
+) -> Transform:
     """Cut out the middle of images. For `map` or `transform=`.
 
     Args:
@@ -115,20 +112,20 @@ def center_crop(
         [[5, 6], [9, 10]]
     """
     target = height_width("size", size)
-    fixed = height_width("resize", resize) if isinstance(resize, Sequence) else None
-    shorter = None if resize is None or fixed else whole_number("resize", resize)
+    first = None if resize is None else height_width("resize", resize)
+    is_side = np.isscalar(resize)
 
     def plan(height: int, width: int, rng: Rng) -> Geometry:
-        scaled = fixed or (height, width)
-        if shorter is not None:
-            scaled = _with_shorter_side(height, width, shorter)
+        scaled = first or (height, width)
+        if first and is_side:
+            scaled = _with_shorter_side(height, width, first[0])
         if scaled[0] < target[0] or scaled[1] < target[1]:
             raise ValueError(
                 f"Can't crop {target[0]}x{target[1]} from an image of {scaled[0]}x{scaled[1]}. "
                 f"Pass resize={max(target)} or more to scale it first."
             )
         top, left = (scaled[0] - target[0]) // 2, (scaled[1] - target[1]) // 2
-        if resize is None:
+        if not first:
             return Geometry(top, left, *target, target)
         keep = slice(top, top + target[0]), slice(left, left + target[1])
         return Geometry(0, 0, height, width, scaled, keep)
@@ -146,7 +143,7 @@ def random_resized_crop(
     antialias: bool = False,
     field: Names = "image",
     masks: Names | None = None,
-) -> _Function:
+) -> Transform:
     """Cut out a random box and stretch it to one size: the Inception crop. For `transform=`.
 
     If ten boxes in a row don't fit, the largest central box within `ratio` is taken.
@@ -196,7 +193,7 @@ def random_resized_crop(
     return Transform(plan, field, masks, method, antialias)
 
 
-def chain(*transforms: Callable[..., Example]) -> _Function:
+def chain(*transforms: Callable[..., Example]) -> Chain:
     """Apply transforms in order. For `map` or `transform=`.
 
     A crop that comes first still decodes only what it needs, which it can't when your own

@@ -78,12 +78,6 @@ def _what_it_is(data: bytes) -> str:
     return f"not a JPEG, PNG, BMP, GIF, WebP, TIFF, AVIF, PGM or PPM image; it starts {data[:16]!r}"
 
 
-def header(data: bytes) -> tuple[int, int, int, np.dtype]:
-    """Height, width, channels and dtype, without decoding."""
-    file = open_image(data)
-    return *file.size, file.channels, file.dtype
-
-
 def encode_png(array: np.ndarray) -> bytes:
     """A lossless file that `decode` turns back into `array`."""
     pixels = np.atleast_3d(array)
@@ -175,8 +169,8 @@ def decode_column(
         return object_array([encoded(i, data) for i, data in enumerate(values)])
     shape: Any = field.shape
     count = len(values) if count is None else count  # type: ignore[arg-type]
-    dense, nearest = None not in shape, holds_ids(field)
-    column = np.empty((count, *shape), field.dtype) if dense else np.empty(count, object)
+    column = np.empty(count, object) if None in shape else np.empty((count, *shape), field.dtype)
+    nearest = holds_ids(field)
     at_least = size if isinstance(size, FastSize) and not nearest else None
     small_channels = shape[-1] if field.dtype == UINT8 else None
     for i, data in enumerate(values):

@@ -1,11 +1,12 @@
 """A sequence of images that is left encoded, such as a video's frames."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxdata._core.fields import Field, Shape, collate, fits, object_array
+from jaxdata._core.fields import Field, collate, fits, object_array
 from jaxdata._images.codec import Encoded
 
 
@@ -24,17 +25,15 @@ class EncodedSequence(Encoded):
 
     def decode(self, **shortcuts: Any) -> np.ndarray:
         """The value that an ordinary read gives."""
-        return self._pixels(self._items, self._field.shape[1:])
-
-    def _pixels(self, items: np.ndarray, shape: Shape) -> np.ndarray:
+        inner = dataclasses.replace(self._field, shape=self._field.shape[1:])
         parts = [
-            item.decode() if isinstance(item, Encoded) else self._pixels(item, shape[1:])
-            for item in items
+            (item if isinstance(item, Encoded) else EncodedSequence(item, inner)).decode()
+            for item in self
         ]
-        if self._field.kind == "video" and None in shape:
+        if inner.kind == "video" and None in inner.shape:
             return stack_frames(object_array(parts))
-        alike = all(fits(part.shape, shape) for part in parts)
-        return collate(parts, Field(shape, self._field.dtype)) if alike else object_array(parts)
+        alike = all(fits(part.shape, inner.shape) for part in parts)
+        return collate(parts, inner) if alike else object_array(parts)
 
 
 def stack_frames(frames: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from jaxdata._images.pixels import (
     upright,
     with_channels,
     with_depth,
+    without_alpha,
 )
 
 # 16-bit values below this keep at most 16 of the 256 levels.
@@ -90,13 +91,9 @@ class ImageFile:
             yield picture
 
 
-def _colour(pixels: np.ndarray) -> np.ndarray:
-    return pixels[..., : 1 if pixels.shape[2] < 3 else 3]
-
-
 def _as_ids(pixels: np.ndarray, channels: int, dtype: np.dtype) -> np.ndarray:
     """The same numbers, in other channels and dtype."""
-    colour = _colour(pixels)
+    colour = without_alpha(pixels)
     if channels < 3 == colour.shape[2]:
         if (colour != colour[..., :1]).any():
             raise UnfitError(
@@ -121,7 +118,7 @@ def _as_picture(pixels: np.ndarray, channels: int, dtype: np.dtype) -> np.ndarra
             f"its {pixels.dtype} samples have no white to scale by. To keep the values, "
             f'{_KEEP.format(pixels.dtype)}; for class ids, pass kind="mask"'
         )
-    colour = _colour(pixels)
+    colour = without_alpha(pixels)
     drops_alpha = channels % 2 and colour.shape != pixels.shape
     if drops_alpha and not any(map(np.ptp, colour.T)) and np.ptp(pixels[..., -1]):
         raise UnfitError(

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from jaxdata._core.errors import DataError, Location
 from jaxdata._core.fields import Field
 from jaxdata._images.codec import open_image
+from jaxdata._images.pixels import UINT8, without_alpha
 
 #: A loader's rule for the channels and dtype. Saved states hold the result, so each rule stays.
 #: "widest": what holds every image (Parquet and Hugging Face).
@@ -18,7 +19,7 @@ from jaxdata._images.codec import open_image
 #: "rgb": RGB and uint8, unless all have 16 bits, as depth maps and scans do (tar).
 Channels = Literal["widest", "shared", "rgb"]
 #: Each height and width in a sample, and the first image that has it.
-Sizes = Mapping[tuple[int, int], Location]
+Sizes = dict[tuple[int, int], Location]
 
 #: How many files `check_undeclared_mask` needs.
 MASK_SAMPLE = 4
@@ -44,7 +45,7 @@ def infer_image(
         channels: The rule for channels and dtype.
         exif: Whether the images will be turned upright.
     """
-    sizes: dict[tuple[int, int], Location] = {}
+    sizes: Sizes = {}
     counts, dtypes = set(), set()
     for i, data in enumerate(sample):
         with contextlib.suppress(ValueError):
@@ -52,7 +53,7 @@ def infer_image(
             sizes.setdefault(file.size, locate(i))
             counts.add(file.channels)
             dtypes.add(file.dtype)
-    count, dtype = 3, np.dtype(np.uint8)
+    count, dtype = 3, UINT8
     if counts and channels == "widest":
         count = (3 if max(counts) > 2 else 1) + bool(counts & {2, 4})
         dtype = np.result_type(*dtypes)
@@ -98,7 +99,8 @@ def check_undeclared_mask(
         resized: Whether `image_size` was given.
         fix: Advice in place of `spec=`. "{channels}" in it stands for the mask's channels.
     """
-    named = bool(MASK_NAME.search(name))
+    # What is "labelled" or "masked" is a picture.
+    named = MASK_NAME.search(re.sub("(?i)[a-z]+ed(?![a-z])", "", name))
     if not (resized or named or field.shape[-1] == 1):
         return
     planes = []
@@ -107,7 +109,7 @@ def check_undeclared_mask(
             file = open_image(data or b"")
             if file.format == "jpeg" or not (resized or file.has_palette):
                 return
-            planes.append(file.samples(4, as_stored=file.has_palette)[..., :3])
+            planes.append(without_alpha(file.samples(4, as_stored=file.has_palette)))
     if not planes:
         return
     values = np.concatenate(planes, axis=None)
@@ -118,10 +120,9 @@ def check_undeclared_mask(
     else:
         channels, is_mask = 1, named or (few and not np.isin(values, (0, 255)).all())
     if is_mask and levels > 1:
-        harm = "image_size would blend" if resized else "a palette's colours would replace"
         mask = f'{(*field.shape[:-3], None, None, channels)}, "{field.dtype}", kind="mask"'
-        advice = fix.replace("{channels}", str(channels)) or (
+        advice = fix.replace("{channels}", f"{channels}") or (
             f'Pass spec={{{name!r}: jaxdata.Field({mask})}}, or kind="image" there if it is a '
             "picture."
         )
-        raise DataError(f"{name!r} seems to be a mask, and {harm} its class ids. {advice}")
+        raise DataError(f"{name!r} seems to be a mask, whose class ids would change. {advice}")

@@ -1,4 +1,4 @@
-"""JPEG: encoding, and decoding to the pixels that TensorFlow gives by default."""
+"""JPEG, decoded to the pixels that TensorFlow gives by default."""
 
 import struct
 from collections.abc import Iterator
@@ -9,11 +9,12 @@ import numpy as np
 from jaxdata._images.file import ImageFile
 from jaxdata._images.pixels import UINT8, upright, with_channels
 
-_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_NO_LENGTH = frozenset((0x00, 0x01, 0xFF, *range(0xD0, 0xD9)))
+# The markers that start a frame, and those that have no segment.
+_FRAMES = b"\xc0\xc1\xc2\xc3\xc5\xc6\xc7\xc9\xca\xcb\xcd\xce\xcf"
+_NO_LENGTH = b"\x00\x01\xd0\xd1\xd2\xd3\xd4\xd5\xd6\xd7\xd8\xff"
 _END = b"\xff\xd9"
 _SCAN, _EXIF, _ADOBE = 0xDA, 0xE1, 0xEE
-_SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+_SEQUENTIAL_FRAMES = b"\xc0\xc1"
 _SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _WARNINGS = ("Corrupt JPEG data", "Invalid SOS parameters", "Inconsistent progression")
 
@@ -68,7 +69,7 @@ class Jpeg(ImageFile):
         if data.rfind(_END, self._scan) < 0:
             raise ValueError("the JPEG is truncated")
         most = min(np.floor_divide(self.size, at_least)) if at_least else 1
-        factor = next(factor for factor in (8, 4, 2, 1) if factor <= max(most, 1))
+        factor = next((factor for factor in (8, 4, 2) if factor <= most), 1)
         height, width = self.size[::-1] if self.orientation > 4 else self.size
         depth = 4 if self._is_cmyk else 1 if channels < 3 else 3
         pixels = np.empty((-(-height // factor), -(-width // factor), depth), UINT8)
@@ -104,25 +105,14 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     at, marker = 2, 0
     while marker != _SCAN:
         at = data.find(b"\xff", at)
-        if not 0 <= at < len(data) - 3 or (marker := data[at + 1]) == _END[1]:
+        if not 0 <= at < len(data) - 3 or data.startswith(_END, at):
             raise ValueError("the JPEG is truncated in its header")
+        marker = data[at + 1]
         if marker in _NO_LENGTH:
             at += 1
         else:
             start, at = at, at + 2 + (data[at + 2] << 8 | data[at + 3])
             yield marker, start, at
-
-
-def encode(pixels: np.ndarray, quality: int) -> bytes:
-    """An HxWx1 or HxWx3 uint8 array as a file, with chroma at half size as in most photographs."""
-    import simplejpeg
-
-    height, width, channels = pixels.shape
-    if not pixels.size or max(height, width) > 65_500:
-        raise ValueError(f"a JPEG has sides of 1 to 65,500, not {height}x{width}")
-    sampling = "420" if channels == 3 else "Gray"
-    pixels = np.ascontiguousarray(pixels)
-    return simplejpeg.encode_jpeg(pixels, quality, _SPACES[channels], sampling, fastdct=False)
 
 
 def _decode_into(data: bytes, out: np.ndarray, factor: int) -> str | None:

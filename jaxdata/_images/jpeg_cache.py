@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+import simplejpeg
 
 from jaxdata._core.errors import Location, listing, log, whole_number
 from jaxdata._core.fields import Batch, Field, object_array
@@ -10,7 +11,7 @@ from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Wrapper
-from jaxdata._images import codec, jpeg
+from jaxdata._images import codec
 from jaxdata._images.infer import MASK_NAME, MAX_IDS, count_levels
 
 # Rows held as pixels at a time. Reads are sized by the encoded rows, which are far smaller.
@@ -77,11 +78,15 @@ class ToJpeg(Wrapper):
         return {name: np.concatenate([part[name] for part in parts]) for name in fields}
 
     def _encode(self, row: int, pixels: np.ndarray) -> bytes:
-        try:
-            return jpeg.encode(pixels, self._quality)
-        except ValueError as error:
-            fix = "Resize it first, or cache without jpeg_quality."
-            raise self.locate(row).error(f"{error}. {fix}") from None
+        if not pixels.size or max(pixels.shape) > 65_500:
+            raise self.locate(row).error(
+                f"a JPEG has sides of 1 to 65,500, not {pixels.shape[0]}x{pixels.shape[1]}. "
+                "Resize it first, or cache without jpeg_quality."
+            )
+        # Chroma is at half size, as in most photographs.
+        colours = ("RGB", "420") if pixels.shape[2] == 3 else ("GRAY", "Gray")
+        pixels = np.ascontiguousarray(pixels)
+        return simplejpeg.encode_jpeg(pixels, self._quality, *colours, fastdct=False)
 
 
 class FromJpeg(Wrapper):
@@ -102,6 +107,3 @@ class FromJpeg(Wrapper):
             field = self.spec[name]
             batch[name] = codec.decode_column(batch[name], field, decoding=decoding, locate=locate)
         return batch
-
-    def check_batchable(self, fields: Sequence[str]) -> None:
-        """Every image was held to the spec as it was stored."""

@@ -10,7 +10,7 @@ from jaxdata._images.file import ImageFile
 from jaxdata._images.pixels import library_faults, stretched
 
 _COMMENT = rb"#[^\r\n]*+"
-_NUMBER = rb"(?:\s|%b)++(\d{1,9})" % _COMMENT
+_NUMBER = rb"(?:\s|%b)++0*([1-9]\d{0,5})" % _COMMENT
 HEADER = rb"P([2356])%b(?:%b)?\s" % (_NUMBER * 3, _COMMENT)
 
 
@@ -20,8 +20,6 @@ class Netpbm(ImageFile):
     def read_header(self) -> tuple[int, int]:
         header: Any = re.match(HEADER, self.data)
         self._magic, width, height, self._white = map(int, header.groups())
-        if not 0 < self._white < 1 << 16:
-            raise ValueError(f"the PGM or PPM has the invalid maximum value {self._white}")
         self.channels = 3 if self._magic in (3, 6) else 1
         self.dtype, self._start = np.min_scalar_type(self._white), header.end()
         return height, width

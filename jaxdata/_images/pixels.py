@@ -63,17 +63,22 @@ def check_size(height: int, width: int) -> None:
         )
 
 
+def without_alpha(pixels: np.ndarray) -> np.ndarray:
+    """A view of the grey or RGB channels."""
+    return pixels[..., : 1 if pixels.shape[-1] < 3 else 3]
+
+
 def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     """Convert among grey, grey with alpha, RGB and RGBA, with libpng's arithmetic."""
     have = pixels.shape[-1]
     if have == channels:
         return pixels
-    colour = pixels[..., : 1 if have < 3 else 3]
+    colour = without_alpha(pixels)
     if have >= 3 > channels:
         weighted = colour @ np.array([[9797], [19234], [3737]], np.uint32)
-        colour = (weighted + (16384 if pixels.dtype == np.uint16 else 0)) >> 15
+        colour = (weighted + (16384 if pixels.dtype == UINT16 else 0)) >> 15
     out = np.empty((*pixels.shape[:-1], channels), pixels.dtype)
-    out[..., : 1 if channels < 3 else 3] = colour
+    without_alpha(out)[...] = colour
     if channels % 2 == 0:
         out[..., -1] = pixels[..., -1] if have % 2 == 0 else np.iinfo(pixels.dtype).max
     return out
@@ -83,7 +88,7 @@ def with_depth(pixels: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Convert between 8 and 16 bits per sample."""
     if pixels.dtype == dtype:
         return pixels
-    return (pixels >> 8).astype(np.uint8) if dtype == np.uint8 else pixels * np.uint16(257)
+    return (pixels >> 8).astype(UINT8) if dtype == UINT8 else pixels * np.uint16(257)
 
 
 def stretched(pixels: np.ndarray, white: int) -> np.ndarray:
@@ -124,7 +129,7 @@ def resize(
     if array.ndim not in (2, 3) or not array.size or array.dtype == object:
         raise ValueError(f"expected an image, got {array.dtype}{list(array.shape)}")
     height, width = array.shape[:2]
-    if (height, width) == tuple(size):
+    if (height, width) == size:
         return array.copy()
     if nearest or array.dtype == bool:
         return array.take(_nearest(height, size[0]), 0).take(_nearest(width, size[1]), 1)

@@ -16,7 +16,6 @@ import numpy as np
 from jaxdata._images.file import ImageFile
 from jaxdata._images.pixels import UINT8, UINT16, library_faults, opencv, with_channels
 
-_SIGNATURE_BYTES = 8
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _PALETTE = 3
 #: Samples per pixel, by colour type.
@@ -112,7 +111,7 @@ def encode(pixels: np.ndarray) -> bytes:
 
 def _chunks(data: bytes, until: bytes) -> dict[bytes, bytes]:
     """The bodies of the chunks before the first of some name. Each is checked."""
-    found, at = {}, _SIGNATURE_BYTES
+    found, at = {}, 8  # after the signature
     while at + 12 <= len(data):
         length, name = struct.unpack_from(">I4s", data, at)
         end = at + 8 + length

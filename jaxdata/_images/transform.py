@@ -41,7 +41,7 @@ class Geometry(NamedTuple):
         array = value.decode(rows=bottom) if isinstance(value, Encoded) else value
         box = array[self.top : bottom, self.left : self.left + self.width]
         out = pixels.resize(box, self.size, **how)
-        if self.keep is not None:
+        if self.keep:
             out = out[self.keep].copy()
         return pixels.mirror(out) if self.flip else out
 
@@ -114,7 +114,7 @@ class Transform(_Resizing):
         first = self.touches[0]
         frames, size = _layout_of(example, first)
         if not self._masks_given:
-            self._check_masks(example, frames + size)
+            self._check_none_is_left(example, frames + size)
         geometry = self._plan(*size, rng)
         for name in self.touches:
             leading, own = _layout_of(example, name, frames + size)
@@ -125,24 +125,18 @@ class Transform(_Resizing):
                 )
             fitted = geometry if own == size else self._plan(*own, rng)
             nearest = name in self.nearest
+            if not (nearest or self._masks_given or name == first):
+                _check_is_picture(name, example[name], len(leading))
             example[name] = fitted.apply(example[name], len(leading), nearest=nearest, **self._how)
         return example
 
-    def _check_masks(self, example: Example, leading: tuple[int, ...]) -> None:
-        """Refuse to leave a field of the image's size behind, or to blend what may be class ids."""
-        first = self.touches[0]
+    def _check_none_is_left(self, example: Example, leading: tuple[int, ...]) -> None:
         for name, value in example.items():
-            if name not in self.touches:
-                if getattr(value, "shape", ())[: len(leading)] == leading:
-                    raise ValueError(
-                        f"{name!r} has the size of {first!r} and would no longer line up with it. "
-                        f"Pass masks={name!r} if it holds class ids, field={[first, name]} if it "
-                        "is a picture, or masks=() to leave it."
-                    )
-            elif name != first and name not in self.nearest and _may_be_ids(value, len(leading)):
+            if name not in self.touches and getattr(value, "shape", ())[: len(leading)] == leading:
                 raise ValueError(
-                    f"{name!r} seems to hold class ids, which resizing would blend. Pass "
-                    f"masks={name!r}, or masks=() if it is a picture."
+                    f"{name!r} has the size of {self.touches[0]!r} and would no longer line up "
+                    f"with it. Pass masks={name!r} if it holds class ids, "
+                    f"field={[self.touches[0], name]} if it is a picture, or masks=() to leave it."
                 )
 
 
@@ -174,12 +168,15 @@ class Chain(_Resizing):
         return example
 
 
-def _may_be_ids(value: Any, leading: int) -> bool:
-    """Whether a field has one channel of a few whole numbers."""
-    if value.shape[leading:] not in ((), (1,)):
-        return False
-    array = value.decode() if isinstance(value, Encoded) else value
-    return array.dtype.kind in "iu" and 1 < count_levels(array) <= MAX_IDS
+def _check_is_picture(name: str, value: Any, leading: int) -> None:
+    """Refuse a field that has one channel of a few whole numbers."""
+    if value.shape[leading + 2 :] in ((), (1,)):
+        array = value.decode() if isinstance(value, Encoded) else value
+        if array.dtype.kind in "iu" and 1 < count_levels(array) <= MAX_IDS:
+            raise ValueError(
+                f"{name!r} seems to hold class ids, which resizing would blend. Pass "
+                f"masks={name!r}, or masks=() if it is a picture."
+            )
 
 
 def _names(names: Names | None) -> Sequence[str]:

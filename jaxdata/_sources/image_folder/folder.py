@@ -31,11 +31,14 @@ def is_image_name(name: str) -> bool:
 
 
 class Labelled(NamedTuple):
-    """The images that have a label, by path within the folder, and those labels."""
+    """The images that have a label, by path within the folder, and those labels.
+
+    Where there are no labels, it holds all the images and no field.
+    """
 
     names: list[str]
-    labels: np.ndarray
-    field: Field
+    labels: np.ndarray = np.empty(0)
+    field: Field | None = None
 
 
 class LabelOptions(NamedTuple):
@@ -58,9 +61,7 @@ class Folder:
 
     def __init__(self, root: str) -> None:
         if not files.is_dir(root):
-            if files.exists(root):
-                raise ValueError(f"{root} is a file; from_images needs the folder of the images.")
-            raise FileNotFoundError(f"There is no folder {root}.")
+            raise FileNotFoundError(f"There is no folder {root}. Pass the folder of the images.")
         found = sorted(filterfalse(is_passed_over, files.walk(root)), key=composed)
         self.root, self.names = root, [*filter(is_image_name, found)]
         self.others = [*filterfalse(is_image_name, found)]

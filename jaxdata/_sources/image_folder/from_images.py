@@ -90,20 +90,19 @@ def from_images(
     if how.classes and label_type == "number":
         raise ValueError("A label of type 'number' has no classes. Pass classes=None.")
     images = Folder(files.normalize(folder))
-    found = _find_labels(images, labels, how)
-    if how.classes and not found:
+    found = _find_labels(images, labels, how) or Labelled(images.names)
+    if how.classes and not found.field:
         raise ValueError(f"classes= was given, but the images in {images.root} have no labels.")
-    names = found.names if found else images.names
     if not (labels or how.classes):
-        _check_one_split(images.root, names)
+        _check_one_split(images.root, found.names)
     field = Field((None, None, channels), dtype, kind=kind or "image")
-    source = ImageSource(images.root, names, field, found, options.image_size)
+    source = ImageSource(images.root, found, field, options.image_size)
     title = os.path.basename(images.root)
     if not kind and "image" in (options.fields or source.spec):
         sample = map(source.read_file, evenly_spaced(len(source), MASK_SAMPLE))
         resized = bool(options.image_size)
         check_undeclared_mask(title, sample, field, resized=resized, fix=_DECLARE_MASK)
-    return options.dataset(source, title, found and array_digest(found.labels))
+    return options.dataset(source, title, array_digest(found.labels))
 
 
 def _class_names(classes: Any) -> list[str] | None:
@@ -112,7 +111,7 @@ def _class_names(classes: Any) -> list[str] | None:
     if isinstance(classes, str | Set | Mapping | int):
         raise TypeError(f"classes must be a list of names in order of id, got {classes!r:.80}.")
     names = [composed(str(name)) for name in classes]
-    if not 0 < len(names) == len(set(names)):
+    if not names or len(set(names)) < len(names):
         raise ValueError(f"classes must name each class once, got {listing(names)}.")
     return names
 
@@ -157,7 +156,7 @@ def _find_labels(folder: Folder, labels: Any, how: LabelOptions) -> Labelled | N
     if labels is None:
         found = label_table.from_metadata(folder, metadata, how)
         return found or _from_subfolders(folder, how.classes)
-    if isinstance(labels, Mapping):
+    if isinstance(labels, Mapping) and labels:
         return label_table.from_mapping(folder, labels, how)
     if not isinstance(labels, str | os.PathLike):
         raise TypeError(

@@ -17,13 +17,16 @@ from jaxdata._sources.image_folder.folder import (
     Folder,
     Labelled,
     LabelOptions,
+    composed,
     is_image_name,
 )
-from jaxdata._sources.image_folder.label_values import BRACKETED, FLAGS, label_images, split_tags
+from jaxdata._sources.image_folder.label_values import FLAG, label_images
 
 _FILE_TITLE = re.compile(r"(?i)|id|file|file_?name|image|image_id|name|path")
 #: In order of preference.
 _LABEL_TITLES = ("label|class|category|target", "labels|classes|tags")
+_GAP = r' *[,;|"\t\r\n] *'
+_TITLED_LINE = re.compile(rf"(?i)(.*{_GAP}|\W*)({'|'.join(_LABEL_TITLES)}){_GAP}")
 _NAME_AND_LABEL = re.compile(rf"(?is)(.*?(?:{SUFFIXES.replace(' .', '|[.]')})(?!\S)|\S*)\s*(.*)")
 
 
@@ -38,7 +41,7 @@ def from_mapping(folder: Folder, labels: Mapping[Any, Any], options: LabelOption
     table = _MappingTable("labels=", ["label"], [_as_text(labels.values())], np.array(keys, object))
     if options.label_type == "class" and any(map(_is_list, labels.values())):
         raise TypeError("Each of labels= must be one class. For tags, pass label_type='multi'.")
-    return label_images(folder, keys, _with_vectors_split(table, options), options)
+    return label_images(folder, keys, table, options)
 
 
 def from_table(folder: Folder, path: str, options: LabelOptions) -> Labelled:
@@ -46,21 +49,24 @@ def from_table(folder: Folder, path: str, options: LabelOptions) -> Labelled:
     table = _read_jsonl(path) if path.endswith(".jsonl") else _read_csv(folder, path, options)
     if len(table.names) < 2 or not len(table.lines):
         raise DataError(f"{path} needs rows of a file name and a label. Fix it.", path=path)
-    positions = [_position(table, column) for column in options.columns]
-    key, *chosen = positions or _choose_columns(folder, table)
+    positions = {name: i for i, title in enumerate(table.names) for name in (i, title)}
+    for column in options.columns:
+        if column not in positions:
+            raise ValueError(f"{path}: {unknown('column', column, table.names)}")
+    key, *chosen = [positions[c] for c in options.columns] or _choose_columns(folder, table)
     keys = table.columns[key].to_pylist()
-    table.names = [table.names[i if table.has_header else n] for n, i in enumerate(chosen)]
+    table.names = [
+        composed(table.names[i if table.has_header else n]) for n, i in enumerate(chosen)
+    ]
     table.columns = [table.columns[i] for i in chosen]
-    return label_images(folder, keys, _with_vectors_split(table, options), options)
+    return label_images(folder, keys, table, options)
 
 
 def from_metadata(folder: Folder, path: Any, options: LabelOptions) -> Labelled | None:
     """None if it labels no image, or if class folders group the images in the same way."""
     # Many such files hold only captions, or notes that can't be read as a table.
     start = files.read_bytes(path)[:4096].replace(b"\0", b"").decode(errors="replace")
-    titles = "|".join(_LABEL_TITLES)
-    title = rf'(?i)"({titles})"\s*:' if path.endswith(".jsonl") else rf"(?i)\A.*\b({titles})\b"
-    if not (re.search(title, start) and any(map(folder.find, re.split('[,;|"\t\r\n] *', start)))):
+    if not (_TITLED_LINE.match(start) and any(map(folder.find, re.split(_GAP, start)))):
         return None
     if all("/" in name for name in folder.names):
         found = from_table(folder, path, options._replace(classes=None, drop=True))
@@ -112,36 +118,6 @@ def _split(line: str) -> list[str]:
     return [*_NAME_AND_LABEL.findall(line)[0]]
 
 
-def _is_flags(cells: Iterable[str]) -> bool:
-    return all(cell.lower() in FLAGS for cell in cells)
-
-
-def _with_vectors_split(table: TextTable, options: LabelOptions) -> TextTable:
-    """With a column for each item, if the labels are lists of numbers or multi-hot vectors."""
-    cells = table.columns[0].to_pylist()
-    if options.label_type == "class" or not any(map(BRACKETED.fullmatch, cells)):
-        return table
-    lists = split_tags(cells)
-    width = max(map(len, lists))
-    uneven = [i for i, each in enumerate(lists) if len(each) != width]
-    if options.label_type == "multi" and (uneven or width < 2 or not all(map(_is_flags, lists))):
-        return table
-    if uneven:
-        raise ValueError(f"{table.place(uneven[0])} must hold {width} numbers like the others.")
-    named = options.classes or ()
-    table.names = [*map(str, named if len(named) == width else range(width))]
-    table.columns = [*map(pa.array, zip(*lists, strict=True))]
-    return table
-
-
-def _position(table: TextTable, column: Any) -> int:
-    if column in range(len(table.names)):
-        return column
-    if column not in table.names:
-        raise ValueError(f"{table.path}: {unknown('column', column, table.names)}")
-    return table.names.index(column)
-
-
 def _choose_columns(folder: Folder, table: TextTable) -> list[int]:
     """The column of file names, and then that of the label or those of 0s and 1s."""
     names, scores = table.names, []
@@ -158,7 +134,8 @@ def _choose_columns(folder: Folder, table: TextTable) -> list[int]:
         del others[0]
     titled = [[i for i in others if re.fullmatch(t, names[i].lower())] for t in _LABEL_TITLES]
     chosen = next(filter(None, titled), others)
-    is_sure = len(chosen) == 1 or (chosen is others and all(_is_flags(samples[i]) for i in others))
+    is_flags = all(FLAG.fullmatch(cell) for i in others for cell in samples[i])
+    is_sure = len(chosen) == 1 or (chosen is others and is_flags)
     if not is_sure or (scores[key][0] and scores.count(scores[key]) > 1):
         raise DataError(
             f"{table.path}: can't tell which of the columns {listing(names)} hold the file name "

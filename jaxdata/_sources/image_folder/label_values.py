@@ -1,9 +1,11 @@
 """The cells of a label table as class ids, multi-hot vectors or numbers."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from jaxdata._core.classes import MISSING, as_classes
 from jaxdata._core.errors import DataError, listing
@@ -11,9 +13,10 @@ from jaxdata._core.fields import Field
 from jaxdata._sources.csv.text_table import TextTable, read_floats
 from jaxdata._sources.image_folder.folder import Folder, Labelled, LabelOptions, composed
 
-FLAGS = {"0": 0, "0.0": 0, "0,0": 0, "false": 0, "1": 1, "1.0": 1, "1,0": 1, "true": 1}
+#: A cell of a one-hot or multi-hot column, and one that is set.
+FLAG, _ONE = re.compile("(?i)[01]([.,]0)?|false|true"), re.compile("(?i)1([.,]0)?|true")
 #: A list as Python prints it.
-BRACKETED = re.compile(r"\[.*\]|\(.*\)|\{.*\}")
+_BRACKETED = re.compile(r"\[.*\]|\(.*\)|\{.*\}")
 
 
 def label_images(
@@ -28,6 +31,7 @@ def label_images(
         options: How to read it.
     """
     rows = [folder.find_one(key, table.place, i) for i, key in enumerate(keys)]
+    _split_vectors(table, options)
     columns = [[*map(composed, column.to_pylist())] for column in table.columns]
     cells = columns[0]
     if options.label_type == "number":
@@ -55,10 +59,28 @@ def label_images(
         raise DataError(
             f"{table.path} has no label for {listing(missing, 5)} in {folder.root}. Label each "
             "image, or to leave some out pass unlabelled='drop'.",
-            path=table.place(0).path,
+            path=folder.root,
         )
     kept = sorted(chosen)
     return Labelled([folder.names[row] for row in kept], labels[[*map(chosen.get, kept)]], field)
+
+
+def _split_vectors(table: TextTable, options: LabelOptions) -> None:
+    """Make a column of each item, if the labels are lists of numbers or multi-hot vectors."""
+    cells = table.columns[0].to_pylist()
+    if options.label_type == "class" or not any(map(_BRACKETED.fullmatch, cells)):
+        return
+    lists = split_tags(cells)
+    width = max(map(len, lists))
+    uneven = [i for i, each in enumerate(lists) if len(each) != width]
+    is_flags = width > 1 and all(map(FLAG.fullmatch, itertools.chain(*lists)))
+    if options.label_type == "multi" and (uneven or not is_flags):
+        return
+    if uneven:
+        raise ValueError(f"{table.place(uneven[0])} must hold {width} numbers like the others.")
+    named = options.classes or ()
+    table.names = [*map(str, named if len(named) == width else range(width))]
+    table.columns = [*map(pa.array, zip(*lists, strict=True))]
 
 
 #: The label in each row of a table, their field, and which rows have none.
@@ -80,22 +102,18 @@ def _numbers(table: TextTable, columns: list[list[str]]) -> _Read:
 def _classes_or_tags(
     table: TextTable, columns: list[list[str]], rows: list[int], options: LabelOptions
 ) -> _Read:
-    cells, classes = columns[0], options.classes
+    cells, classes, lists = columns[0], options.classes, None
     if columns[1:]:
-        titles = [*map(composed, table.names)]
-        classes = classes or titles
-        lists = [
-            _flagged(table, i, titles, row) for i, row in enumerate(zip(*columns, strict=True))
-        ]
+        classes, lists = classes or table.names, _flagged(table, columns)
     if options.label_type == "multi":
-        return _multi_hot(table, lists if columns[1:] else split_tags(cells), rows, classes)
-    if columns[1:]:
-        cells = ["".join(tags) for tags in lists]
+        return _multi_hot(table, lists or split_tags(cells), rows, classes)
+    if lists:
+        cells = [*map("".join, lists)]
         for i, tags in enumerate(lists):
             if tags[1:]:
                 raise table.place(i).error(
                     f"it is in several classes, {listing(tags)}. Pass label_type='multi', or "
-                    f"name one column, as in columns={0, titles[0]}."
+                    f"name one column, as in columns={0, tags[0]}."
                 )
     elif any(re.fullmatch(r"-?\d+,\d+", cell) for cell in set(cells) - set(classes or ())):
         numbers = read_floats(table, 0).tolist()  # with decimal commas, as in 10,0
@@ -105,12 +123,18 @@ def _classes_or_tags(
     return ids, field, (ids < 0) & (np.array(cells) != "-1")
 
 
-def _flagged(table: TextTable, row: int, titles: list[str], cells: Sequence[str]) -> list[str]:
-    """The titles of the columns in which a row has a 1."""
-    try:
-        return [title for title, cell in zip(titles, cells, strict=True) if FLAGS[cell.lower()]]
-    except KeyError as error:
-        raise table.place(row).error(f"{error} is not 0 or 1. Correct it.") from None
+def _flagged(table: TextTable, columns: list[list[str]]) -> list[list[str]]:
+    """For each row, the names of the columns in which it has a 1."""
+    lists: list[list[str]] = [[] for _ in table.lines]
+    for name, cells in zip(table.names, columns, strict=True):
+        for i, cell in enumerate(cells):
+            if _ONE.fullmatch(cell):
+                lists[i].append(name)
+            elif not FLAG.fullmatch(cell):
+                raise table.place(i).error(
+                    f"{cell!r} in column {name!r} is not 0 or 1. Correct it."
+                )
+    return lists
 
 
 def _multi_hot(
@@ -134,11 +158,11 @@ def _multi_hot(
 
 def split_tags(cells: Sequence[str]) -> list[list[str]]:
     """Lists written with bars, semicolons, commas or else spaces, or as Python prints them."""
-    text = "".join(cells)
+    text = re.sub(r"""\[['"].*""", "", "\n".join(cells))  # quoted lists need no mark
     mark = next((mark for mark in "|;," if mark in text), None)
 
     def split(cell: str) -> list[str]:
-        if BRACKETED.fullmatch(cell):
+        if _BRACKETED.fullmatch(cell):
             cell = cell[1:-1]
             if re.match("['\"]", cell):
                 return [tag[1:-1] for tag in re.findall(r"""'[^']*'|"[^"]*["]""", cell)]

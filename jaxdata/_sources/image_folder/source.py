@@ -18,7 +18,7 @@ from jaxdata._images.infer import Sizes, infer_image, sizes_differ
 from jaxdata._io import access, files
 from jaxdata._sources.image_folder.folder import Labelled, composed
 
-MAX_FILE_BYTES = 2 << 30
+_MAX_FILE_BYTES = 2 << 30
 # A pipe has no size, and a Git LFS pointer has fewer bytes than this.
 _TINY_BYTES = 150
 
@@ -28,15 +28,10 @@ class ImageSource(Source):
 
     cacheable = True
 
-    def __init__(
-        self, root: str, names: list[str], image: Field, found: Labelled | None, size: Any
-    ) -> None:
+    def __init__(self, root: str, found: Labelled, image: Field, size: Any) -> None:
         self.remote, self._size = files.is_remote(root), size
-        self.file_versions = access.versions_of([files.join(root, name) for name in names])
-        self._stored = {
-            "file": object_array(names),
-            "label": found.labels if found else np.empty(0),
-        }
+        self.file_versions = access.versions_of([files.join(root, name) for name in found.names])
+        self._stored = {"file": object_array(found.names), "label": found.labels}
         self._sizes: Sizes = {}
         if size is None:  # the size is declared if a sample agrees on it
             rows = evenly_spaced(len(self), 4 if self.remote else 32)
@@ -44,7 +39,7 @@ class ImageSource(Source):
             seen, self._sizes = infer_image(sample, lambda i: self.locate(rows[i]), exif=True)
             size = seen.shape[:2]
         image = dataclasses.replace(image, shape=(*size, image.shape[2]))
-        label = {"label": found.field} if found else {}
+        label = {"label": found.field} if found.field else {}
         self.spec = {"image": image, **label, "file": Field((), str)}
 
     def __len__(self) -> int:
@@ -57,7 +52,7 @@ class ImageSource(Source):
     def read_file(self, row: int) -> bytes:
         """The bytes of a file that is still as it was when the folder was loaded."""
         version = self.file_versions[row]
-        if version.size > MAX_FILE_BYTES:
+        if version.size > _MAX_FILE_BYTES:
             raise self.locate(row).error(f"{version.size:,} bytes is over 2 GiB. Remove it.")
         if version.size < _TINY_BYTES:
             access.check_unchanged(version)
