@@ -1,9 +1,8 @@
 """What types JSON objects hold under each key."""
 
-import dataclasses
+import collections
 import itertools
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,36 +23,29 @@ NOUNS = {
     "dict": "an object",
 }
 #: Text that stands for no value among numbers.
-BLANK = re.compile(r"\s*(n/?a|nan|null|none|[-?])?\s*", re.IGNORECASE)
-# Text that says a number, each kind taking in the one before. Digits after a leading zero, or more
-# of them than a float holds, are an id.
+BLANK = re.compile(r"\s*((?i:n/?a|nan|null|none)|[-?])?\s*")
+# Digits after a leading zero, or more of them than a float holds, are an id.
+_NUMBER = rf"{BLANK.pattern}|\s*[-+]?(?!0\d|\d{{16}})(\d+(\.\d*)?|\.\d+)([eE][-+]?\d{{1,3}})?\s*"
+_AMOUNT = (
+    r"\s*[-+\u2212(]?([A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF)?\s?[-+]?(?!0\d|\d{16})"
+    r"(\d+([,.'\s]\d{3})*([.,]\d+)?|\.\d+)\)?\s?"
+    r"([%‰$€£¥₹]|USD|EUR|GBP|CHF|°[CF]?|[kmcµn]?[gmlLsWV][²³23]?(/[hslL])?|[kKMGT]i?B|[kMG]?Hz"
+    r"|kWh|kcal|mph|lbs?|oz|ft|in|mi|sec|min|h|hrs?|(hour|day|week|month|year)s?)?\s*"
+)
+# What text may say. Each kind takes in the one before.
 _SPELLINGS = {
     "blank": BLANK,
-    "number": re.compile(
-        r"\s*[-+]?(?!0\d|\d{16})(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?\s*", re.ASCII
-    ),
-    "amount": re.compile(
-        r"\s*[-+\u2212(]?([A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF)?\s?[-+]?(?!0\d|\d{16})"
-        r"(\d+([,.'\s]\d{3})*([.,]\d+)?|\.\d+)\)?\s?"
-        r"([%‰$€£¥₹]|USD|EUR|GBP|CHF|°[CF]?|[kmcµn]?[gmlLsWV][²³23]?(/[hslL])?|[kKMGT]i?B|[kMG]?Hz"
-        r"|kWh|kcal|mph|lbs?|oz|ft|in|mi|sec|min|h|hrs?|(hour|day|week|month|year)s?)?\s*"
-    ),
+    "number": re.compile(_NUMBER),
+    "amount": re.compile(f"{_NUMBER}|{_AMOUNT}"),
+    "words": re.compile(".*", re.DOTALL),
 }
 
 
-def _spelling(texts: Iterable[str]) -> str:
-    """The first of `_SPELLINGS` that takes in all these texts, or "words"."""
-    for kind, pattern in _SPELLINGS.items():
-        texts = itertools.filterfalse(pattern.fullmatch, texts)
-        # What no earlier pattern matches is left for the next. Real text ends this at once.
-        other = next(texts, None)
-        if other is None:
-            return kind
-        texts = itertools.chain([other], texts)
-    return "words"
+def _spelling(texts: list[str]) -> str:
+    """The first of `_SPELLINGS` that takes in all these texts. Real text ends each try at once."""
+    return next(kind for kind, pattern in _SPELLINGS.items() if all(map(pattern.fullmatch, texts)))
 
 
-@dataclasses.dataclass
 class Survey:
     """The values that were seen in one place of the objects.
 
@@ -65,10 +57,11 @@ class Survey:
         opaque: Whether the values are too various or too deep to have members.
     """
 
-    types: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
-    extremes: list[int] = dataclasses.field(default_factory=list)
-    members: dict[str, "Survey"] = dataclasses.field(default_factory=dict)
-    opaque: bool = False
+    def __init__(self) -> None:
+        self.types: dict[str, tuple[int, int]] = {}
+        self.extremes: list[int] = []
+        self.members = collections.defaultdict[str, Survey](Survey)
+        self.opaque = False
 
     @property
     def kinds(self) -> set[str]:
@@ -98,10 +91,10 @@ class Survey:
                 lengths = [*map(len, own)]
                 self._widen(lengths)
                 items = list(itertools.chain.from_iterable(own))
-                self._member(ITEMS).add(items, at.repeat(lengths), depth + 1)
+                self.members[ITEMS].add(items, at.repeat(lengths), depth + 1)
             elif kind is dict:
                 for key in self._admit(dict.fromkeys(itertools.chain.from_iterable(own)), depth):
-                    self._member(key).add([each.get(key) for each in own], at, depth + 1)
+                    self.members[key].add([each.get(key) for each in own], at, depth + 1)
 
     def merge(self, other: dict[str, Any], offset: int, depth: int = 0) -> None:
         """Take in the `vars` of a survey of later objects, whose rows start at `offset`."""
@@ -110,15 +103,12 @@ class Survey:
         self.opaque |= other["opaque"]
         self._widen(other["extremes"])
         for key in self._admit(other["members"], depth):
-            self._member(key).merge(other["members"][key], offset, depth + 1)
+            self.members[key].merge(other["members"][key], offset, depth + 1)
 
     def note(self, name: str, row: int, count: int) -> None:
         """Count values of a type, the first of which is in `row`."""
         first, before = self.types.get(name, (row, 0))
         self.types[name] = first, before + count
-
-    def _member(self, key: str) -> "Survey":
-        return self.members.setdefault(key, Survey())
 
     def _widen(self, numbers: list[int]) -> None:
         numbers = numbers + self.extremes
@@ -127,5 +117,6 @@ class Survey:
     def _admit(self, keys: dict[str, Any], depth: int) -> dict[str, Any]:
         """These keys, or none if they make too many."""
         if self.opaque or len(keys | self.members) > (_MAX_INNER_KEYS if depth else MAX_KEYS):
-            self.opaque, self.members = True, {}
+            self.opaque = True
+            self.members.clear()
         return {} if self.opaque else keys

@@ -23,12 +23,10 @@ class Features:
     Attributes:
         layouts: The fields that can be read directly.
         foreign: For each feature that only TFDS can decode, the reason.
-        classes: The names of the custom feature classes. They are never imported.
     """
 
     layouts: dict[str, Layout] = dataclasses.field(default_factory=dict)
     foreign: dict[str, str] = dataclasses.field(default_factory=dict)
-    classes: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def spec(self) -> dict[str, Field]:
@@ -90,7 +88,6 @@ def _walk(
         out.layouts[key] = Layout(key, item, encoding, lengths, optional)
     else:
         out.foreign[key] = f"the custom feature {class_name}"
-        out.classes.append(class_name)
 
 
 def _item(

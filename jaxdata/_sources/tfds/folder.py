@@ -7,10 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from jaxdata._core.dataset import Info
-from jaxdata._core.errors import DataError, listing, log
+from jaxdata._core.errors import DataError, listing
 from jaxdata._io import files
 from jaxdata._io.names import by_number
 from jaxdata._sources.records.containers import Records, open_records
@@ -129,7 +127,7 @@ class Prepared:
         self.name: str = info["name"]
         formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", ())]
         self.container: str = next((f for f in formats if f in _PREFERRED), formats[0])
-        self._is_main_format = self.container == formats[0]
+        self._is_written_as_tfrecord = formats[0] == "tfrecord"
         self.splits = {split["name"]: SplitInfo(split) for split in info["splits"]}
         self.info = Info(
             name="/".join(filter(None, [self.name, info.get("configName")])),
@@ -175,33 +173,25 @@ class Prepared:
     def shards(self, name: str) -> Records:
         """A split's records, checked as far as the files' sizes allow."""
         counts = self.shard_files(name)
-        if self.container == "parquet":
-            return _parquet_shards(counts)
-        shards = open_records(list(counts), list(counts.values()), self.container)
-        payload = self.splits[name].payload_bytes
-        if self.container != "tfrecord" or not self._is_main_format or not (payload and counts):
-            return shards
-        expected = payload + _FRAME_BYTES * len(shards)
-        if (size := sum(file_version.size for file_version in shards.versions)) != expected:
-            log.info("%s: %r has %d bytes, not %d.", self.folder, name, size, expected)
-            # numBytes may be what is wrong, so the shards decide. Remote ones would all have to
-            # be downloaded; they are checked when first read.
-            for end in [] if shards.remote else np.cumsum(list(counts.values())):
-                shards.read_rows(np.array([end - 1]))
+        shards = open_records([*counts], [*counts.values()], self.container)
+        # Parquet's footers have their own counts.
+        for (path, count), found in zip(counts.items(), shards.counts, strict=True):
+            if found != count:
+                raise DataError(
+                    f"{path} holds {found} records, but {INFO} says {count}. Prepare the dataset "
+                    "again as TFRecord or ArrayRecord; TFDS's Parquet writer can lose rows.",
+                    path=path,
+                )
+        payload = sum(version.size for version in shards.versions) - _FRAME_BYTES * len(shards)
+        wrong_size = self._is_written_as_tfrecord and self.splits[name].payload_bytes not in (
+            0,
+            payload,
+        )
+        # numBytes may be what is wrong, so the shards decide. Remote ones would all have to be
+        # downloaded; they are checked when first read.
+        if wrong_size and not shards.remote:
+            shards.read_rows(shards.edges[1:] - 1)
         return shards
-
-
-def _parquet_shards(counts: dict[str, int]) -> Records:
-    """The footers give the counts, so they are checked at once."""
-    shards = open_records(list(counts), container="parquet")
-    for (path, count), found in zip(counts.items(), shards.counts, strict=True):
-        if found != count:
-            raise DataError(
-                f"{path} holds {found} records, but {INFO} says {count}. Prepare the dataset "
-                "again as TFRecord or ArrayRecord; TFDS's Parquet writer can lose rows.",
-                path=path,
-            )
-    return shards
 
 
 def _supervised_keys(keys: dict[str, Any]) -> tuple[str, str] | None:

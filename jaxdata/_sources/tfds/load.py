@@ -7,7 +7,6 @@ from typing import Any, Protocol, overload
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing
-from jaxdata._core.fields import check_fields
 from jaxdata._core.transforms.concat import concatenate
 from jaxdata._core.view import View
 from jaxdata._images.infer import MASK_NAME
@@ -192,12 +191,10 @@ def _open(
         for name, each in parts.items()
     }
     plans = [resolve(each, lengths) for each in _as_list(split)]
-    needed = list(dict.fromkeys(name for plan in plans for name, _ in plan))
-    opened = {}
-    for prepared in dict.fromkeys(prepared for name in needed for prepared in parts[name]):
-        names = [name for name in needed if name in prepared.splits]
-        opened[prepared] = dict(zip(names, _views(prepared, names, options, builder), strict=True))
-    views = {name: concatenate([opened[each][name] for each in parts[name]]) for name in needed}
+    views = {
+        name: concatenate([_view(prepared, name, options, builder) for prepared in parts[name]])
+        for name in dict.fromkeys(name for plan in plans for name, _ in plan)
+    }
     sizes = {name: sum(each) for name, each in lengths.items()}
     info = dataclasses.replace(next(iter(parts.values()))[0].info, splits=sizes)
     datasets = []
@@ -209,20 +206,16 @@ def _open(
     return datasets if isinstance(split, list | tuple) else datasets[0]
 
 
-def _views(prepared: Prepared, splits: list[str], options: ReadOptions, builder: Any) -> list[View]:
-    """All rows of each split."""
+def _view(prepared: Prepared, split: str, options: ReadOptions, builder: Any) -> View:
+    """All rows of a split."""
+    title = f"{prepared.info.name} {split}"
     if reason := obstacle(prepared, options.fields):
-        stores = decoded_by_tfds(prepared, splits, options.image_size, builder, reason)
-        as_stored = dataclasses.replace(options, cache=False)
-        return [as_stored.view(store, prepared.info.name) for store in stores]
-    views = []
-    for split in splits:
-        shards, layouts = prepared.shards(split), prepared.features.layouts
-        kind = ParquetExamples if prepared.container == "parquet" else ExampleSource
-        source = kind(shards, layouts, options.image_size)
-        if options.image_size:
-            chosen = check_fields(options.fields or layouts, layouts)
-            fix = "Drop image_size, and use map(jaxdata.images.resize(224, masks='{name}'))."
-            source.check_masks(filter(MASK_NAME.search, chosen), fix)
-        views.append(options.view(source, f"{prepared.info.name} {split}", source.decoding))
-    return views
+        store = decoded_by_tfds(prepared, split, options.image_size, builder, reason)
+        return dataclasses.replace(options, cache=False).view(store, title)
+    kind = ParquetExamples if prepared.container == "parquet" else ExampleSource
+    source = kind(prepared.shards(split), prepared.features.layouts, options.image_size)
+    view = options.view(source, title, source.decoding)
+    if options.image_size:
+        fix = "Drop image_size, and use map(jaxdata.images.resize(224, masks='{name}'))."
+        source.check_masks(filter(MASK_NAME.search, view.fields), fix)
+    return view

@@ -1,18 +1,16 @@
 """TFDS's Parquet shards, which saved states know by their decoded rows."""
 
 import functools
+from pathlib import Path
 
 import numpy as np
 
+from jaxdata._core.cache.build import build_stores
 from jaxdata._core.cache.cached import DECODERS
-from jaxdata._core.cache.folder import TemporaryFolder
+from jaxdata._core.cache.folder import own_store
 from jaxdata._core.cache.index import Index
-from jaxdata._core.cache.store import Store, StoreWriter
 from jaxdata._core.fields import Batch
-from jaxdata._core.fingerprint import spec_digest
-from jaxdata._core.progress import Progress
 from jaxdata._core.view import View
-from jaxdata._images.codec import FastSize
 from jaxdata._sources.records.example_source import ExampleSource
 
 
@@ -23,18 +21,14 @@ class ParquetExamples(ExampleSource):
     def fingerprint(self) -> str:
         """It takes one pass, whose result is kept in the cache."""
 
-        def compute() -> Batch:
-            folder, view = TemporaryFolder(), View.of(self)
-            writer = StoreWriter(folder.path, dict(sorted(self.spec.items())))
-            with Progress("Fingerprinting", len(self)) as progress:
-                for batch in view.chunks():
-                    writer.append(batch)
-                    progress.advance(len(batch[view.fields[0]]))
-            writer.finish("")
-            return {"digest": np.frombuffer(Store(folder.path).fingerprint.encode(), np.uint8)}
+        def build(folder: Path) -> None:
+            build_stores(View.of(self), {folder: sorted(self.spec)}, "TFDS Parquet, to identify it")
 
-        key = ["fingerprint", DECODERS, self.file_versions, spec_digest(self.spec), self.decoding]
-        key += ["fast_decode"] * isinstance(self._image_size, FastSize)
-        return (
-            Index(key, compute, "fingerprint of TFDS Parquet").arrays["digest"].tobytes().decode()
-        )
+        def compute() -> Batch:
+            fingerprint = own_store(None, "columns", build).fingerprint
+            return {"digest": np.frombuffer(fingerprint.encode(), np.uint8)}
+
+        # The type of the size says whether JPEGs are decoded at a reduced scale.
+        size = self._image_size, type(self._image_size).__name__
+        key = ["fingerprint", DECODERS, self.file_versions, self.decoding, size]
+        return bytes(Index(key, compute, "fingerprint of TFDS Parquet").arrays["digest"]).decode()

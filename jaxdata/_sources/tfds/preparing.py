@@ -13,7 +13,7 @@ from jaxdata._core.errors import DataError, log, unknown
 from jaxdata._core.fingerprint import digest
 from jaxdata._io import files
 from jaxdata._sources.tfds.child.launch import check_not_in_child, run_in_child
-from jaxdata._sources.tfds.folder import AGAIN, INFO, dataset_names
+from jaxdata._sources.tfds.folder import AGAIN, INFO, dataset_names, if_finished
 from jaxdata._sources.tfds.request import Request
 
 _REUSE, _UPDATE = "reuse_dataset_if_exists", "update_dataset_info"
@@ -84,7 +84,7 @@ def _prepare(request: Request, mode: str, download_config: Any) -> str:
                 f"{folder} has no {INFO}, so it was never finished. {AGAIN}", path=folder
             )
         if staged:
-            (_upload if remote else _swap)(local, relative, request.root)
+            _publish(local, relative, request.root)
         return folder
 
 
@@ -103,31 +103,17 @@ def _ask_tfds(request: Request, root: Path, options: dict[str, Any] | None) -> s
     )
 
 
-def _swap(local: Path, relative: str, root: str) -> None:
-    """Move a prepared dataset into a local data directory, in place of any earlier one."""
-    target, earlier = Path(root, relative), local / "earlier.version"
-    target.parent.mkdir(parents=True, exist_ok=True)
-    for defaults in local.glob("*/.config"):
-        shutil.copytree(defaults, root / defaults.relative_to(local), dirs_exist_ok=True)
-    try:
-        if target.exists():
-            shutil.move(target, earlier)
-        shutil.move(local / relative, target)
-    except BaseException:
-        if earlier.exists() and not target.exists():
-            shutil.move(earlier, target)
-        raise
+def _publish(local: Path, relative: str, root: str) -> None:
+    """Put a prepared dataset into a data directory, in place of any earlier one.
 
-
-def _upload(local: Path, relative: str, root: str) -> None:
-    """Copy a prepared dataset to remote storage. The file that marks it finished goes last."""
+    The file that marks a version as finished is the first to go and the last to come.
+    """
     folder, target = local / relative, files.join(root, relative)
-    if files.exists(files.join(target, INFO)):
-        files.remove(files.join(target, INFO))
-        with contextlib.suppress(FileNotFoundError):
-            for name in set(files.list_dir(target)) - set(os.listdir(folder)):
-                if not files.is_dir(stale := files.join(target, name)):
-                    files.remove(stale)
+    if if_finished(target):
+        for name in [INFO, *files.walk(target)]:
+            files.remove(files.join(target, name))
     paths = [*local.glob("*/.config/metadata.json"), *filter(Path.is_file, folder.rglob("*"))]
     for path in sorted(paths, key=lambda path: path == folder / INFO):
-        files.put(str(path), files.join(root, *path.relative_to(local).parts))
+        destination = files.join(root, *path.relative_to(local).parts)
+        files.make_dirs(os.path.dirname(destination))
+        (files.put if files.is_remote(root) else shutil.move)(str(path), destination)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxdata._core.cache.cached import DECODERS
-from jaxdata._core.cache.folder import cache_root, ensure_stores, scratch_folder, warn_unwritable
+from jaxdata._core.cache.folder import cache_root, ensure_stores, own_store, warn_unwritable
 from jaxdata._core.cache.store import VERSION, Store
 from jaxdata._core.errors import CacheWriteError, log
 from jaxdata._core.fingerprint import digest, spec_digest
@@ -33,52 +33,29 @@ def _overlap(a: str, b: str) -> bool:
 
 
 def decoded_by_tfds(
-    prepared: Prepared,
-    splits: list[str],
-    image_size: tuple[int, int] | None,
-    builder: Any,
-    reason: str,
-) -> list[Store]:
-    """A store of each split, decoded now unless the cache has it."""
-    keys = {f"columns-{_key(prepared, split, image_size)}": split for split in splits}
+    prepared: Prepared, split: str, image_size: tuple[int, int] | None, builder: Any, reason: str
+) -> Store:
+    """A store of a split, decoded now unless the cache has it."""
+    versions = versions_of([files.join(prepared.folder, INFO), *prepared.shard_files(split)])
+    features = spec_digest(prepared.features.spec), prepared.features.foreign
+    name = f"columns-{digest(VERSION, DECODERS, 'tfds', versions, *features, image_size)}"
 
-    def build(partials: list[Path]) -> None:
+    def build(target: Path) -> None:
         log.info("TFDS decodes %s once into the cache, since %s.", prepared.info.name, reason)
         run_in_child(
-            f"Decoding {prepared.info.name}",
+            f"Decoding {prepared.info.name} {split}",
             "decode",
             builder,
-            classes=_loaded_classes(prepared.features.classes),
+            # All are sent, since a custom feature may hold others that its JSON hides from us.
+            classes=[*internals.feature_classes().values()],
             folder=prepared.folder,
-            targets={keys[partial.stem]: str(partial) for partial in partials},
+            split=split,
+            target=target,
             image_size=image_size,
         )
 
     try:
-        return ensure_stores([cache_root() / key for key in keys], build)
+        return ensure_stores([cache_root() / name], lambda targets: build(targets[0]))[0]
     except CacheWriteError as error:
         warn_unwritable(error)
-        root = scratch_folder()
-        return ensure_stores([root / key for key in keys], build)
-
-
-def _key(prepared: Prepared, split: str, image_size: Any) -> str:
-    paths = [files.join(prepared.folder, INFO), *prepared.shard_files(split)]
-    features = prepared.features
-    return digest(
-        VERSION,
-        DECODERS,
-        "tfds",
-        versions_of(paths),
-        spec_digest(features.spec),
-        features.foreign,
-        image_size,
-    )
-
-
-def _loaded_classes(names: list[str]) -> list[type]:
-    """Those of the named feature classes that this process has defined. Nothing is imported."""
-    registered = internals.feature_classes()
-    # All are sent, since a custom feature may hold others that its JSON hides from us.
-    ours = "tensorflow_datasets."
-    return [c for c in registered.values() if names and not c.__module__.startswith(ours)]
+        return own_store(None, name, build)

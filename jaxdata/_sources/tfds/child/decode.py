@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-import os
+import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,80 +13,86 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from jaxdata._core.cache.store import StoreWriter
-from jaxdata._core.errors import DataError, Location
-from jaxdata._core.fields import (
-    PICTURES,
-    Field,
-    Spec,
-    collate,
-    flatten,
-    in_chunks,
-    object_array,
-)
-from jaxdata._images.pixels import resize_frames
+from jaxdata._core.errors import DataError
+from jaxdata._core.fields import Batch, Field, Spec, collate, flatten, object_array
+from jaxdata._core.source import STRICT, Decoding
+from jaxdata._core.view import View
 from jaxdata._io import files
-from jaxdata._io.slices import Slices
-from jaxdata._sources.records.containers import open_records
-from jaxdata._sources.records.example import decoding, proto
-from jaxdata._sources.records.tfrecord import place
+from jaxdata._io.access import versions_of
+from jaxdata._io.indexed import check_count
+from jaxdata._sources.records.containers import LibraryRecords
+from jaxdata._sources.records.example_source import ExampleSource
 from jaxdata._sources.tfds import internals
 from jaxdata._sources.tfds.child.prepare import make_builder
 from jaxdata._sources.tfds.folder import AGAIN, CONTAINERS, Prepared
-
-_READ_ROWS = 32
 
 
 def decode(
     report: Callable[[str], None],
     folder: str,
-    targets: dict[str, str],
+    split: str,
+    target: Path,
     image_size: Any,
     builder: Any,
 ) -> None:
-    """Write each split to its target folder, as a store."""
+    """Write a split to the target folder, as a store."""
     prepared = Prepared(folder)
-    features = _features(prepared, builder)
-    records = tf.data.Dataset.from_tensors(b"")
-    outputs = records.map(features.deserialize_example).element_spec
-    found = _spec(outputs)
-    known = prepared.features.spec
-    spec = {name: known.get(name, found[name]) for name in sorted(found)}
-    for key, reason in prepared.features.foreign.items():
-        if reason.endswith("audio"):
-            spec[key] = dataclasses.replace(spec[key], kind="audio")
-    resized = [name for name, field in spec.items() if image_size and field.kind in PICTURES]
-    for name in resized:
-        shape = spec[name].shape
-        spec[name] = dataclasses.replace(spec[name], shape=(*shape[:-3], *image_size, shape[-1]))
-    masks = {name: it for name, it in prepared.features.layouts.items() if it.holds_ids}
-    parse = tf.function(features.deserialize_example, input_signature=[records.element_spec])
+    parse = _features(prepared, builder).deserialize_example
+    source = _DecodedByTfds(prepared, split, image_size, parse)
+    writer = StoreWriter(target, source.spec)
+    for batch in View.of(source).chunks():
+        writer.append(batch)
+        report(f"{writer.rows:,}/{len(source):,} rows")
+    writer.finish(f"{prepared.info.name} {split}, decoded by TFDS")
 
-    def example(where: Location, record: bytes) -> dict[str, Any]:
+
+class _DecodedByTfds(ExampleSource):
+    """The features that we can't decode come from `parse`, and the others are read as ever."""
+
+    def __init__(self, prepared: Prepared, split: str, image_size: Any, parse: Callable) -> None:
+        ours = prepared.container in CONTAINERS
+        shards = prepared.shards(split) if ours else _RiegeliRecords(prepared.shard_files(split))
+        super().__init__(shards, prepared.features.layouts, image_size)
+        records = tf.data.Dataset.from_tensors(b"")
+        self._outputs = records.map(parse).element_spec
+        self._deserialize = tf.function(parse, input_signature=[records.element_spec])
+        self.spec = spec = dict(sorted({**_spec(self._outputs), **self.spec}.items()))
+        for key, reason in prepared.features.foreign.items():
+            if reason.endswith("audio"):
+                spec[key] = dataclasses.replace(spec[key], kind="audio")
+
+    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
+        batch = super().read(rows, [name for name in fields if name in self._layouts], decoding)
+        examples = [*map(self._example, rows.tolist(), self.shards.read_rows(rows).tolist())]
+        for name in set(fields) - batch.keys():
+            batch[name] = collate([example[name] for example in examples], self.spec[name])
+        return batch
+
+    def _example(self, row: int, record: bytes) -> dict[str, Any]:
         try:
-            values = _to_numpy(parse(record), outputs)
+            return _to_numpy(self._deserialize(record), self._outputs)
         except tf.errors.OpError as error:
             reason = error.message.split("Detected at node")[-1].strip().splitlines()
             cause = next((line for line in reason[1:] if line[:1].isalpha()), reason[0])
-            raise where.error(f"TFDS can't decode it ({cause:.300}). {AGAIN}") from None
-        # TensorFlow would give a palette's brightness, and scale ids to the dtype's range.
-        for name, layout in masks.items():
-            if layout.encoding == "image":
-                columns = proto.parse(Slices.of([record]), layout.keys)[0]
-                values[name] = decoding.decode(layout, columns, locate=lambda i: where)[0]
-        for name in resized:
-            values[name] = _resize(values[name], image_size, name in masks)
-        return values
+            raise self.locate(row).error(f"TFDS can't decode it ({cause:.300}). {AGAIN}") from None
 
-    for split, target in targets.items():
-        shards = prepared.shard_files(split).items()
-        rows = (example(*r) for path, n in shards for r in _records(path, n, prepared.container))
-        writer = StoreWriter(Path(target), spec)
-        done = 0
-        for chunk in in_chunks(rows):
-            writer.append({n: collate([row[n] for row in chunk], f) for n, f in spec.items()})
-            done += len(chunk)
-            report(f"{split}: {done:,}/{prepared.info.splits[split]:,} rows")
-        writer.finish(f"{prepared.info.name} {split}, decoded by TFDS")
+
+class _RiegeliRecords(LibraryRecords):
+    """TFDS reads these only from start to end, so the latest shards are kept in memory."""
+
+    def __init__(self, counts: dict[str, int]) -> None:
+        super().__init__(versions_of([*counts]), [*counts.values()])
+
+    def _read(self, shard: int, records: np.ndarray) -> list[bytes]:
+        path = self.versions[shard].path
+        found = _read_riegeli(path)
+        check_count(path, len(found), self.counts[shard])
+        return [found[record] for record in records]
+
+
+@functools.lru_cache(2)
+def _read_riegeli(path: str) -> list[bytes]:
+    return [*tfds.core.file_adapters.RiegeliFileAdapter.make_tf_data(path).as_numpy_iterator()]
 
 
 def _features(prepared: Prepared, builder: Any) -> Any:
@@ -102,27 +108,24 @@ def _features(prepared: Prepared, builder: Any) -> Any:
                 f"{prepared.folder}: features.json names the custom feature {name}, and jaxdata "
                 "imports no code that a file names. If you trust it, import its module before "
                 "loading; or leave the field out with fields=.",
-                path=files.join(prepared.folder, "features.json"),
+                path=prepared.folder,
             )
         return internals.feature_classes()[name]
 
     internals.patch_feature_lookup(registered)
     with tempfile.TemporaryDirectory() as local:
         cls = builder[0] if isinstance(builder, tuple) else builder
-        if cls and issubclass(cls, tfds.core.GeneratorBasedBuilder):
-            # A custom feature need not be able to restore itself from JSON.
-            text = f"{prepared.info.name}:{prepared.info.version}"
-            features = make_builder(text, prepared.name, local, builder).info.features
-        else:
-            features = None
         folder = prepared.folder
         if files.is_remote(folder):
             for name in files.list_dir(folder):
                 if f".{prepared.container}" not in name:
                     Path(local, name).write_bytes(files.read_bytes(files.join(folder, name)))
             folder = local
-        if features is None:
+        if not (cls and issubclass(cls, tfds.core.GeneratorBasedBuilder)):
             return tfds.features.FeatureConnector.from_config(folder)
+        # A custom feature need not be able to restore itself from JSON.
+        text = f"{prepared.info.name}:{prepared.info.version}"
+        features = make_builder(text, prepared.name, local, builder).info.features
         features.load_metadata(folder, feature_name=None)
         return features
 
@@ -152,41 +155,3 @@ def _to_numpy(value: Any, outputs: Any) -> Any:
     if isinstance(value, tf.RaggedTensor):
         return object_array([_to_numpy(row, None) for row in value])
     return value.numpy()
-
-
-def _resize(value: np.ndarray, size: tuple[int, int], nearest: bool) -> np.ndarray:
-    if value.dtype == object:
-        frames = [_resize(item, size, nearest) for item in value]
-        return np.stack(frames) if frames and value[0].ndim == 3 else object_array(frames)
-    return resize_frames(value, size, nearest)
-
-
-def _records(path: str, count: int, container: str) -> Iterator[tuple[Location, bytes]]:
-    """Each record of a shard, after its place. There must be `count` of them."""
-    if container in CONTAINERS:
-        shards = open_records([path], [count], container)
-        for start in range(0, count, _READ_ROWS):
-            records = shards.read_rows(np.arange(start, min(start + _READ_ROWS, count)))
-            yield from ((shards.locate(start + i), records[i]) for i in range(len(records)))
-        return
-    found = 0
-    try:
-        for found, record in enumerate(_foreign_records(path, container), 1):
-            yield place(path, found - 1), record
-    except (OSError, ValueError, tf.errors.OpError) as error:
-        raise place(path, found).error(f"{error} {AGAIN}") from None
-    if found != count:
-        raise DataError(
-            f"{path} holds {found} records, but dataset_info.json says {count}. {AGAIN}",
-            path=path,
-        )
-
-
-def _foreign_records(path: str, container: str) -> Iterator[bytes]:
-    with tempfile.TemporaryDirectory() as scratch:
-        if files.is_remote(path):
-            data, path = files.read_bytes(path), os.path.join(scratch, "shard")
-            Path(path).write_bytes(data)
-        adapters = tfds.core.file_adapters
-        adapter = adapters.ADAPTER_FOR_FORMAT[adapters.FileFormat(container)]
-        yield from adapter.make_tf_data(path).as_numpy_iterator()

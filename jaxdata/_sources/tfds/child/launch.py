@@ -46,8 +46,8 @@ def run_in_child(
 ) -> Any:
     """Run the job "prepare" or "decode", showing its progress, and return its result.
 
-    `builder` is the user's builder class or instance, if any, and `classes` are other classes of
-    the user's that the job needs.
+    `builder` is the user's builder class or instance, if any, and `classes` are other classes
+    that the job needs. Those of TFDS and jaxdata are not sent.
     """
     if isinstance(builder, type):
         classes = [builder, *classes]
@@ -73,7 +73,11 @@ def run_in_child(
                 child.stdin.flush()
             reply = _await_reply(child.stdout, progress)
         finally:
-            _stop(child)
+            # This closes its stdin, on which it clears up its unfinished files and ends.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.communicate(timeout=5)
+            child.kill()
+            child.wait()
         if "error" in reply:
             raise pickle.loads(bytes.fromhex(reply["error"]))
         if not reply:
@@ -91,19 +95,6 @@ def _await_reply(lines: IO[bytes], progress: Progress) -> dict[str, Any]:
                 return reply
             progress.advance(0, reply["progress"])
     return {}
-
-
-def _stop(child: Any) -> None:
-    """Let the child clear up its unfinished files, and kill it if it doesn't end."""
-    try:
-        with contextlib.suppress(OSError):
-            child.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(5)
-    finally:
-        child.kill()
-        child.wait()
-        child.stdout.close()
 
 
 def _crash(title: str, status: int, noise: IO[bytes]) -> Exception:

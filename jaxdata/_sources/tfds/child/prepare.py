@@ -1,12 +1,11 @@
 """The child's first job: making a builder, and having it download and prepare its dataset."""
 
-import difflib
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxdata._core.errors import listing, unknown
+from jaxdata._core.errors import unknown
 from jaxdata._sources.tfds import internals
 
 #: Builders at work, whose unfinished folders go if the parent does.
@@ -68,8 +67,8 @@ def prepare(
     try:
         builder = make_builder(text, name, root, builder)
     except tfds.core.registered.DatasetNotFoundError:
-        message = f"There is no dataset {text!r}.{others or _near(name, on_disk)}"
-        raise UserError(message) from None
+        known = {"digits", *on_disk, *tfds.list_builders(with_community_datasets=False)} - {name}
+        raise UserError(unknown("dataset", text, sorted(known)) + others) from None
     if options:
         building.append(builder)
         options["download_config"] = options["download_config"] or tfds.download.DownloadConfig(
@@ -77,12 +76,3 @@ def prepare(
         )
         builder.download_and_prepare(**options)
     return os.path.relpath(builder.data_dir, root).replace(os.sep, "/")
-
-
-def _near(name: str, on_disk: list[str]) -> str:
-    import tensorflow_datasets as tfds
-
-    known = {"digits", *on_disk, *tfds.list_builders(with_community_datasets=False)} - {name}
-    near = difflib.get_close_matches(name, sorted(known), n=5)
-    hint = f" Did you mean {listing(near)}?" if near else ""
-    return f"{hint} tensorflow_datasets.list_builders() gives the catalogue."
