@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ def parse_number(text: str | bytes) -> Any:
 
 def json_column(
     values: list[Any],
-    steps: tuple[str, ...],
+    steps: Sequence[str],
     name: str,
     field: Field,
     locate: Callable[[int], Location],

@@ -69,12 +69,11 @@ class JsonSource(LineSource):
         shards.require_rows("JSON object")
         surveys = [json.loads(file.index["survey"].tobytes()) for file in shards.files]
         root = Survey()
-        for survey, start, count in zip(
-            surveys, shards.edges.tolist(), shards.counts, strict=False
-        ):
+        for shard, survey in enumerate(surveys):
+            start = int(shards.edges[shard])
             # A file in another format has a few lines that are objects, at most.
             first_bad, bad = survey["types"].get("str", (0, 0))
-            if 2 * bad > count:
+            if 2 * bad > shards.counts[shard]:
                 raise self._bad_row(start + first_bad, _LEAVE_OUT)
             root.merge(survey, start)
         _refuse_strays(shards, [survey["members"].keys() for survey in surveys])
@@ -87,7 +86,6 @@ class JsonSource(LineSource):
 
     def _bad_row(self, row: int, advice: str) -> DataError:
         problem = parsing.parse(self.shards.read_rows(np.array([row]))[0])
-        problem = problem or "it is blank, beside a line of several objects."
         return self.locate(row).error(f"{problem} {advice}")
 
     def locate(self, row: int) -> Location:
@@ -104,22 +102,21 @@ class JsonSource(LineSource):
         )
 
     def _read(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
-        def locate(i: int) -> Location:
-            return self.locate(int(rows[i]))
-
         lines = self.shards.read_rows(rows).tolist()
         keys = tuple(dict.fromkeys(self._steps[name][0] for name in fields))
         members = parsing.members_of(lines, keys)
         if members is None:
             values: list[Any] = [*map(parsing.parse, lines)]
-            for row, value in zip(rows.tolist(), values, strict=True):
+            for i, value in enumerate(values):
                 if not isinstance(value, dict):
-                    raise self._bad_row(row, "drop_damaged() leaves such rows out.")
+                    raise self._bad_row(rows[i], "drop_damaged() leaves such rows out.")
             members = {key: [value.get(key) for value in values] for key in keys}
         batch = {}
         for name in fields:
-            steps = self._steps[name]
-            batch[name] = json_column(members[steps[0]], steps[1:], name, self.spec[name], locate)
+            key, *steps = self._steps[name]
+            batch[name] = json_column(
+                members[key], steps, name, self.spec[name], lambda i: self.locate(rows[i])
+            )
         return batch
 
 

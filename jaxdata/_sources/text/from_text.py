@@ -118,5 +118,5 @@ class TextSource(LineSource):
             for data in self.shards.read_rows(rows).tolist():
                 texts.append(_with_newlines(data.decode()).removesuffix(self._separator))
         except UnicodeDecodeError as error:
-            raise self.locate(int(rows[len(texts)])).error(not_utf8(error)) from None
+            raise self.locate(rows[len(texts)]).error(not_utf8(error)) from None
         return object_array(texts)

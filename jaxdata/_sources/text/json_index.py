@@ -43,24 +43,25 @@ class JsonScan:
     def __call__(self, file: BinaryIO, path: str) -> Batch:
         array = _ARRAY_START.match(file.peek())  # type: ignore[attr-defined]
         # An item ends in a comma or a bracket that is no part of it.
-        trim, ending = (1, bytearray()) if array else (0, bytearray(b"]"))
+        trim, ending = 1 if array else 0, bytearray()
         cutter = Cutter(path, "item", _item_ends) if array else Cutter(path, "line", line_ends)
         survey = Survey()
         blanks: list[int] = []
         for data, edges in cutter.pieces(file, array.end() if array else 0):
-            rows = np.arange(len(edges) - 1) + cutter.count - len(blanks)
+            lines = [data[start : stop - trim] for start, stop in itertools.pairwise(edges)]
+            rows = np.arange(len(lines)) + cutter.count - len(blanks)
             if array:
                 ending += bytes(data[edge - 1] for edge in edges[1:])
-            elif members := parsing.known_members(data, len(rows), survey):
+            if members := parsing.members_of(lines, tuple(survey.members), closed=True):
                 survey.note("dict", 0, len(rows))
                 for key, values in members.items():
                     survey.members[key].add(values, rows, 1)
-                continue
-            values = [parsing.parse(data[a : b - trim]) for a, b in itertools.pairwise(edges)]
-            blanks += [i for i, value in enumerate(values, cutter.count) if value is None]
-            values = [value for value in values if value is not None]
-            survey.add(values, rows[: len(values)])
-        if not re.fullmatch(rb",*\]\s?", ending):
+            else:
+                values = [*map(parsing.parse, lines)]
+                blanks += [i for i, value in enumerate(values, cutter.count) if value is None]
+                values = [value for value in values if value is not None]
+                survey.add(values, rows[: len(values)])
+        if array and not re.fullmatch(rb",*\]\s?", ending):
             raise Location(path, path).error(
                 "it starts with [, but is not one whole array: it is truncated or damaged, or more "
                 "follows the array. Write one array of objects, or one object on each line."

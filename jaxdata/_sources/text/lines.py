@@ -53,7 +53,6 @@ class Cutter:
 
     def __init__(self, path: str, unit: str, find_ends: Callable[[bytes], np.ndarray]) -> None:
         self._place, self._find_ends = functools.partial(place, path, unit), find_ends
-        self._edges: list[np.ndarray] = []
         self.count = self._crc = 0
         self._only_ascii = True
 
@@ -66,8 +65,7 @@ class Cutter:
                 f'encoding="utf-16-{"le" if head[0] else "be"}".'
             )
         offset = len(file.read(skip or (3 if head.startswith(codecs.BOM_UTF8) else 0)))
-        self._edges.append(np.array([offset]))
-        data = b""
+        self._edges, data = [np.array([offset])], b""
         while True:
             try:
                 chunk = file.read(min(max(_CHUNK_BYTES, len(data)), MAX_ROW_BYTES // 4))

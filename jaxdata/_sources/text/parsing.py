@@ -1,10 +1,9 @@
 """Lines as Python values, equal to those of `json`.
 
-`parse` reads anything and says what is wrong. `members_of` and `known_members` take half the time,
-as they make no dict for a line and skip text that isn't needed; at anything unusual they give None.
+`parse` reads anything and says what is wrong. `members_of` takes half the time, as it makes no dict
+for a line; at anything unusual it gives None.
 """
 
-import contextlib
 import functools
 import json
 import operator
@@ -13,9 +12,7 @@ from typing import Any
 import msgspec
 
 from jaxdata._io.plain import not_utf8
-from jaxdata._sources.text.survey import NOUNS, Survey
-
-Members = dict[str, list[Any]]
+from jaxdata._sources.text.survey import NOUNS
 
 _FAULTS = (msgspec.DecodeError, ValueError, RecursionError)
 _decode = msgspec.json.Decoder(dict).decode
@@ -45,38 +42,20 @@ def parse(line: bytes) -> dict[str, Any] | str | None:
 
 
 @functools.lru_cache(maxsize=64)
-def _decoder(keys: tuple[str, ...], raw: tuple[str, ...], closed: bool) -> msgspec.json.Decoder:
-    """Decodes these keys as f0, f1, ..., leaving `raw` ones unparsed. `closed` allows no others."""
+def _decoder(keys: tuple[str, ...], closed: bool) -> msgspec.json.Decoder:
+    """Decodes these keys as the attributes f0, f1, and so on."""
     names = {f"f{i}": key for i, key in enumerate(keys)}
-    fields: Any = [
-        (name, msgspec.Raw, msgspec.Raw(b"null")) if key in raw else (name, Any, None)
-        for name, key in names.items()
-    ]
+    fields: Any = [(name, Any, None) for name in names]
     row = msgspec.defstruct("Row", fields, rename=names, forbid_unknown_fields=closed, gc=False)
     return msgspec.json.Decoder(row)
 
 
-def _transposed(rows: list[Any], keys: tuple[str, ...]) -> Members:
+def members_of(
+    lines: list[bytes], keys: tuple[str, ...], closed: bool = False
+) -> dict[str, list[Any]] | None:
+    """Each line's value under each of these keys. With `closed`, no line may have another key."""
+    try:
+        rows = [*map(_decoder(keys, closed).decode, lines)]
+    except _FAULTS:
+        return None
     return {key: [*map(operator.attrgetter(f"f{i}"), rows)] for i, key in enumerate(keys)}
-
-
-def members_of(lines: list[Any], keys: tuple[str, ...]) -> Members | None:
-    """Each line's value under each of these keys."""
-    with contextlib.suppress(*_FAULTS):
-        return _transposed([*map(_decoder(keys, (), False).decode, lines)], keys)
-    return None
-
-
-def known_members(data: bytes, count: int, survey: Survey) -> Members | None:
-    """The members of `count` lines that have only the survey's keys, with "" for any text."""
-    keys = tuple(survey.members)
-    texts = tuple(key for key in keys if "words" in survey.members[key].types)
-    by_first_byte = {ord('"'): "", ord("n"): None}
-    with contextlib.suppress(*_FAULTS, KeyError):
-        rows = _decoder(keys, texts, True).decode_lines(data)
-        members = _transposed(rows, keys)
-        for key in texts:
-            members[key] = [by_first_byte[memoryview(raw)[0]] for raw in members[key]]
-        if len(rows) == count:
-            return members
-    return None

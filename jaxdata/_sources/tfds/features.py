@@ -1,10 +1,9 @@
 """features.json, in any of its three dialects, as the layout of each field in a record."""
 
-import dataclasses
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxdata._core.fields import PICTURES, Field, Shape
 from jaxdata._sources.records.example.layout import Layout
@@ -16,8 +15,7 @@ _NOT_CONTENT = ("pythonClassName", "python_class_name", "description", "valueRan
 LabelReader = Callable[[str], list[str] | None]
 
 
-@dataclasses.dataclass
-class Features:
+class TfdsFeatures(NamedTuple):
     """The features of a dataset.
 
     Attributes:
@@ -25,8 +23,8 @@ class Features:
         foreign: For each feature that only TFDS can decode, the reason.
     """
 
-    layouts: dict[str, Layout] = dataclasses.field(default_factory=dict)
-    foreign: dict[str, str] = dataclasses.field(default_factory=dict)
+    layouts: dict[str, Layout]
+    foreign: dict[str, str]
 
     @property
     def spec(self) -> dict[str, Field]:
@@ -34,9 +32,9 @@ class Features:
         return {name: layout.field() for name, layout in self.layouts.items()}
 
 
-def parse_features(root: Any, labels: LabelReader) -> Features:
+def parse_features(root: Any, labels: LabelReader) -> TfdsFeatures:
     """Read the JSON. A malformed one raises ValueError, KeyError, TypeError or AttributeError."""
-    features = Features()
+    features = TfdsFeatures({}, {})
     _walk(root, (), (), labels, features)
     if "" in features.layouts or not (features.layouts or features.foreign):
         raise ValueError("it names no fields")
@@ -57,7 +55,7 @@ def _unwrap(node: dict[str, Any]) -> tuple[str, Any, bool]:
 
 
 def _walk(
-    node: Any, path: tuple[str, ...], lengths: Shape, labels: LabelReader, out: Features
+    node: Any, path: tuple[str, ...], lengths: Shape, labels: LabelReader, out: TfdsFeatures
 ) -> None:
     """Add a feature to `out`. `lengths` are those of the sequences around it."""
     class_name, content, old = _unwrap(node)

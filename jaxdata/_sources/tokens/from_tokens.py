@@ -24,11 +24,9 @@ from jaxdata._io.paths import Format, Paths
 from jaxdata._io.shards import FileSource, Shards
 from jaxdata._sources.options import ReadOptions, load_files
 from jaxdata._sources.tokens.headers import document_ends
-from jaxdata._sources.tokens.run import TokenRun
+from jaxdata._sources.tokens.run import MAX_COPIED_TOKENS, TokenRun
 
 _SCAN_TOKENS = 1 << 19
-# A longer row, such as a whole file, is handed out as a read-only view instead of a copy.
-_MAX_COPIED_TOKENS = 1 << 24
 _WHOLE_CHECKSUM_TOKENS = 1 << 24
 
 
@@ -192,12 +190,11 @@ class TokenSource(FileSource):
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         starts, stops = self._bounds[rows], self._bounds[rows + 1]
-        huge = stops - starts > _MAX_COPIED_TOKENS
-        copied = np.where(huge, starts, stops)
-        documents = object_array(split(self._run.take(starts, copied), copied - starts))
-        for i in np.flatnonzero(huge):
-            documents[i] = self._run.view(starts[[i]], stops[[i]])
-        return dict.fromkeys(fields, documents)
+        if (stops - starts > MAX_COPIED_TOKENS).any():
+            documents = [*map(self._run.view, starts[:, None], stops[:, None])]
+        else:
+            documents = split(self._run.take(starts, stops), stops - starts)
+        return dict.fromkeys(fields, object_array(documents))
 
     def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         return dict.fromkeys(fields, self._bounds[rows + 1] - self._bounds[rows])

@@ -14,6 +14,7 @@ from typing import BinaryIO
 import numpy as np
 
 _MAX_SPANS = 1024  # IOV_MAX
+_load_library = functools.cache(ctypes.CDLL)
 
 
 @functools.lru_cache(32)
@@ -23,11 +24,16 @@ def _scratch(process: int, thread: int) -> BinaryIO:
 
 
 def copy_spans(addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
-    """The bytes at these addresses, end to end; None unless all could be read. Needs Linux."""
-    file, spans = _scratch(os.getpid(), threading.get_ident()), np.column_stack([addresses, sizes])
+    """The bytes at these addresses, end to end; None unless this is Linux and all could be read."""
+    if not hasattr(os, "memfd_create"):
+        return None
+    file, spans = (
+        _scratch(os.getpid(), threading.get_ident()),
+        np.array([addresses, sizes]).T.copy(),
+    )
     file.seek(0)
     for first in range(0, len(spans), _MAX_SPANS):
         some = spans[first : first + _MAX_SPANS]
-        ctypes.cdll["libc.so.6"].writev(file.fileno(), some.ctypes, len(some))
+        _load_library(None).writev(file.fileno(), some.ctypes, len(some))
     out = np.empty(sizes.sum(), np.uint8)
     return out if file.tell() == os.preadv(file.fileno(), [out], 0) == len(out) else None

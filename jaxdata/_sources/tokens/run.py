@@ -17,6 +17,9 @@ from jaxdata._io.indexed import IndexedShards
 from jaxdata._sources.tokens.headers import HEAD_BYTES, find_tokens, index_dtype
 from jaxdata._sources.tokens.mapped import copy_spans
 
+#: A longer row, such as a whole file, is handed out as a read-only view instead of a copy.
+MAX_COPIED_TOKENS = 1 << 24
+
 
 @dataclasses.dataclass(frozen=True)
 class _TokenScan:
@@ -74,7 +77,6 @@ class TokenRun:
         for version in self._shards.versions:
             with reading(version.path):
                 maps.append(map_file(version.path))
-            check_unchanged(version)
         return maps, np.array([each.ctypes.data for each in maps])
 
     def _ranges(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -105,9 +107,9 @@ class TokenRun:
         return data.view(self.dtype)
 
     def view(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """One span, without a copy if it lies within one map."""
-        (shard, *others), (start, *_), (stop, *_) = self._ranges(starts, stops)
-        if others or not self.in_place:
+        """One span, as a view if it is long and lies within one map."""
+        shards, firsts, ends = self._ranges(starts, stops)
+        if len(shards) != 1 or not self.in_place or stops - starts <= MAX_COPIED_TOKENS:
             return self.take(starts, stops)
-        check_unchanged(self._shards.versions[shard])
-        return self._maps[0][shard][start:stop].view(self.dtype)
+        check_unchanged(self._shards.versions[shards[0]])
+        return self._maps[0][shards[0]][firsts[0] : ends[0]].view(self.dtype)

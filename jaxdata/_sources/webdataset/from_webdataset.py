@@ -21,6 +21,7 @@ from jaxdata._images.infer import (
     infer_image,
     sizes_differ,
 )
+from jaxdata._io.indexed import IndexedShards
 from jaxdata._io.paths import Format, Paths
 from jaxdata._io.shards import FileSource
 from jaxdata._sources.options import ReadOptions, load_files
@@ -76,6 +77,8 @@ def _is_image(name: str, field: Field) -> bool:
 class TarSource(FileSource):
     """Only the members of the fields that are asked for are read."""
 
+    shards: IndexedShards
+
     def __init__(self, versions: list[FileVersion], options: ReadOptions) -> None:
         self._samples, self._size = Samples(versions), options.image_size
         super().__init__(self._samples.shards)
@@ -91,7 +94,7 @@ class TarSource(FileSource):
                 if self._size:
                     spec[name] = dataclasses.replace(field, shape=(*self._size, field.shape[2]))
         self.spec, self.decoding = spec, ["webdataset", defaults_of(spec)]
-        indexes = [file.index for file in self._samples.shards.files]
+        indexes = [file.index for file in self.shards.files]
         self._crcs = [int(index["crc"]) for index in indexes]
         self._stored_bytes = sum(int((each["stops"] - each["starts"]).sum()) for each in indexes)
         self._rows_at_once = max(1, _READ_BYTES * len(self) // max(self._stored_bytes, 1))
@@ -137,7 +140,7 @@ class TarSource(FileSource):
         return {extension: field}
 
     def _lacking(self, row: Any, extension: str) -> DataError:
-        return self.locate(int(row)).error(
+        return self.locate(row).error(
             f"it has no member {extension!r}. Leave that out with fields=, give it a default in "
             "spec=, or use drop_damaged()."
         )
@@ -160,7 +163,7 @@ class TarSource(FileSource):
         return self._samples.locate(row)
 
     def _place(self, rows: np.ndarray, name: str, i: int) -> Location:
-        return self.locate(int(rows[i])).within(f"member {name!r}")
+        return self.locate(rows[i]).within(f"member {name!r}")
 
     def check_batchable(self, fields: Sequence[str]) -> None:
         for name in fields:
@@ -168,9 +171,8 @@ class TarSource(FileSource):
                 raise sizes_differ(name, self._sizes.get(name, {}))
 
     def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
-        if not self.remote:
-            return None
-        return self._samples.shards.prefetch(*self._samples.ranges(rows, _extensions(fields)))
+        ranges = self._samples.ranges(rows, _extensions(fields))
+        return self.shards.prefetch(*ranges) if self.remote else None
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         # Large photographs may be asked for by the thousand, to be made small.
@@ -185,7 +187,7 @@ class TarSource(FileSource):
         self, rows: np.ndarray, name: str, found: dict[str, list], decoding: Decoding
     ) -> np.ndarray:
         if name == "key":
-            return object_array([*map(self._samples.key, rows.tolist())])
+            return object_array([*map(self._samples.key, rows)])
         field, extension = self.spec[name], _extension(name)
         present = np.array([each is not None for each in found[extension]], bool)
         if field.default is None and not present.all():

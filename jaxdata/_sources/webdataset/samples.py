@@ -1,6 +1,7 @@
 """Tar shards as samples: the members whose names share a key."""
 
 import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import google_crc32c
 import numpy as np
 
 from jaxdata._core.errors import Location, listing
-from jaxdata._core.fields import Batch, object_array
+from jaxdata._core.fields import Batch
 from jaxdata._core.source import FileVersion
 from jaxdata._io.indexed import IndexedShards
 from jaxdata._io.plain import StreamError
@@ -91,13 +92,12 @@ class Samples:
         self.shards.require_rows("member named like KEY.EXTENSION")
         # The extension of each column of each shard's index.
         self._columns = [json.loads(f.index["extensions"].tobytes()) for f in self.shards.files]
-        found = dict.fromkeys(each for own in self._columns for each in own)
         # Pictures of several formats, of which no sample has two, go by the first of their names.
-        pictures = sorted(found.keys() & IMAGES)
+        pictures = sorted(set(IMAGES).intersection(itertools.chain(*self._columns)))
         if pictures[1:] and np.sum([*map(self.present, pictures)], 0).max() == 1:
             renamed = dict.fromkeys(pictures, pictures[0])
             self._columns = [[renamed.get(each, each) for each in own] for own in self._columns]
-        self.extensions = [*dict.fromkeys(each for own in self._columns for each in own)]
+        self.extensions = [*dict.fromkeys(itertools.chain(*self._columns))]
 
     def key(self, row: int) -> str:
         """A row's key."""
@@ -136,10 +136,7 @@ class Samples:
 
     def read(self, rows: np.ndarray, extensions: Sequence[str]) -> dict[str, list[bytes | None]]:
         """These members of each row, with None for any that it lacks."""
-        ranges = self.ranges(rows, extensions)
-        present = ranges[2] > 0
-        table = np.full(len(present), None)
-        table[present] = object_array([*map(bytes, self.shards.read(*ranges[:, present]).views())])
-        return dict(
-            zip(extensions, table.reshape(len(extensions), len(rows)).tolist(), strict=True)
-        )
+        shards, starts, stops = self.ranges(rows, extensions)
+        views = self.shards.read(shards, starts, stops).views()
+        found = [bytes(views[i]) if stop else None for i, stop in enumerate(stops)]
+        return {each: found[i * len(rows) :][: len(rows)] for i, each in enumerate(extensions)}
