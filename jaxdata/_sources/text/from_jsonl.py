@@ -102,7 +102,7 @@ class JsonSource(LineSource):
         )
 
     def _read(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
-        lines = self.shards.read_rows(rows).tolist()
+        lines = self.shards.read_rows(rows).views()
         keys = tuple(dict.fromkeys(self._steps[name][0] for name in fields))
         members = parsing.members_of(lines, keys)
         if members is None:

@@ -48,7 +48,8 @@ class JsonScan:
         survey = Survey()
         blanks: list[int] = []
         for data, edges in cutter.pieces(file, array.end() if array else 0):
-            lines = [data[start : stop - trim] for start, stop in itertools.pairwise(edges)]
+            view = memoryview(data)
+            lines = [view[start : stop - trim] for start, stop in itertools.pairwise(edges)]
             rows = np.arange(len(lines)) + cutter.count - len(blanks)
             if array:
                 ending += bytes(data[edge - 1] for edge in edges[1:])

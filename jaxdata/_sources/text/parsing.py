@@ -18,14 +18,14 @@ _FAULTS = (msgspec.DecodeError, ValueError, RecursionError)
 _decode = msgspec.json.Decoder(dict).decode
 
 
-def parse(line: bytes) -> dict[str, Any] | str | None:
+def parse(line: bytes | memoryview) -> dict[str, Any] | str | None:
     """A line's object, or else what is wrong with it, or None if it is blank."""
     try:
         return _decode(line)
     except _FAULTS:  # also at NaN and half a surrogate pair, which `json` writes and reads
         pass
     try:
-        text = line.decode("utf-8-sig").strip()
+        text = str(line, "utf-8-sig").strip()
         if not text:
             return None
         value = json.loads(text)
@@ -51,7 +51,7 @@ def _decoder(keys: tuple[str, ...], closed: bool) -> msgspec.json.Decoder:
 
 
 def members_of(
-    lines: list[bytes], keys: tuple[str, ...], closed: bool = False
+    lines: list[memoryview], keys: tuple[str, ...], closed: bool = False
 ) -> dict[str, list[Any]] | None:
     """Each line's value under each of these keys. With `closed`, no line may have another key."""
     try:

@@ -20,7 +20,7 @@ from jaxdata._core.view import View
 from jaxdata._io import files
 from jaxdata._io.access import versions_of
 from jaxdata._io.indexed import check_count
-from jaxdata._sources.records.containers import LibraryRecords
+from jaxdata._sources.records.containers import ArrayRecords
 from jaxdata._sources.records.example_source import ExampleSource
 from jaxdata._sources.tfds import internals
 from jaxdata._sources.tfds.child.prepare import make_builder
@@ -50,8 +50,11 @@ class _DecodedByTfds(ExampleSource):
     """The features that we can't decode come from `parse`, and the others are read as ever."""
 
     def __init__(self, prepared: Prepared, split: str, image_size: Any, parse: Callable) -> None:
-        ours = prepared.container in CONTAINERS
-        shards = prepared.shards(split) if ours else _RiegeliRecords(prepared.shard_files(split))
+        if prepared.container in CONTAINERS:
+            shards = prepared.shards(split)
+        else:
+            counts = prepared.shard_files(split)
+            shards = _RiegeliRecords(versions_of([*counts]), [*counts.values()])
         super().__init__(shards, prepared.features.layouts, image_size)
         records = tf.data.Dataset.from_tensors(b"")
         self._outputs = records.map(parse).element_spec
@@ -77,11 +80,8 @@ class _DecodedByTfds(ExampleSource):
             raise self.locate(row).error(f"TFDS can't decode it ({cause:.300}). {AGAIN}") from None
 
 
-class _RiegeliRecords(LibraryRecords):
-    """TFDS reads these only from start to end, so the latest shards are kept in memory."""
-
-    def __init__(self, counts: dict[str, int]) -> None:
-        super().__init__(versions_of([*counts]), [*counts.values()])
+class _RiegeliRecords(ArrayRecords):
+    """The format that ArrayRecord builds on. It has no index, so shards are read whole."""
 
     def _read(self, shard: int, records: np.ndarray) -> list[bytes]:
         path = self.versions[shard].path
