@@ -88,7 +88,7 @@ def test_faults_name_the_file_and_the_fix(tmp_path):
     refused("bare.bin", 'dtype="uint16"', ValueError)
     refused("bare.bin", "no whole number", dtype="uint32")
     refused("bare.bin", "occurs nowhere", dtype="uint16", eos=9)
-    refused("bare.bin", "does not fit", ValueError, dtype="uint16", eos=70000)
+    refused("bare.bin", "occurs nowhere.*read as uint16", dtype="uint16", eos=70000)
     refused("absent.bin", "does not exist", FileAccessError)
     write_llmc(tmp_path / "a0.bin", [1, 2, 3])
     write_llmc(tmp_path / "a1.bin", [1, 2, 3], 20240801, "<u4")

@@ -18,7 +18,7 @@ from jaxdata._sources.text import parsing
 from jaxdata._sources.text.columns import defaults_of, json_column
 from jaxdata._sources.text.inference import choose_fields
 from jaxdata._sources.text.json_index import JsonScan
-from jaxdata._sources.text.lines import LineSource, check_encoding, place
+from jaxdata._sources.text.lines import LineSource, check_encoding
 from jaxdata._sources.text.survey import Survey
 
 FORMAT = Format((".jsonl", ".ndjson", ".json"))
@@ -88,12 +88,6 @@ class JsonSource(LineSource):
         problem = parsing.parse(self.shards.read_rows(np.array([row]))[0])
         return self.locate(row).error(f"{problem} {advice}")
 
-    def locate(self, row: int) -> Location:
-        shard, record = self.shards.find(row)
-        file = self.shards.files[shard]
-        blanks = int(file.index["blanks"].searchsorted(record, "right"))
-        return place(file.path, "item" if file.index["is_array"] else "line", record + blanks)
-
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         # Lines are parsed whole, however small the fields that are asked for.
         step = 2 * self.preferred_read_rows
@@ -102,9 +96,9 @@ class JsonSource(LineSource):
         )
 
     def _read(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
-        lines = self.shards.read_rows(rows).views()
+        lines = self.shards.read_rows(rows).tolist()
         keys = tuple(dict.fromkeys(self._steps[name][0] for name in fields))
-        members = parsing.members_of(lines, keys)
+        members = parsing.members_of(b"\n".join(lines), len(lines), keys)
         if members is None:
             values: list[Any] = [*map(parsing.parse, lines)]
             for i, value in enumerate(values):

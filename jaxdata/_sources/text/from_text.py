@@ -10,14 +10,13 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch, Field, object_array
 from jaxdata._core.source import STRICT, Decoding, FileVersion
 from jaxdata._io.indexed import IndexedShards
 from jaxdata._io.paths import Format, Paths
 from jaxdata._io.plain import not_utf8
 from jaxdata._sources.options import ReadOptions, load_files
-from jaxdata._sources.text.lines import Cutter, LineSource, check_encoding, line_ends, place
+from jaxdata._sources.text.lines import Cutter, LineSource, check_encoding, line_ends
 
 FORMAT = Format((".txt",))
 
@@ -65,10 +64,6 @@ class _TextScan:
     separator: str | None
     version: str = "text 2"
 
-    @property
-    def unit(self) -> str:
-        return "line" if self.separator in ("\n", "\r\n") else "record"
-
     def _find_ends(self, data: bytes) -> np.ndarray:
         if self.separator is None:
             return np.empty(0, np.int64)
@@ -80,7 +75,9 @@ class _TextScan:
         return np.array([match.end() for match in re.finditer(pattern, data)], np.int64)
 
     def __call__(self, file: BinaryIO, path: str) -> Batch:
-        cutter = Cutter(path, self.unit, self._find_ends)
+        cutter = Cutter(
+            path, "line" if self.separator in ("\n", "\r\n") else "record", self._find_ends
+        )
         collections.deque(cutter.pieces(file), maxlen=0)
         index = cutter.index()
         if self.separator is None:  # an empty file is a row too
@@ -94,17 +91,13 @@ class TextSource(LineSource):
     def __init__(self, versions: list[FileVersion], scan: _TextScan, encoding: str) -> None:
         shards = IndexedShards(versions, scan, encoding=encoding)
         shards.require_rows("text")
-        self._unit, self._separator = scan.unit, _with_newlines(scan.separator or "")
+        self._separator = _with_newlines(scan.separator or "")
         super().__init__(shards, ["text", self._separator or None], encoding)
         self.decoding.append(scan.separator)
         self.spec = {"text": Field((), str), "file": Field((), str)}
         paths = [version.path.replace(os.sep, "/") for version in versions]
         shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (URLs too)
         self._names = object_array([path[shared:] for path in paths])
-
-    def locate(self, row: int) -> Location:
-        shard, record = self.shards.find(row)
-        return place(self.file_versions[shard].path, self._unit, record)
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         return {

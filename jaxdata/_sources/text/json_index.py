@@ -48,17 +48,15 @@ class JsonScan:
         survey = Survey()
         blanks: list[int] = []
         for data, edges in cutter.pieces(file, array.end() if array else 0):
-            view = memoryview(data)
-            lines = [view[start : stop - trim] for start, stop in itertools.pairwise(edges)]
-            rows = np.arange(len(lines)) + cutter.count - len(blanks)
+            rows = np.arange(len(edges) - 1) + cutter.count - len(blanks)
             if array:
                 ending += bytes(data[edge - 1] for edge in edges[1:])
-            if members := parsing.members_of(lines, tuple(survey.members), closed=True):
+            if members := parsing.members_of(data, len(rows), tuple(survey.members), closed=True):
                 survey.note("dict", 0, len(rows))
                 for key, values in members.items():
                     survey.members[key].add(values, rows, 1)
             else:
-                values = [*map(parsing.parse, lines)]
+                values = [parsing.parse(data[a : b - trim]) for a, b in itertools.pairwise(edges)]
                 blanks += [i for i, value in enumerate(values, cutter.count) if value is None]
                 values = [value for value in values if value is not None]
                 survey.add(values, rows[: len(values)])
@@ -72,8 +70,6 @@ class JsonScan:
         return index | {
             "starts": np.delete(edges[:-1], blanks),
             "stops": np.delete(edges[1:] - trim, blanks),
-            "is_array": np.array(bool(array)),
             "survey": np.frombuffer(json.dumps(survey, default=vars).encode(), np.uint8),
-            # For each blank line, the number of rows before it.
             "blanks": np.array(blanks, np.int64) - np.arange(len(blanks)),
         }

@@ -1,5 +1,6 @@
 """What text and JSON Lines have in common: UTF-8 files cut into rows at a separator."""
 
+import bisect
 import codecs
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ _CHUNK_BYTES = 1 << 19
 _READ_BYTES = 1 << 20
 
 
-def place(path: str, unit: str, index: int) -> Location:
+def _place(path: str, unit: str, index: int) -> Location:
     """A row of a file, by its index. Lines are counted from 1, and other units from 0."""
     number = index + 1 if unit == "line" else index
     return Location(f"{path}, {unit} {number}", path, number)
@@ -52,7 +53,8 @@ class Cutter:
     """
 
     def __init__(self, path: str, unit: str, find_ends: Callable[[bytes], np.ndarray]) -> None:
-        self._place, self._find_ends = functools.partial(place, path, unit), find_ends
+        self._place = functools.partial(_place, path, unit)
+        self._unit, self._find_ends = unit, find_ends
         self.count = self._crc = 0
         self._only_ascii = True
 
@@ -110,8 +112,15 @@ class Cutter:
                     raise self._place(row).error(not_utf8(error)) from None
 
     def index(self) -> Batch:
-        """The edges of all rows, and the CRC-32C of their bytes."""
-        return {"edges": np.concatenate(self._edges), "crc": np.array(self._crc)}
+        """The edges of all rows, the CRC-32C of their bytes, and what a row is called.
+
+        A scan that passes over some rows adds "blanks": for each, the number of rows before it.
+        """
+        return {
+            "edges": np.concatenate(self._edges),
+            "crc": np.array(self._crc),
+            "unit": np.frombuffer(self._unit.encode(), np.uint8),
+        }
 
 
 class LineSource(FileSource):
@@ -130,6 +139,12 @@ class LineSource(FileSource):
         """It covers every byte of the text, however that is compressed, so it needs no more."""
         crcs = [int(file.index["crc"]) for file in self.shards.files]
         return digest(self.shards.counts, crcs, self._settings)
+
+    def locate(self, row: int) -> Location:
+        shard, record = self.shards.find(row)
+        file = self.shards.files[shard]
+        blanks = bisect.bisect(file.index.get("blanks", ()), record)
+        return _place(file.path, bytes(file.index["unit"]).decode(), record + blanks)
 
     def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
         return self.shards.prefetch_rows(rows) if self.remote else None

@@ -18,14 +18,14 @@ _FAULTS = (msgspec.DecodeError, ValueError, RecursionError)
 _decode = msgspec.json.Decoder(dict).decode
 
 
-def parse(line: bytes | memoryview) -> dict[str, Any] | str | None:
+def parse(line: bytes) -> dict[str, Any] | str | None:
     """A line's object, or else what is wrong with it, or None if it is blank."""
     try:
         return _decode(line)
     except _FAULTS:  # also at NaN and half a surrogate pair, which `json` writes and reads
         pass
     try:
-        text = str(line, "utf-8-sig").strip()
+        text = line.decode("utf-8-sig").strip()
         if not text:
             return None
         value = json.loads(text)
@@ -51,11 +51,13 @@ def _decoder(keys: tuple[str, ...], closed: bool) -> msgspec.json.Decoder:
 
 
 def members_of(
-    lines: list[memoryview], keys: tuple[str, ...], closed: bool = False
+    data: bytes, count: int, keys: tuple[str, ...], closed: bool = False
 ) -> dict[str, list[Any]] | None:
-    """Each line's value under each of these keys. With `closed`, no line may have another key."""
+    """The values under these keys in `count` lines. With `closed`, no line may have another key."""
     try:
-        rows = [*map(_decoder(keys, closed).decode, lines)]
+        rows = _decoder(keys, closed).decode_lines(data)
     except _FAULTS:
+        return None
+    if len(rows) != count:
         return None
     return {key: [*map(operator.attrgetter(f"f{i}"), rows)] for i, key in enumerate(keys)}

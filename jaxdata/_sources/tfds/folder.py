@@ -31,8 +31,6 @@ class SplitInfo:
         self.lengths = [int(length) for length in entry.get("shardLengths", ())]
         self.payload_bytes = int(entry.get("numBytes", 0))
         self.template = entry.get("filepathTemplate") or _TEMPLATE
-        # Old releases of TFDS count the rows here, and give no shard lengths.
-        self.counted_rows = int(entry.get("statistics", {}).get("numExamples", 0))
         if min(self.lengths, default=0) < 0:
             raise ValueError("it lists a shard of negative length")
 
@@ -148,7 +146,7 @@ class Prepared:
     def shard_files(self, name: str) -> dict[str, int]:
         """The path and row count of each shard of a split that holds any rows."""
         split, prepared = self.splits[name], any(each.lengths for each in self.splits.values())
-        if not split.lengths and (split.payload_bytes or split.counted_rows or not prepared):
+        if not split.lengths and (split.payload_bytes or not prepared):
             path = files.join(self.folder, INFO)
             raise DataError(
                 f"{path} gives no shard lengths for {name!r}, so the split has no data. {AGAIN}",

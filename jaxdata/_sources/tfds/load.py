@@ -1,6 +1,7 @@
 """`load` and `from_tfds_dir`: TFDS datasets, read without TensorFlow or TFDS."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, overload
@@ -124,20 +125,21 @@ def from_tfds_dir(
 ) -> Dataset | list[Dataset]:
     """Open a prepared TFDS dataset by its folder, without the code that built it.
 
-    Args:
-        path: The folder that holds dataset_info.json, locally or at gs:// or s3://.
-        split: An expression such as "train[:80%]+test", a TFDS split object, or a list of them.
-        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
+        Args:
+            path: The folder that holds dataset_info.json, locally or at gs:// or s3://.
+            split: An expression such as "train[:80%]+test", a TFDS split object, or a list of them.
+            **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
 
-    Returns:
-        A Dataset in file order, or a list of them for a list of splits.
+        Returns:
+            A Dataset in file order, or a list of them for a list of splits.
 
-    Example:
-        >>> _ = jd.load("digits")  # prepares it in TFDS_DATA_DIR
-        >>> import os
-        >>> root = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
-        >>> len(jd.from_tfds_dir(f"{root}/digits/1.0.0", split="test[:100]"))
-        100
+        Example:
+            >>> _ = jd.load("digits")  # prepares it in TFDS_DATA_DIR
+            >>> import functools
+    import os
+            >>> root = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
+            >>> len(jd.from_tfds_dir(f"{root}/digits/1.0.0", split="test[:100]"))
+            100
     """
     options = _checked(split, read)
     return _open(_whole(files.normalize(path)), split, options, None)
@@ -190,19 +192,20 @@ def _open(
         name: [length for prepared in each for length in prepared.splits[name].lengths]
         for name, each in parts.items()
     }
-    plans = [resolve(each, lengths) for each in _as_list(split)]
-    views = {
-        name: concatenate([_view(prepared, name, options, builder) for prepared in parts[name]])
-        for name in dict.fromkeys(name for plan in plans for name, _ in plan)
-    }
     sizes = {name: sum(each) for name, each in lengths.items()}
-    info = dataclasses.replace(next(iter(parts.values()))[0].info, splits=sizes)
+    info = next(iter(parts.values()))[0].info
+
+    @functools.cache
+    def whole(name: str) -> View:
+        return concatenate([_view(prepared, name, options, builder) for prepared in parts[name]])
+
     datasets = []
-    for each, plan in zip(_as_list(split), plans, strict=True):
-        view = concatenate([dataclasses.replace(views[name], rows=rows) for name, rows in plan])
+    for each in _as_list(split):
+        plan = resolve(each, lengths)
+        view = concatenate([whole(name).take(rows) for name, rows in plan])
         spelled = "+".join(f"{name}[{rows.start}:{rows.stop}]" for name, rows in plan)
         text = str(each) if isinstance(each, str) else spelled
-        datasets.append(Dataset._of(view, dataclasses.replace(info, split=text)))
+        datasets.append(Dataset._of(view, dataclasses.replace(info, splits=sizes, split=text)))
     return datasets if isinstance(split, list | tuple) else datasets[0]
 
 

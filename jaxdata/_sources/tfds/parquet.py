@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxdata._core.cache.build import build_stores
 from jaxdata._core.cache.cached import DECODERS
 from jaxdata._core.cache.folder import own_store
 from jaxdata._core.cache.index import Index
+from jaxdata._core.cache.store import StoreWriter
+from jaxdata._core.errors import log
 from jaxdata._core.fields import Batch
 from jaxdata._core.view import View
 from jaxdata._sources.records.example_source import ExampleSource
@@ -22,7 +23,11 @@ class ParquetExamples(ExampleSource):
         """It takes one pass, whose result is kept in the cache."""
 
         def build(folder: Path) -> None:
-            build_stores(View.of(self), {folder: sorted(self.spec)}, "TFDS Parquet, to identify it")
+            log.info("Reading all of this TFDS Parquet split once, to identify it.")
+            writer = StoreWriter(folder, dict(sorted(self.spec.items())))
+            for batch in View.of(self).chunks():
+                writer.append(batch)
+            writer.finish("")
 
         def compute() -> Batch:
             fingerprint = own_store(None, "columns", build).fingerprint

@@ -102,16 +102,19 @@ class Request:
         splits = self.builder.info.splits
         if not any(hasattr(split, "split_infos") for split in splits.values()):
             return None
-        parts = {name: getattr(split, "split_infos", [split]) for name, split in splits.items()}
-        if any(not hasattr(part, "filename_template") for each in parts.values() for part in each):
+        try:
+            return {
+                name: [
+                    files.normalize(part.filename_template.data_dir)
+                    for part in getattr(split, "split_infos", [split])
+                ]
+                for name, split in splits.items()
+            }
+        except AttributeError:
             raise ValueError(
                 "The builder joins slices of splits in several folders. Open each with "
                 "jaxdata.from_tfds_dir, and join them with jaxdata.concat."
-            )
-        return {
-            name: [files.normalize(part.filename_template.data_dir) for part in each]
-            for name, each in parts.items()
-        }
+            ) from None
 
     def find(self) -> str | None:
         """The prepared folder, if there is one."""

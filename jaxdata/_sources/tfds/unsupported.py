@@ -23,13 +23,13 @@ def obstacle(prepared: Prepared, fields: Sequence[str] | None) -> str | None:
     if prepared.container == "parquet":  # its fingerprint is of all fields
         fields = None
     for key, reason in prepared.features.foreign.items():
-        if fields is None or not key or any(_overlap(key, name) for name in fields):
+        # A field may be a group that holds the feature, or a part of the feature.
+        related = (
+            f"{key}/".startswith(f"{n}/") or n.startswith(f"{key}/") for n in fields or [key]
+        )
+        if not key or any(related):
             return f"{key!r} is {reason}"
     return None
-
-
-def _overlap(a: str, b: str) -> bool:
-    return f"{a}/".startswith(f"{b}/") or f"{b}/".startswith(f"{a}/")
 
 
 def decoded_by_tfds(

@@ -121,8 +121,6 @@ def _cut_by_file(run: TokenRun, indexes: list[FileVersion | None]) -> Batch:
 
 def _cut_at(run: TokenRun, name: str, token: int, path: str) -> Batch:
     """Likewise, for documents that an "eos" token ends or a "bos" token starts."""
-    if token > np.iinfo(run.dtype).max:
-        raise ValueError(f"{name}={token} does not fit {run.dtype}. Check it, and dtype=.")
     found, total = [np.empty(0, np.int64)], int(run.edges[-1])
     with Progress("Finding documents", total, "tokens") as progress:
         for start in np.arange(0, total, _SCAN_TOKENS)[:, None]:

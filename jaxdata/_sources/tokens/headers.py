@@ -14,20 +14,14 @@ HEAD_BYTES = 4096
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 _LLMC_EVALUATION = 20240522
 _LLMC_HEADER_BYTES = 1024
-_MEGATRON_MAGIC = b"MMIDIDX\0\0"
 # The magic, the version and the code of a dtype; then the counts of sequences and of boundaries.
 _MEGATRON_HEADER = struct.Struct("<18xQQ")
 _MEGATRON_DTYPES = {
-    struct.pack("<9sQB", _MEGATRON_MAGIC, 1, code): name
+    struct.pack("<9sQB", b"MMIDIDX\0\0", 1, code): name
     for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()
 }
 _MAX_VOCABULARY = 1 << 24
 _AGAIN = "It is truncated or damaged; write or download it again."
-
-
-def is_token_header(head: bytes) -> bool:
-    """Whether a file that starts so is Megatron's index or a shard of llm.c."""
-    return head.startswith(_MEGATRON_MAGIC) or int.from_bytes(head[:4], "little") in _LLMC_DTYPES
 
 
 def find_tokens(

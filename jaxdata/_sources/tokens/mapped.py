@@ -9,31 +9,31 @@ import ctypes
 import functools
 import os
 import threading
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
 
 _MAX_SPANS = 1024  # IOV_MAX
-_load_library = functools.cache(ctypes.CDLL)
+# The file in memory never shrinks, and larger reads lose little to `pread`.
+_MAX_BYTES = 8 << 20
 
 
-@functools.lru_cache(32)
-def _scratch(process: int, thread: int) -> BinaryIO:
-    """A file in memory for one thread. It is kept, as new pages would cost more than the copy."""
-    return open(os.memfd_create("jaxdata-tokens"), "r+b", buffering=0)
+@functools.cache
+def _scratch(process: int) -> tuple[int, Any, Any]:
+    """A file in memory, its lock and `writev`. A forked process gets its own."""
+    return os.memfd_create("jaxdata-tokens"), threading.Lock(), ctypes.CDLL(None).writev
 
 
 def copy_spans(addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
-    """The bytes at these addresses, end to end; None unless this is Linux and all could be read."""
-    if not hasattr(os, "memfd_create"):
+    """The bytes at these addresses, end to end; None if they can't all be had in this way."""
+    if not hasattr(os, "memfd_create") or sizes.sum() > _MAX_BYTES:
         return None
-    file, spans = (
-        _scratch(os.getpid(), threading.get_ident()),
-        np.array([addresses, sizes]).T.copy(),
-    )
-    file.seek(0)
-    for first in range(0, len(spans), _MAX_SPANS):
-        some = spans[first : first + _MAX_SPANS]
-        _load_library(None).writev(file.fileno(), some.ctypes, len(some))
-    out = np.empty(sizes.sum(), np.uint8)
-    return out if file.tell() == os.preadv(file.fileno(), [out], 0) == len(out) else None
+    file, lock, writev = _scratch(os.getpid())
+    spans, out = np.array([addresses, sizes]).T.copy(), np.empty(sizes.sum(), np.uint8)
+    with lock:
+        written = os.lseek(file, 0, os.SEEK_SET)
+        for first in range(0, len(spans), _MAX_SPANS):
+            some = spans[first : first + _MAX_SPANS]
+            written += writev(file, some.ctypes, len(some))
+        os.preadv(file, [out], 0)
+    return out if written == len(out) else None

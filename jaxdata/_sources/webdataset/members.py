@@ -78,8 +78,7 @@ def decode(
         for data in members:
             values.append(_arrays(extension, data)[name] if arrays else data.decode())
     except (KeyError, ValueError) as error:
-        problems = {KeyError: "there is no such array", UnicodeDecodeError: "it is not UTF-8"}
-        problem = problems.get(type(error), error)
+        problem = f"it gives no such array: {error}" if arrays else "it is not UTF-8"
         raise locate(len(values)).error(f"{problem}. {_as_bytes(extension)}") from None
     if not arrays:
         return object_array(values)

@@ -115,7 +115,8 @@ def _pickled(classes: Sequence[type], arguments: dict[str, Any]) -> bytes:
     users = [c for cls in classes for c in cls.__mro__ if c.__module__.split(".")[0] not in ours]
     names = {cls.__module__ for cls in users} - cloudpickle.list_registry_pickle_by_value()
     modules = [sys.modules[name] for name in names if name in sys.modules]
-    payload = [(cls, _source_file(cls)) for cls in classes if cls in users], arguments
+    sources = {c: getattr(inspect.getmodule(c), "__file__", None) for c in classes if c in users}
+    payload = sources, arguments
     with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
@@ -129,10 +130,3 @@ def _pickled(classes: Sequence[type], arguments: dict[str, Any]) -> bytes:
             f"The builder can't be sent to the process that prepares it ({error}). Open files and "
             "connections inside its methods, or call its download_and_prepare() yourself first."
         ) from None
-
-
-def _source_file(cls: type) -> str | None:
-    try:
-        return os.path.abspath(inspect.getfile(cls))
-    except (TypeError, OSError):
-        return None

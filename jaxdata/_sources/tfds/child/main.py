@@ -24,10 +24,9 @@ def main() -> NoReturn:
     replies, parent = os.fdopen(os.dup(1), "wb"), os.fdopen(os.dup(0), "rb")
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    sending = threading.Lock()
 
     def send(**reply: Any) -> None:
-        with sending, contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(BrokenPipeError):
             # The first newline ends any line that a start-up hook left open.
             replies.write(f"\n{json.dumps(reply)}\n".encode())
             replies.flush()
@@ -63,7 +62,7 @@ def _unpickle(payload: bytes) -> dict[str, Any]:
 
     with tfds.core.registered.skip_registration():
         classes, arguments = pickle.loads(payload)
-    for cls, file in classes:
+    for cls, file in classes.items():
         if issubclass(cls, tfds.core.DatasetBuilder):
             # A class sent by value has no module here, by which TFDS would find its checksums.
             cls.code_path = file and tfds.core.Path(file)
