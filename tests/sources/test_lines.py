@@ -148,6 +148,7 @@ def test_a_late_key_type_or_length_is_learnt(tmp_path, monkeypatch):
         jd.from_jsonl(write(path, [*rows, {"t": 1}]))
 
 
+@pytest.mark.filterwarnings("ignore:Dropped")
 def test_bad_lines_are_reported_on_opening_and_can_be_dropped(tmp_path):
     with pytest.warns(jd.JaxdataWarning, match="line 3"):
         ds = jd.from_jsonl(write(tmp_path / "a.jsonl", [{"n": 1}, "", "{", {"n": 2}]))
@@ -287,6 +288,7 @@ def test_another_encoding_is_named_and_not_guessed(tmp_path, load, form):
         load(path)
 
 
+@pytest.mark.filterwarnings("ignore:Dropped")
 def test_bad_bytes_after_valid_utf8_damage_only_their_line(tmp_path):
     (tmp_path / "a.txt").write_bytes("é\n".encode() + b"\xff\nc\n")
     ds = jd.from_text(tmp_path)

@@ -40,10 +40,10 @@ def write_llmc(path, tokens, magic=20240520, dtype="<u2"):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("linux", [True, False])
-def test_documents_run_across_shards_and_spans_are_their_slices(tmp_path, monkeypatch, seed, linux):
-    if not linux:
-        monkeypatch.delattr(os, "memfd_create", raising=False)
+@pytest.mark.parametrize("held", [True, False])
+def test_documents_run_across_shards_and_spans_are_their_slices(tmp_path, monkeypatch, seed, held):
+    if not held:
+        monkeypatch.setattr("jaxdata._sources.tokens.run._MAX_HELD_TOKENS", 0)
     rng, expected = np.random.default_rng(seed), documents(seed)
     expected[-1] = [7, 8]  # no end token
     flat = np.concatenate(expected).astype("<u2")

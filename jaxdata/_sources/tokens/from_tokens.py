@@ -124,7 +124,6 @@ def _cut_at(run: TokenRun, name: str, token: int, path: str) -> Batch:
     found, total = [np.empty(0, np.int64)], int(run.edges[-1])
     with Progress("Finding documents", total, "tokens") as progress:
         for start in np.arange(0, total, _SCAN_TOKENS)[:, None]:
-            # Not from a map, whose pages would count as this process's memory.
             chunk = run.read(start, np.minimum(start + _SCAN_TOKENS, total))
             found.append(np.flatnonzero(chunk == token) + start)
             progress.advance(len(chunk))

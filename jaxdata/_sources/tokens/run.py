@@ -1,4 +1,9 @@
-"""The tokens of some files, end to end."""
+"""The tokens of some files, end to end.
+
+They are read, not mapped: a process that touches the map of a file that has shrunk is killed, and
+no check beforehand can rule that out. Reads cost more than slices do, so a small corpus is held
+in memory.
+"""
 
 import dataclasses
 import functools
@@ -12,13 +17,13 @@ from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch
 from jaxdata._core.rows import span_indices, take_spans
 from jaxdata._core.source import FileVersion
-from jaxdata._io.access import check_unchanged, reading
+from jaxdata._io.access import check_unchanged
 from jaxdata._io.indexed import IndexedShards
 from jaxdata._sources.tokens.headers import HEAD_BYTES, find_tokens, index_dtype
-from jaxdata._sources.tokens.mapped import copy_spans
 
 #: A longer row, such as a whole file, is handed out as a read-only view instead of a copy.
 MAX_COPIED_TOKENS = 1 << 24
+_MAX_HELD_TOKENS = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +46,7 @@ class TokenRun:
 
     Attributes:
         edges: The first token of each file, then the number of tokens.
-        in_place: Whether all files are plain and local, and so are mapped.
+        in_place: Whether all files are plain and local.
     """
 
     def __init__(
@@ -68,16 +73,11 @@ class TokenRun:
         self.in_place = not self._shards.remote and sizes == [each.size for each in versions]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_maps"}
+        return {name: value for name, value in vars(self).items() if name != "_held"}
 
     @functools.cached_property
-    def _maps(self) -> tuple[list[np.ndarray], np.ndarray]:
-        """Each file's map, and its address."""
-        maps = []
-        for version in self._shards.versions:
-            with reading(version.path):
-                maps.append(map_file(version.path))
-        return maps, np.array([each.ctypes.data for each in maps])
+    def _held(self) -> np.ndarray:
+        return self.read(self.edges[:1], self.edges[-1:])
 
     def _ranges(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
         """Spans of tokens as ranges of bytes, cut where files end: file, start and stop."""
@@ -97,19 +97,18 @@ class TokenRun:
         return take_spans(found.buffer, found.starts, found.stops).view(self.dtype)
 
     def take(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """`read`, but from the maps if that can be done."""
-        shards, firsts, ends = self._ranges(starts, stops)
-        data = copy_spans(self._maps[1][shards] + firsts, ends - firsts) if self.in_place else None
-        if data is None:
+        """`read`, but from memory if the files are small and local."""
+        if self.edges[-1] > _MAX_HELD_TOKENS or self._shards.remote:
             return self.read(starts, stops)
-        for shard in set(shards.tolist()):
+        for shard in np.flatnonzero(np.bincount(self.edges[1:-1].searchsorted(starts, "right"))):
             check_unchanged(self._shards.versions[shard])
-        return data.view(self.dtype)
+        return take_spans(self._held, starts, stops)
 
     def view(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """One span, as a view if it is long and lies within one map."""
+        """One span, as a view if it is long and lies within one plain, local file."""
         shards, firsts, ends = self._ranges(starts, stops)
         if len(shards) != 1 or not self.in_place or stops - starts <= MAX_COPIED_TOKENS:
             return self.take(starts, stops)
-        check_unchanged(self._shards.versions[shards[0]])
-        return self._maps[0][shards[0]][firsts[0] : ends[0]].view(self.dtype)
+        version = self._shards.versions[shards[0]]
+        check_unchanged(version)
+        return map_file(version.path)[firsts[0] : ends[0]].view(self.dtype)
