@@ -62,7 +62,7 @@ def _with_newlines(text: str) -> str:
 @dataclasses.dataclass(frozen=True)
 class _TextScan:
     separator: str | None
-    version: str = "text 2"
+    version: str = "text 3"
 
     def _find_ends(self, data: bytes) -> np.ndarray:
         if self.separator is None:

@@ -38,7 +38,7 @@ class JsonScan:
     counts them as values of the type `str`.
     """
 
-    version: str = "jsonl 2"
+    version: str = "jsonl 3"
 
     def __call__(self, file: BinaryIO, path: str) -> Batch:
         array = _ARRAY_START.match(file.peek())  # type: ignore[attr-defined]
