@@ -110,12 +110,10 @@ def _read_time(dataset: Dataset, decoding: Decoding, args: Namespace) -> float:
 
 def _transfer(batch: Batch, args: Namespace) -> tuple[float, str]:
     """Seconds to put a batch on the devices, and what they are."""
-    import jax
+    from jax import block_until_ready, device_put, devices
 
-    seconds = _seconds_per_call(
-        lambda: jax.block_until_ready(jax.device_put(batch)), args.seconds / 6
-    )
-    return seconds, jax.devices()[0].device_kind
+    seconds = _seconds_per_call(lambda: block_until_ready(device_put(batch)), args.seconds / 6)
+    return seconds, devices()[0].device_kind
 
 
 def advise(

@@ -1,7 +1,7 @@
 """Opening TFRecord files for `jaxdata inspect`, though some of them are damaged or absent."""
 
-import os
 from contextlib import suppress
+from os.path import basename, dirname
 
 import numpy as np
 
@@ -24,8 +24,8 @@ def open_sound_files(loader: Loader) -> tuple[Dataset | None, list[Damage]]:
         missing = str(error.path)
         if not has_count(missing):
             raise
-        folder, damage = os.path.dirname(missing), [Damage(None, None, missing, str(error))]
-        pattern = "*-of-*" if files.is_dir(loader.path) else os.path.basename(loader.path)
+        folder, damage = dirname(missing), [Damage(None, None, missing, str(error))]
+        pattern = "*-of-*" if files.is_dir(loader.path) else basename(loader.path)
         paths = [files.join(folder, name) for name in sorted(files.glob(folder, pattern))]
         if not paths:
             raise

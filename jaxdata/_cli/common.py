@@ -29,17 +29,17 @@ def import_jax(keep_programs: bool = True) -> None:
     gc.disable()  # collecting among these modules' objects takes a tenth of a short run
     try:
         import flax.nnx  # noqa: F401
-        import jax
+        from jax import config
     finally:
         gc.freeze()
         gc.enable()
     with suppress(OSError):
-        if keep_programs and not jax.config.values["jax_compilation_cache_dir"]:
+        if keep_programs and not config.values["jax_compilation_cache_dir"]:
             folder = cache_root() / COMPILED
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
-                jax.config.update("jax_compilation_cache_dir", str(folder))
-                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+                config.update("jax_compilation_cache_dir", str(folder))
+                config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,9 +8,11 @@ from contextlib import suppress
 import jaxdata as jd
 from jaxdata._core.errors import FileAccessError
 from jaxdata._core.source import FileVersion
-from jaxdata._io import files, names, plain
+from jaxdata._io import files
 from jaxdata._io.access import read_chunks, versions_of
+from jaxdata._io.names import is_passed_over, suffix
 from jaxdata._io.paths import Format, find_files
+from jaxdata._io.plain import StreamError, compression, inflate
 
 #: The loader for each format of files. In a folder that has files of several, the first one
 #: wins: tables, archives and notes lie beside shards and images.
@@ -70,7 +72,7 @@ def detect(source: str) -> str:
         return _of_folder(path)
     if _TFDS_NAME.fullmatch(source) and not os.path.exists(source.partition("/")[0]):
         return "tfds"
-    if os.path.isfile(f"{path.removesuffix('.bin')}.idx") and names.suffix(path) in ("", ".bin"):
+    if os.path.isfile(f"{path.removesuffix('.bin')}.idx") and suffix(path) in ("", ".bin"):
         return "tokens"  # Megatron's, which are also named by their prefix
     found = _by_suffix([path])
     if found in _SURE:
@@ -96,7 +98,7 @@ def _of_folder(folder: str) -> str:
         return "huggingface"
     if re.search(r"^(dataset_info\.json$|\d+\.\d+\.\d+/)", listed, re.M):
         return "tfds-dir"
-    data = [name for name in everything if not names.is_passed_over(name)]
+    data = [name for name in everything if not is_passed_over(name)]
     data = list(filter(_SHARD.search, data)) or data
     if not data:
         raise ValueError(f"The folder {folder} holds no data. SOURCE is {HELP}.")
@@ -104,20 +106,20 @@ def _of_folder(folder: str) -> str:
 
 
 def _by_suffix(paths: list[str]) -> str:
-    suffixes = set(map(names.suffix, paths))
+    suffixes = set(map(suffix, paths))
     for format, loader in _FILE_LOADERS.items():
         module = sys.modules[getattr(jd, loader).__module__]
-        if suffixes.intersection(getattr(module, "FORMAT", Format((".csv", ".tsv"))).suffixes):
+        if suffixes.intersection(module.FORMAT.suffixes):
             return format
     return ""
 
 
 def _by_content(version: FileVersion) -> str:
     head = next(read_chunks(version, 1024), b"")
-    codec = plain.compression(head)
+    codec = compression(head)
     if codec:
-        with suppress(plain.StreamError):  # the loader says where it breaks off
-            head = next(plain.inflate(read_chunks(version, 1024), codec), b"")
+        with suppress(StreamError):  # the loader says where it breaks off
+            head = next(inflate(read_chunks(version, 1024), codec), b"")
     found = next(what for start, what in _CONTENTS.items() if re.match(start, head))
     if found not in LOADERS:
         raise ValueError(f"{version.path} seems to be {found}. --format overrides this guess.")

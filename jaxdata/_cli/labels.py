@@ -126,9 +126,8 @@ def encode_classes(
     place = Location(f"Field {label!r}")
     ids, field = as_classes(labels, lambda _: place, names, numbers_are_ids=bool(names))
     # The dtype is part of the fingerprint that checkpoints hold.
-    return list(field.names or ()), np.split(
-        ids if names else ids.astype(np.int32), [len(parts[0])]
-    )
+    ids = ids if names else ids.astype(np.int32)
+    return list(field.names or ()), np.split(ids, [len(parts[0])])
 
 
 def _as_text(dataset: Dataset, label: str) -> list[str]:

@@ -51,6 +51,8 @@ def _as_flag(advice: re.Match[str]) -> str:
         words = _words(ast.parse(value, mode="eval").body)
     except (SyntaxError, ValueError):  # no value, or a placeholder such as (height, width)
         words = []
+    if name == "decimal":  # a bare mark would pass for punctuation
+        return f"--decimal {value}"
     if name == "image_size" and words:
         words = ["x".join(words)]
     return shlex.join([f"--{flag}", *words])

@@ -71,7 +71,8 @@ def run(args: Namespace) -> Report:
         where = dataset._view.locate(finite.argmin())
         raise where.error("the model's output is not finite. Look for a huge or missing value.")
     results = _results(outputs.astype(float), trained)
-    if clash := kept.keys() & results.keys():
+    clash = kept.keys() & results
+    if clash:
         raise ValueError(f"The output has its own {listing(clash)}. Leave it out of --keep.")
     columns = kept | results
     rows = zip(*columns.values(), strict=True)

@@ -1,10 +1,10 @@
 """From SOURCE and the flags that say how to read it to a Dataset."""
 
 import argparse
-import inspect
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Collection
+from inspect import signature
 from typing import Any
 
 import jaxdata as jd
@@ -12,6 +12,7 @@ from jaxdata import Dataset
 from jaxdata._cli.flags import READ_FLAGS, declare, path_or_url
 from jaxdata._cli.formats import HELP, LOADERS, detect
 from jaxdata._core.errors import listing, unknown
+from jaxdata._io.paths import find_files
 
 
 def add_source(parser: ArgumentParser, **source_options: Any) -> None:
@@ -37,9 +38,7 @@ class Loader:
         self.given = {name: value for name, value in vars(args).items() if name in READ_FLAGS}
         self.format = args.format or self._format_by_flags() or detect(self.path)
         self._load = getattr(jd, LOADERS[self.format])
-        self._accepted = set(inspect.signature(self._load).parameters)
-        if "read" in self._accepted:
-            self._accepted |= {"fields", "cache"}
+        self._accepted = {*signature(self._load).parameters, "fields", "cache"}
         if self.format not in ("csv", "jsonl", "text", "tokens"):
             self._accepted.add("image_size")
         for name in self.given:
@@ -68,8 +67,14 @@ class Loader:
         return self._load(path or self.path, **options)
 
     def columns(self) -> list[str]:
-        """The names of a CSV's columns."""
-        return list(self.open().spec)
+        """The names of a CSV's columns, found without typing or refusing any cell."""
+        from jaxdata._sources.csv.from_csv import FORMAT
+        from jaxdata._sources.csv.options import CsvOptions
+        from jaxdata._sources.csv.text_table import read_table
+
+        dialect = {name: value for name, value in self.given.items() if hasattr(CsvOptions, name)}
+        first = find_files(self.path, FORMAT).versions[0]
+        return dialect.get("names") or read_table(first, CsvOptions(**dialect)).names
 
 
 def match_columns(wanted: Collection[str], columns: Collection[str], where: str) -> list[str]:

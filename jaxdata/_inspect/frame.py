@@ -34,7 +34,7 @@ class Frame(pd.DataFrame):
         }
 
     def __repr__(self) -> str:
-        plain = pd.DataFrame(self).copy(deep=False)
+        plain = pd.DataFrame(self, copy=True)
         for name, field in self._array_fields().items():
             plain[name] = [brief(value, field) for value in self[name]]
         return repr(plain)

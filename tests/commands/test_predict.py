@@ -42,7 +42,8 @@ def run(tmp_path_factory):
         folder / "t.csv",
         "--steps",
         150,
-        "--quiet",
+        "--spec",
+        "zone=str",
         "--checkpoint-dir",
         folder / "run",
     ]
@@ -115,9 +116,21 @@ def test_a_run_without_its_file_says_how_to_get_it(cli, run):
     assert "damaged" in cli.error("predict", copy, source)
     path.unlink()
     assert "jaxdata 0.1" in cli.error("predict", copy, source)
-    cli("train", source, "--features", "size", "--steps", 150, "--checkpoint-dir", copy, status=1)
+    cli(
+        "train",
+        source,
+        "--spec",
+        "zone=str",
+        "--features",
+        "size",
+        "--steps",
+        150,
+        "--checkpoint-dir",
+        copy,
+        status=1,
+    )
     assert not path.exists()
-    cli("train", source, "--steps", 150, "--checkpoint-dir", copy)
+    cli("train", source, "--spec", "zone=str", "--steps", 150, "--checkpoint-dir", copy)
     assert cli("predict", copy, source) == expected
     assert "no checkpoint" in cli.error("predict", "nothing", source)
 

@@ -61,6 +61,7 @@ def test_advice_can_be_typed_as_it_is_printed(cli, tmp_path, make_photos):
         (r"delimiter=';' or delimiter='\t';", r"--delimiter ';' or --delimiter '\t';"),
         ("columns=('id', ['a b', 'c']).", "--columns id 'a b' c."),
         ("image_size=(height, width), or encoding=.", "--image-size, or --encoding."),
+        ("pass decimal='.' or decimal=','.", "pass --decimal '.' or --decimal ','."),
         ("data/header=1/x.csv", "data/header=1/x.csv"),
         ("the cell 'a header=1' isn't a number", "the cell 'a header=1' isn't a number"),
         ("pass spec={'a b': 'str'}.", "pass --spec 'a b=str'."),
