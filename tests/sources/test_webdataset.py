@@ -127,6 +127,7 @@ def test_a_lacking_member_raises_unless_it_has_a_default(tmp_path):
 
 @pytest.mark.parametrize("extension, good, bad, message", [
     ("cls", b"1", b"one", "not a number"),
+    ("cls", b"1", b"", "not a number"),
     ("txt", b"a", b"\xff", "not UTF-8"),
     ("png", picture(np.zeros((2, 2), np.uint8)), b"\x89PNG", "Replace or remove"),
     ("npy", saved(np.save, [1]), saved(np.save, np.array([{}], object)), "allow_pickle"),

@@ -25,9 +25,9 @@ def defaults_of(spec: Spec) -> dict[str, str]:
     }
 
 
-def parse_number(text: str | bytes) -> Any:
-    """The number or JSON list that text spells, or else that text."""
-    for parse in (int, float, json.loads):
+def parse_number(text: str, other: Callable[[str], Any]) -> Any:
+    """The integer that text spells, or what `other` makes of it, or else that text."""
+    for parse in (int, other):
         with contextlib.suppress(ValueError, RecursionError):
             return parse(text)
     return text
@@ -72,7 +72,7 @@ def json_column(
 
 
 def _as_number(text: str) -> Any:
-    return None if BLANK.fullmatch(text) else parse_number(text)
+    return None if BLANK.fullmatch(text) else parse_number(text, float)
 
 
 def _as_text(value: Any, field: Field) -> str | bytes | None:

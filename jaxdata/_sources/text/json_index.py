@@ -66,10 +66,10 @@ class JsonScan:
                 "follows the array. Write one array of objects, or one object on each line."
             )
         index = cutter.index()
-        edges = index.pop("edges")
+        bounds = index.pop("edges")
         return index | {
-            "starts": np.delete(edges[:-1], blanks),
-            "stops": np.delete(edges[1:] - trim, blanks),
+            "starts": np.delete(bounds[:-1], blanks),
+            "stops": np.delete(bounds[1:] - trim, blanks),
             "survey": np.frombuffer(json.dumps(survey, default=vars).encode(), np.uint8),
             "blanks": np.array(blanks, np.int64) - np.arange(len(blanks)),
         }

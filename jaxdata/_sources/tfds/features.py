@@ -74,13 +74,14 @@ def _walk(
             full, outer = "/".join([*path, name]), lengths if fixed else (*lengths, None)
             out.layouts[full] = Layout(full, Field((), bytes), lengths=outer)
     elif kind == "Video":
-        frames, *frame = _shape(body)
-        item, masks = Field(frame, _dtype(body, "uint8"), kind="video"), body.get("use_colormap")
-        out.layouts[key] = Layout(key, item, "image", (*lengths, frames), mask_frames=bool(masks))
+        shape, masks = _shape(body), bool(body.get("use_colormap"))
+        frame = Field(shape[1:], _dtype(body, "uint8"), kind="video")
+        out.layouts[key] = Layout(key, frame, "image", (*lengths, shape[0]), mask_frames=masks)
     elif kind == "Audio" and body.get("lazy_decode"):
         out.foreign[key] = "lazily decoded audio"
     elif item := _item(kind, body, path, labels):
-        encoding = "image" if item.kind in PICTURES else (body.get("encoding") or "none").lower()
+        stored = (body.get("encoding") or "none").lower()
+        encoding: Any = "image" if item.kind in PICTURES else stored
         # Text may be optional without features.json saying so.
         optional = bool(body.get("optional")) or (kind == "Text" and not lengths)
         out.layouts[key] = Layout(key, item, encoding, lengths, optional)

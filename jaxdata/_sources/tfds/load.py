@@ -125,21 +125,20 @@ def from_tfds_dir(
 ) -> Dataset | list[Dataset]:
     """Open a prepared TFDS dataset by its folder, without the code that built it.
 
-        Args:
-            path: The folder that holds dataset_info.json, locally or at gs:// or s3://.
-            split: An expression such as "train[:80%]+test", a TFDS split object, or a list of them.
-            **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
+    Args:
+        path: The folder that holds dataset_info.json, locally or at gs:// or s3://.
+        split: An expression such as "train[:80%]+test", a TFDS split object, or a list of them.
+        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
 
-        Returns:
-            A Dataset in file order, or a list of them for a list of splits.
+    Returns:
+        A Dataset in file order, or a list of them for a list of splits.
 
-        Example:
-            >>> _ = jd.load("digits")  # prepares it in TFDS_DATA_DIR
-            >>> import functools
-    import os
-            >>> root = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
-            >>> len(jd.from_tfds_dir(f"{root}/digits/1.0.0", split="test[:100]"))
-            100
+    Example:
+        >>> import os
+    >>> _ = jd.load("digits")  # prepares it, if need be
+    >>> root = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
+        >>> len(jd.from_tfds_dir(f"{root}/digits/1.0.0", split="test[:100]"))
+        100
     """
     options = _checked(split, read)
     return _open(_whole(files.normalize(path)), split, options, None)

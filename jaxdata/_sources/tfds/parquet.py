@@ -22,9 +22,9 @@ class ParquetExamples(ExampleSource):
     def fingerprint(self) -> str:
         """It takes one pass, whose result is kept in the cache."""
 
-        def build(folder: Path) -> None:
+        def build(folders: list[Path]) -> None:
             log.info("Reading all of this TFDS Parquet split once, to identify it.")
-            writer = StoreWriter(folder, dict(sorted(self.spec.items())))
+            writer = StoreWriter(folders[0], dict(sorted(self.spec.items())))
             for batch in View.of(self).chunks():
                 writer.append(batch)
             writer.finish("")

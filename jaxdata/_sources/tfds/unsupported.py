@@ -40,7 +40,7 @@ def decoded_by_tfds(
     features = spec_digest(prepared.features.spec), prepared.features.foreign
     name = f"columns-{digest(VERSION, DECODERS, 'tfds', versions, *features, image_size)}"
 
-    def build(target: Path) -> None:
+    def build(targets: list[Path]) -> None:
         log.info("TFDS decodes %s once into the cache, since %s.", prepared.info.name, reason)
         run_in_child(
             f"Decoding {prepared.info.name} {split}",
@@ -50,12 +50,12 @@ def decoded_by_tfds(
             classes=[*internals.feature_classes().values()],
             folder=prepared.folder,
             split=split,
-            target=target,
+            target=targets[0],
             image_size=image_size,
         )
 
     try:
-        return ensure_stores([cache_root() / name], lambda targets: build(targets[0]))[0]
+        return ensure_stores([cache_root() / name], build)[0]
     except CacheWriteError as error:
         warn_unwritable(error)
         return own_store(None, name, build)

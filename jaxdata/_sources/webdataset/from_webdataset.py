@@ -123,8 +123,8 @@ class TarSource(FileSource):
         present, kind = self._samples.present(extension), members.type_of(extension)
         if not present.all() and all(field.default is None for field in declared.values()):
             # Say now what a read of these samples will raise, perhaps hours into a run.
-            first = self._lacking(present.argmin(), extension)
-            advise(f"{first} Samples without it: {(~present).sum()}.")
+            error = self._lacking(present.argmin(), extension)
+            advise(f"{error} Samples without it: {(~present).sum()}.")
         if extension in declared or kind not in (*members.IMAGES, *members.ARRAYS):
             return declared or {extension: members.PLAIN.get(kind, Field((), bytes))}
         rows = np.flatnonzero(present)

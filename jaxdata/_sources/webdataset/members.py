@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -71,7 +72,9 @@ def decode(
         return object_array(members)
     arrays = type_of(extension) in ARRAYS
     if field.kind != "text" and not arrays:
-        numbers = [parse_number(data.decode(errors="replace").strip()) for data in members]
+        # An empty member is damage, and no missing value.
+        texts = [data.decode(errors="replace").strip() or "(empty)" for data in members]
+        numbers = [parse_number(text, json.loads) for text in texts]
         return json_column(numbers, (ITEMS,) * len(field.shape), name, field, locate)
     values: list[Any] = []
     try:

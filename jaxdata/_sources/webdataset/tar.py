@@ -57,7 +57,7 @@ def regular_files(file: BinaryIO) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
             None, mode, file, tarinfo=_CheckedInfo, encoding="utf-8", errors="backslashreplace"
         ) as archive:
             for info in iter(archive.next, None):
-                archive.members.clear()  # it would keep every header
+                archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
                 _check_size(info)  # which an extended header may have replaced
                 if info.islnk() or info.issparse():
                     raise StreamError(
