@@ -160,11 +160,11 @@ class ParquetFile:
         return functools.cache(lambda count, unit: self._open(_Ranges, _BUFFER_BYTES, unit))
 
     @functools.cached_property
-    def _leaves(self) -> dict[str, list[int]]:
-        """The numbers of Parquet's own columns under each column at the top level."""
-        found: dict[str, list[int]] = {}
+    def _leaves(self) -> dict[str, dict[int, Any]]:
+        """Parquet's own columns under each column at the top level, by their number."""
+        found: dict[str, dict[int, Any]] = {}
         for index, path in enumerate(self._probe.column_paths):
-            found.setdefault(path[0], []).append(index)
+            found.setdefault(path[0], {})[index] = self._metadata.schema.column(index)
         return found
 
     def pieces(self, column: str, size: int, int96_unit: str, group: int) -> Iterator[pa.Array]:
@@ -193,22 +193,17 @@ class ParquetFile:
             raise self._error(row, f"{column!r} {problem}") from None
 
     def _batches(self, group: int, column: str, size: int, unit: str) -> Iterator[pa.Array]:
-        leaves = self._leaves[column]
-        # Describing a damaged column aborts the process, whereas beginning to read it raises.
-        with contextlib.suppress(EOFError):
-            next(self._probe.iter_batches(1, [group], leaves, use_threads=False), None)
-        chunks = [*map(self._metadata.row_group(group).column, leaves)]
-        count = self._batch_rows(group, column, chunks, size)
+        leaves, count = self._leaves[column], self._batch_rows(group, column, size)
 
         def read(unit: str) -> Iterator[pa.Array]:
             if files.is_remote(self.version.path):  # a reader makes one request at a time
                 reader = self._open(_Ranges, remote.PART_BYTES, unit)
             else:
                 reader = self._local_reader(count, unit)
-            for batch in reader.iter_batches(count, [group], leaves, use_threads=False):
+            for batch in reader.iter_batches(count, [group], list(leaves), use_threads=False):
                 yield batch[0].cast(plain_type(batch[0].type, large=True))
 
-        if unit != "ns" or all(chunk.physical_type != "INT96" for chunk in chunks):
+        if unit != "ns" or all(leaf.physical_type != "INT96" for leaf in leaves.values()):
             yield from read(unit)
             return
         # pyarrow lets a time wrap around that nanoseconds can't count, whereas a cast raises.
@@ -223,16 +218,27 @@ class ParquetFile:
                 ) from None
             yield array
 
-    def _batch_rows(self, group: int, column: str, chunks: list[Any], size: int) -> int:
+    def _batch_rows(self, group: int, column: str, size: int) -> int:
         """The rows to decode at a time, for up to `size` bytes. Raises above the limits."""
-        first, end = self.edges[group : group + 2]
+        described, leaves = self._metadata.row_group(group), self._leaves[column]
+        small = (
+            described.num_rows <= _DICTIONARY_BATCH_ROWS
+            and described.total_byte_size <= _BUFFER_BYTES
+        )
+        # Measuring those costs as much as reading. But in a list, few bytes can be many items.
+        if small and not any(leaf.max_repetition_level for leaf in leaves.values()):
+            return _DICTIONARY_BATCH_ROWS
+        # Describing a damaged column aborts the process, whereas beginning to read it raises.
+        with contextlib.suppress(EOFError):
+            next(self._probe.iter_batches(1, [group], list(leaves), use_threads=False), None)
+        chunks = [*map(described.column, leaves)]
         stored = sum(chunk.total_compressed_size for chunk in chunks)
         inflated = sum(chunk.total_uncompressed_size for chunk in chunks)
         # A decoded item takes at least the 4 bytes of its two levels.
-        row_bytes = max(inflated, 4 * sum(c.num_values for c in chunks), 1) / (end - first)
+        row_bytes = max(inflated, 4 * sum(c.num_values for c in chunks), 1) / described.num_rows
         if row_bytes > MAX_VALUE_BYTES or inflated > MAX_VALUE_BYTES + MAX_RATIO * stored:
             raise self._error(
-                first,
+                self.edges[group],
                 f"{column!r} inflates past the limit: 1 GiB a row, and for a row group 1 GiB plus "
                 f"{MAX_RATIO} times its size. Leave it out with fields=, or write smaller ones.",
             )
