@@ -109,7 +109,7 @@ def unknown(what: str, name: Any, known: Iterable[Any]) -> str:
     return f"There is no {what} {name!r}.{hint} Available: {listing(known)}."
 
 
-def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
+def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
     """Refuse an argument that is none of its choices."""
     if value not in choices:
         raise ValueError(unknown(name, value, choices))

@@ -6,7 +6,7 @@ caller says how to name the record.
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -137,7 +137,7 @@ class Encoded:
 
 
 def decode_column(
-    values: Iterable[bytes],
+    values: Sequence[bytes] | np.ndarray,
     field: Field,
     *,
     size: tuple[int, int] | None = None,
@@ -145,7 +145,6 @@ def decode_column(
     locate: Callable[[int], Location],
     exif: bool = False,
     inferred: str = "",
-    count: int | None = None,
 ) -> np.ndarray:
     """One column of a batch.
 
@@ -159,27 +158,25 @@ def decode_column(
         exif: Whether to turn images upright.
         inferred: The field's name, if a sample chose its channels and dtype. An image whose
             colour or depth they can't hold then raises.
-        count: The number of values, if they come from an iterator so as not to pile up.
     """
 
-    def encoded(i: int, data: bytes) -> Encoded:
-        return Encoded(data, field, exif, functools.partial(locate, i), inferred)
+    def encoded(i: int) -> Encoded:
+        return Encoded(values[i], field, exif, functools.partial(locate, i), inferred)
 
     if not decoding.decode_images and size is None:
-        return object_array([encoded(i, data) for i, data in enumerate(values)])
+        return object_array([*map(encoded, range(len(values)))])
     shape: Any = field.shape
-    count = len(values) if count is None else count  # type: ignore[arg-type]
+    small = png.decode_small(values, shape[-1]) if len(values) and field.dtype == UINT8 else None
+    if small is not None and small.shape[1:] == shape:
+        return small
+    count, nearest = len(values), holds_ids(field)
     column = np.empty(count, object) if None in shape else np.empty((count, *shape), field.dtype)
-    nearest = holds_ids(field)
     at_least = size if isinstance(size, FastSize) and not nearest else None
-    small_channels = shape[-1] if field.dtype == UINT8 else None
-    for i, data in enumerate(values):
-        pixels = png.decode_small(data, small_channels)
-        if pixels is None:
-            pixels = encoded(i, data).decode(at_least=at_least)
+    for i in range(count):
+        pixels = encoded(i).decode(at_least=at_least) if small is None else small[i]
         if size:
             pixels = resize(pixels, size, nearest=nearest)
-        if pixels.shape != shape and not fits(pixels.shape, shape):
+        if not fits(pixels.shape, shape):
             if decoding.strict_shapes:
                 raise locate(i).error(
                     f"the image is {pixels.shape[0]}x{pixels.shape[1]}, but the others are "

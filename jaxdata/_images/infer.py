@@ -100,7 +100,7 @@ def check_undeclared_mask(
         fix: Advice in place of `spec=`. "{channels}" in it stands for the mask's channels.
     """
     # What is "labelled" or "masked" is a picture.
-    named = MASK_NAME.search(re.sub("(?i)[a-z]+ed(?![a-z])", "", name))
+    named = bool(MASK_NAME.search(re.sub("(?i)[a-z]+ed(?![a-z])", "", name)))
     if not (resized or named or field.shape[-1] == 1):
         return
     planes = []

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._images.file import ImageFile
-from jaxdata._images.pixels import UINT8, upright, with_channels
+from jaxdata._images.pixels import UINT8, UINT16, upright, with_channels
 
 # The markers that start a frame, and those that have no segment.
 _FRAMES = b"\xc0\xc1\xc2\xc3\xc5\xc6\xc7\xc9\xca\xcb\xcd\xce\xcf"
@@ -50,10 +50,9 @@ class Jpeg(ImageFile):
 
     def decode(self, channels: int, dtype: np.dtype, ids: bool, **shortcuts: Any) -> np.ndarray:
         pixels = with_channels(self._pixels(channels, **shortcuts), channels)
-        if dtype != UINT8:
-            pixels = pixels.astype(dtype)
-            if dtype == np.uint16 and not ids:
-                pixels *= 256  # as TensorFlow does, though it scales PNG by 257
+        pixels = pixels.astype(dtype, copy=False)
+        if dtype == UINT16 and not ids:
+            pixels *= 256  # as TensorFlow does, though it scales PNG by 257
         return upright(pixels, self.orientation)
 
     def _pixels(self, channels: int, rows: int = 0, at_least: Any = None) -> np.ndarray:
@@ -83,7 +82,7 @@ class Jpeg(ImageFile):
             with self._pillow() as picture:
                 return np.atleast_3d(np.array(picture.convert("L" if depth == 1 else "RGB")))
         if self._is_cmyk:
-            inks = (pixels if self._adobe else 255 - pixels).astype(np.uint16)
+            inks = (pixels if self._adobe else 255 - pixels).astype(UINT16)
             pixels = (inks[..., :3] * inks[..., 3:] // 255).astype(UINT8)
         return pixels[:rows]
 

@@ -6,7 +6,7 @@ import numpy as np
 import simplejpeg
 
 from jaxdata._core.errors import Location, listing, log, whole_number
-from jaxdata._core.fields import Batch, Field, object_array
+from jaxdata._core.fields import Batch, Field, join, object_array
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding
 from jaxdata._core.view import View
@@ -75,7 +75,7 @@ class ToJpeg(Wrapper):
             for name in filter(self.changes, fields):
                 batch[name] = object_array([*map(self._encode, some, batch[name])])
             parts.append(batch)
-        return {name: np.concatenate([part[name] for part in parts]) for name in fields}
+        return join(parts)
 
     def _encode(self, row: int, pixels: np.ndarray) -> bytes:
         if not pixels.size or max(pixels.shape) > 65_500:

@@ -193,5 +193,5 @@ def _antialiased(array: np.ndarray, width_height: tuple[int, int]) -> np.ndarray
     from PIL import Image
 
     is_rgb = array.dtype == UINT8 and array.shape[2:] == (3,)
-    pictures = map(Image.fromarray, [array] if is_rgb else _planes(array, np.float32))
+    pictures: Any = map(Image.fromarray, [array] if is_rgb else _planes(array, np.float32))
     return np.dstack([each.resize(width_height, Image.Resampling.BILINEAR) for each in pictures])

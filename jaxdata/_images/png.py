@@ -8,7 +8,9 @@ import functools
 import logging
 import re
 import struct
+import threading
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +22,13 @@ _END = b"\0\0\0\0IEND\xaeB`\x82"
 _PALETTE = 3
 #: Samples per pixel, by colour type.
 _SAMPLES = {0: 1, 2: 3, _PALETTE: 3, 4: 2, 6: 4}
-# 8-bit grey or RGB, under 512 pixels a side, whose first chunk after the header holds pixels.
-_SMALL = re.compile(rb"(?s)\x89PNG.{8}IHDR(?:\0\0[\0\1].){2}\x08([\0\2])\0\0\0.{4}(.{4})IDAT")
+# The signature and header of 8-bit grey or RGB, under 256 pixels a side.
+_SMALL = re.compile(rb"(?s)(\x89PNG.{8}IHDR(?:\0\0\0.){2}\x08([\0\2])\0\0\0.{4})")
 # The signature, the header, the frame of one chunk and the end.
 _BARE_BYTES = 57
+# libpng lets go of the interpreter lock for each image. For small ones, threads that pass it back
+# and forth are slower than threads that take turns.
+_decoding_small = threading.Lock()
 _LARGE_BYTES = 4 << 20
 # OpenCV's IMREAD_GRAYSCALE | IMREAD_ANYDEPTH | IMREAD_IGNORE_ORIENTATION.
 _AS_GREY = 130
@@ -81,22 +86,25 @@ class Png(ImageFile):
         return super().decode(4, UINT8, False).view(dtype)
 
 
-def decode_small(data: bytes, channels: int | None) -> np.ndarray | None:
-    """The uint8 pixels of a small, sound file that holds nothing else; None for any other.
+def decode_small(files: Sequence[bytes], channels: Any) -> np.ndarray | None:
+    """The uint8 pixels of small, sound files with one header and nothing else; or else None.
 
     Such files, as those of MNIST, decode in less time than it takes to parse them in Python.
     libpng verifies the checksums of their only chunks.
     """
-    match = _SMALL.match(data)
-    if not match or not data.endswith(_END) or len(data) != _BARE_BYTES + int.from_bytes(match[2]):
+    match = _SMALL.match(files[0])
+    if not match or channels not in (3, _SAMPLES[ord(match[2])]):
         return None
-    if channels != 3 and (channels, match[1]) != (1, b"\0"):
-        return None
+    for data in files:
+        length = (len(data) - _BARE_BYTES).to_bytes(4, signed=True)
+        if not (data.startswith(match[1] + length + b"IDAT") and data.endswith(_END)):
+            return None
     try:
-        pixels = _imagecodecs().png_decode(data)
+        with _decoding_small:
+            pixels = np.array([*map(_imagecodecs().png_decode, files)])
     except RuntimeError:
         return None
-    return with_channels(pixels[..., None], channels) if pixels.ndim == 2 else pixels
+    return with_channels(pixels.reshape(*pixels.shape[:3], -1), channels)
 
 
 def encode(pixels: np.ndarray) -> bytes:
@@ -105,13 +113,14 @@ def encode(pixels: np.ndarray) -> bytes:
     # OpenCV can't write grey with alpha, and holds a large image 3.6 times over.
     if channels == 2 or pixels.nbytes >= _LARGE_BYTES:
         return _imagecodecs().png_encode(np.ascontiguousarray(pixels), level=1)
-    order = [2, 1, 0, 3][:channels] if channels > 1 else [0]
-    return opencv().imencode(".png", pixels.take(order, axis=2))[1].tobytes()
+    as_bgr = pixels.take([2, 1, 0, 3][:channels], axis=2, mode="clip")
+    return opencv().imencode(".png", as_bgr)[1].tobytes()
 
 
 def _chunks(data: bytes, until: bytes) -> dict[bytes, bytes]:
     """The bodies of the chunks before the first of some name. Each is checked."""
-    found, at = {}, 8  # after the signature
+    found: dict = {}
+    at = 8  # after the signature
     while at + 12 <= len(data):
         length, name = struct.unpack_from(">I4s", data, at)
         end = at + 8 + length

@@ -41,7 +41,7 @@ class Tiff(ImageFile):
             self._is_stack = any(other.shape == page.shape for other in pages[1:3])
             _check(page, len(self.data))
         model = page.photometric
-        self.dtype = np.dtype(UINT8 if page.dtype in (bool, None) else page.dtype)
+        self.dtype = UINT8 if page.dtype in (bool, None) else page.dtype
         old_codec = page.compression in _LIBTIFF_COMPRESSIONS and page.bitspersample <= 8
         self._needs_pillow = old_codec or model >= _CMYK or _PREMULTIPLIED in page.extrasamples
         if self._needs_pillow:

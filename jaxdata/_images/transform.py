@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxdata._core.errors import listing, unknown
+from jaxdata._core.errors import unknown
 from jaxdata._core.fields import Example, Spec, flatten
 from jaxdata._core.transforms.builtin import BuiltinTransform, traits
 from jaxdata._images import pixels
@@ -18,8 +18,6 @@ from jaxdata._images.infer import MAX_IDS, count_levels
 Size = tuple[int, int]
 Names = str | Sequence[str]
 Rng = np.random.Generator | None
-
-_METHODS = ("bilinear", "bicubic", "area")
 
 
 class Geometry(NamedTuple):
@@ -85,9 +83,9 @@ class Transform(_Resizing):
         aligned: bool = True,
         sides_vary: bool = False,
     ) -> None:
-        if method not in _METHODS:
+        if method not in ("bilinear", "bicubic", "area"):
             raise ValueError(
-                f"method must be one of {listing(_METHODS)}, got {method!r}. "
+                f"method must be one of 'bilinear', 'bicubic', 'area', got {method!r}. "
                 "For the nearest pixel, name the field in masks=."
             )
         self._plan, self._aligned = plan, aligned

@@ -139,7 +139,7 @@ def test_numeric_ids_are_told_from_numeric_labels(tmp_path):
 
 def test_labels_from_chosen_columns_or_a_mapping(tmp_path):
     write(tmp_path, ["a.png", "cafe\u0301.png"])
-    (tmp_path / "y.csv").write_bytes("id,breed,sex\na,pug,m\ncaf\xe9,collie,f\n".encode("cp1252"))
+    (tmp_path / "y.csv").write_bytes("id,breed,sex\na,pug,m\ncaf\xe9,collie,f\n".encode())
     with pytest.raises(jd.DataError, match="columns="):
         jd.from_images(tmp_path, labels="y.csv")
     for options in (

@@ -87,12 +87,10 @@ def from_images(
     one_of("unlabelled", unlabelled, ("error", "drop"))
     one_of("label_type", label_type, ("class", "multi", "number"))
     how = LabelOptions(_class_names(classes), _columns(columns), label_type, unlabelled == "drop")
-    if how.classes and label_type == "number":
-        raise ValueError("A label of type 'number' has no classes. Pass classes=None.")
     images = Folder(files.normalize(folder))
     found = _find_labels(images, labels, how) or Labelled(images.names)
-    if how.classes and not found.field:
-        raise ValueError(f"classes= was given, but the images in {images.root} have no labels.")
+    if how.classes and (label_type == "number" or not found.field):
+        raise ValueError(f"The images in {images.root} have no class labels. Pass classes=None.")
     if not (labels or how.classes):
         _check_one_split(images.root, found.names)
     field = Field((None, None, channels), dtype, kind=kind or "image")
@@ -171,7 +169,7 @@ def _find_labels(folder: Folder, labels: Any, how: LabelOptions) -> Labelled | N
 
 def _from_subfolders(folder: Folder, classes: Sequence[str] | None) -> Labelled | None:
     """Labels from the first folder in each image's path, or None when there are no folders."""
-    root, names = folder.root, folder.names
+    names = folder.names
     loose = [name for name in names if "/" not in name]
     if loose == names:
         return None
@@ -181,11 +179,11 @@ def _from_subfolders(folder: Folder, classes: Sequence[str] | None) -> Labelled 
             "Move those into a class folder, or pass labels=False for no labels."
         )
     # An empty folder is a class too.
-    entries = [] if classes else files.list_dir(root)
+    entries = [] if classes else files.list_dir(folder.root)
     paths = names + [
         name
         for name in entries
-        if not is_passed_over(f"{name}/image") and files.is_dir(files.join(root, name))
+        if not is_passed_over(f"{name}/image") and files.is_dir(files.join(folder.root, name))
     ]
     labels = [composed(path.partition("/")[0]) for path in paths]
     ids, field = as_classes(

@@ -61,8 +61,8 @@ def label_images(
             "image, or to leave some out pass unlabelled='drop'.",
             path=folder.root,
         )
-    kept = sorted(chosen)
-    return Labelled([folder.names[row] for row in kept], labels[[*map(chosen.get, kept)]], field)
+    kept = sorted(chosen.values(), key=rows.__getitem__)
+    return Labelled([folder.names[rows[i]] for i in kept], labels[kept], field)
 
 
 def _split_vectors(table: TextTable, options: LabelOptions) -> None:
@@ -90,13 +90,13 @@ _Read = tuple[np.ndarray, Field, Sequence[bool] | np.ndarray]
 def _numbers(table: TextTable, columns: list[list[str]]) -> _Read:
     values = np.stack([read_floats(table, i) for i in range(len(columns))], 1)
     for i, column in np.argwhere(~np.isfinite(values)):
-        if columns[1:] or columns[0][i].lower() not in MISSING:
+        if columns[column][i].lower() not in MISSING:
             raise table.place(i).error(
                 f"the label {columns[column][i]!r} is not a finite number. Correct it, or pass "
                 "label_type='class'."
             )
     labels = values if columns[1:] else values[:, 0]
-    return labels, Field(labels.shape[1:], np.float64), np.isnan(values[:, 0])
+    return labels, Field(labels.shape[1:], np.float64), np.isnan(values).any(1)
 
 
 def _classes_or_tags(
@@ -118,8 +118,9 @@ def _classes_or_tags(
     elif any(re.fullmatch(r"-?\d+,\d+", cell) for cell in set(cells) - set(classes or ())):
         numbers = read_floats(table, 0).tolist()  # with decimal commas, as in 10,0
         cells = [str(n) if n == n else cell for n, cell in zip(numbers, cells, strict=True)]
-    advice = "pass label_type='multi'"
-    ids, field = as_classes(cells, table.place, classes, numbers_are_ids=True, tags_advice=advice)
+    ids, field = as_classes(
+        cells, table.place, classes, numbers_are_ids=True, tags_advice="pass label_type='multi'"
+    )
     return ids, field, (ids < 0) & (np.array(cells) != "-1")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import Batch, Field, object_array
+from jaxdata._core.fields import Batch, Field, join, object_array
 from jaxdata._core.fingerprint import digest, evenly_spaced
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Decoding, Source
@@ -19,6 +19,8 @@ from jaxdata._io import access, files
 from jaxdata._sources.image_folder.folder import Labelled, composed
 
 _MAX_FILE_BYTES = 2 << 30
+# Large photographs may be asked for by the thousand, to be made small.
+_FILES_AT_ONCE = 32
 # A pipe has no size, and a Git LFS pointer has fewer bytes than this.
 _TINY_BYTES = 150
 
@@ -62,18 +64,20 @@ class ImageSource(Source):
         return data
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        def images() -> np.ndarray:
-            return codec.decode_column(
-                map(self.read_file, rows),
-                self.spec["image"],
-                size=self._size,
-                decoding=decoding,
-                locate=lambda i: self.locate(rows[i]),
-                exif=True,
-                count=len(rows),
-            )
+        parts = np.array_split(rows, len(rows) // _FILES_AT_ONCE + 1 if "image" in fields else 1)
+        return join([{name: self._read(part, name, decoding) for name in fields} for part in parts])
 
-        return {name: images() if name == "image" else self._stored[name][rows] for name in fields}
+    def _read(self, rows: np.ndarray, name: str, decoding: Decoding) -> np.ndarray:
+        if name != "image":
+            return self._stored[name][rows]
+        return codec.decode_column(
+            [*map(self.read_file, rows)],
+            self.spec["image"],
+            size=self._size,
+            decoding=decoding,
+            locate=lambda i: self.locate(rows[i]),
+            exif=True,
+        )
 
     def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
         return "image" not in fields
