@@ -163,13 +163,13 @@ def decode_column(
     def encoded(i: int) -> Encoded:
         return Encoded(values[i], field, exif, functools.partial(locate, i), inferred)
 
+    count, nearest = len(values), holds_ids(field)
     if not decoding.decode_images and size is None:
-        return object_array([*map(encoded, range(len(values)))])
+        return object_array([*map(encoded, range(count))])
     shape: Any = field.shape
-    small = png.decode_small(values, shape[-1]) if len(values) and field.dtype == UINT8 else None
+    small = png.decode_small(values, shape[-1]) if count and field.dtype == UINT8 else None
     if small is not None and small.shape[1:] == shape:
         return small
-    count, nearest = len(values), holds_ids(field)
     column = np.empty(count, object) if None in shape else np.empty((count, *shape), field.dtype)
     at_least = size if isinstance(size, FastSize) and not nearest else None
     for i in range(count):

@@ -86,7 +86,7 @@ class Png(ImageFile):
         return super().decode(4, UINT8, False).view(dtype)
 
 
-def decode_small(files: Sequence[bytes], channels: Any) -> np.ndarray | None:
+def decode_small(files: Sequence[bytes] | np.ndarray, channels: Any) -> np.ndarray | None:
     """The uint8 pixels of small, sound files with one header and nothing else; or else None.
 
     Such files, as those of MNIST, decode in less time than it takes to parse them in Python.

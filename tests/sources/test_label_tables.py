@@ -81,7 +81,7 @@ def test_numeric_targets_keep_their_values(load):
 
 
 def test_a_label_that_could_be_thousands_is_refused(load):
-    with pytest.raises(jd.DataError, match="line 2: '1,000' could be a fraction or") as raised:
+    with pytest.raises(jd.DataError, match="line 2: the label '1,000' .* two readings") as raised:
         load("id;label\na;1,000\nb c;2,000\nd;1,000\n")
     assert raised.value.record == 2 and "decimal=" not in str(raised.value)
     assert labels(load(classes=["1,000", "2,000"]))[1] == [0, 1, 0]

@@ -92,8 +92,8 @@ def _numbers(table: TextTable, columns: list[list[str]]) -> _Read:
     for i, column in np.argwhere(~np.isfinite(values)):
         if columns[column][i].lower() not in MISSING:
             raise table.place(i).error(
-                f"the label {columns[column][i]!r} is not a finite number. Correct it, or pass "
-                "label_type='class'."
+                f"the label {columns[column][i]!r} is no finite number, or has two readings. "
+                "Correct it; if it is a class, pass label_type='class' and list all in classes=."
             )
     labels = values if columns[1:] else values[:, 0]
     return labels, Field(labels.shape[1:], np.float64), np.isnan(values).any(1)
@@ -116,8 +116,7 @@ def _classes_or_tags(
                     f"name one column, as in columns={0, tags[0]}."
                 )
     elif any(re.fullmatch(r"-?\d+,\d+", cell) for cell in set(cells) - set(classes or ())):
-        numbers = read_floats(table, 0).tolist()  # with decimal commas, as in 10,0
-        cells = [str(n) if n == n else cell for n, cell in zip(numbers, cells, strict=True)]
+        cells = [*map(str, _numbers(table, columns)[0])]  # with decimal commas, as in 10,0
     ids, field = as_classes(
         cells, table.place, classes, numbers_are_ids=True, tags_advice="pass label_type='multi'"
     )
