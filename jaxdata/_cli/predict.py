@@ -19,13 +19,13 @@ import numpy as np
 
 import jaxdata as jd
 from jaxdata import DataError, Dataset
+from jaxdata._cli.baseline.encodings import TRUTH, Encodings, categories, spelt_as, vectorizer
+from jaxdata._cli.baseline.run_file import Run
 from jaxdata._cli.common import Report, counted, import_jax
-from jaxdata._cli.encodings import TRUTH, Encodings, categories, spelt_as, vectorizer
 from jaxdata._cli.flags import (
     count,
     declare,
 )
-from jaxdata._cli.run_file import Run
 from jaxdata._cli.source import Loader, add_source, match_columns, renamed
 from jaxdata._core.errors import advise, listing
 from jaxdata._inspect.pictures import picture_fields

@@ -17,6 +17,15 @@ from typing import Any
 
 import jaxdata as jd
 from jaxdata import Dataset
+from jaxdata._cli.baseline.labels import (
+    choose_label,
+    has_labels,
+    hold_out,
+    refuse_quantity,
+    with_targets,
+)
+from jaxdata._cli.baseline.run_file import Run
+from jaxdata._cli.baseline.task import Task, make_task
 from jaxdata._cli.common import Report, counted, import_jax, say
 from jaxdata._cli.flags import (
     Flags,
@@ -29,11 +38,8 @@ from jaxdata._cli.flags import (
     positive,
     whole,
 )
-from jaxdata._cli.labels import choose_label, has_labels, hold_out, refuse_quantity, with_targets
 from jaxdata._cli.messages import one_line
-from jaxdata._cli.run_file import Run
 from jaxdata._cli.source import Loader, add_source, match_columns
-from jaxdata._cli.task import Task, make_task
 from jaxdata._core.errors import listing
 from jaxdata._inspect.statistics import as_json
 from jaxdata._io.names import SplitsError

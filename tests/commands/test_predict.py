@@ -12,7 +12,8 @@ import pytest
 from PIL import Image
 
 import jaxdata as jd
-from jaxdata._cli import bench, encodings, main, task
+from jaxdata._cli import bench, main
+from jaxdata._cli.baseline import encodings, task
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "v2" / "run"
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import jaxdata as jd
-from jaxdata._cli import task
+from jaxdata._cli.baseline import task
 from jaxdata._cli.flags import READ_FLAGS
 from jaxdata._cli.formats import LOADERS
 from jaxdata._cli.messages import one_line

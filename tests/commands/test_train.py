@@ -8,7 +8,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import jaxdata as jd
-from jaxdata._cli import task
+from jaxdata._cli.baseline import task
 from jaxdata._cli.source import match_columns
 
 

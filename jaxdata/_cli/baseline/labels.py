@@ -6,7 +6,7 @@ import numpy as np
 
 import jaxdata as jd
 from jaxdata import Dataset, Field
-from jaxdata._cli.encodings import categories
+from jaxdata._cli.baseline.encodings import categories
 from jaxdata._cli.source import match_columns
 from jaxdata._core.classes import as_classes
 from jaxdata._core.errors import Location, advise, listing

@@ -10,8 +10,8 @@ import numpy as np
 
 import jaxdata as jd
 from jaxdata import Dataset, Field
-from jaxdata._cli.encodings import Encodings, learn_encodings, moments, vectorizer
-from jaxdata._cli.labels import encode_classes
+from jaxdata._cli.baseline.encodings import Encodings, learn_encodings, moments, vectorizer
+from jaxdata._cli.baseline.labels import encode_classes
 from jaxdata._cli.source import match_columns, renamed
 from jaxdata._core.cache.policy import prepare
 from jaxdata._core.fields import Batch, check_fields

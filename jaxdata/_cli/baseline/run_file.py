@@ -8,7 +8,7 @@ from typing import Any
 
 import jaxdata as jd
 from jaxdata import DataError
-from jaxdata._cli.task import Meaning, Task
+from jaxdata._cli.baseline.task import Meaning, Task
 from jaxdata._core.errors import listing
 from jaxdata._core.fields import Spec
 from jaxdata._core.fingerprint import digest
