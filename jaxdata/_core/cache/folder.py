@@ -17,10 +17,12 @@ from jaxdata._core.errors import CacheWriteError, DataError, advise, log, writin
 
 #: The folder of JAX's compilation cache, for the command line.
 COMPILED = "compiled-" + "0" * 32
-# What we write and nothing else: stores, offset indices, inflated records, compiled programs, and
-# their leftovers.
+#: The folder of `notes`.
+NOTES = "notes-" + "0" * 32
+# What we write and nothing else: stores, offset indices, inflated records, compiled programs,
+# notes, and their leftovers.
 _OURS = re.compile(
-    r"(columns|offsets|inflated|compiled)-[0-9a-f]{32}(\.lock|\.partial(-[0-9a-f]{32})?)?"
+    r"(columns|offsets|inflated|compiled|notes)-[0-9a-f]{32}(\.lock|\.partial(-[0-9a-f]{32})?)?"
 )
 
 
