@@ -1,13 +1,15 @@
 """Moving arrays onto devices, on one host or several."""
 
-import collections
 from collections.abc import Generator, Iterable
+from concurrent.futures import Future
 from fractions import Fraction
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
+
+from jaxdata._core.workers.threads import read_ahead
 
 
 def move(leaf: Any, sharding: Sharding) -> jax.Array:
@@ -35,16 +37,13 @@ def ahead(dispatched: Iterable, depth: int) -> Generator:
 
     JAX's transfers and programs return at once and run by themselves, so no executor is needed.
     """
-    queue: collections.deque = collections.deque()
-    try:
-        for item in dispatched:
-            queue.append(item)
-            if len(queue) > depth:
-                yield queue.popleft()
-    except Exception:
-        yield from queue
-        raise
-    yield from queue
+    return read_ahead(_as_future, dispatched, depth)
+
+
+def _as_future(value: Any) -> Future:
+    future: Future = Future()
+    future.set_result(value)
+    return future
 
 
 def is_local(leaf: Any) -> bool:

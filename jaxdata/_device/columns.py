@@ -3,12 +3,11 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxdata._device.placement import Placement
 
@@ -48,28 +47,19 @@ def rows_per_chunk(row_bytes: int) -> int:
     return max(1, _CHUNK_BYTES // max(row_bytes, 1))
 
 
-def upload(
-    read: Callable[[range], Mapping[str, np.ndarray]],
-    count: int,
-    row_bytes: int,
-    placement: Placement,
-) -> dict[str, Column]:
-    """Put `count` rows on every device. The host holds two chunks of them at most."""
+def upload(read: Callable, count: int, row_bytes: int, placement: Placement) -> dict[str, Column]:
+    """Put `read(range(count))` on every device. The host holds two chunks of it at most."""
     size = min(count, rows_per_chunk(row_bytes))
-    values: dict[str, Any] = {}
+    values: dict = {}
     with placement.context(), jax.transfer_guard_host_to_device("allow"):
         # The last chunk overlaps the one before, so that all have one shape and one program.
         for start in (*range(0, count - size, size), count - size):
             chunk = read(range(start, start + size))
             jax.block_until_ready(values)
             for name, rows in chunk.items():
-                sent = jax.device_put(rows.reshape(stored_shape(rows.shape)), placement.replicated)
-                if size == count:
-                    values[name] = sent
-                    continue
                 if name not in values:
-                    shape = count, *sent.shape[1:]
-                    values[name] = jnp.zeros(shape, sent.dtype, device=placement.replicated)
-                values[name] = write_rows(values[name], sent, start)
-        jax.block_until_ready(values)
+                    shape = stored_shape((count, *rows.shape[1:]))
+                    values[name] = jnp.zeros(shape, rows.dtype, device=placement.replicated)
+                flat = rows.reshape(stored_shape(rows.shape))
+                values[name] = write_rows(values[name], flat, start)
     return {name: Column(values[name], rows.shape[1:]) for name, rows in chunk.items()}

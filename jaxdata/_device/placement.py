@@ -1,6 +1,5 @@
 """Where arrays live: the mesh, each host's share of a batch, and agreement between hosts."""
 
-import contextlib
 import functools
 import json
 import math
@@ -63,7 +62,7 @@ class Placement:
 
     def context(self) -> AbstractContextManager:
         """What compiled steps must run under; it overrides the caller's `jax.set_mesh`."""
-        return jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext()
+        return jax.set_mesh(self.mesh)
 
     def batch_sharding(self, stacked: bool = False) -> Sharding:
         """The sharding of a batch, or of several that are `stacked` along a first axis."""
@@ -86,7 +85,7 @@ class Placement:
         share = Fraction(len(self.slots(self.count)), self.count)
         return jax.tree.map(lambda rows: assemble(rows, sharding, share, int(stacked)), batch)
 
-    def sharding_of(self, leaf: Any) -> Sharding:
+    def sharding_of(self, leaf: Any) -> Any:
         """Where a leaf of the model or optimizer belongs: split as the user split it, or whole."""
         sharding = _named_sharding(leaf)
         if sharding and self.mesh and _axes(sharding) <= set(self.mesh.axis_names):
@@ -112,16 +111,11 @@ class Placement:
         with self.context():
             return jax.jit(_copy_all, out_shardings=shardings)(arrays)
 
-    def give_back(self, leaves: Any) -> Any:
-        """The same arrays on the user's own mesh, where it has Explicit axes."""
+    def give_back(self, leaves: list) -> list:
+        """Placed arrays on the user's own mesh, where that has Explicit axes."""
         if self.home in (None, self.mesh):
             return leaves
-
-        def back(leaf: Any) -> Any:
-            sharding = _named_sharding(leaf)
-            return move(leaf, sharding.update(mesh=self.home)) if sharding else leaf
-
-        return jax.tree.map(back, leaves)
+        return [move(leaf, self.sharding_of(leaf).update(mesh=self.home)) for leaf in leaves]
 
     def to_host(self, array: Any) -> np.ndarray:
         """The whole array on every host. All hosts must call this together."""

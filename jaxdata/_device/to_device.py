@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 import itertools
 from collections.abc import Generator, Iterable, Mapping
 from fractions import Fraction
@@ -51,7 +50,10 @@ def to_device(
         >>> stream.step
         1
     """
-    sender, prefetch = _Sender(sharding), whole_number("prefetch", prefetch, 0)
+    sender, prefetch = (
+        Sender(sharding, may_replicate=sharding is None),
+        whole_number("prefetch", prefetch, 0),
+    )
     if isinstance(batches, Stream):
         slots = sender.slots_to_read(batches._slots, batches.batch_size)
         return _follow(batches, sender, slots, prefetch)
@@ -68,11 +70,11 @@ def to_device(
     return ahead(sent, prefetch)
 
 
-class _Sender:
+class Sender:
     """Sends batches as the `sharding=` argument says, whatever the rank of their fields."""
 
-    def __init__(self, sharding: Any) -> None:
-        self._may_replicate = sharding is None
+    def __init__(self, sharding: Any, may_replicate: bool) -> None:
+        self._may_replicate = may_replicate
         if sharding is None:
             default = Placement(None)
             sharding = default.home or default.mesh
@@ -133,22 +135,17 @@ class _Sender:
             raise ValueError(f"Field {name!r} can't be sharded as asked. {error}") from error
 
     def _cut(self, rows: int, rank: int) -> Any:
-        return _sharding_for(self._sharding, self._may_replicate, rows, rank)
-
-
-@functools.lru_cache
-def _sharding_for(sharding: Sharding, may_replicate: bool, rows: int, rank: int) -> Sharding:
-    """The sharding with its spec cut to an array's rank, if the array's rows divide."""
-    if not isinstance(sharding, NamedSharding):
-        return sharding
-    spec = sharding.spec[:rank]
-    try:
-        local_slots(sharding.update(spec=P(*spec[:1])), rows)
-    except ValueError:
-        if not may_replicate:
-            raise
-        spec = ()
-    return sharding.update(spec=P(*spec))
+        """The sharding with its spec cut to an array's rank, if the array's rows divide."""
+        sharding = self._sharding
+        if not isinstance(sharding, NamedSharding):
+            return sharding
+        try:
+            local_slots(sharding.update(spec=sharding.spec[: min(rank, 1)]), rows)
+        except ValueError:
+            if not self._may_replicate:
+                raise
+            rank = 0
+        return sharding.update(spec=sharding.spec[:rank])
 
 
 def _rows_left_over(batches: Pass) -> int:
@@ -156,7 +153,7 @@ def _rows_left_over(batches: Pass) -> int:
     return len(batches.view.rows) % batches.batch_size if batches.remainder == "keep" else 0
 
 
-def _check_divides(batches: Pass, sender: _Sender) -> None:
+def _check_divides(batches: Pass, sender: Sender) -> None:
     sender.slots_to_read(batches.slots, batches.batch_size)
     rest = _rows_left_over(batches)
     try:
@@ -168,7 +165,7 @@ def _check_divides(batches: Pass, sender: _Sender) -> None:
         ) from None
 
 
-def _own_rows(batches: Batches, sender: _Sender) -> Generator:
+def _own_rows(batches: Batches, sender: Sender) -> Generator:
     """Read and send only this host's rows. A short last batch has slots of its own."""
     for each in batches._passes:
         rest, slots = _rows_left_over(each), sender.slots(each.batch_size)
@@ -181,7 +178,7 @@ def _own_rows(batches: Batches, sender: _Sender) -> Generator:
             yield sender.put(batch, Fraction(len(slots), rest))
 
 
-def _follow(stream: Stream, sender: _Sender, slots: np.ndarray, prefetch: int) -> Generator:
+def _follow(stream: Stream, sender: Sender, slots: np.ndarray, prefetch: int) -> Generator:
     """Read by step, so that the stream moves only as batches are yielded."""
     share = Fraction(len(slots), stream.batch_size) if sender.spans_hosts else 1
     with contextlib.closing(stream._open_reader(slots)) as reader:

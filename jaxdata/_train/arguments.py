@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import os
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import whole_number
 from jaxdata._core.stream.stream import Stream, check_divides
+from jaxdata._train.checkpoints import folders
 from jaxdata._train.job import Job, Saving, Speed
 
 
@@ -70,9 +70,11 @@ def micro_batches(accumulate: Any, train_step: Any, stream: Any) -> int:
 
 def decay(ema: Any) -> float | None:
     """The `ema=` argument."""
-    if ema is not None and not (isinstance(ema, numbers.Real) and 0 < float(ema) < 1):
+    if ema is None:
+        return None
+    if not (isinstance(ema, numbers.Real) and 0 < float(ema) < 1):
         raise ValueError(f"ema must be a decay above 0 and below 1, such as 0.999; got {ema!r}.")
-    return ema and float(ema)
+    return float(ema)
 
 
 def speed(stream: Any, resident: Any, steps_per_dispatch: Any, donate: Any) -> Speed:
@@ -102,10 +104,7 @@ def validation_sets(validation: Any) -> Mapping[str, Any]:
     """The `validation=` argument, by the prefix of each set's metrics."""
     if validation is None:
         return {}
-    # A dict of arrays is no dict of datasets, and gets the message for that.
-    if not isinstance(validation, Mapping) or (
-        validation and not any(isinstance(each, Dataset) for each in validation.values())
-    ):
+    if not isinstance(validation, Mapping):
         return {"val": validation}
     if not validation or not all(isinstance(name, str) and name for name in validation):
         raise ValueError(
@@ -119,12 +118,9 @@ def log_folder(log_dir: Any) -> Path | None:
     """The `log_dir=` argument."""
     if log_dir is None:
         return None
-    if not isinstance(log_dir, str | os.PathLike) or not log_dir:
-        raise TypeError(f"log_dir must be the path of a folder, got {log_dir!r:.80}.")
-    folder = Path(log_dir).expanduser().absolute()
-    if "://" in str(log_dir) or folder.is_file():
-        raise ValueError(f"log_dir must be a local or mounted folder, got {log_dir}.")
-    return folder
+    if folders.is_remote(log_dir):
+        raise ValueError("log_dir must be a local or mounted folder, not a URL.")
+    return Path(folders.path_argument("log_dir", log_dir))
 
 
 def saving(stream: Any, directory: Any, keep: Any, keep_best: Any, sets: Mapping) -> Saving | None:
@@ -157,7 +153,7 @@ def _best_metric(keep_best: Any, sets: Mapping) -> dict[str, Any]:
     return {"name": name, "mode": mode, "data": data}
 
 
-def check_hosts(job: Job, saving: Saving | None) -> None:
+def check_hosts(job: Job) -> None:
     """Refuse a stream that does not suit the devices, and hosts whose arguments differ."""
     stream, placement, state = job.stream, job.placement, {}
     if isinstance(stream, Stream):
@@ -167,7 +163,6 @@ def check_hosts(job: Job, saving: Saving | None) -> None:
                 f"The stream's shard= holds {held} of each {stream.batch_size} rows, but "
                 f"{placement.hosts} host(s) train. Leave shard= out: fit shares the rows out."
             )
-        placement.slots(stream.batch_size)  # raises if the rows don't divide
         if placement.hosts > 1:
             state = stream.get_state() | {"step": 0}
     placement.agree(
@@ -177,6 +172,6 @@ def check_hosts(job: Job, saving: Saving | None) -> None:
             "the steps to run, log and save at": job.schedule,
             "accumulate": job.step.accumulate,
             "ema": job.step.ema,
-            "keep_best": saving and saving.best,
+            "keep_best": job.saving and job.saving.best,
         }
     )

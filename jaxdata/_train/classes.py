@@ -74,11 +74,11 @@ class Alignment:
             if name in trained and _differ(ours, trained[name])
         }
         self._ids = {name: _ids(own[name], theirs) for name, theirs in self._trained.items()}
-        self.unknown = [name for name, ids in self._ids.items() if (ids < 0).any()]
+        self.unknown = {name for name, ids in self._ids.items() if -1 in ids}
 
     def check(self, fields_read: Collection[str]) -> None:
         """Refuse a row of a class that training did not have, in a field that matters."""
-        for name in (name for name in self.unknown if name in fields_read):
+        for name in sorted(self.unknown.intersection(fields_read)):
             field, ids = self._view.spec[name], self._ids[name]
             present = np.zeros(len(ids), bool)
             for chunk in self._view.take(range(len(self._view.rows)), [name]).chunks():
@@ -94,11 +94,10 @@ class Alignment:
                     "or leave their rows out. To compare ids whatever their names, pass "
                     f"dataset.map(dict, spec={{{name!r}: {plain}}})."
                 )
-        self.unknown = []
+        self.unknown.clear()
 
     def apply(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """The batch with training's ids. Values that are no class, such as -1, stay."""
-        batch = dict(batch)
+        """Give the batch training's ids, and return it. Values that are no class, such as -1, stay."""
         for name, ids in self._ids.items():
             values, count = batch[name], len(self._trained[name])
             if _has_a_column_per_class(self._view.spec[name]):

@@ -20,7 +20,9 @@ from jaxdata._train.loop.run import Run
 from jaxdata._train.loop.schedule import Schedule
 from jaxdata._train.result import Result
 from jaxdata._train.step import flat, optimizers
-from jaxdata._train.step.step import Loss, Preprocess, Step, TrainStep, check_functions
+from jaxdata._train.step.batches import Preprocess
+from jaxdata._train.step.objective import Loss
+from jaxdata._train.step.step import Step, TrainStep, check_functions
 
 
 def fit(
@@ -113,7 +115,7 @@ def fit(
     check_functions(preprocess=preprocess, loss=loss, train_step=train_step, callback=callback)
     if loss and train_step and validation is None:
         raise ValueError("train_step replaces loss, which only validation would use. Pass one.")
-    epoch = arguments.epoch_steps(stream)
+    seed, epoch = arguments.seed(seed), arguments.epoch_steps(stream)
     sets = arguments.validation_sets(validation)
     speed = arguments.speed(stream, resident, steps_per_dispatch, donate)
     saving = arguments.saving(stream, checkpoint_dir, keep_checkpoints, keep_best, sets)
@@ -130,6 +132,6 @@ def fit(
         interrupts = Interrupts(saving is not None, held)
         placement = Placement(mesh, nnx.state(model))
         objects = model, optimizers.as_nnx(model, optimizer)
-        job = Job(objects, stream, arguments.seed(seed), step, schedule, placement)
-        arguments.check_hosts(job, saving)
-        return Run(job, watching, saving, interrupts, held).train(speed)
+        job = Job(objects, stream, seed, step, schedule, placement, speed, watching, saving)
+        arguments.check_hosts(job)
+        return Run(job, interrupts, held).train()

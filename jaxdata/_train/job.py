@@ -39,7 +39,7 @@ class Saving(NamedTuple):
 
 
 class Job(NamedTuple):
-    """What is trained, on what, and where."""
+    """What is trained, on what, where and how."""
 
     #: The model and its optimizer.
     objects: tuple[nnx.Module, nnx.Optimizer]
@@ -49,3 +49,6 @@ class Job(NamedTuple):
     step: Step
     schedule: Schedule
     placement: Placement
+    speed: Speed
+    watching: Watching
+    saving: Saving | None

@@ -1,10 +1,9 @@
-"""Metrics as sums and counts, and the history that a run makes of them."""
+"""The history that a run makes of its steps' metrics."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 Entry = dict[str, Any]
 
@@ -16,25 +15,15 @@ UNLABELLED = "_unlabelled"
 SKIPPED = "_skipped"
 
 
-class Sums(dict[str, tuple[float, float]]):
-    """Each metric's sum and count, in float64."""
-
-    def add(self, name: str, total: float, count: float) -> None:
-        """Count `count` more items, whose values add up to `total`."""
-        before = self.get(name, (0.0, 0.0))
-        self[name] = before[0] + total, before[1] + count
-
-    def means(self) -> dict[str, float]:
-        """Each metric's mean; NaN where nothing counted."""
-        return {name: total / n if n else np.nan for name, (total, n) in self.items()}
-
-
 class History:
     """The entries so far, and the sums over the steps since the last one."""
 
     def __init__(self, saved: Mapping[str, Any]) -> None:
         self.entries: list[Entry] = saved.get("history", [])
-        self.window = Sums({name: (total, n) for name, total, n in saved.get("window", [])})
+        #: The last entry; empty if there is none.
+        self.latest = self.entries[-1] if self.entries else {}
+        #: Each metric's sum and count, in float64.
+        self.window = {name: sums for name, *sums in saved.get("window", [])}
         self._frozen: dict[str, Any] = {}
         #: Over this call of `fit`: rows that counted, rows that did not, and skipped updates.
         self.rows = self.unlabelled = self.skipped = 0
@@ -51,13 +40,16 @@ class History:
             self.skipped += 1
             count, metrics = 0.0, dict.fromkeys(metrics, 0.0)
         for name, mean in metrics.items():
-            self.window.add(name, mean * count, count)
+            total, items = self.window.get(name, (0, 0))
+            self.window[name] = [total + mean * count, items + count]
 
     def close_window(self, step: int) -> Entry:
         """Append the entry for the steps since the last one."""
-        self.entries.append({"step": step, **self.window.means()})
-        self.window = Sums()
-        return self.entries[-1]
+        means = {name: total / n if n else math.nan for name, (total, n) in self.window.items()}
+        self.latest = {"step": step, **means}
+        self.entries.append(self.latest)
+        self.window = {}
+        return self.latest
 
     def freeze(self) -> None:
         """Keep what follows out of checkpoints.

@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from flax import nnx
     from matplotlib.figure import Figure
 
-_TABLE_ROWS = 10
 _PANELS_PER_ROW = 3
 
 
@@ -55,12 +54,15 @@ class Result:
         return f"{self.examples_per_second:,.0f} examples/s, input wait {self.input_wait:.0%}"
 
     def _repr_html_(self) -> str:
-        import pandas
-
-        table = pandas.DataFrame(self.history).to_html(
-            index=False, na_rep="", float_format="{:.4g}".format, max_rows=_TABLE_ROWS
+        table = self._frame().to_html(
+            index=False, na_rep="", float_format="{:.4g}".format, max_rows=10
         )
         return f"<div><p><b>Result</b>: step {self.step:,}, {self._speed()}</p>{table}</div>"
+
+    def _frame(self) -> Any:
+        import pandas
+
+        return pandas.DataFrame(self.history)
 
     def plot(self) -> "Figure":
         """A Matplotlib figure with a panel for each metric: training and validation by step.
@@ -74,19 +76,18 @@ class Result:
             >>> [axes.get_title() for axes in result.plot().axes]
             ['loss', 'accuracy']
         """
-        from matplotlib import pyplot, ticker
+        from matplotlib import pyplot
 
         labels = {"": "training"} | {
             f"{name}_": "validation" if name == "val" else name for name in self._validation_sets
         }
-        panels: dict[str, dict[str, list]] = {}  # the points, by metric and by the set's prefix
-        for entry in self.history:
-            for name in list(entry)[1:]:  # after "step"
-                prefix = max(filter(name.startswith, labels), key=len)
-                curves = panels.setdefault(name.removeprefix(prefix), {})
-                curves.setdefault(prefix, []).append((entry["step"], entry[name]))
-        if not panels:
+        frame = self._frame()
+        if len(frame.columns) < 2:
             raise ValueError("There is nothing to plot: the history holds no metric.")
+        panels: dict = {}  # the curves, by metric and by the set's prefix
+        for name, values in frame.set_index("step").items():
+            prefix = max(filter(name.startswith, labels), key=len)
+            panels.setdefault(name.removeprefix(prefix), {})[prefix] = values.dropna()
         cols = min(len(panels), _PANELS_PER_ROW)
         rows = math.ceil(len(panels) / cols)
         figure = pyplot.figure(figsize=(4.2 * cols, 3.2 * rows), layout="constrained")
@@ -94,13 +95,13 @@ class Result:
             axes = figure.add_subplot(rows, cols, index, xlabel="step")
             for prefix, points in curves.items():
                 axes.plot(
-                    *zip(*points, strict=True),
+                    points,
                     label=labels[prefix],
                     color=f"C{list(labels).index(prefix)}",
                     marker="." if len(points) <= 30 else None,
                 )
             axes.set_title(metric, parse_math=False)
-            axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+            axes.locator_params("x", nbins=5, integer=True)
             axes.grid(alpha=0.3)
             axes.legend()
         return figure

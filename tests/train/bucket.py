@@ -35,7 +35,7 @@ def write(path, trees):
     return lambda: None
 
 
-def read(path, trees, placement=None):
+def read(path, trees):
     saved = pickle.loads((path / "all").read_bytes())
     return {
         part: {name: wrap_key(leaf, saved[part][name]) for name, leaf in arrays.items()}

@@ -42,7 +42,7 @@ def simulate(monkeypatch, read, step, capacity=1):
     monkeypatch.setattr(pace, "ThreadPoolExecutor", lambda *_: world)
     clock, counts = pace.Pace(), []
     with clock.running():
-        clock.compiled(world.dispatch(30.0), 8)
+        clock.compiled(world.dispatch(30.0))
         for _ in range(500):
             counts.append(count := min(clock.steps_per_dispatch, capacity))
             clock.read(world.spend, read)

@@ -29,23 +29,30 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STEP_FOLDER = re.compile(r"jaxdata-step-(\d+)")
 
-_V1_KEYS = {"step", "seed", "stream", "model", "optimizer", "optimizer_parts", "random", "progress"}
 _CHUNK_BYTES = 8 << 20
+
+
+def path_argument(name: str, value: Any) -> str:
+    """A folder that the user has named: a URL as it is, or an absolute path."""
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise TypeError(f"{name} must be the path of a folder, got {value!r:.80}.")
+    if is_remote(value):
+        return str(value)
+    path = os.path.abspath(os.path.expanduser(value))
+    if os.path.isfile(path):
+        raise ValueError(f"{name} must be a folder, but {path} is a file.")
+    return path
 
 
 def root_of(directory: Any) -> Any:
     """The path of a `checkpoint_dir` argument."""
     from etils import epath
 
-    if not isinstance(directory, str | os.PathLike) or not directory:
-        raise TypeError(f"checkpoint_dir must be the path of a folder, got {directory!r:.80}.")
-    path = str(directory) if is_remote(directory) else os.fspath(directory)
-    if not is_remote(path):
-        path = os.path.abspath(os.path.expanduser(path))
-        if os.path.isfile(path):
-            raise ValueError(f"checkpoint_dir must be a folder, but {path} is a file.")
-    elif not path.startswith("gs://"):
-        raise ValueError(f"checkpoint_dir must be a local, mounted or gs:// folder, got {path}.")
+    path = path_argument("checkpoint_dir", directory)
+    if is_remote(path) and not path.startswith("gs://"):
+        raise ValueError(
+            f"checkpoint_dir must be a local, mounted or gs:// folder, got {path.split(':')[0]}://."
+        )
     return epath.Path(path)
 
 
@@ -125,8 +132,7 @@ def read_manifest(folder: Any) -> dict[str, Any]:
             f"up to version {FORMAT_VERSION}. Upgrade jaxdata."
         )
     checksum = manifest.pop("checksum", None)
-    expected = None if version == 1 else _json_checksum(manifest)
-    if checksum != expected or (version == 1 and not manifest.keys() >= _V1_KEYS):
+    if checksum != (None if version == 1 else _json_checksum(manifest)):
         raise _damaged(folder, MANIFEST)
     return manifest
 
@@ -140,7 +146,7 @@ def verify(folder: Any, manifest: Mapping) -> None:
             bad = i
     bad = from_each_host(bad).max()
     if bad >= 0:
-        raise _damaged(folder, files[bad][0], ": it is missing or its checksum differs")
+        raise _damaged(folder, files[bad][0])
 
 
 def remove(folder: Any) -> None:
@@ -178,7 +184,7 @@ def explaining_full_disk(folder: Any) -> Iterator[None]:
         yield
     except Exception as error:
         for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            if getattr(error, "errno", None) == code or os.strerror(code) in str(error):
+            if os.strerror(code) in str(error):
                 advice = "Earlier checkpoints are whole. Make room, then run again; can't write"
                 raise OSError(code, f"{os.strerror(code)}. {advice}", str(folder)) from error
         raise
@@ -192,8 +198,7 @@ def is_remote(folder: Any) -> bool:
 def _files(folder: Any, name: str) -> list[str]:
     if not (folder / name).is_dir():
         return [name]
-    inside = sorted(names_in(folder / name))
-    return [file for part in inside for file in _files(folder, f"{name}/{part}")]
+    return [file for part in names_in(folder / name) for file in _files(folder, f"{name}/{part}")]
 
 
 def _file_checksum(path: Any) -> int:
@@ -208,8 +213,8 @@ def _json_checksum(value: Any) -> int:
     return google_crc32c.value(json.dumps(value).encode())
 
 
-def _damaged(folder: Any, name: str, how: str = "") -> DataError:
+def _damaged(folder: Any, name: str) -> DataError:
     return DataError(
-        f"{folder / name} is damaged{how}. To use the checkpoint before it, remove {folder}.",
+        f"{folder / name} is damaged or missing. To use the checkpoint before it, remove {folder}.",
         path=str(folder / name),
     )

@@ -9,10 +9,11 @@ from typing import Any
 from flax import nnx
 
 from jaxdata._core.errors import listing
-from jaxdata._device.placement import Placement, on_own_mesh
+from jaxdata._device.placement import Placement
 from jaxdata._train import classes
 from jaxdata._train.checkpoints import folders, snapshot
 from jaxdata._train.checkpoints.writer import Writer, wait_for_saves
+from jaxdata._train.step import flat
 from jaxdata._train.step.ema import PREFIX
 
 
@@ -33,7 +34,7 @@ def save(model: nnx.Module, checkpoint_dir: str | os.PathLike[str]) -> None:
         >>> np.array_equal(other.kernel[...], model.kernel[...])
         True
     """
-    _check_model("save", model)
+    flat.check_model(model)
     state = snapshot.Snapshot(model)
     with contextlib.ExitStack() as held:
         writer = Writer(checkpoint_dir, 1, Placement(None, state.arrays), held)
@@ -84,7 +85,7 @@ def restore(
         >>> jd.evaluate(fresh, rows) == jd.evaluate(model, rows)
         True
     """
-    _check_model("restore", model)
+    flat.check_model(model)
     if not isinstance(part, str | None):
         raise TypeError(f'part must be a name such as "generator" or "blocks.0", got {part!r:.80}.')
     wait_for_saves()
@@ -100,24 +101,16 @@ def restore(
         state, prefix = snapshot.Snapshot(model), "" if part is None else f"{part}."
         _check_same_model(folder, manifest, state, prefix)
         folders.verify(folder, manifest)
-        arrays = {prefix + k: v for k, v in state.arrays.items() if k not in state.random}
         trees: dict[str, dict] = collections.defaultdict(dict)
-        for name, array in arrays.items():
-            if name in averaged:
-                trees["optimizer"][PREFIX + name] = array
-            else:
-                trees["model"][name] = array
+        for name, array in state.arrays.items():
+            if prefix + name in averaged:
+                trees["optimizer"][PREFIX + prefix + name] = array
+            elif name not in state.random:
+                trees["model"][prefix + name] = array
         loaded = snapshot.read(folder / "arrays", trees)
-        averages = _under(PREFIX, loaded.get("optimizer", {}))
-        with on_own_mesh(averages):
-            averages = {k: v.astype(arrays[k].dtype) for k, v in averages.items()}
-        state.update(_under(prefix, averages | loaded.get("model", {})))
+    state.update(_under(prefix, loaded.get("model", {})))
+    snapshot.Snapshot(model).update_rounded(_under(PREFIX + prefix, loaded.get("optimizer", {})))
     classes.remember(model, manifest.get("classes", {}))
-
-
-def _check_model(function: str, model: Any) -> None:
-    if not isinstance(model, nnx.Module):
-        raise TypeError(f"{function} takes an nnx.Module and then a folder, got {model!r:.80}.")
 
 
 def _newest(root: Any) -> Any:
@@ -147,20 +140,21 @@ def _check_same_model(
     saved = {k: v for k, v in manifest["model"].items() if k not in manifest["random"]}
     wanted = {k: v for k, v in state.describe().items() if k not in state.random}
     found = _under(prefix, saved)
-    if not (difference := snapshot.difference(found, wanted)):
+    if found == wanted:
         return
-    parts = sorted({name[:i] for name in saved for i, c in enumerate(name) if c == "."})
-    fitting = [part for part in parts if _under(f"{part}.", saved) == wanted]
+    parts = sorted({name[:i] for name in saved for i, char in enumerate(name) if char == "."})
+    fitting = [f"part={part!r}" for part in parts if _under(f"{part}.", saved) == wanted]
     advice = "Build the model as it was in training."
     if saved == wanted:
         advice = "Leave part= out."
     elif fitting:
-        advice = f"To load one part, pass {' or '.join(f'part={p!r}' for p in fitting[:3])}."
+        advice = f"To load one part, pass {' or '.join(fitting[:3])}."
     if prefix and not found:
         outer = listing(part for part in parts if "." not in part) or "none"
         raise ValueError(
             f"The model in {folder} has no part {prefix[:-1]!r}; it has {outer}. {advice}"
         )
+    difference = snapshot.difference(found, wanted)
     raise ValueError(f"The checkpoint {folder} is of another model: {difference}. {advice}")
 
 

@@ -5,8 +5,6 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from jaxdata._core.errors import advise, listing, unknown
 from jaxdata._train import classes
 from jaxdata._train.checkpoints import folders, snapshot
@@ -22,7 +20,7 @@ class Checkpoints(Writer):
     def __init__(self, job: Job, saving: Saving, held: contextlib.ExitStack) -> None:
         super().__init__(saving.directory, saving.keep, job.placement, held)
         self._job, self._metric = job, saving.best
-        self._model, self._optimizer = job.objects
+        self._optimizer = job.objects[1]
         #: The metric with its best `step` and `value`. A run without `keep_best` passes it on.
         self._best: Any = self.manifest.get("best")
 
@@ -42,12 +40,12 @@ class Checkpoints(Writer):
 
         `validated` names the metrics that only some entries of the history have.
         """
-        latest = history.entries[-1] if history.entries else {}
+        latest = history.latest
         is_best = self._metric and latest.get("step") == step and self._offer(latest, validated)
-        if step == self.newest:
-            if is_best:  # the checkpoint is older than the step's validation
-                self.amend({"best": self._best})
-        elif due or is_best:
+        if step == self.newest and is_best:  # it was resumed, and has only now been validated
+            self._commit(self.manifest | {"best": self._best}, self._wait_for_hosts)
+            self._wait_for_hosts()
+        elif step != self.newest and (due or is_best):
             model, optimizer = map(snapshot.Snapshot, self._job.objects)
             manifest = {
                 "step": step,
@@ -89,15 +87,15 @@ class Checkpoints(Writer):
         folders.verify(self.folder, manifest)
         given = optimizers.hyperparameters(self._optimizer)
         trees = {"model": model.arrays, "optimizer": optimizer.arrays}
-        loaded = snapshot.read(self.folder / "arrays", trees, self._placement)
+        loaded = snapshot.read(self.folder / "arrays", trees)
         model.update(loaded["model"])
         optimizer.update(loaded["optimizer"])
         optimizers.set_batches_seen(self._optimizer, manifest["step"])
         restored = optimizers.hyperparameters(self._optimizer)
         overridden = [
-            f"{name} is {now!s}, not {was!s}"
+            f"{name} is {now}, not {was}"
             for (name, was), (_, now) in zip(given, restored, strict=True)
-            if not np.array_equal(was, now, equal_nan=True)
+            if was != now
         ]
         if overridden and self._is_main:
             advise(

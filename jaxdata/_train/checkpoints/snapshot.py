@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import AbstractMesh
 
 from jaxdata._core.errors import DataError
 from jaxdata._device.arrays import is_key, is_local, key_data, move, wrap_key
-from jaxdata._device.placement import Placement
+from jaxdata._device.placement import on_own_mesh
 
 Trees = Mapping[str, Mapping[str, Any]]
 
@@ -28,12 +30,12 @@ class Snapshot:
         self.arrays: dict[str, Any] = {}
         self.random: set[str] = set()
         # Names stop at the variable: what Flax calls its insides changes between versions.
-        found, _ = jax.tree.flatten_with_path(self._state, lambda x: isinstance(x, nnx.Variable))
+        found = jax.tree.leaves_with_path(self._state, lambda x: isinstance(x, nnx.Variable))
         for path, variable in found:
             leaves = jax.tree.leaves(variable)
+            stem = jax.tree_util.keystr(path, simple=True, separator=".")
             for i, leaf in enumerate(leaves):
-                name = jax.tree_util.keystr(path, simple=True, separator=".")
-                name += f".{i}" if len(leaves) > 1 else ""
+                name = f"{stem}.{i}" if len(leaves) > 1 else stem
                 if name in self.arrays:
                     raise ValueError(f"Two weights are both named {name!r}; rename one.")
                 self.arrays[name] = leaf
@@ -42,7 +44,7 @@ class Snapshot:
 
     def describe(self) -> dict[str, str]:
         """Each array's dtype and shape, as `float32[3, 4]`."""
-        return {name: f"{_dtype(leaf)}{list(np.shape(leaf))}" for name, leaf in self.arrays.items()}
+        return {k: f"{jax.typeof(x).dtype}{list(np.shape(x))}" for k, x in self.arrays.items()}
 
     def manifest(self, class_names: Mapping) -> dict[str, Any]:
         """What a checkpoint's manifest says of a model."""
@@ -52,6 +54,11 @@ class Snapshot:
         """Put these arrays in the owner, in place of those of the same names."""
         leaves = [arrays.get(name, leaf) for name, leaf in self.arrays.items()]
         nnx.update(self._owner, jax.tree.unflatten(jax.tree.structure(self._state), leaves))
+
+    def update_rounded(self, arrays: Mapping[str, Any]) -> None:
+        """As `update`, in the owner's dtypes: averaged weights are kept in wider ones."""
+        with on_own_mesh(arrays):
+            self.update({name: x.astype(self.arrays[name].dtype) for name, x in arrays.items()})
 
 
 def difference(was: Mapping[str, str], now: Mapping[str, str]) -> str:
@@ -79,7 +86,7 @@ def write(path: Any, trees: Trees) -> Callable[[], None]:
         # are, where it would first copy a NumPy array.
         if isinstance(data, jax.Array) and not (is_local(data) and jax.process_count() > 1):
             return data
-        return np.asarray(data, _dtype(data))
+        return np.asarray(data, jax.typeof(data).dtype)
 
     with jax.set_mesh(None), jax.transfer_guard("allow"):
         # Trained weights hardly compress, and trying takes cores from the input pipeline.
@@ -88,34 +95,21 @@ def write(path: Any, trees: Trees) -> Callable[[], None]:
     return checkpointer.close
 
 
-def read(path: Any, trees: Trees, placement: Placement | None = None) -> Trees:
-    """Load the saved values of these arrays, each sharded as it is now.
-
-    With a placement, they go to its mesh instead, however many hosts wrote them.
-    """
+def read(path: Any, trees: Trees) -> Trees:
+    """Load the saved values of these arrays, each sharded as it is now, however it was written."""
     import orbax.checkpoint as ocp
 
-    def target(leaf: Any) -> Any:
-        if placement:
-            return placement.sharding_of(leaf)
-        # A model from `nnx.eval_shape` has no sharding, or one on a mesh without devices.
-        sharding = getattr(leaf, "sharding", None)
-        abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-        return None if abstract else sharding
-
     def request(leaf: Any) -> Any:
-        sharding = target(leaf)
-        if sharding is None or sharding.is_fully_replicated or is_key(leaf):
+        sharding = _sharding(leaf)
+        if not sharding or sharding.is_fully_replicated or is_key(leaf):
             return ocp.RestoreArgs(restore_type=np.ndarray)
         return ocp.ArrayRestoreArgs(sharding=sharding, global_shape=leaf.shape)
 
     def finish(leaf: Any, data: Any) -> Any:
         if isinstance(data, jax.Array):
             return data
-        value = wrap_key(leaf, jax.numpy.array(data))
-        # An array that is free to move between devices must stay so.
-        free = placement is None and not (target(leaf) and getattr(leaf, "committed", True))
-        return value if free else move(value, target(leaf))
+        value, sharding = wrap_key(leaf, jnp.array(data)), _sharding(leaf)
+        return move(value, sharding) if sharding else value
 
     wanted = _filled(trees)
     requests = jax.tree.map(request, wanted)
@@ -130,8 +124,15 @@ def read(path: Any, trees: Trees, placement: Placement | None = None) -> Trees:
                 f"{path} can't be read: {error!s:.300}. If it is damaged, remove {path.parent} "
                 "to use the checkpoint before it."
             ) from error
-        result = jax.tree.map(finish, wanted, loaded)
-    return placement.give_back(result) if placement else result
+        return jax.tree.map(finish, wanted, loaded)
+
+
+def _sharding(leaf: Any) -> Any:
+    """None for an array that is free to move between devices, and must stay so."""
+    sharding = getattr(leaf, "sharding", None)
+    # A model from `nnx.eval_shape` has no sharding, or one on a mesh without devices.
+    abstract = isinstance(getattr(sharding, "mesh", None), AbstractMesh)
+    return sharding if getattr(leaf, "committed", True) and not abstract else None
 
 
 def _filled(trees: Trees) -> Trees:
@@ -140,9 +141,3 @@ def _filled(trees: Trees) -> Trees:
         part: {name: leaf for name, leaf in arrays.items() if 0 not in np.shape(leaf)}
         for part, arrays in trees.items()
     }
-
-
-def _dtype(leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
-        return leaf.dtype
-    return jax.dtypes.canonicalize_dtype(np.asarray(leaf).dtype)

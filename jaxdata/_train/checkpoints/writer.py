@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from jaxdata._core.errors import advise
 from jaxdata._device.placement import Placement
 from jaxdata._train.checkpoints import folders, snapshot
 
@@ -49,7 +48,8 @@ class Writer:
         self._check_shared(self.newest)
         self.manifest = folders.read_manifest(self.folder) if self.newest >= 0 else {}
         self._saving: futures.Future | None = None
-        held.callback(self._finish_last_save)
+        # Whatever ends the run, the thread ends its save first, and a failure of that is raised.
+        held.callback(self.raise_if_failed)
         self._thread = held.enter_context(futures.ThreadPoolExecutor(1, "jaxdata-checkpoint"))
 
     @property
@@ -83,13 +83,6 @@ class Writer:
         self._saving = self._thread.submit(self._commit, manifest, wait_for_arrays)
         _saves.add(self._saving)
 
-    def amend(self, changes: dict) -> None:
-        """Change the newest checkpoint's manifest."""
-        self.wait()
-        if self._is_main:
-            self._commit(folders.read_manifest(self.folder) | changes, lambda: None)
-        self._wait_for_hosts()
-
     def _commit(self, manifest: Mapping, wait_for_arrays: Callable) -> None:
         with folders.explaining_full_disk(self.folder):
             wait_for_arrays()  # those of every host
@@ -108,11 +101,6 @@ class Writer:
         if saving:
             saving.result()
             self._wait_for_hosts()
-
-    def _finish_last_save(self) -> None:
-        """A save is left only when another error ends the run, which this must not hide."""
-        if self._saving and self._saving.exception():
-            advise(f"The checkpoint {self.folder} was not written: {self._saving.exception()}")
 
     def _wait_for_hosts(self) -> None:
         self._placement.any_host(False)

@@ -1,6 +1,5 @@
 """One exact pass over a dataset: `evaluate` and `predict`."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,9 @@ from jaxdata._core.stream.buckets import Edges
 from jaxdata._train import classes
 from jaxdata._train.evaluation.one_pass import BATCH_SIZE, OnePass
 from jaxdata._train.evaluation.scoring import score
-from jaxdata._train.step.step import Arrays, Loss, Preprocess, check_functions, per_example
+from jaxdata._train.step.batches import Arrays, Preprocess
+from jaxdata._train.step.objective import Loss, per_example
+from jaxdata._train.step.step import check_functions
 
 
 def evaluate(
@@ -89,14 +90,20 @@ def predict(
         (5,)
     """
     check_functions(preprocess=preprocess, fn=fn)
-    function, names = functools.partial(_predicted, fn or _forward), classes.remembered(model)
-    predictor = OnePass(function, model, dataset, names, preprocess, batch_size, mesh)
-    with contextlib.closing(predictor.outputs(model)) as outputs:
-        for _, rows, part in outputs:
-            if rows.start == 0:
-                whole = jax.tree.map(functools.partial(_column_for, len(dataset)), part)
-            for column, values in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
-                column[rows.start : rows.stop] = values
+
+    def forward(model: Any, batch: Arrays, key: Any) -> Any:
+        result = (fn or _forward)(model, batch)
+        if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(result) or [result]):
+            raise TypeError(f"A prediction is an array or a dict of arrays, got {result!r:.80}.")
+        return result
+
+    names = classes.remembered(model)
+    predictor = OnePass(forward, model, dataset, names, preprocess, batch_size, mesh)
+    for _, rows, part in predictor.outputs(model):
+        if rows.start == 0:
+            whole = jax.tree.map(functools.partial(_column_for, len(dataset)), part)
+        for column, values in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
+            column[rows.start : rows.stop] = values
     return whole
 
 
@@ -104,14 +111,6 @@ def _column_for(length: int, rows: np.ndarray) -> np.ndarray:
     # NumPy would sum bfloat16 in bfloat16, and save it as raw bytes.
     dtype = np.float32 if rows.dtype == jax.numpy.bfloat16 else rows.dtype
     return np.empty((length, *rows.shape[1:]), dtype)
-
-
-def _predicted(fn: Callable, model: Any, batch: Arrays, key: Any) -> Any:
-    result = fn(model, batch)
-    leaves = jax.tree.leaves(result)
-    if not leaves or not all(hasattr(leaf, "shape") for leaf in leaves):
-        raise TypeError(f"A prediction is an array or a dict of arrays, got {result!r:.80}.")
-    return result
 
 
 def _forward(model: Any, batch: Arrays) -> Any:

@@ -1,9 +1,9 @@
 """A compiled function over each row of a dataset once, in order and in evaluation mode."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -18,9 +18,15 @@ from jaxdata._device.arrays import ahead
 from jaxdata._device.placement import Placement
 from jaxdata._train import classes
 from jaxdata._train.step import flat, modes
+from jaxdata._train.step.batches import (
+    Arrays,
+    Preprocess,
+    device_fields,
+    explaining_absent_fields,
+    preprocessed,
+)
 from jaxdata._train.step.compile import Program, used_inputs
-from jaxdata._train.step.diagnosis import device_fields, noting_host_fields
-from jaxdata._train.step.step import Arrays, Preprocess, preprocessed, with_mask
+from jaxdata._train.step.objective import with_mask
 
 BATCH_SIZE = 256
 _IN_FLIGHT = 2
@@ -73,11 +79,9 @@ class OnePass:
 
         Padding is cut off here, on the host, where no user code can lose it.
         """
-        with contextlib.closing(ahead(self._dispatch(model), _IN_FLIGHT)) as running:
-            for view, rows, outputs in running:
-                arrays, tree = jax.tree.flatten(outputs)
-                real = [self._placement.to_host(array)[: len(rows)] for array in arrays]
-                yield view, rows, tree.unflatten(real)
+        for view, rows, outputs in ahead(self._dispatch(model), _IN_FLIGHT):
+            whole = jax.tree.map(self._placement.to_host, outputs)
+            yield view, rows, jax.tree.map(operator.itemgetter(slice(len(rows))), whole)
 
     def _dispatch(self, model: nnx.Module) -> Generator:
         placement, size, indices = self._placement, self._size, itertools.count()
@@ -89,13 +93,12 @@ class OnePass:
             (ordered,) = Dataset._of(view, self.dataset.info).batches(size, "pad")._passes
             for number, batch in enumerate(ordered.read(placement.slots(size))):
                 real = batch.pop("_mask")
-                numeric, host_fields = device_fields(batch)
-                sent = placement.put_batch((self.alignment.apply(numeric), real))
-                arguments = leaves, *sent, np.uint32(next(indices))
-                with placement.context(), noting_host_fields(host_fields):
+                sent = placement.put_batch((self.alignment.apply(device_fields(batch)), real))
+                inputs = *sent, np.uint32(next(indices))
+                with placement.context():
                     if self.alignment.unknown:
-                        self.alignment.check(self._fields_read(*arguments))
-                    outputs = self.program(*arguments)
+                        self.alignment.check(self._fields_read(leaves, *inputs))
+                    outputs = self.program(leaves, *inputs)
                 yield view, range(len(view.rows))[number * size :][:size], outputs
 
     def _fields_read(self, leaves: flat.Leaves, batch: Arrays, *rest: Any) -> list[str]:
@@ -104,6 +107,7 @@ class OnePass:
         return list(itertools.compress(sorted(batch), used[len(leaves) :]))
 
 
+@explaining_absent_fields()
 def _apply(
     function: Callable,
     preprocess: Preprocess | None,

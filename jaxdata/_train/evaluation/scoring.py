@@ -1,6 +1,6 @@
 """The exact mean of a loss and its metrics, over a pass whose function is `per_example`."""
 
-import contextlib
+import collections
 import functools
 
 import jax
@@ -9,10 +9,14 @@ from flax import nnx
 
 from jaxdata._core.view import View
 from jaxdata._train.evaluation.one_pass import OnePass
-from jaxdata._train.metrics import Sums
 from jaxdata._train.step import modes
-from jaxdata._train.step.diagnosis import device_fields, label_fault
-from jaxdata._train.step.step import COUNT, check_not_negative, preprocessed, with_mask
+from jaxdata._train.step.batches import device_fields, preprocessed
+from jaxdata._train.step.objective import (
+    COUNT,
+    check_not_negative,
+    label_fault,
+    with_mask,
+)
 
 
 def score(
@@ -22,33 +26,32 @@ def score(
 
     A `trial` stops after the first batch that has such a row.
     """
-    sums, scored = Sums(loss=(0.0, 0.0)), 0
-    with contextlib.closing(scorer.outputs(model)) as outputs:
-        for view, rows, (columns, mask) in outputs:
-            check_not_negative(columns, COUNT)
-            scored += int(mask.sum())
-            counts = (mask * columns.pop(COUNT, 1.0)).astype(np.float64)
-            was_finite = np.isfinite(sums["loss"][0])
-            for name, column in columns.items():
-                total = (column[counts != 0] * counts[counts != 0]).sum()
-                sums.add(name, float(total), float(counts.sum()))
-            if was_finite and not np.isfinite(sums["loss"][0]):
-                _blame_labels(scorer, model, view, rows)
-            if trial and counts.any():
-                break
-    if not sums["loss"][1]:
+    totals = collections.defaultdict(float, loss=0.0)
+    items = scored = 0
+    for view, rows, (columns, mask) in scorer.outputs(model):
+        check_not_negative(columns, COUNT)
+        counts = (mask * columns.pop(COUNT, 1.0)).astype(np.float64)
+        items, scored = items + counts.sum(), scored + mask.sum()
+        was_finite = np.isfinite(totals["loss"])
+        for name, column in columns.items():
+            totals[name] += (np.where(counts, column, 0) * counts).sum()
+        if was_finite and not np.isfinite(totals["loss"]):
+            _blame_labels(scorer, model, view, rows)
+        if trial and items:
+            break
+    if not items:
         raise ValueError(
             f"None of the {len(scorer.dataset):,} rows can be scored: every label is -1, as in "
             "test splits whose labels are withheld. Use a labelled split, or jaxdata.predict."
         )
-    return sums.means(), scored
+    return {name: float(total / items) for name, total in totals.items()}, scored
 
 
 def _blame_labels(scorer: OnePass, model: nnx.Module, view: View, rows: range) -> None:
     """Raise if a label is why the loss of these rows is not finite."""
     model, real = modes.for_evaluation(nnx.clone(model)), np.ones(len(rows), bool)
     fault = label_fault(
-        scorer.alignment.apply(device_fields(view.read(rows))[0]),
+        scorer.alignment.apply(device_fields(view.read(rows))),
         functools.partial(preprocessed, scorer.preprocess),
         lambda batch: scorer.function(model, with_mask(batch, real), jax.random.key(0)),
     )

@@ -1,7 +1,6 @@
 """The validation sets of a run."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 from jaxdata._core.dataset import Dataset
@@ -13,7 +12,7 @@ from jaxdata._train.evaluation.scoring import score
 from jaxdata._train.job import Job
 from jaxdata._train.metrics import Entry
 from jaxdata._train.step import ema, optimizers
-from jaxdata._train.step.step import per_example
+from jaxdata._train.step.objective import per_example
 
 
 class Validation:
@@ -23,8 +22,8 @@ class Validation:
         names: The metrics, such as `val_loss`.
     """
 
-    def __init__(self, job: Job, sets: Mapping[str, Dataset]) -> None:
-        self._objects, self._scorers = job.objects, {}
+    def __init__(self, job: Job) -> None:
+        self._objects, self._scorers, sets = job.objects, {}, job.watching.validation
         self.names: set[str] = set()
         for prefix, dataset in sets.items():
             title = "validation" if list(sets) == ["val"] else repr(prefix)
@@ -48,9 +47,8 @@ class Validation:
         """Put each set's means into a history entry, at the averaged weights if there are any."""
         if clash := [name for name in self.names & set(entry) if not name.startswith("val_")]:
             raise ValueError(f"Training has a metric {clash[0]!r} too. Rename that validation set.")
-        model = ema.averaged_model(*self._objects)
-        if model is None:
-            model = optimizers.at_evaluation_weights(*self._objects)
+        averaged = ema.averaged_model(*self._objects)
+        model = averaged or optimizers.at_evaluation_weights(*self._objects)
         for prefix, scorer in self._scorers.items():
             entry |= {f"{prefix}_{name}": mean for name, mean in score(scorer, model)[0].items()}
 

@@ -9,7 +9,8 @@ from jaxdata._device.columns import Column
 from jaxdata._device.placement import Placement
 from jaxdata._train.step import flat
 from jaxdata._train.step.accumulate import convolves
-from jaxdata._train.step.step import Arrays, Step
+from jaxdata._train.step.batches import Arrays
+from jaxdata._train.step.step import Step
 
 #: A dispatch's metrics: their names, and a row of values, or several rows. One transfer fetches it.
 Table = dict[tuple[str, ...], Any]
@@ -39,12 +40,7 @@ class Dispatch:
 
     def has_convolution(self, leaves: flat.Leaves, batch: Arrays) -> bool:
         """Whether a step on batches like this one convolves."""
-        sharding = self._placement.mesh and self._placement.batch_sharding()
-        shapes = {
-            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-            for name, x in batch.items()
-        }
-        return convolves(self._step.trace(leaves, shapes, jax.eval_shape(jax.random.key, 0)).jaxpr)
+        return convolves(self._step.trace(leaves, batch, jax.eval_shape(jax.random.key, 0)).jaxpr)
 
     def __call__(
         self,
@@ -62,26 +58,26 @@ class Dispatch:
         """
         first, root = control[0], jax.random.wrap_key_data(control[1:])
 
-        def advance(index: Any, leaves: flat.Leaves, batch: Any) -> _Carry:
+        stacked, zero = isinstance(inputs, list), jnp.zeros_like(first)
+
+        @jax.jit
+        def advance(index: Any, leaves: flat.Leaves) -> _Carry:
+            batch = jax.tree.map(lambda x: x[index], inputs[0]) if stacked else inputs
             if resident:
                 batch = {name: column.take(batch) for name, column in resident.items()}
                 batch = self._constrained(batch, self._placement.batch_sharding())
             leaves, row = self._step(leaves, batch, jax.random.fold_in(root, first + index))
             return self._constrained(leaves, self._shardings), row
 
-        if not isinstance(inputs, list):
-            return advance(0, leaves, inputs)
-
-        @jax.jit
-        def advance_at(index: Any, leaves: flat.Leaves) -> _Carry:
-            return advance(index, leaves, jax.tree.map(lambda x: x[index], inputs[0]))
+        if not stacked:
+            return advance(zero, leaves)
 
         def body(index: Any, carry: _Carry) -> _Carry:
-            leaves, row = advance_at(index, carry[0])
+            leaves, row = advance(index, carry[0])
             return leaves, jax.tree.map(lambda rows, x: rows.at[index].set(x), carry[1], row)
 
-        zero, capacity = jnp.zeros_like(first), len(jax.tree.leaves(inputs)[0])
-        row = advance_at.eval_shape(zero, leaves)[1]
+        capacity = len(jax.tree.leaves(inputs)[0])
+        row = advance.eval_shape(zero, leaves)[1]
         table = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), row)
         stop = jnp.uint32(capacity) if count is None else count
         return jax.lax.fori_loop(zero, stop, body, (leaves, table))

@@ -1,11 +1,17 @@
 """Saying why a run has failed."""
 
+from typing import Any
+
 import jax
 import numpy as np
+from flax import nnx
 
 from jaxdata._core.errors import listing
 from jaxdata._train.job import Job
 from jaxdata._train.loop.feed import Feed
+from jaxdata._train.step import modes
+from jaxdata._train.step.batches import Arrays
+from jaxdata._train.step.objective import COUNT, check_not_negative, label_fault, per_example
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -13,7 +19,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error)
 
 
-def explain(job: Job, feed: Feed, step: int, loss: float | None, kept: str) -> Exception:
+def explain(job: Job, feed: Feed, kept: str, step: int, loss: float | None = None) -> Exception:
     """The error for a `loss` that is not finite, or without one for such a parameter."""
     if loss is None:
         return FloatingPointError(
@@ -27,8 +33,23 @@ def explain(job: Job, feed: Feed, step: int, loss: float | None, kept: str) -> E
         batch = feed.batch_at(step)
         with jax.transfer_guard("allow"):
             key = jax.random.fold_in(jax.random.key(job.seed), step)
-        if fault := job.step.label_fault(job.objects, batch, key):
+        if fault := _label_fault(job, batch, key):
             return ValueError(f"At step {step}: {fault}{kept}")
         if fields := [name for name, values in batch.items() if not np.isfinite(values).all()]:
             advice = f"In that batch {listing(fields)} holds NaN or infinity; fill or drop it."
     return FloatingPointError(f"The loss is {loss} at step {step}. {advice}{kept}")
+
+
+def _label_fault(job: Job, batch: Arrays, key: Any) -> str | None:
+    """What is wrong with the labels or weights of a batch whose loss was not finite."""
+    step, objects = job.step, nnx.clone(job.objects)
+    modes.for_training(*objects)
+
+    def score(prepared: Arrays) -> None:
+        check_not_negative(prepared, "_weight")
+        if step.custom:
+            step.custom(*objects, prepared, key)
+        else:
+            check_not_negative(per_example(step.loss, objects[0], prepared, key)[0], COUNT)
+
+    return label_fault(batch, lambda batch: step.prepare(batch, key)[0], score)

@@ -1,21 +1,19 @@
 """The three ways that batches reach the step: streamed, resident, or from a plain iterator."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata._core.fields import is_dense, row_bytes
-from jaxdata._core.stream.batches import Batches
 from jaxdata._core.stream.plan import read_batch
 from jaxdata._core.stream.stream import Stream
-from jaxdata._device.arrays import move
 from jaxdata._device.columns import upload
 from jaxdata._device.placement import Placement, checksum
-from jaxdata._train.step.diagnosis import device_fields
-from jaxdata._train.step.step import Arrays
+from jaxdata._device.to_device import Sender
+from jaxdata._train.step.batches import Arrays, device_fields
 
 # For backends that don't say how much memory they have, such as the CPU.
 _DEFAULT_ROOM = 4 << 30
@@ -43,10 +41,6 @@ class Feed:
     capacity = 0
     #: The most steps that are worth taking in one dispatch.
     max_steps = 1
-    #: How many shapes of batch are known to come.
-    shapes = 1
-    #: Fields that stay on the host.
-    host_fields: Sequence[str] = ()
 
     def __init__(self, stream: Any, placement: Placement) -> None:
         self._stream, self._placement = stream, placement
@@ -60,8 +54,7 @@ class Feed:
     def batch_at(self, step: int) -> Arrays:
         """The batch of a step since the last `forget`, to be looked at on the host."""
         slots = self._placement.slots(self.batch_size)
-        batch, self.host_fields = device_fields(read_batch(self._stream._plan, step, slots))
-        return batch
+        return device_fields(read_batch(self._stream._plan, step, slots))
 
     def forget(self) -> None:
         """The steps so far went well."""
@@ -79,22 +72,20 @@ class Streamed(Feed):
         self._reader = stream._open_reader(self._slots)
         if plan.buckets or plan.batch_transform:
             self.capacity = 1  # the steps of one dispatch share a shape
-        if plan.buckets:
-            self.shapes = len(plan.buckets.views)
         # Slower reads must overlap single steps. The clock sets the count, which hosts must share.
         if plan.is_plain and plan.is_decoded and placement.hosts == 1:
             size = stream.batch_size * plan.view.row_size()
             self.max_steps = min(_STACK_BYTES // size, _MAX_STEPS) or 1
 
     def take(self, step: int, count: int) -> tuple[Any, int]:
-        batch, self.host_fields = device_fields(self._reader.get(step))
+        batch = device_fields(self._reader.get(step))
         if self.capacity == 1:
             self._check_divides(batch)
             return self._placement.put_batch(batch), 1
         batches = [batch]
         with contextlib.suppress(Exception):  # it is met again when its own step is due
             for later in range(step + 1, step + count):
-                batches.append(device_fields(self._reader.get(later))[0])
+                batches.append(device_fields(self._reader.get(later)))
         stacked = {k: np.zeros((self.capacity, *x.shape), x.dtype) for k, x in batch.items()}
         for name, array in stacked.items():
             np.stack([each[name] for each in batches], out=array[: len(batches)])
@@ -135,14 +126,11 @@ class Resident(Feed):
 
     def _upload(self) -> None:
         view = self._stream._plan.view
-        dense = view.take(range(len(view.rows)), [k for k, f in view.spec.items() if is_dense(f)])
+        rows = range(len(view.rows))
+        view = view.take(rows, [name for name, field in view.spec.items() if is_dense(field)])
         self.resident = upload(
-            lambda rows: device_fields(dense.read(rows))[0],
-            len(view.rows),
-            dense.row_size(),
-            self._placement,
+            lambda rows: device_fields(view.read(rows)), len(rows), view.row_size(), self._placement
         )
-        self.host_fields = [name for name in view.fields if name not in self.resident]
 
     def close(self) -> None:
         self.resident = None
@@ -158,41 +146,38 @@ class Iterated(Feed):
 
     def __init__(self, batches: Iterable, placement: Placement) -> None:
         super().__init__(iter(batches), placement)
-        if isinstance(batches, Batches):
-            self.shapes = len(batches._passes)
-        self._latest: Arrays = {}
-        self._small: dict[int, Arrays] = {}
+        # A batch that doesn't divide, such as the last of a pass, goes whole to every device.
+        self._sender = Sender(placement.mesh, may_replicate=True)
+        self._recent: dict[int, Arrays] = {}
 
     def take(self, step: int, count: int) -> tuple[Any, int]:
         placement, batch = self._placement, next(self._stream, self)
         if placement.any_host(batch is self):
             return None, 0
-        batch, self.host_fields = device_fields(batch)
+        batch = device_fields(batch)
         rows = {name: len(x) for name, x in batch.items() if x.ndim}
         if len(set(rows.values())) > 1:
             raise ValueError(f"At step {step} the batch's fields differ in length: {rows}.")
-        self.batch_size = max(rows.values(), default=1)
-        if placement.hosts > 1 and not self._latest:
+        if placement.hosts > 1 and not self.batch_size:
             placement.agree({"the iterable's first batch": jax.tree.map(checksum, batch)})
+        self.batch_size = max(rows.values(), default=1)
         # The step runs later, and the iterator may fill the same buffer again.
         batch = {name: x if isinstance(x, jax.Array) else x.copy() for name, x in batch.items()}
-        self._latest = batch
-        self._small[step] = {k: x for k, x in batch.items() if x.nbytes <= _REMEMBERED_FIELD_BYTES}
-        if placement.mesh:
-            # A batch that doesn't divide, such as the last of a pass, goes whole to every device.
-            whole = placement.replicated
-            split = whole if self.batch_size % placement.count else placement.batch_sharding()
-            batch = {name: move(x, split if x.ndim else whole) for name, x in batch.items()}
-        return batch, 1
+        self._recent[step] = {name: _kept_if_small(x) for name, x in batch.items()}
+        return self._sender.put(batch) if placement.mesh else batch, 1
 
     def batch_at(self, step: int) -> Arrays:
-        # Labels are small and were kept. Zeros stand in for the large fields.
-        small = self._small[step]
-        rows = next((len(x) for x in small.values() if x.ndim), self.batch_size)
-        return {k: np.zeros((rows, *x.shape[1:]), x.dtype) for k, x in self._latest.items()} | small
+        return self._recent[step]
 
     def forget(self) -> None:
-        self._small.clear()
+        self._recent.clear()
+
+
+def _kept_if_small(array: Any) -> Any:
+    """Labels are small, and explain most failures. Zeros that take no memory stand for the rest."""
+    if array.nbytes <= _REMEMBERED_FIELD_BYTES:
+        return array
+    return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
 def open_feed(stream: Any, placement: Placement, resident: bool | str) -> Feed:
@@ -210,11 +195,9 @@ def open_feed(stream: Any, placement: Placement, resident: bool | str) -> Feed:
     obstacle = next(filter(obstacles.get, obstacles), None)
     if obstacle and resident is True:
         raise ValueError(f'The data can\'t be resident: {obstacle}. Pass resident="auto".')
-    fits = len(view.rows) * sum(map(row_bytes, dense)) <= _RESIDENT_FRACTION * free_memory(
-        placement
-    )
-    if resident is True or (resident and fits and not obstacle):
-        plan.prepare()
-        if resident is True or view.is_decoded:
-            return Resident(stream, placement)
-    return Streamed(stream, placement)
+    plan.prepare()  # which may build a cache, and so make the rows decoded
+    if resident == "auto":
+        size = len(view.rows) * sum(map(row_bytes, dense))
+        fits = size <= _RESIDENT_FRACTION * free_memory(placement)
+        resident = fits and view.is_decoded and not obstacle
+    return (Resident if resident else Streamed)(stream, placement)

@@ -16,9 +16,6 @@ SIGTERM_STATUS = 143
 # JAX's `reached_preemption_sync_point` would do without it, but wants a call at every step and
 # would leave nothing for the user's own calls of it.
 _get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-_set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
-    ("PyOS_setsig", ctypes.pythonapi)
-)
 
 
 class Interrupts:
@@ -43,7 +40,7 @@ class Interrupts:
             if jax.distributed.is_initialized() and native not in not_of_jax:
                 self._jax_handler = native
                 held.callback(signal.siginterrupt, SIGTERM, False)  # as C's `signal` had it
-                held.callback(_set_handler, SIGTERM, native)
+                held.callback(ctypes.pythonapi.PyOS_setsig, SIGTERM, ctypes.c_void_p(native))
             held.callback(signal.signal, SIGTERM, before or signal.SIG_DFL)
 
     @contextlib.contextmanager

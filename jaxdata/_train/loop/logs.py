@@ -41,8 +41,8 @@ class Logs:
         self._path, self._clock = folder / "history.jsonl", np.zeros(3)
         folder.mkdir(parents=True, exist_ok=True)
         # The entry that ended a shorter run is not part of this run's history.
-        kept = history.entries[-1]["step"] if history.entries else first
-        logged = self._set_aside(kept)
+        kept = history.latest.get("step", first)
+        self._set_aside(kept)
         # TensorBoard reads a folder's files in the order of their names.
         name = f"events.out.tfevents.{time.time():.6f}.jaxdata"
         self._events = RecordWriter(held.enter_context(folder.joinpath(name).open("wb")))
@@ -50,23 +50,19 @@ class Logs:
         # Its readers ignore a folder's first START, and drop the steps from any later one on.
         for _ in range(2):
             self._emit(step=kept + 1, session_log={"status": "START"})
-        #: The latest line, and where in the file it starts.
-        self._line: Entry = {}
-        for entry in history.entries:
-            self._line = entry
-            if entry["step"] > logged:
-                self._append(entry)
+        #: The latest line.
+        self._line = history.latest
 
-    def _set_aside(self, kept: int) -> int:
-        """Move the lines past a step to replaced.jsonl. Returns the last step that stays."""
-        logged = size = 0
+    def _set_aside(self, kept: int) -> None:
+        """Move the lines past a step to replaced.jsonl."""
+        size = 0
         with open(self._path, "ab+") as file:
             file.seek(0)
             for line in file:
                 whole = re.fullmatch(rb'\{"step": (\d+).*\}\s+', line)  # unless a run was killed
                 if not whole or int(whole[1]) > kept:
                     break
-                logged, size = int(whole[1]), size + len(line)
+                size += len(line)
             file.seek(size)
             if dropped := file.read():
                 with open(self._path.with_name("replaced.jsonl"), "ab") as replaced:
@@ -77,7 +73,6 @@ class Logs:
                 f"{self._path} was of an earlier run, and this one starts at step 0. Its lines "
                 "are now in replaced.jsonl. To compare runs, give each its own log_dir."
             )
-        return logged
 
     def write(self, entry: Entry) -> None:
         """Log the history's latest entry, or what it has gained since it was logged."""

@@ -1,5 +1,6 @@
 """The steps between two pauses: take the weights from the model, train them, and put them back."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxdata._core.errors import advise
 from jaxdata._core.progress import Progress
-from jaxdata._train.job import Job, Speed
+from jaxdata._train.job import Job
 from jaxdata._train.loop.dispatch import Dispatch, Table
 from jaxdata._train.loop.faults import explain, is_out_of_memory
 from jaxdata._train.loop.feed import Iterated, Resident, Streamed, open_feed
@@ -18,31 +19,32 @@ from jaxdata._train.loop.pace import Pace
 from jaxdata._train.loop.weights import Weights
 from jaxdata._train.metrics import SKIPPED, History
 from jaxdata._train.step.compile import Program
-from jaxdata._train.step.diagnosis import noting_host_fields
 
-_MANY_RECOMPILES = 5
+# More than a stream has length buckets, each of which compiles once.
+_MANY_COMPILES = 20
+
+#: Each dispatch's count of steps, and their metrics.
+_Tables = list[tuple[int, Table]]
 
 
+@dataclasses.dataclass
 class Loop:
     """Dispatches steps to the devices. However a call ends, the model is whole afterwards."""
 
-    def __init__(
-        self,
-        job: Job,
-        speed: Speed,
-        history: History,
-        pace: Pace,
-        progress: Progress,
-        interrupts: Interrupts,
-    ) -> None:
-        self._job, self._speed, self._history, self._pace = job, speed, history, pace
-        self._progress, self._interrupts = progress, interrupts
+    job: Job
+    history: History
+    pace: Pace
+    progress: Progress
+    interrupts: Interrupts
+
+    def __post_init__(self) -> None:
+        job = self.job
         build = functools.partial(Dispatch, job.step, job.placement)
-        self.program = Program(build, job.step, job.objects, speed.donate)
-        self._weights = Weights(job, speed.donate)
+        self.program = Program(build, job.step, job.objects, job.speed.donate)
+        self._weights = Weights(job)
         with jax.transfer_guard("allow"):
             self._root = jax.random.key_data(jax.random.key(job.seed)).tolist()
-        self._feed = open_feed(job.stream, job.placement, speed.resident)
+        self._feed = open_feed(job.stream, job.placement, job.speed.resident)
 
     def close(self) -> None:
         """Free the feed's threads, and leave the optimizer knowing the step to carry on from."""
@@ -59,7 +61,7 @@ class Loop:
         except Exception as error:
             if not isinstance(self._feed, Resident) or not is_out_of_memory(error):
                 raise
-            if self._speed.resident is True or self._weights.step_in_model != first:
+            if self.job.speed.resident is True or self._weights.step_in_model != first:
                 error.add_note("The data was on the device too. Pass resident=False.")
                 raise
         advise(
@@ -67,29 +69,30 @@ class Loop:
             "instead. Pass resident=False to stream from the start."
         )
         self._feed.close()
-        self._feed = Streamed(self._job.stream, self._job.placement)
+        self._feed = Streamed(self.job.stream, self.job.placement)
         return self._train(first, afresh=True)
 
     def _train(self, first: int, afresh: bool) -> tuple[int, bool]:
-        job, weights = self._job, self._weights
+        weights = self._weights
         self._feed.forget()
         rollback, go_back = self._take_weights(first, afresh), True
         try:
-            tables, ran_out = self._advance(job.schedule.next_stop(first))
+            tables, ran_out = self._advance(self.job.schedule.next_stop(first))
             fault = self._add_metrics(first, tables)
             go_back = bool(fault)
         except BaseException as error:
             go_back = not weights.survived() or is_out_of_memory(error)
             raise
         finally:
-            self._put_weights_back(rollback if go_back else None)
+            with self.interrupts.deferred():
+                weights.put_back(rollback if go_back else None)
         if fault:
             kept = f" The model has its weights from before step {first}." if rollback else ""
-            raise explain(job, self._feed, *fault, kept)
+            raise explain(self.job, self._feed, kept, *fault)
         return weights.step, ran_out
 
     def _take_weights(self, step: int, afresh: bool) -> Any:
-        with self._interrupts.deferred():
+        with self.interrupts.deferred():
             rollback = self._weights.take(step, afresh)
         if afresh:
             self._follow_weights()
@@ -98,26 +101,18 @@ class Loop:
     def _follow_weights(self) -> None:
         self.program.follow(self._weights.variables.structure, self._weights.leaves)
 
-    def _put_weights_back(self, rollback: Any) -> None:
-        weights = self._weights
-        with self._interrupts.deferred():
-            if rollback:
-                self._progress.advance(rollback[0] - weights.step)
-                weights.step, weights.leaves = rollback
-            weights.show()
-            weights.leaves = []  # the model's are the only copy until the next `take`
-
-    def _advance(self, stop: int) -> tuple[list[tuple[int, Table]], bool]:
+    def _advance(self, stop: int) -> tuple[_Tables, bool]:
         """Dispatch the steps up to `stop`. Returns their metrics, and whether batches ran out."""
-        weights, feed, tables = self._weights, self._feed, []
+        weights, feed = self._weights, self._feed
+        tables: _Tables = []
         feed.capacity = feed.capacity or self._choose_capacity()
         # Several hosts learn of each other's signals only at a pause.
-        alone = self._job.placement.hosts == 1
-        with self._pace.running():
-            while weights.step < stop and not (alone and self._interrupts.terminated):
+        alone = self.job.placement.hosts == 1
+        with self.pace.running():
+            while weights.step < stop and not (alone and self.interrupts.terminated):
                 count = min(stop - weights.step, feed.capacity)
-                if self._speed.steps_per_dispatch == "auto":
-                    count = min(count, self._pace.steps_per_dispatch)
+                if self.job.speed.steps_per_dispatch == "auto":
+                    count = min(count, self.pace.steps_per_dispatch)
                 inputs, count = self._read(count)
                 if not count:
                     return tables, True
@@ -127,11 +122,10 @@ class Loop:
     def _read(self, count: int) -> tuple[Any, int]:
         weights = self._weights
         # An iterator is the user's code, which may look at the weights or replace them.
-        sees_model = isinstance(self._feed, Iterated) and not self._speed.donate
+        sees_model = isinstance(self._feed, Iterated) and not self.job.speed.donate
         if sees_model:
-            with self._interrupts.deferred():
-                weights.show()
-        inputs = self._pace.read(self._feed.take, weights.step, count)
+            weights.show()
+        inputs = self.pace.read(self._feed.take, weights.step, count)
         if sees_model and weights.were_replaced():
             self._take_weights(weights.step, afresh=True)
         return inputs
@@ -140,21 +134,20 @@ class Loop:
         weights, feed, program = self._weights, self._feed, self.program
         traces = program.traces
         control = np.array([weights.step, *self._root], np.uint32)
-        static = count == feed.capacity and (count == 1 or jax.default_backend() == "gpu")
-        arguments = control, None if static else np.uint32(count), inputs, feed.resident
-        context = self._job.placement.context()
-        with self._interrupts.deferred(), context, noting_host_fields(feed.host_fields):
-            weights.leaves, table = program(weights.leaves, *arguments)
+        static = count == feed.capacity and jax.default_backend() == "gpu"
+        trips = None if static else np.uint32(count)
+        with self.interrupts.deferred(), self.job.placement.context():
+            weights.leaves, table = program(weights.leaves, control, trips, inputs, feed.resident)
             weights.step += count
-        self._progress.advance(count)
+        self.progress.advance(count)
         (rows,) = table.values()
         if program.traces == traces:
-            self._pace.dispatched(rows, count, count * feed.batch_size)
+            self.pace.dispatched(rows, count, count * feed.batch_size)
             return table
-        self._pace.compiled(rows, count * feed.batch_size)
+        self.pace.compiled(rows)
         if program.traces == 1:  # a step gives a weakly typed variable its lasting type
             self._follow_weights()
-        if program.traces == feed.shapes + _MANY_RECOMPILES and self._job.placement.is_main:
+        if program.traces == _MANY_COMPILES:
             advise(
                 "The step keeps being compiled again, because the batches change shape or a Python "
                 "value that it reads changes. Pad the batches; keep the value in an nnx.Variable."
@@ -163,28 +156,27 @@ class Loop:
 
     def _choose_capacity(self) -> int:
         """How many steps a dispatch can hold."""
-        job, limit, backend = self._job, self._feed.max_steps, jax.default_backend()
-        if self._speed.steps_per_dispatch != "auto":
-            return self._speed.steps_per_dispatch
+        job, limit, backend = self.job, self._feed.max_steps, jax.default_backend()
+        if job.speed.steps_per_dispatch != "auto":
+            return job.speed.steps_per_dispatch
         if backend == "gpu":
             return job.schedule.even_count(limit)
         if limit == 1 or backend != "cpu":
             return limit
-        batch = self._feed.batch_at(self._weights.step)
-        with job.placement.context(), noting_host_fields(self._feed.host_fields):
-            return (
-                1 if self.program.function.has_convolution(self._weights.leaves, batch) else limit
-            )
+        batch = job.placement.put_batch(self._feed.batch_at(self._weights.step))
+        with job.placement.context():
+            convolves = self.program.function.has_convolution(self._weights.leaves, batch)
+        return 1 if convolves else limit
 
-    def _add_metrics(self, step: int, tables: list[tuple[int, Table]]) -> tuple | None:
+    def _add_metrics(self, step: int, tables: _Tables) -> tuple | None:
         """Add the metrics to the history. Returns the first step that went wrong, and its loss."""
         finite = self._weights.are_finite()
         for count, table in tables:
             ((names, array),) = table.items()
-            for row in np.atleast_2d(self._job.placement.to_host(array))[:count].tolist():
+            for row in np.atleast_2d(self.job.placement.to_host(array))[:count].tolist():
                 metrics = dict(zip(names, row, strict=True))
                 if not math.isfinite(metrics.get("loss", 0)) and not metrics.get(SKIPPED):
                     return step, metrics["loss"]
-                self._history.add(metrics)
+                self.history.add(metrics)
                 step += 1
-        return None if finite else (step - 1, None)
+        return None if finite else (step - 1,)

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
@@ -18,7 +17,7 @@ class Pace:
     """Times training. It stands still for compiling, validation, callbacks and checkpoints."""
 
     def __init__(self) -> None:
-        self.seconds = self.waited = self._latest_read = self._first_rate = 0.0
+        self.seconds = self.waited = self._latest_read = 0.0
         self.examples = self._steps = 0
         #: As many steps as keep a dispatch short, at the speed so far.
         self.steps_per_dispatch = 1
@@ -37,7 +36,7 @@ class Pace:
         while self._queued:
             self._queued.popleft().block_until_ready()
         self._tick()
-        if self._steps and self.seconds:
+        if self.seconds:
             self.steps_per_dispatch = int(_DISPATCH_SECONDS * self._steps / self.seconds) or 1
 
     def _tick(self) -> None:
@@ -73,20 +72,19 @@ class Pace:
         if self._steps == 1:  # learn the speed now, not at the first pause
             self._catch_up()
 
-    def compiled(self, output: Any, examples: int) -> None:
-        """Leave out a dispatch that compiled. Its rate serves only a run that has no other."""
-        since, self._since = self._since, _when_ready(output)
-        self._first_rate = examples / (self._since - since or math.inf)
+    def compiled(self, output: Any) -> None:
+        """Leave out the time of a dispatch that compiled."""
+        self._since = _when_ready(output)
 
     @property
     def examples_per_second(self) -> float:
         """The rate of training."""
-        return self.examples / self.seconds if self.examples and self.seconds else self._first_rate
+        return self.examples / self.seconds if self.seconds else 0.0
 
     @property
     def input_wait(self) -> float:
         """The share of the time in which the device waited for data."""
-        return self.waited and self.waited / self.seconds
+        return self.waited / self.seconds if self.seconds else 0.0
 
 
 def _when_ready(array: Any) -> float:

@@ -4,6 +4,7 @@ At a pause the model and the optimizer hold the current weights. In this order, 
 history entry, validates, writes the logs, calls back and saves.
 """
 
+import collections
 import contextlib
 
 import jax
@@ -16,7 +17,7 @@ from jaxdata._core.stream.stream import Stream
 from jaxdata._train import classes
 from jaxdata._train.checkpoints.resume import Checkpoints
 from jaxdata._train.evaluation.validation import Validation
-from jaxdata._train.job import Job, Saving, Speed, Watching
+from jaxdata._train.job import Job
 from jaxdata._train.loop.interrupts import SIGTERM_STATUS, Interrupts
 from jaxdata._train.loop.logs import Logs
 from jaxdata._train.loop.loop import Loop
@@ -32,29 +33,22 @@ _INPUT_BOUND_FRACTION, _INPUT_BOUND_SECONDS = 0.25, 1.0
 class Run:
     """Resumes a job and trains it. What it opens stays open until `held` closes."""
 
-    def __init__(
-        self,
-        job: Job,
-        watching: Watching,
-        saving: Saving | None,
-        interrupts: Interrupts,
-        held: contextlib.ExitStack,
-    ) -> None:
-        self._job, self._watching, self._interrupts, self._held = job, watching, interrupts, held
+    def __init__(self, job: Job, interrupts: Interrupts, held: contextlib.ExitStack) -> None:
+        self._job, self._interrupts, self._held = job, interrupts, held
         model, optimizer = job.objects
         # A custom step may train parameters with optimizers of its own.
         trained = nnx.Any(optimizer.wrt, nnx.Param) if job.step.custom else optimizer.wrt
         ema.attach(model, optimizer, job.step.ema and trained)
-        self._checkpoints = saving and Checkpoints(job, saving, held)
+        self._checkpoints = job.saving and Checkpoints(job, job.saving, held)
         self._resumed = self._checkpoints.resume() if self._checkpoints else {}
         self._history, self._pace = History(self._resumed), Pace()
-        self._validation = Validation(job, watching.validation)
+        self._validation = Validation(job)
         self._logs: Logs | None = None
         self._said: set[str] = set()
 
-    def train(self, speed: Speed) -> Result:
+    def train(self) -> Result:
         """Take the steps that are left."""
-        job, watching, history = self._job, self._watching, self._history
+        job, watching, history = self._job, self._job.watching, self._history
         model, optimizer = job.objects
         step, goal = optimizers.batches_seen(optimizer), job.schedule.last
         has_work = goal is None or step < goal
@@ -64,27 +58,26 @@ class Run:
         self._advise_at_start(step, has_work)
         if reports and watching.log_dir:
             self._logs = Logs(watching.log_dir, step, history, self._pace, optimizer, self._held)
-        self._bar = self._held.enter_context(
-            Progress(
-                "fit", goal, "steps", done=step, enabled=reports and watching.progress, keep=True
-            )
-        )
-        if has_work:
-            step = self._loop(step, speed)
-        else:
-            self._record(step, trained=False, last=True)
-            if self._resumed:
-                self._save(step, ends=True)
+        shown = reports and watching.progress
+        self._bar = Progress("fit", goal, "steps", done=step, enabled=shown, keep=True)
+        with self._bar:
+            if has_work:
+                step = self._loop(step)
+            else:
+                self._record(step, trained=False, last=True)
+        if self._checkpoints:
+            self._checkpoints.wait()
+        self._save(step, due=False)  # SIGTERM may have come during the last save
         rates = self._pace.examples_per_second, self._pace.input_wait
         averaged = ema.averaged_model(model, optimizer)
         return Result(
             history.entries, step, optimizer, *rates, averaged, tuple(watching.validation)
         )
 
-    def _loop(self, first: int, speed: Speed) -> int:
+    def _loop(self, first: int) -> int:
         """Train from pause to pause, and return the step reached."""
-        job, callback = self._job, self._watching.callback
-        loop = Loop(job, speed, self._history, self._pace, self._bar, self._interrupts)
+        job, pace, callback = self._job, self._pace, self._job.watching.callback
+        loop = Loop(job, self._history, pace, self._bar, self._interrupts)
         self._held.callback(loop.close)
         programs = [loop.program, *self._validation.programs] if callback else []
         step, goal, ends = first, job.schedule.last, False
@@ -99,7 +92,7 @@ class Run:
             if ends and not last:
                 missed = any(program.missed_a_change() for program in programs)
                 self._record(step, trained=False, last=True)
-            self._save(step, ends)
+            self._save(step, ends or is_due(step, job.schedule.save))
             self._advise_of_unused_data(step)
         if missed:
             advise(
@@ -112,14 +105,11 @@ class Run:
             advise(
                 f"The batches ran out at step {step}{of_goal}. Dataset.stream gives endless ones."
             )
-        if (
-            self._pace.input_wait >= _INPUT_BOUND_FRACTION
-            and self._pace.waited >= _INPUT_BOUND_SECONDS
-        ):
+        if pace.input_wait >= _INPUT_BOUND_FRACTION and pace.waited >= _INPUT_BOUND_SECONDS:
             self._say_once(
                 "input",
-                f"The input is the bottleneck: the device waited for data "
-                f"{self._pace.input_wait:.0%} of the time. Decode once with Dataset.cache, move a "
+                "The input is the bottleneck: the device waited for data "
+                f"{pace.input_wait:.0%} of the time. Decode once with Dataset.cache, move a "
                 "slow transform into preprocess=, or give the stream processes= if it runs your "
                 "Python code. `jaxdata bench` times reading and decoding.",
             )
@@ -138,43 +128,40 @@ class Run:
         elif last and (trained or history.window):
             history.freeze()
             entry = history.close_window(step)
-        if not history.entries:
+        latest = history.latest
+        if not latest:
             return None
-        latest = history.entries[-1]
         if validates:
             self._validation.add_scores(latest)
-        elif last and not self._validation.names <= latest.keys():
+        elif last and self._validation.names - latest.keys():
             history.freeze()
             self._validation.add_scores(latest)
         if self._logs:
             self._logs.write(latest)
-        shown = {name: value for each in history.entries[-200:] for name, value in each.items()}
-        del shown["step"]
-        self._bar.advance(0, ", ".join(f"{name} {value:.4g}" for name, value in shown.items()))
+        # Each metric's latest value: only some entries have the validation's.
+        shown = collections.ChainMap(*history.entries[:-200:-1])
+        self._bar.advance(0, ", ".join(f"{k} {x:.4g}" for k, x in shown.items() if k != "step"))
         return entry
 
     def _call_back(self, entry: Entry | None) -> bool:
         """Give the callback a new entry. Returns whether it said to stop, on any host."""
-        if not entry or not self._watching.callback:
+        callback = self._job.watching.callback
+        if not entry or not callback:
             return False
-        answer = self._watching.callback(entry["step"], dict(entry))
+        answer = callback(entry["step"], dict(entry))
         stop = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
         return self._job.placement.any_host(stop)
 
-    def _save(self, step: int, ends: bool) -> None:
-        """Begin a checkpoint if one is due. At the end or after SIGTERM, wait for it."""
-        if not self._checkpoints:
-            return
-        terminated = self._is_terminated()
-        due = ends or terminated or is_due(step, self._job.schedule.save)
-        self._checkpoints.save_if(due, step, self._history, self._validation.names)
-        if ends or terminated:
-            self._checkpoints.wait()
-            if self._is_terminated():  # the signal may have come during the last save
+    def _save(self, step: int, due: bool) -> None:
+        """Begin a checkpoint if one is due. After SIGTERM, finish one and exit."""
+        if self._checkpoints:
+            terminated = self._job.placement.any_host(self._interrupts.terminated)
+            self._checkpoints.save_if(
+                due or terminated, step, self._history, self._validation.names
+            )
+            if terminated:
+                self._checkpoints.wait()
                 raise SystemExit(SIGTERM_STATUS)
-
-    def _is_terminated(self) -> bool:
-        return self._job.placement.any_host(self._interrupts.terminated)
 
     def _advise_at_start(self, first: int, has_work: bool) -> None:
         stream, source = self._job.stream, "checkpoint" if self._resumed else "optimizer"

@@ -19,8 +19,8 @@ class Schedule(NamedTuple):
     def next_stop(self, step: int) -> int:
         """The first step after this one at which there is something to do."""
         periods = (self.log, self.validate, self.save, _CHECK_EVERY)
-        stops = [_next(step, period) for period in periods if period]
-        return min(stops if self.last is None else [*stops, self.last])
+        stop = min(_next(step, period) for period in periods if period)
+        return min(stop, self.last or stop)
 
     def even_count(self, limit: int) -> int:
         """A count of steps, up to `limit`, that leaves little over between two logs."""

@@ -33,8 +33,8 @@ class Weights:
         step_in_model: That count for the arrays in the model; None if it has no usable ones.
     """
 
-    def __init__(self, job: Job, donate: bool) -> None:
-        self._objects, self._placement, self._donate = job.objects, job.placement, donate
+    def __init__(self, job: Job) -> None:
+        self._objects, self._placement, self._donate = job.objects, job.placement, job.speed.donate
         size = 0
         for leaf in flat.split(job.objects)[1]:
             shape = job.placement.sharding_of(leaf).shard_shape(np.shape(leaf))
@@ -73,6 +73,13 @@ class Weights:
             self.variables.write(self._objects, leaves)
         self.leaves = leaves
 
+    def put_back(self, rollback: tuple[int, flat.Leaves] | None) -> None:
+        """Leave the model with the only copy of the arrays, or of those to roll back to."""
+        if rollback:
+            self.step, self.leaves = rollback
+        self.show()
+        self.leaves = []
+
     def show(self) -> None:
         """Put the arrays into the model and the optimizer, unless a failed step has lost them."""
         self.step_in_model = None
@@ -87,7 +94,7 @@ class Weights:
 
     def are_finite(self) -> bool:
         """Whether training has put no NaN or infinity into a parameter."""
-        return (self._non_finite() <= self._allowed).all()
+        return all(self._non_finite() <= self._allowed)
 
     def _non_finite(self) -> np.ndarray:
         params = [self.leaves[i] for i in self._params]

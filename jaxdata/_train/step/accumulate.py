@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxdata._train.metrics import ROWS, UNLABELLED
 from jaxdata._train.step import flat
+from jaxdata._train.step.objective import mean, with_mask
 
 
 def accumulated(gradient: Callable, count: int, model: Any, batch: dict, key: Any) -> tuple:
@@ -44,8 +45,7 @@ def accumulated(gradient: Callable, count: int, model: Any, batch: dict, key: An
     indices = jnp.arange(count, dtype=jnp.uint32)
     (leaves, (totals, counts)), _ = jax.lax.scan(add, (leaves, zeros), indices, unroll=unroll)
     structure.update((model,), leaves)
-    total = jnp.where(counts[ROWS] > 0, counts[ROWS], 1)
-    grads, metrics = jax.tree.map(lambda x: x / total, totals)
+    grads, metrics = jax.tree.map(lambda total: mean(total, counts[ROWS]), totals)
     return jax.tree.map(jnp.astype, grads, dtypes), metrics | counts
 
 
@@ -57,9 +57,7 @@ def _split(batch: dict[str, Any], count: int) -> dict[str, Any]:
     rows = max(lengths.values())
     if rows % count:  # such as the last batch of a pass
         index = jnp.arange(rows + -rows % count)
-        real = jnp.reshape(batch.get("_mask", jnp.ones(rows)), rows).astype(bool)
-        batch = jax.tree.map(lambda x: x[index % rows], batch | {"_mask": real})
-        batch["_mask"] &= index < rows
+        batch = with_mask(jax.tree.map(lambda x: x[index % rows], batch), index < rows)
     return jax.tree.map(lambda x: x.reshape(len(x) // count, count, *x.shape[1:]), batch)
 
 

@@ -116,77 +116,65 @@ def _named(
 
 
 #: A value's own token, its parts, and its members that count only where code names them.
-_Opened = tuple[Any, list[Any], Mapping[str, Any] | None]
+_Opened = tuple[Any, list[Any], Mapping[str, Any]]
 
 
 def _open(value: Any) -> _Opened:
-    kind = type(value)
-    if isinstance(value, types.FunctionType):
-        parts = [value.__defaults__, value.__kwdefaults__]
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # not assigned yet
-                parts.append(cell.cell_contents)
-        if _is_users(value):
-            parts += map(value.__globals__.get, _names(value.__code__)[0])
-        return id(value), parts, None
-    if isinstance(value, type):
-        if _is_library(value.__module__):
-            return id(value), [], None
-        return id(value), list(value.__bases__), vars(value)
-    if isinstance(value, types.ModuleType):
-        return id(value), [], None if _is_library(value.__name__) else vars(value)
-    if isinstance(value, np.ndarray):
-        sample = value.flat[:: max(1, value.size // _MAX_ELEMENTS)].tobytes()
-        return (
-            (value.size > _MAX_ELEMENTS and id(value), value.shape, value.dtype, sample),
-            [],
-            None,
-        )
-    if parts := _wrapped(value):
-        return kind, parts, None
-    if isinstance(value, Mapping | tuple | list | set | frozenset | collections.deque):
-        if len(value) > _MAX_ITEMS:
-            return id(value), [], None
-        return kind, [kind, *value, *(value.values() if isinstance(value, Mapping) else ())], None
+    match value:
+        case types.FunctionType():
+            return id(value), _function_parts(value), {}
+        case type() if not _is_library(value.__module__):
+            return id(value), list(value.__bases__), vars(value)
+        case types.ModuleType() if not _is_library(value.__name__):
+            return id(value), [], vars(value)
+        case type() | types.ModuleType():
+            return id(value), [], {}
+        case np.ndarray():
+            sample = value.flat[:: max(1, value.size // _MAX_ELEMENTS)].tobytes()
+            identity = value.size > _MAX_ELEMENTS and id(value)
+            return (identity, value.shape, value.dtype, sample), [], {}
+        case Mapping() | tuple() | list() | set() | frozenset() | collections.deque():
+            if len(value) > _MAX_ITEMS:
+                return id(value), [], {}
+            values = value.values() if isinstance(value, Mapping) else ()
+            return type(value), [type(value), *value, *values], {}
     return _open_instance(value)
 
 
-def _wrapped(value: Any) -> list[Any]:
-    """What a method, partial, descriptor or variable stands for; nothing for other values."""
-    if isinstance(value, types.MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, staticmethod | classmethod | property):
-        return [value.fget if isinstance(value, property) else value.__func__]
-    return [value.get_raw_value()] if isinstance(value, nnx.Variable) else []
+def _function_parts(function: types.FunctionType) -> list[Any]:
+    parts = [function.__defaults__, function.__kwdefaults__]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            parts.append(cell.cell_contents)
+    if _is_users(function):
+        parts += map(function.__globals__.get, _names(function.__code__)[0])
+    return parts
 
 
 def _open_instance(value: Any) -> _Opened:
     kind = type(value)
+    match value:
+        case types.MethodType():
+            return kind, [value.__func__, value.__self__], {}
+        case functools.partial():
+            return kind, [value.func, value.args, value.keywords], {}
+        case staticmethod(__func__=inner) | classmethod(__func__=inner) | property(fget=inner):
+            return kind, [inner], {}
+        case nnx.Variable():
+            return kind, [value.get_raw_value()], {}
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     is_record = isinstance(value, argparse.Namespace | types.SimpleNamespace)
-    if is_record or packages & {"flax", "optax"}:
-        return kind, [kind, _attributes(value)], None
-    if _is_library(kind.__module__):
-        return id(value), [], None
-    if dataclasses.is_dataclass(value):
-        return kind, [kind, _attributes(value)], None
-    return id(value), [kind], _attributes(value)
+    is_users = not _is_library(kind.__module__)
+    if is_record or packages & {"flax", "optax"} or (is_users and dataclasses.is_dataclass(value)):
+        return kind, [kind, _attributes(value)], {}
+    return (id(value), [kind], _attributes(value)) if is_users else (id(value), [], {})
 
 
 def _attributes(value: Any) -> Mapping[str, Any]:
-    found = getattr(value, "__dict__", {})
-    if "_pytree__state" in found:  # Flax's notes on the object
-        return {name: part for name, part in found.items() if not name.startswith("_pytree__")}
-    slots = {
-        name: getattr(value, name, None)
-        for owner in type(value).__mro__
-        if "__slots__" in vars(owner)
-        for name, member in vars(owner).items()
-        if isinstance(member, types.MemberDescriptorType)
-    }
-    return slots | found if slots else found
+    state: Any = object.__getstate__(value)  # the `__dict__` or None, in a pair if there are slots
+    found = (state[0] or {}) | state[1] if isinstance(state, tuple) else state or {}
+    # Without Flax's notes on the object.
+    return {name: part for name, part in found.items() if not name.startswith("_pytree__")}
 
 
 @functools.lru_cache(4096)

@@ -70,7 +70,7 @@ class Program:
 
     def missed_a_change(self) -> bool:
         """Whether the function now lowers to another program, though `follow` sees no reason."""
-        if not self.traces or not self._first or self._sees_change():
+        if not self._first or self._sees_change():
             return False
         arguments, mesh, key = self._first
         with jax.set_mesh(mesh), jax.transfer_guard_host_to_device("allow"):

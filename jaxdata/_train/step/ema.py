@@ -25,8 +25,13 @@ class _Average(nnx.Module):
     def __init__(self, weights: dict[str, Any]) -> None:
         self.count = nnx.Variable(jnp.zeros((), jnp.uint32))
         # In bfloat16, a step's share would round to nothing.
-        wide = {k: x.astype(jnp.promote_types(x.dtype, jnp.float32)) for k, x in weights.items()}
-        self.weights = nnx.data({name: nnx.Variable(x) for name, x in wide.items()})
+        self.weights = nnx.data(
+            {
+                name: nnx.Variable(x.astype(jnp.promote_types(x.dtype, jnp.float32)))
+                for name, x in weights.items()
+                if jnp.issubdtype(x.dtype, jnp.inexact)
+            }
+        )
 
 
 def attach(model: nnx.Module, optimizer: nnx.Optimizer, averaged: Any) -> None:
@@ -36,9 +41,8 @@ def attach(model: nnx.Module, optimizer: nnx.Optimizer, averaged: Any) -> None:
             delattr(optimizer, _ATTRIBUTE)
     elif not hasattr(optimizer, _ATTRIBUTE):
         weights = Snapshot(model, averaged).arrays
-        floats = {k: x for k, x in weights.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
         with on_own_mesh(weights), jax.transfer_guard("allow"):
-            setattr(optimizer, _ATTRIBUTE, _Average(floats))
+            setattr(optimizer, _ATTRIBUTE, _Average(weights))
 
 
 def update(model: nnx.Module, optimizer: nnx.Optimizer, decay: float) -> None:
@@ -57,11 +61,7 @@ def averaged_model(model: nnx.Module, optimizer: nnx.Optimizer) -> nnx.Module | 
     """A copy of the model with the averaged weights, if there are any."""
     if not hasattr(optimizer, _ATTRIBUTE):
         return None
-    average, copy = getattr(optimizer, _ATTRIBUTE), nnx.clone(model)
-    state = Snapshot(copy)
-    with on_own_mesh(state.arrays):
-        state.update(
-            {k: v.get_value().astype(state.arrays[k].dtype) for k, v in average.weights.items()}
-        )
+    copy = nnx.clone(model)
+    Snapshot(copy).update_rounded(nnx.as_pure(getattr(optimizer, _ATTRIBUTE).weights))
     classes.remember(copy, classes.remembered(model))
     return copy

@@ -9,9 +9,10 @@ from flax import nnx
 
 from jaxdata._train.metrics import ROWS, SKIPPED, UNLABELLED
 from jaxdata._train.step import flat
+from jaxdata._train.step.batches import Arrays, Preprocess, device_fields
 from jaxdata._train.step.captured import captured
-from jaxdata._train.step.diagnosis import device_fields, noting_host_fields
-from jaxdata._train.step.step import Arrays, Loss, Preprocess, Step, TrainStep, check_functions
+from jaxdata._train.step.objective import Loss
+from jaxdata._train.step.step import Step, TrainStep, check_functions
 
 
 def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None = None) -> TrainStep:
@@ -55,14 +56,12 @@ def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None =
         if variables is None or not variables.are_those_of(model):
             variables = known[optimizer] = _Watched(objects)
         leaves = variables.read(objects)
-        numeric, host_fields = device_fields(batch)
-        arguments = variables.structure, leaves, numeric, key
-        with noting_host_fields(host_fields):
-            if isinstance(leaves[0], jax.core.Tracer):
-                # The caller, such as `fit`, is tracing, and must not get an earlier trace.
-                leaves, metrics = plain(*arguments)
-            else:
-                leaves, metrics = compiled(captured(loss, preprocess, type(model)), *arguments)
+        arguments = variables.structure, leaves, device_fields(batch), key
+        if isinstance(leaves[0], jax.core.Tracer):
+            # The caller, such as `fit`, is tracing, and must not get an earlier trace.
+            leaves, metrics = plain(*arguments)
+        else:
+            leaves, metrics = compiled(captured(loss, preprocess, type(model)), *arguments)
         variables.write(objects, leaves)
         return {k: v for k, v in metrics.items() if k not in (ROWS, UNLABELLED, SKIPPED)}
 
@@ -79,21 +78,23 @@ class _Watched(flat.Variables):
     def __init__(self, objects: tuple) -> None:
         super().__init__(objects)
         self._model = weakref.ref(objects[0])
-        self._lists, self._dicts, self._all_variables = [], [], []
+        self._metadata = []
+        #: Lists and views of dicts, which show what those hold at any time.
+        self._views: list = []
         for _, node in nnx.iter_graph(objects):
-            if isinstance(node, nnx.Variable):
-                self._all_variables.append(node)
-            elif isinstance(node, list):
-                self._lists.append(node)
-            elif isinstance(node, dict):
-                self._dicts.append(node)
-            elif isinstance(node, nnx.Pytree) or not jax.tree_util.all_leaves([node]):
-                self._dicts.append(getattr(node, "__dict__", {}))
+            match node:
+                case nnx.Variable():
+                    self._metadata.append(node.get_metadata)
+                case list():
+                    self._views.append(node)
+                case dict():
+                    self._views += node, node.values()
+                case _ if isinstance(node, nnx.Pytree) or not jax.tree_util.all_leaves([node]):
+                    self._views.append(getattr(node, "__dict__", {}).values())
         self._before = self._contents()
 
     def _contents(self) -> list:
-        dicts = [*self._dicts, *map(nnx.Variable.get_metadata, self._all_variables)]
-        return list(itertools.chain(*self._lists, *dicts, *map(dict.values, dicts)))
+        return list(itertools.chain(*self._views, *(get().values() for get in self._metadata)))
 
     def are_those_of(self, model: Any) -> bool:
         """Whether this is the same model, and it and the optimizer are made of the same parts."""

@@ -19,15 +19,15 @@ def for_training(model: nnx.Module, optimizer: Any) -> None:
         for name, flag in vars(module).items()
         if name in _FLAGS and (flag is None or isinstance(flag, bool))
     ]
+    frozen = set()
     if flags and all(flag for *_, flag in flags):
-        frozen = _frozen_parts(model, optimizer.wrt, trained)
+        frozen = _frozen_parts(model, optimizer.wrt, trained) - {()}
         model.train()
-        for path, module, name, _ in flags:
-            if any(path[:i] in frozen for i in range(1, len(path) + 1)):
-                setattr(module, name, True)
-    for _, module, name, flag in flags:
-        if flag is None:  # a fresh attention layer has no mode, and refuses to run its dropout
-            setattr(module, name, False)
+    for path, module, name, flag in flags:
+        # A fresh attention layer has no mode, and refuses to run its dropout.
+        stays = not frozen.isdisjoint(_holders([(*path, name)]))
+        if stays or flag is None:
+            setattr(module, name, stays)
     owners = {path[:-1] for path in trained}
     for path, module in modules:
         if isinstance(module, nnx.BatchNorm) and path not in owners:

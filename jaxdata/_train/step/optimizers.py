@@ -44,7 +44,7 @@ def as_nnx(model: nnx.Module, optimizer: Any) -> nnx.Optimizer:
 
 def batches_seen(optimizer: nnx.Optimizer) -> int:
     """The step to carry on from. `optimizer.step` counts updates, which a step may skip."""
-    updates = _updates(optimizer)
+    updates = int(_on_host(optimizer.step))
     then, batches = getattr(optimizer, _COUNTS, (0, 0))
     return updates if updates < then else batches + updates - then
 
@@ -52,11 +52,7 @@ def batches_seen(optimizer: nnx.Optimizer) -> int:
 def set_batches_seen(optimizer: nnx.Optimizer, batches: int) -> None:
     """Have `batches_seen` give this number."""
     if batches_seen(optimizer) != batches:
-        setattr(optimizer, _COUNTS, (_updates(optimizer), batches))
-
-
-def _updates(optimizer: nnx.Optimizer) -> int:
-    return int(_on_host(optimizer.step))
+        setattr(optimizer, _COUNTS, (int(_on_host(optimizer.step)), batches))
 
 
 def _on_host(variable: nnx.Variable) -> np.ndarray:
@@ -91,18 +87,17 @@ def takes_value(tx: Any) -> bool:
 def skipped_update(optimizer: nnx.Optimizer) -> Any:
     """Whether the last update was left out for its gradients; None if none ever is."""
     flags = []
-    for state in states(optimizer.opt_state):
-        if isinstance(state, optax.ApplyIfFiniteState):
-            flags.append(~nnx.as_pure(state).last_finite)
-        elif isinstance(state, optax.MultiStepsState):
-            said = nnx.as_pure(state.skip_state)
-            if isinstance(said, dict) and "should_skip" in said:
-                flags.append(said["should_skip"])
+    for state in states(nnx.as_pure(optimizer.opt_state)):
+        match state:
+            case optax.ApplyIfFiniteState():
+                flags.append(~state.last_finite)
+            case optax.MultiStepsState(skip_state={"should_skip": skipped}):
+                flags.append(skipped)
     return jnp.stack(flags).any() if flags else None
 
 
-def hyperparameters(optimizer: nnx.Optimizer) -> list[tuple[str, Any]]:
-    """The settings that are part of the state, apart from those that a schedule sets."""
+def hyperparameters(optimizer: nnx.Optimizer) -> list[tuple[str, str]]:
+    """The settings that are part of the state, as text, apart from those that a schedule sets."""
     found = []
     for state in states(optimizer.opt_state):
         if isinstance(state, optax.InjectStatefulHyperparamsState):
@@ -110,7 +105,7 @@ def hyperparameters(optimizer: nnx.Optimizer) -> list[tuple[str, Any]]:
             found += [(name, state.hyperparams[name]) for name in names]
         elif isinstance(state, optax.contrib.ScheduleFreeState):
             found.append(("b1", state.b1))
-    return [(name, _on_host(variable)) for name, variable in found]
+    return [(name, str(_on_host(variable))) for name, variable in found]
 
 
 def learning_rate(optimizer: nnx.Optimizer) -> dict[str, float]:
@@ -135,12 +130,9 @@ def at_evaluation_weights(model: nnx.Module, optimizer: nnx.Optimizer) -> nnx.Mo
 
 @jax.jit
 def _averaged(state: Any, params: Any) -> Any:
-    def is_masked(z: Any) -> bool:
-        return isinstance(z, optax.MaskedNode)
-
     def average(z: Any, y: Any) -> Any:
-        if is_masked(z):
+        if isinstance(z, optax.MaskedNode):  # another transformation trains this part
             return y
         return optax.contrib.schedule_free_eval_params(state._replace(z=z), y).astype(y.dtype)
 
-    return jax.tree.map(average, state.z, params, is_leaf=is_masked)
+    return jax.tree.map(average, state.z, params, is_leaf=lambda z: isinstance(z, optax.MaskedNode))

@@ -1,0 +1,52 @@
+"""A batch on its way into a compiled function: its numeric fields, and preprocessing."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from jaxdata._checks import FieldError
+from jaxdata._core.errors import listing
+from jaxdata._device.dtypes import for_device
+
+Arrays = dict[str, Any]
+Preprocess = Callable[..., Any]
+
+
+def device_fields(batch: Any) -> Arrays:
+    """The fields that a device can hold."""
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch is a dict of arrays, got {type(batch).__name__}. For (X, y) pairs, pass "
+            "({'X': X, 'y': y} for X, y in pairs)."
+        )
+    fields = {name: for_device(name, value) for name, value in batch.items()}
+    numeric = {name: array for name, array in fields.items() if array is not None}
+    if not numeric:
+        raise ValueError(
+            f"No field of the batch can go to a device: {listing(batch)}. Turn text into "
+            "numbers with Dataset.map, and give varying lengths a fixed one with Dataset.pad."
+        )
+    return numeric
+
+
+@contextlib.contextmanager
+def explaining_absent_fields() -> Iterator[None]:
+    """Add to an error about a missing field that it may never have reached the device."""
+    try:
+        yield
+    except (KeyError, FieldError) as error:
+        name = repr(error.field) if isinstance(error, FieldError) else error
+        error.add_note(
+            f"If {name} holds text or varies in length, it stays on the host. "
+            "Turn text into numbers with Dataset.map; fix lengths with Dataset.pad."
+        )
+        raise
+
+
+def preprocessed(preprocess: Preprocess | None, batch: Arrays, key: Any = None) -> Arrays:
+    """The batch after `preprocess`; no key means evaluation."""
+    result = preprocess(dict(batch), key) if preprocess else batch
+    if not isinstance(result, Mapping):
+        raise TypeError(f"preprocess must return the batch, a dict; got {type(result).__name__}.")
+    # Padding must stay uncounted even when `preprocess` builds a new dict.
+    return {name: batch[name] for name in ("_mask", "_weight") if name in batch} | dict(result)

@@ -1,0 +1,113 @@
+"""From a loss's values for each row to means: masks, weights and counts."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata import losses
+from jaxdata._train.metrics import ROWS, UNLABELLED
+from jaxdata._train.step.batches import Arrays
+
+Loss = Callable[..., Any]
+
+#: Among a loss's metrics, how many items each row's values are means of.
+COUNT = "_count"
+
+
+def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple[Arrays, Any]:
+    """The loss and its metrics, one value per row, and which rows count."""
+    result = (loss or losses.cross_entropy)(model, batch, key)
+    values, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not hasattr(values, "shape") or not isinstance(metrics, Mapping) or "loss" in metrics:
+        raise TypeError(
+            "A loss returns an array, or (array, {name: array}) with no metric named 'loss'; "
+            f"got {result!r:.120}."
+        )
+    columns = {name: widened(column) for name, column in {"loss": values, **metrics}.items()}
+    sizes = [jnp.shape(x)[:1] for x in jax.tree.leaves(batch) if jnp.ndim(x)]
+    shape = values.shape if values.shape in sizes else sizes[0]
+    for name, column in columns.items():
+        if column.shape != shape:
+            raise ValueError(
+                f"The loss must give one value per example, shape {list(shape)}, but {name!r} has "
+                f"shape {list(column.shape)}. Reduce over the other axes only: the mean over "
+                "the batch is taken for you, with weights and padding accounted for."
+            )
+    mask = columns.pop("_mask", jnp.ones(shape)) != 0
+    return columns, with_mask(batch, mask)["_mask"]
+
+
+def objective(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple[Any, Arrays]:
+    """The mean weighted loss, and all the means with the number of rows or items in them."""
+    columns, mask = per_example(loss, model, batch, key)
+    if "_weight" in batch:
+        columns["loss"] *= _nan_if_negative(_column(batch, "_weight", mask.shape))
+    means = {}
+    if COUNT not in columns:
+        means[UNLABELLED] = with_mask(batch, jnp.ones_like(mask))["_mask"].sum() - mask.sum()
+    counts = _nan_if_negative(jnp.where(mask, jax.lax.stop_gradient(columns.pop(COUNT, 1.0)), 0))
+    means[ROWS] = counts.sum()
+    for name, column in columns.items():
+        means[name] = mean(jnp.where(counts != 0, column * counts, 0).sum(), means[ROWS])
+    return means["loss"], means
+
+
+def mean(total: Any, count: Any) -> Any:
+    """`total / count`; 0, not NaN, where nothing counted."""
+    return total / jnp.where(count > 0, count, 1)
+
+
+def _nan_if_negative(values: Any) -> Any:
+    """A compiled step can refuse only with NaN. `fit` then finds the cause."""
+    return jnp.where(values < 0, jnp.nan, values)
+
+
+def check_not_negative(columns: Arrays, name: str) -> None:
+    """Refuse a negative `_count` or `_weight`, once its values are known."""
+    lowest = np.asarray(columns.get(name, 0)).min()
+    if lowest < 0:
+        raise ValueError(f"{name!r} holds {lowest:g}, but it must not be negative.")
+
+
+def with_mask(batch: Arrays, real: Any) -> Arrays:
+    """The batch with a `_mask` that is false, too, where `real` is."""
+    if "_mask" in batch:
+        real &= _column(batch, "_mask", real.shape) != 0
+    return batch | {"_mask": real}
+
+
+def _column(batch: Arrays, name: str, shape: tuple[int, ...]) -> Any:
+    column = jnp.asarray(batch[name])
+    if column.shape not in (shape, (*shape, 1)):
+        raise ValueError(
+            f"{name!r} must hold one value per example, shape {list(shape)}, "
+            f"got {list(column.shape)}."
+        )
+    return column.reshape(shape)
+
+
+def widened(values: Any) -> Any:
+    """The values in float32, unless they are in float64."""
+    values = jnp.asarray(values)
+    return values if values.dtype == jnp.float64 else values.astype(jnp.float32)
+
+
+def label_fault(batch: Arrays, prepare: Callable, score: Callable) -> str | None:
+    """Run preprocessing and the loss eagerly, where they check labels, and give their complaint."""
+    prepared = {}
+    # Code that only runs compiled must not hide the failure that is being explained.
+    with contextlib.suppress(Exception), jax.disable_jit(), jax.transfer_guard("allow"):
+        try:
+            prepared = prepare(jax.device_put(batch))
+            score(prepared)
+        except ValueError as error:
+            name = getattr(error, "field", "")
+            for stored, values in batch.items():
+                if name not in batch and np.array_equal(prepared.get(name, ()), values):
+                    return f"{error} {name!r} is the field {stored!r}."
+            return str(error)
+    return None
