@@ -81,7 +81,7 @@ class Alignment:
         for name in sorted(self.unknown.intersection(fields_read)):
             field, ids = self._view.spec[name], self._ids[name]
             present = np.zeros(len(ids), bool)
-            for chunk in self._view.take(range(len(self._view.rows)), [name]).chunks():
+            for chunk in self._view.select([name]).chunks():
                 if _has_a_column_per_class(field):
                     present |= (chunk[name].reshape(-1, len(ids)) > 0).any(0)
                 else:
@@ -97,7 +97,7 @@ class Alignment:
         self.unknown.clear()
 
     def apply(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """Give the batch training's ids, and return it. Values that are no class, such as -1, stay."""
+        """Put training's ids into the batch. Values that are no class, such as -1, stay."""
         for name, ids in self._ids.items():
             values, count = batch[name], len(self._trained[name])
             if _has_a_column_per_class(self._view.spec[name]):

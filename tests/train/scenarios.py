@@ -76,9 +76,16 @@ def iterated(folder):
 def ended(folder):
     """Iterables that end by themselves, the first host's two steps before the other's."""
     model, stream = job.Net(), job.data().stream(job.BATCH, seed=1)
-    batches = (stream.at(step) for step in range(STEPS + 2 * jax.process_index()))
-    result = job.train(model, None, stream=batches, log_every=100)
-    return {"weights": job.weights(model), "steps": [entry["step"] for entry in result.history]}
+    seen = []
+
+    def batches():
+        for step in range(STEPS + 2 * jax.process_index()):
+            seen.append(int(job.whole(model.steps[...])))
+            yield stream.at(step)
+
+    result = job.train(model, None, stream=batches(), log_every=100)
+    steps = [entry["step"] for entry in result.history]
+    return {"weights": job.weights(model), "steps": steps, "seen": seen}
 
 
 def recipe(folder):

@@ -125,10 +125,11 @@ def test_a_plain_iterator_gives_global_batches(run, one):
         job.assert_same(weights, one["weights"], ROUNDING)
 
 
-def test_hosts_stop_together_when_one_iterable_ends(two_hosts, one):
+def test_hosts_stop_together_when_one_iterable_ends_and_each_sees_the_model(two_hosts, one):
     for found in two_hosts["ended"]:
         job.assert_same(found["weights"], one["weights"], ROUNDING)
         assert found["steps"] == [STEPS]
+        assert found["seen"][:STEPS] == list(range(STEPS))
 
 
 def test_evaluate_and_predict_count_each_row_once(run):

@@ -184,6 +184,45 @@ def test_a_new_run_sets_an_earlier_log_aside(tmp_path):
     assert json.loads((tmp_path / "history.jsonl").read_text())["step"] == 2
 
 
+def test_the_half_written_line_of_a_killed_run_is_set_aside(tmp_path):
+    options = {"log_every": 2, "checkpoint_dir": tmp_path, "log_dir": tmp_path}
+    fit(linear(), optax.sgd(0.1), data().stream(8), steps=4, **options)
+    with open(log := tmp_path / "history.jsonl", "a") as file:
+        file.write('{"step": 6, "lo')
+    fit(linear(), optax.sgd(0.1), data().stream(8), steps=8, **options)
+    assert [json.loads(line)["step"] for line in log.read_text().splitlines()] == [2, 4, 6, 8]
+    assert (tmp_path / "replaced.jsonl").read_text() == '{"step": 6, "lo\n'
+
+
+@pytest.mark.filterwarnings("ignore:Nothing was trained")
+def test_a_checkpoint_that_is_validated_only_by_a_later_call_can_be_the_best(tmp_path):
+    options = {"steps": 3, "checkpoint_dir": tmp_path}
+    fit(model := linear(), optax.sgd(0.1), data().stream(8), **options)
+    options |= {"validation": data(seed=1), "keep_best": "val_loss"}
+    fit(linear(), optax.sgd(0.1), data().stream(8), **options)
+    jd.restore(best := linear(), tmp_path, best=True)
+    assert_same(best, model)
+
+
+def test_a_save_that_fails_while_another_error_ends_the_run_is_raised_too(tmp_path, monkeypatch):
+    failing = threading.Event()
+
+    def commit(*_):
+        assert failing.wait(60)
+        raise OSError("unplugged")
+
+    def callback(step, metrics):
+        if step == 3:
+            failing.set()
+            raise KeyError("mine")
+
+    monkeypatch.setattr(checkpoint_folder, "commit", commit)
+    options = {"checkpoint_dir": tmp_path, "checkpoint_every": 2, "callback": callback}
+    with pytest.raises(OSError, match="unplugged") as caught:
+        fit(linear(), optax.sgd(0.1), data().stream(8), steps=9, log_every=1, **options)
+    assert isinstance(caught.value.__context__, KeyError)
+
+
 def test_training_goes_on_during_a_save_which_holds_the_weights_of_its_step(tmp_path, monkeypatch):
     commit, further = checkpoint_folder.commit, threading.Event()
     model, early = linear(), linear()

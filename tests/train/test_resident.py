@@ -59,7 +59,8 @@ def test_a_step_without_room_beside_the_data_is_taken_again_on_a_stream(monkeypa
     monkeypatch.setattr(feed, "_MAX_STEPS", 4)
     monkeypatch.setattr(feed.Resident, "max_steps", 4)
     monkeypatch.setattr(compile.Program, "__call__", crowded)
-    model, found = train()
+    with pytest.warns(UserWarning, match="streamed instead"):
+        model, found = train()
     toys.assert_same(model, expected, 1e-5)
     assert found == [pytest.approx(entry, abs=1e-5) for entry in history]
 

@@ -1,4 +1,6 @@
 import collections
+import subprocess
+import sys
 import warnings
 
 import jax
@@ -33,6 +35,22 @@ def test_moving_the_stream_discards_what_was_sent_ahead():
     stream.close()
     with pytest.raises(ValueError, match="closed"):
         next(batches)
+
+
+@pytest.mark.slow
+def test_a_script_that_ends_in_the_middle_of_its_iterators_prints_no_error():
+    script = """if True:
+        import numpy as np, jaxdata as jd
+        rows = jd.from_arrays({"v": np.arange(400)})
+        kept = [
+            jd.to_device(rows.stream(8, transform=lambda row, rng: row, threads=2)),
+            jd.to_device(rows.map(lambda row: row).batches(8)),
+        ]
+        print([int(next(batches)["v"].size) for batches in kept])
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "[8, 8]\n")
+    assert "Traceback" not in done.stderr and "Exception" not in done.stderr
 
 
 def test_numbers_go_to_the_device_and_text_stays():

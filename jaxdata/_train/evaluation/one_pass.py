@@ -94,7 +94,7 @@ class OnePass:
             for number, batch in enumerate(ordered.read(placement.slots(size))):
                 real = batch.pop("_mask")
                 sent = placement.put_batch((self.alignment.apply(device_fields(batch)), real))
-                inputs = *sent, np.uint32(next(indices))
+                inputs: tuple = *sent, np.uint32(next(indices))
                 with placement.context():
                     if self.alignment.unknown:
                         self.alignment.check(self._fields_read(leaves, *inputs))

@@ -126,10 +126,12 @@ class Resident(Feed):
 
     def _upload(self) -> None:
         view = self._stream._plan.view
-        rows = range(len(view.rows))
-        view = view.take(rows, [name for name, field in view.spec.items() if is_dense(field)])
+        view = view.select([name for name, field in view.spec.items() if is_dense(field)])
         self.resident = upload(
-            lambda rows: device_fields(view.read(rows)), len(rows), view.row_size(), self._placement
+            lambda rows: device_fields(view.read(rows)),
+            len(view.rows),
+            view.row_size(),
+            self._placement,
         )
 
     def close(self) -> None:
