@@ -390,6 +390,7 @@ def test_a_negative_sample_weight_is_refused():
 def test_fit_says_when_the_input_is_the_bottleneck(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(pace, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(pace, "_IN_FLIGHT", 0)  # so that no step is running while a batch is made
 
     def slow(model):
         for batch in itertools.islice(data().stream(8), 9):
