@@ -135,8 +135,8 @@ def from_tfds_dir(
 
     Example:
         >>> import os
-    >>> _ = jd.load("digits")  # prepares it, if need be
-    >>> root = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
+        >>> _ = jd.load("digits")  # prepares it, if need be
+        >>> root = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
         >>> len(jd.from_tfds_dir(f"{root}/digits/1.0.0", split="test[:100]"))
         100
     """
