@@ -43,7 +43,7 @@ def as_classes(
         tags_advice: What to do about labels that look like lists of tags.
     """
     counts = collections.Counter(labels)
-    if names is None:
+    if not names:
         try:
             names = _table_classes(counts) if numbers_are_ids else _sorted_names(counts)
             _check_distinct(names, tags_advice)
@@ -58,15 +58,10 @@ def as_classes(
             more = [other for other in counts if other not in ids and other.lower() not in gaps]
             raise place(list(labels).index(label)).error(
                 f"{unknown('class', label, names)} Correct it, or pass "
-                f"{_classes_argument([*names, *sorted(more)])}."
+                f"classes={[*names, *sorted(more)]!r:.2000}."
             )
         ids[label] = ids.get(plain, -1)
     return np.array([*map(ids.get, labels)], np.int64), Field((), np.int64, names=names)
-
-
-def _classes_argument(names: Sequence[str]) -> str:
-    """`classes=` with these names spelled out, if they fit a message."""
-    return f"classes={names!r}" if len(names) <= 40 else f"classes= (all {len(names):,} names)"
 
 
 class _Ambiguous(Exception):
@@ -93,7 +88,7 @@ def _sorted_names(labels: Iterable[str]) -> list[str]:
 def _table_classes(counts: collections.Counter[str]) -> list[str]:
     """The classes of a table's column, from the number of rows that have each label."""
     present = sorted(label for label in counts if label.lower() not in MISSING)
-    if not set(present) - {"-1"}:
+    if set(present) <= {"-1"}:
         raise _Ambiguous(
             next(iter(counts), ""),
             "stands for none, and there is no label in any row. Choose another column, or for "
@@ -105,17 +100,18 @@ def _table_classes(counts: collections.Counter[str]) -> list[str]:
     if not words:  # codes
         return present
     names = sorted(set(counts) - {""})
-    confirm = _classes_argument(names)
     if 2 * sum(counts[word] for word in words) < sum(counts[label] for label in present):
         raise _Ambiguous(
             words[0],
-            f"is not a number, though most are. Correct it, or name every class with {confirm}.",
+            "is not a number, though most are. Correct it, or name every class with "
+            f"classes={names!r:.2000}.",
         )
-    gaps = [name for name in names if name not in present and name.lower() != "none"]
-    if gaps:
-        others = _classes_argument([name for name in names if name not in gaps])
+    known = [name for name in names if name.lower() not in MISSING or name.lower() == "none"]
+    if known != names:
         raise _Ambiguous(
-            gaps[0], f"has two readings. Pass {others} if it means no label, or else {confirm}."
+            min(set(names) - set(known)),
+            f"has two readings. Pass classes={known!r:.2000} if it means no label, or else "
+            f"classes={names!r:.2000}.",
         )
     return names
 
@@ -134,12 +130,12 @@ def _number_classes(written: dict[str, str]) -> list[str]:
     # -1 and 1, with or without 0, are negative, positive and neutral.
     if low < -1 or high >= _MAX_CLASS_ID or (low, high) == (-1, 1):
         return ordered
-    ids = [str(i) for i in range(high + 1)]
+    ids = [*map(str, range(high + 1))]
     if low == -1:
         raise _Ambiguous(
             written["-1"],
-            f"has two readings. Pass {_classes_argument(ids)} if it means no label, or "
-            f"{_classes_argument(ordered)} if it is a class.",
+            f"has two readings. Pass classes={ids!r:.2000} if it means no label, or "
+            f"classes={ordered!r:.2000} if it is a class.",
         )
     return ids
 
@@ -153,14 +149,17 @@ def _words(name: str) -> list[str]:
 
 def _check_distinct(names: Sequence[str], tags_advice: str) -> None:
     """Refuse classes that differ only in spelling, or that look like lists of tags."""
-    confirm = f"or confirm with {_classes_argument(names)}."
+    advice = f"{tags_advice}; or confirm with classes={names!r:.2000}."
     spellings: dict[str, str] = {}
     # "A" and "a" are different classes in a set of letters.
-    words = {name: _words(name) for name in names if len(name) > 1 and not _is_whole(name)}
+    words = {name: _words(name) for name in names if len(name) > 1}
     for name, found in words.items():
-        first = spellings.setdefault("".join(found) or name, name)
-        if first != name:
-            raise _Ambiguous(name, f"looks like {first!r}. Spell them the same, {confirm}")
+        for key in ("".join(found), " ".join(sorted(found))):
+            first = spellings.setdefault(key or name, name)
+            if first != name:
+                raise _Ambiguous(
+                    name, f"looks like {first!r}. Spell them the same. For tags, {advice}"
+                )
     # One "tiger cat" beside "tiger" and "cat" is a class; many such names are lists.
     known = {*spellings, *names}
     lists = [
@@ -169,6 +168,4 @@ def _check_distinct(names: Sequence[str], tags_advice: str) -> None:
         if (len(found) > 1 and known.issuperset(found)) or re.fullmatch(r"\[.*,.*\]|.+\|.+", name)
     ]
     if 4 * len(lists) > len(names):
-        raise _Ambiguous(
-            lists[0], f"looks like a list of tags. For those, {tags_advice}; {confirm}"
-        )
+        raise _Ambiguous(lists[0], f"looks like a list of tags. For those, {advice}")

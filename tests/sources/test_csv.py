@@ -163,6 +163,9 @@ def rows(ds):
         ("a,b\n1,2\n,\n3,4\n", {}, "a b", [[1, 2], [3, 4]]),
         ("a,b\n1.5,2\n,\n\n", {"skip_blank_rows": False}, "a b", [[1.5, 2], [None, None]]),
         ("a,b\n", {}, "a b", []),
+        ("elm\noak\nelm\n", {}, "0", [["elm"], ["oak"], ["elm"]]),
+        ("old oak,1.5\nelm,2\n", {}, "0 1", [["old oak", 1.5], ["elm", 2]]),
+        ('"w" "s"\n"x" "a b"\n', {"header": True}, "w s", [["x", "a b"]]),
         ('"a\n",b\n1,2\n', {}, "a b", [[1, 2]]),
         ('a,b\n5" nail,2\n', {"spec": {"a": str}}, "a b", [['5" nail', 2]]),
         ("en,fr\nGo.,Va !\nHi.,Salut.\n", {}, "en fr", [["Go.", "Va !"], ["Hi.", "Salut."]]),
@@ -217,6 +220,7 @@ def test_fractions_far_above_a_gap_or_a_word(read):
     [
         ("name\nJosé\n".encode("cp1252"), 2, {"encoding": "cp1252"}, [["José"]]),
         ("name\nTom\n".encode("utf-16-be"), 1, {"encoding": "utf-16-be"}, [["Tom"]]),
+        ("name,n\nx\0y,1\n", 2, {"encoding": "utf-8"}, [["x\0y", 1]]),
         ("v\n2\n\n4\n", 3, {"skip_blank_rows": False}, [[2], [None], [4]]),
         ("0\n2.5\n3.5\n", 1, {"header": True}, [[2.5], [3.5]]),
         ("pear,plum\nfig,lime\n", 1, {"header": False}, [["pear", "plum"], ["fig", "lime"]]),
@@ -298,6 +302,7 @@ def test_dates_are_read_as_declared_and_never_cut(read):
         ("2 -1 0", {"0 1 2": [2, -1, 0], "-1 0 2": [2, 0, 1]}),
         ("EU NA", {"EU": [0, -1], "EU NA": [0, 1]}),
         ("sea-lion Sea_lion", {"Sea_lion sea-lion": [1, 0]}),
+        ("big-cat cat-big", {"big-cat cat-big": [0, 1]}),
         ("a|b a b", {"a a|b b": [1, 0, 2]}),
     ],
 )

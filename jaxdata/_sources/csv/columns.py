@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import re
 import warnings
 from typing import Any
 
@@ -27,8 +28,13 @@ from jaxdata._sources.csv.text_table import TextTable
 
 _FLOAT = Field((), np.float64)
 _MARKS = {None: "", ".": ".,", ",": ",."}
-_SECOND_ROW = " Pass skip_after_header=1 if its row holds units, or skip_rows=1 if it holds names."
-_ISO_DATE = r"^\d{4}-\d\d(-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d+)?)?)?(Z|[-+][\d:]+)?)?)?$"
+# A month, or a day that exists and perhaps a time. NumPy's own error would name no line.
+_ISO_DATE = (
+    r"^\d{4}-(0[1-9]|1[0-2])$|^(\d{4}-(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])"
+    r"|\d{4}-((0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    r"|(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)-02-29)"
+    r"([T ]([01]\d|2[0-3])(:[0-5]\d(:[0-5]\d(\.\d+)?)?)?(Z|[-+][01]\d(:?[0-5]\d)?)?)?$"
+)
 
 
 class TextColumn:
@@ -38,7 +44,7 @@ class TextColumn:
     """
 
     def __init__(self, name: str, parts: list[tuple[pa.ChunkedArray, str]], place: Place) -> None:
-        """`parts` has each file's cells and decimal mark."""
+        """`parts` has each file's cells, and its `marks` for numbers."""
         self.name, self.parts, self.place = name, parts, place
         self.cells = _join([cells for cells, _ in parts])
 
@@ -53,7 +59,7 @@ class TextColumn:
             )
         if field is None:
             values = self._infer()
-            return values, Field((), values.dtype if isinstance(values, np.ndarray) else str)
+            return values, Field((), getattr(values, "dtype", str))
         if field.kind == "label":
             return self._classes(field)
         if field.dtype == object:
@@ -62,8 +68,8 @@ class TextColumn:
         return values, dataclasses.replace(field, dtype=values.dtype)
 
     def _numbers(self) -> tuple[pa.ChunkedArray, np.ndarray]:
-        numbers, floats = zip(*(read_numbers(*part) for part in self.parts), strict=True)
-        return _join(numbers), np.concatenate(floats)
+        numbers, values = zip(*(read_numbers(*part) for part in self.parts), strict=True)
+        return _join(numbers), np.concatenate(values)
 
     def _refusal(self, bad: np.ndarray, problem: str) -> DataError:
         """The error of the first bad row."""
@@ -82,33 +88,32 @@ class TextColumn:
             return cells
         numbers, values = self._numbers()
         gaps = np.isnan(values)
-        if gaps.any() and (gaps != is_among(cells)).any():
-            self._check_words(gaps)
+        if gaps.any() and (words := gaps & ~is_among(cells)).any():
+            self._check_words(words, np.sum(words | ~gaps))
             return cells
         # Text keeps the digits of codes such as 007 and 12E999, and of long identifiers.
         whole = values == np.trunc(values)
-        suspects = np.isinf(values) | (whole & np.asarray(pc.starts_with(cells, "0")))
+        suspects = np.isinf(values) | (whole & pc.starts_with(cells, "0"))
         if values.dtype.kind == "f" and (whole | gaps).all():
             suspects |= abs(values) >= 1e14
         if matches(numbers.filter(suspects), r"^0(\d+|[xX].*)$|^[-+\d]{16,}$|[eE]\+?\d{3}").any():
             return cells
         return values
 
-    def _check_words(self, gaps: np.ndarray) -> None:
-        """Refuse to read as text what is mostly numbers. `gaps` are the cells that are none."""
-        present = ~is_among(self.cells)
-        words, count = gaps & present, present.sum()
-        # Tickets and parts are often numbered both as 1601 and as PC 17599.
-        if 4 * matches(self.cells, r"^[A-Z].*\d").sum() > count > 2 * words.sum():
-            return
-        if 2 * sum(not is_quantity(text) for text in self.cells.filter(words).to_pylist()) < count:
-            units = _SECOND_ROW if words[0] else ""
+    def _check_words(self, words: np.ndarray, count: int) -> None:
+        """Refuse to read as text what is mostly numbers. `count` cells have a value."""
+        # Tickets and parts are often numbered both as 1601 and as PC 17599. Nor is a
+        # cell of several lines a slip.
+        others = [text for text in self.cells.filter(words).to_pylist() if not is_quantity(text)]
+        codes = [text for text in others if re.search(r"^[A-Z].*\d|\n", text)]
+        if 2 * len(others) < count and 4 * len(codes) <= count:
             raise self._refusal(
                 words,
                 "is not a number as it stands, though the column looks numeric. Correct it and "
                 f"remove any units or currency signs, or pass spec={{{self.name!r}: 'str'}} for "
                 "text. If it could be a fraction or thousands, or has the other decimal mark, "
-                f"pass decimal='.' or decimal=','.{units}",
+                "pass decimal='.' or decimal=','. Right below the header, pass skip_after_header=1 "
+                "for a row of units, or skip_rows=1 for the real names.",
             )
 
     def _classes(self, field: Field) -> tuple[np.ndarray, Field]:
@@ -116,7 +121,7 @@ class TextColumn:
         if (np.isnan(floats) != is_among(self.cells)).any():
             labels = self.cells
         return as_classes(
-            labels.fill_null("").to_numpy(), self.place, field.names or None, numbers_are_ids=True
+            labels.fill_null("").to_numpy(), self.place, field.names, numbers_are_ids=True
         )
 
     def _text(self, field: Field) -> Any:
@@ -155,24 +160,16 @@ class TextColumn:
             pattern = _ISO_DATE + r"|^\d{4}$" if dtype == "datetime64[Y]" else _ISO_DATE
             texts = pc.if_else(matches(self.cells, pattern), self.cells, "NaT").to_pylist()
             with warnings.catch_warnings(action="ignore"):  # that a time with a zone becomes UTC
-                dates = np.array([*map(_date, texts)], "datetime64")
+                dates = np.array(texts, "datetime64")
             return dates, np.isnat(dates)
         numbers, values = self._numbers()
         invalid = np.isnan(values)
-        if dtype.kind in "iu" and values.dtype.kind == "f" and (abs(values) >= 2**53).any():
-            # The floats may be rounded.
+        if dtype.kind in "iu" and values.dtype.kind == "f":  # which may be rounded
             digits = pc.replace_substring_regex(numbers, r"^\+|\.0*$", "")
             with contextlib.suppress(pa.ArrowInvalid):
                 return pc.if_else(invalid, "0", digits).cast(dtype.name).to_numpy(), invalid
             invalid |= abs(values) >= 2**53
         return values, invalid
-
-
-def _date(text: str) -> np.datetime64:
-    try:
-        return np.datetime64(text)
-    except ValueError:  # such as February 30
-        return np.datetime64("NaT")
 
 
 def _join(parts: Any) -> pa.ChunkedArray:

@@ -3,13 +3,18 @@
 import itertools
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxdata._sources.csv.options import CsvOptions, LineError
 
 #: Whether a cell looks like a number, under either decimal mark.
 is_number = re.compile(r"(?i)[-+\u2212]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)").fullmatch
+
+
+def is_numeric(cells: Sequence[str]) -> bool:
+    """Whether most cells look like numbers."""
+    return 2 * len([*filter(is_number, cells)]) > len(cells)
 
 
 class Row(NamedTuple):
@@ -45,38 +50,22 @@ class Dialect(NamedTuple):
 
     def sample(self, data: bytes) -> list[Row]:
         """The first rows that hold anything, without their quotes. A wide table gives few."""
-        rows = (
-            Row(
-                line,
-                [
-                    self._unquote(cell) if cell[:1] == self.quote == cell[-1:] else cell
-                    for cell in cells
-                ],
-            )
-            for line, cells in self.rows(data)
-        )
+        rows = (Row(line, [*map(self._unquote, cells)]) for line, cells in self.rows(data))
         size = 100 if data.find(b"\n") < 2000 else 6
         return list(itertools.islice((row for row in rows if any(row.cells)), size))
 
     def _unquote(self, cell: str) -> str:
-        return cell[1:-1].replace(2 * self.quote, self.quote).strip(" ")
+        if cell[:1] == self.quote == cell[-1:]:
+            return cell[1:-1].replace(2 * self.quote, self.quote).strip(" ")
+        return cell
 
-    def is_regular(self, data: bytes) -> bool:
-        """Whether all quotes are around whole cells, and no padding stands for a delimiter."""
-        if self.aligned and (data[:1] == b" " or any(run in data for run in _PADDING)):
-            return False
+    def has_regular_quotes(self, data: bytes) -> bool:
+        """Whether Arrow reads every quote as `rows` does: none is padded or left open."""
         edge, others = re.escape(self.delimiter), f"[^{self.quote}]*+"
         # Arrow also takes a quote within a word, as in 5" nail, for text.
         quote = rf"(?<![^{edge}\n]){self.quoted}(?![^{edge}\n])|(?<=[^{edge}\s]){self.quote}"
         pattern = f"{others}(?:(?:{quote}){others})*+"
-        return (
-            not self.quote
-            or self.quote.encode() not in data
-            or bool(re.fullmatch(pattern.encode(), data))
-        )
-
-
-_PADDING = (b"  ", b"\t", b"\n ", b" \n")
+        return not self.quote or bool(re.fullmatch(pattern.encode(), data))
 
 
 def common_width(rows: list[list[str]]) -> int:
@@ -87,13 +76,16 @@ def common_width(rows: list[list[str]]) -> int:
 def find_dialect(data: bytes, options: CsvOptions) -> tuple[Dialect, list[Row]]:
     """The dialect that gives most rows one width, and the first rows in it."""
     quote = {"auto": '"', True: '"', False: ""}.get(options.quoting, str(options.quoting))
+    if quote.encode() not in data:  # parsing is quicker without
+        quote = ""
     samples, scores = {}, {}
     # On a tie the earlier wins. Runs of spaces go before single ones with empty cells between.
     for delimiter in options.delimiter or "\t;|, ":
         for aligned in (True, False) if delimiter == " " else (False,):
             dialect = Dialect(delimiter, quote, aligned)
             samples[dialect] = dialect.sample(data)
-            scores[dialect] = _agreement(samples[dialect], delimiter == " " != options.delimiter)
+            may_be_words = delimiter == " " != options.delimiter and data[:1] != b'"'
+            scores[dialect] = _agreement(samples[dialect], may_be_words)
     best = max(scores, key=scores.__getitem__)
     if not scores[best] and not options.delimiter:
         best = Dialect(",", quote)
@@ -118,7 +110,7 @@ def _agreement(sample: list[Row], may_be_words: bool) -> float:
     if may_be_words and not (
         {*map(len, body)} == {width}
         and len(rows[0]) > 1
-        and any(all(map(is_number, column)) for column in zip(*body, strict=True))
+        and any(map(is_numeric, zip(*body, strict=True)))
     ):
         return 0
     return [*map(len, rows)].count(width) / len(rows) if width > 1 else 0

@@ -50,7 +50,7 @@ class CsvSource(FileSource):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        # Text counts as NumPy's strings, as it did when the first states were saved.
+        # Saved states hold this digest, so it must not change. "T" is NumPy's StringDType.
         return digest(
             {
                 name: array_digest(c if isinstance(c, np.ndarray) else np.array(c.to_pylist(), "T"))
@@ -163,5 +163,4 @@ def from_csv(
         known = getattr(declared.get(label), "names", None) if classes is None else classes
         declared[label] = Field((), np.int64, names=known, kind="label")
     read = ReadOptions.of({"fields": fields, "cache": cache}, declared)
-    open_source = functools.partial(CsvSource, options=options)
-    return load_files(pattern_or_paths, FORMAT, read, open_source)
+    return load_files(pattern_or_paths, FORMAT, read, functools.partial(CsvSource, options=options))

@@ -4,7 +4,7 @@ import re
 
 from jaxdata._core.classes import MISSING
 from jaxdata._core.errors import listing
-from jaxdata._sources.csv.dialect import Dialect, Row, common_width, is_number
+from jaxdata._sources.csv.dialect import Dialect, Row, common_width, is_number, is_numeric
 from jaxdata._sources.csv.options import CsvOptions, LineError
 
 # Nothing else tells "Name,City" from "Tom,Paris".
@@ -23,11 +23,11 @@ def find_start(
     if options.header and _has_row_names(rows, data, dialect):
         return Row(sample[0].line, ["", *rows[0]]), True
     title = _count_short_rows(rows) if options.skip_rows is None else 0
-    if all(cells[0].startswith("#") for cells in rows[:title]):
-        # NumPy writes the names as a comment.
-        if title and options.header and rows[title - 1][: -len(rows[title])] == ["#"]:
-            return Row(sample[title - 1].line, rows[title - 1][1:]), True
-    elif not (options.header and guess(rows[title:])):
+    are_comments = all(cells[0].startswith("#") for cells in rows[:title])
+    # NumPy writes the names as a comment.
+    if title and options.header and rows[title - 1][: -len(rows[title])] == ["#"]:
+        return Row(sample[title - 1].line, rows[title - 1][1:]), True
+    if not (are_comments or (options.header and guess(rows[title:]))):
         if len(rows[0]) < len(rows[title]) or not (
             options.header != "auto" or is_number(rows[0][0])
         ):
@@ -77,24 +77,27 @@ def _count_short_rows(rows: list[list[str]]) -> int:
 def _guess_header(rows: list[list[str]]) -> bool | None:
     """Whether the first row is a header, or None if it could be either."""
     first = rows[0]
-    body = [cells for cells in rows if cells != first and len(cells) >= len(first)]
+    # Files joined with `cat` repeat their header. In a single column, values repeat.
+    body = [c for c in rows[1:] if len(c) >= len(first) and (c != first or len(c) == 1)]
     columns = [
         (cell, [cells[i] for cells in body if cells[i].lower() not in MISSING])
         for i, cell in enumerate(first)
     ]
     numbers = [(cell, below) for cell, below in columns if is_number(cell)]
     words = [pair for pair in columns if pair[0].lower() not in MISSING and not is_number(pair[0])]
-    if any(2 * len([*filter(is_number, below)]) > len(below) for _, below in words):
-        # Beside fractions, the word may be a slip in the first row of data.
-        return all(cell.isdecimal() for cell, _ in numbers) or None
+    are_whole = all(cell.isdecimal() for cell, _ in numbers)
+    if any(is_numeric(below) for _, below in words):
+        return (
+            are_whole or None
+        )  # beside fractions, the word may be a slip in the first row of data
     if not first[0] and columns[0][1][:2] == ["0", "1"]:
         return True  # pandas gives its index no name
     verdicts = {_is_name(*word) for word in words}
-    if False in verdicts:
-        return False
     if numbers:
-        return None if True in verdicts or _may_be_names(numbers) else False
-    return True in verdicts or not body or None
+        is_unlike = True in verdicts or _may_be_names(numbers)
+        return None if are_whole and is_unlike and False not in verdicts else False
+    verdicts.discard(None)
+    return verdicts.pop() if len(verdicts) == 1 else not body or None
 
 
 def _is_name(cell: str, below: list[str]) -> bool | None:
@@ -106,15 +109,14 @@ def _is_name(cell: str, below: list[str]) -> bool | None:
         return False
     if not below or not re.fullmatch(r"[^\W\d][\w ]{0,40}", cell):
         return None
-    own, *forms = [(text[0].isupper(), text.isalpha()) for text in (cell, *below)]
-    return own not in forms or 4 * len(set(below)) <= len(below) or None
+    style, *styles = [(text[0].isupper(), text.isalpha()) for text in (cell, *below)]
+    return style not in styles or 4 * len(set(below)) <= len(below) or None
 
 
 def _may_be_names(numbers: list[tuple[str, list[str]]]) -> bool:
     """Whether whole numbers are positions or years, or stand above nothing but fractions."""
-    cells = " ".join(cell for cell, _ in numbers)
     below = " ".join(cell for _, column in numbers for cell in column)
-    counts = " ".join(map(str, range(len(numbers))))
-    if numbers[1:] and (cells == counts or re.fullmatch(r"((19|20)\d\d ?)+", cells)):
-        return True
-    return bool(re.fullmatch(r"[\d ]+\n(\S*[.,]\d+( |$))+", f"{cells}\n{below}"))
+    is_series = len(numbers) > 1 and all(
+        re.fullmatch(rf"{i}|(19|20)\d\d", cell) for i, (cell, _) in enumerate(numbers)
+    )
+    return is_series or bool(re.fullmatch(r"(\S*[.,]\d+( |$))+", below))

@@ -41,7 +41,7 @@ def is_among(cells: pa.ChunkedArray, words: Sequence[str] = MISSING) -> np.ndarr
 def _sample(cells: pa.ChunkedArray) -> list[str]:
     """Up to some 300 values, from all over a column."""
     step = 1 + len(cells) // 300
-    texts = [text for chunk in cells.chunks for text in chunk[::step].to_pylist()]
+    texts = (text for chunk in cells.chunks for text in chunk[::step].to_pylist())
     return [text for text in texts if text.lower() not in MISSING]
 
 

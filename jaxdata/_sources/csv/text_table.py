@@ -53,9 +53,9 @@ class TextTable:
             if not same.any():
                 break
             if column.type == pa.float64():
-                same &= cell == "" and np.asarray(column.is_null())
+                same &= cell == "" and column.is_null()
             else:
-                same &= np.asarray(pc.equal(column, cell))
+                same &= pc.equal(column, cell)
         return same
 
 
@@ -87,7 +87,7 @@ def read_table(version: FileVersion, options: CsvOptions) -> TextTable:
     except LineError as error:
         line, problem = error.args
     except plain.StreamError as error:
-        raise Location(version.path, version.path).error(str(error)) from None
+        raise DataError(f"{version.path}: {error}", path=version.path) from None
     except UnicodeDecodeError as error:  # of one row
         line, problem = data.count(b"\n", 0, data.find(error.object)) + 1, plain.not_utf8(error)
     raise at_line(version.path, line).error(problem)
@@ -141,7 +141,7 @@ def _parse(path: str, data: bytes, options: CsvOptions) -> TextTable:
             if _FRACTIONS.fullmatch("\n".join(cells) + "\n"):
                 types[i] = pa.float64()
     columns, lines = _read_rows(data, above, types, dialect)
-    header = [cell.strip() for cell in first.cells] if has_header else [""] * len(columns)
+    header = [*map(str.strip, first.cells)] if has_header else [""] * len(columns)
     table = TextTable(path, header, columns, lines, has_header, dialect.delimiter)
     _drop_non_rows(table, data, options)
     _name_columns(table, first.line, options)
@@ -166,22 +166,26 @@ def _read_rows(
     texts = [pa.large_string()] * len(types)
     body = pa.py_buffer(data)[_line_offset(data, above) :]
     # A column of floats may hold something else below the sample.
-    for attempt in (types, texts) if dialect.is_regular(data) else ():
+    for attempt in (types, texts) if dialect.has_regular_quotes(data) else ():
         with contextlib.suppress(pa.ArrowInvalid):
             # Each block costs something for each column.
             columns = _arrow_read(body, attempt, dialect, max(1 << 20, min(len(types), 4096) << 12))
             break
     else:
         # Arrow wants a row, and each row within one block.
-        tidy = b"\n" + _tidy(data, above, len(types), dialect)
+        tidy = b"\n" + _tidy(bytes(body), above + 1, len(types), dialect)
         columns = [each[1:] for each in _arrow_read(tidy, texts, dialect, min(len(tidy), 1 << 30))]
     heights = np.ones(len(columns[0]), np.int64)
-    is_multiline = dialect.quote.encode() in data and data.count(b"\n") > above + len(heights)
+    # Only quoted values hold line breaks. NumPy counts them four times quicker than `bytes.count`.
+    blocks = np.array_split(np.frombuffer(body, np.uint8), 200) if dialect.quote else []
+    is_multiline = sum(np.count_nonzero(block == ord("\n")) for block in blocks) > len(heights)  # type: ignore[misc]
     for i, column in enumerate(columns):
         if column.type != pa.float64():
             if is_multiline:
-                heights += np.asarray(pc.count_substring(column, "\n"))
-            columns[i] = pc.utf8_trim_whitespace(column)
+                heights += pc.count_substring(column, "\n")
+            # Looking a chunk at a time spares the memory of a copy that is seldom needed.
+            if any(pc.utf8_trim_whitespace(chunk) != chunk for chunk in column.chunks):
+                columns[i] = pc.utf8_trim_whitespace(column)
     return columns, above + 1 + heights.cumsum() - heights
 
 
@@ -196,17 +200,18 @@ def _arrow_read(
         pyarrow.csv.ParseOptions(
             delimiter=dialect.delimiter,
             quote_char=dialect.quote or False,
-            newlines_in_values=True,
+            newlines_in_values=bool(dialect.quote),
             ignore_empty_lines=False,
         ),
         pyarrow.csv.ConvertOptions(column_types=named, null_values=[""]),
     ).columns
 
 
-def _tidy(data: bytes, above: int, width: int, dialect: Dialect) -> bytes:
+def _tidy(body: bytes, first_line: int, width: int, dialect: Dialect) -> bytes:
     """The same lines without padding or spare delimiters. Raises for what can't be mended."""
-    rows, is_stray = [], re.compile(f"(?!{dialect.quoted}$){dialect.quote or '(?!)'}").match
-    for line, cells in dialect.rows(data[_line_offset(data, above) :], above + 1):
+    is_stray = re.compile(f"(?!{dialect.quoted}$){dialect.quote or '(?!)'}").match
+    rows = []
+    for line, cells in dialect.rows(body, first_line):
         if any(map(is_stray, cells)):
             raise LineError(
                 line,
@@ -216,7 +221,7 @@ def _tidy(data: bytes, above: int, width: int, dialect: Dialect) -> bytes:
         if not any(cells):
             cells = [""] * width
         if len(cells) < width or any(cells[width:]):
-            below = data.rstrip().count(b"\n") + 2 - line
+            below = first_line + body.rstrip().count(b"\n") + 1 - line
             raise LineError(
                 line,
                 f"expected {width} values, found {len(cells)} ({listing(cells, 4):.120}). Fix or "
@@ -237,7 +242,7 @@ def _drop_non_rows(table: TextTable, data: bytes, options: CsvOptions) -> None:
     if is_single and options.skip_blank_rows is False:
         return
     if is_single and options.skip_blank_rows is None and dropped[:-1].any():
-        raise table.place(dropped.argmax()).error(
+        raise table.place(int(dropped.argmax())).error(
             "an empty line in a single column may be a missing value. Pass "
             "skip_blank_rows=False if it is, or skip_blank_rows=True."
         )
@@ -260,9 +265,11 @@ def _name_columns(table: TextTable, line: int, options: CsvOptions) -> None:
     """Name the unnamed columns by their position."""
     names, columns = table.names, table.columns
     # A delimiter at the end of every line makes a column with no name and no values.
-    while len(names) > max(1, len(options.names or ())) and not names[-1]:
-        if set(columns[-1].unique().to_pylist()) - {""}:
-            break
+    while (
+        len(names) > len(options.names or names[:1])
+        and not names[-1]
+        and not any(columns[-1].to_pylist())
+    ):
         del names[-1], columns[-1]
     table.names = [
         name or (f"Unnamed: {i}" if str(i) in names else str(i)) for i, name in enumerate(names)
