@@ -3,7 +3,6 @@ import csv
 import gzip
 import lzma
 import pickle
-import re
 
 import numpy as np
 import pandas as pd

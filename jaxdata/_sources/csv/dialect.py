@@ -75,7 +75,7 @@ def common_width(rows: list[list[str]]) -> int:
 
 def find_dialect(data: bytes, options: CsvOptions) -> tuple[Dialect, list[Row]]:
     """The dialect that gives most rows one width, and the first rows in it."""
-    quote = {"auto": '"', True: '"', False: ""}.get(options.quoting, str(options.quoting))
+    quote = {"'": "'", False: ""}.get(options.quoting, '"')
     if quote.encode() not in data:  # parsing is quicker without
         quote = ""
     samples, scores = {}, {}
