@@ -347,6 +347,14 @@ def test_files_of_several_blocks_join_and_keep_their_text(tmp_path):
     assert (ds[-1]["n"], ds._view.locate(5999).record) == (0.5, 12_000)
 
 
+@pytest.mark.parametrize("shift", range(-2, 3))
+def test_a_line_break_at_the_edge_of_a_block_loses_no_row(read, shift):
+    above = "1,abcde\n" * (2**17 - 2)
+    value = "x" * (12 + shift) + "\n2,y"
+    ds = read(f'n,s\n{above}3,"{value}"\n{above}')
+    assert (len(ds), ds[2**17 - 2]["s"]) == (2**18 - 3, value)
+
+
 def test_a_line_break_far_below_the_sample_stays_in_its_value(read):
     broken = '2.5,"' + "3.5,b\n" * 400_000 + 'end"\n'
     ds = read("x,s\n" + "1.5,a\n" * 6000 + broken + "4.5,c\n")

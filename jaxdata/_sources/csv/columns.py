@@ -89,7 +89,7 @@ class TextColumn:
         numbers, values = self._numbers()
         gaps = np.isnan(values)
         if gaps.any() and (words := gaps & ~is_among(cells)).any():
-            self._check_words(words, np.sum(words | ~gaps))
+            self._check_words(words, (words | ~gaps).sum())
             return cells
         # Text keeps the digits of codes such as 007 and 12E999, and of long identifiers.
         whole = values == np.trunc(values)
@@ -105,7 +105,7 @@ class TextColumn:
         # Tickets and parts are often numbered both as 1601 and as PC 17599. Nor is a
         # cell of several lines a slip.
         others = [text for text in self.cells.filter(words).to_pylist() if not is_quantity(text)]
-        codes = [text for text in others if re.search(r"^[A-Z].*\d|\n", text)]
+        codes = [*filter(re.compile(r"^[A-Z].*\d|\n").search, others)]
         if 2 * len(others) < count and 4 * len(codes) <= count:
             raise self._refusal(
                 words,

@@ -28,8 +28,8 @@ def find_start(
     if title and options.header and rows[title - 1][: -len(rows[title])] == ["#"]:
         return Row(sample[title - 1].line, rows[title - 1][1:]), True
     if not (are_comments or (options.header and guess(rows[title:]))):
-        if len(rows[0]) < len(rows[title]) or not (
-            options.header != "auto" or is_number(rows[0][0])
+        if len(rows[0]) < len(rows[title]) or (
+            options.header == "auto" and not is_number(rows[0][0])
         ):
             raise LineError(
                 sample[0].line,

@@ -41,8 +41,12 @@ def is_among(cells: pa.ChunkedArray, words: Sequence[str] = MISSING) -> np.ndarr
 def _sample(cells: pa.ChunkedArray) -> list[str]:
     """Up to some 300 values, from all over a column."""
     step = 1 + len(cells) // 300
-    texts = (text for chunk in cells.chunks for text in chunk[::step].to_pylist())
-    return [text for text in texts if text.lower() not in MISSING]
+    return [
+        text
+        for chunk in cells.chunks
+        for text in chunk[::step].to_pylist()
+        if text.lower() not in MISSING
+    ]
 
 
 def is_prose(cells: pa.ChunkedArray) -> bool:

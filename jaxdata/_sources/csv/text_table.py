@@ -200,6 +200,7 @@ def _arrow_read(
         pyarrow.csv.ParseOptions(
             delimiter=dialect.delimiter,
             quote_char=dialect.quote or False,
+            # False is quicker, but splits a value whose line break falls at the end of a block.
             newlines_in_values=bool(dialect.quote),
             ignore_empty_lines=False,
         ),
