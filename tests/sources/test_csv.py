@@ -3,7 +3,6 @@ import csv
 import gzip
 import lzma
 import pickle
-import re
 
 import numpy as np
 import pandas as pd
@@ -163,6 +162,9 @@ def rows(ds):
         ("a,b\n1,2\n,\n3,4\n", {}, "a b", [[1, 2], [3, 4]]),
         ("a,b\n1.5,2\n,\n\n", {"skip_blank_rows": False}, "a b", [[1.5, 2], [None, None]]),
         ("a,b\n", {}, "a b", []),
+        ("elm\noak\nelm\n", {}, "0", [["elm"], ["oak"], ["elm"]]),
+        ("old oak,1.5\nelm,2\n", {}, "0 1", [["old oak", 1.5], ["elm", 2]]),
+        ('"w" "s"\n"x" "a b"\n', {"header": True}, "w s", [["x", "a b"]]),
         ('"a\n",b\n1,2\n', {}, "a b", [[1, 2]]),
         ('a,b\n5" nail,2\n', {"spec": {"a": str}}, "a b", [['5" nail', 2]]),
         ("en,fr\nGo.,Va !\nHi.,Salut.\n", {}, "en fr", [["Go.", "Va !"], ["Hi.", "Salut."]]),
@@ -217,6 +219,7 @@ def test_fractions_far_above_a_gap_or_a_word(read):
     [
         ("name\nJosé\n".encode("cp1252"), 2, {"encoding": "cp1252"}, [["José"]]),
         ("name\nTom\n".encode("utf-16-be"), 1, {"encoding": "utf-16-be"}, [["Tom"]]),
+        ("name,n\nx\0y,1\n", 2, {"encoding": "utf-8"}, [["x\0y", 1]]),
         ("v\n2\n\n4\n", 3, {"skip_blank_rows": False}, [[2], [None], [4]]),
         ("0\n2.5\n3.5\n", 1, {"header": True}, [[2.5], [3.5]]),
         ("pear,plum\nfig,lime\n", 1, {"header": False}, [["pear", "plum"], ["fig", "lime"]]),
@@ -298,6 +301,7 @@ def test_dates_are_read_as_declared_and_never_cut(read):
         ("2 -1 0", {"0 1 2": [2, -1, 0], "-1 0 2": [2, 0, 1]}),
         ("EU NA", {"EU": [0, -1], "EU NA": [0, 1]}),
         ("sea-lion Sea_lion", {"Sea_lion sea-lion": [1, 0]}),
+        ("big-cat cat-big", {"big-cat cat-big": [0, 1]}),
         ("a|b a b", {"a a|b b": [1, 0, 2]}),
     ],
 )
@@ -341,6 +345,14 @@ def test_files_of_several_blocks_join_and_keep_their_text(tmp_path):
     assert ds.column("note").tolist() == notes * 2 and ds.column("ok").all()
     assert ds[5999] == {"note": notes[-1], "ok": True, "code": 0, "n": 5999}
     assert (ds[-1]["n"], ds._view.locate(5999).record) == (0.5, 12_000)
+
+
+@pytest.mark.parametrize("shift", range(-2, 3))
+def test_a_line_break_at_the_edge_of_a_block_loses_no_row(read, shift):
+    above = "1,abcde\n" * (2**17 - 2)
+    value = "x" * (12 + shift) + "\n2,y"
+    ds = read(f'n,s\n{above}3,"{value}"\n{above}')
+    assert (len(ds), ds[2**17 - 2]["s"]) == (2**18 - 3, value)
 
 
 def test_a_line_break_far_below_the_sample_stays_in_its_value(read):
