@@ -1,4 +1,4 @@
-"""The targets of a language model, from packed, padded or plain rows of tokens."""
+"""A language model's inputs and targets, from packed, padded or plain rows of tokens."""
 
 from typing import Any
 
@@ -8,6 +8,28 @@ from jaxdata._checks import Batch, check_values, numbers
 
 # No label, so that the loss refuses it where a compiled program can't raise.
 _INVALID = -2
+
+
+def call_model(model: Any, batch: Batch) -> Any:
+    """`model(batch["X"])`, with `segment_ids=` and `positions=` if the rows are packed.
+
+    They are the fields of those names, or else the pair that `pack` made beside what is now `X`.
+    """
+    prefixes = [name.removesuffix("segment_ids") for name in batch if name.endswith("segment_ids")]
+    for prefix in sorted(prefixes, key=lambda prefix: prefix not in ("", "X_")):
+        extras = {name: batch.get(prefix + name) for name in ("segment_ids", "positions")}
+        # Either name alone may mean something else, such as BERT's sentence numbers.
+        if jnp.shape(batch["X"])[:2] == getattr(extras["positions"], "shape", None):
+            try:
+                return model(batch["X"], **extras)
+            except TypeError as error:
+                if "keyword argument" not in str(error):
+                    raise
+                raise TypeError(
+                    f"The rows are packed, and the model must keep their segments apart: {error}. "
+                    "Define __call__(self, x, segment_ids=None, positions=None), or use ds.pad."
+                ) from error
+    return model(batch["X"])
 
 
 def inputs_and_targets(batch: Batch, field: str, mask: str | None) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Objectives for `fit`, `evaluate` and `make_train_step`.
 
 A loss is `loss(model, batch, key) -> (per_example, {name: per_example})`. These call
-`model(batch["X"])` and compare the result with `batch["y"]`. Set options with `functools.partial`.
+`model(batch["X"])`, with `segment_ids=` and `positions=` if the rows are packed, and compare the
+result with `batch["y"]`. Set options with `functools.partial`.
 
 They return one number per row and leave weights and averaging to the caller. The `_mask` metric
 marks the rows that count, so label -1 is in neither the numerator nor the denominator. A label out
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdata._checks import Batch, Key, at_least_float32, check_values, class_ids, numbers
+from jaxdata._tokens import call_model
 
 __all__ = ["binary_cross_entropy", "cross_entropy", "squared_error", "token_cross_entropy"]
 
@@ -33,7 +35,7 @@ def _run(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}.")
     inputs, targets = numbers(batch, "X", advice), numbers(batch, "y", advice)
-    outputs = model(inputs)
+    outputs = call_model(model, {**batch, "X": inputs})
     if not hasattr(outputs, "dtype"):
         raise TypeError(
             f"The model returned {type(outputs).__name__}; this loss needs one array. "
