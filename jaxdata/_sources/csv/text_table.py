@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -165,13 +166,19 @@ def _read_rows(
     """The columns below so many lines, and the line on which each row starts."""
     texts = [pa.large_string()] * len(types)
     body = pa.py_buffer(data)[_line_offset(data, above) :]
-    # A column of floats may hold something else below the sample.
-    for attempt in (types, texts) if dialect.has_regular_quotes(data) else ():
-        with contextlib.suppress(pa.ArrowInvalid):
-            # Each block costs something for each column.
-            columns = _arrow_read(body, attempt, dialect, max(1 << 20, min(len(types), 4096) << 12))
-            break
-    else:
+    # Each block costs something for each column.
+    block_size = max(1 << 20, min(len(types), 4096) << 12)
+
+    def read_as_it_is() -> list[pa.ChunkedArray] | None:
+        for attempt in (types, texts):  # a column of floats may hold other things below the sample
+            with contextlib.suppress(pa.ArrowInvalid):
+                return _arrow_read(body, attempt, dialect, block_size)
+        return None
+
+    with ThreadPoolExecutor(1) as pool:  # Arrow parses while the quotes are checked
+        reading = pool.submit(read_as_it_is)
+        columns = reading.result() if dialect.has_regular_quotes(data) else None
+    if columns is None:
         # Arrow wants a row, and each row within one block.
         tidy = b"\n" + _tidy(bytes(body), above + 1, len(types), dialect)
         columns = [each[1:] for each in _arrow_read(tidy, texts, dialect, min(len(tidy), 1 << 30))]
