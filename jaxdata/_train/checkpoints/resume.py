@@ -76,13 +76,13 @@ class Checkpoints(Writer):
         if "optimizer" not in manifest:
             raise ValueError(
                 f"{self.root} holds a model from jaxdata.save, not a run to carry on. To "
-                "train from its weights, restore them and pass another checkpoint_dir."
+                "train from its weights, restore them and pass another checkpoint_dir=."
             )
         model, optimizer = map(snapshot.Snapshot, self._job.objects)
         if problem := self._mismatch(model, optimizer) or self._mismatch_of_best():
             raise ValueError(
                 f"The checkpoint {self.folder} is of another {problem} "
-                "To start a new run, pass another checkpoint_dir."
+                "To start a new run, pass another checkpoint_dir=."
             )
         folders.verify(self.folder, manifest)
         given = optimizers.hyperparameters(self._optimizer)

@@ -37,7 +37,7 @@ class Writer:
                 f"The mesh holds this host's devices only, so the {jax.process_count()} hosts "
                 "train apart, but a checkpoint is of one model that all hosts write together. "
                 "Use a mesh of every host's devices, or start separate jobs without "
-                "jax.distributed, each with its own checkpoint_dir."
+                "jax.distributed, each with its own checkpoint_dir=."
             )
         self.root = root = folders.root_of(directory)
         self._keep, self._placement, self._is_main = keep, placement, placement.is_main
@@ -109,7 +109,7 @@ class Writer:
         if self._placement.any_host(in_use):
             raise ValueError(
                 f"The folder {self.root} is in use by another run. "
-                "Stop that run, or pass another checkpoint_dir."
+                "Stop that run, or pass another checkpoint_dir=."
             )
 
     def _check_shared(self, seen: int) -> None:

@@ -170,7 +170,7 @@ class Run:
                 "finished",
                 f"Nothing was trained: the {source} is at step {first} and the run is to stop at "
                 f"step {self._job.schedule.last}. steps and epochs count from the very start; "
-                f"raise them{', or pass another checkpoint_dir' if self._resumed else ''}.",
+                f"raise them{', or pass another checkpoint_dir=' if self._resumed else ''}.",
             )
         elif isinstance(stream, Stream) and stream.step not in (0, first):
             self._say_once(

@@ -24,6 +24,10 @@ class Structure(NamedTuple):
     graphdef: Any
     treedef: Any
 
+    def __hash__(self) -> int:
+        # `jax.jit` hashes this at every call, and a graphdef's hash takes as long as a small step.
+        return hash(self.treedef)
+
     def merge(self, leaves: Leaves) -> Any:
         """New objects around these arrays."""
         return nnx.merge(self.graphdef, self.treedef.unflatten(leaves))
