@@ -16,7 +16,8 @@ MAY_IMPORT = {
     "_inspect": {"_core", "_inspect"},
 }
 # `Dataset.cache(jpeg_quality=)` needs a codec, and imports it when it is called.
-EXCEPTIONS = {"jaxdata._images.jpeg_cache.cache_as_jpeg"}
+# `fit` opens files to see whether its validation data is a copy of its training data.
+EXCEPTIONS = {"jaxdata._images.jpeg_cache.cache_as_jpeg", "jaxdata._io.overlap.shared_rows"}
 
 
 def imports(path):

@@ -43,6 +43,7 @@ from jaxdata._cli.source import Loader, add_source, match_columns
 from jaxdata._core.errors import listing
 from jaxdata._inspect.statistics import as_json
 from jaxdata._io.names import SplitsError
+from jaxdata._io.overlap import shared_rows
 
 _HELD_OUT = ("test", "testing", "validation", "val", "valid", "dev", "eval")
 _EPOCHS = 20
@@ -101,7 +102,7 @@ def run(args: Namespace) -> Report | None:
     args.batch_size = args.batch_size or math.ceil(_BATCH / devices) * devices
     steps = math.ceil((args.epochs or _EPOCHS) * len(train) / args.batch_size)
     args.steps = args.steps or (steps if args.epochs else max(steps, _MIN_STEPS))
-    described = Run.of(task, args.model, loader.given.get("image_size"), train.spec)
+    described = Run.of(task, args, train.spec)
     model = described.new_model(args.seed)
     if main and not args.quiet:
         _announce(args, task, held_out)
@@ -223,7 +224,7 @@ def _load(args: Namespace, loader: Loader) -> tuple[Dataset, Dataset, str, str]:
         refuse_quantity(train, label)
     for name in [] if args.holdout else candidates:
         test = loader.open(**candidates[name])
-        shared = test._view.shared_rows(train._view)
+        shared = shared_rows(test._view, train._view)
         if args.test and shared:
             raise ValueError(f"{counted(shared, 'row')} of --test {name} are training rows too.")
         if not shared and label.casefold() in map(str.casefold, test.spec):

@@ -24,7 +24,7 @@ from jaxdata._core.fields import (
 )
 from jaxdata._core.fingerprint import batch_digest
 from jaxdata._core.results import conform_column
-from jaxdata._core.rows import Rows
+from jaxdata._core.rows import Rows, pick
 from jaxdata._core.source import STRICT, Column, Decoding, Source
 from jaxdata._core.workers.pickling import by_reference
 
@@ -89,9 +89,14 @@ class ArraySource(Source):
         return batch
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
-        # Two datasets over the same arrays hold the same rows.
-        places = [(c.ctypes.data, c.shape, c.strides) for c in self._columns.values()]
-        return [(places, rows)]
+        # Datasets over the same arrays, or slices of them, have rows at the same addresses. The
+        # largest column decides, as different inputs may well share their labels.
+        columns = [column for _, column in sorted(self._columns.items()) if column.strides[0]]
+        if not columns:
+            return super().origins(rows)
+        column = max(columns, key=lambda column: column.nbytes)
+        start, step = column.ctypes.data, column.strides[0]
+        return [("memory", pick(range(start, start + len(self) * step, step), rows))]
 
 
 def _from_objects(values: np.ndarray, place: Location) -> tuple[np.ndarray, Field]:

@@ -25,6 +25,7 @@ from jaxdata._core.transforms.concat import Concatenated, check_alike
 from jaxdata._core.transforms.drop_damaged import readable_rows
 from jaxdata._core.transforms.explode import Exploded
 from jaxdata._core.transforms.filter import passing_rows
+from jaxdata._core.transforms.leaks import check_splittable
 from jaxdata._core.transforms.map import BatchMapped, Mapped
 from jaxdata._core.transforms.pack import Packed
 from jaxdata._core.transforms.pad import Padded
@@ -66,8 +67,9 @@ class Dataset:
         source: Anything with `__len__` and a `__getitem__` that gives a dict or `(X, y)`, such as
             a PyTorch or Grain dataset. Or, to read many rows at once, an object with `__len__`, a
             `spec` of `{name: Field}`, and `read(indices, fields)` that returns `{name: array}`
-            with one row per index. Either is called from several threads.
+            with one row per index.
         spec: Fields to declare rather than infer, such as a length that varies or class names.
+        thread_safe: Whether several threads may read the source at once. Otherwise they take turns.
 
     Example:
         >>> ds = jd.Dataset([{"x": 1.5, "label": 0}, {"x": 2.5, "label": 1}])
@@ -77,10 +79,12 @@ class Dataset:
         (2.5, 1)
     """
 
-    def __init__(self, source: Any, *, spec: Mapping[str, Field] | None = None) -> None:
+    def __init__(
+        self, source: Any, *, spec: Mapping[str, Field] | None = None, thread_safe: bool = False
+    ) -> None:
         if isinstance(source, Dataset):
-            spec = {**source.spec, **(spec or {})}
-        source = source if isinstance(source, Source) else user_source(source, spec)
+            spec, thread_safe = {**source.spec, **(spec or {})}, True
+        source = source if isinstance(source, Source) else user_source(source, spec, thread_safe)
         if "_mask" in source.spec:
             raise ValueError(
                 "The name '_mask' is reserved for padding. Rename the field; to leave rows out, "
@@ -314,6 +318,9 @@ class Dataset:
             group: A field, such as a patient's id, whose rows of one value all go to one part.
                 The fractions, and `stratify`, then hold as nearly as whole groups allow.
 
+        Raises:
+            ValueError: Without `group`, rows repeat or are windows that overlap.
+
         Example:
             >>> ds = jd.from_arrays({"label": np.arange(100) % 2})
             >>> train, test = ds.split([0.8, 0.2], stratify="label")
@@ -323,6 +330,8 @@ class Dataset:
         strata = None if stratify is None else self._keys(stratify)
         self._view.require_rows("split")
         groups = None if group is None else self._groups(group)
+        if group is None:
+            check_splittable([self._view])
         parts = labels.split_rows(
             len(self), fractions, whole_number("seed", seed, 0), strata, groups
         )
@@ -450,6 +459,9 @@ class Dataset:
             edge: At a run's ends, "drop" the row, or "repeat" the end row and add `<name>_mask`.
             stride: Take every so many rows of each run.
 
+        Raises:
+            ValueError: The rows are out of order, or a run has gaps.
+
         Example:
             >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
             >>> batch = ds.windows({"past": ("x", [-2, -1])}).to_arrays()
@@ -471,10 +483,11 @@ class Dataset:
         """The same rows, decoded now into memory-mapped columns.
 
         Args:
-            path: A folder to keep them in between runs, where a killed build carries on. Without
-                it, the results of `map` last only as long as the dataset.
-            version: Your name for what the mapped function does, such as a tokenizer's. Change it
-                with the function: otherwise only a sample of rows can tell a stale cache.
+            path: A folder to keep them in between runs, where a killed build carries on. They are
+                built anew when the data or a mapped function changes. Without it, the results of
+                `map` last only as long as the dataset.
+            version: Your name for what the mapped functions or your own source do. It stands in for
+                their digest, so change it with them. Required where they can't be digested.
             processes: Build it in this many worker processes instead of on threads.
             executor: Or build it on this, such as Dask's. Its workers must see `path`.
             jpeg_quality: Keep uint8 images as JPEGs of this quality, from 1 to 100: a far smaller

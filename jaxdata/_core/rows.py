@@ -1,5 +1,7 @@
 """Row numbers, as ranges or int64 arrays, and spans of items within rows."""
 
+import bisect
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,6 +45,21 @@ def grouped(keys: np.ndarray) -> list[tuple[Any, np.ndarray]]:
     starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()]
     bounds = zip(ordered[starts].tolist(), starts, [*starts[1:], len(keys)], strict=True)
     return [(key, order[start:stop]) for key, start, stop in bounds]
+
+
+def by_part(rows: Rows, edges: np.ndarray) -> list[tuple[int, Rows]]:
+    """For parts laid end to end: each one that has some of these rows, and which of its own."""
+    if not isinstance(rows, range) or rows.step < 0:
+        rows = as_indices(rows)
+        return [
+            (i, rows[at] - edges[i]) for i, at in grouped(edges.searchsorted(rows, "right") - 1)
+        ]
+    parts: list[tuple[int, Rows]] = []
+    for i, (start, stop) in enumerate(itertools.pairwise(edges.tolist())):
+        own = range(rows.start - start, min(rows.stop, stop) - start, rows.step)
+        if own and own[-1] >= 0:
+            parts.append((i, own[bisect.bisect_left(own, 0) :]))
+    return parts
 
 
 def distinct(rows: Rows) -> Rows:

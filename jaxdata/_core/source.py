@@ -97,8 +97,8 @@ class Source:
         return self, rows
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
-        """The stored rows behind these, as (identity of the store, its rows)."""
-        return [(self.file_versions or id(self), rows)]
+        """Where these rows are stored, as (a file or another hashable, the rows there)."""
+        return [(tuple(self.file_versions) or id(self), rows)]
 
     def locate(self, row: int) -> Location:
         """Where a row is stored, for messages."""

@@ -21,7 +21,7 @@ from jaxdata._core.fields import (
     row_bytes,
 )
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced, spec_digest
-from jaxdata._core.rows import Rows, as_indices, distinct, in_pieces, pick, search
+from jaxdata._core.rows import Rows, as_indices, in_pieces, pick
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding, Source
 from jaxdata._core.workers.threads import ordered_map
 
@@ -157,19 +157,6 @@ class View:
             evenly = isinstance(rows, range) or (np.diff(rows) == step).all()
             chosen = [*chosen, step] if evenly else [array_digest(as_indices(rows))]
         return digest(source.fingerprint, len(rows), chosen, spec_digest(self.spec))
-
-    def shared_rows(self, other: "View") -> int:
-        """How many of this view's rows are stored rows that `other` holds too."""
-        # By `repr`, as there may be a million origins, and some are lists.
-        theirs = collections.defaultdict(list)
-        for origin, held in other.source.origins(other.rows):
-            if len(held):
-                theirs[repr(origin)].append(held)
-        count = 0
-        for origin, rows in self.source.origins(self.rows):
-            found = [search(distinct(held), as_indices(rows))[1] for held in theirs[repr(origin)]]
-            count += int(np.any(found, axis=0).sum()) if found else 0
-        return count
 
 
 def fingerprint_of_all(views: Iterable[View]) -> str:

@@ -89,10 +89,6 @@ class Wrapper(Source):
         views = self.inputs(range(len(self)), list(self.spec))
         return frozenset().union(*(view.source.checksums for view in views))
 
-    def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
-        views = self.inputs(rows, list(self.spec))
-        return [origin for view in views for origin in view.source.origins(view.rows)]
-
     def locate(self, row: int) -> Location:
         return self.view.locate(self.input_rows(np.array([row]))[0])
 
@@ -162,8 +158,12 @@ class Reindexed(Wrapper):
         needed = range(len(self.view.rows)) if most else self.needed_rows(as_indices(rows))
         return [self.view.take(distinct(needed), self.input_fields(fields))]
 
-    def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
-        return [(self.fingerprint, rows)]
+    def own_rows(self, rows: Rows) -> Rows:
+        """The rows of the view that these stand for, in telling whether two datasets overlap."""
+        if not isinstance(rows, range):
+            return self.input_rows(rows)
+        first, last = sorted(self.input_rows(np.array([rows[0], rows[-1]])))
+        return range(first, last + 1)
 
     def column(self, rows: Rows, field: str) -> None:
         return None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import Location
-from jaxdata._core.rows import Rows, as_indices, grouped
+from jaxdata._core.rows import Rows, by_part, grouped
 from jaxdata._core.source import FileVersion, Source
 from jaxdata._io import files
 
@@ -68,7 +68,4 @@ class FileSource(Source):
         return Location(f"{path}, row {record}", path, record)
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
-        if isinstance(rows, range) and rows == range(len(self)):
-            return list(zip(self.shards.versions, map(range, self.shards.counts), strict=True))
-        parts = self.shards.by_file(as_indices(rows))
-        return [(self.shards.versions[shard], records) for shard, _, records in parts]
+        return [(self.shards.versions[i], own) for i, own in by_part(rows, self.shards.edges)]

@@ -133,7 +133,8 @@ def test_names_that_differ_only_in_case_need_the_exact_spelling():
     ("labels", "given", "classes", "ids"),
     [
         ([1, 0, -1], None, ["-1", "0", "1"], [2, 1, 0]),
-        ([10, 2, -1], None, ["2", "10"], [1, 0, -1]),
+        ([10, 2, -1], ["2", "10"], ["2", "10"], [1, 0, -1]),
+        ([10, 2, 10], None, ["2", "10"], [1, 0, 1]),
         ([1.0, np.nan, 0.0], None, ["0", "1"], [1, -1, 0]),
         (["elm", "NA", "oak"], ["oak", "elm"], ["oak", "elm"], [1, -1, 0]),
     ],
@@ -142,3 +143,51 @@ def test_labels_become_classes(labels, given, classes, ids):
     rows = jd.from_arrays({"x": [0.5, 1.5, 2.5], "y": labels})
     made = task.make_task(rows, rows, "y", None, classes=given)
     assert (made.classes, made.test.column("y").tolist()) == (classes, ids)
+
+
+@pytest.mark.parametrize("labels", [[-1, 0, 1, 2], ["elm", "NA", "oak"]])
+def test_a_label_with_two_readings_is_refused_as_from_csv_refuses_it(cli, labels):
+    pd.DataFrame({"x": np.arange(12) % 5, "y": np.resize(labels, 12)}).to_csv("t.csv", index=False)
+    advice = re.search(r"two readings. Pass (.*) if it means no", cli.error("train", "t.csv"))[1]
+    assert (
+        cli.json("train", "t.csv", "--steps", 1, *advice.split())["classes"] == advice.split()[1:]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "values"), [("price", np.arange(15) * 7 + 90), ("label", np.r_[20:60, [30] * 200])]
+)
+def test_quantities_are_no_classes_in_a_short_table_or_under_the_name_label(cli, name, values):
+    pd.DataFrame({"x": values % 3, name: values}).to_csv("t.csv", index=False)
+    assert "--task regress" in cli.error("train", "t.csv")
+
+
+def test_a_category_may_have_many_values():
+    towns = [f"t{i % 300:03}" for i in range(1500)]
+    rows = jd.from_arrays({"town": towns, "y": np.arange(1500) % 2})
+    made = task.make_task(rows, rows, "y", None)
+    np.testing.assert_array_equal(made.test.column(made.input), np.tile(np.eye(300), (5, 1)))
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet"])
+def test_a_frames_index_is_no_feature_whatever_its_name_and_values(cli, format):
+    index = pd.Index(np.arange(40) // 2 * 50, name="seen" if format == "parquet" else None)
+    frame = pd.DataFrame({"x": np.arange(40) % 3, "y": np.arange(40) // 20}, index)
+    getattr(frame, f"to_{format}")(f"t.{format}")
+    assert cli.json("train", f"t.{format}", "--steps", 1)["features"] == ["x"]
+
+
+def test_a_copy_of_the_training_file_is_no_test(cli, iris):
+    copy = shutil.copy("iris.csv", "other.csv")
+    assert "150 rows of --test" in cli.error("train", "iris.csv", "--test", copy)
+
+
+def test_a_finished_run_refuses_other_flags_unless_it_is_extended(cli, iris):
+    words = ["train", "iris.csv", "--quiet", "--checkpoint-dir", "run", "--steps"]
+    cli(*words, 4)
+    assert "--steps 4, not 3" in cli.error(*words, 3)
+    for flags in ("--learning-rate 0.1", "--class-weights balanced"):
+        assert f"a run with {flags.split()[0]}" in cli.error(*words, 4, *flags.split())
+    for flags in ("--seed 1", "--batch-size 8", "--holdout 0.5", "--blocks"):
+        cli.error(*words, 4, *flags.split())
+    assert cli.json(*words, 6, "--learning-rate", 0.1)["steps"] == 6

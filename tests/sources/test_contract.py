@@ -21,6 +21,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxdata as jd
+from jaxdata._io.overlap import shared_rows
 from tests.sources.web_server import WebServer
 
 
@@ -319,8 +320,8 @@ def test_a_server_that_gives_no_version_is_read_afresh(loader):
 def test_a_file_in_two_datasets_is_an_overlap(loader):
     loader.write("data/a", [1, 2])
     part = loader.load(loader.write("data/b", [3, 4, 5]))
-    assert part._view.shared_rows(loader.load("data")._view) == 3
-    assert part._view.shared_rows(loader.load("data")[:3]._view) == 1
+    assert shared_rows(part._view, loader.load("data")._view) == 3
+    assert shared_rows(part._view, loader.load("data")[:3]._view) == 1
 
 
 def test_read_options(loader):

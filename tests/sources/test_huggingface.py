@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 import jaxdata as jd
+from jaxdata._io.overlap import shared_rows
 from tests.sources.test_parquet import advised_spec, batches, plain, png, rows_of
 
 ROWS = 40
@@ -102,7 +103,7 @@ def test_views_of_the_same_files_keep_their_own_rows(saved, cache_dir):
     for view in views:
         assert rows_of(jd.from_huggingface(view, cache=True)) == their_rows(view)
     first, second = (jd.from_huggingface(view)._view for view in views[:2])
-    assert first.shared_rows(second) == 0 and first.shared_rows(first) == 20
+    assert shared_rows(first, second) == 0 and shared_rows(first, first) == 20
 
 
 def test_a_hub_name_goes_to_datasets(monkeypatch):
@@ -250,3 +251,15 @@ def test_saved_folders_of_any_format_and_with_empty_splits(tmp_path):
         jd.from_huggingface(state.parent, split="train")
     with pytest.raises(ValueError, match="is remote"):
         jd.from_huggingface("memory://saved")
+
+
+def test_a_saved_part_is_known_by_its_folder_and_slices_by_their_rows(tmp_path):
+    whole = hf.Dataset.from_dict({"n": range(50)}, split="train")
+    whole.train_test_split(10).save_to_disk(tmp_path)
+    with pytest.raises(ValueError, match="no split 'train'"):
+        jd.from_huggingface(tmp_path / "test", split="train")
+    head, tail = (
+        jd.from_huggingface(hf.load_from_disk(tmp_path / "train").select(rows))._view
+        for rows in (range(30), range(26, 40))
+    )
+    assert shared_rows(head, tail) == 4

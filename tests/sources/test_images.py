@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxdata as jd
+from jaxdata._io.overlap import shared_rows
 from tests.formats.pictures import photo, saved
 
 
@@ -273,7 +274,7 @@ def test_a_git_lfs_pointer_is_named(tmp_path):
 def test_overlap_is_counted_by_file(tmp_path):
     write(tmp_path, ["a/1.png", "a/2.png", "b/3.png"])
     whole, a, b = (jd.from_images(tmp_path / part)._view for part in ("", "a", "b"))
-    assert (whole.shared_rows(a), whole.shared_rows(b), a.shared_rows(b)) == (2, 1, 0)
+    assert (shared_rows(whole, a), shared_rows(whole, b), shared_rows(a, b)) == (2, 1, 0)
 
 
 @pytest.mark.parametrize("labels", [(3, 1), (3.0, 1.0)])

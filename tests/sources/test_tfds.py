@@ -9,6 +9,7 @@ import pytest
 import tensorflow_datasets as tfds
 
 import jaxdata as jd
+from jaxdata._io.overlap import shared_rows
 from tests.sources.tfds_helpers import assert_same, builder_class, prepare, tfds_rows
 
 FEATURES = {
@@ -81,8 +82,8 @@ def test_split_expressions_choose_the_rows_that_tfds_does(toy, split):
 def test_a_list_of_splits_gives_a_list_that_knows_its_overlap(toy):
     head, tail, test = jd.load(toy, split=["train[:100]", "train[90:]", "test"])
     assert (len(head), len(tail), len(test)) == (100, 160, 9)
-    assert head._view.shared_rows(tail._view) == 10
-    assert head._view.shared_rows(test._view) == 0
+    assert shared_rows(head._view, tail._view) == 10
+    assert shared_rows(head._view, test._view) == 0
 
 
 def test_an_epoch_of_a_sum_of_splits_holds_every_row_once(toy):

@@ -1,7 +1,6 @@
 import itertools
 import signal
 import threading
-import warnings
 import weakref
 
 import jax
@@ -346,12 +345,14 @@ def test_validation_is_tried_before_any_training():
     assert_same(model, linear())
 
 
-def test_validation_rows_that_are_trained_on_get_a_warning():
+def test_validation_rows_that_are_trained_on_are_refused_unless_named_so():
     rows = data(60)
-    with pytest.warns(UserWarning, match="10 of the 20 validation rows"):
-        train(stream=rows[:50].stream(8), steps=1, validation=rows[40:])
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        train(stream=rows[:50].stream(8), steps=1, validation=rows[50:])
+    for stream in (rows[:50].stream(8), rows[:50].batches(10)):
+        with pytest.raises(ValueError, match="shares 10 rows with the training"):
+            train(stream=stream, steps=1, validation=rows[40:])
+    sets = {"val": rows[50:], "train_sample": rows[:10]}
+    result = train(stream=rows[:50].stream(8), steps=1, validation=sets)
+    assert {"val_loss", "train_sample_loss"} <= set(result.history[-1])
 
 
 def test_history_and_weights_are_the_same_after_sigterm_and_after_a_longer_rerun(tmp_path):

@@ -17,17 +17,21 @@ from jaxdata._inspect.tally import FieldStatistics
 Encodings = dict[str, dict[str, Any]]
 #: A column of bools that has gaps comes as text.
 TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0, "": np.nan}
+# 2 GiB of float32 for a field.
+_MAX_ONE_HOT_CELLS = 1 << 29
 
 
 def learn_encodings(dataset: Dataset, chosen: bool) -> Encodings:
     """The encoding of each usable field. If the user has `chosen` them, all must be."""
     stats = jd.statistics(dataset)
+    limit = min(max(stats.rows / 4, 2), max(_MAX_ONE_HOT_CELLS / stats.rows, 100))
     encodings: Encodings = {}
     for name, field in dataset.spec.items():
         found = stats[name]
-        repeats = 0 < len(found.counts or ()) <= max(stats.rows / 4, 2)
-        if field.dtype == object and not field.shape and repeats:
-            encodings[name] = {"categories": categories(sorted(found.counts), field)}
+        if field.dtype == object and not field.shape:
+            values = sorted(filter(None, set(dataset.column(name))))
+            if 0 < len(values) <= limit:
+                encodings[name] = {"categories": categories(values, field)}
         elif field.kind == "label" and not field.shape and found.max is not None:
             encodings[name] = {"categories": categories(range(found.max + 1), field)}
         elif is_dense(field) and found.mean is not None:
@@ -82,7 +86,8 @@ def vectorizer(encodings: Encodings, spec: Spec) -> Callable[[Batch], np.ndarray
         if "categories" in encoding:
             known = encoding["categories"]
             given = spelt_as(known, categories(column, spec[name]))
-            return np.array(given, object)[:, None] == np.array(known, object)
+            ids = np.unique(np.array(known + given, object), return_inverse=True)[1]
+            return ids[len(known) :, None] == ids[: len(known)]
         if column.dtype == object:
             column = np.array([TRUTH[text.lower()] for text in categories(column, spec[name])])
         if "constant" in encoding:  # nothing was learnt about other values

@@ -61,14 +61,14 @@ def has_labels(dataset: Dataset, label: str) -> bool:
 def refuse_quantity(dataset: Dataset, label: str) -> None:
     """Stop whole numbers that measure something from passing for class ids."""
     field, column = _values(dataset, label)
-    named = _leaf(label) in ("label", "class", "category")
-    if named or field.kind == "label" or field.dtype.kind not in "iuf":
+    if field.kind == "label" or field.dtype.kind not in "iuf":
         return
     values, counts = np.unique(column[np.isfinite(column) & (column != -1)], return_counts=True)
-    if not _FEW_CLASSES < len(values) <= len(column) / 2:
-        return  # few enough to be classes, or refused later as no classes at all
+    if len(values) <= min(_FEW_CLASSES, len(column) / 2):
+        return
     are_ids = values[0] in (0, 1) and values[-1] <= len(values)
-    if not are_ids or counts.max() > 3 * counts.min():
+    are_even = counts.max() <= 3 * counts.min() and counts.min() > 1
+    if sum([are_ids, are_even, _leaf(label) in ("label", "class", "category")]) < 2:
         raise ValueError(
             f"{label!r} has {len(values):,} distinct numbers from {values[0]:g} to {values[-1]:g}, "
             "which looks like a regression target. Pass --task regress, or --task classify if "
@@ -120,14 +120,14 @@ def encode_classes(
             "no classes to learn. Name another field with --label; for regression, pass "
             "--task regress."
         )
-    # Among numbers, -1 stands for no label, unless they are negative, neutral and positive.
-    if first.dtype != object and not names and not found <= {"-1", "0", "1"}:
-        labels = ["" if text == "-1" else text for text in labels]
-    place = Location(f"Field {label!r}")
-    ids, field = as_classes(labels, lambda _: place, names, numbers_are_ids=bool(names))
-    # The dtype is part of the fingerprint that checkpoints hold.
-    ids = ids if names else ids.astype(np.int32)
-    return list(field.names or ()), np.split(ids, [len(parts[0])])
+    place, is_cell = Location(f"Field {label!r}"), bool(names) or first.kind != "label"
+    ids, field = as_classes(labels, lambda _: place, names, numbers_are_ids=is_cell)
+    if not names:  # an id that no row has needs no output
+        used = np.unique(ids[ids >= 0])
+        names = np.array(field.names, object)[used].tolist()
+        # The dtype is part of the fingerprint that checkpoints hold.
+        ids = np.where(ids < 0, -1, used.searchsorted(ids)).astype(np.int32)
+    return list(names), np.split(ids, [len(parts[0])])
 
 
 def _as_text(dataset: Dataset, label: str) -> list[str]:

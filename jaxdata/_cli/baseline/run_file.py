@@ -2,8 +2,9 @@
 
 import json
 import math
+from argparse import Namespace
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import jaxdata as jd
@@ -30,10 +31,13 @@ class Run(Meaning):
     input_shape: list
     #: All fields of the source, in order.
     fields: list[str]
+    #: The flags that may change when a run is extended. Files from 0.2 lack them.
+    training: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, task: Task, model: str, image_size: Any, source: Spec) -> "Run":
-        """The run that learns a task with a kind of model."""
+    def of(cls, task: Task, args: Namespace, source: Spec) -> "Run":
+        """The run that learns a task with the command's flags."""
+        model, image_size = args.model, getattr(args, "image_size", None)
         if model != "mlp" and not task.image:
             raise ValueError(
                 f"--model {model} needs an image, but the input is {listing(task.features)}. "
@@ -50,6 +54,11 @@ class Run(Meaning):
             _MODELS[model],
             list(task.train.spec[task.input].shape),
             list(source),
+            {
+                "--steps": args.steps,
+                "--learning-rate": args.learning_rate,
+                "--class-weights": args.class_weights,
+            },
         )
 
     def new_model(self, seed: int) -> Any:
@@ -79,28 +88,29 @@ class Run(Meaning):
         fields = {"version": VERSION, **asdict(self)}
         with folders.without_tensorflow():
             root = folders.root_of(directory)
-            if beside_checkpoints or not folders.complete_steps(root):
+            steps = folders.complete_steps(root)
+            if beside_checkpoints or not steps:
                 root.mkdir(parents=True, exist_ok=True)
                 folders.write_whole(root / NAME, json.dumps(fields | {"digest": digest(fields)}))
             elif (root / NAME).exists():
-                self._refuse_another(directory)
+                self._refuse_another(directory, max(steps))
 
-    def _refuse_another(self, directory: str) -> None:
+    def _refuse_another(self, directory: str, step: int) -> None:
+        """Raise unless these flags carry on from a checkpoint at this step, or are its own."""
         with suppress(DataError):  # a damaged file is about to be written again
-            saved = self.read(directory)._flags()
-            for flag, now in self._flags().items():
-                if saved[flag] != now:
+            run, flags = self.read(directory), self._flags()
+            saved = {"--steps": step} | run._flags() | run.training
+            if step >= self.training["--steps"]:  # nothing would be trained
+                flags |= self.training
+            for flag, now in flags.items():
+                if saved.get(flag, now) != now:
                     raise ValueError(
-                        f"{directory} holds a run with {flag} {saved[flag]}, not {now}. Pass "
-                        "another --checkpoint-dir."
+                        f"{directory} holds a run with {flag} {saved[flag]!r}, not {now!r}. "
+                        "Pass another --checkpoint-dir."
                     )
 
-    def _flags(self) -> dict[str, str]:
-        return {
-            "--label": repr(self.label),
-            "--features": listing(self.features),
-            "--model": self.model,
-        }
+    def _flags(self) -> dict[str, Any]:
+        return {"--label": self.label, "--features": self.features, "--model": self.model}
 
     @classmethod
     def read(cls, directory: str) -> "Run":

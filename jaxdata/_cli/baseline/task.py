@@ -16,10 +16,13 @@ from jaxdata._cli.source import match_columns, renamed
 from jaxdata._core.cache.policy import prepare
 from jaxdata._core.fields import Batch, check_fields
 from jaxdata._core.fingerprint import evenly_spaced
+from jaxdata._core.wrapper import walk
 from jaxdata._inspect.pictures import picture_fields
 
 # Row numbers give the label away in a table that is sorted by class.
-_IDENTIFIER = re.compile(r"(.*[_/ ])?id|idx|index|unnamed: \d+|__\w*index\w*__|_weight", re.I)
+_IDENTIFIER = re.compile(
+    r"(.*[_/ ])?id|idx|index|level_\d|row.?names?|unnamed: [\d.]+|__\w*index\w*__|_weight", re.I
+)
 _IMAGES_SAMPLED = 512
 _MIN_COUNTED_ROWS = 12
 
@@ -98,7 +101,7 @@ def make_task(
         first = encode(inputs._view.read(range(1)))
         spec = {name: Field(first.shape[1:], first.dtype)}
         spec[label] = Field((), y.dtype, names=classes or None)
-        rows = Dataset(_Encoded(inputs, encode, y, spec))
+        rows = Dataset(_Encoded(inputs, encode, y, spec), thread_safe=True)
         return rows if image else rows.cache()
 
     if targets or not image:
@@ -147,7 +150,7 @@ def _choose_features(
     for name in spec:
         if _IDENTIFIER.fullmatch(name):
             dropped[name] = "a sample weight" if name == "_weight" else "an identifier"
-        elif _counts_rows(dataset, name, total):
+        elif name in _row_labels(dataset) or _counts_rows(dataset, name, total):
             dropped[name] = "a row counter"
     if len(dropped) == len(spec):
         raise ValueError(f"There is no field to predict {label!r} from. Name some with --features.")
@@ -163,9 +166,15 @@ def _counts_rows(dataset: Dataset, name: str, total: int) -> bool:
         values = np.unique(rows.column(name))
         if len(values) < len(rows):
             return False
-    # An index that pandas wrote has no name. It has gaps if rows were filtered.
-    unnamed = name == "0" == next(iter(dataset.spec)) and "1" not in dataset.spec
-    return unnamed or int(values[-1]) - int(values[0]) < 2 * total
+    return int(values[-1]) - int(values[0]) < 2 * total
+
+
+def _row_labels(dataset: Dataset) -> list[Any]:
+    """The columns that hold a data frame's index. In a CSV that is a first one without a name."""
+    if next(iter(dataset.spec)) == "0" and "1" not in dataset.spec:
+        return ["0"]
+    *_, stored = walk(dataset._view)
+    return getattr(stored.source, "index_columns", [])
 
 
 def _describe_image(train: Dataset, test: Dataset, name: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch, Field, Spec, join
-from jaxdata._core.rows import Rows, as_indices, grouped, pick, take_spans
+from jaxdata._core.rows import Rows, as_indices, by_part, grouped, pick, take_spans
 from jaxdata._core.source import STRICT, Column, Decoding, Source
 from jaxdata._core.view import View, fingerprint_of_all
 from jaxdata._core.wrapper import Wrapper
@@ -43,15 +43,7 @@ class Concatenated(Wrapper):
         ]
 
     def inputs(self, rows: Rows, fields: Sequence[str]) -> list[View]:
-        if not isinstance(rows, range) or rows.step != 1:
-            return [view for view, _ in self._parts(as_indices(rows), fields)]
-        parts = [
-            view.take(
-                range(len(view.rows))[max(rows.start - at, 0) : max(rows.stop - at, 0)], fields
-            )
-            for view, at in zip(self.views, self._starts.tolist(), strict=False)
-        ]
-        return [view for view in parts if len(view.rows)]
+        return [self.views[i].take(own, fields) for i, own in by_part(rows, self._starts)]
 
     def _in_order(
         self, rows: np.ndarray, fields: Sequence[str], read: Callable[[Source, np.ndarray], Batch]

@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata._core.cache.index import cached_lengths, view_index
 from jaxdata._core.errors import advise, one_of, optional_number, whole_number
 from jaxdata._core.fields import Batch, Field
-from jaxdata._core.rows import Rows, as_indices, pick
+from jaxdata._core.rows import Rows, as_indices, distinct, pick
 from jaxdata._core.stream.order import derive_key, permuted
 from jaxdata._core.transforms import packing
 from jaxdata._core.transforms.checks import by_field, refuse_padding
@@ -144,6 +144,10 @@ class Packed(Reindexed):
 
     def needed_rows(self, rows: np.ndarray) -> np.ndarray:
         return self._segments(rows).examples
+
+    def own_rows(self, rows: Rows) -> Rows:
+        whole = len(distinct(rows)) == len(self)
+        return range(len(self.view.rows)) if whole else self.needed_rows(as_indices(rows))
 
     def make(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         segments, batch = self._segments(rows), {}

@@ -1,6 +1,9 @@
 """Users' own sources."""
 
+import contextlib
 import sys
+import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,14 +25,27 @@ from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Decoding, Source
 from jaxdata._core.workers.pickling import Cloudpickled
 
+# By the id of a user's object, for as long as a thread holds or awaits the lock.
+_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_locks_guard = threading.Lock()
+
 
 class UserSource(Source):
     """Holds an object with `__len__`, `spec` and `read` to what its spec promises."""
 
-    def __init__(self, source: Any, declared: Spec) -> None:
-        self._source, self._name = source, type(source).__name__
-        self.spec = self._learn_spec(declared)
+    def __init__(self, source: Any, declared: Spec, thread_safe: bool) -> None:
+        self._source, self._name, self._thread_safe = source, type(source).__name__, thread_safe
+        with self._turn():
+            self.spec = self._learn_spec(declared)
         self._length = len(source)
+
+    def _turn(self) -> contextlib.AbstractContextManager:
+        """What a thread holds while it reads the object, through whichever Dataset."""
+        if self._thread_safe:
+            return contextlib.nullcontext()
+        owner = getattr(self._source, "dataset", self._source)  # PyTorch's subsets share theirs
+        with _locks_guard:
+            return _locks.setdefault(id(owner), threading.RLock())
 
     def _learn_spec(self, declared: Spec) -> Spec:
         if missing := [
@@ -49,12 +65,13 @@ class UserSource(Source):
         return self._length
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        got = call_user(
-            lambda: f"reading {self._name}", self._source.read, rows.copy(), list(fields)
-        )
-        if not hasattr(got, "get"):
-            raise TypeError(f"A source's read must return a dict of arrays, got {got!r:.80}.")
-        return {name: self._checked(name, got.get(name), rows) for name in fields}
+        with self._turn():  # until the values are copied, as the source may reuse its buffers
+            got = call_user(
+                lambda: f"reading {self._name}", self._source.read, rows.copy(), list(fields)
+            )
+            if not hasattr(got, "get"):
+                raise TypeError(f"A source's read must return a dict of arrays, got {got!r:.80}.")
+            return {name: self._checked(name, got.get(name), rows) for name in fields}
 
     def _checked(self, name: str, values: Any, rows: np.ndarray) -> np.ndarray:
         owner, count = f"{self._name}.read", 0 if values is None else len(values)
@@ -98,7 +115,8 @@ class Indexable(UserSource):
         return {name: deep_copy(value) for name, value in as_example(item, place).items()}
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        results = [self._example(row) for row in rows.tolist()]
+        with self._turn():
+            results = [self._example(row) for row in rows.tolist()]
         advice = "If it varies, declare it: Dataset(obj, spec={name: Field((None,), dtype)})."
         return collate_results(
             results, self.spec, fields, lambda i: self.locate(rows[i]), "__getitem__", advice
@@ -108,9 +126,10 @@ class Indexable(UserSource):
         return Location(f"{self._name}[{row}]", record=int(row))
 
 
-def user_source(source: Any, spec: Spec | None) -> Source:
+def user_source(source: Any, spec: Spec | None, thread_safe: bool) -> Source:
     """The adapter for a user's object."""
     columns = isinstance(source, Mapping | np.ndarray | str | bytes) or hasattr(source, "columns")
     indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__") and not columns
     has_read = hasattr(source, "read") and hasattr(source, "spec")
-    return (Indexable if indexable and not has_read else UserSource)(source, check_spec(spec or {}))
+    adapter = Indexable if indexable and not has_read else UserSource
+    return adapter(source, check_spec(spec or {}), thread_safe)

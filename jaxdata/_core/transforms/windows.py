@@ -10,7 +10,7 @@ import numpy as np
 from jaxdata._core.errors import one_of, whole_number
 from jaxdata._core.fields import Batch, Field, check_fields, object_array
 from jaxdata._core.fingerprint import array_digest
-from jaxdata._core.rows import Rows, as_indices
+from jaxdata._core.rows import Rows, as_indices, distinct
 from jaxdata._core.transforms.checks import refuse_overwriting
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Reindexed, Wrapper
@@ -34,7 +34,6 @@ class Windows(Reindexed):
             )
         one_of("edge", edge, ("drop", "repeat"))
         view.require_rows("take windows of")
-        _check_ordered(view)
         self._edge, self._stride = edge, whole_number("stride", stride)
         self.spec: dict[str, Field] = dict(view.spec)
         #: The offsets of each field that is made. One that is made from no field is a mask.
@@ -44,6 +43,7 @@ class Windows(Reindexed):
         starts = view.source.episode_starts(view.rows) if by is None else _runs(view, *by)
         #: The first row of each episode, and then the number of rows.
         self._edges = np.append([0] if starts is None else starts, len(view.rows))
+        _check_even(view, self._edges)
         self._offsets = np.unique(np.hstack([0, *self._windows.values()]))
         before, after = (-self._offsets[0], self._offsets[-1]) if edge == "drop" else (0, 0)
         lengths = np.diff(self._edges)
@@ -105,8 +105,10 @@ class Windows(Reindexed):
             return range(len(self.view.rows))
         return self._at(rows, self._offsets)[0].ravel()
 
-    def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
-        return self.view.source.origins(self.source_rows(rows))
+    def overlap(self, rows: Rows) -> bool:
+        """Whether any two of these windows have a row of the view in common."""
+        ends, _ = self._at(as_indices(distinct(rows)), self._offsets[[0, -1]])
+        return bool((ends[1:, 0] <= ends[:-1, 1]).any())
 
     def make(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         # Fields with the same offsets are read together.
@@ -137,16 +139,30 @@ class Windows(Reindexed):
         )
 
 
-def _check_ordered(view: View) -> None:
+def _check_even(view: View, edges: np.ndarray) -> None:
+    """Refuse rows that are out of order, or unevenly spaced within the episodes at these edges."""
     rows, source = view.rows, view.source
-    if (np.diff(rows[:2] if isinstance(rows, range) else rows) <= 0).any():
+    if isinstance(source, Wrapper) and source.keeps_rows:
+        return _check_even(source.view.take(rows), edges)
+    steps = np.diff(rows[:2] if isinstance(rows, range) else rows)
+    if (steps <= 0).any():
         raise ValueError(
             "These rows are shuffled, reversed or repeated, so their neighbours mean nothing. "
             "Take windows first, and shuffle those with stream. If this order is the true one, "
             "as after sorting by time, say so: jaxdata.concat([ds]).windows(...)."
         )
-    if isinstance(source, Wrapper) and source.keeps_rows:
-        _check_ordered(source.view)
+    inside = steps[np.isin(np.arange(len(steps)) + 1, edges, invert=True)]
+    if (inside != inside[:1]).any():
+        raise ValueError(
+            "These rows have gaps, as after a random split, filter, where or drop_damaged, so a "
+            "window would take distant rows for neighbours. Take windows first and choose among "
+            "them; or cut with slices, as in ds[:n]; or, if whole episodes were chosen, pass "
+            "by='episode'. If these are true neighbours, say so: jaxdata.concat([ds]).windows(...)."
+        )
+    if isinstance(source, Wrapper) and source.views[1:]:
+        for part in source.inputs(rows, ()):
+            _check_even(part, edges)
+            edges = edges - len(part.rows)
 
 
 def _runs(view: View, name: str, keys: np.ndarray) -> np.ndarray:

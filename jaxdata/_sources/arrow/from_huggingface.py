@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import pickle
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ import pyarrow as pa
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import Location, unknown
 from jaxdata._core.fields import Field
+from jaxdata._core.rows import Rows, by_part, pick
+from jaxdata._core.source import FileVersion
 from jaxdata._io import files
 from jaxdata._io.access import check_unchanged, read_range, versions_of
 from jaxdata._sources.arrow import values
@@ -150,7 +153,9 @@ def _open_split(folder: Path) -> Any:
     table = (
         datasets.table.concat_tables(tables) if tables else info.features.arrow_schema.empty_table()
     )
-    return datasets.Dataset(table, info, state["_split"], fingerprint=state["_fingerprint"])
+    # The parts that `train_test_split` makes both keep the name of the whole.
+    split = folder.name if folder.with_name("dataset_dict.json").is_file() else state["_split"]
+    return datasets.Dataset(table, info, split, fingerprint=state["_fingerprint"])
 
 
 class _HuggingFaceSource(InPlaceSource):
@@ -173,11 +178,19 @@ class _HuggingFaceSource(InPlaceSource):
         for version in self.file_versions:
             check_unchanged(version)
 
+    def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
+        found = []
+        for i, own in by_part(rows, np.cumsum([0, *(len(row[0]) for row in self._blocks)])):
+            block = self._blocks[i][0]
+            if hasattr(block, "path"):
+                first = sum(args[0] for name, args, _ in block.replays if name == "slice")
+                found.append((files.file_version(block.path), pick(range(first, sys.maxsize), own)))
+            else:
+                found.append((id(block), own))
+        return found
+
     def locate(self, row: int) -> Location:
-        rest = row
-        for block, *_ in self._blocks:
-            if 0 <= rest < len(block) and hasattr(block, "path"):
-                rest += sum(args[0] for name, args, _ in block.replays if name == "slice")
-                return Location(f"{block.path}, row {rest}", block.path, rest)
-            rest -= len(block)
+        for file, (record,) in self.origins(range(row, row + 1)):
+            if isinstance(file, FileVersion):
+                return Location(f"{file.path}, row {record}", file.path, record)
         return super().locate(row)

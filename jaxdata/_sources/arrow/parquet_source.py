@@ -77,6 +77,11 @@ class ParquetSource(ArrowSource, FileSource):
     def checksums(self) -> frozenset[Checksums]:
         return frozenset([checksums_of(self.file_versions)])
 
+    @functools.cached_property
+    def index_columns(self) -> list[Any]:
+        """The columns in which pandas or Dask stored a frame's index."""
+        return (self._files[0].schema.columns.pandas_metadata or {}).get("index_columns", [])
+
     def _column(self, file: int, name: str) -> ParquetColumn:
         if (file, name) not in self._columns:
             unit = "us" if name in self._coarse_times else "ns"

@@ -49,6 +49,9 @@ class InPlaceSource(ArrowSource):
             self._chunks[column] = Chunks(self.table[column].chunks, path)
         return self._chunks[column].select(rows, np.arange(len(rows)))
 
+    def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
+        return [(id(self.table), rows)]
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of the values, however they are chunked: of all up to 64 MiB, else of a sample."""
@@ -115,6 +118,3 @@ class TableSource(InPlaceSource):
                 return None
             arrays.append(values.numbers_of(array).reshape(shape))
         return Column(arrays, rows) if arrays else None
-
-    def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
-        return [(id(self.table), rows)]

@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import advise
 from jaxdata._core.stream.stream import Stream
+from jaxdata._io.overlap import shared_rows
 from jaxdata._train import classes
 from jaxdata._train.evaluation.one_pass import BATCH_SIZE, OnePass
 from jaxdata._train.evaluation.scoring import score
@@ -34,13 +34,8 @@ class Validation:
                 error.add_note(f"This came from trying the {title} data, before any training.")
                 raise
             self.names |= {f"{prefix}_{name}" for name in means}
-            checked = isinstance(job.stream, Stream) and job.placement.is_main
-            shared = checked and dataset._view.shared_rows(job.stream._plan.view)
-            if shared:
-                advise(
-                    f"{shared:,} of the {len(dataset):,} {title} rows are also training rows, so "
-                    "validation will flatter the model. Take disjoint parts with Dataset.split."
-                )
+            if not prefix.startswith("train"):
+                _refuse_overlap(dataset, job.stream, title)
         self.programs = [scorer.program for scorer in self._scorers.values()]
 
     def add_scores(self, entry: Entry) -> None:
@@ -51,6 +46,18 @@ class Validation:
         model = averaged or optimizers.at_evaluation_weights(*self._objects)
         for prefix, scorer in self._scorers.items():
             entry |= {f"{prefix}_{name}": mean for name, mean in score(scorer, model)[0].items()}
+
+
+def _refuse_overlap(dataset: Dataset, stream: Any, title: str) -> None:
+    # A Stream has one plan, and `Dataset.batches` one for each bucket.
+    for plan in [stream._plan] if isinstance(stream, Stream) else getattr(stream, "_passes", ()):
+        if shared := shared_rows(dataset._view, plan.view):
+            raise ValueError(
+                f"The {title} data shares {shared:,} rows with the training data, in one source, "
+                "one file or a copy of one, so its score would flatter the model. Take disjoint "
+                "parts with Dataset.split. To score training rows on purpose, give the set a name "
+                "that starts with train: validation={'train_sample': ...}."
+            )
 
 
 def _scorer(job: Job, dataset: Any) -> OnePass:
