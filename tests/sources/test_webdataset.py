@@ -125,6 +125,20 @@ def test_a_lacking_member_raises_unless_it_has_a_default(tmp_path):
     assert [*jd.from_webdataset(tmp_path, spec=spec).column("txt")] == ["x", "y", "", "z", "?"]
 
 
+def test_a_default_is_a_value_of_its_field(tmp_path):
+    members = {"a.cls": b"0", "a.npy": saved(np.save, [4, 5]), "a.bin": b"x", "b.txt": b""}
+    path = write(tmp_path / "0.tar", members)
+    spec = {
+        "cls": jd.Field((), "int64", names=["cat", "dog"], default="dog"),
+        "npy": jd.Field((None,), "int64", default=7),
+        "bin": jd.Field((), bytes, default="none"),
+    }
+    row = jd.from_webdataset(path, spec=spec, fields=[*spec])[1]
+    assert (row["cls"], row["npy"].tolist(), row["bin"]) == (1, [7], b"none")
+    with pytest.raises(ValueError, match="default of 'cls', 0.5, is no value of int64"):
+        jd.from_webdataset(path, spec={"cls": jd.Field((), "int64", default=0.5)})
+
+
 @pytest.mark.parametrize("extension, good, bad, message", [
     ("cls", b"1", b"one", "not a number"),
     ("cls", b"1", b"", "not a number"),

@@ -5,13 +5,14 @@ import dataclasses
 import numpy as np
 import pyarrow as pa
 
-from jaxdata._core.columns import Nesting, default_value, null_advice
+from jaxdata._core.columns import Nesting, null_advice
 from jaxdata._core.fields import object_array
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._images import codec
 from jaxdata._images.encoded_sequence import EncodedSequence
 from jaxdata._sources.arrow.schema import ArrowField
 from jaxdata._sources.arrow.values import items_of, read_files
+from jaxdata._sources.defaults import default_row
 
 
 def decode(
@@ -31,7 +32,7 @@ def decode(
             raise nesting.error(
                 files.index(None), f"the image is null. {null_advice(found.name, field)}"
             )
-        blank = codec.encode_png(np.resize(default_value(image), [n or 1 for n in image.shape]))
+        blank = codec.encode_png(default_row(image).copy())
         files = [blank if data is None else data for data in files]
     left_encoded = not decoding.decode_images and size is None
     images = codec.decode_column(

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from jaxdata._core.columns import default_value
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import PICTURES, Field, Shape, implied_kind
+from jaxdata._sources.defaults import check_default
 
 _DTYPES = {
     "bool": bool,
@@ -261,11 +261,7 @@ def declare(found: ArrowField, field: Field) -> ArrowField:
                 f"spec= gives the class {label!r} of {name!r} another id than the one that it "
                 "is stored with. List the names in their stored order."
             )
-    if field.default is not None:
-        try:
-            default_value(field)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"The default of {name!r} is no value of {field}: {error}.") from None
+    check_default(name, field)
     return found._replace(field=field, files=found.files or is_image, problem="")
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.columns import default_value
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import unknown
 from jaxdata._core.fields import Field, check_fields
@@ -18,6 +17,7 @@ from jaxdata._io import files
 from jaxdata._io.paths import Format, Paths
 from jaxdata._io.slices import Slices
 from jaxdata._io.url import is_http
+from jaxdata._sources.defaults import check_default
 from jaxdata._sources.options import ReadOptions, load_files
 from jaxdata._sources.records.containers import TFRecords
 from jaxdata._sources.records.example import inference, proto
@@ -110,14 +110,8 @@ def _declared(
     survey: Callable[[], dict[str, inference.Seen]],
 ) -> Layout:
     """The layout of a field in `spec=`, where those `found` were written or else inferred."""
-    if field.default is not None:
-        try:
-            default_value(field)
-        except (ValueError, TypeError) as error:
-            raise ValueError(
-                f"The default of {name!r}, {field.default!r:.80}, does not fit {field}: {error}."
-            ) from None
-    elif name not in found:
+    check_default(name, field)
+    if field.default is None and name not in found:
         raise ValueError(
             f"spec: {unknown('feature', name, found)} If only a few records have it, "
             "give its Field a default."

@@ -10,19 +10,10 @@ import numpy as np
 
 from jaxdata._core.columns import Nesting, build_column
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import Field, Spec, object_array
+from jaxdata._core.fields import Field, object_array
 from jaxdata._sources.text.survey import BLANK, ITEMS, NOUNS
 
 _NULL = type(None)
-
-
-def defaults_of(spec: Spec) -> dict[str, str]:
-    """The fields' defaults, as fingerprints hold them."""
-    return {
-        name: repr(np.asarray(field.default).tolist())
-        for name, field in spec.items()
-        if field.default is not None
-    }
 
 
 def parse_number(text: str, other: Callable[[str], Any]) -> Any:

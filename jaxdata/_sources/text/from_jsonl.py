@@ -13,9 +13,10 @@ from jaxdata._core.source import STRICT, Decoding, FileVersion
 from jaxdata._io import names
 from jaxdata._io.indexed import IndexedShards
 from jaxdata._io.paths import Format, Paths
+from jaxdata._sources.defaults import defaults_of
 from jaxdata._sources.options import ReadOptions, load_files
 from jaxdata._sources.text import parsing
-from jaxdata._sources.text.columns import defaults_of, json_column
+from jaxdata._sources.text.columns import json_column
 from jaxdata._sources.text.inference import choose_fields
 from jaxdata._sources.text.json_index import JsonScan
 from jaxdata._sources.text.lines import LineSource, check_encoding

@@ -24,8 +24,8 @@ from jaxdata._images.infer import (
 from jaxdata._io.indexed import IndexedShards
 from jaxdata._io.paths import Format, Paths
 from jaxdata._io.shards import FileSource
+from jaxdata._sources.defaults import check_default, default_row, defaults_of
 from jaxdata._sources.options import ReadOptions, load_files
-from jaxdata._sources.text.columns import defaults_of
 from jaxdata._sources.webdataset import members
 from jaxdata._sources.webdataset.samples import DOTS, Samples
 
@@ -115,6 +115,7 @@ class TarSource(FileSource):
         for name, field in options.spec.items():
             if name == "key" or (_extension(name) not in found and field.default is None):
                 raise ValueError(unknown("member", name, found))
+            check_default(name, field)
         known = dict.fromkeys(["key", *found, *map(_extension, options.spec)])
         return check_fields(map(_extension, options.fields or known), known)
 
@@ -201,6 +202,7 @@ class TarSource(FileSource):
         column = members.decode(data, extension, name, field, locate)
         if present.all():
             return column
-        whole = collate([np.array(field.default, field.dtype) for _ in present], field)
+        default = default_row(field)
+        whole = collate([default.copy() for _ in present], field)
         whole[present] = column
         return whole

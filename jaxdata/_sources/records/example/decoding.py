@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.columns import Nesting, default_value, split
+from jaxdata._core.columns import Nesting, split
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Field, Shape, collate, fits, is_dense, object_array
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._images import codec
 from jaxdata._images.encoded_sequence import EncodedSequence, stack_frames
 from jaxdata._images.pixels import resize_frames
+from jaxdata._sources.defaults import default_row
 from jaxdata._sources.records.example import large, tensor_proto
 from jaxdata._sources.records.example.layout import Layout
 from jaxdata._sources.records.example.proto import Feature, Features, RecordError, owner, run_sums
@@ -78,12 +79,7 @@ def _fill(layout: Layout, field: Field) -> np.ndarray | None:
         if not layout.optional or None in field.shape:
             return None
         default = _minimum(field.dtype)
-    value = default_value(dataclasses.replace(field, default=default))
-    return (
-        value
-        if value.ndim
-        else np.broadcast_to(value, [1 if n is None else n for n in field.shape])
-    )
+    return default_row(dataclasses.replace(field, default=default))
 
 
 def _minimum(dtype: np.dtype) -> Any:
