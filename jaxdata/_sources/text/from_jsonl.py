@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, Location, advise, listing
+from jaxdata._core.errors import DataError, Location, listing
 from jaxdata._core.fields import Batch, join
 from jaxdata._core.source import STRICT, Decoding, FileVersion
 from jaxdata._io import names
@@ -80,10 +80,6 @@ class JsonSource(LineSource):
         _refuse_strays(shards, [survey["members"].keys() for survey in surveys])
         self.spec, self._steps = choose_fields(root, options, self.locate)
         super().__init__(shards, ["jsonl", defaults_of(self.spec)], encoding)
-        if "str" in root.types:
-            # Say now what a read of these lines will raise, perhaps hours into a run.
-            first_bad, bad = root.types["str"]
-            advise(str(self._bad_row(first_bad, f"drop_damaged() leaves out all {bad} bad rows.")))
 
     def _bad_row(self, row: int, advice: str) -> DataError:
         problem = parsing.parse(self.shards.read_rows(np.array([row]))[0])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, Location, advise, listing, unknown
+from jaxdata._core.errors import Location, listing, unknown
 from jaxdata._core.fields import Batch, Field, check_fields, collate, join, object_array
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.source import STRICT, Checksums, Decoding, FileVersion
@@ -121,14 +121,10 @@ class TarSource(FileSource):
 
     def _fields(self, extension: str, declared: dict[str, Field]) -> dict[str, Field]:
         """The fields of one extension, from a sample of its members unless they are declared."""
-        present, kind = self._samples.present(extension), members.type_of(extension)
-        if not present.all() and all(field.default is None for field in declared.values()):
-            # Say now what a read of these samples will raise, perhaps hours into a run.
-            error = self._lacking(present.argmin(), extension)
-            advise(f"{error} Samples without it: {(~present).sum()}.")
+        kind = members.type_of(extension)
         if extension in declared or kind not in (*members.IMAGES, *members.ARRAYS):
             return declared or {extension: members.PLAIN.get(kind, Field((), bytes))}
-        rows = np.flatnonzero(present)
+        rows = np.flatnonzero(self._samples.present(extension))
         rows = rows[evenly_spaced(len(rows), 4 if self.remote else _SAMPLE_ROWS)]
         # Read one by one, so that large members never pile up.
         sample = (self._samples.read(row, [extension])[extension][0] for row in rows[:, None])
@@ -139,12 +135,6 @@ class TarSource(FileSource):
         first = self._samples.read(rows[:MASK_SAMPLE], [extension])[extension]
         check_undeclared_mask(extension, first, field, resized=bool(self._size))
         return {extension: field}
-
-    def _lacking(self, row: Any, extension: str) -> DataError:
-        return self.locate(row).error(
-            f"it has no member {extension!r}. Leave that out with fields=, give it a default in "
-            "spec=, or use drop_damaged()."
-        )
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -192,7 +182,10 @@ class TarSource(FileSource):
         field, extension = self.spec[name], _extension(name)
         present = np.array([each is not None for each in found[extension]], bool)
         if field.default is None and not present.all():
-            raise self._lacking(rows[present.argmin()], extension)
+            raise self.locate(rows[present.argmin()]).error(
+                f"it has no member {extension!r}. Leave that out with fields=, give it a default "
+                "in spec=, or use drop_damaged()."
+            )
         data = [each for each in found[extension] if each is not None]
         locate = functools.partial(self._place, rows[present], name)
         if _is_image(name, field):
