@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jaxdata import DataError, Field
+from jaxdata._core.errors import Location
 from jaxdata._core.fields import object_array
 from jaxdata._io.slices import Slices
 from jaxdata._sources.records.example import decoding, large, messages, proto, wire
@@ -151,7 +152,7 @@ def decode(layout, **features):
         dtype = proto.LIST_DTYPES[key.kind]
         counts = np.array([-1 if row is None else len(row) for row in rows])
         columns[key] = Feature(np.fromiter(flat, dtype, len(flat)), counts)
-    return decoding.decode(layout, columns)
+    return decoding.decode(layout, columns, locate=lambda i: Location(f"record {i}"))
 
 
 def test_nested_sequences_follow_their_row_lengths():

@@ -11,7 +11,7 @@ from jaxdata._core.source import STRICT, Decoding
 from jaxdata._images import codec
 from jaxdata._images.encoded_sequence import EncodedSequence
 from jaxdata._sources.arrow.schema import ArrowField
-from jaxdata._sources.arrow.values import items_of, read_files
+from jaxdata._sources.arrow.values import leaf_items, read_files
 from jaxdata._sources.defaults import default_row
 
 
@@ -25,7 +25,7 @@ def decode(
     """One image field of the rows of a column, upright as `datasets` gives them."""
     field = found.field
     image = dataclasses.replace(field, shape=field.shape[-3:])
-    items, nesting = items_of(array, found, rows, field.shape)
+    items, nesting = leaf_items(array, found, rows, field.shape)
     files = read_files(items, nesting)
     if None in files:
         if field.default is None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from jaxdata._core.fields import Batch, join
 from jaxdata._core.fingerprint import digest
-from jaxdata._core.rows import grouped
+from jaxdata._core.rows import grouped, search
 from jaxdata._core.source import STRICT, Checksums, Decoding, FileVersion
 from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files, remote
@@ -104,8 +104,7 @@ class ParquetSource(ArrowSource, FileSource):
             windows = [window for window in _prefetched if window.key == (self, column)]
         rest = np.arange(len(rows))
         for window in windows:
-            at = window.rows.searchsorted(rows[rest]).clip(max=len(window.rows) - 1)
-            held = window.rows[at] == rows[rest]
+            at, held = search(window.rows, rows[rest])
             yield from window.chunks.select(at[held], rest[held])
             rest = rest[~held]
         for file, at, records in self.shards.by_file(rows[rest]):

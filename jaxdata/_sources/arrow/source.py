@@ -102,7 +102,9 @@ class ArrowSource(Source):
         """The items of the first rows, for each array that holds some of those."""
         first_rows = np.arange(min(len(self), _SAMPLE_ROWS))
         for array, items, rows in self.select(found.column, first_rows):
-            yield values.items_of(values.take(array, items), found, self._nesting(rows, found.name))
+            yield values.leaf_items(
+                values.take(array, items), found, self._nesting(rows, found.name)
+            )
 
     def _nesting(self, rows: np.ndarray, name: str) -> Nesting:
         return Nesting(lambda i: self.locate(int(rows[i])).within(repr(name)))

@@ -13,7 +13,7 @@ from jaxdata._core.arrays import check_names
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Field, is_dense
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
-from jaxdata._core.rows import Rows
+from jaxdata._core.rows import Rows, in_pieces
 from jaxdata._core.source import Column
 from jaxdata._sources.arrow import values
 from jaxdata._sources.arrow.chunks import Chunks, Selection, gather
@@ -61,7 +61,7 @@ class InPlaceSource(ArrowSource):
         sample = evenly_spaced(count, _SAMPLE_ROWS)
         digests, size = self._digest_rows(sample)
         if size * count <= _WHOLE_BYTES * len(sample):
-            parts = np.split(np.arange(count), range(_DIGEST_ROWS, count, _DIGEST_ROWS))
+            parts = in_pieces(np.arange(count), _DIGEST_ROWS)
             digests = [self._digest_rows(rows)[0] for rows in parts]
         return digest(digest(count, digests), self.decoding)
 
@@ -71,7 +71,7 @@ class InPlaceSource(ArrowSource):
         for name, found in fields_of(TableSchema(self.table.schema, {}, TABLE)).items():
             if found.field is None:
                 continue
-            items, nesting = values.items_of(
+            items, nesting = values.leaf_items(
                 gather(self.select(found.column, rows)), found, self._nesting(rows, name)
             )
             stored, data = values.stored_values(items, nesting), b""

@@ -66,7 +66,7 @@ def step_into(array: pa.Array, step: str | None) -> pa.Array:
     return array.flatten()[index] if array.null_count else array.field(index)
 
 
-def items_of(
+def leaf_items(
     array: pa.Array, found: ArrowField, nesting: Nesting, wanted: Shape = ()
 ) -> tuple[pa.Array, Nesting]:
     """A field's innermost items. A null list is empty, or all nulls if `wanted` gives a length."""
@@ -130,7 +130,7 @@ def decode(
     wanted = field.shape
     if len(wanted) > depth:  # the innermost list stands for several axes
         wanted = (*wanted[: depth - 1], math.prod(wanted[depth - 1 :]))
-    items, nesting = items_of(array, found, rows, wanted)
+    items, nesting = leaf_items(array, found, rows, wanted)
     nulls, stored = nulls_of(items), item_dtype(items.type)
     if found.files:
         values = object_array(read_files(items, nesting))

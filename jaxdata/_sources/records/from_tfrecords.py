@@ -11,6 +11,7 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import unknown
 from jaxdata._core.fields import Field, check_fields
 from jaxdata._core.fingerprint import evenly_spaced
+from jaxdata._core.rows import in_pieces
 from jaxdata._core.source import FileVersion
 from jaxdata._images.infer import infer_image, sizes_differ
 from jaxdata._io import files
@@ -25,8 +26,6 @@ from jaxdata._sources.records.example.layout import Layout
 from jaxdata._sources.records.example.shard_metadata import ShardMetadata
 from jaxdata._sources.records.example_source import ExampleSource
 from jaxdata._sources.records.shard_set import open_shards
-
-__all__ = ["from_tfrecords"]
 
 # Writers put ".tfrecord" before a shard's number, after it or nowhere, so no suffix is required.
 FORMAT = Format((), any_name=True)
@@ -91,7 +90,7 @@ def _sample(shards: TFRecords) -> Iterator[tuple[int, memoryview]]:
     rows = np.arange(min(count, length))
     if count < length:  # the runs are spaced further apart than they are long
         rows = (evenly_spaced(length - run + 1, count // run)[:, None] + np.arange(run)).ravel()
-    for part in np.split(rows, range(step, len(rows), step)):
+    for part in in_pieces(rows, step):
         yield from zip(part.tolist(), shards.read_rows(part).views(), strict=True)
 
 

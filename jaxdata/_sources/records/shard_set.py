@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Collection
 
 from jaxdata._core.errors import DataError, listing
@@ -14,8 +15,11 @@ from jaxdata._io.remote import DOWNLOADS
 from jaxdata._sources.records import tfrecord
 from jaxdata._sources.records.containers import TFRecords
 from jaxdata._sources.records.example.proto import RecordError
-from jaxdata._sources.records.example.shard_metadata import ShardMetadata, ShardName
+from jaxdata._sources.records.example.shard_metadata import ShardMetadata, shard_suffix
 from jaxdata._sources.records.tfrecord import DAMAGED, place
+
+# What may follow a shard's numbers, such as ".gz".
+_ENDING = r"(\.[^/\\]*)?$"
 
 
 def open_shards(
@@ -30,10 +34,9 @@ def open_shards(
     written = {path: found for path, found in zip(paths, described, strict=True) if found}
     _check_same_fields(written)
     # Only a file that is still the shard it was written as is trusted. Others may have been joined.
-    counts, sets = {}, dict[ShardName | None, str]()
+    counts, sets = {}, dict[str, str]()
     for path, metadata in written.items():
-        name = ShardName.of(path)
-        if name and (name.shard, name.shards) == (metadata.shard, metadata.shards):
+        if re.search(shard_suffix(metadata.shard, metadata.shards) + _ENDING, path):
             counts[path], other = metadata.rows, sets.setdefault(_set_of(path), path)
             if written[other].fingerprint != metadata.fingerprint:
                 raise DataError(
@@ -65,9 +68,9 @@ def _metadata(version: FileVersion) -> ShardMetadata | None:
         raise place(version.path, 0, 0).error(f"{error}. {error.advice}") from None
 
 
-def _set_of(path: str) -> ShardName | None:
-    name = ShardName.of(path)
-    return name and name._replace(shard=0)
+def _set_of(path: str) -> str:
+    """A path without its shard's number."""
+    return re.sub(rf"-\d{{5,}}(?=-of-\d{{5,}}{_ENDING})", "-*", path)
 
 
 def _check_same_fields(written: dict[str, ShardMetadata]) -> None:

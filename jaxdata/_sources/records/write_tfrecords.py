@@ -15,16 +15,14 @@ from jaxdata._core.errors import DataError, listing, naming_full_disk, whole_num
 from jaxdata._core.fields import CHUNK_BYTES
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.progress import Progress
-from jaxdata._core.rows import Rows
+from jaxdata._core.rows import Rows, in_pieces
 from jaxdata._core.source import ENCODED
 from jaxdata._core.view import View
 from jaxdata._io import files
 from jaxdata._sources.records import tfrecord
 from jaxdata._sources.records.example import encoding, proto
-from jaxdata._sources.records.example.shard_metadata import ShardMetadata, ShardName
+from jaxdata._sources.records.example.shard_metadata import ShardMetadata, shard_suffix
 from jaxdata._sources.records.tfrecord import Pieces
-
-__all__ = ["write_tfrecords"]
 
 _SHARD_BYTES = 256 << 20
 # Rows of this size are encoded one at a time, since each thread would hold some.
@@ -114,8 +112,7 @@ class _Encoder:
     def default_shards(self) -> int:
         length = len(self.view.rows)
         sample, step = evenly_spaced(length, 16), max(CHUNK_BYTES // self._row_size, 1)
-        parts = (sample[at : at + step] for at in range(0, len(sample), step))
-        size = sum(sum(map(len, self._payloads(part))) for part in parts)
+        size = sum(sum(map(len, self._payloads(part))) for part in in_pieces(sample, step))
         return min(length, 1 + size * length // len(sample) // _SHARD_BYTES)
 
     def _payloads(self, positions: Rows) -> Sequence[bytes | Pieces]:
@@ -147,7 +144,7 @@ class _Encoder:
 def _write(records: _Encoder, prefix: str, shards: int, compression: str | None) -> list[str]:
     records.check_keys()
     length, fingerprint = len(records.view.rows), records.view.fingerprint()
-    paths = [str(ShardName(prefix, i, shards)) for i in range(shards)]
+    paths = [f"{prefix}{shard_suffix(i, shards)}" for i in range(shards)]
     token = secrets.token_hex(4)
     staged: list[str] = []
     files.make_dirs(os.path.dirname(prefix))

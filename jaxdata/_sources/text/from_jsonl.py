@@ -9,6 +9,7 @@ import numpy as np
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, Location, listing
 from jaxdata._core.fields import Batch, join
+from jaxdata._core.rows import in_pieces
 from jaxdata._core.source import STRICT, Decoding, FileVersion
 from jaxdata._io import names
 from jaxdata._io.indexed import IndexedShards
@@ -87,10 +88,8 @@ class JsonSource(LineSource):
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         # Lines are parsed whole, however small the fields that are asked for.
-        step = 2 * self.preferred_read_rows
-        return join(
-            [self._read(rows[i : i + step], fields) for i in range(0, len(rows) or 1, step)]
-        )
+        parts = [*in_pieces(rows, 2 * self.preferred_read_rows)] or [rows]
+        return join([self._read(part, fields) for part in parts])
 
     def _read(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         lines = self.shards.read_rows(rows).tolist()

@@ -60,7 +60,7 @@ class _Leaf(NamedTuple):
         return Field((None,) * len(self.shape), str)
 
     @property
-    def is_doubtful(self) -> bool:
+    def is_ambiguous(self) -> bool:
         """Whether it would be text, though its types clash or all its text says numbers."""
         survey = self.survey
         if survey.opaque or self.infer().kind != "text":
@@ -81,9 +81,9 @@ def choose_fields(
 ) -> tuple[dict[str, Field], dict[str, Steps]]:
     """The fields that the options ask for, and the way to each one's values."""
     leaves = _leaves(root, options, locate(0))
-    doubtful = [leaf for leaf in leaves if leaf.is_doubtful and leaf.name not in options.spec]
-    if doubtful:
-        raise _doubt(doubtful, locate)
+    ambiguous = [leaf for leaf in leaves if leaf.is_ambiguous and leaf.name not in options.spec]
+    if ambiguous:
+        raise _ambiguity_error(ambiguous, locate)
     spec, steps = {}, {}
     for leaf in leaves:
         spec[leaf.name] = field = options.spec.get(leaf.name) or leaf.infer()
@@ -120,7 +120,7 @@ def _leaves(root: Survey, options: ReadOptions, first: Location) -> list[_Leaf]:
     return [found[name][0] for name in names]
 
 
-def _doubt(leaves: list[_Leaf], locate: Callable[[int], Location]) -> DataError:
+def _ambiguity_error(leaves: list[_Leaf], locate: Callable[[int], Location]) -> DataError:
     """The error for the first of these keys, with a `spec=` that settles them all."""
     survey = leaves[0].survey
     *earlier, (row, kind) = sorted((survey.types[kind][0], kind) for kind in survey.kinds)

@@ -19,7 +19,7 @@ from jaxdata._sources.tfds.parquet import ParquetExamples
 from jaxdata._sources.tfds.preparing import download_mode, ensure_prepared
 from jaxdata._sources.tfds.request import Request
 from jaxdata._sources.tfds.splits import check_split, resolve
-from jaxdata._sources.tfds.unsupported import decoded_by_tfds, obstacle
+from jaxdata._sources.tfds.unsupported import decoded_by_tfds, why_unsupported
 
 PathLike = str | os.PathLike[str]
 
@@ -107,13 +107,13 @@ def load(
         >>> len(train), len(test), train[0]["image"].shape
         (1442, 355, (8, 8, 1))
     """
-    options = _checked(split, read)
+    options = _check_arguments(split, read)
     request = Request.of(name, data_dir)
     if folders := request.folders_by_split():
         download_mode(request, download, download_config)
-        return _open(_spread(folders, request), split, options, None)
+        return _open(_splits_of_folders(folders, request), split, options, None)
     folder = ensure_prepared(request, download, download_config)
-    return _open(_whole(folder), split, options, request.builder)
+    return _open(_splits_of_folder(folder), split, options, request.builder)
 
 
 @overload
@@ -140,15 +140,15 @@ def from_tfds_dir(
         >>> len(jd.from_tfds_dir(f"{root}/digits/1.0.0", split="test[:100]"))
         100
     """
-    options = _checked(split, read)
-    return _open(_whole(files.normalize(path)), split, options, None)
+    options = _check_arguments(split, read)
+    return _open(_splits_of_folder(files.normalize(path)), split, options, None)
 
 
 def _as_list(split: Any) -> Sequence[Any]:
     return split if isinstance(split, list | tuple) else [split]
 
 
-def _checked(split: Any, read: dict[str, Any]) -> ReadOptions:
+def _check_arguments(split: Any, read: dict[str, Any]) -> ReadOptions:
     for each in _as_list(split):
         check_split(each)
     for name in read:
@@ -159,13 +159,15 @@ def _checked(split: Any, read: dict[str, Any]) -> ReadOptions:
     return ReadOptions.of(read)
 
 
-def _whole(folder: str) -> dict[str, list[Prepared]]:
+def _splits_of_folder(folder: str) -> dict[str, list[Prepared]]:
     """The splits of a dataset that lies in one folder."""
     prepared = Prepared(folder)
     return {name: [prepared] for name in prepared.splits}
 
 
-def _spread(folders: Mapping[str, list[str]], request: Request) -> dict[str, list[Prepared]]:
+def _splits_of_folders(
+    folders: Mapping[str, list[str]], request: Request
+) -> dict[str, list[Prepared]]:
     """The splits of a dataset that lies in several folders, whose features must agree."""
     paths = [files.normalize(request.builder.data_dir), *sorted(set().union(*folders.values()))]
     opened = {path: Prepared(path) for path in dict.fromkeys(paths)}
@@ -211,7 +213,7 @@ def _open(
 def _view(prepared: Prepared, split: str, options: ReadOptions, builder: Any) -> View:
     """All rows of a split."""
     title = f"{prepared.info.name} {split}"
-    if reason := obstacle(prepared, options.fields):
+    if reason := why_unsupported(prepared, options.fields):
         store = decoded_by_tfds(prepared, split, options.image_size, builder, reason)
         return dataclasses.replace(options, cache=False).view(store, title)
     kind = ParquetExamples if prepared.container == "parquet" else ExampleSource

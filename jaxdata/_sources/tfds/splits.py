@@ -73,10 +73,10 @@ def _rows(term: str, start: str | None, stop: str | None, unit: str, lengths: li
         position = round(bound * total / 100.0 if unit == "%" else bound)
         return position + total if position < 0 else position
 
-    return _forward(term, row(start or "0"), row(stop) if stop else total)
+    return _checked_range(term, row(start or "0"), row(stop) if stop else total)
 
 
-def _forward(term: Any, start: int, stop: int) -> range:
+def _checked_range(term: Any, start: int, stop: int) -> range:
     if stop < start:
         raise ValueError(f"The slice {term!r} ends at row {stop}, before it starts at {start}.")
     return range(start, stop)
@@ -91,5 +91,5 @@ def _resolve_object(split: Any, shards: ShardLengths) -> list[tuple[str, range]]
     parts = []
     for part in split.to_absolute(infos):
         stop = infos[part.splitname].num_examples if part.to is None else part.to
-        parts.append((part.splitname, _forward(split, int(part.from_ or 0), int(stop))))
+        parts.append((part.splitname, _checked_range(split, int(part.from_ or 0), int(stop))))
     return parts

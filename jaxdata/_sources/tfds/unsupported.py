@@ -16,7 +16,7 @@ from jaxdata._sources.tfds.child.launch import run_in_child
 from jaxdata._sources.tfds.folder import CONTAINERS, INFO, Prepared
 
 
-def obstacle(prepared: Prepared, fields: Sequence[str] | None) -> str | None:
+def why_unsupported(prepared: Prepared, fields: Sequence[str] | None) -> str | None:
     """Why these fields can't be read directly, if they can't."""
     if prepared.container not in CONTAINERS:
         return f"its files are {prepared.container}"

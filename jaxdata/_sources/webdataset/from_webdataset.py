@@ -12,6 +12,7 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import Location, listing, unknown
 from jaxdata._core.fields import Batch, Field, check_fields, collate, join, object_array
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
+from jaxdata._core.rows import in_pieces
 from jaxdata._core.source import STRICT, Checksums, Decoding, FileVersion
 from jaxdata._images import codec
 from jaxdata._images.infer import (
@@ -95,7 +96,6 @@ class TarSource(FileSource):
                     spec[name] = dataclasses.replace(field, shape=(*self._size, field.shape[2]))
         self.spec, self.decoding = spec, ["webdataset", defaults_of(spec)]
         indexes = [file.index for file in self.shards.files]
-        self._crcs = [int(index["crc"]) for index in indexes]
         self._stored_bytes = sum(int((each["stops"] - each["starts"]).sum()) for each in indexes)
         self._rows_at_once = max(1, _READ_BYTES * len(self) // max(self._stored_bytes, 1))
         self.preferred_read_rows = min(self._rows_at_once, 256)
@@ -139,7 +139,8 @@ class TarSource(FileSource):
     @functools.cached_property
     def fingerprint(self) -> str:
         """It covers every member's name, size and first 4 KiB."""
-        return digest("webdataset", self.shards.counts, self._crcs, defaults_of(self.spec))
+        crcs = [int(file.index["crc"]) for file in self.shards.files]
+        return digest("webdataset", self.shards.counts, crcs, defaults_of(self.spec))
 
     @functools.cached_property
     def checksums(self) -> frozenset[Checksums]:
@@ -167,9 +168,8 @@ class TarSource(FileSource):
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         # Large photographs may be asked for by the thousand, to be made small.
-        step, parts = self._rows_at_once, []
-        for start in range(0, len(rows) or 1, step):
-            own = rows[start : start + step]
+        parts = []
+        for own in [*in_pieces(rows, self._rows_at_once)] or [rows]:
             found = self._samples.read(own, _extensions(fields))
             parts.append({name: self._column(own, name, found, decoding) for name in fields})
         return join(parts)

@@ -35,7 +35,7 @@ def decode(
     *,
     image_size: tuple[int, int] | None = None,
     decoding: Decoding = STRICT,
-    locate: Locate = lambda i: Location(f"record {i}"),
+    locate: Locate,
 ) -> np.ndarray:
     """One field of every record. Raises RecordError, or DataError through `locate`."""
     column = columns[layout.values_key]

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxdata._core.columns import cast
 from jaxdata._core.fields import object_array
+from jaxdata._core.rows import in_pieces
 from jaxdata._sources.records.example import varints, wire
 from jaxdata._sources.records.example.varints import BLOCK, UnusualError
 from jaxdata._sources.records.tfrecord import Pieces
@@ -187,7 +188,7 @@ def _list(kind: str, values: np.ndarray) -> Pieces:
     if kind == "bytes_list":
         size = sum(1 + len(wire.varint(len(value))) + len(value) for value in values)
         return Pieces(size, _strings(values))
-    parts = varints.blocks(values)
+    parts = [*in_pieces(values, BLOCK)]
     if kind == "float_list":
         return Pieces(4 * len(values), map(wire.float_bytes, parts))
     return Pieces(sum(int(varints.sizes(part).sum()) for part in parts), map(varints.encode, parts))

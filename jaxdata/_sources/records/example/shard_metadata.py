@@ -6,33 +6,17 @@ There it survives copying, and protobuf parsers pass over it. docs/records.md gi
 import dataclasses
 import functools
 import json
-import re
-from typing import NamedTuple
 
 from jaxdata._sources.records.example import proto, wire
 from jaxdata._sources.records.example.layout import Layout
 from jaxdata._sources.records.tfrecord import Pieces
 
 VERSION = 1
-_SUFFIX = re.compile(r"(.*)-(\d{5,})-of-(\d{5,})(\.[^/\\]*)?", re.DOTALL)
 
 
-class ShardName(NamedTuple):
-    """The parts of `prefix-00002-of-00004.gz`."""
-
-    prefix: str
-    shard: int
-    shards: int
-    extension: str = ""
-
-    @classmethod
-    def of(cls, path: str) -> "ShardName | None":
-        """The parts of a path, if it has this form."""
-        match = _SUFFIX.fullmatch(path)
-        return cls(match[1], int(match[2]), int(match[3]), match[4] or "") if match else None
-
-    def __str__(self) -> str:
-        return f"{self.prefix}-{self.shard:05d}-of-{self.shards:05d}{self.extension}"
+def shard_suffix(shard: int, shards: int) -> str:
+    """What follows the prefix in a shard's name."""
+    return f"-{shard:05d}-of-{shards:05d}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -70,8 +70,3 @@ def encode(values: np.ndarray) -> bytes:
         bits = rest
     groups[:, -1] = bits
     return groups.ravel().compress(used.ravel()).tobytes()
-
-
-def blocks(values: np.ndarray) -> list[np.ndarray]:
-    """An array in views of `BLOCK` values, or one empty view."""
-    return [values[at : at + BLOCK] for at in range(0, max(len(values), 1), BLOCK)]

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdata._core.fields import object_array
-from jaxdata._core.rows import span_indices
+from jaxdata._core.rows import in_pieces, span_indices
 from jaxdata._io.slices import Slices
 from jaxdata._sources.records.example import varints
 from jaxdata._sources.records.example.varints import UnusualError
@@ -184,7 +184,7 @@ class Entries:
         return values, np.bincount(owners, minlength=len(start))
 
     def _join(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
-        """These spans end to end, as a fresh array."""
+        """These spans end to end, as a fresh array. `take_spans` is slower for 100 to 400 bytes."""
         sizes = end - start
         if sizes.sum() > 96 * len(start):
             return np.frombuffer(
@@ -233,7 +233,7 @@ def entries(name: str, kind: str, values: np.ndarray, counts: np.ndarray) -> lis
         if kind == "float_list":
             data, bounds = float_bytes(values), bounds * 4
         else:
-            parts = varints.blocks(values)
+            parts = [*in_pieces(values, varints.BLOCK)]
             data = b"".join(map(varints.encode, parts))
             bounds = np.concatenate([[0], *map(varints.sizes, parts)]).cumsum()[bounds]
         lists = [data[a:b] for a, b in itertools.pairwise(bounds.tolist())]
