@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, Location, listing
+from jaxdata._core.errors import DataError, Location, listing, log
 from jaxdata._core.fields import Batch, join
 from jaxdata._core.rows import in_pieces
 from jaxdata._core.source import STRICT, Decoding, FileVersion
@@ -81,6 +81,9 @@ class JsonSource(LineSource):
         _refuse_strays(shards, [survey["members"].keys() for survey in surveys])
         self.spec, self._steps = choose_fields(root, options, self.locate)
         super().__init__(shards, ["jsonl", defaults_of(self.spec)], encoding)
+        if "str" in root.types:
+            first_bad, bad = root.types["str"]
+            log.info("%s", self._bad_row(first_bad, f"drop_damaged() leaves out {bad} such rows."))
 
     def _bad_row(self, row: int, advice: str) -> DataError:
         problem = parsing.parse(self.shards.read_rows(np.array([row]))[0])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import Location, listing, unknown
+from jaxdata._core.errors import Location, listing, log, unknown
 from jaxdata._core.fields import Batch, Field, check_fields, collate, join, object_array
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.rows import in_pieces
@@ -121,10 +121,15 @@ class TarSource(FileSource):
 
     def _fields(self, extension: str, declared: dict[str, Field]) -> dict[str, Field]:
         """The fields of one extension, from a sample of its members unless they are declared."""
-        kind = members.type_of(extension)
+        present, kind = self._samples.present(extension), members.type_of(extension)
+        if not present.all():
+            place = self.locate(present.argmin())
+            log.info(
+                "%s has no member %r. Samples without it: %d.", place, extension, (~present).sum()
+            )
         if extension in declared or kind not in (*members.IMAGES, *members.ARRAYS):
             return declared or {extension: members.PLAIN.get(kind, Field((), bytes))}
-        rows = np.flatnonzero(self._samples.present(extension))
+        rows = np.flatnonzero(present)
         rows = rows[evenly_spaced(len(rows), 4 if self.remote else _SAMPLE_ROWS)]
         # Read one by one, so that large members never pile up.
         sample = (self._samples.read(row, [extension])[extension][0] for row in rows[:, None])
