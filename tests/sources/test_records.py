@@ -298,11 +298,22 @@ def test_a_colour_image_outside_a_grey_sample_is_not_turned_grey(tmp_path):
     rows = [example({"image": png(0, 6, 8, 1)})] * 3000
     rows[50] = {"image": png(1)}
     path = write(tmp_path / "d", rows)
-    with pytest.raises(jd.DataError, match=r"record 50 .*colour image.*spec="):
+    with pytest.raises(jd.DataError, match=r"record 50 .*3 channels.*spec="):
         jd.from_tfrecords(path, cache=False)[40:60].to_arrays()
     for channels in (1, 3):
         ds = jd.from_tfrecords(path, spec={"image": Field((6, 8, channels), "uint8")})
         np.testing.assert_array_equal(ds[50]["image"], tf.io.decode_png(png(1), channels))
+
+
+def test_a_deep_image_outside_a_grey_sample_does_not_lose_its_low_bits(tmp_path):
+    depths = np.full((6, 8, 1), 300, np.uint16)
+    rows = [example({"image": png(0, 6, 8, 1)})] * 3000
+    rows[50] = {"image": tf.io.encode_png(depths).numpy()}
+    path = write(tmp_path / "d", rows)
+    with pytest.raises(jd.DataError, match=r"record 50 .*uint16.*spec="):
+        jd.from_tfrecords(path, cache=False)[40:60].to_arrays()
+    ds = jd.from_tfrecords(path, spec={"image": Field((6, 8, 1), "uint16")})
+    np.testing.assert_array_equal(ds[50]["image"], depths)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "bool", "float16", "float32", "float64", "int64"])

@@ -127,6 +127,14 @@ def test_a_lacking_member_raises_unless_it_has_a_default(tmp_path, caplog):
     assert [*jd.from_webdataset(tmp_path, spec=spec).column("txt")] == ["x", "y", "", "z", "?"]
 
 
+def test_a_colour_image_outside_a_grey_sample_is_not_turned_grey(tmp_path):
+    members = {f"{i}.png": picture(np.full((2, 2), 300, np.uint16)) for i in range(100)}
+    members["1.png"] = picture(np.full((2, 2, 3), [9, 0, 0], np.uint8))
+    ds = jd.from_webdataset(write(tmp_path / "0.tar", members), cache=False)
+    with pytest.raises(jd.DataError, match="sample 1 .*3 channels.*spec="):
+        ds[1]
+
+
 def test_a_default_is_a_value_of_its_field(tmp_path):
     members = {"a.cls": b"0", "a.npy": saved(np.save, [4, 5]), "a.bin": b"x", "b.txt": b""}
     path = write(tmp_path / "0.tar", members)

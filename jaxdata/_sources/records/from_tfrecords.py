@@ -139,18 +139,17 @@ class _RecordSource(ExampleSource):
     ) -> None:
         spec, survey = options.spec, functools.cache(lambda: _survey(shards))
         if written:
-            found, mixed, grey = written.layouts, list(written.mixed), []
+            found, mixed = written.layouts, list(written.mixed)
         else:
-            found = {name: inference.infer(seen) for name, seen in survey().items()}
-            images = {name: it for name, it in found.items() if it.encoding == "image"}
-            mixed = [name for name, it in images.items() if not it.lengths]
-            grey = [name for name, it in images.items() if it.item.shape[-1] in (1, 2)]
+            found = {name: inference.infer(name, seen) for name, seen in survey().items()}
+            mixed = [
+                name for name, it in found.items() if it.encoding == "image" and not it.lengths
+            ]
         declared = {
             n: _declared(n, field, found, bool(written), survey) for n, field in spec.items()
         }
         super().__init__(shards, found | declared, options.image_size)
         self._mixed = {name for name in mixed if name not in spec and None in self.spec[name].shape}
-        self._grey = {found[name].values_key for name in grey if name not in spec}
         #: The features that a record may have, unless any may.
         self._known: set[str] | None = None
         if not written and not options.fields:
@@ -170,8 +169,6 @@ class _RecordSource(ExampleSource):
 
     def _parse(self, records: Slices, keys: list[proto.Key]) -> proto.Features:
         columns, names = proto.parse(records, keys, self._dtypes)
-        for key in self._grey.intersection(columns):
-            inference.check_grey(key.name, columns[key])
         if self._known is not None and not names <= self._known:
             inference.check_known(records, self._known)
         return columns

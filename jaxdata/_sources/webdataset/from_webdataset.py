@@ -83,6 +83,7 @@ class TarSource(FileSource):
     def __init__(self, versions: list[FileVersion], options: ReadOptions) -> None:
         self._samples, self._size = Samples(versions), options.image_size
         super().__init__(self._samples.shards)
+        #: The sampled sizes of each image field that was inferred.
         self._sizes: dict[str, Sizes] = {}
         spec: dict[str, Field] = {}
         for extension in self._choose(options):
@@ -194,8 +195,9 @@ class TarSource(FileSource):
         data = [each for each in found[extension] if each is not None]
         locate = functools.partial(self._place, rows[present], name)
         if _is_image(name, field):
+            grey = name if name in self._sizes and field.shape[-1] in (1, 2) else ""
             return codec.decode_column(
-                data, field, size=self._size, decoding=decoding, locate=locate
+                data, field, size=self._size, decoding=decoding, locate=locate, inferred=grey
             )
         column = members.decode(data, extension, name, field, locate)
         if present.all():

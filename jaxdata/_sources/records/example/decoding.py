@@ -306,6 +306,7 @@ class _Decoder:
             size=self._size,
             decoding=STRICT if self._levels and not self._is_encoded else self._decoding,
             locate=nesting.place,
+            inferred=self._layout.inferred,
         )
 
 

@@ -106,7 +106,7 @@ def _constant(values: set[int]) -> int | None:
     return (next(iter(values)) or None) if len(values) == 1 else None
 
 
-def infer(seen: Seen) -> Layout:
+def infer(name: str, seen: Seen) -> Layout:
     """One value is a scalar, a constant length a vector, image bytes an image."""
     width = () if seen.widths == {1} else (_constant(seen.widths),)
     lengths = (_constant(seen.steps), *width) if seen.stepped else width
@@ -115,7 +115,8 @@ def infer(seen: Seen) -> Layout:
         item, _ = infer_image(sample, lambda i: Location(""), channels="shared")
         if any(file.format == "tiff" and file.channels > 2 for file in images):
             item = dataclasses.replace(item, dtype="uint8")  # as saved states hold this field
-        return Layout(seen.key, item, "image", lengths, stepped=seen.stepped)
+        grey = name if item.shape[-1] in (1, 2) else ""
+        return Layout(seen.key, item, "image", lengths, stepped=seen.stepped, inferred=grey)
     dtype = proto.LIST_DTYPES[seen.kind or "bytes_list"]
     if seen.stepped:
         return Layout(seen.key, Field((), dtype), lengths=lengths, stepped=True)
@@ -190,23 +191,6 @@ def _is_zlib(data: bytes) -> bool:
             if inflater.eof or size > MAX_INFLATED_BYTES:
                 return True
     return False
-
-
-def check_grey(key: str, feature: proto.Feature) -> None:
-    """Refuse a colour image in a field inferred as grey, which decoding would convert."""
-    # Small PNGs are many, and their first bytes tell the channels.
-    grey_heads: set[bytes] = set()
-    for position, data in enumerate(feature.values.tolist()):
-        if data[:26] in grey_heads or not (file := _image(data)):
-            continue  # decoding reports a damaged image
-        if file.channels >= 3:
-            raise proto.RecordError(
-                proto.owner(feature.value_counts(), position),
-                f"{key!r} holds a colour image, but the sampled ones are grey",
-                'Choose the channels in spec=, as in Field((None, None, 3), "uint8").',
-            )
-        if file.format == "png":
-            grey_heads.add(data[:26])
 
 
 def check_known(records: Slices, known: Collection[str]) -> None:

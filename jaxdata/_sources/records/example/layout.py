@@ -30,6 +30,8 @@ class Layout:
             steps, and a second, if given, the items in each step.
         stored: The kind of list, where the dtype does not imply it.
         mask_frames: Whether the frames of a video are masks.
+        inferred: The field's name, if a sample of grey images chose its channels and dtype, so
+            that an image which they can't hold raises. It is not stored.
     """
 
     key: str
@@ -41,6 +43,7 @@ class Layout:
     stepped: bool = False
     stored: str | None = None
     mask_frames: bool = False
+    inferred: str = ""
 
     @property
     def holds_ids(self) -> bool:
@@ -107,6 +110,7 @@ class Layout:
     def to_json(self) -> dict[str, Any]:
         """The stored form, without the default. Written files hold it: only add to it."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del values["inferred"]
         return values | {"item": field_to_json(self.item), "lengths": list(self.lengths)}
 
     @classmethod
