@@ -1,17 +1,22 @@
 """List or delete what jaxdata has cached.
 
 The cache is in $JAXDATA_CACHE_DIR, or else the user's cache folder. 'clear' deletes only
-entries that jaxdata wrote there: never other files, TFDS datasets or checkpoints.
+entries that jaxdata wrote there: never other files, TFDS datasets or checkpoints. Past
+$JAXDATA_CACHE_MAX_GB (default 100), the entries that were used least recently are evicted.
 """
 
 from argparse import ArgumentParser, Namespace
 
 from jaxdata._cli.common import Report, in_bytes
 from jaxdata._cli.messages import one_line
-from jaxdata._core.cache import folder as cache_dir
+from jaxdata._core.cache import shared
 
 # These entries don't record which file they came from.
-_UNTITLED = {"inflated": "unpacked copy of a file", "compiled": "programs of train and predict"}
+_UNTITLED = {
+    "inflated": "unpacked copy of a file",
+    "compiled": "programs of train and predict",
+    "notes": "checksums of files and functions",
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,8 +26,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Report:
     """List the entries, or delete them."""
-    root, listing = cache_dir.cache_root(), args.action == "list"
-    entries = cache_dir.entries() if listing else cache_dir.clear()
+    root, limit, listing = shared.cache_root(), shared.max_bytes(), args.action == "list"
+    entries = shared.entries() if listing else shared.clear()
     total = sum(entry["bytes"] for entry in entries)
     summary = f"{len(entries):,} {'entry' if len(entries) == 1 else 'entries'}, {in_bytes(total)}"
     lines = [
@@ -30,6 +35,6 @@ def run(args: Namespace) -> Report:
         + one_line(entry["title"] or _UNTITLED.get(entry["kind"], ""))
         for entry in sorted(entries, key=lambda entry: -entry["bytes"])
     ]
-    text = "\n".join([*lines, f"{summary}, in {root}"])
-    data = {"folder": str(root), "bytes": total, "entries": entries}
+    text = "\n".join([*lines, f"{summary}, in {root} (limit {in_bytes(limit)})"])
+    data = {"folder": str(root), "bytes": total, "max_bytes": limit, "entries": entries}
     return Report(data, text if listing else f"Deleted {summary}, from {root}")

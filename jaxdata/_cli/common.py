@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from jaxdata._core.cache.folder import COMPILED, cache_root
+from jaxdata._core.cache.shared import COMPILED, cache_root
 
 
 class Report(NamedTuple):

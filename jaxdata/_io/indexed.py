@@ -95,7 +95,8 @@ class IndexedFile:
     def _load(self) -> Batch:
         if self._remote or self.version.size >= _SMALL_BYTES or self._copy.is_needed():
             key = [repr(self._scan), self._copy.name]
-            arrays = Index(key, self._build, f"{self.path}: index").arrays
+            self._kept = Index(key, self._build, f"{self.path}: index")  # it stays open
+            arrays = self._kept.arrays
         else:
             arrays = self._build()
         if "edges" in arrays:

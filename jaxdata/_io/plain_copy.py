@@ -11,7 +11,8 @@ from typing import BinaryIO
 import google_crc32c
 import numpy as np
 
-from jaxdata._core.cache.folder import cache_root, replacing, warn_unwritable
+from jaxdata._core.cache.folder import locked, replacing, warn_unwritable
+from jaxdata._core.cache.shared import cache_root, mark_open
 from jaxdata._core.errors import CacheWriteError, writing
 from jaxdata._core.fields import Batch
 from jaxdata._core.fingerprint import digest
@@ -91,15 +92,16 @@ class PlainCopy:
                 crcs.append(google_crc32c.value(block))
                 yield block
 
-        with contextlib.ExitStack() as stack:
-            with writing(self._path):
-                partial = stack.enter_context(replacing(self._path))
-                partial.touch()
-            blocks = written(partial)
-            arrays = scan(plain.as_file(blocks))
-            collections.deque(blocks, 0)  # whatever the scan left
-            check_unchanged(self._version)
-            size = partial.stat().st_size
+        with locked(self._path):
+            with replacing(self._path) as partial:
+                with writing(self._path):
+                    partial.touch()
+                blocks = written(partial)
+                arrays = scan(plain.as_file(blocks))
+                collections.deque(blocks, 0)  # whatever the scan left
+                check_unchanged(self._version)
+                size = partial.stat().st_size
+            self._hold = mark_open(self._path)
         self._checked = np.ones(len(crcs), bool)
         return arrays | {"copy_bytes": np.array(size), "copy_crcs": np.array(crcs, np.uint32)}
 
@@ -107,6 +109,7 @@ class PlainCopy:
         """The copy, made again if it is gone or if these ranges of it are damaged."""
         if not len(self._checked):
             self._checked = np.zeros(len(index["copy_crcs"]), bool)
+            self._hold = mark_open(self._path)
         with contextlib.suppress(OSError):
             if os.path.getsize(self._path) == int(index["copy_bytes"]) and (
                 self._checked.all() or self._check(index["copy_crcs"], np.array(offsets), sizes)

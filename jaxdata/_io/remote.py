@@ -14,7 +14,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxdata._core.cache.folder import scratch_folder
+from jaxdata._core.cache.temporary import scratch_folder
 from jaxdata._core.errors import FileAccessError, RemoteError
 from jaxdata._core.source import FileVersion
 from jaxdata._core.workers.threads import concurrently

@@ -9,7 +9,8 @@ import threading
 import uuid
 from pathlib import Path
 
-from jaxdata._core.cache.folder import replacing, scratch_folder
+from jaxdata._core.cache.folder import replacing
+from jaxdata._core.cache.temporary import scratch_folder
 from jaxdata._core.errors import RemoteError, log
 from jaxdata._core.source import FileVersion
 from jaxdata._io.access import check_unchanged, read_chunks

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._core.cache import folder, policy
+from jaxdata._core.cache import policy, shared
 from jaxdata._core.workers.threads import default_threads
 from tests.core.sources import Counting, numbered, take
 
@@ -87,7 +87,7 @@ def test_a_cache_at_a_path_is_reused_but_never_for_other_data(tmp_path):
 
 def test_results_of_map_are_not_kept_in_the_shared_cache(cache_dir):
     assert numbered(9).map(lambda e: {"id": e["id"] + 1}).cache()[0] == {"id": 1}
-    assert not folder.entries()
+    assert not shared.entries()
 
 
 @pytest.mark.parametrize("damage", ["cut", "flip", "remove", "manifest"])
@@ -134,7 +134,7 @@ def test_only_cache_true_stores_what_is_over_the_limit(
 ):
     monkeypatch.setattr(policy, "AUTO_BYTES", 1000)
     next(jd.from_tfrecords(records, cache=setting).stream(10))
-    assert sum(entry["kind"] == "columns" for entry in folder.entries()) == stores
+    assert sum(entry["kind"] == "columns" for entry in shared.entries()) == stores
 
 
 def test_a_cache_of_a_later_format_is_refused_and_left_alone(tmp_path):
@@ -165,7 +165,7 @@ def test_version_1_stream_states_resume():
 
 def cached_rows():
     """The number of rows in each store of the shared cache."""
-    stores = [entry["path"] for entry in folder.entries() if entry["kind"] == "columns"]
+    stores = [entry["path"] for entry in shared.entries() if entry["kind"] == "columns"]
     return sorted(json.loads(Path(path, "jaxdata.json").read_text())["rows"] for path in stores)
 
 

@@ -157,8 +157,7 @@ def test_processes_must_be_a_count(value, kind):
 def test_a_stream_goes_on_after_a_killed_worker_and_ends_its_workers_when_dropped():
     stream = numbered(10**6).stream(2, shuffle=False, transform=with_pid, processes=1)
     os.kill(int(take(stream, 8, "pid")[-1, 0]), signal.SIGKILL)
-    with pytest.raises(BrokenExecutor, match="worker process died"):
-        take(stream, 10**5)
+    assert take(stream, 50).ravel().tolist() == list(range(16, 116))
     stream.set_state(stream.get_state() | {"step": 5})
     assert next(stream)["id"].tolist() == [10, 11]
     batch = next(stream)
@@ -213,3 +212,50 @@ def test_a_script_without_a_main_guard_leaves_nothing_behind(tmp_path, ending):
     wait_until_gone(children)
     assert not leftovers(process.pid)
     assert ending == "killed" or (process.returncode, errors) == (0, "")
+
+
+def dying(mark, times):
+    """A transform that kills its worker at row 40, so many times."""
+    main = os.getpid()
+
+    def transform(example, rng=None):
+        if example["id"] == 40 and os.getpid() != main and len(os.listdir(mark)) < times:
+            (mark / str(os.getpid())).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return example
+
+    return transform
+
+
+@pytest.mark.slow
+def test_a_pass_reads_the_batches_of_a_killed_worker_again(tmp_path):
+    batches = numbered(100).map(dying(tmp_path, 2)).batches(4, processes=2)
+    assert [row for batch in batches for row in batch["id"]] == list(range(100))
+    assert len(os.listdir(tmp_path)) == 2
+
+
+@pytest.mark.slow
+def test_a_batch_that_always_kills_its_worker_raises_at_its_step(tmp_path):
+    stream = numbered(100).stream(4, shuffle=False, transform=dying(tmp_path, 99), processes=2)
+    assert take(stream, 10).ravel().tolist() == list(range(40))
+    with pytest.raises(BrokenExecutor, match=r"(?s)worker process died.*batch of step 10"):
+        next(stream)
+
+
+def with_process(rows, rng=None):
+    return {"process": np.full_like(rows["id"], os.getpid())}
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda ds: ds.stream(4, transform=with_process, processes=2),
+        lambda ds: ds.stream(4, batch_transform=with_process, processes=2),
+        lambda ds: ds.map(with_process).stream(4, processes=2),
+        lambda ds: ds.map(with_process, batched=True).batches(4, processes=2),
+        lambda ds: jd.mix([ds.map(with_process)] * 2, 4, processes=2),
+    ],
+)
+def test_workers_that_disagree_with_this_process_raise(reused, read):
+    with pytest.raises(ValueError, match="other values of 'process' in a worker"):
+        next(iter(read(numbered(20))))

@@ -98,3 +98,21 @@ def test_the_default_thread_count_keeps_to_a_containers_quota(
     monkeypatch.setattr("jaxdata._core.workers.threads._CGROUP", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
     assert default_threads() == threads
+
+
+@pytest.mark.slow
+def test_a_read_that_hangs_holds_up_neither_a_signal_nor_the_exit():
+    script = """if True:
+        import signal, sys, time, numpy as np, jaxdata as jd
+        def hanging(row, rng):
+            if row["x"] == 40:
+                signal.alarm(1)
+                time.sleep(600)
+            return row
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit(7))
+        rows = jd.from_arrays({"x": np.arange(99)})
+        with rows.stream(4, shuffle=False, transform=hanging, threads=2) as stream:
+            list(stream)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (7, b"")

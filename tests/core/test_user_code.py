@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._core.cache import folder
+from jaxdata._core.cache import shared
 from tests.core.sources import Counting, numbered
 
 
@@ -86,7 +86,7 @@ def test_mapping_a_few_rows_does_not_cache_the_whole_source(tmp_path, cache_dir)
     ds = jd.from_tfrecords(jd.write_tfrecords(numbered(100), tmp_path / "n", shards=1))
     for rows, stores in ((5, 0), (50, 2)):
         ds[:rows].map(dict).to_arrays()
-        assert sum(entry["kind"] == "columns" for entry in folder.entries()) == stores
+        assert sum(entry["kind"] == "columns" for entry in shared.entries()) == stores
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 import jaxdata as jd
-from jaxdata._core.cache import folder
+from jaxdata._core.cache import shared
 from jaxdata._core.errors import FileAccessError
 from jaxdata._io import indexed, plain
 from jaxdata._sources.text import lines
@@ -306,7 +306,7 @@ def test_a_truncated_stream_is_refused_and_leaves_nothing(tmp_path, cache_dir, p
     (tmp_path / "a").write_bytes(data[:-20])
     with pytest.raises(jd.DataError, match=r"a, line \d+: .*truncated"):
         jd.from_text(tmp_path / "a")
-    assert folder.entries() == []
+    assert shared.entries() == []
 
 
 def test_limits_are_refused_in_bounded_memory(tmp_path, monkeypatch):
@@ -328,7 +328,7 @@ def test_limits_are_refused_in_bounded_memory(tmp_path, monkeypatch):
 def test_the_index_and_the_copy_are_kept_listed_and_made_again(tmp_path, cache_dir, monkeypatch):
     (path := tmp_path / "a.gz").write_bytes(gzip.compress(b"a\nb\n" * 5000))
     jd.from_text(path)
-    assert sorted(entry["kind"] for entry in folder.entries()) == ["columns", "inflated"]
+    assert sorted(entry["kind"] for entry in shared.entries()) == ["columns", "inflated"]
     with monkeypatch.context() as patch:
         patch.delattr(indexed.plain, "inflate")
         ds = jd.from_text(path, cache=False)
@@ -336,7 +336,7 @@ def test_the_index_and_the_copy_are_kept_listed_and_made_again(tmp_path, cache_d
     pickled = pickle.dumps(ds)
     assert len(pickled) < 2500
     for each in (ds, pickle.loads(pickled)):
-        assert folder.clear() and not folder.entries()
+        assert shared.clear() and not shared.entries()
         assert each[9998]["text"] == "a"
     monkeypatch.setenv("JAXDATA_CACHE_DIR", str(path / "below a file"))
     with pytest.warns(UserWarning, match="Can't write the cache"):

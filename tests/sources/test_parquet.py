@@ -22,7 +22,7 @@ import pytest
 from PIL import Image
 
 import jaxdata as jd
-from jaxdata._core.cache import folder
+from jaxdata._core.cache import shared
 from jaxdata._sources.arrow import parquet_column, parquet_file
 
 ITEMS = [
@@ -425,19 +425,19 @@ def test_only_a_shuffle_makes_a_local_copy_and_only_once(
     ds = jd.from_parquet(paths, fields=["tokens"])
     for _ in range(2):
         assert plain(ds.column("tokens")) == documents["tokens"].to_pylist()
-    assert not folder.entries()
+    assert not shared.entries()
     expected = batches(jd.from_arrays(documents).select("tokens"), 12)
     assert batches(ds, 12) == expected
-    assert [entry["kind"] for entry in folder.entries()] == ["inflated"] * 3
+    assert [entry["kind"] for entry in shared.entries()] == ["inflated"] * 3
     with monkeypatch.context() as patch:
         patch.delattr(parquet_file.ParquetFile, "_batches")
         assert batches(jd.from_parquet(paths, fields=["tokens"]), 12) == expected
-    with open(folder.entries()[0]["path"], "r+b") as copy:
+    with open(shared.entries()[0]["path"] + "/0.bin", "r+b") as copy:
         copy.truncate(1000)
     assert batches(jd.from_parquet(paths, fields=["tokens"]), 12) == expected
-    folder.clear()
+    shared.clear()
     assert batches(jd.from_parquet(paths, fields=["tokens"], cache=False), 12) == expected
-    assert not folder.entries()
+    assert not shared.entries()
 
 
 def test_a_stream_resumes_over_moved_files_but_not_over_changed_ones(tmp_path):

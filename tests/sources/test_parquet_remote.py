@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import jaxdata as jd
-from jaxdata._core.cache import folder
+from jaxdata._core.cache import shared
 from jaxdata._io import files
 from tests.sources.test_parquet import batches, limit_memory, shards, write
 from tests.sources.test_remote import proxy, server, size_of, upload, url  # noqa: F401
@@ -32,7 +32,7 @@ def test_blocks_fetch_each_row_group_about_once_and_copy_nothing(stored, proxy):
         ds, ROWS // 32 - 9, shuffle=blocks, threads=0
     )  # short of the next epoch's fetch
     assert size * 0.9 < proxy.fetched < size * 1.35
-    assert not folder.entries()
+    assert not shared.entries()
     assert found == batches(jd.from_parquet(local), len(found), shuffle=blocks)
 
 
@@ -41,7 +41,7 @@ def test_small_blocks_warn_with_a_size_that_works(stored):
     with pytest.warns(match=r"Blocks\(size=256, window=2\)"):
         for start in range(5):  # the windows of Blocks(1, 32), without a thread that outlasts us
             ds._view.source.prefetch(np.arange(start, ROWS, 48), ["x"])
-    assert not folder.entries()
+    assert not shared.entries()
 
 
 def test_only_the_chosen_columns_are_fetched(stored, proxy):  # noqa: F811

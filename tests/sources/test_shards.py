@@ -127,7 +127,7 @@ def test_shards_with_counts_are_indexed_only_when_read(tmp_path, cache_dir):
     shards = open_records(write(tmp_path, "gzip"), COUNTS)
     assert fingerprint_of(shards) and not cache_dir.exists()
     shards.read_rows(np.array([70]))
-    assert len(list(cache_dir.glob("inflated-*"))) == 1
+    assert len(list(cache_dir.glob("inflated-" + "?" * 32))) == 1
 
 
 @pytest.mark.parametrize("kind", ["plain", "gzip"])
@@ -138,7 +138,7 @@ def test_a_file_is_scanned_only_once(tmp_path, monkeypatch, kind):
     assert everything(open_records(paths)) == PAYLOADS
 
 
-@pytest.mark.parametrize("entry", ["columns-*/0.bin", "inflated-*"])
+@pytest.mark.parametrize("entry", ["columns-*/0.bin", "inflated-" + "?" * 32])
 @pytest.mark.parametrize("harm", [lambda d: b"", lambda d: d[:-8], lambda d: flipped(d, 40)])
 def test_damaged_cache_entries_are_made_again(tmp_path, cache_dir, entry, harm):
     open_records(paths := write(tmp_path, "gzip"))
@@ -151,7 +151,7 @@ def test_damaged_cache_entries_are_made_again(tmp_path, cache_dir, entry, harm):
 def test_only_the_blocks_of_a_plain_copy_that_are_read_are_checked(tmp_path, cache_dir):
     payloads = [bytes([i]) * 5000 for i in range(250)]
     open_records(paths := write(tmp_path, "gzip", payloads, [250]))
-    (copy,) = cache_dir.glob("inflated-*")
+    (copy,) = cache_dir.glob("inflated-" + "?" * 32)
     whole = copy.read_bytes()
     copy.write_bytes(damaged := whole[:1_000_000] + bytes(4096) + whole[1_004_096:])
     shards = open_records(paths)

@@ -1,38 +1,16 @@
-"""The cache folder: where entries live, how they are locked and published, listed and cleared."""
+"""Where stores and copies are written, and how they are locked and published."""
 
 import contextlib
-import json
 import os
-import re
 import shutil
-import tempfile
 import uuid
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from jaxdata._core.cache.store import MANIFEST, NewerFormatError, Store
+from jaxdata._core.cache.shared import cache_root, make_room
+from jaxdata._core.cache.store import NewerFormatError, Store
+from jaxdata._core.cache.temporary import TemporaryFolder
 from jaxdata._core.errors import CacheWriteError, DataError, advise, log, writing
-
-#: The folder of JAX's compilation cache, for the command line.
-COMPILED = "compiled-" + "0" * 32
-#: The folder of `notes`.
-NOTES = "notes-" + "0" * 32
-# What we write and nothing else: stores, offset indices, inflated records, compiled programs,
-# notes, and their leftovers.
-_OURS = re.compile(
-    r"(columns|offsets|inflated|compiled|notes)-[0-9a-f]{32}(\.lock|\.partial(-[0-9a-f]{32})?)?"
-)
-
-
-def cache_root() -> Path:
-    """`JAXDATA_CACHE_DIR`, or the user's cache folder."""
-    if chosen := os.environ.get("JAXDATA_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    import platformdirs
-
-    return platformdirs.user_cache_path("jaxdata")
 
 
 def local_folder(path: str | os.PathLike[str] | None) -> Path | None:
@@ -40,29 +18,6 @@ def local_folder(path: str | os.PathLike[str] | None) -> Path | None:
     if "://" in str(path):
         raise ValueError("The rows are memory-mapped, so path must be a local folder, not a URL.")
     return None if path is None else Path(path).expanduser().absolute()
-
-
-class TemporaryFolder:
-    """A new folder that goes when this object does, or when the process that made it ends."""
-
-    def __init__(self) -> None:
-        with writing(Path(tempfile.gettempdir())):
-            self.path = Path(tempfile.mkdtemp(prefix="jaxdata-"))
-        weakref.finalize(self, _remove_own, self.path, os.getpid())
-
-
-def _remove_own(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child leaves it to its parent
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-_for_good: list[TemporaryFolder] = []
-
-
-def scratch_folder() -> Path:
-    """A new folder that goes when this process ends."""
-    _for_good.append(TemporaryFolder())
-    return _for_good[-1].path
 
 
 def warn_unwritable(error: OSError) -> None:
@@ -75,7 +30,10 @@ def warn_unwritable(error: OSError) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Hold `path` against other processes and hosts. A killed process lets go."""
+    """Hold `path` against other processes and hosts. A killed process lets go.
+
+    An entry of the shared cache must be open when the block ends, as room is then made for it.
+    """
     import filelock
 
     with writing(path.parent):
@@ -83,6 +41,8 @@ def locked(path: Path) -> Iterator[None]:
         held = filelock.FileLock(path.with_name(f"{path.name}.lock")).acquire()
     with held:
         yield
+    if path.parent == cache_root():
+        make_room(path)
 
 
 @contextlib.contextmanager
@@ -149,39 +109,13 @@ def own_store(
         if parent is None:
             temporary = TemporaryFolder()
             parent = temporary.path
+        elif parent.resolve() == cache_root().resolve():
+            # The user's own store is no entry of the shared cache, to be evicted or cleared.
+            with contextlib.suppress(OSError):
+                parent.mkdir(parents=True, exist_ok=True)
+                (parent / f"{name}.keep").touch()
         (store,) = ensure_stores([parent / name], build, resumable)
     except CacheWriteError as error:  # there is no reading on without it
         raise OSError(error.errno, error.strerror, error.filename) from None
     store.temporary = temporary
     return store
-
-
-def entries() -> list[dict[str, Any]]:
-    """What jaxdata wrote in the cache folder: path, kind, bytes and title of each entry."""
-    found = []
-    for path in sorted(cache_root().glob("*")):
-        match = _OURS.fullmatch(path.name)
-        if not match or path.is_symlink() or path.suffix == ".lock":
-            continue
-        title = "unfinished" if path.suffix else ""
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            title = title or json.loads((path / MANIFEST).read_bytes())["title"]
-        size = sum(file.lstat().st_size for file in (path.rglob("*") if path.is_dir() else [path]))
-        found.append({"path": str(path), "kind": match[1], "bytes": size, "title": title})
-    return found
-
-
-def clear() -> list[dict[str, Any]]:
-    """Delete those entries, waiting for any that is being built, and return them."""
-    found = entries()
-    for entry in found:
-        path = Path(entry["path"])
-        if path.is_dir():
-            with locked(path.with_suffix("")):
-                shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
-    for lock in cache_root().glob("*.lock"):
-        if _OURS.fullmatch(lock.name) and not lock.with_suffix(".partial").exists():
-            lock.unlink(missing_ok=True)
-    return found

@@ -4,23 +4,57 @@
 would use them all up. libc's `mmap` needs none once it has returned.
 """
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import os
 import weakref
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+
+# A process may have only about 65,000 maps.
+_MAX_HOLDS = 16384
+_holds: "weakref.WeakSet[_Map]" = weakref.WeakSet()
 
 
 def map_file(path: str | os.PathLike[str], copy: bool = False) -> np.ndarray:
     """A file's bytes. With `copy` they can be written to, which changes no file."""
-    if not os.path.getsize(path):
+    size = os.path.getsize(path)
+    if not size:
         return np.empty(0, np.uint8)
     if os.name != "posix":
         return np.asarray(np.memmap(path, np.uint8, "c" if copy else "r"))
-    return np.asarray(_Map(path, copy))
+    with open(path, "rb") as file:
+        return np.asarray(_Map(file, size, copy))
+
+
+def hold(path: str | os.PathLike[str]) -> object:
+    """Mark a file as open until the result is dropped or the process ends. None if it can't be.
+
+    The mark is a shared `flock`, which Linux keeps for as long as the file is mapped.
+    """
+    with contextlib.suppress(ImportError, OSError):
+        import fcntl
+
+        if len(_holds) < _MAX_HOLDS:
+            with open(path, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH)
+                _holds.add(held := _Map(file, 1))
+            return held
+    return None
+
+
+def is_held(path: str | os.PathLike[str]) -> bool:
+    """Whether any process holds a file, or that can't be told."""
+    with contextlib.suppress(ImportError, OSError):
+        import fcntl
+
+        with open(path, "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return False
+    return os.path.exists(path)
 
 
 def keep_freed_pages(large: bool = False) -> None:
@@ -49,15 +83,13 @@ def _libc() -> Any:
 
 
 class _Map:
-    def __init__(self, path: str | os.PathLike[str], copy: bool) -> None:
-        self.path = None if copy else os.path.abspath(path)
+    def __init__(self, file: BinaryIO, size: int, copy: bool = False) -> None:
+        self.path = None if copy else os.path.abspath(file.name)
         access = mmap.PROT_READ | (mmap.PROT_WRITE if copy else 0)
         sharing = mmap.MAP_PRIVATE if copy else mmap.MAP_SHARED
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            address = _libc().mmap(None, size, access, sharing, file.fileno(), 0)
+        address = _libc().mmap(None, size, access, sharing, file.fileno(), 0)
         if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), os.fspath(path))
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
         self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, not copy)}
         # Threads may still be reading at exit.
         weakref.finalize(self, _libc().munmap, address, size).atexit = False

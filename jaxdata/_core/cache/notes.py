@@ -9,7 +9,7 @@ import json
 import os
 from typing import Any
 
-from jaxdata._core.cache.folder import NOTES, cache_root
+from jaxdata._core.cache.shared import NOTES, cache_root
 from jaxdata._core.errors import FileAccessError
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.source import FileVersion

@@ -13,6 +13,7 @@ would have in version 1, which version 2 keeps under `identity`.
 """
 
 import collections
+import contextlib
 import json
 import os
 import zlib
@@ -23,6 +24,8 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.cache.memory_map import map_file
+from jaxdata._core.cache.notes import read_note, write_note
+from jaxdata._core.cache.shared import MANIFEST, cache_root, mark_open
 from jaxdata._core.cache.values import pack, unpack
 from jaxdata._core.errors import DataError, writing
 from jaxdata._core.fields import (
@@ -41,9 +44,9 @@ from jaxdata._core.rows import Rows, take_spans
 from jaxdata._core.source import STRICT, Column, Decoding, FileVersion, Source
 
 VERSION = 2
-MANIFEST = "jaxdata.json"
 
-# Larger files are only checked for their size on opening; reading them whole would take too long.
+# A larger file would delay every start, so it is verified once, and again only when its inode or
+# its change time, which no write can keep, is another.
 _VERIFY_BYTES = 256 << 20
 # A process may have only so many maps, so small files are read instead.
 _MAP_BYTES = 1 << 20
@@ -134,7 +137,7 @@ def _count(checksums: FileChecksums, parts: Mapping[str, Any]) -> None:
 
 
 class Store(Source):
-    """A store, opened and checked. It pickles by reference, unless it is temporary.
+    """A store, opened and checked. It pickles by reference, unless it is temporary or was deleted.
 
     An `unfinished` one may have bytes past those that its manifest counts, which are cut off. Its
     files are checksummed at any size, as its machine may have gone down.
@@ -145,6 +148,7 @@ class Store(Source):
 
     def __init__(self, folder: Path, unfinished: bool = False) -> None:
         self.folder = folder
+        self._hold = mark_open(folder) if folder.parent == cache_root() else None
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             if manifest["version"] > VERSION:
@@ -158,13 +162,34 @@ class Store(Source):
             if unfinished and manifest["version"] != VERSION:
                 raise ValueError("an earlier release began it")
             files = {
-                name: _load(folder / name, size, crc, unfinished)
+                name: self._load(folder / name, size, crc, unfinished)
                 for name, (size, crc) in manifest["files"].items()
             }
             self._open(manifest, files)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             problem = f"is missing or damaged ({error}). Delete it to have it rebuilt."
             raise DataError(f"{folder} {problem}", path=str(folder)) from None
+
+    def _load(self, path: Path, size: int, crc: int, unfinished: bool) -> np.ndarray:
+        status = path.stat()
+        if unfinished and status.st_size > size:
+            os.truncate(path, size)
+        elif status.st_size != size:
+            raise ValueError(f"{path.name} has {status.st_size} bytes, not {size}")
+        data = np.fromfile(path, np.uint8) if size < _MAP_BYTES else map_file(path)
+        key = ["verified", status.st_ino, status.st_ctime_ns, crc]
+        once = size > _VERIFY_BYTES and not unfinished
+        # Every new host would have to read a user's store, as the notes don't travel with it.
+        if once and not self._hold and status.st_ctime <= (self.folder / MANIFEST).stat().st_mtime:
+            return data
+        if not (once and read_note(key)):
+            if zlib.crc32(data.data) != crc:
+                raise ValueError(f"{path.name} fails its checksum")
+            if once:
+                with contextlib.suppress(OSError), open(path) as file:
+                    os.fsync(file)  # or a power cut could change it, and not its times
+                write_note(key, True)
+        return data
 
     def _open(self, manifest: Mapping[str, Any], files: Mapping[str, np.ndarray]) -> None:
         self._manifest, self._files = manifest, files
@@ -187,7 +212,8 @@ class Store(Source):
             self._values[name] = data
 
     def __getstate__(self) -> tuple:
-        return self.folder, self._manifest, self.temporary and self._files
+        by_value = self.temporary or not (self.folder / MANIFEST).exists()
+        return self.folder, self._manifest, by_value and self._files
 
     def __setstate__(self, state: tuple) -> None:
         self.folder, manifest, files = state
@@ -252,15 +278,3 @@ class Store(Source):
                 return super().read_spans(rows, fields, starts, stops)
             batch[name] = take_spans(values, firsts + starts, firsts + stops)
         return batch
-
-
-def _load(path: Path, size: int, crc: int, unfinished: bool) -> np.ndarray:
-    found = path.stat().st_size
-    if unfinished and found > size:
-        os.truncate(path, size)
-    elif found != size:
-        raise ValueError(f"{path.name} has {found} bytes, not {size}")
-    data = np.fromfile(path, np.uint8) if size < _MAP_BYTES else map_file(path)
-    if (unfinished or size <= _VERIFY_BYTES) and zlib.crc32(data.data) != crc:
-        raise ValueError(f"{path.name} fails its checksum")
-    return data

@@ -3,12 +3,13 @@
 import functools
 import itertools
 from collections.abc import Generator, Iterable
+from concurrent.futures import BrokenExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxdata._core.cache.memory_map import keep_freed_pages
-from jaxdata._core.errors import advise
+from jaxdata._core.errors import advise, log
 from jaxdata._core.fields import Batch, batch_bytes, is_dense, join, row_bytes
 from jaxdata._core.fingerprint import check_workers_agree
 from jaxdata._core.rows import in_pieces
@@ -37,6 +38,8 @@ _UNGUESSED_STEPS = 4
 _COPIED_STEPS = 8
 # The rows of a worker process's first batch that are read here too.
 _CHECKED_ROWS = 4
+# How often workers may die before one batch is delivered.
+_MAX_DEATHS = 3
 
 
 class Loader:
@@ -85,11 +88,31 @@ class Loader:
         yield from itertools.chain.from_iterable(results)
 
     def in_processes(self, steps: range, workers: "Workers") -> Generator[Batch, None, None]:
-        """The batches of these steps, the first of which is compared with what is read here."""
+        """The batches of these steps. Workers that die are started again."""
+        deaths, first = 0, steps[0]
+        while steps:
+            try:
+                for batch in self._from_workers(steps, workers, check=steps[0] == first):
+                    steps, deaths = steps[1:], 0
+                    yield batch
+            except BrokenExecutor as error:
+                deaths += 1
+                if deaths == _MAX_DEATHS:
+                    error.add_note(f"Workers died {deaths} times on the batch of step {steps[0]}.")
+                    raise
+                log.info("Starting the workers again at step %d: %s", steps[0], error)
+                workers.restart()
+
+    def _from_workers(self, steps: range, workers: "Workers", check: bool) -> Iterable[Batch]:
+        """The first batch is read alone, so no other can kill its worker.
+
+        With `check` it is compared with what is read here.
+        """
         workers.share(self)
         batch = workers.submit(self._read, steps[0]).result()
-        slots = self._slots if self._plan.batch_transform else self._slots[:_CHECKED_ROWS]
-        check_workers_agree(batch, read_batch(self._plan, steps[0], slots))
+        if check:
+            slots = self._slots if self._plan.batch_transform else self._slots[:_CHECKED_ROWS]
+            check_workers_agree(batch, read_batch(self._plan, steps[0], slots))
         run, size = self._run_like(batch)
         yield batch
         del batch

@@ -11,7 +11,7 @@ from jaxdata._core.rows import as_indices
 from jaxdata._core.stream.mixture import Mixture
 from jaxdata._core.stream.order import Order
 from jaxdata._core.stream.plan import Plan
-from jaxdata._core.workers.threads import new_pool
+from jaxdata._core.workers.threads import Pool
 
 # Windows that are fetched at once, in a mix. Each fetch makes many requests by itself.
 _THREADS = 4
@@ -22,7 +22,7 @@ class WindowPrefetcher:
 
     def __init__(self, plan: Plan, slots: np.ndarray) -> None:
         self._plan, self._slots = plan, slots
-        self._pool, self._lock = new_pool(_THREADS), threading.Lock()
+        self._pool, self._lock = Pool(_THREADS), threading.Lock()
         #: By the first row of a dataset or bucket, and then by the number of its window.
         self._held: dict[int, dict[int, Future]] = {}
 

@@ -36,6 +36,7 @@ from joblib.externals.loky import process_executor
 from joblib.externals.loky.backend import resource_tracker
 
 from jaxdata._core.cache.memory_map import keep_freed_pages
+from jaxdata._core.cache.temporary import TemporaryFolder
 from jaxdata._core.workers.messages import Message, dump, load
 from jaxdata._core.workers.threads import mark_as_worker
 
@@ -60,12 +61,11 @@ class Workers(Executor):
     """
 
     def __init__(self, count: int) -> None:
+        self._count = count
         # Messages go to shared memory, and to the temporary folder when that is full.
-        self._folders = [
-            tempfile.mkdtemp(prefix=f"jaxdata-{os.getpid()}-", dir=parent)
-            for parent in (_SHARED_MEMORY, tempfile.gettempdir())
-            if os.access(parent, os.W_OK)
-        ]
+        parents = _SHARED_MEMORY, tempfile.gettempdir()
+        self._temporary = [TemporaryFolder(each) for each in parents if os.access(each, os.W_OK)]
+        self._folders = [str(folder.path) for folder in self._temporary]
         self._shared: object = None
         self._sent: dict[int, Message] = {}
         self._pid = os.getpid()
@@ -121,6 +121,11 @@ class Workers(Executor):
         # A generator may be closed by the garbage collector, even on loky's own thread.
         if not self.inherited and not isinstance(sys.exception(), GeneratorExit):
             self._pool.shutdown()
+
+    def restart(self) -> None:
+        """End the workers, and start new ones that have been sent nothing."""
+        self.shutdown()
+        Workers.__init__(self, self._count)
 
     def _dump(self, value: Any) -> Message:
         try:

@@ -1,13 +1,16 @@
 """Reading ahead, and worker threads. Each stream or pass has its own, so none holds up another."""
 
+import atexit
 import collections
 import contextlib
 import itertools
 import math
+import operator
 import os
+import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +20,12 @@ _NAME = "jaxdata"
 _MAX_THREADS = 32
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = [["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]
+_EXIT_SECONDS = 3
+
+# A daemon thread that returns from C++ while Python shuts down can abort the process, so the jobs
+# under way get a moment to finish.
+_unfinished: set[Future] = set()
+atexit.register(wait, _unfinished, _EXIT_SECONDS)
 
 
 def default_threads() -> int:
@@ -33,9 +42,45 @@ def default_threads() -> int:
     return min(cores or 1, _MAX_THREADS)
 
 
-def new_pool(threads: int) -> ThreadPoolExecutor:
-    """An executor whose threads `on_worker` knows. They end when it is shut down or dropped."""
-    return ThreadPoolExecutor(threads, initializer=mark_as_worker)
+class Pool:
+    """Threads that `on_worker` knows. They end when this is closed or dropped.
+
+    They are daemons, because Python can't exit while a `ThreadPoolExecutor` has a job that hangs.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._jobs: queue.SimpleQueue = queue.SimpleQueue()
+        self._unstarted = threads
+
+    def submit(self, *call: Any) -> Future:
+        """Call the first argument with the others. One thread at a time may submit."""
+        future: Future = Future()
+        _unfinished.add(future)
+        future.add_done_callback(_unfinished.discard)
+        self._jobs.put((future, call))
+        if self._unstarted:
+            self._unstarted -= 1
+            threading.Thread(target=_work, args=[self._jobs], name=_NAME, daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        """Have the threads end after their jobs, without waiting for them."""
+        self._jobs.put((None, ()))
+
+    __del__ = close
+
+
+def _work(jobs: queue.SimpleQueue) -> None:
+    while True:
+        future, call = jobs.get()
+        if future is None:
+            return jobs.put((None, ()))  # for the next thread
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(operator.call(*call))
+        except BaseException as error:
+            future.set_exception(error)
+        del future, call  # an idle thread must keep neither a batch nor its pool alive
 
 
 def mark_as_worker() -> None:
@@ -78,13 +123,8 @@ def map_on_threads(
     call: Callable[[Any], T], items: Iterable[Any], threads: int, depth: int
 ) -> Generator[T, None, None]:
     """`read_ahead` on new threads."""
-    pool, finished = new_pool(threads), False
-    try:
+    with contextlib.closing(Pool(threads)) as pool:
         yield from read_ahead(lambda item: pool.submit(call, item), items, depth)
-        finished = True
-    finally:
-        # An error, Ctrl-C or the garbage collector must not wait for a job that hangs.
-        pool.shutdown(wait=finished)
 
 
 def ordered_map(

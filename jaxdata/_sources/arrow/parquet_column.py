@@ -18,17 +18,15 @@ import cachetools
 import numpy as np
 import pyarrow as pa
 
-from jaxdata._core.cache.folder import (
-    cache_root,
-    locked,
-    replacing,
-    scratch_folder,
-    warn_unwritable,
-)
-from jaxdata._core.cache.memory_map import map_file
-from jaxdata._core.errors import CacheWriteError, DataError, FileAccessError, advise, log, writing
+from jaxdata._core.cache.folder import ensure_stores, open_store, warn_unwritable
+from jaxdata._core.cache.shared import cache_root
+from jaxdata._core.cache.store import Store, StoreWriter
+from jaxdata._core.cache.temporary import scratch_folder
+from jaxdata._core.errors import CacheWriteError, DataError, FileAccessError, advise, log
+from jaxdata._core.fields import Field, object_array
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.progress import Progress
+from jaxdata._core.source import Decoding
 from jaxdata._io import files
 from jaxdata._io.access import check_unchanged
 from jaxdata._sources.arrow.chunks import Chunks, Selection
@@ -77,10 +75,12 @@ class ParquetColumn:
             check_unchanged(file.version)
         self._file, self._name, self._keep = file, name, keep
         self._pieces = functools.partial(file.pieces, name, piece_bytes, int96_unit)
-        self._key = f"inflated-{digest('parquet', file.version, name, int96_unit)}"
+        self._key = f"inflated-{digest('parquet 2', file.version, name, int96_unit)}"
         self._groups: dict[int, _RowGroup] = {}
         self._unused, self._lock, self._may_copy = 0, threading.Lock(), True
-        self._copy = self._open_copy(cache_root() / self._key) if keep else None
+        self._copy: Chunks | None = None
+        if keep and (store := open_store(cache_root() / self._key)):
+            self._use_copy(store)
 
     def select(
         self, rows: np.ndarray, positions: np.ndarray, may_copy: bool = True
@@ -141,12 +141,10 @@ class ParquetColumn:
                 _remember(group, (end, pieces), piece)
             return start, piece
 
-    def _open_copy(self, path: Path) -> Chunks | None:
-        try:
-            table = pa.ipc.open_file(pa.py_buffer(map_file(path))).read_all()
-        except (OSError, pa.ArrowInvalid):
-            return None
-        return Chunks(table[0].chunks, lambda _: str(path))
+    def _use_copy(self, store: Store) -> None:
+        streams = store.read(np.arange(len(store)), ["ipc"], Decoding(borrowed=("ipc",)))["ipc"]
+        arrays = [pa.ipc.open_stream(pa.py_buffer(each)).read_next_batch()[0] for each in streams]
+        self._copy = Chunks(arrays, lambda _: str(store.folder))  # which keeps the store open
 
     def _make_copy(self) -> None:
         with self._lock:
@@ -154,8 +152,7 @@ class ParquetColumn:
                 return
             try:
                 path = (cache_root() if self._keep else scratch_folder()) / self._key
-                with locked(path):
-                    self._copy = self._open_copy(path) or self._write_copy(path)
+                self._use_copy(*ensure_stores([path], self._write_copy))
             except CacheWriteError as error:
                 warn_unwritable(error)
             except FileAccessError:
@@ -164,20 +161,17 @@ class ParquetColumn:
                 log.info("Reading %s without a local copy: %s", self._file.version.path, error)
             self._may_copy = False
 
-    def _write_copy(self, path: Path) -> Chunks | None:
-        """The column in Arrow's file format, uncompressed, so that it can be mapped."""
+    def _write_copy(self, folders: list[Path]) -> None:
+        """A store whose rows are Arrow streams, uncompressed, so that they can be mapped."""
         groups = np.flatnonzero(np.diff(self._file.edges)).tolist()
         pieces = itertools.chain.from_iterable(map(self._pieces, groups))
         title = f"Copying {self._name} of {self._file.version.path.rpartition('/')[2]}"
-        writer = None
-        with replacing(path) as partial, Progress(title, len(self._file)) as progress:
+        writer = StoreWriter(folders[0], {"ipc": Field((None,), np.uint8)}, identified=False)
+        with Progress(title, len(self._file)) as progress:
             # Large arrays, whatever the row groups' size: each that a read touches has a cost.
             for chunk in coalesce(pieces, _COPY_CHUNK_BYTES):
-                batch = pa.RecordBatch.from_arrays([chunk], [self._name])
-                with writing(path):
-                    writer = writer or pa.ipc.new_file(str(partial), batch.schema)
-                    writer.write_batch(batch)
+                batch, sink = pa.record_batch([chunk], [self._name]), pa.BufferOutputStream()
+                pa.ipc.new_stream(sink, batch.schema).write_batch(batch)
+                writer.append({"ipc": object_array([np.frombuffer(sink.getvalue(), np.uint8)])})
                 progress.advance(len(chunk))
-            with writing(path):
-                writer.close()  # type: ignore[union-attr]
-        return self._open_copy(path)
+        writer.finish(f"{self._file.version.path}: {self._name}")

@@ -6,10 +6,10 @@ import itertools
 import os
 import re
 import secrets
-import tempfile
 import zlib
 from collections.abc import Generator, Iterable, Sequence
 
+from jaxdata._core.cache.temporary import TemporaryFolder
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, listing, naming_full_disk, whole_number
 from jaxdata._core.fields import CHUNK_BYTES
@@ -175,9 +175,9 @@ def _hidden(path: str, token: str, state: str) -> str:
 
 def _write_file(path: str, payloads: Iterable[bytes | Pieces], compression: str | None) -> None:
     if files.is_remote(path):
-        with tempfile.TemporaryDirectory(prefix="jaxdata-") as folder:
-            _write_file(local := os.path.join(folder, "shard"), payloads, compression)
-            files.put(local, path)
+        folder = TemporaryFolder()
+        _write_file(local := str(folder.path / "shard"), payloads, compression)
+        files.put(local, path)
         return
     # Unlike the gzip module, this puts no time or file name in the header.
     deflater = zlib.compressobj(wbits=_WINDOW_BITS[compression]) if compression else None

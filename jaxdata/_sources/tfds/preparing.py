@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import os
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from jaxdata._core.cache.folder import cache_root, locked
+from jaxdata._core.cache.folder import locked
+from jaxdata._core.cache.shared import cache_root
+from jaxdata._core.cache.temporary import TemporaryFolder
 from jaxdata._core.errors import DataError, log, unknown
 from jaxdata._core.fingerprint import digest
 from jaxdata._io import files
@@ -66,7 +67,9 @@ def _prepare(request: Request, mode: str, download_config: Any) -> str:
             stack.enter_context(locked(local / ".jaxdata-locks" / key))
             downloads = None if remote else local / "downloads"
             if staged:
-                local = Path(stack.enter_context(tempfile.TemporaryDirectory(".tfds", dir=local)))
+                staging = TemporaryFolder(local)
+                stack.callback(staging.remove)
+                local = staging.path
         except OSError as error:
             raise OSError(
                 f"Can't prepare {request.text} in {local} ({error}). Set "
