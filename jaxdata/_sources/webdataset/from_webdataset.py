@@ -124,7 +124,7 @@ class TarSource(FileSource):
         """The fields of one extension, from a sample of its members unless they are declared."""
         present, kind = self._samples.present(extension), members.type_of(extension)
         if not present.all():
-            place = self.locate(present.argmin())
+            place = self.locate(int(present.argmin()))
             log.info(
                 "%s has no member %r. Samples without it: %d.", place, extension, (~present).sum()
             )
