@@ -66,11 +66,12 @@ def list_dir(path: str) -> list[str]:
 
 
 def glob(folder: str, pattern: str) -> list[str]:
-    """The files below a folder that match, hidden ones too, relative to it and with "/"."""
+    """The names below a folder that match, hidden ones too. A subfolder's ends in "/"."""
     if is_remote(folder):
         return remote.glob(folder, pattern)
     found = globbing.glob(pattern, root_dir=folder, recursive=True, include_hidden=True)
-    return [n.replace(os.sep, "/") for n in found if not os.path.isdir(os.path.join(folder, n))]
+    found = [name.replace(os.sep, "/").rstrip("/") for name in found]
+    return [f"{name}/" if os.path.isdir(os.path.join(folder, name)) else name for name in found]
 
 
 def read_bytes(path: str) -> bytes:
@@ -138,7 +139,7 @@ def make_dirs(path: str) -> None:
 def walk(folder: str) -> list[str]:
     """All files below a folder, as `glob` names them. A subfolder that can't be read raises."""
     if is_remote(folder):
-        return remote.glob(folder, "**")
+        return [name for name in remote.glob(folder, "**") if not name.endswith("/")]
     found, seen = [], set()
     for here, subfolders, names in os.walk(folder, onerror=_raise, followlinks=True):
         if os.path.realpath(here) in seen:  # a link to a folder that has been read

@@ -5,7 +5,7 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jaxdata._core.errors import DataError, FileAccessError
 from jaxdata._io import files
@@ -18,9 +18,12 @@ _PASSED_OVER = re.compile(
     re.IGNORECASE,
 )
 _DOCUMENTS = {".json", ".txt", ".md", ".csv", ".tsv", ".yaml", ".yml", ".pbtxt"}
+# A word ends where letters do, or where a capital follows a small letter, as in TrainData.
+_EDGE = r"(?:(?<![a-zA-Z])|(?![a-zA-Z])|(?<=[a-z])(?=[A-Z]))"
 _SPLIT = re.compile(
-    r"(?<![a-z])(train(ing)?|test(ing)?|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE
+    rf"{_EDGE}(?i:train(ing)?|test(ing)?|val|valid|validation|dev|eval)(?=(set|data)?{_EDGE})"
 )
+_PACKED = re.compile(r"(\.(gz|gzip|bz2|xz|zst|zstd))?(#[\da-f]{8})?$", re.IGNORECASE)
 # The head, the shard's number, "-of-", the count, a hash, and the tail.
 _COUNTED = re.compile(r"(.*?)(\d+)([-_. ]?of[-_. ]?)(\d+)([-_.][\da-f]{8,})?([^/]*)", re.DOTALL)
 # Digits within a UUID or a hash are no number.
@@ -45,8 +48,7 @@ def passed_over(name: str) -> list[str]:
 
 def suffix(path: str) -> str:
     """A name's ending in lower case, before that of a compression; "" if it has none."""
-    plain = re.sub(r"(\.(gz|gzip|bz2|xz|zst|zstd))?(#[\da-f]{8})?$", "", path.lower())
-    return os.path.splitext(plain)[1]
+    return os.path.splitext(_PACKED.sub("", path))[1].lower()
 
 
 def is_document(path: str) -> bool:
@@ -102,8 +104,16 @@ def _choose(folder: str, own: list[str], names: Sequence[str]) -> str | list[str
     return [files.join(folder, name) for name in own]
 
 
-def check_complete(folder: str, names: Sequence[str], pattern: str = "*") -> None:
-    """Refuse a gap among names that give their count, if `pattern` asked for the missing one."""
+def check_complete(folder: str, names: Collection[str], pattern: str = "*") -> None:
+    """Refuse a file that is there twice, and a gap in counted names if `pattern` covers it."""
+    unpacked: dict[str, str] = {}
+    for name in sorted(names):
+        if (other := unpacked.setdefault(_PACKED.sub("", name), name)) != name:
+            raise DataError(
+                f"{files.join(folder, other)} is also there as {name}, so its rows would come "
+                "twice. Remove one, or pass a glob that matches only one.",
+                path=files.join(folder, name),
+            )
     sets = collections.defaultdict(list)
     for match in filter(None, map(_COUNTED.fullmatch, sorted(names))):
         sets[match[1], match[6]].append(match)

@@ -1,7 +1,7 @@
 """From a path, a folder, a glob, a brace range, a URL or a list of those to the files meant."""
 
+import contextlib
 import fnmatch
-import itertools
 import math
 import os
 import re
@@ -21,6 +21,7 @@ Paths = str | os.PathLike | Iterable[str | os.PathLike]
 
 _MAX_EXPANSION = 1_000_000
 _WILDCARD = re.compile(r"[*?[]")
+_UNREAD_PACKINGS = (".zip", ".7z", ".deflate", ".snappy", ".lz4", ".lzo", ".br")
 _TABLES = {
     r"(.*/)?_delta_log/.*": ("Delta Lake", "deltalake.DeltaTable(folder).file_uris()"),
     r"(.*/)?metadata/.*\.metadata\.json": (
@@ -72,15 +73,14 @@ def find_files(given: Paths, format: Format) -> Files:
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         given = [given]  # type: ignore[list-item]
     paths, partitions = [], []
-    for entry in itertools.chain.from_iterable(map(_expand_braces, given)):
-        folder, found = _search(entry, format)
-        if not found:
-            paths.append(entry)
-            partitions.append({})
-        for name in sorted(found, key=format.order):
-            pairs = re.findall(r"(?:^|(?<=/))([^/=]+)=([^/]*)/", name)
-            paths.append(files.join(folder, name))
-            partitions.append({unquote(key): unquote(value) for key, value in pairs})
+    for each in given:
+        fixed, entries = _expand_braces(each)
+        for entry in entries:
+            folder, found = _search(entry, format)
+            for path in [files.join(folder, n) for n in sorted(found, key=format.order)] or [entry]:
+                pairs = re.findall(r"/([^/=]+)=([^/]*)(?=/)", path[len(fixed or folder) :])
+                paths.append(path)
+                partitions.append({unquote(key): unquote(value) for key, value in pairs})
     if not paths:
         raise ValueError("No files were given. Pass a path, a glob, a folder or a list of paths.")
     versions = versions_of(paths)
@@ -89,21 +89,24 @@ def find_files(given: Paths, format: Format) -> Files:
     return Files(versions, partitions)
 
 
-def _expand_braces(given: str | os.PathLike) -> list[str]:
-    """`x-{08..10}` and `{a,b}`, expanded as a shell does, in the part that is no existing name."""
+def _expand_braces(given: str | os.PathLike) -> tuple[str, list[str]]:
+    """The folder above any braces, and `x-{08..10}` and `{a,b}` expanded as a shell does."""
     path = files.normalize(given)
+    if str(given).endswith("*/"):  # only folders match
+        path = files.join(path, "**", "*")
     if "{" not in path or os.path.exists(path):
-        return [path]
-    folder, pattern = _split(path, re.compile("{"))
+        return "", [path]
+    folder, pattern = _split(path, re.compile(r"[{*?[]"))
     ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)
     choices = re.findall(r"\{[^{}]*\}", pattern)
     sizes = [abs(int(last) - int(first)) + 1 for first, last in ranges]
     if math.prod(sizes + [choice.count(",") + 1 for choice in choices]) > _MAX_EXPANSION:
         raise ValueError(f"The braces in {path} stand for over a million names. Use a glob.")
     try:
-        return [files.join(folder, each) for each in braceexpand.braceexpand(pattern, escape=False)]
+        patterns = braceexpand.braceexpand(pattern, escape=False)
     except braceexpand.UnbalancedBracesError:
-        return [path]
+        return "", [path]
+    return folder, [files.join(folder, each) for each in patterns]
 
 
 def _split(path: str, special: re.Pattern) -> tuple[str, str]:
@@ -111,7 +114,8 @@ def _split(path: str, special: re.Pattern) -> tuple[str, str]:
     parts = (Url.of(path).full if files.is_remote(path) else path.replace(os.sep, "/")).split("/")
     first = 3 if files.is_remote(path) else 1  # past the scheme and the host, or the root
     for at in range(first, len(parts) - 1):
-        if special.search(parts[at]) and not os.path.exists("/".join(parts[: at + 1])):
+        head = "/".join(parts[: at + 1])
+        if special.search(parts[at]) and (is_http(path) or not files.exists(head)):
             break
     else:
         at = len(parts) - 1
@@ -125,29 +129,38 @@ def _search(path: str, format: Format) -> tuple[str, list[str]]:
     if _WILDCARD.search(path) and not files.exists(path):
         folder, pattern = _split(path, _WILDCARD)
         if _WILDCARD.search(pattern):
-            return folder, _matches(folder, pattern)
+            return folder, _matches(folder, pattern, format)
     # Asking a store about each of a thousand listed shards would take a request apiece.
     if (files.is_remote(path) and names.has_count(path)) or not files.is_dir(path):
         return path, []
     return path, _contents(path, format)
 
 
-def _matches(folder: str, pattern: str) -> list[str]:
+def _matches(folder: str, pattern: str, format: Format) -> list[str]:
     named = names.passed_over(pattern)
 
     def is_named(part: str) -> bool:
         return any(fnmatch.fnmatch(part, each) for each in named)
 
-    found = [n for n in files.glob(folder, pattern) if all(map(is_named, names.passed_over(n)))]
+    found = set()
+    for name in files.glob(folder, pattern):
+        if not all(map(is_named, names.passed_over(name))):
+            continue
+        if not name.endswith("/"):
+            found.add(name)
+        elif "**" not in pattern and ("=" in name or names.suffix(name[:-1]) in format.suffixes):
+            # Spark and Dask write a table as a folder that is named like a file.
+            found.update(name + each for each in _data_in(files.join(folder, name[:-1]), format))
     if not found:
         path = files.join(folder, pattern)
         raise FileAccessError(f"No file matches {path}. Check the pattern.", path=path)
-    _refuse_table(folder, files.glob(folder, "_delta_log/*") + files.glob(folder, "metadata/*"))
+    _refuse_part_of_table(folder)
     names.check_complete(folder, found, pattern)
-    return found
+    return list(found)
 
 
-def _contents(folder: str, format: Format) -> list[str]:
+def _data_in(folder: str, format: Format) -> list[str]:
+    """The files of a format below a folder."""
     with reading(folder):
         everything = files.walk(folder)
     _refuse_table(folder, everything)
@@ -158,6 +171,19 @@ def _contents(folder: str, format: Format) -> list[str]:
     else:
         # Hive gives its files no suffix. The parser tells by their content whether they are ours.
         found += [name for name in shown if "=" in os.path.dirname(name) and not names.suffix(name)]
+    for name in set(shown) - set(found):
+        unpacked, packing = os.path.splitext(name)
+        unread = packing in _UNREAD_PACKINGS and names.suffix(unpacked) in format.suffixes
+        if unread and unpacked not in found:
+            path = files.join(folder, name)
+            raise FileAccessError(
+                f"{path} is packed in a way that isn't read. Unpack it.", path=path
+            )
+    return found
+
+
+def _contents(folder: str, format: Format) -> list[str]:
+    found = _data_in(folder, format)
     if not found:
         wanted = f"ends in {listing(format.suffixes)}" if format.suffixes else "could be data"
         raise FileAccessError(
@@ -165,9 +191,20 @@ def _contents(folder: str, format: Format) -> list[str]:
             f"as {files.join(folder, '**', '*')!r}.",
             path=folder,
         )
+    _refuse_part_of_table(folder)
     names.check_one_split(folder, found)
     names.check_complete(folder, found)
     return found
+
+
+def _refuse_part_of_table(folder: str) -> None:
+    """Look for a table's log in a folder, or above its partitions and Iceberg's `data`."""
+    root = re.sub(r"(/[^/]*=[^/]*)+$", "", folder)
+    # A store may open only the folder itself, and the shortened URL has no password.
+    with contextlib.suppress(PermissionError):
+        _refuse_table(root, files.glob(root, "_delta_log/*"))
+        for above in {root, root.removesuffix("/data") or root}:
+            _refuse_table(above, files.glob(above, "metadata/*"))
 
 
 def _refuse_table(folder: str, contents: list[str]) -> None:

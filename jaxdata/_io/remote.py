@@ -8,6 +8,7 @@ import collections
 import contextlib
 import errno
 import functools
+import glob as globbing
 import hashlib
 import os
 import threading
@@ -73,7 +74,8 @@ def _filesystem(scheme: str, process: int) -> Any:
         raise ValueError(f"No driver knows {scheme}:// paths. Use gs:// or s3://.") from None
     if is_http(f"{scheme}://"):
         # Quoting a URL anew would spoil its signature, and ranges count the bytes as stored.
-        driver = functools.partial(driver, encoded=True, headers={"Accept-Encoding": "identity"})
+        session = {"requote_redirect_url": False, "headers": {"Accept-Encoding": "identity"}}
+        driver = functools.partial(driver, encoded=True, client_kwargs=session)
     return driver(use_listings_cache=False, skip_instance_cache=True)
 
 
@@ -152,14 +154,14 @@ def entries(folder: str) -> dict[str, dict[str, Any]]:
 
 
 def glob(folder: str, pattern: str) -> list[str]:
-    """The files below a folder that match, relative to it."""
+    """The names below a folder that match. A subfolder's ends in "/"."""
     try:
-        found = request(Url.of(folder).below(pattern), "glob", detail=True)
+        escaped = globbing.escape(Url.of(folder).full)
+        found = request(folder, "glob", f"{escaped}/{pattern}", detail=True)
     except FileNotFoundError:
         return []
     start = len(request(folder, "_strip_protocol").rstrip("/")) + 1
-    # A name that ends in a slash is a console's mark of a folder.
-    return [n[start:] for n, entry in found.items() if entry["type"] == "file" and n[-1] != "/"]
+    return [n[start:] if e["type"] == "file" else f"{n[start:]}/" for n, e in found.items()]
 
 
 def file_version(path: str, entry: dict[str, Any] | None = None) -> FileVersion:

@@ -1,5 +1,6 @@
 """Hive's `key=value` folders as fields."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 
@@ -67,12 +68,14 @@ def _column(found: Files, key: str, field: Field | None) -> tuple[np.ndarray, Fi
 
 
 def _infer(texts: list[str]) -> Field:
-    """Numbers or booleans if all are written as JSON writes them, so that 007 stays text."""
-    try:
-        values = np.array([np.nan if t == _NULL else json.loads(t.lower()) for t in texts])
-    except ValueError:
-        return Field((), str)
-    return Field((), values.dtype if values.dtype.kind in "bif" and values.ndim == 1 else str)
+    """The type in which each value is written just so; else text, which keeps 007 and 3.10."""
+    known = set(texts) - {_NULL}
+    for dtype in (np.float64,) if _NULL in texts else (np.bool_, np.int64, np.float64):
+        field = Field((), dtype)
+        with contextlib.suppress(ValueError, OverflowError):
+            if all(str(dtype(_parse(t, field))).lower() in (t.lower(), f"{t}.0") for t in known):
+                return field
+    return Field((), str)
 
 
 def _parse(text: str, field: Field) -> object:

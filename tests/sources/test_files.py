@@ -120,3 +120,78 @@ def test_a_partition_can_be_declared_as_classes_and_may_be_null():
     np.testing.assert_equal([ds.column("k"), ds.column("v")], [[1, 0], [0.5, np.nan]])
     with pytest.raises(jd.DataError, match="k=cat.*'str'"):
         jd.from_jsonl("d", spec={"k": "int32"})
+
+
+def test_a_redirect_keeps_its_signature():
+    write("a.txt")
+    with WebServer(".", query="sig=S%2Fa%7E") as server:
+        assert read(f"{server.url}/moved/a.txt") == ["a.txt"]
+
+
+def test_a_glob_searches_the_folders_that_stand_for_files():
+    write("d/feb.txt", "d/jan.txt/part-0.txt", "d/k=1/a.txt", "d/other/b.txt")
+    assert read("d/*.txt") == ["d/feb.txt", "d/jan.txt/part-0.txt"]
+    assert jd.from_text("d/k=*")[0]["k"] == jd.from_text("d/k={1..1}/*")[0]["k"] == 1
+    assert read("d/*/") == ["d/jan.txt/part-0.txt", "d/k=1/a.txt", "d/other/b.txt"]
+
+
+@pytest.mark.parametrize(
+    ("names", "problem"),
+    [
+        (["TrainData.txt", "TestData.txt"], "several splits"),
+        (["trainset.txt", "myDevSet.txt"], "several splits"),
+        (["a.txt", "a.txt.gz"], "twice"),
+        (["a.txt", "b.txt.zip"], "Unpack"),
+    ],
+)
+def test_a_folder_that_would_give_other_rows_than_meant_is_refused(names, problem):
+    write(*(f"d/{name}" for name in names))
+    with pytest.raises(jd.DataError, match=problem):
+        read("d")
+
+
+def test_an_archive_beside_what_was_unpacked_from_it_is_passed_over():
+    write("d/a.txt", "d/a.txt.zip")
+    assert read("d") == ["d/a.txt"]
+
+
+@pytest.mark.parametrize(
+    ("log", "part"), [("_delta_log/0.json", "k=1"), ("metadata/v1.metadata.json", "data/k=1")]
+)
+def test_a_partition_of_a_table_with_a_log_is_refused(log, part):
+    write(f"d/{log}", f"d/{part}/a.txt")
+    for given in (f"d/{part}", f"d/{part}/*.txt"):
+        with pytest.raises(jd.DataError, match="live files"):
+            read(given)
+
+
+NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        (["3.1", "3.10"], ["3.1", "3.10"]),
+        (["1", "2.5"], [1.0, 2.5]),
+        (["False", "true"], [False, True]),
+        (["0", "1"], [0, 1]),
+        (["9007199254740993", NULL], ["9007199254740993", ""]),
+        ([NULL, "true"], ["", "true"]),
+    ],
+)
+def test_partition_values_lose_nothing(written, expected):
+    write(*(f"d/{i}/v={value}/a.txt" for i, value in enumerate(written)))
+    assert repr(jd.from_text("d").column("v").tolist()) == repr(expected)
+
+
+def test_a_remote_name_that_exists_is_no_pattern():
+    folder = f"memory://{uuid.uuid4().hex}/v[1]"
+    fsspec.filesystem("memory").pipe_file(f"{folder}/k=1/a.txt", b"one")
+    assert read(folder) == read(f"{folder}/**/*") == ["one"]
+
+
+def test_csv_as_spark_writes_it_is_read():
+    for folder, text in {"k=1": "", "k=2": "_c0,_c1\n1,2\n"}.items():
+        Path("d", folder).mkdir(parents=True)
+        Path("d", folder, "part-00000.csv").write_text(text)
+    assert list(jd.from_csv("d")) == [{"_c0": 1, "_c1": 2, "k": 2}]

@@ -36,6 +36,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         name, _, query = self.path.partition("?")
         path = server.folder / unquote(name[1:])
         login = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic "))
+        if name.startswith("/moved/"):
+            self.send_response(302)
+            self.send_header("Location", f"{name.removeprefix('/moved')}?{server.query}")
+            return self.end_headers()
         if fault == "drop":
             return
         if fault == "503":

@@ -191,7 +191,7 @@ def read_columns(
             raise at_line(table.path, 1).error(
                 f"the columns are {listing(table.names)}, but {first.path} has "
                 f"{listing(first.names)}. Leave it out, give it the same columns, or pass "
-                "header=True or header=False."
+                "header=True or header=False. If only the first file has a header, join the files."
             )
         own = names if table.names == first.names else [renamed[name] for name in table.names]
         columns = dict(zip(own, table.columns, strict=True))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from os.path import basename
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,11 @@ class CsvSource(FileSource):
 
         if len(versions) > 1:  # another file may make text of a column of fractions
             options = dataclasses.replace(options, floats=False)
-        tables = concurrently(lambda each: read_table(each, options), versions, default_threads())
-        super().__init__(Shards(versions, [len(table.lines) for table in tables]))
+        # Spark writes an empty file for a partition that has no rows.
+        filled = [v for v in versions if v.size or "part-" not in basename(v.path)] or versions
+        tables = concurrently(lambda each: read_table(each, options), filled, default_threads())
+        counts = {table.path: len(table.lines) for table in tables}
+        super().__init__(Shards(versions, [counts.get(each.path, 0) for each in versions]))
         # The values identify the data, so a cache of it outlives a file that is saved again.
         self.file_versions = ()
         self._lines = np.concatenate([table.lines for table in tables])
@@ -88,7 +92,7 @@ def _chosen_fields(names: list[str], width: int, read: ReadOptions) -> dict[str,
             raise ValueError(f"A cell can't be read as {field}. Pass spec={{{name!r}: 'str'}}.")
     kept = check_fields(read.fields or names, dict.fromkeys(names))
     fields = {name: declared.get(name) for name in kept}
-    check_names(fields)
+    check_names(dict.fromkeys(fields.keys() & {"_mask"}))  # `_id` and `_c0` are ordinary columns
     return fields
 
 
