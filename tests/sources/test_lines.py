@@ -367,3 +367,41 @@ def test_a_changed_or_missing_file_is_no_damaged_row(tmp_path):
         ds[0]
     with pytest.raises(FileAccessError, match="does not exist"):
         jd.from_text(path)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+def test_a_frame_in_one_object_is_not_one_row(tmp_path, orient, name):
+    import pandas as pd
+
+    frame, path = pd.DataFrame({"n": [1, 2, 3], "t": list("abc")}), tmp_path / name
+    frame.to_json(path, orient=orient)
+    with pytest.raises(jd.DataError, match='whole table.*orient="records"'):
+        jd.from_jsonl(path)
+    frame.to_json(path, orient="records")
+    assert values(jd.from_jsonl(path)) == frame.to_dict("list")
+
+
+@pytest.mark.parametrize("row", [
+    {"version": "1.1", "data": [{"n": 1}, {"n": 2}]},
+    {"pets": [{"n": 1}, {"n": 2}]},
+    {"a": [1, 2], "b": [3, 4]},
+])  # fmt: skip
+def test_an_object_that_wraps_rows_is_one_row_only_on_request(tmp_path, row):
+    path = write(tmp_path / "a.json", [row])
+    with pytest.raises(jd.DataError, match="whole table.*fields="):
+        jd.from_jsonl(path)
+    assert len(jd.from_jsonl(path, fields=[*row])) == 1
+
+
+@pytest.mark.parametrize("row, files", [
+    ({"tokens": [1, 2]}, 1),
+    ({"id": 1, "turns": [{"n": 1}, {"n": 2}]}, 1),
+    ({"meta": {"a": 1, "b": 2}}, 1),
+    ({"messages": [{"n": 1}, {"n": 2}]}, 2),
+    ({"tokens": [1, 2], "labels": [3, 4]}, 2),
+])  # fmt: skip
+def test_a_file_may_be_one_row(tmp_path, row, files):
+    for i in range(files):
+        write(tmp_path / f"{i}.json", [row])
+    assert len(jd.from_jsonl(str(tmp_path / "*.json"))) == files

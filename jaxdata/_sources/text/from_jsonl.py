@@ -24,6 +24,7 @@ from jaxdata._sources.text.lines import LineSource, check_encoding
 from jaxdata._sources.text.survey import Survey
 
 FORMAT = Format((".jsonl", ".ndjson", ".json"))
+_WRAPPERS = ("data", "rows", "records", "examples")
 _LEAVE_OUT = "If it is no shard of the data, pass a glob or a list that leaves it out."
 
 
@@ -79,11 +80,23 @@ class JsonSource(LineSource):
                 raise self._bad_row(start + first_bad, _LEAVE_OUT)
             root.merge(survey, start)
         _refuse_strays(shards, [survey["members"].keys() for survey in surveys])
+        if max(shards.counts) == 1 and not options.fields:
+            self._refuse_table()
         self.spec, self._steps = choose_fields(root, options, self.locate)
         super().__init__(shards, ["jsonl", defaults_of(self.spec)], encoding)
         if "str" in root.types:
             first_bad, bad = root.types["str"]
             log.info("%s", self._bad_row(first_bad, f"drop_damaged() leaves out {bad} such rows."))
+
+    def _refuse_table(self) -> None:
+        row: Any = parsing.parse(self.shards.read_rows(np.array([0]))[0])
+        place = self.locate(0)
+        if _is_table(row, alone=len(self) == 1 and names.suffix(str(place.path)) == ".json"):
+            raise place.error(
+                "this one object seems to hold a whole table. Write its rows as an array of "
+                'objects, as in df.to_json(path, orient="records"). If it is one row, pass '
+                f"fields={[*row]!r:.500}."
+            )
 
     def _bad_row(self, row: int, advice: str) -> DataError:
         problem = parsing.parse(self.shards.read_rows(np.array([row]))[0])
@@ -111,6 +124,26 @@ class JsonSource(LineSource):
                 members[key], steps, name, self.spec[name], lambda i: self.locate(rows[i])
             )
         return batch
+
+
+def _is_table(row: dict[str, Any], alone: bool) -> bool:
+    """Whether an object is in one of pandas' other orients, or wraps a list of rows.
+
+    Lists of one length, or a list of objects under any name, are also what a sound file for each
+    row holds, so they count only in a `.json` file that is `alone`.
+    """
+    values = [*row.values()]
+    for key, value in row.items():
+        is_rows = isinstance(value, list) and set(map(type, value)) == {dict}
+        if is_rows and (key in _WRAPPERS or (alone and len(row) == 1)):
+            return True
+    types = set(map(type, values))
+    if types == {dict}:  # by column or by index
+        same_keys = len(set(map(frozenset, values))) == 1
+        return same_keys and (len(row) > 1 or "0" in values[0])
+    if types == {list} and len(row) > 1:
+        return row.keys() >= {"columns", "data"} or (alone and len(set(map(len, values))) == 1)
+    return False
 
 
 def _refuse_strays(shards: IndexedShards, keys: list[Any]) -> None:
