@@ -90,11 +90,12 @@ class ArraySource(Source):
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
         # Datasets over the same arrays, or slices of them, have rows at the same addresses. The
-        # largest column decides, as different inputs may well share their labels.
+        # largest column decides, as different inputs may well share their labels; among equals,
+        # floats, which no conversion has copied.
         columns = [column for _, column in sorted(self._columns.items()) if column.strides[0]]
         if not columns:
             return super().origins(rows)
-        column = max(columns, key=lambda column: column.nbytes)
+        column = max(columns, key=lambda column: (column.nbytes, column.dtype.kind == "f"))
         start, step = column.ctypes.data, column.strides[0]
         return [("memory", pick(range(start, start + len(self) * step, step), rows))]
 

@@ -330,7 +330,7 @@ class Dataset:
         strata = None if stratify is None else self._keys(stratify)
         self._view.require_rows("split")
         groups = None if group is None else self._groups(group)
-        if group is None:
+        if groups is None:
             check_splittable([self._view])
         parts = labels.split_rows(
             len(self), fractions, whole_number("seed", seed, 0), strata, groups

@@ -1,11 +1,11 @@
 """Counting the rows that two datasets share, in one source, one file or copies of a file."""
 
 import bisect
-import hashlib
 import os
 from collections.abc import Callable
 from typing import Any
 
+from jaxdata._core.cache.notes import file_checksum
 from jaxdata._core.errors import FileAccessError
 from jaxdata._core.rows import as_indices, distinct, in_pieces, search
 from jaxdata._core.source import FileVersion
@@ -13,7 +13,7 @@ from jaxdata._core.transforms.leaks import stored_rows
 from jaxdata._core.view import View
 from jaxdata._core.workers.threads import concurrently
 from jaxdata._core.wrapper import Reindexed, Wrapper, walk
-from jaxdata._io.access import check_unchanged, read_chunks, read_range
+from jaxdata._io.access import check_unchanged, read_range
 from jaxdata._io.remote import REQUESTS
 
 # With more files of equal sizes than this, only those of equal names are opened.
@@ -60,7 +60,7 @@ def _copies(origins: set, held: dict) -> dict:
     sides = _alike(sides, lambda file: file.size, 0)
     if sum(map(len, sides)) > _MAX_OPENED_FILES:
         sides = _alike(sides, lambda file: (file.size, os.path.basename(file.path)), 0)
-    copies, originals = _alike(_alike(sides, _sample), _checksum)
+    copies, originals = _alike(_alike(sides, _sample), file_checksum)
     rows = {checksum: held[file] for file, checksum in originals.items()}
     return {file: rows[checksum] for file, checksum in copies.items()}
 
@@ -81,10 +81,3 @@ def _sample(file: FileVersion) -> Any:
     except FileAccessError:  # a table that was read into memory outlives its file
         return file
     return read_range(file, file.size // 2, file.size // 2 + _SAMPLE_BYTES)
-
-
-def _checksum(file: FileVersion) -> bytes:
-    state = hashlib.sha256()
-    for chunk in read_chunks(file):
-        state.update(chunk)
-    return state.digest()

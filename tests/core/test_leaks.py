@@ -74,6 +74,8 @@ def test_arrays_that_are_wrapped_twice_hold_the_same_rows():
     assert shared(jd.from_arrays({"y": list(y[::-3]), "X": x[::-3]}), train) == 6
     assert shared(jd.from_arrays({"X": x[20:], "y": y[20:]}), train) == 0
     assert shared(jd.from_arrays({"X": x.copy(), "y": y}), train) == 0
+    frame = pd.DataFrame({"kind": pd.Categorical(list("xyxyxy")), "size": np.arange(6.0)})
+    assert shared(jd.from_arrays(frame[3:]), jd.from_arrays(frame[:5])) == 2
 
 
 def test_a_billion_rows_are_compared_without_being_listed():

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-import jaxdata as jd
 from jaxdata import Dataset, Field
 from jaxdata._cli.baseline.encodings import categories
 from jaxdata._cli.source import match_columns
 from jaxdata._core.classes import as_classes
 from jaxdata._core.errors import Location, advise, listing
 from jaxdata._core.fingerprint import evenly_spaced
+from jaxdata._core.labels import split_rows
 from jaxdata._inspect.sample import names_by_id
 
 _USUAL_NAMES = ("label", "class", "target", "y", "category", "species")
@@ -93,8 +93,8 @@ def hold_out(dataset: Dataset, label: str, share: float, seed: int) -> list[Data
     """Training and test rows, with each class shared out in proportion."""
     field, values = _values(dataset, label)
     keys = categories(values, field) if _is_named(field) else np.nan_to_num(values, nan=-1)
-    rows = jd.from_arrays({"stratum": keys, "row": np.arange(len(dataset))})
-    return [dataset[part.column("row")] for part in rows.split([1 - share, share], seed, "stratum")]
+    parts = split_rows(len(dataset), [1 - share, share], seed, np.asarray(keys), None)
+    return [dataset[rows] for rows in parts]
 
 
 def encode_classes(

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,9 +24,8 @@ from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Decoding, Source
 from jaxdata._core.workers.pickling import Cloudpickled
 
-# By the id of a user's object, for as long as a thread holds or awaits the lock.
-_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_locks_guard = threading.Lock()
+# By the id of a user's object.
+_locks: dict[int, Any] = {}
 
 
 class UserSource(Source):
@@ -44,8 +42,7 @@ class UserSource(Source):
         if self._thread_safe:
             return contextlib.nullcontext()
         owner = getattr(self._source, "dataset", self._source)  # PyTorch's subsets share theirs
-        with _locks_guard:
-            return _locks.setdefault(id(owner), threading.RLock())
+        return _locks.setdefault(id(owner), threading.RLock())
 
     def _learn_spec(self, declared: Spec) -> Spec:
         if missing := [
