@@ -34,6 +34,8 @@ _ONE_DTYPE = "So that nothing is rounded, give it as integers of one dtype, as f
 class ArraySource(Source):
     """Columns held by reference."""
 
+    known_by = "_columns"
+
     def __init__(self, columns: Batch, spec: Spec) -> None:
         self._columns, self.spec = columns, spec
         # `take` copies a whole strided array before gathering from it; indexing does not.

@@ -64,7 +64,7 @@ def check_workers_agree(theirs: Batch, ours: Batch) -> None:
     Floats may differ by rounding, as a function may run on an accelerator only here.
     """
     for name, own in ours.items():
-        if name not in theirs or not _is_close(theirs[name][: len(own)], own):
+        if name not in theirs or not is_close(theirs[name][: len(own)], own):
             raise ValueError(
                 f"The function gave other values of {name!r} in a worker than it does here. Worker "
                 "processes import your modules anew, so they miss globals and settings that were "
@@ -74,13 +74,14 @@ def check_workers_agree(theirs: Batch, ours: Batch) -> None:
             )
 
 
-def _is_close(these: np.ndarray, those: np.ndarray) -> bool:
+def is_close(these: np.ndarray, those: np.ndarray) -> bool:
+    """Whether two arrays are equal, or are floats that differ by no more than rounding."""
     if array_digest(these) == array_digest(those):
         return True
     if np.shape(these) != np.shape(those) or not isinstance(those, np.ndarray):
         return False
     if those.dtype == object:
-        return all(map(_is_close, these.flat, those.flat))
+        return all(map(is_close, these.flat, those.flat))
     if those.dtype.kind not in "fV":  # bfloat16 is of the kind "V"
         return False
     rounding = _ROUNDING.get(those.itemsize, 1e-9) * abs(those[np.isfinite(those)]).max(initial=0)

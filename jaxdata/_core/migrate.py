@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxdata._core.cache.folder import open_store
+from jaxdata._core.cache.store import Store
 from jaxdata._core.fields import Batch
-from jaxdata._core.fingerprint import batch_digest
+from jaxdata._core.fingerprint import batch_digest, digest, evenly_spaced
+from jaxdata._core.identity.inputs import sampled_name
+from jaxdata._core.source import ANY_SHAPE
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Wrapper, walk
 
@@ -54,9 +57,13 @@ def advice_for_old_state(view: View) -> str:
     return "".join(advice)
 
 
-def cache_of_0_1_serves(folder: Path, rows: np.ndarray, sample: Batch) -> bool:
-    """Whether a store that 0.1 named by four rows is there, and agrees with a wider sample."""
-    store = open_store(folder)
-    return store is not None and batch_digest(store.read(rows, list(sample))) == batch_digest(
-        sample
-    )
+def old_cache(
+    view: View, path: Path, version: str | int | None, rows: np.ndarray, sample: Batch
+) -> Store | None:
+    """The entry that 0.2 named by this sample, or 0.1 by four rows if it agrees with the sample."""
+    key = digest(view.fingerprint(), [file[1:3] for file in view.source.file_versions])
+    narrow = view.read(evenly_spaced(len(view.rows), 4), ANY_SHAPE)
+    store = open_store(path / sampled_name(view, key, version, narrow))
+    if store is not None and batch_digest(store.read(rows, view.fields)) == batch_digest(sample):
+        return store
+    return open_store(path / sampled_name(view, key, version, sample))

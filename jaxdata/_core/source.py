@@ -74,6 +74,15 @@ class Source:
     #: Whether the files and the spec alone decide the rows, so that a cache may outlive us.
     cacheable = False
     remote = False
+    #: The attribute that holds the arrays or the function which decide the rows, besides the files.
+    #: A kept cache digests it in full.
+    known_by = ""
+    #: For the result of `Dataset.cache`: a digest of its store's checksums.
+    stored = ""
+    #: How many mapped functions the rows have come through.
+    maps = 0
+    #: For a user's function: the rows whose results enter a cache's key.
+    sampled_rows = 0
     #: Rows that an ordered pass should read at once, where each read has a fixed cost.
     preferred_read_rows = 1
     #: A few words for a dataset's `repr`.

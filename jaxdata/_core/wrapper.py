@@ -34,8 +34,6 @@ class Wrapper(Source):
     only_copies = False
     #: Whether row i comes from row i of the view.
     keeps_rows = True
-    #: For a user's function: the rows whose results stand for it in a cache's key.
-    sampled_rows = 0
 
     def __init__(self, view: View, *others: View) -> None:
         self.view, self.views, self.spec = view, [view, *others], view.spec
@@ -45,6 +43,7 @@ class Wrapper(Source):
         if others:
             self.file_versions = [each for source in sources for each in source.file_versions]
         self.cacheable = all(source.cacheable for source in sources)
+        self.maps = sum(source.maps for source in sources)
         self.remote = any(source.remote for source in sources)
         self.preferred_read_rows = min(source.preferred_read_rows for source in sources)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxdata._core.arrays import check_names
-from jaxdata._core.cache.folder import local_folder, own_store
+from jaxdata._core.cache.folder import local_folder, open_store, own_store
 from jaxdata._core.cache.store import StoreWriter
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, Location, listing, naming_full_disk
@@ -21,6 +21,8 @@ from jaxdata._core.fields import (
     in_chunks,
     widen,
 )
+from jaxdata._core.fingerprint import spec_digest
+from jaxdata._core.identity.entries import kept_store
 from jaxdata._core.progress import Progress
 from jaxdata._core.results import as_example, collate_results
 
@@ -83,15 +85,18 @@ def from_generator(
     *,
     path: str | os.PathLike[str] | None = None,
     spec: Mapping[str, Field] | None = None,
+    version: str | int | None = None,
 ) -> Dataset:
     """Run a finite generator once, to disk, in bounded memory.
 
     Args:
         make_iterable: A function that returns the iterable, or the iterable itself. Items are
             dicts, or `(X, y)` pairs. Lengths that differ make a variable-length field.
-        path: A folder that keeps the result: while it is there the generator is not run again, so
-            delete it when the generator changes. Without it the rows go with the dataset.
+        path: A folder that keeps the result: the generator runs again only when its code, or a
+            value that it reads, has changed. Without it the rows go with the dataset.
         spec: Fields to declare rather than infer, such as a label with class names.
+        version: With `path`, your name for what the generator gives. It stands in for the
+            function's digest, so change it when the rows change, as with a file that it opens.
 
     Example:
         >>> jd.from_generator({"tokens": range(n)} for n in (3, 1, 2))
@@ -102,8 +107,16 @@ def from_generator(
             f"from_generator needs a function or an iterable, got {make_iterable!r:.80}."
         )
 
+    folder, declared = local_folder(path), check_spec(spec or {})
+
     def build(folders: list[Path]) -> None:
         items = make_iterable() if callable(make_iterable) else make_iterable
-        _write(items, folders[0], check_spec(spec or {}))
+        _write(items, folders[0], declared)
 
-    return Dataset(own_store(local_folder(path), "generated", build))
+    if folder is None:
+        return Dataset(own_store(None, "generated", build))
+    parts = [
+        ("the generator", make_iterable) if version is None else ("version=", version),
+        ("spec=", spec_digest(declared)),
+    ]
+    return Dataset(kept_store(folder, "generated", parts, open_store(folder / "generated"), build))

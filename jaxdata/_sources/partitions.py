@@ -27,6 +27,7 @@ class Partitioned(Wrapper):
     """
 
     only_copies = True
+    known_by = "partitions"
 
     def __init__(
         self, source: Source, shards: Shards, found: Files, declared: dict[str, Field | None]

@@ -76,9 +76,9 @@ def test_every_kind_of_value_comes_back_from_a_cache(tmp_path):
 
 
 def test_a_cache_at_a_path_is_reused_but_never_for_other_data(tmp_path):
-    jd.Dataset(Counting(500)).cache(tmp_path)
+    jd.Dataset(Counting(500)).cache(tmp_path, version=1)
     source = Counting(500)
-    assert jd.Dataset(source).cache(tmp_path).column("id").tolist() == list(range(500))
+    assert jd.Dataset(source).cache(tmp_path, version=1).column("id").tolist() == [*range(500)]
     assert sum(len(rows) for rows, _ in source.reads) < 20
     for factor in (2, 3):
         mapped = numbered(50).map(lambda e, k=factor: {"id": e["id"] * k}).cache(tmp_path)

@@ -23,7 +23,7 @@ from tests.core.test_cache_builds import mapped
 
 view.CHUNK_ROWS = 50
 kill = lambda row: row == 601 and os.kill(os.getpid(), signal.SIGKILL)
-mapped(kill).cache(sys.argv[1])
+mapped(kill).cache(sys.argv[1], version=1)
 """
 
 
@@ -53,14 +53,14 @@ def fail(row):
 
 @pytest.fixture
 def plain(tmp_path):
-    check(mapped().cache(tmp_path / "plain"))
+    check(mapped().cache(tmp_path / "plain", version=1))
     return contents(tmp_path / "plain")
 
 
 def test_processes_and_threads_write_the_same_files(tmp_path, plain):
-    check(mapped().cache(tmp_path / "processes", processes=2))
+    check(mapped().cache(tmp_path / "processes", version=1, processes=2))
     with ThreadPoolExecutor(3) as executor:
-        check(mapped().cache(tmp_path / "threads", executor=executor))
+        check(mapped().cache(tmp_path / "threads", version=1, executor=executor))
     assert contents(tmp_path / "processes") == contents(tmp_path / "threads") == plain
     pids = jd.from_arrays({"id": np.arange(9)})
     pids = pids.map(lambda e: {"pid": os.getpid() if e["id"] == 1 else 0})  # a row not sampled
@@ -78,9 +78,9 @@ def test_dask_builds_the_same_files_and_brings_errors_back(tmp_path, plain):
     ):
         with pytest.raises(KeyError, match="While mapping row 601"):
             mapped(lambda row: {}["no such word"] if row == 601 else None).cache(
-                tmp_path / "dask", executor=client.get_executor()
+                tmp_path / "dask", version=1, executor=client.get_executor()
             )
-        check(mapped().cache(tmp_path / "dask", executor=client.get_executor()))
+        check(mapped().cache(tmp_path / "dask", version=1, executor=client.get_executor()))
     assert contents(tmp_path / "dask") == plain
 
 
@@ -90,18 +90,18 @@ def test_a_killed_build_carries_on(tmp_path, plain):
     with open(partial / "0.bin", "ab") as file:
         file.write(b"half a chunk")
     seen = []
-    with pytest.warns(jd.JaxdataWarning, match="of 700 rows.*new version="):
-        check(mapped(seen.append).cache(tmp_path / "kept"))
+    check(mapped(seen.append).cache(tmp_path / "kept", version=1))
     assert len(set(seen)) < ROWS / 2 and contents(tmp_path / "kept") == plain
 
 
-def test_a_build_on_workers_carries_on_after_a_fault(tmp_path, plain):
+def test_a_build_on_workers_carries_on_after_a_fault(tmp_path, plain, caplog):
     with ThreadPoolExecutor(2) as executor, pytest.raises(KeyError):
-        mapped(fail).cache(tmp_path / "kept", executor=executor)
+        mapped(fail).cache(tmp_path / "kept", version=1, executor=executor)
     seen = []
-    with ThreadPoolExecutor(2) as executor, pytest.warns(match="Carrying on with 600"):
-        check(mapped(seen.append).cache(tmp_path / "kept", executor=executor))
+    with ThreadPoolExecutor(2) as executor, caplog.at_level("INFO", "jaxdata"):
+        check(mapped(seen.append).cache(tmp_path / "kept", version=1, executor=executor))
     assert len(set(seen)) < ROWS / 2 and contents(tmp_path / "kept") == plain
+    assert "Carrying on with 600" in caplog.text
 
 
 @pytest.mark.parametrize("fault", ["other results", "a flipped bit"])
@@ -110,11 +110,11 @@ def test_an_unfinished_cache_that_is_wrong_is_built_afresh(tmp_path, monkeypatch
     # The cache's key samples other rows than these.
     odd = fault == "other results"
     with pytest.raises(KeyError):
-        mapped(lambda row: fail(row) or (odd and row == 599 and "stale")).cache(tmp_path)
+        mapped(lambda row: fail(row) or (odd and row == 599 and "stale")).cache(tmp_path, version=1)
     if not odd:
         (path,) = tmp_path.glob("*.partial/0.bin")
         path.write_bytes(path.read_bytes()[:8] + b"\xff" + path.read_bytes()[9:])
-    check(mapped().cache(tmp_path))
+    check(mapped().cache(tmp_path, version=1))
     assert not list(tmp_path.glob("*.partial"))
 
 

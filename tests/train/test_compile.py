@@ -19,7 +19,7 @@ from flax import nnx
 import jaxdata as jd
 from jaxdata import losses, models
 from jaxdata import preprocess as pp
-from jaxdata._train.step.captured import captured
+from jaxdata._core.identity.walker import snapshot
 from tests.train.toys import arrays, compilations, data, fit, linear
 
 SCALE = 1.0
@@ -115,7 +115,7 @@ def test_an_attribute_that_a_function_reads_is_watched(holder):
     found = []
     for rate in (1, 2, 1.0, True, 1):
         holder.rate = rate
-        found.append(captured(outer))
+        found.append(snapshot(outer))
     assert len(set(found)) == 4
     assert found[0] == found[-1]
 
@@ -126,13 +126,13 @@ def test_containers_arrays_and_captured_models_are_watched():
     def function():
         return config, table, teacher
 
-    found = [captured(function)]
+    found = [snapshot(function)]
     config["rates"][0] = 2
-    found.append(captured(function))
+    found.append(snapshot(function))
     table[1] = 2
-    found.append(captured(function))
+    found.append(snapshot(function))
     teacher.bias[...] += 1
-    assert len({*found, captured(function)}) == 4
+    assert len({*found, snapshot(function)}) == 4
 
 
 def test_what_a_function_does_not_read_is_not_watched(monkeypatch):
@@ -147,10 +147,10 @@ def test_what_a_function_does_not_read_is_not_watched(monkeypatch):
             return SCALE, self.log
 
     trainer = Trainer()
-    before = captured(trainer.loss)
+    before = snapshot(trainer.loss)
     trainer.log.append(0.5)
     monkeypatch.setitem(globals(), "SCALE", 2.0)
-    assert captured(trainer.loss) == before
+    assert snapshot(trainer.loss) == before
 
 
 @pytest.fixture(autouse=True)
@@ -205,11 +205,11 @@ WITHIN_REACH = {
     "array": lambda: item(np.zeros(9, np.float32), 4),
     "variable": variable,
     "host callback": host_callback,
-}
-OUT_OF_REACH = {
     "large dict": lambda: item(dict.fromkeys(range(30_000), 0), 7),
     "large array": lambda: item(np.zeros(99_000, np.float32), 1),
     "function attribute": lambda: attribute(lambda: None),
+}
+OUT_OF_REACH = {
     "flag": flag,
     "environment": environment,
 }
@@ -307,15 +307,6 @@ def test_programs_that_differ_only_in_the_field_or_the_metric_name_are_told_apar
     for name, value in {"a": 1, "b": 2}.items():
         got = jd.evaluate(linear(), rows, loss=lambda m, b, k, n=name: (b[n], {n: b[n]}))
         assert got == {"loss": value, name: value}
-
-
-def test_the_work_of_the_check_does_not_grow_with_a_container():
-    def work(container):
-        return len(captured(lambda: container).tokens)
-
-    assert work(dict.fromkeys(range(1000))) == work(dict.fromkeys(range(300_000))) < 10
-    nested = [[[i] for i in range(200)] for _ in range(200)]
-    assert work(nested) == work([nested, [[row] for row in nested]]) <= 4096
 
 
 @pytest.mark.parametrize("call", ["fit", "evaluate", "predict"])

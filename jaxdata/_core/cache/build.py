@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxdata._core.cache.store import Store, StoreWriter
-from jaxdata._core.errors import DataError, advise, writing
+from jaxdata._core.errors import DataError, log, writing
 from jaxdata._core.fields import CHUNK_BYTES, Batch
 from jaxdata._core.fingerprint import batch_digest, evenly_spaced
 from jaxdata._core.progress import Progress
@@ -63,10 +63,7 @@ def _open_writer(view: View, folder: Path) -> StoreWriter:
         rows = evenly_spaced(len(store), _RECHECKED_ROWS)
         alike = [*store.spec.items()] == [*view.spec.items()] and len(store) <= len(view.rows)
         if alike and batch_digest(store.read(rows, view.fields)) == batch_digest(view.read(rows)):
-            advise(
-                f"Carrying on with {len(store):,} of {len(view.rows):,} rows in {folder}. If the "
-                "function now gives other results for any of them, stop and pass a new version=."
-            )
+            log.info(f"Carrying on with {len(store):,} of {len(view.rows):,} rows in {folder}.")
             return StoreWriter(folder, view.spec, identified=False, after=store)
     with writing(folder):
         shutil.rmtree(folder)

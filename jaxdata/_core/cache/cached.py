@@ -35,6 +35,7 @@ class Cached(Wrapper):
     def __init__(self, view: View, store: Store | None = None) -> None:
         super().__init__(view)
         self.parts: dict[str, dict[Store, Rows | None]] = {name: {} for name in view.fields}
+        self.stored = "" if store is None else store.fingerprint
         self._add(store, range(len(self)))
 
     def _add(self, store: Store | None, rows: Rows) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -10,11 +10,13 @@ import numpy as np
 from jaxdata._core import migrate
 from jaxdata._core.errors import optional_number, whole_number
 from jaxdata._core.fields import Batch
+from jaxdata._core.fingerprint import is_close
+from jaxdata._core.identity.samples import samples_of
 from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.reader import Reader
 
-# Version 2 added `checksums`.
-STATE_VERSION = 2
+# Version 2 added `checksums`, and version 3 `samples`.
+STATE_VERSION = 3
 
 
 def shard_slots(batch_size: int, shard: tuple[int, int] | None) -> np.ndarray:
@@ -124,19 +126,20 @@ class Stream:
             >>> stream.get_state()["step"]
             1
         """
-        checksums = self._plan.checksums()
         return {
             "version": STATE_VERSION,
             "step": self._step,
             **self._identity,
-            "checksums": checksums,
+            "checksums": self._plan.checksums(),
+            "samples": {name: sample.tolist() for name, sample in self._samples.items()},
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Carry on from a saved position.
 
         Raises:
-            ValueError: The state is of other data, or of another seed, batch size or shuffle.
+            ValueError: The state is of other data, of a `map` or transform that gave other
+                results, or of another seed, batch size or shuffle.
 
         Example:
             >>> stream = jd.from_arrays({"x": np.arange(10)}).stream(4, shuffle=False)
@@ -194,6 +197,10 @@ class Stream:
     def _identity(self) -> dict[str, Any]:
         return self._plan.identity()
 
+    @functools.cached_property
+    def _samples(self) -> Batch:
+        return samples_of(self._plan)
+
     def _start(self) -> Callable[[int], Batch]:
         self._check_open()
         self._get = self._reader.get
@@ -217,16 +224,22 @@ class Stream:
         words = {"data": "the dataset's fingerprint", "batch_size": "batch size"}
         differences = [
             f"{words.get(key, key)} was {state.get(key)!r:.80}, now {self._identity.get(key)!r:.80}"
-            for key in sorted({*now, *state} - {"version", "step", "checksums"})
+            for key in sorted({*now, *state} - {"version", "step", "checksums", "samples"})
             if state.get(key) != now.get(key)
         ]
-        saved = state.get("checksums")
-        if saved and not differences:
-            checksums = self._plan.checksums()
-            if any(checksums.get(kind, value) != value for kind, value in saved.items()):
-                differences.append("the data files have the same sizes, but other content")
+        differences = differences or [*self._other_content(state)]
         if differences:
             raise ValueError(
                 f"The saved state is of another stream: {'; '.join(differences)}. Build the stream "
                 f"as it was, or start afresh.{migrate.advice_for_old_state(self._plan.view)}"
             )
+
+    def _other_content(self, state: Mapping[str, Any]) -> Iterator[str]:
+        """How the checksums and samples differ that both a state and this stream have."""
+        saved = state.get("checksums")
+        if saved and any(saved.get(k, now) != now for k, now in self._plan.checksums().items()):
+            yield "the data files have the same sizes, but other content"
+        for name, was in state.get("samples", {}).items():
+            now = self._samples.get(name)
+            if now is not None and not is_close(np.array(was), now):
+                yield f"{name} has changed from {was!s:.80} to {now.tolist()!s:.80}"

@@ -43,6 +43,7 @@ class Mapped(Wrapper):
     """A function applied to each example as it is read."""
 
     sampled_rows = 32
+    known_by = "_function"
 
     def __init__(self, view: View, function: Callable[[Any], Any], spec: Spec) -> None:
         super().__init__(view)
@@ -52,6 +53,7 @@ class Mapped(Wrapper):
         if isinstance(function, BuiltinTransform):
             function = function.for_spec(view.spec)
         self._function, self.cacheable, self.preferred_read_rows = function, False, 1
+        self.maps += 1
         known = traits(function)
         #: The only fields that the function changes, if known, and those that it treats as masks.
         self._touched, self.nearest = known.touches, known.nearest

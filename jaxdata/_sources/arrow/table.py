@@ -32,6 +32,8 @@ TABLE = Location("The table")
 class InPlaceSource(ArrowSource):
     """The rows of a table, with Hugging Face's `features` of it."""
 
+    known_by = "table"
+
     def __init__(self, table: pa.Table, features: dict[str, Any], options: ReadOptions) -> None:
         self.table = table
         self._chunks: dict[str, Chunks] = {}

@@ -28,6 +28,7 @@ class CsvSource(FileSource):
     """Columns in memory. Text stays in Arrow's form, a fraction of the size of `str` objects."""
 
     cacheable = False
+    known_by = "_columns"
 
     def __init__(self, versions: list[FileVersion], read: ReadOptions, options: CsvOptions) -> None:
         from jaxdata._sources.csv.columns import read_columns

@@ -70,7 +70,6 @@ class OnePass:
         self.program = Program(
             lambda structure, _: functools.partial(_apply, *functions, structure),
             functions,
-            self.model,
             donate=False,
         )
 

@@ -40,7 +40,7 @@ class Loop:
     def __post_init__(self) -> None:
         job = self.job
         build = functools.partial(Dispatch, job.step, job.placement)
-        self.program = Program(build, job.step, job.objects, job.speed.donate)
+        self.program = Program(build, job.step, job.speed.donate)
         self._weights = Weights(job)
         with jax.transfer_guard("allow"):
             self._root = jax.random.key_data(jax.random.key(job.seed)).tolist()

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 from jax.interpreters import partial_eval
 
+from jaxdata._core.identity.walker import Snapshot, snapshot
 from jaxdata._train.step import flat
-from jaxdata._train.step.captured import Captured, captured, static_parts
 
 # An executable holds a copy of the arrays that its function captured. Large ones are not kept.
 _MAX_CONSTANT_BYTES = 1 << 20
@@ -36,12 +36,11 @@ class Program:
     Args:
         build: Makes the function, for weights of a given structure and shardings.
         functions: The users' functions that it calls.
-        objects: The Flax objects whose weights it takes.
         donate: Whether it may overwrite `leaves`.
     """
 
-    def __init__(self, build: Callable, functions: tuple, objects: Any, donate: bool) -> None:
-        self._build, self._functions, self._objects = build, functions, objects
+    def __init__(self, build: Callable, functions: tuple, donate: bool) -> None:
+        self._build, self._functions = build, functions
         self._donated = (0,) if donate else ()
         #: How often the function has been traced.
         self.traces = 0
@@ -53,7 +52,7 @@ class Program:
         if weights != self._weights or self._sees_change():
             self._weights, self.function = weights, self._build(*weights[:2])
             self._by_shape: dict = {}
-            self._captured: Captured | None = None
+            self._captured: Snapshot | None = None
             #: The arguments, mesh and identity of the first program that was lowered.
             self._first: tuple = ()
 
@@ -76,8 +75,8 @@ class Program:
         with jax.set_mesh(mesh), jax.transfer_guard_host_to_device("allow"):
             return self._lower(self._build(*self._weights[:2]), arguments)[1] != key
 
-    def _capture(self) -> Captured:
-        return captured(*self._functions, *static_parts(self._objects))
+    def _capture(self) -> Snapshot:
+        return snapshot(self._functions, self._weights[0].graphdef)
 
     def _sees_change(self) -> bool:
         return self._captured is not None and self._captured != self._capture()

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxdata._core.identity.walker import snapshot
 from jaxdata._train.metrics import ROWS, SKIPPED, UNLABELLED
 from jaxdata._train.step import flat
 from jaxdata._train.step.batches import Arrays, Preprocess, device_fields
-from jaxdata._train.step.captured import captured
 from jaxdata._train.step.objective import Loss
 from jaxdata._train.step.step import Step, TrainStep, check_functions
 
@@ -61,7 +61,7 @@ def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None =
             # The caller, such as `fit`, is tracing, and must not get an earlier trace.
             leaves, metrics = plain(*arguments)
         else:
-            leaves, metrics = compiled(captured(loss, preprocess, type(model)), *arguments)
+            leaves, metrics = compiled(snapshot(loss, preprocess, type(model)), *arguments)
         variables.write(objects, leaves)
         return {k: v for k, v in metrics.items() if k not in (ROWS, UNLABELLED, SKIPPED)}
 
