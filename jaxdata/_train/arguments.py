@@ -11,6 +11,7 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import whole_number
 from jaxdata._core.stream.stream import Stream, check_divides
 from jaxdata._train.checkpoints import folders
+from jaxdata._train.evaluation.one_pass import BATCH_SIZE
 from jaxdata._train.job import Job, Saving, Speed
 
 
@@ -66,6 +67,13 @@ def micro_batches(accumulate: Any, train_step: Any, stream: Any) -> int:
     if isinstance(stream, Stream):
         check_divides(stream.batch_size, count, "micro-batches")
     return count
+
+
+def eval_batch_size(value: Any, stream: Any, micro_batches: int) -> int:
+    """The `eval_batch_size=` argument. What fits in training fits in validation."""
+    if value is None:
+        return math.ceil((getattr(stream, "batch_size", None) or BATCH_SIZE) / micro_batches)
+    return whole_number("eval_batch_size", value)
 
 
 def decay(ema: Any) -> float | None:
@@ -163,8 +171,14 @@ def check_hosts(job: Job) -> None:
                 f"The stream's shard= holds {held} of each {stream.batch_size} rows, but "
                 f"{placement.hosts} host(s) train. Leave shard= out: fit shares the rows out."
             )
+        if 0 < stream.batch_size // placement.count < job.step.accumulate:
+            raise ValueError(
+                f"accumulate={job.step.accumulate} gives micro-batches of fewer rows than the "
+                f"{placement.count} devices, so some would have no work. Pass "
+                f"accumulate={stream.batch_size // placement.count}, or use a larger batch."
+            )
         if placement.hosts > 1:
-            state = stream.get_state() | {"step": 0}
+            state = stream.get_state() | {"step": 0, "samples": None}
     placement.agree(
         {
             **{f"the stream's {name}": value for name, value in state.items()},

@@ -39,6 +39,7 @@ def fit(
     ema: float | None = None,
     validation: Dataset | Mapping[str, Dataset] | None = None,
     eval_every: int | None = None,
+    eval_batch_size: int | None = None,
     log_every: int = 100,
     log_dir: str | os.PathLike[str] | None = None,
     callback: Callable[[int, dict[str, Any]], Any] | None = None,
@@ -76,6 +77,8 @@ def fit(
             class ids are aligned with the stream's by name. Or several, by name:
             `{"val": a, "shifted": b}` gives `val_loss` and `shifted_loss`.
         eval_every: Steps between validations; an epoch by default.
+        eval_batch_size: Rows that validation scores at a time. By default those of a training
+            micro-batch, or 256 for an iterable that has no `batch_size`.
         log_every: Steps between history entries.
         log_dir: A folder for TensorBoard events and history.jsonl.
         callback: `callback(step, metrics)`, called with each history entry. It may read or change
@@ -83,7 +86,8 @@ def fit(
         progress: Whether to show progress on stderr.
         seed: Step `s` gets the key `jax.random.fold_in(jax.random.key(seed), s)`.
         checkpoint_dir: A folder to save to, and to carry on from if it holds a checkpoint.
-            SIGTERM then saves, and raises `SystemExit(143)`.
+            The finished steps are saved before an error is raised, and on SIGTERM, which then
+            raises `SystemExit(143)`.
         checkpoint_every: Steps between checkpoints, 1,000 by default. The last step is saved too.
         keep_checkpoints: How many of the newest to keep.
         keep_best: A metric whose best checkpoint is kept too, for `restore(best=True)`: a name
@@ -97,8 +101,8 @@ def fit(
             other iterable can then see the current model as it makes a batch.
 
     Raises:
-        ValueError: A label is outside the model's classes, or `checkpoint_dir` is in use or of
-            another run.
+        ValueError: A label is outside the model's classes, `checkpoint_dir` is in use or of
+            another run, or the stream is not at the optimizer's step or in its order.
         FloatingPointError: The loss or a parameter stopped being finite.
 
     Example:
@@ -119,8 +123,9 @@ def fit(
     sets = arguments.validation_sets(validation)
     speed = arguments.speed(stream, resident, steps_per_dispatch, donate)
     saving = arguments.saving(stream, checkpoint_dir, keep_checkpoints, keep_best, sets)
-    watching = Watching(sets, arguments.log_folder(log_dir), callback, progress)
     micro_batches = arguments.micro_batches(accumulate, train_step, stream)
+    eval_size = arguments.eval_batch_size(eval_batch_size, stream, micro_batches)
+    watching = Watching(sets, eval_size, arguments.log_folder(log_dir), callback, progress)
     step = Step(loss, preprocess, train_step, micro_batches, arguments.decay(ema))
     schedule = Schedule(
         last=arguments.last_step(steps, epochs, epoch),

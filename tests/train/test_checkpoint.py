@@ -3,7 +3,6 @@ import random
 import shutil
 import signal
 import time
-import warnings
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -158,8 +157,8 @@ def test_damage_and_newer_formats_are_named(folder):
     (newest / "manifest.json").write_text('{"version": 1, "st')
     with pytest.raises(jd.DataError, match="manifest.json is damaged"):
         jd.restore(job.Net(), folder)
-    (newest / "manifest.json").write_text('{"version": 3}')
-    with pytest.raises(ValueError, match="format version 3"):
+    (newest / "manifest.json").write_text('{"version": 4}')
+    with pytest.raises(ValueError, match="format version 4"):
         jd.restore(job.Net(), folder)
 
 
@@ -225,8 +224,8 @@ def test_a_folder_in_use_is_refused_until_its_run_ends_however_it_does(tmp_path)
 
     with pytest.raises(ValueError, match="in use by another run"):
         small_run(tmp_path, 2, callback=start_another)
-    assert names(tmp_path) == []
-    assert small_run(tmp_path, 2).step == 2
+    assert saved_steps(tmp_path) == [2]
+    assert small_run(tmp_path, 3).step == 3
 
 
 def test_a_run_beyond_the_locks_reach_is_noticed_by_its_checkpoint(tmp_path, trained):
@@ -236,19 +235,6 @@ def test_a_run_beyond_the_locks_reach_is_noticed_by_its_checkpoint(tmp_path, tra
     with pytest.raises(ValueError, match="in use by another run"):
         small_run(tmp_path, 2, callback=save_from_elsewhere)
     assert saved_steps(tmp_path) == [12]
-
-
-def test_only_a_hyperparameter_that_the_checkpoint_overrides_is_named(tmp_path):
-    def tx(momentum):
-        rate = optax.linear_schedule(0.5, 0.1, 4)
-        return optax.chain(optax.inject_hyperparams(optax.sgd)(rate, momentum=momentum))
-
-    small_run(tmp_path, 1, tx(0.5))
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        small_run(tmp_path, 2, tx(0.5))
-    with pytest.warns(UserWarning, match=r"optimizer's: momentum is 0\.5, not 0\.25\. "):
-        result = small_run(tmp_path, 3, tx(0.25))
-    assert result.optimizer.opt_state[0].hyperparams["momentum"][...] == 0.5
 
 
 @pytest.mark.parametrize("steps", [20, 0])

@@ -1,6 +1,7 @@
 import itertools
 import signal
 import threading
+import warnings
 import weakref
 
 import jax
@@ -137,7 +138,7 @@ def test_logged_means_are_over_the_labelled_rows():
 def test_the_stream_is_read_by_step_and_not_moved():
     stream, model = data().stream(8), linear()
     next(stream)
-    with pytest.warns(UserWarning, match="moved on to step 1"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         train(model, stream, steps=9)
     assert stream.step == 1
     assert_same(model, trained(9))

@@ -31,16 +31,43 @@ def test_training_further_takes_the_next_batch_however_many_updates_a_step_makes
     assert result.history == [{"step": 6, "row": 10}, {"step": 7, "row": 12}]
 
 
-def test_a_stream_that_was_moved_on_gets_a_warning_whose_advice_works():
+def test_a_stream_that_was_moved_on_is_refused_with_advice_that_works():
     stream = data().stream(8)
     stream.set_state(stream.get_state() | {"step": 4})
-    with pytest.warns(UserWarning, match=r"to step 4, but fit reads it from step 0.*\] = 4"):
+    with pytest.raises(ValueError, match=r"to step 4, but fit would read it from step 0.*\] = 4"):
         fit(linear(), SGD, stream, steps=5)
     optimizer = nnx.Optimizer(model := linear(), SGD, wrt=nnx.Param)
     optimizer.step[...] = 4
     with warnings.catch_warnings(action="error", category=UserWarning):
         (entry,) = fit(model, optimizer, stream, steps=5).history
     assert entry["loss"] == pytest.approx(row_losses(linear(), stream.at(4))[0].mean(), rel=1e-5)
+    assert fit(model, optimizer, stream, steps=6).step == 6  # the stream now lags
+
+
+LEFT, RIGHT = data(seed=1), data(seed=2)
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        LEFT.stream(8, seed=1),
+        LEFT.stream(4),
+        LEFT.stream(8, shuffle=False),
+        jd.mix([LEFT, RIGHT], 8),
+    ],
+)
+def test_a_used_optimizer_refuses_its_data_in_another_order_also_after_other_data(stream):
+    optimizer = fit(model := linear(), SGD, LEFT.stream(8), steps=1).optimizer
+    fit(model, optimizer, data(seed=3).stream(8, seed=5), steps=2)
+    with pytest.raises(ValueError, match="another stream.*a new optimizer"):
+        fit(model, nnx.clone(optimizer), stream, steps=3)
+    assert fit(model, optimizer, LEFT.stream(8, transform=lambda row, _: row), steps=3).step == 3
+
+
+def test_a_used_optimizer_refuses_other_mixture_weights():
+    optimizer = fit(model := linear(), SGD, jd.mix([LEFT, RIGHT], 8), steps=1).optimizer
+    with pytest.raises(ValueError, match="another stream"):
+        fit(model, optimizer, jd.mix([LEFT, RIGHT], 8, weights=[1, 3]), steps=2)
 
 
 def test_no_steps_train_nothing_and_say_so():

@@ -9,6 +9,7 @@ Folders are `etils.epath` paths, to be used under `without_tensorflow`.
 
 import contextlib
 import errno
+import glob
 import json
 import os
 import re
@@ -25,7 +26,8 @@ from jaxdata._core.errors import DataError
 from jaxdata._device.placement import from_each_host
 
 # Version 2 added `classes`, `best`, `files` and `checksum`, and models without a run, from `save`.
-FORMAT_VERSION = 2
+# Version 3 added `hyperparameters`, `settings` and `trees`.
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 STEP_FOLDER = re.compile(r"jaxdata-step-(\d+)")
 
@@ -52,6 +54,11 @@ def root_of(directory: Any) -> Any:
     if is_remote(path) and not path.startswith("gs://"):
         raise ValueError(
             f"checkpoint_dir must be a local, mounted or gs:// folder, got {path.split(':')[0]}://."
+        )
+    if "**" in path or (is_remote(path) and glob.has_magic(path)):
+        raise ValueError(
+            "Orbax would read this checkpoint_dir as a glob pattern. Pass one without **, and in a "
+            "bucket without [, * or ?."
         )
     return epath.Path(path)
 

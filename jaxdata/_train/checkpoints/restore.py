@@ -66,7 +66,8 @@ def restore(
     Args:
         model: A Flax NNX module, built as the saved one, or its `part`, was.
         checkpoint_dir: The folder that `fit` or `save` wrote to, or one step's folder in it.
-        best: Load the checkpoint that `fit(keep_best=)` kept, instead of the newest.
+        best: Load the checkpoint that `fit(keep_best=)` kept, instead of the newest. If
+            validation scored averaged weights, it loads those.
         ema: Load the averaged weights of `fit(ema=)`, which are those that it validated.
         part: The submodule of the saved model to load, such as "generator" or "blocks.0".
 
@@ -95,7 +96,10 @@ def restore(
         if best:
             folder = _best(folder, manifest)
             manifest = folders.read_manifest(folder)
-        averaged = _under(PREFIX, manifest.get("optimizer", {})) if ema else {}
+        # A validation's metric was won by the weights that it scored.
+        validated = best and manifest["best"]["data"]
+        tree = "validated" if validated and "validated" in manifest.get("trees", ()) else "model"
+        averaged = _under(PREFIX, manifest.get("optimizer", {})) if ema or validated else {}
         if ema and not averaged:
             raise ValueError(f"{folder} has no averaged weights: it was not trained with ema=.")
         state, prefix = snapshot.Snapshot(model), "" if part is None else f"{part}."
@@ -106,9 +110,9 @@ def restore(
             if prefix + name in averaged:
                 trees["optimizer"][PREFIX + prefix + name] = array
             elif name not in state.random:
-                trees["model"][prefix + name] = array
+                trees[tree][prefix + name] = array
         loaded = snapshot.read(folder / "arrays", trees)
-    state.update(_under(prefix, loaded.get("model", {})))
+    state.update(_under(prefix, loaded.get(tree, {})))
     snapshot.Snapshot(model).update_rounded(_under(PREFIX + prefix, loaded.get("optimizer", {})))
     classes.remember(model, manifest.get("classes", {}))
 

@@ -1,11 +1,14 @@
 """The checkpoints of a run: Orbax holds the arrays, and a manifest says what run they are of."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Collection
 from typing import Any
 
-from jaxdata._core.errors import advise, listing, unknown
+from flax import nnx
+
+from jaxdata._core.errors import listing, unknown
 from jaxdata._train import classes
 from jaxdata._train.checkpoints import folders, snapshot
 from jaxdata._train.checkpoints.writer import Writer
@@ -23,6 +26,11 @@ class Checkpoints(Writer):
         self._optimizer = job.objects[1]
         #: The metric with its best `step` and `value`. A run without `keep_best` passes it on.
         self._best: Any = self.manifest.get("best")
+        self._hyperparameters = optimizers.hyperparameters(job.objects)
+        #: Their values as the caller gave them, before the run or a checkpoint moved any.
+        self._given = [optimizers.on_host(each).tolist() for each in self._hyperparameters]
+        # Now, since it reads rows, and a save may be due to their fault.
+        self._stream_state = job.stream.get_state()
 
     def resume(self) -> dict[str, Any]:
         """Load the newest checkpoint in place, and return its `progress`; nothing if there is none.
@@ -50,14 +58,19 @@ class Checkpoints(Writer):
             manifest = {
                 "step": step,
                 "seed": self._job.seed,
-                "stream": self._job.stream.get_state() | {"step": step},
+                "stream": self._stream_state | {"step": step},
                 **model.manifest(classes.names_of(self._job.stream)),
                 "optimizer": optimizer.describe(),
                 "optimizer_parts": optimizers.parts(self._optimizer),
                 "progress": history.to_json() | {"step": step},
                 "best": self._best,
+                "hyperparameters": self._given,
             }
-            self.write(step, {"model": model.arrays, "optimizer": optimizer.arrays}, manifest)
+            trees = {"model": model.arrays, "optimizer": optimizer.arrays}
+            validated_model = optimizers.at_evaluation_weights(*self._job.objects)
+            if validated_model is not self._job.objects[0]:
+                trees["validated"] = snapshot.Snapshot(validated_model).arrays
+            self.write(step, trees, manifest | {"trees": list(trees)})
         self.raise_if_failed()
 
     def _offer(self, entry: Entry, validated: Collection[str]) -> bool:
@@ -85,24 +98,28 @@ class Checkpoints(Writer):
                 "To start a new run, pass another checkpoint_dir=."
             )
         folders.verify(self.folder, manifest)
-        given = optimizers.hyperparameters(self._optimizer)
+        changed = self._changed_hyperparameters()
         trees = {"model": model.arrays, "optimizer": optimizer.arrays}
         loaded = snapshot.read(self.folder / "arrays", trees)
         model.update(loaded["model"])
         optimizer.update(loaded["optimizer"])
         optimizers.set_batches_seen(self._optimizer, manifest["step"])
-        restored = optimizers.hyperparameters(self._optimizer)
-        overridden = [
-            f"{name} is {now}, not {was}"
-            for (name, was), (_, now) in zip(given, restored, strict=True)
-            if was != now
+        for variable, value in changed:
+            variable.set_value(value)
+
+    def _changed_hyperparameters(self) -> list[tuple[nnx.Variable, Any]]:
+        """Those that the caller gives otherwise than last time. The others are the run's state."""
+        job, given = self._job, self._given
+        # Before version 3 there is no record, but only these two functions can have moved one.
+        unrecorded = given if job.watching.callback or job.step.custom else []
+        before = self.manifest.get("hyperparameters", unrecorded)
+        if optimizers.batches_seen(self._optimizer):  # it holds the state, and any change to it
+            self._given, before = before or given, []
+        return [
+            (variable, variable.get_value())
+            for variable, now, was in itertools.zip_longest(self._hyperparameters, given, before)
+            if now != was
         ]
-        if overridden and self._is_main:
-            advise(
-                "The checkpoint's hyperparameters override the optimizer's: "
-                f"{'; '.join(overridden)}. They are part of its state. To change one, give it to "
-                "Optax without inject_hyperparams from the start, or set it in a callback."
-            )
 
     def _mismatch(self, model: snapshot.Snapshot, optimizer: snapshot.Snapshot) -> str | None:
         """What differs from the run that was saved, as the end of a sentence."""

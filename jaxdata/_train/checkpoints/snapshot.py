@@ -1,5 +1,6 @@
 """A model's or optimizer's arrays by name, and their way to and from Orbax."""
 
+import glob
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -76,7 +77,7 @@ def difference(was: Mapping[str, str], now: Mapping[str, str]) -> str:
 def write(path: Any, trees: Trees) -> Callable[[], None]:
     """Begin to save named arrays, and give the call that waits for it, on any thread.
 
-    Of a replicated array, one copy is written.
+    Of a replicated array, one copy is written. The call raises unless Orbax can open every array.
     """
     import orbax.checkpoint as ocp
 
@@ -88,11 +89,26 @@ def write(path: Any, trees: Trees) -> Callable[[], None]:
             return data
         return np.asarray(data, jax.typeof(data).dtype)
 
+    def wait() -> None:
+        with checkpointer:
+            checkpointer.wait_until_finished()
+            try:
+                handler.metadata(path)
+            except Exception as error:  # TensorStore's faults come as plain Exceptions.
+                raise OSError(
+                    f"{path} was written but can't be loaded: {error!s:.300}. Earlier checkpoints "
+                    "are whole. Pass another checkpoint_dir=."
+                ) from error
+
+    # Trained weights hardly compress, and trying takes cores from the input pipeline. Orbax finds
+    # the parts of its OCDBT format with a glob, in which it does not escape the path.
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False, use_ocdbt=not glob.has_magic(str(path))
+    )
     with jax.set_mesh(None), jax.transfer_guard("allow"):
-        # Trained weights hardly compress, and trying takes cores from the input pipeline.
-        checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+        checkpointer = ocp.AsyncCheckpointer(handler)
         checkpointer.save(path, args=ocp.args.PyTreeSave(jax.tree.map(stored, _filled(trees))))
-    return checkpointer.close
+    return wait
 
 
 def read(path: Any, trees: Trees) -> Trees:

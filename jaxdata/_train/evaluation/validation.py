@@ -7,7 +7,7 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.stream.stream import Stream
 from jaxdata._io.overlap import shared_rows
 from jaxdata._train import classes
-from jaxdata._train.evaluation.one_pass import BATCH_SIZE, OnePass
+from jaxdata._train.evaluation.one_pass import OnePass
 from jaxdata._train.evaluation.scoring import score
 from jaxdata._train.job import Job
 from jaxdata._train.metrics import Entry
@@ -61,16 +61,12 @@ def _refuse_overlap(dataset: Dataset, stream: Any, title: str) -> None:
 
 
 def _scorer(job: Job, dataset: Any) -> OnePass:
-    """A pass in batches that suit the training stream's: its length buckets, and a like size."""
-    stream, size, buckets = job.stream, BATCH_SIZE, None
-    if isinstance(stream, Stream) and isinstance(dataset, Dataset):
-        # Without gradients, a few times the training batch fits in memory.
-        at_once = stream.batch_size // job.step.accumulate
-        size = max(at_once, min(BATCH_SIZE, 4 * at_once))
-        if stream._plan.buckets:
-            varying = {name for name, field in dataset.spec.items() if None in field.shape}
-            edges = stream._plan.buckets.edges
-            buckets = {name: edges[name] for name in edges if name in varying} or None
+    """A pass in the training stream's length buckets."""
+    stream, size, buckets = job.stream, job.watching.eval_batch_size, None
+    if isinstance(stream, Stream) and isinstance(dataset, Dataset) and stream._plan.buckets:
+        varying = {name for name, field in dataset.spec.items() if None in field.shape}
+        edges = stream._plan.buckets.edges
+        buckets = {name: edges[name] for name in edges if name in varying} or None
     function, names = functools.partial(per_example, job.step.loss), classes.names_of(stream)
     model, preprocess = job.objects[0], job.step.preprocess
     return OnePass(function, model, dataset, names, preprocess, size, job.placement.home, buckets)

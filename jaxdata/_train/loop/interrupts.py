@@ -24,6 +24,8 @@ class Interrupts:
     def __init__(self, catch_sigterm: bool, held: contextlib.ExitStack) -> None:
         #: Whether SIGTERM has come.
         self.terminated = False
+        #: Whether SIGTERM raises `SystemExit` at once, instead of at the next pause.
+        self.may_exit = False
         self._deferring = False
         self._deferred: tuple = ()
         #: The address of the SIGTERM handler of `jax.distributed`, while ours stands in for it.
@@ -65,3 +67,6 @@ class Interrupts:
         self.terminated = True
         if self._jax_handler:
             ctypes.CFUNCTYPE(None, ctypes.c_int)(self._jax_handler)(SIGTERM)
+        if self.may_exit:
+            self.may_exit = False
+            raise SystemExit(SIGTERM_STATUS)

@@ -23,9 +23,6 @@ from jaxdata._train.step.compile import Program
 # More than a stream has length buckets, each of which compiles once.
 _MANY_COMPILES = 20
 
-#: Each dispatch's count of steps, and their metrics.
-_Tables = list[tuple[int, Table]]
-
 
 @dataclasses.dataclass
 class Loop:
@@ -42,6 +39,12 @@ class Loop:
         build = functools.partial(Dispatch, job.step, job.placement)
         self.program = Program(build, job.step, job.speed.donate)
         self._weights = Weights(job)
+        #: The step at which the model and the history are fit to be saved after an error, or 0.
+        self.finished = 0
+        #: The metrics of the dispatches since the last pause, each with its count of steps.
+        self._tables: list[tuple[int, Table]] = []
+        # Several hosts learn of each other's signals only at a pause, and of their errors never.
+        self._alone = job.placement.hosts == 1
         with jax.transfer_guard("allow"):
             self._root = jax.random.key_data(jax.random.key(job.seed)).tolist()
         self._feed = open_feed(job.stream, job.placement, job.speed.resident)
@@ -75,17 +78,21 @@ class Loop:
     def _train(self, first: int, afresh: bool) -> tuple[int, bool]:
         weights = self._weights
         self._feed.forget()
+        self._tables.clear()
         rollback, go_back = self._take_weights(first, afresh), True
         try:
-            tables, ran_out = self._advance(self.job.schedule.next_stop(first))
-            fault = self._add_metrics(first, tables)
+            ran_out = self._advance(self.job.schedule.next_stop(first))
+            fault = self._add_metrics(first)
             go_back = bool(fault)
         except BaseException as error:
             go_back = not weights.survived() or is_out_of_memory(error)
+            if self._alone and not go_back:
+                go_back = bool(self._add_metrics(first))
             raise
         finally:
             with self.interrupts.deferred():
                 weights.put_back(rollback if go_back else None)
+                self.finished = weights.step if self._alone and (rollback or not go_back) else 0
         if fault:
             kept = f" The model has its weights from before step {first}." if rollback else ""
             raise explain(self.job, self._feed, kept, *fault)
@@ -101,23 +108,20 @@ class Loop:
     def _follow_weights(self) -> None:
         self.program.follow(self._weights.variables.structure, self._weights.leaves)
 
-    def _advance(self, stop: int) -> tuple[_Tables, bool]:
-        """Dispatch the steps up to `stop`. Returns their metrics, and whether batches ran out."""
+    def _advance(self, stop: int) -> bool:
+        """Dispatch the steps up to `stop`. Returns whether the batches ran out."""
         weights, feed = self._weights, self._feed
-        tables: _Tables = []
         feed.capacity = feed.capacity or self._choose_capacity()
-        # Several hosts learn of each other's signals only at a pause.
-        alone = self.job.placement.hosts == 1
         with self.pace.running():
-            while weights.step < stop and not (alone and self.interrupts.terminated):
+            while weights.step < stop and not (self._alone and self.interrupts.terminated):
                 count = min(stop - weights.step, feed.capacity)
                 if self.job.speed.steps_per_dispatch == "auto":
                     count = min(count, self.pace.steps_per_dispatch)
                 inputs, count = self._read(count)
                 if not count:
-                    return tables, True
-                tables.append((count, self._dispatch(inputs, count)))
-        return tables, False
+                    return True
+                self._dispatch(inputs, count)
+        return False
 
     def _read(self, count: int) -> tuple[Any, int]:
         weights = self._weights
@@ -125,12 +129,16 @@ class Loop:
         sees_model = isinstance(self._feed, Iterated) and not self.job.speed.donate
         if sees_model:
             weights.show()
-        inputs = self.pace.read(self._feed.take, weights.step, count)
+        self.interrupts.may_exit = self._alone  # the batch may never come
+        try:
+            inputs = self.pace.read(self._feed.take, weights.step, count)
+        finally:
+            self.interrupts.may_exit = False
         if sees_model and weights.were_replaced():
             self._take_weights(weights.step, afresh=True)
         return inputs
 
-    def _dispatch(self, inputs: Any, count: int) -> Table:
+    def _dispatch(self, inputs: Any, count: int) -> None:
         weights, feed, program = self._weights, self._feed, self.program
         traces = program.traces
         control = np.array([weights.step, *self._root], np.uint32)
@@ -139,11 +147,12 @@ class Loop:
         with self.interrupts.deferred(), self.job.placement.context():
             weights.leaves, table = program(weights.leaves, control, trips, inputs, feed.resident)
             weights.step += count
+            self._tables.append((count, table))
         self.progress.advance(count)
         (rows,) = table.values()
         if program.traces == traces:
             self.pace.dispatched(rows, count, count * feed.batch_size)
-            return table
+            return
         self.pace.compiled(rows)
         if program.traces == 1:  # a step gives a weakly typed variable its lasting type
             self._follow_weights()
@@ -152,7 +161,6 @@ class Loop:
                 "The step keeps being compiled again, because the batches change shape or a Python "
                 "value that it reads changes. Pad the batches; keep the value in an nnx.Variable."
             )
-        return table
 
     def _choose_capacity(self) -> int:
         """How many steps a dispatch can hold."""
@@ -168,15 +176,20 @@ class Loop:
             convolves = self.program.function.has_convolution(self._weights.leaves, batch)
         return 1 if convolves else limit
 
-    def _add_metrics(self, step: int, tables: _Tables) -> tuple | None:
-        """Add the metrics to the history. Returns the first step that went wrong, and its loss."""
-        finite = self._weights.are_finite()
-        for count, table in tables:
+    def _add_metrics(self, step: int) -> tuple | None:
+        """Add the metrics to the history, or return the first step that went wrong and its loss."""
+        steps = []
+        for count, table in self._tables:
             ((names, array),) = table.items()
             for row in np.atleast_2d(self.job.placement.to_host(array))[:count].tolist():
-                metrics = dict(zip(names, row, strict=True))
-                if not math.isfinite(metrics.get("loss", 0)) and not metrics.get(SKIPPED):
-                    return step, metrics["loss"]
-                self.history.add(metrics)
-                step += 1
-        return None if finite else (step - 1,)
+                steps.append(dict(zip(names, row, strict=True)))
+        finite = self._weights.are_finite()
+        for at, metrics in enumerate(steps, step):
+            if not math.isfinite(metrics.get("loss", 0)) and not metrics.get(SKIPPED):
+                return at, metrics["loss"]
+        if not finite:
+            return (self._weights.step - 1,)
+        self._tables.clear()
+        for metrics in steps:
+            self.history.add(metrics)
+        return None

@@ -6,6 +6,7 @@ history entry, validates, writes the logs, calls back and saves.
 
 import collections
 import contextlib
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -22,6 +23,7 @@ from jaxdata._train.loop.interrupts import SIGTERM_STATUS, Interrupts
 from jaxdata._train.loop.logs import Logs
 from jaxdata._train.loop.loop import Loop
 from jaxdata._train.loop.pace import Pace
+from jaxdata._train.loop.position import check_position
 from jaxdata._train.loop.schedule import is_due
 from jaxdata._train.metrics import Entry, History
 from jaxdata._train.result import Result
@@ -51,11 +53,12 @@ class Run:
         job, watching, history = self._job, self._job.watching, self._history
         model, optimizer = job.objects
         step, goal = optimizers.batches_seen(optimizer), job.schedule.last
-        has_work = goal is None or step < goal
+        self._has_work = has_work = goal is None or step < goal
         reports = has_work and job.placement.is_main
+        if has_work and isinstance(job.stream, Stream):
+            check_position(job.stream, optimizer, step)
         if has_work or self._resumed:
             classes.note_training(model, classes.names_of(job.stream))
-        self._advise_at_start(step, has_work)
         if reports and watching.log_dir:
             self._logs = Logs(watching.log_dir, step, history, self._pace, optimizer, self._held)
         shown = reports and watching.progress
@@ -64,6 +67,12 @@ class Run:
             if has_work:
                 step = self._loop(step)
             else:
+                self._say_once(
+                    "finished",
+                    f"Nothing was trained: the {'checkpoint' if self._resumed else 'optimizer'} is "
+                    f"at step {step} and the run is to stop at step {goal}. steps and epochs count "
+                    "from the very start; raise them to train further.",
+                )
                 self._record(step, trained=False, last=True)
         if self._checkpoints:
             self._checkpoints.wait()
@@ -83,22 +92,23 @@ class Run:
         step, goal, ends = first, job.schedule.last, False
         while not ends:
             began = step
-            step, ran_out = loop.train(began, afresh=began == first or callback is not None)
-            last = ran_out or step == goal
-            entry = self._record(step, step > began, last)
-            # Before the last callback, whose changes no step would have seen.
-            missed = last and any(program.missed_a_change() for program in programs)
-            ends = self._call_back(entry) or last
-            if ends and not last:
-                missed = any(program.missed_a_change() for program in programs)
-                self._record(step, trained=False, last=True)
+            with self._saving_on_error(loop, first):
+                step, ran_out = loop.train(began, afresh=began == first or callback is not None)
+                last = ran_out or step == goal
+                entry = self._record(step, step > began, last)
+                # Before the last callback, whose changes no step would have seen.
+                missed = last and any(program.missed_a_change() for program in programs)
+                ends = self._call_back(entry) or last
+                if ends and not last:
+                    missed = any(program.missed_a_change() for program in programs)
+                    self._record(step, trained=False, last=True)
             self._save(step, ends or is_due(step, job.schedule.save))
             self._advise_of_unused_data(step)
         if missed:
-            advise(
+            raise ValueError(
                 "A Python value that the step or the validation reads changed during the run, and "
-                "fit did not notice: it went on with the old value. Keep the value in an "
-                "nnx.Variable of the model, and set that in the callback."
+                "fit went on with the old value. Keep the value in an nnx.Variable of the model, "
+                "set that in the callback, and train again."
             )
         if ran_out and (goal or step == first):
             of_goal = f" of {goal}" if goal else ""
@@ -115,11 +125,23 @@ class Run:
             )
         return step
 
+    @contextlib.contextmanager
+    def _saving_on_error(self, loop: Loop, first: int) -> Iterator[None]:
+        """Begin a checkpoint of the finished steps if the block raises. `held` waits for it."""
+        try:
+            yield
+        except BaseException:
+            if self._checkpoints and loop.finished > first:
+                self._checkpoints.save_if(
+                    True, loop.finished, self._history, self._validation.names
+                )
+            raise
+
     def _record(self, step: int, trained: bool, last: bool) -> Entry | None:
         """Make the history entry if one is due, and validate, log and show it.
 
         The run's `last` pause closes the history with the steps that are in no entry, and
-        validates the latest entry if that has not been done.
+        validates the latest entry if this call has not done so.
         """
         history, schedule, entry = self._history, self._job.schedule, None
         validates = trained and is_due(step, schedule.validate)
@@ -133,7 +155,7 @@ class Run:
             return None
         if validates:
             self._validation.add_scores(latest)
-        elif last and self._validation.names - latest.keys():
+        elif last and (self._validation.names - latest.keys() or not self._has_work):
             history.freeze()
             self._validation.add_scores(latest)
         if self._logs:
@@ -162,24 +184,6 @@ class Run:
             if terminated:
                 self._checkpoints.wait()
                 raise SystemExit(SIGTERM_STATUS)
-
-    def _advise_at_start(self, first: int, has_work: bool) -> None:
-        stream, source = self._job.stream, "checkpoint" if self._resumed else "optimizer"
-        if not has_work:
-            self._say_once(
-                "finished",
-                f"Nothing was trained: the {source} is at step {first} and the run is to stop at "
-                f"step {self._job.schedule.last}. steps and epochs count from the very start; "
-                f"raise them{', or pass another checkpoint_dir=' if self._resumed else ''}.",
-            )
-        elif isinstance(stream, Stream) and stream.step not in (0, first):
-            self._say_once(
-                "moved",
-                f"The stream was moved on to step {stream.step}, but fit reads it from step "
-                f"{first}, where the {source} is. To start at the stream's position, pass an "
-                f"nnx.Optimizer after setting optimizer.step[...] = {stream.step}. To look at a "
-                "batch without moving the stream, use stream.at(0).",
-            )
 
     def _advise_of_unused_data(self, step: int) -> None:
         history = self._history

@@ -44,7 +44,7 @@ def as_nnx(model: nnx.Module, optimizer: Any) -> nnx.Optimizer:
 
 def batches_seen(optimizer: nnx.Optimizer) -> int:
     """The step to carry on from. `optimizer.step` counts updates, which a step may skip."""
-    updates = int(_on_host(optimizer.step))
+    updates = int(on_host(optimizer.step))
     then, batches = getattr(optimizer, _COUNTS, (0, 0))
     return updates if updates < then else batches + updates - then
 
@@ -52,10 +52,11 @@ def batches_seen(optimizer: nnx.Optimizer) -> int:
 def set_batches_seen(optimizer: nnx.Optimizer, batches: int) -> None:
     """Have `batches_seen` give this number."""
     if batches_seen(optimizer) != batches:
-        setattr(optimizer, _COUNTS, (int(_on_host(optimizer.step)), batches))
+        setattr(optimizer, _COUNTS, (int(on_host(optimizer.step)), batches))
 
 
-def _on_host(variable: nnx.Variable) -> np.ndarray:
+def on_host(variable: nnx.Variable) -> np.ndarray:
+    """A variable's value, whatever the transfer guard says."""
     with jax.transfer_guard("allow"):
         return np.asarray(variable.get_value())
 
@@ -96,16 +97,17 @@ def skipped_update(optimizer: nnx.Optimizer) -> Any:
     return jnp.stack(flags).any() if flags else None
 
 
-def hyperparameters(optimizer: nnx.Optimizer) -> list[tuple[str, str]]:
-    """The settings that are part of the state, as text, apart from those that a schedule sets."""
+def hyperparameters(objects: Any) -> list[nnx.Variable]:
+    """The settings in the state of the objects' optimizers, but for those that a schedule sets."""
     found = []
-    for state in states(optimizer.opt_state):
-        if isinstance(state, optax.InjectStatefulHyperparamsState):
-            names = sorted(state.hyperparams.keys() - state.hyperparams_states.keys())
-            found += [(name, state.hyperparams[name]) for name in names]
-        elif isinstance(state, optax.contrib.ScheduleFreeState):
-            found.append(("b1", state.b1))
-    return [(name, str(_on_host(variable))) for name, variable in found]
+    for _, node in nnx.iter_graph(objects):
+        for state in states(node.opt_state if isinstance(node, nnx.Optimizer) else ()):
+            if isinstance(state, optax.InjectStatefulHyperparamsState):
+                names = sorted(state.hyperparams.keys() - state.hyperparams_states.keys())
+                found += [state.hyperparams[name] for name in names]
+            elif isinstance(state, optax.contrib.ScheduleFreeState):
+                found.append(state.b1)
+    return found
 
 
 def learning_rate(optimizer: nnx.Optimizer) -> dict[str, float]:
@@ -113,7 +115,7 @@ def learning_rate(optimizer: nnx.Optimizer) -> dict[str, float]:
     for state in states(optimizer.opt_state):
         rate = getattr(state, "hyperparams", {}).get("learning_rate")
         if rate is not None and not rate.shape:
-            return {"learning_rate": float(_on_host(rate))}
+            return {"learning_rate": float(on_host(rate))}
     return {}
 
 
