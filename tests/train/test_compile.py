@@ -259,8 +259,8 @@ def test_a_change_that_a_run_missed_is_reported_at_its_end(way, stop_at):
         write(5.0)
         return step == stop_at
 
-    with pytest.warns(UserWarning, match="did not notice.*nnx.Variable"):
-        assert set(losses_of(loss_of(read), steps=3, log_every=1, callback=callback)) == {3}
+    with pytest.raises(ValueError, match="changed during the run.*nnx.Variable"):
+        losses_of(loss_of(read), steps=3, log_every=1, callback=callback)
 
 
 def test_a_change_after_the_last_step_is_not_reported():
