@@ -69,6 +69,15 @@ def test_a_custom_feature_is_decoded_once_and_logged(custom, cache_dir, caplog):
     assert dataset.spec["label"].names == ("even", "odd")
 
 
+def test_a_changed_custom_feature_is_decoded_anew(custom, without_child, monkeypatch):
+    def decode_example(self, value):
+        return F.Tensor.decode_example(self, value) * 3
+
+    assert jd.load(custom, split="test").column("doubled")[:, 1].tolist() == [2, 2]
+    monkeypatch.setattr(Doubled, "decode_example", decode_example)
+    assert jd.load(custom, split="test").column("doubled")[:, 1].tolist() == [3, 3]
+
+
 def test_fields_without_the_custom_feature_are_read_directly(custom, cache_dir, caplog):
     caplog.set_level("INFO", "jaxdata")
     assert sorted(jd.load(custom, fields=["label"]).column("label")) == [0, 0, 0, 1, 1]

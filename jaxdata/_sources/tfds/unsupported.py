@@ -9,6 +9,8 @@ from jaxdata._core.cache.folder import cache_root, ensure_stores, own_store, war
 from jaxdata._core.cache.store import VERSION, Store
 from jaxdata._core.errors import CacheWriteError, log
 from jaxdata._core.fingerprint import digest, spec_digest
+from jaxdata._core.identity.code import is_library
+from jaxdata._core.identity.walker import NoDigestError, digests
 from jaxdata._io import files
 from jaxdata._io.access import versions_of
 from jaxdata._sources.tfds import internals
@@ -35,10 +37,12 @@ def why_unsupported(prepared: Prepared, fields: Sequence[str] | None) -> str | N
 def decoded_by_tfds(
     prepared: Prepared, split: str, image_size: tuple[int, int] | None, builder: Any, reason: str
 ) -> Store:
-    """A store of a split, decoded now unless the cache has it."""
+    """A store of a split, decoded now unless the cache has it from the same custom features."""
     versions = versions_of([files.join(prepared.folder, INFO), *prepared.shard_files(split)])
     features = spec_digest(prepared.features.spec), prepared.features.foreign
-    name = f"columns-{digest(VERSION, DECODERS, 'tfds', versions, *features, image_size)}"
+    key = VERSION, DECODERS, "tfds", versions, *features, image_size
+    # All of them count, since a custom feature may hold others that its JSON hides from us.
+    classes = internals.feature_classes()
 
     def build(targets: list[Path]) -> None:
         log.info("TFDS decodes %s once into the cache, since %s.", prepared.info.name, reason)
@@ -46,8 +50,7 @@ def decoded_by_tfds(
             f"Decoding {prepared.info.name} {split}",
             "decode",
             builder,
-            # All are sent, since a custom feature may hold others that its JSON hides from us.
-            classes=[*internals.feature_classes().values()],
+            classes=[*classes.values()],
             folder=prepared.folder,
             split=split,
             target=targets[0],
@@ -55,7 +58,11 @@ def decoded_by_tfds(
         )
 
     try:
-        return ensure_stores([cache_root() / name], build)[0]
+        code = digests((name, c) for name, c in classes.items() if not is_library(c.__module__))
+        entry = cache_root() / f"columns-{digest(*key, *sorted(code.values()))}"
+        return ensure_stores([entry], build)[0]
+    except NoDigestError:
+        log.info("The decoded rows are not kept, as a custom feature's code can't be digested.")
     except CacheWriteError as error:
         warn_unwritable(error)
-        return own_store(None, name, build)
+    return own_store(None, "columns", build)
