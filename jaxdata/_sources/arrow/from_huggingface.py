@@ -179,7 +179,7 @@ class _HuggingFaceSource(InPlaceSource):
             check_unchanged(version)
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
-        found = []
+        found: list[tuple[Any, Rows]] = []
         for i, own in by_part(rows, np.cumsum([0, *(len(row[0]) for row in self._blocks)])):
             block = self._blocks[i][0]
             if hasattr(block, "path"):
