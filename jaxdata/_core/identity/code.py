@@ -58,7 +58,7 @@ def read_code(code: CodeType) -> Code:
     linecache.checkcache(code.co_filename)
     source = "".join(linecache.getlines(code.co_filename))
     text, written = _definitions(source).get(code) or (_bytecode(code), set())
-    names = {name for each in _nested(code) for name in each.co_names}
+    names = {op.argval for op in ops if op.opcode in dis.hasname and op.opname != "STORE_ATTR"}
     return Code(text, sorted(loaded), imports, names - written, written)
 
 
