@@ -10,7 +10,7 @@ from jaxdata._core.errors import FileAccessError
 from jaxdata._core.source import FileVersion
 from jaxdata._io import files
 from jaxdata._io.access import read_chunks, versions_of
-from jaxdata._io.names import is_passed_over, suffix
+from jaxdata._io.names import SPLIT, is_passed_over, suffix
 from jaxdata._io.paths import Format, find_files
 from jaxdata._io.plain import StreamError, compression, inflate
 
@@ -102,7 +102,21 @@ def _of_folder(folder: str) -> str:
     data = list(filter(_SHARD.search, data)) or data
     if not data:
         raise ValueError(f"The folder {folder} holds no data. SOURCE is {HELP}.")
-    return _by_suffix(data) or _by_content(*versions_of([files.join(folder, min(data))]))
+    found = _by_suffix(data)
+    if found in _SURE:
+        _refuse_other_splits(folder, data, found)
+    return found or _by_content(*versions_of([files.join(folder, min(data))]))
+
+
+def _refuse_other_splits(folder: str, names: list[str], format: str) -> None:
+    """Raise if a split is there only in another format, and so would be passed over."""
+    named = {(m[0].lower(), _by_suffix([m.string])) for m in map(SPLIT.search, names) if m}
+    for split, other in sorted(named):
+        if other in _SURE and (split, format) not in named:
+            raise ValueError(
+                f"{folder} holds {format} files, but its {split} split is {other}. Store them in "
+                "one format, pass a file or a quoted glob, or choose with --format."
+            )
 
 
 def _by_suffix(paths: list[str]) -> str:

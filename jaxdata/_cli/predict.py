@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 import jaxdata as jd
-from jaxdata import DataError, Dataset
+from jaxdata import DataError, Dataset, Field
 from jaxdata._cli.baseline.encodings import TRUTH, Encodings, categories, spelt_as, vectorizer
 from jaxdata._cli.baseline.run_file import Run
 from jaxdata._cli.common import Report, counted, import_jax
@@ -98,11 +98,21 @@ def _open(args: Namespace, trained: Run) -> Dataset:
         defaults["channels"] = channels if channels in (1, 3, 4) else 3
     loader.given = defaults | loader.given
     if loader.format != "csv":
-        return loader.open()
+        dataset = loader.open()
+        # Only floats can be missing.
+        inputs = match_columns(trained.encodings, dataset.spec, args.source)
+        floats = {
+            name: Field(dataset.spec[name].shape, "float64")
+            for name, encoding in zip(inputs, trained.encodings.values(), strict=True)
+            if "mean" in encoding and dataset.spec[name].dtype.kind in "iu"
+        }
+        return loader.open(spec=floats | dict(loader.given.get("spec", ()))) if floats else dataset
     if "names" not in args:
         loader.given = _header(loader, trained) | loader.given
     # The few rows of a new file may look like another type than training's did.
     columns = loader.columns()
+    if len(columns) > 1:  # a row of commas has a prediction too
+        loader.given.setdefault("skip_blank_rows", False)
     types = dict.fromkeys(match_columns(args.keep, columns, "--keep"), "str")
     inputs = match_columns(trained.encodings, columns, args.source)
     for name, encoding in zip(inputs, trained.encodings.values(), strict=True):

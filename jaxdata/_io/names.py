@@ -20,7 +20,7 @@ _PASSED_OVER = re.compile(
 _DOCUMENTS = {".json", ".txt", ".md", ".csv", ".tsv", ".yaml", ".yml", ".pbtxt"}
 # A word ends where letters do, or where a capital follows a small letter, as in TrainData.
 _EDGE = r"(?:(?<![a-zA-Z])|(?![a-zA-Z])|(?<=[a-z])(?=[A-Z]))"
-_SPLIT = re.compile(
+SPLIT = re.compile(
     rf"{_EDGE}(?i:train(ing)?|test(ing)?|val|valid|validation|dev|eval)(?=(set|data)?{_EDGE})"
 )
 _PACKED = re.compile(r"(\.(gz|gzip|bz2|xz|zst|zstd))?(#[\da-f]{8})?$", re.IGNORECASE)
@@ -70,7 +70,7 @@ def check_one_split(folder: str, names: Sequence[str]) -> None:
     """Refuse files below a folder that are named after several splits."""
     splits = collections.defaultdict(list)
     for name in sorted(names, key=by_number):
-        if match := _SPLIT.search(name):
+        if match := SPLIT.search(name):
             splits[match[0].lower()].append(name)
     if len(splits) < 2:
         return
@@ -95,7 +95,7 @@ def _choose(folder: str, own: list[str], names: Sequence[str]) -> str | list[str
     if len(own) == 1 and "=" not in own[0] and not has_count(own[0]):
         return files.join(folder, own[0])
     # Partitions above the split stay wildcards, so that they still give fields.
-    word = _SPLIT.search(own[0])[0]  # type: ignore[index]
+    word = SPLIT.search(own[0])[0]  # type: ignore[index]
     parts = [f"*{glob.escape(word)}*" if word in part else "*" for part in own[0].split("/")]
     pattern = "/".join(parts) + _ending(own[0])
     matches = [n for n in names if n.count("/") == len(parts) - 1 and fnmatch.fnmatch(n, pattern)]

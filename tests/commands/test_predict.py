@@ -212,3 +212,15 @@ def test_bench_suggests_processes_when_threads_share_the_lock(monkeypatch, busy,
     found = {"seconds_per_batch": {"reading": 2, "decoding": 1}, "decoded_bytes": 1, "threads": 8}
     found |= {"cached": False, "remote": False, "busy_cores": busy, "processes": 0}
     assert ("--processes 8" in " ".join(bench.advise(found, False, False))) == helps
+
+
+def test_a_missing_whole_number_is_the_training_mean_in_any_format(cli, tmp_path):
+    rows = np.arange(40)
+    pd.DataFrame({"age": rows % 7, "zone": rows % 3, "y": rows % 2}).to_csv("t.csv", index=False)
+    cli("train", "t.csv", "--steps", 2, "--checkpoint-dir", "run")
+    (tmp_path / "new.csv").write_text("Age,zone\n1,2\n,\n5,0\n")
+    new = pd.DataFrame({"Age": [1, None, 5], "zone": [2, None, 0]}, dtype="Int64")
+    new.to_parquet("new.parquet")
+    new.to_json("new.jsonl", orient="records", lines=True)
+    found = [cli.json("predict", "run", f"new.{kind}") for kind in ("csv", "parquet", "jsonl")]
+    assert len(found[0]) == 3 and found[0] == found[1] == found[2]

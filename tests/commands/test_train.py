@@ -191,3 +191,14 @@ def test_a_finished_run_refuses_other_flags_unless_it_is_extended(cli, iris):
     for flags in ("--seed 1", "--batch-size 8", "--holdout 0.5", "--blocks"):
         cli.error(*words, 4, *flags.split())
     assert cli.json(*words, 6, "--learning-rate", 0.1)["steps"] == 6
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["train.csv test.parquet", "train.csv test.csv sample.parquet", "train.csv test.jsonl"],
+)
+def test_a_folder_whose_splits_differ_in_format_is_refused(cli, tmp_path, names):
+    (tmp_path / "data").mkdir()
+    for name in names.split():
+        (tmp_path / "data" / name).write_text("x,y\n")
+    assert "one format" in cli.error("train", "data")
