@@ -26,8 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Report:
     """List the entries, or delete them."""
-    root, limit, listing = shared.cache_root(), shared.max_bytes(), args.action == "list"
-    entries = shared.entries() if listing else shared.clear()
+    root, limit, entries = shared.cache_root(), shared.max_bytes(), shared.entries()
     total = sum(entry["bytes"] for entry in entries)
     summary = f"{len(entries):,} {'entry' if len(entries) == 1 else 'entries'}, {in_bytes(total)}"
     lines = [
@@ -35,6 +34,8 @@ def run(args: Namespace) -> Report:
         + one_line(entry["title"] or _UNTITLED.get(entry["kind"], ""))
         for entry in sorted(entries, key=lambda entry: -entry["bytes"])
     ]
-    text = "\n".join([*lines, f"{summary}, in {root} (limit {in_bytes(limit)})"])
     data = {"folder": str(root), "bytes": total, "max_bytes": limit, "entries": entries}
-    return Report(data, text if listing else f"Deleted {summary}, from {root}")
+    if args.action == "clear":
+        shared.clear()
+        return Report(data, f"Deleted {summary}, from {root}")
+    return Report(data, "\n".join([*lines, f"{summary}, in {root} (limit {in_bytes(limit)})"]))

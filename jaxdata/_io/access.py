@@ -72,11 +72,9 @@ def versions_of(paths: Sequence[str]) -> list[FileVersion]:
         elif is_http(path) and "*" in path:
             fix = "A web server can't be searched; pass a list, or a range such as {0..9}."
         raise FileAccessError(f"{path} does not exist. {fix}", path=path) from None
-    except RemoteError:
-        raise
     except OSError as error:
-        path = error.filename
-        raise FileAccessError(f"{path} can't be read: {error.strerror}.", path=path) from None
+        with reading(error.filename):
+            raise
 
 
 def check_is_data(version: FileVersion) -> None:

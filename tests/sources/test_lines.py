@@ -336,7 +336,9 @@ def test_the_index_and_the_copy_are_kept_listed_and_made_again(tmp_path, cache_d
     pickled = pickle.dumps(ds)
     assert len(pickled) < 2500
     for each in (ds, pickle.loads(pickled)):
-        assert shared.clear() and not shared.entries()
+        assert shared.entries()
+        shared.clear()
+        assert not shared.entries()
         assert each[9998]["text"] == "a"
     monkeypatch.setenv("JAXDATA_CACHE_DIR", str(path / "below a file"))
     with pytest.warns(UserWarning, match="Can't write the cache"):

@@ -183,7 +183,7 @@ def test_shards_past_the_spools_bound_are_read_by_range(tmp_path, url, monkeypat
     monkeypatch.setattr("jaxdata._io.indexed.SPOOL", small := spool.Spool())
     monkeypatch.setattr(spool, "MAX_BYTES", size_of(urls) * 0.6)
     assert everything(open_records(urls)) == PAYLOADS
-    assert len(list(small.folder().iterdir())) == 2
+    assert len(list(small.folder().glob("[!.]*"))) == 2
 
 
 def test_damaged_replaced_and_removed_objects_are_named(tmp_path, url):

@@ -14,7 +14,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-# A process may have only about 65,000 maps.
+# A process may have only about 65,000 maps, so small files are read, and holds are limited.
+_MAP_BYTES = 1 << 20
 _MAX_HOLDS = 16384
 _holds: "weakref.WeakSet[_Map]" = weakref.WeakSet()
 
@@ -22,8 +23,8 @@ _holds: "weakref.WeakSet[_Map]" = weakref.WeakSet()
 def map_file(path: str | os.PathLike[str], copy: bool = False) -> np.ndarray:
     """A file's bytes. With `copy` they can be written to, which changes no file."""
     size = os.path.getsize(path)
-    if not size:
-        return np.empty(0, np.uint8)
+    if size < _MAP_BYTES:
+        return np.fromfile(path, np.uint8)
     if os.name != "posix":
         return np.asarray(np.memmap(path, np.uint8, "c" if copy else "r"))
     with open(path, "rb") as file:

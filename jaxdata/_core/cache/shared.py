@@ -97,12 +97,10 @@ def make_room(added: Path) -> None:
                 excess -= entry["bytes"]
 
 
-def clear() -> list[dict[str, Any]]:
-    """Delete the entries, waiting for any that is being written, and return them."""
-    found = entries()
-    for entry in found:
+def clear() -> None:
+    """Delete the entries, waiting for any that is being written."""
+    for entry in entries():
         _remove(Path(entry["path"]), timeout=-1)
-    return found
 
 
 def _remove(path: Path, timeout: float) -> None:

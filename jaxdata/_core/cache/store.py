@@ -48,8 +48,6 @@ VERSION = 2
 # A larger file would delay every start, so it is verified once, and again only when its inode or
 # its change time, which no write can keep, is another.
 _VERIFY_BYTES = 256 << 20
-# A process may have only so many maps, so small files are read instead.
-_MAP_BYTES = 1 << 20
 
 #: Each file's size and CRC-32, by name.
 FileChecksums = dict[str, list[int]]
@@ -176,7 +174,7 @@ class Store(Source):
             os.truncate(path, size)
         elif status.st_size != size:
             raise ValueError(f"{path.name} has {status.st_size} bytes, not {size}")
-        data = np.fromfile(path, np.uint8) if size < _MAP_BYTES else map_file(path)
+        data = map_file(path)
         key = ["verified", status.st_ino, status.st_ctime_ns, crc]
         once = size > _VERIFY_BYTES and not unfinished
         # Every new host would have to read a user's store, as the notes don't travel with it.

@@ -23,8 +23,6 @@ from jaxdata._core.workers.pickling import Cloudpickled, by_reference
 _INLINE_BYTES = 3000
 # Smaller arrays are copied, so that keeping a batch's labels doesn't keep its images.
 _BUFFER_BYTES = 64 << 10
-# A process may have only so many maps, so small files are read instead.
-_MAP_BYTES = 1 << 20
 # XLA takes a buffer without a copy if it is aligned to this.
 _ALIGNMENT = 64
 
@@ -68,8 +66,7 @@ def load(message: Message, last: bool = False) -> Any:
     if not message.path:
         return pickle.loads(message.data)
     try:
-        large = len(message.spans) > 1 and message.spans[-1][1] >= _MAP_BYTES
-        data = map_file(message.path, copy=True) if large else np.fromfile(message.path, np.uint8)
+        data = map_file(message.path, copy=True)
     finally:
         if last:
             message.discard()

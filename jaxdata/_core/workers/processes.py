@@ -64,8 +64,8 @@ class Workers(Executor):
         self._count = count
         # Messages go to shared memory, and to the temporary folder when that is full.
         parents = _SHARED_MEMORY, tempfile.gettempdir()
-        self._temporary = [TemporaryFolder(each) for each in parents if os.access(each, os.W_OK)]
-        self._folders = [str(folder.path) for folder in self._temporary]
+        temporary = [TemporaryFolder(each) for each in parents if os.access(each, os.W_OK)]
+        self._folders = [str(folder.path) for folder in temporary]
         self._shared: object = None
         self._sent: dict[int, Message] = {}
         self._pid = os.getpid()
@@ -76,7 +76,7 @@ class Workers(Executor):
         if jax := sys.modules.get("jax"):
             environment |= {name.upper(): str(jax.config.values[name]) for name in _JAX_SETTINGS}
         processes: list[Any] = []
-        self._kill = weakref.finalize(self, _kill, processes, self._folders, self._pid)
+        self._kill = weakref.finalize(self, _kill, processes, temporary, self._pid)
         self._pool = loky.ProcessPoolExecutor(
             count, initializer=_start_worker, initargs=(self._pid, self._folders), env=environment
         )
@@ -155,7 +155,7 @@ def _signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _kill(processes: list[Any], folders: list[str], owner: int) -> None:
+def _kill(processes: list[Any], folders: list[TemporaryFolder], owner: int) -> None:
     """End workers without taking a lock, as a finalizer must. loky then cleans up after them."""
     if os.getpid() != owner:
         return
@@ -166,7 +166,7 @@ def _kill(processes: list[Any], folders: list[str], owner: int) -> None:
     for process in processes:
         wait([process.sentinel], _POLL_SECONDS)
     for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
+        folder.remove()
 
 
 def _died(error: BaseException) -> BrokenExecutor:
