@@ -32,9 +32,11 @@ from ._sources.tokens.from_tokens import from_tokens as from_tokens
 from ._sources.webdataset.from_webdataset import from_webdataset as from_webdataset
 from ._train.checkpoints.restore import restore as restore
 from ._train.checkpoints.restore import save as save
+from ._train.classes import class_names as class_names
 from ._train.evaluation.evaluate import evaluate as evaluate
 from ._train.evaluation.evaluate import predict as predict
 from ._train.fit import fit as fit
+from ._train.linen import from_linen as from_linen
 from ._train.result import Result as Result
 from ._train.step.make_train_step import make_train_step as make_train_step
 

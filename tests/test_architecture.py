@@ -12,7 +12,7 @@ MAY_IMPORT = {
     "_images": {"_core", "_images"},
     "_sources": {"_core", "_io", "_images", "_sources"},
     "_device": {"_core", "_device"},
-    "_train": {"_checks", "_core", "_device", "_train", "losses"},
+    "_train": {"_checks", "_core", "_device", "_train", "_tokens", "losses"},
     "_inspect": {"_core", "_inspect"},
 }
 # `Dataset.cache(jpeg_quality=)` needs a codec, and imports it when it is called.

@@ -5,14 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._core.errors import advise
-
 
 def for_device(name: str, value: Any) -> Any:
     """A field in the dtype that devices hold; None for text, dates and varying lengths.
 
     Raises:
-        ValueError: The field holds numbers that the device's dtype can't.
+        ValueError: The field holds numbers that the device's dtype can't hold or tell apart.
     """
     if isinstance(value, jax.Array):
         return value
@@ -32,20 +30,27 @@ def for_device(name: str, value: Any) -> Any:
                 "JAX_ENABLE_X64=1."
             )
         if dtype.kind == "f" and column.size and _loses_precision(*np.atleast_1d(column, cast)):
-            # Without the values, so that Python shows it once and not for every batch.
-            advise(
+            raise ValueError(
                 f"Field {name!r} is {column.dtype}, and the device's {dtype} can't tell its values "
                 "apart. Subtract an offset or rescale it with Dataset.map, leave it out with "
-                "Dataset.select, or set JAX_ENABLE_X64=1."
+                f"Dataset.select, or set JAX_ENABLE_X64=1. To round it anyway, store it as {dtype}."
             )
     return cast
 
 
 def _loses_precision(column: np.ndarray, cast: np.ndarray) -> bool:
-    """Whether rounding changes a feature's whole units, or a hundredth of its range."""
+    """Whether rounding merges a feature's values, rather than trimming their last digits."""
     low, high = np.fmin.reduce(column, keepdims=True), np.fmax.reduce(column, keepdims=True)
     size, span = np.maximum(-low, high), high - low
     gap = np.spacing(size.astype(cast.dtype))
-    varies = span > 1e-13 * size  # by more than float64's own rounding
-    coarse = (gap > 1) | (varies & (gap > span / 100))
-    return coarse.any() and (coarse & (cast != column) & np.isfinite(column)).any()
+    # Probabilities may saturate, and any values may differ by float64's own rounding.
+    narrow = (size > 1) & (span > 1e-13 * size) & (gap > span / 100)
+    coarse = narrow | (gap > 1)
+    if not coarse.any():
+        return not cast.any() and column.any()
+    # Timestamps and ids are close together for their size, even if this batch has no neighbours.
+    lone = (np.isfinite(column).sum(0) == 1) & (high % 1 == 0)
+    offset = (gap > 1) & (span < size / 100) & ((span > 0) | lone)
+    values = np.unique(column[:, coarse[0]])
+    merged = len(np.unique(values.astype(cast.dtype))) < 0.9 * len(values)
+    return merged or (offset & (abs(cast - column) > 0)).any()

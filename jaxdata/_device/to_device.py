@@ -40,7 +40,7 @@ def to_device(
         prefetch: Batches sent ahead of the one in use.
 
     Raises:
-        ValueError: The rows don't divide as `sharding` asks, or an integer doesn't fit the device.
+        ValueError: The rows don't divide as `sharding` asks, or numbers don't fit the device.
 
     Example:
         >>> stream = jd.from_arrays({"x": np.arange(8)}).stream(4, shuffle=False)

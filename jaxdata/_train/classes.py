@@ -2,86 +2,132 @@
 
 import collections
 import itertools
-import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxdata._core.errors import advise, listing
+from jaxdata._core.errors import listing
 from jaxdata._core.fields import Field, is_dense
 from jaxdata._core.stream.batches import Batches
 from jaxdata._core.stream.stream import Stream
 from jaxdata._core.view import View
+from jaxdata._train.step import flat
+from jaxdata._train.step.batches import device_fields
+from jaxdata._train.step.compile import used_inputs
 
 #: Class names by id, for each field that has them.
 Names = Mapping[str, Sequence[str]]
 
-# By the model's id. An attribute would make a trained model another pytree than a fresh one.
-_trained_with: dict[int, Names] = {}
+# Static attributes. `nnx.Dict` and the Linen bridge take those without this prefix for contents.
+_NAMES, _IS_HEAD = "_pytree__jaxdata_classes", "_pytree__jaxdata_head"
 
 
-def names_of(batches: Any) -> Names:
-    """The class names of training data. A plain iterable has none."""
-    if isinstance(batches, Stream):
-        plan = batches._plan
-        return _names(plan.buckets.views[0] if plan.buckets else plan.view)
-    return _names(batches._passes[0].view) if isinstance(batches, Batches) else {}
+def class_names(model: nnx.Module) -> dict[str, tuple[str, ...]]:
+    """The class names that the model's outputs stand for, by id, for each field that had names.
+
+    `fit` and `restore` note them in a static attribute, so clones and pickles keep them. A model
+    has none before that, or once its head, the layer with an output for each class, is replaced.
+
+    Example:
+        >>> import optax, pandas
+        >>> from flax import nnx
+        >>> pets = pandas.Series(["dog", "cat"], dtype="category")
+        >>> rows = jd.from_arrays({"X": np.eye(2, dtype="float32"), "y": pets})
+        >>> model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        >>> result = jd.fit(model, optax.sgd(0.5), rows.stream(2), steps=1)
+        >>> jd.class_names(nnx.clone(model))
+        {'y': ('cat', 'dog')}
+    """
+    pairs, heads = getattr(model, _NAMES, ((), 0))
+    names = dict(pairs)
+    return names if sum(hasattr(head, _IS_HEAD) for head in _heads(model, names)) >= heads else {}
 
 
 def remember(model: nnx.Module, names: Names) -> None:
-    """Note the names that the model's weights stand for, as long as it lives."""
-    if id(model) not in _trained_with:
-        weakref.finalize(model, _trained_with.pop, id(model))
-    _trained_with[id(model)] = names
+    """Note the names that the model's weights stand for, and mark the layers that learn them."""
+    if names or class_names(model):
+        heads = _heads(model, names)
+        for head in heads:
+            setattr(head, _IS_HEAD, True)
+        setattr(model, _NAMES, (tuple((k, tuple(names[k])) for k in sorted(names)), len(heads)))
 
 
-def remembered(model: nnx.Module) -> Names:
-    """What `remember` noted last, if anything."""
-    return _trained_with.get(id(model), {})
+def _heads(model: nnx.Module, names: Names) -> list[nnx.Module]:
+    """The layers with an output for each class, or a single one for two classes."""
+    widths = {(1,), *((len(each),) for each in names.values())}
+    return [
+        module
+        for _, module in nnx.iter_modules(model)
+        if any(
+            isinstance(value, nnx.Param) and getattr(value, "shape", ())[-1:] in widths
+            for value in vars(module).values()
+        )
+    ]
 
 
-def note_training(model: nnx.Module, names: Names) -> None:
-    """Remember the names, with a warning if a class has another id than the weights learnt."""
-    for name, before in remembered(model).items():
-        now = names.get(name, ())
-        ids = _ids(now, before) if _differ(now, before) else ()
-        if moved := [now[i] for i, was in enumerate(ids) if was not in (i, -1)]:
-            advise(
-                f"The classes {listing(moved)} of {name!r} had other ids when this model was "
-                f"trained, on {listing(before)}. To build on what it learnt, give the data those "
-                "class names in that order."
-            )
-    remember(model, names)
+def adopt(objects: tuple, batches: Any, step: Any) -> Any:
+    """Settle a model's names for training on these batches, and give the step that aligns them.
+
+    Classes that the model has learnt keep their ids. New ones bring their own, unless that would
+    move a learnt one. A plain iterable has no names, and leaves the model's as they are.
+    """
+    if isinstance(batches, Stream):
+        plan = batches._plan
+        view = plan.buckets.views[0] if plan.buckets else plan.view
+    elif isinstance(batches, Batches):
+        view = batches._passes[0].view
+    else:
+        return step
+    trained = class_names(objects[0])
+    align = Alignment(trained, view, may_add=True)
+    if align.unknown:
+        first = batches.at(0) if isinstance(batches, Stream) else next(iter(batches))
+        structure, leaves = flat.split(objects)
+        align.check(view, partial(step, structure), leaves, device_fields(first), jax.random.key(0))
+    remember(objects[0], align.names or {k: trained[k] for k in trained.keys() - view.spec})
+    return step._replace(align=align)
 
 
 class Alignment:
     """Gives a view's classes the ids that they had in training.
 
+    With `may_add`, a field that has new classes and moves no old one keeps its own ids.
+
     Attributes:
+        names: What the ids of each of the view's class fields stand for, once aligned.
         unknown: The fields that name classes without such an id, until `check` has passed them.
     """
 
-    def __init__(self, trained: Names, view: View) -> None:
-        self._view, own = view, _names(view)
-        if len(own) == len(trained) == 1:  # the one class field may have been renamed
-            ((name, ours),), (theirs,) = own.items(), trained.values()
+    def __init__(self, trained: Names, view: View, may_add: bool = False) -> None:
+        self._spec, self._ids, self.unknown = view.spec, {}, set()
+        self.names = {name: f.names for name, f in view.spec.items() if f.names and is_dense(f)}
+        if len(self.names) == len(trained) == 1:  # the one class field may have been renamed
+            ((name, ours),), (theirs,) = self.names.items(), trained.values()
             trained = {name: theirs} if set(ours) & set(theirs) else trained
-        self._trained = {
-            name: trained[name]
-            for name, ours in own.items()
-            if name in trained and _differ(ours, trained[name])
-        }
-        self._ids = {name: _ids(own[name], theirs) for name, theirs in self._trained.items()}
-        self.unknown = {name for name, ids in self._ids.items() if -1 in ids}
+        for name, ours in self.names.items():
+            theirs = trained.get(name, ours)
+            if not _differ(ours, theirs):
+                continue
+            ids = _ids(ours, theirs)
+            if -1 in ids:
+                if may_add and all(was in (i, -1) for i, was in enumerate(ids)):
+                    continue
+                self.unknown.add(name)
+            self.names[name], self._ids[name] = tuple(theirs), ids
 
-    def check(self, fields_read: Collection[str]) -> None:
-        """Refuse a row of a class that training did not have, in a field that matters."""
-        for name in sorted(self.unknown.intersection(fields_read)):
-            field, ids = self._view.spec[name], self._ids[name]
+    def check(self, view: View, function: Callable, leaves: list, batch: dict, *rest: Any) -> None:
+        """Refuse a row of a class that training lacked, in a field that the function reads."""
+        used = used_inputs(jax.make_jaxpr(function)(leaves, batch, *rest))[len(leaves) :]
+        unread = {name for name, is_read in zip(sorted(batch), used, strict=False) if not is_read}
+        for name in sorted(self.unknown - unread):
+            field, ids = view.spec[name], self._ids[name]
             present = np.zeros(len(ids), bool)
-            for chunk in self._view.select([name]).chunks():
+            for chunk in view.select([name]).chunks():
                 if _has_a_column_per_class(field):
                     present |= (chunk[name].reshape(-1, len(ids)) > 0).any(0)
                 else:
@@ -90,29 +136,30 @@ class Alignment:
                 plain = f"jaxdata.Field({field.shape}, {field.dtype.name!r})"
                 raise ValueError(
                     f"{name!r} holds the classes {listing(strangers)}, which have no id of their "
-                    f"own among the training data's: {listing(self._trained[name])}. Rename them "
-                    "or leave their rows out. To compare ids whatever their names, pass "
-                    f"dataset.map(dict, spec={{{name!r}: {plain}}})."
+                    f"own among those the model learnt: {listing(self.names[name])}. Rename them, "
+                    "leave their rows out, or train a new head. To take ids whatever their names, "
+                    f"pass dataset.map(dict, spec={{{name!r}: {plain}}})."
                 )
         self.unknown.clear()
 
-    def apply(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """Put training's ids into the batch. Values that are no class, such as -1, stay."""
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """The batch with training's ids, on the device. Values of no class, such as -1, stay."""
+        batch = dict(batch)
         for name, ids in self._ids.items():
-            values, count = batch[name], len(self._trained[name])
-            if _has_a_column_per_class(self._view.spec[name]):
-                batch[name] = np.zeros((*values.shape[:-1], count), values.dtype)
-                batch[name][..., ids[ids >= 0]] = values[..., ids >= 0]
+            field, values = self._spec[name], batch.get(name, 0)
+            if jnp.ndim(values) != len(field.shape) + 1:
+                raise ValueError(
+                    f"The classes of {name!r} have other ids than the model learnt, and the "
+                    "stream's transform renames or reshapes that field. Do that in preprocess=."
+                )
+            if _has_a_column_per_class(field):
+                zeros = jnp.zeros((*values.shape[:-1], len(self.names[name])), values.dtype)
+                batch[name] = zeros.at[..., ids[ids >= 0]].set(values[..., ids >= 0])
             else:
-                is_class = np.isin(values, np.arange(len(ids)))
-                aligned = np.where(is_class, ids[np.where(is_class, values, 0).astype(int)], values)
-                fits = values.dtype.kind != "b" and np.array(count).astype(values.dtype) == count
-                batch[name] = aligned.astype(values.dtype if fits else np.int32)
+                index = values.astype(int)
+                is_class = (index == values) & (index >= 0) & (index < len(ids))
+                batch[name] = jnp.where(is_class, jnp.take(ids, index), values)
         return batch
-
-
-def _names(view: View) -> dict[str, Sequence[str]]:
-    return {name: f.names for name, f in view.spec.items() if f.names and is_dense(f)}
 
 
 def _has_a_column_per_class(field: Field) -> bool:

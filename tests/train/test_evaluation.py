@@ -96,3 +96,28 @@ def test_each_batch_gets_other_noise():
     draws = [jax.random.uniform(jax.random.key(i), (8,)) for i in range(3)]
     got = jd.evaluate(linear(), data(20), loss=loss, batch_size=8)
     assert got["loss"] == pytest.approx(np.concatenate(draws)[:20].mean())
+
+
+class Running(nnx.Module):
+    """Sums the embeddings so far, within each segment if it is given them."""
+
+    def __init__(self):
+        self.table = nnx.Embed(8, 8, rngs=nnx.Rngs(0))
+
+    def __call__(self, x, segment_ids=None, positions=None):
+        segments = jnp.ones_like(x) if segment_ids is None else segment_ids
+        return jnp.tril(segments[:, :, None] == segments[:, None]).astype(float) @ self.table(x)
+
+
+def test_packed_documents_are_predicted_and_scored_as_if_each_were_alone():
+    model, texts = Running(), [[1, 2, 3], [4, 5], [6, 7, 1, 2, 3]]
+    packed = jd.from_arrays({"tokens": texts}).pack({"tokens": 5})
+    alone = {tuple(text): model(jnp.array([text]))[0] for text in texts}
+    found = jd.predict(model, packed, preprocess=pp.next_token())
+    for row, logits in zip(packed, found, strict=True):
+        for segment in set(row["tokens_segment_ids"]):
+            here = row["tokens_segment_ids"] == segment
+            np.testing.assert_allclose(logits[here], alone[tuple(row["tokens"][here])], atol=1e-5)
+    each = [-jax.nn.log_softmax(x)[i, t] for k, x in alone.items() for i, t in enumerate(k[1:])]
+    scores = jd.evaluate(model, packed, preprocess=pp.next_token())
+    assert scores["loss"] == pytest.approx(np.mean(each), rel=1e-5)

@@ -249,7 +249,7 @@ def test_a_linen_model_trains_through_the_bridge():
     result = fit(model, optax.adam(0.05), data(200).stream(32), steps=60, validation=data(seed=1))
     assert result.history[-1]["val_accuracy"] > 0.8
     assert all(x.any() for x in jax.tree.leaves(nnx.state(model, nnx.BatchStat)))
-    with pytest.raises(TypeError, match="nnx.bridge.ToNNX"):
+    with pytest.raises(TypeError, match="jaxdata.from_linen"):
         fit(LinenNet(), optax.adam(0.05), data().stream(8), steps=1)
 
 
@@ -292,3 +292,8 @@ def test_make_train_step_follows_changes_to_the_model_between_calls_and_lets_it_
     del models, pairs, pair
     gc.collect()
     assert gone() is None
+
+
+def test_a_line_search_is_sent_to_a_train_step_of_your_own():
+    with pytest.raises(TypeError, match="line search.*train_step="):
+        fit(linear(), optax.lbfgs(), data().stream(8), steps=1)

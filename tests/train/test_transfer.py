@@ -1,14 +1,16 @@
 import collections
+import functools
 import subprocess
 import sys
 import warnings
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jaxdata as jd
-from tests.train import job
+from tests.train import job, toys
 
 
 @pytest.mark.parametrize("prefetch", [0, 1, 5])
@@ -117,20 +119,45 @@ def test_an_iterator_may_fill_the_same_buffers_again():
     assert [(int(x.max()), rest["text"][0]) for x, rest in sent] == [(i, str(i)) for i in range(5)]
 
 
-@pytest.mark.parametrize(
-    "values",
-    [[2.0**24 + 1], [[0.1, 52.5200001], [9.0, 52.5200002]], [1e-60, 3e-60], [np.nan, 1e12 + 1]],
-    ids=["id", "one feature", "underflow", "gap"],
-)
-def test_float64_values_that_float32_blurs_get_a_warning(values):
-    with pytest.warns(UserWarning, match="'when' is float64.*JAX_ENABLE_X64=1"):
+MERGED = {
+    "id": [2.0**24 + 1],
+    "one feature": [[0.1, 52.5200001], [9.0, 52.5200002]],
+    "underflow": [1e-60, 3e-60],
+    "gap": [np.nan, 1e12 + 1],
+    "far apart": 1.7e9 + np.array([1.0, 40_000, 80_000]),
+    "windows": np.array([[1.2e9], [1.7e9]]) + np.arange(8),
+    "zero for missing": [0, 1.7e9 + 1, 1.7e9 + 2],
+}
+
+
+@pytest.mark.parametrize("values", MERGED.values(), ids=MERGED)
+def test_float64_values_that_float32_merges_are_refused(values):
+    with pytest.raises(ValueError, match="'when' is float64.*JAX_ENABLE_X64=1"):
         next(jd.to_device([{"when": np.array(values)}]))
 
 
-def test_ordinary_rounding_gets_no_warning():
+def test_timestamps_are_refused_wherever_they_would_reach_a_device():
+    rows = toys.data(when=1.7e9 + np.arange(50.0))
+    train = functools.partial(toys.fit, toys.linear(), optax.sgd(0.1), steps=1)
+    for call in (
+        lambda: train(rows.stream(8), resident=True),
+        lambda: train(rows.stream(8), resident=False),
+        lambda: train(iter(rows.batches(8))),
+        lambda: jd.evaluate(toys.linear(), rows),
+        lambda: jd.predict(toys.linear(), rows),
+    ):
+        with pytest.raises(ValueError, match="'when' is float64"):
+            call()
+
+
+def test_ordinary_rounding_passes():
     noise = np.random.default_rng(0).normal(size=(8, 9))
     columns = [
         noise,
+        np.random.default_rng(0).lognormal(20, size=100_000).round(),  # such as revenues
+        [1 - 1e-9, 1 - 1e-10],
+        [[1e-60, 1], [3e-60, 2]],
+        np.full(3, 1e9 + 1),
         np.full(3, 0.1),
         [0.3, 0.1 + 0.2],
         [2.0**40, 0],

@@ -44,7 +44,7 @@ def save(model: nnx.Module, checkpoint_dir: str | os.PathLike[str]) -> None:
                 "Pass another folder."
             )
         writer.prepare()
-        manifest = state.manifest(classes.remembered(model))
+        manifest = state.manifest(classes.class_names(model))
         writer.write(writer.newest + 1, {"model": state.arrays}, manifest)
         writer.wait()
 

@@ -59,7 +59,7 @@ class Checkpoints(Writer):
                 "step": step,
                 "seed": self._job.seed,
                 "stream": self._stream_state | {"step": step},
-                **model.manifest(classes.names_of(self._job.stream)),
+                **model.manifest(classes.class_names(self._job.objects[0])),
                 "optimizer": optimizer.describe(),
                 "optimizer_parts": optimizers.parts(self._optimizer),
                 "progress": history.to_json() | {"step": step},
@@ -102,6 +102,7 @@ class Checkpoints(Writer):
         trees = {"model": model.arrays, "optimizer": optimizer.arrays}
         loaded = snapshot.read(self.folder / "arrays", trees)
         model.update(loaded["model"])
+        classes.remember(self._job.objects[0], manifest.get("classes", {}))
         optimizer.update(loaded["optimizer"])
         optimizers.set_batches_seen(self._optimizer, manifest["step"])
         for variable, value in changed:

@@ -13,7 +13,7 @@ from jaxdata._checks import FieldError
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import advise, listing
 from jaxdata._core.stream.buckets import Edges
-from jaxdata._train import classes
+from jaxdata._tokens import call_model
 from jaxdata._train.evaluation.one_pass import BATCH_SIZE, OnePass
 from jaxdata._train.evaluation.scoring import score
 from jaxdata._train.step.batches import Arrays, Preprocess
@@ -34,7 +34,7 @@ def evaluate(
     """The mean loss and metrics in evaluation mode, counting each row exactly once.
 
     Rows with label -1 are not counted, and `_weight` is ignored. The model is not changed.
-    If `fit` or `restore` gave it its weights, class ids are aligned with training's by name.
+    Class ids are aligned with `class_names(model)` by name.
 
     Args:
         model: A Flax NNX module.
@@ -48,7 +48,7 @@ def evaluate(
 
     Raises:
         ValueError: A label is outside the model's classes or of a class that it was not
-            trained on, or no row has a label.
+            trained on; no row has a label; or the only labels are -1 and +1.
 
     Example:
         >>> from flax import nnx
@@ -57,8 +57,8 @@ def evaluate(
         0.75
     """
     check_functions(preprocess=preprocess, loss=loss)
-    function, names = functools.partial(per_example, loss), classes.remembered(model)
-    scorer = OnePass(function, model, dataset, names, preprocess, batch_size, mesh, buckets)
+    function = functools.partial(per_example, loss)
+    scorer = OnePass(function, model, dataset, preprocess, batch_size, mesh, buckets)
     means, rows = score(scorer, model)
     if rows < len(dataset) and jax.process_index() == 0:
         advise(f"Scored {rows} of {len(dataset)} rows; the rest have label -1 or are masked.")
@@ -76,6 +76,7 @@ def predict(
 ) -> Any:
     """`model(batch["X"])` in evaluation mode, as a NumPy array with one row per example, in order.
 
+    Packed rows also give the model their `segment_ids=` and `positions=`.
     `fn(model, batch)` replaces that call. It is compiled, and gets the preprocessed batch, whose
     `_mask` is false for padding. A result that is a tuple or dict gives one of such arrays.
     bfloat16 comes as float32. The other arguments are `evaluate`'s.
@@ -97,8 +98,7 @@ def predict(
             raise TypeError(f"A prediction is an array or a dict of arrays, got {result!r:.80}.")
         return result
 
-    names = classes.remembered(model)
-    predictor = OnePass(forward, model, dataset, names, preprocess, batch_size, mesh)
+    predictor = OnePass(forward, model, dataset, preprocess, batch_size, mesh)
     for _, rows, part in predictor.outputs(model):
         if rows.start == 0:
             whole = jax.tree.map(functools.partial(_column_for, len(dataset)), part)
@@ -121,4 +121,4 @@ def _forward(model: Any, batch: Arrays) -> Any:
             "preprocess=jaxdata.preprocess.preprocess_batch, a preprocess.rename, or fn=.",
             "X",
         )
-    return model(batch["X"])
+    return call_model(model, batch)

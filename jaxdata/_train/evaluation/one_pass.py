@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
+from flax import linen, nnx
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import whole_number
@@ -17,6 +17,7 @@ from jaxdata._core.stream.buckets import Edges, bucket_views
 from jaxdata._device.arrays import ahead
 from jaxdata._device.placement import Placement
 from jaxdata._train import classes
+from jaxdata._train.linen import refuse_training_mode
 from jaxdata._train.step import flat, modes
 from jaxdata._train.step.batches import (
     Arrays,
@@ -25,7 +26,7 @@ from jaxdata._train.step.batches import (
     explaining_absent_fields,
     preprocessed,
 )
-from jaxdata._train.step.compile import Program, used_inputs
+from jaxdata._train.step.compile import Program
 from jaxdata._train.step.objective import with_mask
 
 BATCH_SIZE = 256
@@ -39,8 +40,6 @@ class OnePass:
     function: Callable
     model: nnx.Module
     dataset: Dataset
-    #: The class names of training, with which the dataset's ids are aligned.
-    names: classes.Names
     preprocess: Preprocess | None
     batch_size: int
     mesh: Any
@@ -59,14 +58,14 @@ class OnePass:
         if self.buckets is not None:
             self._views = list(bucket_views(dataset._view, self.buckets))
             dataset = dataset.pad({name: edges[-1] for name, edges in self.buckets.items()})
-        self.alignment = classes.Alignment(self.names, dataset._view)
+        self.alignment = classes.Alignment(classes.class_names(self.model), dataset._view)
         self._placement = Placement(self.mesh, nnx.state(self.model))
         # A small dataset is padded only to a power of two, so that few shapes are ever compiled.
         size = min(
             whole_number("batch_size", self.batch_size), 1 << (len(dataset) - 1).bit_length()
         )
         self._size = size + -size % self._placement.count
-        functions = self.function, self.preprocess
+        functions = self.function, self.alignment, self.preprocess
         self.program = Program(
             lambda structure, _: functools.partial(_apply, *functions, structure),
             functions,
@@ -92,23 +91,21 @@ class OnePass:
             (ordered,) = Dataset._of(view, self.dataset.info).batches(size, "pad")._passes
             for number, batch in enumerate(ordered.read(placement.slots(size))):
                 real = batch.pop("_mask")
-                sent = placement.put_batch((self.alignment.apply(device_fields(batch)), real))
+                sent = placement.put_batch((device_fields(batch), real))
                 inputs: tuple = *sent, np.uint32(next(indices))
                 with placement.context():
                     if self.alignment.unknown:
-                        self.alignment.check(self._fields_read(leaves, *inputs))
+                        self.alignment.check(
+                            self.dataset._view, self.program.function, leaves, *inputs
+                        )
                     outputs = self.program(leaves, *inputs)
                 yield view, range(len(view.rows))[number * size :][:size], outputs
-
-    def _fields_read(self, leaves: flat.Leaves, batch: Arrays, *rest: Any) -> list[str]:
-        """The fields that the result depends on."""
-        used = used_inputs(jax.make_jaxpr(self.program.function)(leaves, batch, *rest))
-        return list(itertools.compress(sorted(batch), used[len(leaves) :]))
 
 
 @explaining_absent_fields()
 def _apply(
     function: Callable,
+    align: Callable,
     preprocess: Preprocess | None,
     structure: flat.Structure,
     leaves: flat.Leaves,
@@ -117,8 +114,9 @@ def _apply(
     index: Any,
 ) -> Any:
     model = modes.for_evaluation(structure.merge(leaves))
-    batch = with_mask(preprocessed(preprocess, batch), real)
-    outputs = function(model, batch, jax.random.key(index))
+    batch = with_mask(preprocessed(preprocess, align(batch)), real)
+    with linen.intercept_methods(refuse_training_mode):
+        outputs = function(model, batch, jax.random.key(index))
     for output in jax.tree.leaves(outputs):
         if output.shape[:1] != real.shape:
             raise ValueError(

@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxdata._core.view import View
 from jaxdata._train.evaluation.one_pass import OnePass
+from jaxdata._train.metrics import MINUS, PLAIN, check_signs
 from jaxdata._train.step import modes
 from jaxdata._train.step.batches import device_fields, preprocessed
 from jaxdata._train.step.objective import (
@@ -44,6 +45,9 @@ def score(
             f"None of the {len(scorer.dataset):,} rows can be scored: every label is -1, as in "
             "test splits whose labels are withheld. Use a labelled split, or jaxdata.predict."
         )
+    plain, minus = totals.pop(PLAIN, 1), totals.pop(MINUS, 0)
+    if not (trial or scorer.alignment.names):  # with names, -1 is no class
+        check_signs(plain, minus + len(scorer.dataset) - scored)
     return {name: float(total / items) for name, total in totals.items()}, scored
 
 
@@ -51,7 +55,7 @@ def _blame_labels(scorer: OnePass, model: nnx.Module, view: View, rows: range) -
     """Raise if a label is why the loss of these rows is not finite."""
     model, real = modes.for_evaluation(nnx.clone(model)), np.ones(len(rows), bool)
     fault = label_fault(
-        scorer.alignment.apply(device_fields(view.read(rows))),
+        scorer.alignment(device_fields(view.read(rows))),
         functools.partial(preprocessed, scorer.preprocess),
         lambda batch: scorer.function(model, with_mask(batch, real), jax.random.key(0)),
     )

@@ -6,7 +6,6 @@ from typing import Any
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.stream.stream import Stream
 from jaxdata._io.overlap import shared_rows
-from jaxdata._train import classes
 from jaxdata._train.evaluation.one_pass import OnePass
 from jaxdata._train.evaluation.scoring import score
 from jaxdata._train.job import Job
@@ -67,6 +66,6 @@ def _scorer(job: Job, dataset: Any) -> OnePass:
         varying = {name for name, field in dataset.spec.items() if None in field.shape}
         edges = stream._plan.buckets.edges
         buckets = {name: edges[name] for name in edges if name in varying} or None
-    function, names = functools.partial(per_example, job.step.loss), classes.names_of(stream)
+    function = functools.partial(per_example, job.step.loss)
     model, preprocess = job.objects[0], job.step.preprocess
-    return OnePass(function, model, dataset, names, preprocess, size, job.placement.home, buckets)
+    return OnePass(function, model, dataset, preprocess, size, job.placement.home, buckets)

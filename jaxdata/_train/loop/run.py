@@ -44,6 +44,7 @@ class Run:
         self._checkpoints = job.saving and Checkpoints(job, job.saving, held)
         self._resumed = self._checkpoints.resume() if self._checkpoints else {}
         self._history, self._pace = History(self._resumed), Pace()
+        self._job = job._replace(step=classes.adopt(job.objects, job.stream, job.step))
         self._validation = Validation(job)
         self._logs: Logs | None = None
         self._said: set[str] = set()
@@ -57,8 +58,6 @@ class Run:
         reports = has_work and job.placement.is_main
         if has_work and isinstance(job.stream, Stream):
             check_position(job.stream, optimizer, step)
-        if has_work or self._resumed:
-            classes.note_training(model, classes.names_of(job.stream))
         if reports and watching.log_dir:
             self._logs = Logs(watching.log_dir, step, history, self._pace, optimizer, self._held)
         shown = reports and watching.progress
@@ -144,6 +143,8 @@ class Run:
         validates the latest entry if this call has not done so.
         """
         history, schedule, entry = self._history, self._job.schedule, None
+        if not classes.class_names(self._job.objects[0]):  # with names, -1 is no class
+            history.check_labels(last)
         validates = trained and is_due(step, schedule.validate)
         if validates or (trained and is_due(step, schedule.log)):
             entry = history.close_window(step)

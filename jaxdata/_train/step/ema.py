@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxdata._device.placement import on_own_mesh
-from jaxdata._train import classes
 from jaxdata._train.checkpoints.snapshot import Snapshot
 
 _ATTRIBUTE = "jaxdata_ema"
@@ -63,5 +62,4 @@ def averaged_model(model: nnx.Module, optimizer: nnx.Optimizer) -> nnx.Module | 
         return None
     copy = nnx.clone(model)
     Snapshot(copy).update_rounded(nnx.as_pure(getattr(optimizer, _ATTRIBUTE).weights))
-    classes.remember(copy, classes.remembered(model))
     return copy

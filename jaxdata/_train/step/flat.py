@@ -14,7 +14,7 @@ def check_model(model: Any) -> None:
     """Refuse what is not an NNX module."""
     if not isinstance(model, nnx.Module):
         linen = hasattr(model, "init") and hasattr(model, "apply")
-        advice = " Wrap it: nnx.bridge.ToNNX(model, rngs=rngs).lazy_init(x)." if linen else ""
+        advice = " Wrap it: jaxdata.from_linen(model, example, rngs=nnx.Rngs(0))." if linen else ""
         raise TypeError(f"model must be a flax.nnx.Module, got {type(model).__name__}.{advice}")
 
 

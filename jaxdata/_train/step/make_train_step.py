@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from jaxdata._core.identity.walker import snapshot
-from jaxdata._train.metrics import ROWS, SKIPPED, UNLABELLED
+from jaxdata._train.metrics import MINUS, PLAIN, ROWS, SKIPPED, UNLABELLED
 from jaxdata._train.step import flat
 from jaxdata._train.step.batches import Arrays, Preprocess, device_fields
 from jaxdata._train.step.objective import Loss
@@ -63,7 +63,8 @@ def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None =
         else:
             leaves, metrics = compiled(snapshot(loss, preprocess, type(model)), *arguments)
         variables.write(objects, leaves)
-        return {k: v for k, v in metrics.items() if k not in (ROWS, UNLABELLED, SKIPPED)}
+        private = ROWS, UNLABELLED, SKIPPED, MINUS, PLAIN
+        return {name: value for name, value in metrics.items() if name not in private}
 
     return train_step
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata import losses
-from jaxdata._train.metrics import ROWS, UNLABELLED
+from jaxdata._train.metrics import MINUS, PLAIN, ROWS, UNLABELLED
 from jaxdata._train.step.batches import Arrays
 
 Loss = Callable[..., Any]
@@ -20,7 +20,7 @@ COUNT = "_count"
 
 def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple[Arrays, Any]:
     """The loss and its metrics, one value per row, and which rows count."""
-    result = (loss or losses.cross_entropy)(model, batch, key)
+    result = (loss or _default_loss(batch))(model, batch, key)
     values, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not hasattr(values, "shape") or not isinstance(metrics, Mapping) or "loss" in metrics:
         raise TypeError(
@@ -37,8 +37,26 @@ def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple
                 f"shape {list(column.shape)}. Reduce over the other axes only: the mean over "
                 "the batch is taken for you, with weights and padding accounted for."
             )
+    if "_mask" in columns and jnp.shape(batch.get("y", 0))[:1] == shape:
+        columns |= _signs(batch["y"].reshape(*shape, -1))
     mask = columns.pop("_mask", jnp.ones(shape)) != 0
     return columns, with_mask(batch, mask)["_mask"]
+
+
+def _default_loss(batch: Arrays) -> Loss:
+    """On packed rows each token counts once, or the mean would depend on how they were packed."""
+    shapes = {getattr(batch.get(name), "shape", name) for name in ("y", "segment_ids", "positions")}
+    return losses.token_cross_entropy if len(shapes) == 1 else losses.cross_entropy
+
+
+def _signs(labels: Any) -> Arrays:
+    """The columns from which `check_signs` tells the classes -1 and +1 from missing labels."""
+    minus = labels == -1
+    # A row of -1 that counts shows a loss for which that is a value like any other.
+    plain = (abs(labels) != 1).any(1) | minus.all(1)
+    if labels.shape[1] == 2:  # +1 as a one-hot row
+        plain &= (labels != jnp.arange(2)[None]).any(1)
+    return {MINUS: widened(minus.any(1)), PLAIN: widened(plain)}
 
 
 def objective(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple[Any, Arrays]:

@@ -34,6 +34,8 @@ class Step(NamedTuple):
     accumulate: int = 1
     #: The decay of the averaged weights, if there are any.
     ema: float | None = None
+    #: Gives a batch the class ids that the model has learnt.
+    align: Callable[[Arrays], Arrays] = dict
 
     @explaining_absent_fields()
     def __call__(
@@ -56,6 +58,7 @@ class Step(NamedTuple):
 
     def prepare(self, batch: Arrays, key: Any) -> tuple[Arrays, Any]:
         """The preprocessed batch, and the key that is left for the loss."""
+        batch = self.align(batch)
         if self.preprocess is None:
             return batch, key
         first, second = jax.random.split(key)
@@ -80,7 +83,16 @@ class Step(NamedTuple):
         if not jax.tree.leaves(grads):
             raise ValueError(f"The optimizer's wrt={optimizer.wrt!r} selects nothing to train.")
         extras = {"value": metrics["loss"]} if optimizers.takes_value(optimizer.tx) else {}
-        optimizer.update(model, grads, **extras)
+        try:
+            optimizer.update(model, grads, **extras)
+        except TypeError as error:
+            if "required keyword-only" not in str(error):
+                raise
+            raise TypeError(
+                "The optimizer needs more than the gradient and the loss, as a line search does: "
+                f"{error}. Pass a train_step= that calls optimizer.update(model, grads, ...) with "
+                "those; for optax.lbfgs they are value=, grad= and value_fn=."
+            ) from error
         return metrics
 
 
