@@ -108,9 +108,9 @@ def check_complete(folder: str, names: Collection[str], pattern: str = "*") -> N
     """Refuse a file that is there twice, and a gap in counted names if `pattern` covers it."""
     unpacked: dict[str, str] = {}
     for name in sorted(names):
-        if (other := unpacked.setdefault(_PACKED.sub("", name), name)) != name:
+        if (twin := unpacked.setdefault(_PACKED.sub("", name), name)) != name:
             raise DataError(
-                f"{files.join(folder, other)} is also there as {name}, so its rows would come "
+                f"{files.join(folder, twin)} is also there as {name}, so its rows would come "
                 "twice. Remove one, or pass a glob that matches only one.",
                 path=files.join(folder, name),
             )

@@ -104,7 +104,7 @@ def _expand_braces(given: str | os.PathLike) -> tuple[str, list[str]]:
         raise ValueError(f"The braces in {path} stand for over a million names. Use a glob.")
     try:
         patterns = braceexpand.braceexpand(pattern, escape=False)
-    except braceexpand.UnbalancedBracesError:
+    except ValueError:  # unbalanced braces are part of a name
         return "", [path]
     return folder, [files.join(folder, each) for each in patterns]
 

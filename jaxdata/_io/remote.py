@@ -35,8 +35,8 @@ _CREDENTIALS = {
     "gcsfs": "GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
 }
 # Times come last: a listing and a single look-up round them differently.
-_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id")
-_VERSION_KEYS += ("mtime", "LastModified", "last_modified", "Last-Modified", "created")
+_VERSION_KEYS = ["generation", "ETag", "etag", "blob_id"]
+_VERSION_KEYS += ["mtime", "LastModified", "last_modified", "Last-Modified", "created"]
 _lock = threading.Lock()
 
 

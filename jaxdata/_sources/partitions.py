@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -79,7 +80,7 @@ def _infer(texts: list[str]) -> Field:
     return Field((), str)
 
 
-def _parse(text: str, field: Field) -> object:
+def _parse(text: str, field: Field) -> Any:
     if text != _NULL:
         return json.loads(text.lower()) if field.dtype == bool else text  # NumPy parses the rest
     if field.default is not None:
