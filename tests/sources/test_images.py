@@ -71,7 +71,7 @@ def test_clutter_is_passed_over_and_other_files_are_mentioned(tmp_path):
     clutter = [".DS_Store", "a/Thumbs.db", "a/._1.png", "__MACOSX/a/1.png", ".git/x.png", "README"]
     write(tmp_path, ["a/1.png", "license/2.png", *clutter])
     assert labelled(jd.from_images(tmp_path)) == {"a/1.png": "a", "license/2.png": "license"}
-    with pytest.warns(jd.JaxdataWarning, match="b/3.heic"):
+    with pytest.raises(jd.DataError, match="b/3.heic"):
         jd.from_images(write(tmp_path, ["b/3.heic"]))
 
 

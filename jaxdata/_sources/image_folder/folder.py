@@ -2,7 +2,6 @@
 
 import functools
 import posixpath
-import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import filterfalse
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdata._core.classes import Place
-from jaxdata._core.errors import DataError, Location, advise, listing
+from jaxdata._core.errors import DataError, Location, listing
 from jaxdata._core.fields import Field
 from jaxdata._io import files
 from jaxdata._io.names import is_passed_over
@@ -20,7 +19,6 @@ from jaxdata._io.paths import Format
 SUFFIXES = ".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .tif .tiff .avif .ppm .pgm .pbm .pnm"
 FORMAT = Format(tuple(SUFFIXES.split()))
 
-_NOTES = re.compile(r"(?i)(\.(csv|tsv|txt|md|jsonl?|xml|xmp|yaml|db)|icon\r)$")
 #: One spelling of accents; macOS stores them in file names as separate characters.
 composed = functools.partial(unicodedata.normalize, "NFC")
 
@@ -71,9 +69,6 @@ class Folder:
                 f"{listing(self.others, 3)}.",
                 path=root,
             )
-        left_out = [*filterfalse(_NOTES.search, self.others)]
-        if left_out:
-            advise(f"{root}: not images by name, so left out: {listing(left_out, 5)}.")
 
     def place(self, name: str) -> Location:
         """Where a file or subfolder is."""

@@ -12,7 +12,7 @@ from jaxdata._core.fields import Field
 from jaxdata._core.fingerprint import array_digest, evenly_spaced
 from jaxdata._images.infer import MASK_SAMPLE, check_undeclared_mask
 from jaxdata._io import files
-from jaxdata._io.names import SplitsError, is_passed_over
+from jaxdata._io.names import SPLIT, SplitsError, is_passed_over
 from jaxdata._sources.image_folder.folder import (
     FORMAT,
     Folder,
@@ -25,7 +25,11 @@ from jaxdata._sources.options import ReadOptions
 
 __all__ = ["FORMAT", "from_images"]
 
-_SPLIT = re.compile(r"(?i)train(ing)?|test(ing)?|val|valid|validation|dev|eval")
+# A picture of another format, or one whose ending was spoilt or lost in downloading.
+_PICTURE = re.compile(
+    r"(?i).*(\.(hei[cf]|jxl|jp2|j2k|dcm|exr|hdr|psd|tga|pcx|ico|pam|pfm|dng|cr[23]|nef|arw|raf"
+    r"|(jpe?g|png)[^./]+)|/[^./]*\d[^./]*)"
+)
 _TABLE = re.compile(r"(?i)(?!metadata\.)[^/]*\.[ct]sv")
 _DECLARE_MASK = 'Pass kind="mask", channels={channels}; or kind="image" if they are pictures.'
 
@@ -43,6 +47,7 @@ def from_images(
     channels: int = 3,
     dtype: Any = "uint8",
     kind: Literal["image", "mask"] | None = None,
+    skip_unreadable: bool = False,
     **read: Any,
 ) -> Dataset:
     """The images under a folder, in order of path, as the fields `image`, `label` and `file`.
@@ -69,6 +74,8 @@ def from_images(
         kind: "mask", with `channels=1`, for files of class ids, which are then never scaled or
             blended. By default they are images, but files that seem to be masks raise where
             their ids would change.
+        skip_unreadable: Leave out pictures whose names end otherwise than those that are read,
+            such as .heic. By default they raise.
         **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
 
     Example:
@@ -88,6 +95,11 @@ def from_images(
     one_of("label_type", label_type, ("class", "multi", "number"))
     how = LabelOptions(_class_names(classes), _columns(columns), label_type, unlabelled == "drop")
     images = Folder(files.normalize(folder))
+    if not skip_unreadable and (lost := [*filter(_PICTURE.fullmatch, images.others)]):
+        raise images.place(lost[0]).error(
+            f"pictures of these names can't be read: {listing(lost, 5)}. Convert or rename them "
+            "to .jpg or .png, or pass skip_unreadable=True to leave them out."
+        )
     found = _find_labels(images, labels, how) or Labelled(images.names)
     if how.classes and (label_type == "number" or not found.field):
         raise ValueError(f"The images in {images.root} have no class labels. Pass classes=None.")
@@ -125,7 +137,7 @@ def _columns(columns: Any) -> list[str | int]:
 
 def _check_one_split(root: str, names: list[str]) -> None:
     folders = sorted({name.partition("/")[0] for name in names})
-    splits = {name.lower(): files.join(root, name) for name in filter(_SPLIT.fullmatch, folders)}
+    splits = {name.lower(): files.join(root, name) for name in filter(SPLIT.fullmatch, folders)}
     if len(splits) > 1:
         error = SplitsError(
             f"The folders in {root} look like splits, which would be read as one. Pass one of "
