@@ -4,7 +4,7 @@ Shapes and dtypes are always known, so they always raise. Values are known only 
 program can't raise, so there a bad value becomes NaN, which `fit` and `evaluate` then explain.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jax import Array
 from jax.dtypes import canonicalize_dtype
 
 from jaxdata._core.errors import unknown
+from jaxdata._images.beside import Beside, check_none_is_left
 
 Batch = Mapping[str, Any]
 Key = Array | None
@@ -74,12 +75,37 @@ def on_field(field: str, change: Callable[[Any, Key], Any]) -> Operation:
     return operation
 
 
+def check_key(key: Any) -> None:
+    """Refuse the NumPy generator that a stream hands to its transforms."""
+    if isinstance(key, np.random.Generator):
+        raise TypeError(
+            "This operation runs on the device, with a jax.random.key. Pass it to fit as "
+            "preprocess=, not to a stream as transform= or batch_transform=."
+        )
+
+
+def moving(operation: Operation, fields: Sequence[str], masks: Beside, boxes: Beside) -> Operation:
+    """An operation that moves the pixels of `fields`, made to refuse what it leaves behind."""
+
+    def checked(batch: Batch, key: Key = None) -> Batch:
+        check_key(key)
+        result, x = operation(batch, key), batch[fields[0]]
+        if np.ndim(x) > 2 and result[fields[0]] is not x:
+            # Beside a target, `image` is only what `X` was made from.
+            moved = (*fields, "image") if batch.keys() & {"y", "label"} else fields
+            size = np.shape(x)[max(np.ndim(x) - 3, 1) :][:2]
+            check_none_is_left(batch, moved, size, masks, boxes, batch_axes=1)
+        return result
+
+    return checked
+
+
 def height_axis(x: Any, field: str) -> int:
     """Of a batch of images or videos. The width axis is the next one."""
     if x.ndim < 3:
         raise ValueError(
             f"Expected images of shape [batch, height, width, channels], but {field!r} has "
-            f"shape {x.shape}."
+            f"shape {x.shape}. The operation takes whole batches, as preprocess= does."
         )
     return max(x.ndim - 3, 1)
 
@@ -96,25 +122,19 @@ def is_float(value: Any) -> bool:
 
 def whole_between(values: Any, low: int, high: int, field: str, expected: str) -> tuple[Any, Any]:
     """The values as int32, and which of them are whole numbers in `[low, high)`."""
-    if isinstance(values, jax.core.Tracer):
-        traced: Any = values
-        ids = traced.astype(jnp.int32)
-        # Casting back finds fractions, NaN and integers that don't fit.
-        valid = (ids >= low) & (ids < high) & (ids.astype(traced.dtype) == traced)
-        if jnp.issubdtype(traced.dtype, jnp.unsignedinteger):
-            valid &= ids >= 0
-        return ids, valid
-    if isinstance(values, Array) and not values.is_fully_addressable:
-        return jax.jit(lambda v: whole_between(v, low, high, field, expected))(values)
-    exact = np.asarray(values, float)
-    check_values(
-        (exact >= low) & (exact < high) & (exact == np.floor(exact)), values, field, expected
-    )
-    return values.astype(np.int32), True
+    with np.errstate(invalid="ignore"):
+        ids = values.astype(np.int32)
+    # Casting back finds fractions, NaN and integers that don't fit, unless they are unsigned.
+    valid = (ids >= (0 if values.dtype.kind == "u" else low)) & (ids < high)
+    valid &= ids.astype(values.dtype) == values
+    check_values(valid, values, field, expected)
+    return ids, valid
 
 
 def class_ids(labels: Any, classes: int, field: str) -> tuple[Any, Any]:
     """Labels as int32, and which of them are a class or -1."""
+    if labels.dtype.kind == "i":  # -100 is "no label" to PyTorch and Hugging Face
+        labels = labels + 99 * (labels == -100)
     expected = f"a label in 0..{classes - 1}, one of {classes} classes, or -1 for none"
     return whole_between(labels, -1, classes, field, expected)
 
@@ -124,8 +144,7 @@ def one_hot_rows(labels: Any, classes: int, field: str, dtype: Any) -> Array:
     if labels.shape[1:] == (1,):
         labels = labels[:, 0]
     ids, valid = class_ids(labels, classes, field)
-    hot = jax.nn.one_hot(ids, classes, dtype=dtype)
-    return hot if valid is True else jnp.where(valid[..., None], hot, jnp.nan)
+    return jnp.where(valid[..., None], jax.nn.one_hot(ids, classes, dtype=dtype), jnp.nan)
 
 
 def label_rows(labels: Any, classes: int, field: str, what: str = "classes") -> Any:

@@ -15,21 +15,23 @@ def call_model(model: Any, batch: Batch) -> Any:
 
     They are the fields of those names, or else the pair that `pack` made beside what is now `X`.
     """
-    prefixes = [name.removesuffix("segment_ids") for name in batch if name.endswith("segment_ids")]
-    for prefix in sorted(prefixes, key=lambda prefix: prefix not in ("", "X_")):
-        extras = {name: batch.get(prefix + name) for name in ("segment_ids", "positions")}
+    for name in ("segment_ids", "X_segment_ids", *batch):
         # Either name alone may mean something else, such as BERT's sentence numbers.
-        if jnp.shape(batch["X"])[:2] == getattr(extras["positions"], "shape", None):
+        positions = name.replace("segment_ids", "positions")
+        if name != positions and positions in batch and _shape(batch, name) == batch["X"].shape[:2]:
             try:
-                return model(batch["X"], **extras)
+                return model(batch["X"], segment_ids=batch[name], positions=batch[positions])
             except TypeError as error:
-                if "keyword argument" not in str(error):
-                    raise
-                raise TypeError(
-                    f"The rows are packed, and the model must keep their segments apart: {error}. "
-                    "Define __call__(self, x, segment_ids=None, positions=None), or use ds.pad."
-                ) from error
+                error.add_note(
+                    "The rows are packed, so the model must take segment_ids= and positions=, "
+                    "and keep the segments apart. If it can't, use ds.pad in place of ds.pack."
+                )
+                raise
     return model(batch["X"])
+
+
+def _shape(batch: Batch, name: str) -> tuple[int, ...]:
+    return getattr(batch.get(name), "shape", ())
 
 
 def inputs_and_targets(batch: Batch, field: str, mask: str | None) -> dict[str, Any]:
@@ -38,55 +40,73 @@ def inputs_and_targets(batch: Batch, field: str, mask: str | None) -> dict[str, 
     if tokens.ndim != 2 or tokens.dtype.kind not in "iu":
         raise ValueError(
             f"next_token needs integers [batch, length], but {field!r} is "
-            f"{tokens.dtype}{list(tokens.shape)}."
+            f"{tokens.dtype}{list(tokens.shape)}. It takes whole batches, as preprocess= does."
         )
-    ids = jnp.asarray(tokens.astype(jnp.int32))
-    segments = _segments(batch, field, mask)
-    predicted = (segments[:, 1:] == segments[:, :-1]) & (segments[:, 1:] > 0)
-    targets = jnp.where(predicted, ids[:, 1:], -1)
-    if mask is not None:
-        wanted, aligned = _loss_mask(batch, field, mask)
-        targets = jnp.where(aligned[:, None], jnp.where(wanted[:, 1:], targets, -1), _INVALID)
+    ids, batch = tokens.astype(jnp.int32), {**batch, field: tokens}
+    segments, aligned, wanted = _segments(batch, field, mask), True, True
+    # As Hugging Face names it. Beside `input_ids`, the bare name is no other field's.
+    owned = "input_ids" in field or "input_ids" in batch
+    attention = f"{field.removesuffix('input_ids') if owned else ''}attention_mask"
+    if len(_shape(batch, attention)) == 2:
+        attended, aligned = _beside(batch, field, attention)
+        segments = segments * attended
+    if mask or _shape(batch, "labels") == ids.shape:
+        marks, lined_up = _beside(batch, field, mask or "labels")
+        wanted, valid = _wanted(marks, ids, segments > 0, mask)
+        aligned &= lined_up & valid
+    predicted = wanted & (segments > 0) & (segments == jnp.roll(segments, 1, 1))
+    targets = jnp.where(aligned, jnp.where(predicted, ids, -1), _INVALID)
     # Padding of -1, as class fields get, must not reach an embedding table.
     added = {
         "X": jnp.where((segments > 0) | (ids >= 0), ids, 0),
-        "y": jnp.pad(targets, [(0, 0), (0, 1)], constant_values=-1),
+        "y": jnp.pad(targets[:, 1:], [(0, 0), (0, 1)], constant_values=-1),
     }
     if f"{field}_segment_ids" in batch:
         added |= {name: batch[f"{field}_{name}"] for name in ("segment_ids", "positions")}
     return added
 
 
-def _segments(batch: Batch, field: str, mask: str | None) -> Any:
+def _segments(batch: Batch, field: str, mask: str | None = None) -> Any:
     """Each token's segment, from 1, and 0 for padding."""
-    shape, real, length = jnp.shape(batch[field]), f"{field}_mask", f"{field}_length"
+    width, real, length = _shape(batch, field)[1], f"{field}_mask", f"{field}_length"
     if f"{field}_segment_ids" in batch:
         return batch[f"{field}_segment_ids"]
     # A loss mask may have the name that padding on the left gives to its own.
     if real in batch and (real != mask or (length in batch and f"{real}_length" not in batch)):
-        return jnp.asarray(batch[real], jnp.int32)
-    if length in batch:
-        return (jnp.arange(shape[1])[None] < batch[length][:, None]).astype(jnp.int32)
-    return jnp.ones(shape, jnp.int32)
+        return batch[real]
+    return jnp.arange(width)[None] < jnp.reshape(batch.get(length, width), (-1, 1))
 
 
-def _loss_mask(batch: Batch, field: str, mask: str) -> tuple[Any, Any]:
-    """Which tokens are to be predicted, and in which rows the mask lines up with the tokens."""
-    wanted = numbers(batch, mask, "Pack or pad it together with the tokens.")
-    if wanted.shape != jnp.shape(batch[field]):
+def _beside(batch: Batch, field: str, mask: str) -> tuple[Any, Any]:
+    """A field with a value for each token, and in which rows it lines up with the tokens."""
+    values = numbers(batch, mask, "Pack or pad it together with the tokens.")
+    if values.shape != _shape(batch, field):
         raise ValueError(
-            f"{mask!r} has shape {wanted.shape}, but {field!r} has {jnp.shape(batch[field])}. "
+            f"{mask!r} has shape {values.shape}, but {field!r} has {_shape(batch, field)}. "
             "Pack or pad them to the same length."
         )
-    padded = f"{field}_length" in batch and f"{mask}_length" in batch and mask != f"{field}_mask"
-    # Only padding on the left adds a mask.
-    if padded and (f"{field}_mask" in batch) != (f"{mask}_mask" in batch):
-        raise ValueError(f"{field!r} and {mask!r} are padded on different sides. Use one pad call.")
-    aligned = jnp.ones(len(wanted), bool)
-    for suffix in ("segment_ids", "length"):
-        ours, theirs = batch.get(f"{field}_{suffix}"), batch.get(f"{mask}_{suffix}")
-        if ours is not None and theirs is not None:
-            expected = f"what '{field}_{suffix}' holds. Give {mask!r} one value for each token"
-            check_values(ours == theirs, theirs, f"{mask}_{suffix}", expected)
-            aligned &= (ours == theirs).reshape(len(wanted), -1).all(1)
-    return wanted != 0, aligned
+    if all({f"{name}_length", f"{name}_segment_ids"} & batch.keys() for name in (field, mask)):
+        aligned = _segments(batch, field, mask) == _segments(batch, mask)
+        expected = (
+            f"one value for each token of {field!r}, and no padding on different sides. Pack or "
+            "pad them in one call"
+        )
+        check_values(aligned, values, mask, expected)
+        return values, aligned.all(1, keepdims=True)
+    return values, True
+
+
+def _wanted(marks: Any, ids: Any, real: Any, mask: str | None) -> tuple[Any, Any]:
+    """Which tokens are to be predicted, and where `marks` can be read.
+
+    A row of Hugging Face's labels repeats the tokens, but for -100 on those to be left out. So
+    it is told from a mask, whose 0 means the same, even if it has no -100.
+    """
+    is_labels = ((marks == ids) | (marks < 0) | ~real).all(1, keepdims=True)
+    valid = is_labels | ~real | ((marks >= 0) & ((marks <= 1) | (mask != "labels")))
+    expected = (
+        "the tokens themselves, unshifted, and -100 on those not to be predicted. For targets of "
+        "your own, use rename({...: 'X', ...: 'y'}) in place of next_token"
+    )
+    check_values(valid, marks, mask or "labels", expected)
+    return jnp.where(is_labels, marks >= 0, (marks != 0) | (mask is None)), valid

@@ -14,7 +14,9 @@ import numpy as np
 
 from jaxdata._core.errors import height_width, positive_interval, whole_number
 from jaxdata._core.fields import Example
-from jaxdata._images.transform import Chain, Geometry, Names, Rng, Size, Transform
+from jaxdata._images.beside import Beside, Names
+from jaxdata._images.pixels import central_box
+from jaxdata._images.transform import Chain, Geometry, Rng, Size, Transform
 
 __all__ = ["center_crop", "chain", "random_resized_crop", "resize", "resize_shorter"]
 
@@ -25,7 +27,8 @@ def resize(
     method: str = "bilinear",
     antialias: bool = False,
     field: Names = "image",
-    masks: Names | None = None,
+    masks: Beside = None,
+    boxes: Beside = None,
 ) -> Transform:
     """Stretch images to one size, as `tf.image.resize` does. For `map` or `transform=`.
 
@@ -37,6 +40,7 @@ def resize(
         masks: Fields of class ids, which take the nearest pixel and so gain no new values. Another
             field of the image's size raises unless this is given; `masks=()` leaves such fields
             as they are.
+        boxes: `()` leaves boxes as they are. Otherwise those in pixels raise.
 
     Example:
         >>> rows = jd.from_arrays({"image": np.zeros((4, 60, 80, 3), np.uint8)})
@@ -48,7 +52,7 @@ def resize(
     def plan(height: int, width: int, rng: Rng) -> Geometry:
         return Geometry(0, 0, height, width, target)
 
-    return Transform(plan, field, masks, method, antialias, aligned=False)
+    return Transform(plan, field, masks, boxes, method, antialias, aligned=False)
 
 
 def resize_shorter(
@@ -57,7 +61,8 @@ def resize_shorter(
     method: str = "bilinear",
     antialias: bool = False,
     field: Names = "image",
-    masks: Names | None = None,
+    masks: Beside = None,
+    boxes: Beside = None,
 ) -> Transform:
     """Scale images so that the shorter side is `size`, keeping the aspect ratio.
 
@@ -73,6 +78,7 @@ def resize_shorter(
         field: The image field, or several of one size.
         masks: Fields of class ids to scale alike. Another field of the image's size raises
             unless this is given; `masks=()` leaves such fields as they are.
+        boxes: `()` leaves boxes as they are. Otherwise those in pixels raise.
 
     Example:
         >>> jd.images.resize_shorter(30)({"image": np.zeros((60, 80, 3), np.uint8)})["image"].shape
@@ -83,7 +89,7 @@ def resize_shorter(
     def plan(height: int, width: int, rng: Rng) -> Geometry:
         return Geometry(0, 0, height, width, _with_shorter_side(height, width, shorter))
 
-    return Transform(plan, field, masks, method, antialias, sides_vary=True)
+    return Transform(plan, field, masks, boxes, method, antialias, sides_vary=True)
 
 
 def center_crop(
@@ -93,7 +99,8 @@ def center_crop(
     method: str = "bilinear",
     antialias: bool = False,
     field: Names = "image",
-    masks: Names | None = None,
+    masks: Beside = None,
+    boxes: Beside = None,
 ) -> Transform:
     """Cut out the middle of images. For `map` or `transform=`.
 
@@ -106,6 +113,7 @@ def center_crop(
         field: The image field, or several of one size.
         masks: Fields of class ids to cut alike. Another field of the image's size raises
             unless this is given; `masks=()` leaves such fields as they are.
+        boxes: `()` leaves boxes as they are. Otherwise they raise, as they can't be moved.
 
     Example:
         >>> jd.images.center_crop(2)({"image": np.arange(16).reshape(4, 4)})["image"].tolist()
@@ -130,7 +138,7 @@ def center_crop(
         keep = slice(top, top + target[0]), slice(left, left + target[1])
         return Geometry(0, 0, height, width, scaled, keep)
 
-    return Transform(plan, field, masks, method, antialias)
+    return Transform(plan, field, masks, boxes, method, antialias)
 
 
 def random_resized_crop(
@@ -142,7 +150,8 @@ def random_resized_crop(
     method: str = "bilinear",
     antialias: bool = False,
     field: Names = "image",
-    masks: Names | None = None,
+    masks: Beside = None,
+    boxes: Beside = None,
 ) -> Transform:
     """Cut out a random box and stretch it to one size: the Inception crop. For `transform=`.
 
@@ -158,6 +167,7 @@ def random_resized_crop(
         field: The image field, or several of one size.
         masks: Fields of class ids to cut alike. Another field of the image's size raises
             unless this is given; `masks=()` leaves such fields as they are.
+        boxes: `()` leaves boxes as they are. Otherwise they raise, as they can't be moved.
 
     Example:
         >>> rows = jd.from_arrays({"image": np.zeros((4, 60, 80, 3), np.uint8)})
@@ -185,12 +195,10 @@ def random_resized_crop(
                 top, left = int(down * (height - h + 1)), int(across * (width - w + 1))
                 break
         else:
-            h = max(1, min(height, round(width / narrow)))
-            w = max(1, min(width, round(height * wide)))
-            top, left = (height - h) // 2, (width - w) // 2
+            top, left, h, w = central_box(height, width, narrow, wide)
         return Geometry(top, left, h, w, target, flip=flip and mirror < 0.5)
 
-    return Transform(plan, field, masks, method, antialias)
+    return Transform(plan, field, masks, boxes, method, antialias)
 
 
 def chain(*transforms: Callable[..., Example]) -> Chain:

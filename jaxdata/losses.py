@@ -5,8 +5,8 @@ A loss is `loss(model, batch, key) -> (per_example, {name: per_example})`. These
 result with `batch["y"]`. Set options with `functools.partial`.
 
 They return one number per row and leave weights and averaging to the caller. The `_mask` metric
-marks the rows that count, so label -1 is in neither the numerator nor the denominator. A label out
-of range raises `ValueError`; inside `jit`, where nothing can raise, its row's loss is NaN.
+marks the rows that count, so label -1, or -100, is in neither the numerator nor the denominator. A
+label out of range raises `ValueError`; inside `jit`, where nothing can raise, its loss is NaN.
 """
 
 from collections.abc import Callable
@@ -58,16 +58,20 @@ def _aligned(outputs: Array, targets: Any) -> tuple[Array, Array]:
     return outputs, jnp.asarray(targets.astype(outputs.dtype))
 
 
-def _by_row(loss: Array, correct: Array, labelled: Array, valid: Any) -> _Scores:
-    """Average over each row's labelled positions."""
+def _by_row(
+    loss: Array, correct: Array, labelled: Array, valid: Any, tokens: bool = False
+) -> _Scores:
+    """Average over each row's labelled positions, whose number is reported for `tokens`."""
     axes = tuple(range(1, loss.ndim))
-    count = labelled.sum(axes)
+    count = jnp.sum(labelled | ~valid, axes)
 
     def mean(values: Array) -> Array:
         total = jnp.where(valid, jnp.where(labelled, values, 0.0), jnp.nan).sum(axes)
         return total / jnp.maximum(count, 1)
 
-    return mean(loss), {"accuracy": mean(correct), "_mask": count > 0}
+    return mean(loss), {"accuracy": mean(correct)} | (
+        {"_count": count} if tokens else {"_mask": count > 0}
+    )
 
 
 def cross_entropy(
@@ -108,7 +112,7 @@ def cross_entropy(
     elif labels.shape in ((*positions,), (*positions, 1)):
         ids, valid = class_ids(labels.reshape(positions), classes, "y")
         target = jax.nn.one_hot(ids, classes, dtype=logits.dtype)
-        labelled = (ids != -1) | ~jnp.asarray(valid)
+        labelled = ids != -1
     else:
         raise ValueError(
             f"The model returned logits of shape {logits.shape}, so 'y' needs shape "
@@ -117,7 +121,7 @@ def cross_entropy(
     target = target * (1 - label_smoothing) + label_smoothing / classes
     # A class ruled out by a logit of -inf must not give 0 x inf.
     loss = -(target * jnp.where(target > 0, jax.nn.log_softmax(logits), 0)).sum(-1)
-    return _by_row(loss, logits.argmax(-1) == ids, jnp.asarray(labelled), valid)
+    return _by_row(loss, logits.argmax(-1) == ids, labelled, valid)
 
 
 def binary_cross_entropy(
@@ -142,7 +146,7 @@ def binary_cross_entropy(
         [0.12... 2.12...] [1. 0.]
     """
     logits, labels = _aligned(*_run(model, batch, label_smoothing))
-    inside, labelled = (labels >= 0) & (labels <= 1), labels != -1
+    inside, labelled = (labels >= 0) & (labels <= 1), (labels != -1) & (labels != -100)
     check_values(inside | ~labelled, labels, "y", "a label from 0 to 1, or -1 for none")
     target = jnp.where(inside, labels, 0) * (1 - label_smoothing) + label_smoothing / 2
     loss = -target * jax.nn.log_sigmoid(logits) - (1 - target) * jax.nn.log_sigmoid(-logits)
@@ -202,7 +206,5 @@ def token_cross_entropy(
     target = jnp.take_along_axis(logits, jnp.maximum(ids, 0)[..., None], -1, mode="clip")[..., 0]
     if label_smoothing:
         target = (1 - label_smoothing) * target + label_smoothing * logits.mean(-1)
-    labelled = (ids != -1) | ~jnp.asarray(valid)
     loss = jax.nn.logsumexp(logits, -1) - target
-    loss, metrics = _by_row(loss, logits.argmax(-1) == ids, labelled, valid)
-    return loss, {"accuracy": metrics["accuracy"], "_count": labelled.reshape(len(ids), -1).sum(1)}
+    return _by_row(loss, logits.argmax(-1) == ids, ids != -1, valid, tokens=True)

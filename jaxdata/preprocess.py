@@ -32,10 +32,12 @@ from jaxdata._checks import (
     Key,
     Operation,
     at_least_float32,
+    check_key,
     field_name,
     height_axis,
     is_float,
     label_rows,
+    moving,
     numbers,
     on_field,
     one_hot_rows,
@@ -44,6 +46,7 @@ from jaxdata._checks import (
 )
 from jaxdata._core.errors import height_width, listing, whole_number
 from jaxdata._core.labels import check_weights
+from jaxdata._images.beside import Beside, Names
 
 __all__ = [
     "chain",
@@ -69,7 +72,7 @@ __all__ = [
 ]
 
 
-def _names(fields: str | Sequence[str]) -> tuple[str, ...]:
+def _names(fields: Names) -> tuple[str, ...]:
     names = tuple(map(field_name, [fields] if isinstance(fields, str | Mapping) else fields))
     if not names:
         raise ValueError("Expected at least one field name, got none.")
@@ -92,21 +95,25 @@ def _in_floats(field: str, dtype: Any, change: Callable[[Array], Array]) -> Oper
     return on_field(field, converted)
 
 
-def _together(field: str | Sequence[str], move: Callable[..., Any]) -> Operation:
-    """The operation that applies `move(x, height_axis, key)` to images of one size."""
-    names = _names(field)
+def _together(field: Names, masks: Beside, boxes: Beside, move: Callable[..., Any]) -> Operation:
+    """The operation that applies `move(x, height_axis, key, is_mask)` to images of one size."""
+    pictures = _names(field)
+    names = pictures + _names(masks) if masks else pictures
 
     def operation(batch: Batch, key: Key = None) -> Batch:
         moved, sizes = {}, {}
         for name in names:
             x = numbers(batch, name)
             axis = height_axis(x, name)
-            moved[name], sizes[name] = move(x, axis, key), x.shape[axis : axis + 2]
+            moved[name], sizes[name] = (
+                move(x, axis, key, name not in pictures),
+                x.shape[axis : axis + 2],
+            )
         if len(set(sizes.values())) > 1:
             raise ValueError(f"Fields that move together need one height and width, got {sizes}.")
         return {**batch, **moved}
 
-    return operation
+    return moving(operation, names, masks, boxes)
 
 
 def chain(*ops: Operation) -> Operation:
@@ -125,6 +132,7 @@ def chain(*ops: Operation) -> Operation:
             raise TypeError(f"{op.__name__} makes an operation: write {op.__name__}(...).")
 
     def operation(batch: Batch, key: Key = None) -> Batch:
+        check_key(key)
         for i, op in enumerate(ops):
             batch = op(batch, None if key is None else jax.random.fold_in(key, i))
             if not isinstance(batch, Mapping):
@@ -206,6 +214,7 @@ def dequantize(field: str = "X", levels: int = 256, dtype: Any = jnp.float32) ->
         )
 
     def change(x: Any, key: Key) -> Array:
+        check_key(key)
         valid = True
         if x.dtype.kind not in "iub":
             raise TypeError(
@@ -260,6 +269,7 @@ def standardize(mean: Any, std: Any, field: str = "X", *, dtype: Any = None) -> 
         ):
             raise ValueError(
                 f"mean and std have shape {shape}, but an example of {field!r} has {x.shape[1:]}."
+                " The operation takes whole batches, as preprocess= does."
             )
         return (x - mean.reshape(full_rank)) / std.reshape(full_rank)
 
@@ -284,7 +294,8 @@ def standardize_per_image(field: str = "X", *, dtype: Any = None) -> Operation:
         std = jnp.maximum(x.std(axes, keepdims=True), math.prod(x.shape[1:]) ** -0.5)
         return (x - x.mean(axes, keepdims=True)) / std
 
-    return _in_floats(field, dtype, change)
+    # A chain refuses to be a stream's transform, where it would take rows of pixels for images.
+    return chain(_in_floats(field, dtype, change))
 
 
 def one_hot(classes: int, field: str = "y", *, dtype: Any = jnp.float32) -> Operation:
@@ -309,6 +320,7 @@ def reshape(shape: int | Sequence[int], field: str = "X") -> Operation:
     lengths = tuple(whole_number("shape", n, -1) for n in np.atleast_1d(shape).tolist())
 
     def change(x: Any, key: Key) -> Any:
+        check_key(key)
         try:
             return x.reshape(len(x), *lengths)
         except (TypeError, ValueError) as error:
@@ -332,6 +344,7 @@ def stack(fields: Sequence[str], into: str = "X", *, dtype: Any = jnp.float32) -
     _check_float(dtype)
 
     def operation(batch: Batch, key: Key = None) -> Batch:
+        check_key(key)
         if into in batch and into not in names:
             raise ValueError(f"The batch already has {into!r}. Choose another name with into=.")
         columns = [numbers(batch, name, "") for name in names]
@@ -348,14 +361,22 @@ def stack(fields: Sequence[str], into: str = "X", *, dtype: Any = jnp.float32) -
 
 
 def random_crop(
-    size: int | Sequence[int], padding: int = 0, field: str | Sequence[str] = "X"
+    size: int | Sequence[int],
+    padding: int = 0,
+    field: Names = "X",
+    *,
+    masks: Beside = None,
+    boxes: Beside = None,
 ) -> Operation:
     """Cut each image to `size` at a random place; at the centre without a key.
 
     Args:
         size: One side, or `(height, width)`.
         padding: Zeros added on every side first.
-        field: Images or videos. Several names, such as an image and its mask, get the same crop.
+        field: Images or videos. Several names, such as a noisy and a clean image, get one crop.
+        masks: Fields of class ids to cut alike. Signed integers are padded with -1, no label.
+            Another field with a value for each pixel raises; `masks=()` leaves it as it is.
+        boxes: `()` leaves fields that are named like boxes as they are. Otherwise they raise.
 
     Example:
         >>> import jax
@@ -369,7 +390,7 @@ def random_crop(
     window = height_width("size", size)
     padding = whole_number("padding", padding, 0)
 
-    def crop(x: Any, first: int, key: Key) -> Array:
+    def crop(x: Any, first: int, key: Key, is_mask: bool) -> Array:
         axes, sides = (first, first + 1), x.shape[first : first + 2]
         room = np.subtract(sides, window) + 2 * padding
         if room.min() < 0:
@@ -377,26 +398,33 @@ def random_crop(
                 f"Can't crop {window} from {field!r}, whose images are {sides} with "
                 f"padding={padding}."
             )
-        x = jnp.pad(x, [(padding, padding) if a in axes else (0, 0) for a in range(x.ndim)])
-        corners = None if key is None else jax.random.randint(key, (len(x), 2), 0, room[None] + 1)
+        widths = [(padding, padding) if a in axes else (0, 0) for a in range(x.ndim)]
+        x = jnp.pad(x, widths, constant_values=-1 if is_mask and x.dtype.kind == "i" else 0)
+        corners = room[None] // 2
+        if key is not None:
+            corners = jax.random.randint(key, (len(x), 2), 0, room[None] + 1)
         for i, axis in enumerate(axes):
-            if corners is None:
-                x = jax.lax.dynamic_slice_in_dim(x, room[i] // 2, window[i], axis)
-            else:
-                kept = corners[:, i, None] + jnp.arange(window[i])[None]
-                kept = jnp.expand_dims(kept, [a for a in range(1, x.ndim) if a != axis])
-                x = jnp.take_along_axis(x, kept, axis, mode="promise_in_bounds")
+            kept = corners[:, i, None] + jnp.arange(window[i])[None]
+            kept = jnp.expand_dims(kept, [a for a in range(1, x.ndim) if a != axis])
+            x = jnp.take_along_axis(x, kept, axis, mode="promise_in_bounds")
         return x
 
-    return _together(field, crop)
+    return _together(field, masks, boxes, crop)
 
 
-def random_flip(field: str | Sequence[str] = "X", *, vertical: bool = False) -> Operation:
+def random_flip(
+    field: Names = "X",
+    *,
+    vertical: bool = False,
+    masks: Beside = None,
+    boxes: Beside = None,
+) -> Operation:
     """Mirror each image left to right with probability 1/2; never without a key.
 
     Args:
         field: Images or videos. Several names, such as an image and its mask, flip together.
         vertical: Mirror top to bottom instead.
+        masks, boxes: As for `random_crop`.
 
     Example:
         >>> import jax
@@ -408,13 +436,13 @@ def random_flip(field: str | Sequence[str] = "X", *, vertical: bool = False) -> 
         True
     """
 
-    def flip(x: Any, height: int, key: Key) -> Any:
+    def flip(x: Any, height: int, key: Key, is_mask: bool) -> Any:
         if key is None:
             return x
         flips = jnp.expand_dims(jax.random.bernoulli(key, 0.5, (len(x),)), range(1, x.ndim))
         return jnp.where(flips, jnp.flip(x, height if vertical else height + 1), x)
 
-    return _together(field, flip)
+    return _together(field, masks, boxes, flip)
 
 
 def class_weight(weights: Any, field: str = "y") -> Operation:
@@ -449,11 +477,13 @@ def next_token(field: str = "tokens", *, mask: str | None = None) -> Operation:
     """Make `X`, and `y` of the same length: the next token of the same segment, or else -1.
 
     Rows may be packed, padded on either side, or plain. Packed ones also get `segment_ids` and
-    `positions`, for `losses.token_cross_entropy` to hand to the model.
+    `positions`, which the losses hand to the model. An `attention_mask` marks padding with 0.
 
     Args:
         field: Token ids, `[batch, length]`.
-        mask: A field, packed or padded alike, that is 1 on the tokens to be predicted.
+        mask: A field, packed or padded alike, that is 1 on the tokens to be predicted; or Hugging
+            Face's labels, which repeat the tokens and are -100 on the others. A field named
+            `labels` that does so is used by default.
 
     Example:
         >>> batch = {"tokens": np.array([[5, 6, 7, 0]]), "tokens_length": np.array([3])}

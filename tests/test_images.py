@@ -237,3 +237,66 @@ def test_wrong_methods_and_chains_say_what_to_do():
         images.chain([images.resize(8)])
     with pytest.raises(TypeError, match="must return a dict"):
         images.chain(lambda example: None, images.resize(8))({"image": photo(9, 9)})
+
+
+def test_a_second_mask_a_smaller_one_and_a_stack_are_not_left_behind():
+    image, ids = photo(20, 30), photo(20, 30, 1)
+    for name, value in [("depth", ids), ("y", ids[::2, ::2]), ("parts", np.zeros((5, 20, 30)))]:
+        with pytest.raises(ValueError, match=f"masks='{name}'"):
+            images.center_crop(8, masks="ids")({"image": image, "ids": ids, name: value})
+    with pytest.raises(ValueError, match="masks='ids'"):
+        images.resize(8)({"image": image, "ids": ids})
+    others = {"pose": np.eye(2, 3), "label": np.zeros(20), "num_boxes": np.zeros(1)}
+    assert images.center_crop(8)({"image": image, **others})["pose"] is others["pose"]
+
+
+@pytest.mark.parametrize("field", ["mask", ["image", "mask"]])
+@pytest.mark.parametrize("mask", [photo(20, 20), photo(20, 20, 1).astype("float32")])
+def test_ids_are_not_blended_when_a_function_hides_their_kind(field, mask):
+    example = {"image": photo(20, 20)[: 20 if "image" in field else 3], "mask": mask}
+    with pytest.raises(ValueError, match="blend.*masks='mask'"):
+        images.resize(7, field=field)(example)
+    cut = images.center_crop(4, field=field)(example)["mask"]
+    np.testing.assert_array_equal(cut, mask[8:12, 8:12])
+
+
+def test_boxes_raise_where_they_would_be_out_of_place():
+    def scenes(box):
+        rows = [{"image": photo(20, 20), "where": np.float32(box)}]
+        return jd.Dataset(rows, spec={"where": jd.Field((4,), "float32", kind="box")})
+
+    shares, in_pixels = scenes([0, 0, 0.5, 1]), scenes([0, 0, 10, 20])
+    assert shares.map(images.resize(8))[0]["where"].tolist() == [0, 0, 0.5, 1]
+    assert shares.map(images.center_crop(8, boxes=()))[0]["image"].shape == (8, 8, 3)
+    for rows, transform in [(shares, images.center_crop(8)), (in_pixels, images.resize(8))]:
+        with pytest.raises(ValueError, match=r"'where'.*boxes=\(\)"):
+            rows.map(transform)
+    with pytest.raises(ValueError, match="'objects/bbox'"):
+        images.center_crop(8)({"image": photo(20, 20), "objects/bbox": np.zeros((0, 4))})
+
+
+@pytest.mark.parametrize(("name", "shape"), [("bbox", (4,)), ("mask", (20, 20))])
+def test_image_size_refuses_to_leave_arrays_behind(tmp_path, name, shape):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    file = {"bytes": saved(photo(20, 20), "PNG"), "path": "1.png"}
+    columns = {"image": [file], name: [np.full(shape, 9).tolist()]}
+    pq.write_table(pa.table(columns), path := tmp_path / "scenes.parquet")
+    with pytest.raises(ValueError, match=f"'{name}'.*fields="):
+        jd.from_parquet(path, image_size=8)
+    assert jd.from_parquet(path, image_size=8, fields=["image"])[0]["image"].shape == (8, 8, 3)
+    jd.write_tfrecords(jd.from_parquet(path), tmp_path / "a.tfrecord")
+    with pytest.raises(ValueError, match=f"'{name}'.*fields="):
+        jd.from_tfrecords(tmp_path / "a.tfrecord*", image_size=8)
+    assert len(jd.from_tfrecords(tmp_path / "a.tfrecord*", image_size=8, fields=["image"])) == 1
+
+
+def test_pictures_that_cant_be_read_are_left_out_only_on_request(tmp_path):
+    for name in ["1.png", "notes.pdf", "LICENSE"]:
+        (tmp_path / name).write_bytes(saved(photo(4, 4), "PNG"))
+    assert len(jd.from_images(tmp_path)) == 1
+    (tmp_path / "2.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(jd.DataError, match="2.HEIC.*skip_unreadable=True"):
+        jd.from_images(tmp_path)
+    assert len(jd.from_images(tmp_path, skip_unreadable=True)) == 1

@@ -18,15 +18,19 @@ from jaxdata._checks import (
     Key,
     Operation,
     at_least_float32,
+    check_key,
     check_values,
     field_name,
     height_axis,
     is_float,
     label_rows,
+    moving,
     numbers,
     on_field,
 )
 from jaxdata._core.errors import height_width, positive_interval, whole_number
+from jaxdata._images.beside import Beside
+from jaxdata._images.pixels import central_box
 
 _Range = tuple[float, float]
 
@@ -53,6 +57,7 @@ def _recolouring(name: str, field: str, change: Callable[..., Array]) -> Operati
     """The operation that applies `change(image, key, white)` to images from 0 to 1."""
 
     def recolour(x: Any, key: Key) -> Any:
+        check_key(key)
         height_axis(x, field)
         if x.ndim > 3 and x.shape[-1] not in (1, 3):
             raise ValueError(f"{name} needs 1 or 3 channels last, but {field!r} is {x.shape}.")
@@ -91,13 +96,6 @@ def _random_box(
     return jnp.concatenate([corners, sizes], 1)[fits.argmax()], fits.any()
 
 
-def _central_box(shape: Sequence[int], narrow: float, wide: float) -> Array:
-    """The largest whose width over its height is within a range."""
-    height = max(1, min(shape[0], round(shape[1] / narrow)))
-    width = max(1, min(shape[1], round(shape[0] * wide)))
-    return jnp.array([(shape[0] - height) // 2, (shape[1] - width) // 2, height, width], float)
-
-
 def _colour(name: str, value: Any) -> tuple[float, ...]:
     if isinstance(value, str) or np.ndim(value) > 1:
         raise ValueError(f"{name} must be a number, or one for each channel; got {value!r}.")
@@ -116,6 +114,8 @@ def random_resized_crop(
     ratio: _Range = (3 / 4, 4 / 3),
     *,
     field: str = "X",
+    masks: Beside = None,
+    boxes: Beside = None,
 ) -> Operation:
     """Stretch a random box of each image to `size`, bilinear with antialiasing.
 
@@ -126,6 +126,7 @@ def random_resized_crop(
         scale: Range of the box's share of the area.
         ratio: Range of its width over its height.
         field: Images or videos.
+        masks, boxes: `()` leaves them as they are. Otherwise they raise, as they can't be moved.
 
     Example:
         >>> import jax
@@ -139,15 +140,15 @@ def random_resized_crop(
     narrow, wide = positive_interval("ratio", ratio, math.inf)
 
     def crop(image: Array, key: Key) -> Array:
-        if key is None:
-            aspect = target[1] / target[0]
-            box = _central_box(image.shape, aspect, aspect)
-        else:
-            box, fits = _random_box(key, image.shape, scale, (1 / wide, 1 / narrow))
-            box = jnp.where(fits, box, _central_box(image.shape, narrow, wide))
+        aspects = (target[1] / target[0],) * 2 if key is None else (narrow, wide)
+        box = jnp.array(central_box(image.shape[0], image.shape[1], *aspects), float)
+        if key is not None:
+            drawn, fits = _random_box(key, image.shape, scale, (1 / wide, 1 / narrow))
+            box = jnp.where(fits, drawn, box)
         return pixels.resize_box(image, box, target)
 
-    return on_field(field, lambda x, key: _each_image(x, field, key, crop))
+    operation = on_field(field, lambda x, key: _each_image(x, field, key, crop))
+    return moving(operation, [field], masks, boxes)
 
 
 def _jitter(name: str, value: Any, centre: float, low: float, high: float) -> _Range:
@@ -217,6 +218,8 @@ def rand_augment(
     *,
     fill: float | Sequence[float] = 0,
     field: str = "X",
+    masks: Beside = None,
+    boxes: Beside = None,
 ) -> Operation:
     """Make random ones of RandAugment's 14 changes to each image; none without a key.
 
@@ -226,6 +229,7 @@ def rand_augment(
         num_magnitude_bins: How many strengths there are.
         fill: The colour, on the images' own scale, where a shear, shift or turn leaves a gap.
         field: Images or videos of 1 or 3 channels: uint8, uint16, or floats from 0 to 1.
+        masks, boxes: `()` leaves them as they are. Otherwise they raise, as they can't be moved.
 
     Example:
         >>> import jax
@@ -247,7 +251,7 @@ def rand_augment(
             image = pixels.change(image, draw // 2, 1 - 2 * (draw % 2), magnitude / top, gap)
         return image
 
-    return _recolouring("rand_augment", field, augment)
+    return moving(_recolouring("rand_augment", field, augment), [field], masks, boxes)
 
 
 def random_erasing(
@@ -288,6 +292,7 @@ def random_erasing(
         return jnp.where(erased, paint, image)
 
     def change(x: Any, key: Key) -> Any:
+        check_key(key)
         if not is_float(x) and (not colour or (np.array(colour).astype(x.dtype) != colour).any()):
             raise TypeError(
                 f"value={value!r} is for floats, but {field!r} is {x.dtype}. Put random_erasing "
@@ -351,7 +356,15 @@ def _paste_rows(x: Any, field: str, shares: Array, key: Array) -> Any:
     return jnp.where(pasted, jnp.roll(x, 1, 0), x), masks.mean((1, 2, 3))
 
 
-def mixup(classes: int, alpha: float = 1.0, *, field: str = "X", label: str = "y") -> Operation:
+def mixup(
+    classes: int,
+    alpha: float = 1.0,
+    *,
+    field: str = "X",
+    label: str = "y",
+    masks: Beside = None,
+    boxes: Beside = None,
+) -> Operation:
     """Blend each example and its label with the one before it in the batch.
 
     The labels become float rows, also without a key, when nothing is mixed.
@@ -361,6 +374,7 @@ def mixup(classes: int, alpha: float = 1.0, *, field: str = "X", label: str = "y
         alpha: Each row's share of the other is drawn from Beta(alpha, alpha).
         field: The examples, of any shape.
         label: Class ids, or one-hot or soft rows.
+        masks, boxes: `()` leaves them as they are. Otherwise they raise, as they can't be moved.
 
     Example:
         >>> import jax
@@ -370,10 +384,18 @@ def mixup(classes: int, alpha: float = 1.0, *, field: str = "X", label: str = "y
         >>> np.allclose(mixed["X"], mixed["y"][:, 1])  # labels mix as the examples do
         True
     """
-    return _mixing(classes, alpha, field, label, _blend_rows)
+    return moving(_mixing(classes, alpha, field, label, _blend_rows), [field], masks, boxes)
 
 
-def cutmix(classes: int, alpha: float = 1.0, *, field: str = "X", label: str = "y") -> Operation:
+def cutmix(
+    classes: int,
+    alpha: float = 1.0,
+    *,
+    field: str = "X",
+    label: str = "y",
+    masks: Beside = None,
+    boxes: Beside = None,
+) -> Operation:
     """Paste into each image a box of the one before it, and mix the labels by area.
 
     The arguments, and the labels' form, are as for `mixup`.
@@ -386,4 +408,4 @@ def cutmix(classes: int, alpha: float = 1.0, *, field: str = "X", label: str = "
         >>> np.allclose(mixed["X"].mean((1, 2)), mixed["y"][:, 1])
         True
     """
-    return _mixing(classes, alpha, field, label, _paste_rows)
+    return moving(_mixing(classes, alpha, field, label, _paste_rows), [field], masks, boxes)

@@ -79,6 +79,11 @@ def sizes_differ(name: str, sizes: Sizes) -> DataError:
     )
 
 
+def is_mask_name(name: str) -> bool:
+    """Whether class ids go by such a name. What is "labelled" or "masked" is a picture."""
+    return bool(MASK_NAME.search(re.sub("(?i)[a-z]+ed(?![a-z])|attention_mask", "", name)))
+
+
 def count_levels(array: np.ndarray) -> int:
     """The number of distinct values, from some tens of thousands of them."""
     return len(np.unique(array.ravel()[:: array.size // 20_000 | 1]))
@@ -99,8 +104,7 @@ def check_undeclared_mask(
         resized: Whether `image_size` was given.
         fix: Advice in place of `spec=`. "{channels}" in it stands for the mask's channels.
     """
-    # What is "labelled" or "masked" is a picture.
-    named = bool(MASK_NAME.search(re.sub("(?i)[a-z]+ed(?![a-z])", "", name)))
+    named = is_mask_name(name)
     if not (resized or named or field.shape[-1] == 1):
         return
     planes = []

@@ -168,6 +168,13 @@ def resize_frames(array: np.ndarray, size: tuple[int, int], nearest: bool) -> np
     return out
 
 
+def central_box(height: int, width: int, narrow: float, wide: float) -> tuple[int, ...]:
+    """Top, left, height and width of the largest whose width over its height is within a range."""
+    h = max(1, min(height, round(width / narrow)))
+    w = max(1, min(width, round(height * wide)))
+    return (height - h) // 2, (width - w) // 2, h, w
+
+
 def mirror(array: np.ndarray) -> np.ndarray:
     """An image flipped left to right. NumPy would copy it three bytes at a time."""
     if _opencv_takes(array):

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxdata._core.errors import unknown
-from jaxdata._core.fields import Example, Spec, flatten
+from jaxdata._core.fields import Example, Spec
 from jaxdata._core.transforms.builtin import BuiltinTransform, traits
+from jaxdata._core.transforms.checks import returned_fields
 from jaxdata._images import pixels
+from jaxdata._images.beside import Beside, Names, check_none_is_left
 from jaxdata._images.codec import Encoded
 from jaxdata._images.encoded_sequence import EncodedSequence
-from jaxdata._images.infer import MAX_IDS, count_levels
+from jaxdata._images.infer import MAX_IDS, count_levels, is_mask_name
 
 Size = tuple[int, int]
-Names = str | Sequence[str]
 Rng = np.random.Generator | None
 
 
@@ -72,12 +73,15 @@ class Transform(_Resizing):
     #: A crop needs only the upper rows of an image.
     takes_encoded = True
     touches: tuple[str, ...]
+    #: The fields that are declared as boxes.
+    _declared: Sequence[str] = ()
 
     def __init__(
         self,
         plan: Callable[[int, int, Rng], Geometry],
         field: Names,
-        masks: Names | None,
+        masks: Beside,
+        boxes: Beside,
         method: str,
         antialias: bool,
         aligned: bool = True,
@@ -90,7 +94,7 @@ class Transform(_Resizing):
             )
         self._plan, self._aligned = plan, aligned
         self._how = {"method": method, "antialias": antialias}
-        self.nearest, self._masks_given = set(_names(masks)), masks is not None
+        self.nearest, self._masks, self._boxes = set(_names(masks)), masks, boxes
         self.sides_vary = dict.fromkeys([*_names(field), *_names(masks)], sides_vary)
         self.borrows = self.touches = tuple(self.sides_vary)
         if not self.touches:
@@ -99,6 +103,7 @@ class Transform(_Resizing):
     def for_spec(self, spec: Spec) -> Self:
         bound = copy.copy(self)
         bound.nearest = self.nearest | {name for name in spec if pixels.holds_ids(spec[name])}
+        bound._declared = [name for name in spec if spec[name].kind == "box"]
         return bound
 
     def __call__(self, example: Example, rng: Rng = None) -> Example:
@@ -111,9 +116,11 @@ class Transform(_Resizing):
         }
         first = self.touches[0]
         frames, size = _layout_of(example, first)
-        if not self._masks_given:
-            self._check_none_is_left(example, frames + size)
         geometry = self._plan(*size, rng)
+        stretched = geometry == Geometry(0, 0, *size, geometry.size)
+        check_none_is_left(
+            example, self.touches, size, self._masks, self._boxes, self._declared, stretched
+        )
         for name in self.touches:
             leading, own = _layout_of(example, name, frames + size)
             if own != size and self._aligned:
@@ -123,19 +130,10 @@ class Transform(_Resizing):
                 )
             fitted = geometry if own == size else self._plan(*own, rng)
             nearest = name in self.nearest
-            if not (nearest or self._masks_given or name == first):
-                _check_is_picture(name, example[name], len(leading))
+            if name != "image" and not (nearest or self._masks == () or fitted[2:4] == fitted.size):
+                _check_is_picture(name, example[name], len(leading), name != first)
             example[name] = fitted.apply(example[name], len(leading), nearest=nearest, **self._how)
         return example
-
-    def _check_none_is_left(self, example: Example, leading: tuple[int, ...]) -> None:
-        for name, value in example.items():
-            if name not in self.touches and getattr(value, "shape", ())[: len(leading)] == leading:
-                raise ValueError(
-                    f"{name!r} has the size of {self.touches[0]!r} and would no longer line up "
-                    f"with it. Pass masks={name!r} if it holds class ids, "
-                    f"field={[self.touches[0], name]} if it is a picture, or masks=() to leave it."
-                )
 
 
 class Chain(_Resizing):
@@ -158,26 +156,23 @@ class Chain(_Resizing):
     def __call__(self, example: Example, rng: Rng = None) -> Example:
         for step in self.steps:
             result = step(example) if rng is None else step(example, rng)
-            if not isinstance(result, Mapping):
-                raise TypeError(
-                    f"{step!r} in a chain must return a dict of fields, got {result!r:.80}."
-                )
-            example = flatten(result)
+            example = returned_fields(result, "A function in a chain")
         return example
 
 
-def _check_is_picture(name: str, value: Any, leading: int) -> None:
-    """Refuse a field that has one channel of a few whole numbers."""
-    if value.shape[leading + 2 :] in ((), (1,)):
+def _check_is_picture(name: str, value: Any, leading: int, is_further: bool) -> None:
+    """Refuse whole numbers that are named like a mask, or are few and lie beside a picture."""
+    named = is_mask_name(name)
+    if named or (is_further and value.shape[leading + 2 :] in ((), (1,))):
         array = value.decode() if isinstance(value, Encoded) else value
-        if array.dtype.kind in "iu" and 1 < count_levels(array) <= MAX_IDS:
+        if (named or 1 < count_levels(array) <= MAX_IDS) and (array == array.round()).all():
             raise ValueError(
                 f"{name!r} seems to hold class ids, which resizing would blend. Pass "
-                f"masks={name!r}, or masks=() if it is a picture."
+                f"masks={name!r} to give it the nearest pixel."
             )
 
 
-def _names(names: Names | None) -> Sequence[str]:
+def _names(names: Beside) -> Sequence[str]:
     return [names] if isinstance(names, str) else names or []
 
 

@@ -59,13 +59,19 @@ class ReadOptions:
             size = FastSize(size)
         return dataclasses.replace(options, image_size=size)
 
-    def view(self, source: Source, title: str, decoding: Any = None) -> View:
+    def view(self, source: Source, title: str, decoding: Any = None, used: Any = None) -> View:
         """All rows of a source, with the chosen fields and caching.
 
         `decoding` is whatever decides the rows besides the source's files and spec, as JSON.
+        `used` names the fields that the caller will keep, if not all.
         """
         chosen = source.spec if self.fields is None else self.fields
         fields = check_fields(chosen, source.spec)
+        if self.image_size:
+            from jaxdata._images.beside import check_follows_resize
+
+            for name in check_fields(used or fields, source.spec):
+                check_follows_resize(name, source.spec[name])
         if self.fast_decode:
             source, decoding = Marked(View.of(source), "fast_decode"), [decoding, "fast_decode"]
         if self.cache:
@@ -96,7 +102,7 @@ def load_files(
     )
     source = open_source(found.versions, own)
     whole = dataclasses.replace(options, fields=None, cache=source.cacheable and options.cache)
-    view = whole.view(source, found.title, source.decoding)
+    view = whole.view(source, found.title, source.decoding, own.fields)
     added = {k: options.spec.get(k) for k in keys if k in options.spec or k not in source.spec}
     if added:
         view = View.of(Partitioned(view.source, source.shards, found, added))
