@@ -195,6 +195,15 @@ def test_a_version_2_checkpoint_still_opens_with_its_class_names_and_resumes(tmp
     assert model.total[...] == checkpoint_v1.expected(5)
 
 
+def test_a_version_3_checkpoint_still_opens_and_resumes(tmp_path):
+    """The run of checkpoint_v2.py, written in that format."""
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/v3/checkpoint", tmp_path / "old")
+    jd.restore(model := checkpoint_v1.Total(), folder)
+    assert model.total[...] == checkpoint_v1.expected(3)
+    checkpoint_v2.train(model := checkpoint_v1.Total(), folder, 5)
+    assert model.total[...] == checkpoint_v1.expected(5)
+
+
 def test_a_flipped_bit_in_any_file_is_refused_and_changes_no_weight(folder):
     newest, model, places = folder / "jaxdata-step-00000020", job.Net(seed=3), random.Random(0)
     before, files = job.weights(model), [path for path in newest.rglob("*") if path.is_file()]

@@ -1,7 +1,10 @@
 """What a resumed run takes from its caller, and the steps that a failed one keeps."""
 
+import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 
 import jax.numpy as jnp
@@ -11,7 +14,7 @@ import pytest
 from flax import nnx
 
 import jaxdata as jd
-from jaxdata._train.checkpoints import snapshot
+from jaxdata._train.checkpoints import folders, snapshot
 from jaxdata._train.loop import logs
 from tests.train import toys
 from tests.train.test_checkpoint import saved_steps, small_run
@@ -42,6 +45,17 @@ def test_an_injected_rate_is_the_callers_if_that_changed_and_else_the_runs(tmp_p
     assert descend(tmp_path, 3, 8.0) == 8 + 4 + 4
     assert descend(tmp_path, 5, 1.0, halve_at=4) == 16 + 1 + 0.5
     assert descend(tmp_path, 6, 1.0) == 17.5 + 0.5
+
+
+def test_without_a_record_of_the_given_rate_only_a_callback_can_have_moved_it(tmp_path):
+    descend(tmp_path / "a", 2, 8.0, halve_at=1)
+    manifest = folders.read_manifest(newest := tmp_path / "a" / "jaxdata-step-00000002")
+    del manifest["hyperparameters"]  # as before version 3
+    folders.commit(newest, manifest)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    assert descend(tmp_path / "a", 3, 8.0) == 12 + 4
+    small_run(tmp_path / "b", 3, injected(1.0), model := linear(), loss=slope)
+    assert model.bias[0] == -(12 + 1)
 
 
 def test_a_rate_set_on_a_used_optimizer_is_used_and_becomes_the_runs(tmp_path):
@@ -212,3 +226,47 @@ def test_validation_takes_a_micro_batch_at_a_time_unless_told(options, size):
     options = options | {"loss": loss, "accumulate": 2, "validation": data(seed=1)}
     small_run(None, 1, **options)
     assert sizes == {4, size}
+
+
+def other_dropout():
+    model = toys.Net()
+    model.drop.rate = 0.1
+    return model
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda: {"tx": optax.sgd(0.2)}, "'optimizer'"),
+        (lambda: {"model": other_dropout()}, "'model'"),
+        (lambda: {"preprocess": toys.jitter}, "'preprocess'"),
+        (lambda: {"accumulate": 2}, "'accumulate'"),
+        (lambda: {"steps": 1}, "'steps'"),
+    ],
+)
+def test_a_finished_run_refuses_other_settings_which_it_takes_with_more_steps(
+    tmp_path, change, words
+):
+    small_run(tmp_path, 2, model=toys.Net())
+    with pytest.raises(ValueError, match=f"step 2 with other {words}.*steps=0"):
+        small_run(tmp_path, **{"steps": 2, "model": toys.Net()} | change())
+    for steps, reached in [(0, 2), (3, 3)]:
+        options = {"model": toys.Net()} | change() | {"steps": steps}
+        assert small_run(tmp_path, **options).step == reached
+
+
+def test_a_script_of_two_stages_can_be_run_again(tmp_path):
+    for _ in range(2):
+        for steps, rate in [(1, 8.0), (3, 1.0)]:
+            small_run(tmp_path, steps, optax.sgd(rate), model := linear(), loss=slope)
+        assert model.bias[0] == -10
+
+
+def test_a_micro_batch_needs_a_row_for_each_device():
+    code = (
+        "import jax; jax.config.update('jax_num_cpu_devices', 4)\n"
+        "from tests.train.test_checkpoint import small_run; small_run(None, 1, accumulate=4)"
+    )
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, env=environment)
+    assert b"fewer rows than the 4 devices" in done.stderr and b"accumulate=2" in done.stderr

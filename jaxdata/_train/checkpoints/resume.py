@@ -4,17 +4,29 @@ import contextlib
 import itertools
 import math
 from collections.abc import Collection
+from types import FunctionType
 from typing import Any
 
 from flax import nnx
 
 from jaxdata._core.errors import listing, unknown
+from jaxdata._core.identity.walker import NoDigestError, digests
 from jaxdata._train import classes
 from jaxdata._train.checkpoints import folders, snapshot
 from jaxdata._train.checkpoints.writer import Writer
 from jaxdata._train.job import Job, Saving
 from jaxdata._train.metrics import Entry, History
 from jaxdata._train.step import ema, optimizers
+
+
+def _digests(job: Job) -> dict[str, str]:
+    """A digest of each setting that changes the trained weights; none if one can't be digested."""
+    (model, optimizer), step = job.objects, job.step
+    attributes = [x for _, x in nnx.iter_graph(model) if isinstance(x, float | FunctionType)]
+    try:
+        return digests({"model": attributes, "optimizer": optimizer.tx, **step._asdict()}.items())
+    except NoDigestError:
+        return {}
 
 
 class Checkpoints(Writer):
@@ -29,6 +41,8 @@ class Checkpoints(Writer):
         self._hyperparameters = optimizers.hyperparameters(job.objects)
         #: Their values as the caller gave them, before the run or a checkpoint moved any.
         self._given = [optimizers.on_host(each).tolist() for each in self._hyperparameters]
+        #: By `steps`, the settings of each call that has trained the run. A script may have stages.
+        self._settings = self.manifest.get("settings", {}) | {str(job.schedule.last): _digests(job)}
         # Now, since it reads rows, and a save may be due to their fault.
         self._stream_state = job.stream.get_state()
 
@@ -65,6 +79,7 @@ class Checkpoints(Writer):
                 "progress": history.to_json() | {"step": step},
                 "best": self._best,
                 "hyperparameters": self._given,
+                "settings": self._settings,
             }
             trees = {"model": model.arrays, "optimizer": optimizer.arrays}
             validated_model = optimizers.at_evaluation_weights(*self._job.objects)
@@ -92,7 +107,11 @@ class Checkpoints(Writer):
                 "train from its weights, restore them and pass another checkpoint_dir=."
             )
         model, optimizer = map(snapshot.Snapshot, self._job.objects)
-        if problem := self._mismatch(model, optimizer) or self._mismatch_of_best():
+        if (
+            problem := self._mismatch(model, optimizer)
+            or self._mismatch_of_best()
+            or self._mismatch_if_finished()
+        ):
             raise ValueError(
                 f"The checkpoint {self.folder} is of another {problem} "
                 "To start a new run, pass another checkpoint_dir=."
@@ -142,6 +161,20 @@ class Checkpoints(Writer):
         if manifest["seed"] != job.seed:
             return f"run: fit's seed was {manifest['seed']}, now {job.seed}."
         return None
+
+    def _mismatch_if_finished(self) -> str | None:
+        """Other settings take effect from the next step on, so they need one."""
+        last, saved = self._job.schedule.last, self.manifest.get("settings")
+        if not saved or not last or last > self.newest:
+            return None
+        was, now = saved.get(str(last)), self._settings[str(last)]
+        changed = ["steps"] if was is None else [k for k in was if now.get(k, was[k]) != was[k]]
+        if not self._placement.any_host(self._is_main and bool(changed)):
+            return None
+        return (
+            f"run: it has reached step {self.newest} with other {listing(changed)}, and no step is "
+            "left to take with these. Raise steps to train further, or pass steps=0 to load it."
+        )
 
     def _mismatch_of_best(self) -> str | None:
         best = self._best

@@ -111,8 +111,9 @@ class Run:
             )
         if ran_out and (goal or step == first):
             of_goal = f" of {goal}" if goal else ""
-            advise(
-                f"The batches ran out at step {step}{of_goal}. Dataset.stream gives endless ones."
+            self._say_once(
+                "ran out",
+                f"The batches ran out at step {step}{of_goal}. Dataset.stream gives endless ones.",
             )
         if pace.input_wait >= _INPUT_BOUND_FRACTION and pace.waited >= _INPUT_BOUND_SECONDS:
             self._say_once(
