@@ -11,7 +11,6 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import whole_number
 from jaxdata._core.stream.stream import Stream, check_divides
 from jaxdata._train.checkpoints import folders
-from jaxdata._train.evaluation.one_pass import BATCH_SIZE
 from jaxdata._train.job import Job, Saving, Speed
 
 
@@ -67,13 +66,6 @@ def micro_batches(accumulate: Any, train_step: Any, stream: Any) -> int:
     if isinstance(stream, Stream):
         check_divides(stream.batch_size, count, "micro-batches")
     return count
-
-
-def eval_batch_size(value: Any, stream: Any, micro_batches: int) -> int:
-    """The `eval_batch_size=` argument. What fits in training fits in validation."""
-    if value is None:
-        return math.ceil((getattr(stream, "batch_size", None) or BATCH_SIZE) / micro_batches)
-    return whole_number("eval_batch_size", value)
 
 
 def decay(ema: Any) -> float | None:

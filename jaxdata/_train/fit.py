@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import whole_number
+from jaxdata._core.errors import optional_number, whole_number
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement
 from jaxdata._train import arguments
@@ -123,9 +123,9 @@ def fit(
     sets = arguments.validation_sets(validation)
     speed = arguments.speed(stream, resident, steps_per_dispatch, donate)
     saving = arguments.saving(stream, checkpoint_dir, keep_checkpoints, keep_best, sets)
+    eval_batch_size = optional_number("eval_batch_size", eval_batch_size)
+    watching = Watching(sets, eval_batch_size, arguments.log_folder(log_dir), callback, progress)
     micro_batches = arguments.micro_batches(accumulate, train_step, stream)
-    eval_size = arguments.eval_batch_size(eval_batch_size, stream, micro_batches)
-    watching = Watching(sets, eval_size, arguments.log_folder(log_dir), callback, progress)
     step = Step(loss, preprocess, train_step, micro_batches, arguments.decay(ema))
     schedule = Schedule(
         last=arguments.last_step(steps, epochs, epoch),

@@ -24,7 +24,7 @@ class Watching(NamedTuple):
 
     #: The validation sets, by the prefix of their metrics.
     validation: Mapping[str, Any]
-    eval_batch_size: int
+    eval_batch_size: int | None
     log_dir: Path | None
     callback: Callable | None
     progress: bool

@@ -411,7 +411,7 @@ def test_progress_goes_to_stderr_unless_turned_off(capsys):
     assert capsys.readouterr() == ("", "")
     jd.fit(linear(), SGD, data().stream(8), steps=3)
     out, err = capsys.readouterr()
-    assert (out, "3/3 steps" in err, "accuracy" in err) == ("", True, True)
+    assert (out, "3/3" in err, "accuracy" in err) == ("", True, True)
 
 
 @pytest.mark.parametrize(

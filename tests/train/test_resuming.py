@@ -191,6 +191,13 @@ def test_the_finished_steps_are_saved_before_an_error_of_validation(tmp_path):
     assert saved_steps(tmp_path) == [4]
 
 
+def test_steps_on_labels_of_minus_and_plus_one_are_not_saved(tmp_path):
+    stream = data(y=np.arange(50) % 2 * 2 - 1).stream(8)
+    with pytest.raises(ValueError, match="-1"):
+        fit(linear(), optax.sgd(0.1), stream, steps=4, checkpoint_dir=tmp_path)
+    assert saved_steps(tmp_path) == []
+
+
 def test_a_run_that_fails_at_once_leaves_no_checkpoint_to_bind_the_next(tmp_path):
     with pytest.raises(OSError, match="unplugged"):
         small_run(tmp_path, 8, loss=unplug)

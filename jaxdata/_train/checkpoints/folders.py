@@ -15,13 +15,11 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import google_crc32c
 import jax
 
-from jaxdata._core.cache.folder import replacing
 from jaxdata._core.errors import DataError
 from jaxdata._device.placement import from_each_host
 
@@ -120,10 +118,12 @@ def write_whole(path: Any, text: str) -> None:
     if is_remote(path):
         path.write_text(text)
         return
-    with replacing(Path(path)) as draft, open(draft, "w") as file:
+    # Always the same name, so that the next run takes over the draft of a killed one.
+    with open(f"{path}.partial", "w") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
+    os.replace(file.name, path)
 
 
 def read_manifest(folder: Any) -> dict[str, Any]:

@@ -132,10 +132,7 @@ def _best(folder: Any, manifest: Mapping) -> Any:
         raise ValueError(
             f"{folder.parent} has no best checkpoint. Train with keep_best=, or leave best= out."
         )
-    best = folders.step_folder(folder.parent, manifest["best"]["step"])
-    if not (best / folders.MANIFEST).exists():
-        raise FileNotFoundError(f"The best checkpoint was {best}, but it has been removed.")
-    return best
+    return folders.step_folder(folder.parent, manifest["best"]["step"])
 
 
 def _check_same_model(

@@ -35,7 +35,7 @@ class Checkpoints(Writer):
     def __init__(self, job: Job, saving: Saving, held: contextlib.ExitStack) -> None:
         super().__init__(saving.directory, saving.keep, job.placement, held)
         self._job, self._metric = job, saving.best
-        self._optimizer = job.objects[1]
+        self._model, self._optimizer = job.objects
         #: The metric with its best `step` and `value`. A run without `keep_best` passes it on.
         self._best: Any = self.manifest.get("best")
         self._hyperparameters = optimizers.hyperparameters(job.objects)
@@ -73,7 +73,7 @@ class Checkpoints(Writer):
                 "step": step,
                 "seed": self._job.seed,
                 "stream": self._stream_state | {"step": step},
-                **model.manifest(classes.class_names(self._job.objects[0])),
+                **model.manifest(classes.class_names(self._model)),
                 "optimizer": optimizer.describe(),
                 "optimizer_parts": optimizers.parts(self._optimizer),
                 "progress": history.to_json() | {"step": step},
@@ -83,7 +83,7 @@ class Checkpoints(Writer):
             }
             trees = {"model": model.arrays, "optimizer": optimizer.arrays}
             validated_model = optimizers.at_evaluation_weights(*self._job.objects)
-            if validated_model is not self._job.objects[0]:
+            if validated_model is not self._model:
                 trees["validated"] = snapshot.Snapshot(validated_model).arrays
             self.write(step, trees, manifest | {"trees": list(trees)})
         self.raise_if_failed()
@@ -107,11 +107,7 @@ class Checkpoints(Writer):
                 "train from its weights, restore them and pass another checkpoint_dir=."
             )
         model, optimizer = map(snapshot.Snapshot, self._job.objects)
-        if (
-            problem := self._mismatch(model, optimizer)
-            or self._mismatch_of_best()
-            or self._mismatch_if_finished()
-        ):
+        if problem := self._mismatch(model, optimizer) or self._mismatch_if_finished():
             raise ValueError(
                 f"The checkpoint {self.folder} is of another {problem} "
                 "To start a new run, pass another checkpoint_dir=."
@@ -121,7 +117,7 @@ class Checkpoints(Writer):
         trees = {"model": model.arrays, "optimizer": optimizer.arrays}
         loaded = snapshot.read(self.folder / "arrays", trees)
         model.update(loaded["model"])
-        classes.remember(self._job.objects[0], manifest.get("classes", {}))
+        classes.remember(self._model, manifest.get("classes", {}))
         optimizer.update(loaded["optimizer"])
         optimizers.set_batches_seen(self._optimizer, manifest["step"])
         for variable, value in changed:
@@ -160,6 +156,13 @@ class Checkpoints(Writer):
             return f"stream. {error}"
         if manifest["seed"] != job.seed:
             return f"run: fit's seed was {manifest['seed']}, now {job.seed}."
+        if self._best and not self._metric.items() <= self._best.items():
+            return (
+                "run: it has kept its best checkpoint by "
+                f"keep_best={(self._best['name'], self._best['mode'])}, which can't be compared "
+                "with another metric, or with scores of other validation data. Pass both as they "
+                "were, or leave keep_best out."
+            )
         return None
 
     def _mismatch_if_finished(self) -> str | None:
@@ -168,24 +171,10 @@ class Checkpoints(Writer):
         if not saved or not last or last > self.newest:
             return None
         was, now = saved.get(str(last)), self._settings[str(last)]
-        changed = ["steps"] if was is None else [k for k in was if now.get(k, was[k]) != was[k]]
+        changed = ["steps"] if was is None else sorted(dict(was.items() - now.items()))
         if not self._placement.any_host(self._is_main and bool(changed)):
             return None
         return (
             f"run: it has reached step {self.newest} with other {listing(changed)}, and no step is "
             "left to take with these. Raise steps to train further, or pass steps=0 to load it."
-        )
-
-    def _mismatch_of_best(self) -> str | None:
-        best = self._best
-        if not best or self._metric.items() <= best.items():
-            return None
-        if self._metric["name"] != best["name"] or self._metric["mode"] != best["mode"]:
-            return (
-                "run: it has kept its best checkpoint by "
-                f"keep_best={(best['name'], best['mode'])}. Pass that, or leave keep_best out."
-            )
-        return (
-            f"run: its best {best['name']} is of other validation data, so scores can't be "
-            "compared. Pass that data, or leave keep_best out."
         )

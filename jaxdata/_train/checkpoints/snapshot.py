@@ -90,15 +90,14 @@ def write(path: Any, trees: Trees) -> Callable[[], None]:
         return np.asarray(data, jax.typeof(data).dtype)
 
     def wait() -> None:
-        with checkpointer:
-            checkpointer.wait_until_finished()
-            try:
-                handler.metadata(path)
-            except Exception as error:  # TensorStore's faults come as plain Exceptions.
-                raise OSError(
-                    f"{path} was written but can't be loaded: {error!s:.300}. Earlier checkpoints "
-                    "are whole. Pass another checkpoint_dir=."
-                ) from error
+        checkpointer.close()
+        try:
+            handler.metadata(path)
+        except Exception as error:  # TensorStore's faults come as plain Exceptions.
+            raise OSError(
+                f"{path} was written but can't be loaded: {error!s:.300}. Earlier checkpoints are "
+                "whole. Pass another checkpoint_dir=."
+            ) from error
 
     # Trained weights hardly compress, and trying takes cores from the input pipeline. Orbax finds
     # the parts of its OCDBT format with a glob, in which it does not escape the path.

@@ -1,12 +1,13 @@
 """The validation sets of a run."""
 
 import functools
+import math
 from typing import Any
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.stream.stream import Stream
 from jaxdata._io.overlap import shared_rows
-from jaxdata._train.evaluation.one_pass import OnePass
+from jaxdata._train.evaluation.one_pass import BATCH_SIZE, OnePass
 from jaxdata._train.evaluation.scoring import score
 from jaxdata._train.job import Job
 from jaxdata._train.metrics import Entry
@@ -60,8 +61,10 @@ def _refuse_overlap(dataset: Dataset, stream: Any, title: str) -> None:
 
 
 def _scorer(job: Job, dataset: Any) -> OnePass:
-    """A pass in the training stream's length buckets."""
-    stream, size, buckets = job.stream, job.watching.eval_batch_size, None
+    """A pass in batches that suit the training stream's: its length buckets and micro-batch."""
+    stream, buckets = job.stream, None
+    batch_size = getattr(stream, "batch_size", None) or BATCH_SIZE
+    size = job.watching.eval_batch_size or math.ceil(batch_size / job.step.accumulate)
     if isinstance(stream, Stream) and isinstance(dataset, Dataset) and stream._plan.buckets:
         varying = {name for name, field in dataset.spec.items() if None in field.shape}
         edges = stream._plan.buckets.edges

@@ -183,11 +183,10 @@ class Loop:
             ((names, array),) = table.items()
             for row in np.atleast_2d(self.job.placement.to_host(array))[:count].tolist():
                 steps.append(dict(zip(names, row, strict=True)))
-        finite = self._weights.are_finite()
         for at, metrics in enumerate(steps, step):
             if not math.isfinite(metrics.get("loss", 0)) and not metrics.get(SKIPPED):
                 return at, metrics["loss"]
-        if not finite:
+        if not self._weights.are_finite():
             return (self._weights.step - 1,)
         self._tables.clear()
         for metrics in steps:

@@ -6,7 +6,6 @@ history entry, validates, writes the logs, calls back and saves.
 
 import collections
 import contextlib
-from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -87,20 +86,20 @@ class Run:
         job, pace, callback = self._job, self._pace, self._job.watching.callback
         loop = Loop(job, self._history, pace, self._bar, self._interrupts)
         self._held.callback(loop.close)
+        self._held.callback(self._save_finished, loop)
         programs = [loop.program, *self._validation.programs] if callback else []
         step, goal, ends = first, job.schedule.last, False
         while not ends:
             began = step
-            with self._saving_on_error(loop, first):
-                step, ran_out = loop.train(began, afresh=began == first or callback is not None)
-                last = ran_out or step == goal
-                entry = self._record(step, step > began, last)
-                # Before the last callback, whose changes no step would have seen.
-                missed = last and any(program.missed_a_change() for program in programs)
-                ends = self._call_back(entry) or last
-                if ends and not last:
-                    missed = any(program.missed_a_change() for program in programs)
-                    self._record(step, trained=False, last=True)
+            step, ran_out = loop.train(began, afresh=began == first or callback is not None)
+            last = ran_out or step == goal
+            entry = self._record(step, step > began, last)
+            # Before the last callback, whose changes no step would have seen.
+            missed = last and any(program.missed_a_change() for program in programs)
+            ends = self._call_back(entry) or last
+            if ends and not last:
+                missed = any(program.missed_a_change() for program in programs)
+                self._record(step, trained=False, last=True)
             self._save(step, ends or is_due(step, job.schedule.save))
             self._advise_of_unused_data(step)
         if missed:
@@ -125,17 +124,10 @@ class Run:
             )
         return step
 
-    @contextlib.contextmanager
-    def _saving_on_error(self, loop: Loop, first: int) -> Iterator[None]:
-        """Begin a checkpoint of the finished steps if the block raises. `held` waits for it."""
-        try:
-            yield
-        except BaseException:
-            if self._checkpoints and loop.finished > first:
-                self._checkpoints.save_if(
-                    True, loop.finished, self._history, self._validation.names
-                )
-            raise
+    def _save_finished(self, loop: Loop) -> None:
+        """However the run ends, begin a checkpoint of the steps that are in none."""
+        if self._checkpoints and loop.finished:
+            self._checkpoints.save_if(True, loop.finished, self._history, self._validation.names)
 
     def _record(self, step: int, trained: bool, last: bool) -> Entry | None:
         """Make the history entry if one is due, and validate, log and show it.
@@ -144,8 +136,12 @@ class Run:
         validates the latest entry if this call has not done so.
         """
         history, schedule, entry = self._history, self._job.schedule, None
-        if not classes.class_names(self._job.objects[0]):  # with names, -1 is no class
-            history.check_labels(last)
+        try:
+            if not classes.class_names(self._job.objects[0]):  # with names, -1 is no class
+                history.check_labels(last)
+        except ValueError:
+            self._checkpoints = None  # no run should carry on from steps that lacked a class
+            raise
         validates = trained and is_due(step, schedule.validate)
         if validates or (trained and is_due(step, schedule.log)):
             entry = history.close_window(step)
