@@ -21,10 +21,10 @@ from jaxdata._train.step import ema, optimizers
 
 def _digests(job: Job) -> dict[str, str]:
     """A digest of each setting that changes the trained weights; none if one can't be digested."""
-    (model, optimizer), step = job.objects, job.step
+    model, optimizer = job.objects
     attributes = [x for _, x in nnx.iter_graph(model) if isinstance(x, float | FunctionType)]
     try:
-        return digests({"model": attributes, "optimizer": optimizer.tx, **step._asdict()}.items())
+        return digests(dict(job.step._asdict(), model=attributes, optimizer=optimizer.tx).items())
     except NoDigestError:
         return {}
 

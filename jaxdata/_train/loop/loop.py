@@ -85,9 +85,9 @@ class Loop:
             fault = self._add_metrics(first)
             go_back = bool(fault)
         except BaseException as error:
-            go_back = not weights.survived() or is_out_of_memory(error)
-            if self._alone and not go_back:
-                go_back = bool(self._add_metrics(first))
+            lost = not weights.survived() or is_out_of_memory(error)
+            # With several hosts a check could wait for ever on one that has not failed.
+            go_back = lost or (self._alone and bool(self._add_metrics(first)))
             raise
         finally:
             with self.interrupts.deferred():
@@ -178,11 +178,12 @@ class Loop:
 
     def _add_metrics(self, step: int) -> tuple | None:
         """Add the metrics to the history, or return the first step that went wrong and its loss."""
-        steps = []
-        for count, table in self._tables:
-            ((names, array),) = table.items()
-            for row in np.atleast_2d(self.job.placement.to_host(array))[:count].tolist():
-                steps.append(dict(zip(names, row, strict=True)))
+        steps = [
+            dict(zip(names, row, strict=True))
+            for count, table in self._tables
+            for names, array in table.items()
+            for row in np.atleast_2d(self.job.placement.to_host(array))[:count].tolist()
+        ]
         for at, metrics in enumerate(steps, step):
             if not math.isfinite(metrics.get("loss", 0)) and not metrics.get(SKIPPED):
                 return at, metrics["loss"]

@@ -102,14 +102,13 @@ class Weights:
             return self._placement.to_host(_count_non_finite(params))
 
     def survived(self) -> bool:
-        """After an exception, whether the arrays are fit to be left in the model."""
+        """After an exception, whether there still are arrays."""
         try:
             jax.block_until_ready(self.leaves)
         except Exception:  # the step failed on the device, and left nothing
             self.leaves = []
             return False
-        # With several hosts a check could wait for ever on one that has not failed.
-        return self._placement.hosts > 1 or self.are_finite()
+        return True
 
     def count_batches(self) -> None:
         """Leave the optimizer knowing the step to carry on from."""
