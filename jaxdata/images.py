@@ -38,8 +38,7 @@ def resize(
         antialias: Average over all the pixels that shrink into one. Slower.
         field: The image field, or several.
         masks: Fields of class ids, which take the nearest pixel and so gain no new values. Another
-            field of the image's size raises unless this is given; `masks=()` leaves such fields
-            as they are.
+            field of the image's size raises; `masks=()` leaves such fields as they are.
         boxes: `()` leaves boxes as they are. Otherwise those in pixels raise.
 
     Example:
@@ -52,7 +51,7 @@ def resize(
     def plan(height: int, width: int, rng: Rng) -> Geometry:
         return Geometry(0, 0, height, width, target)
 
-    return Transform(plan, field, masks, boxes, method, antialias, aligned=False)
+    return Transform(plan, field, masks, boxes, method, antialias, stretches=True)
 
 
 def resize_shorter(
@@ -75,9 +74,9 @@ def resize_shorter(
         size: The shorter side. The longer is rounded down, and smaller images are enlarged.
         method: "bilinear", "bicubic" or "area", as in `tf.image.resize`.
         antialias: Average over all the pixels that shrink into one. Slower.
-        field: The image field, or several of one size.
-        masks: Fields of class ids to scale alike. Another field of the image's size raises
-            unless this is given; `masks=()` leaves such fields as they are.
+        field: The image field, or several.
+        masks: Fields of class ids to scale alike. Another field of the image's size raises;
+            `masks=()` leaves such fields as they are.
         boxes: `()` leaves boxes as they are. Otherwise those in pixels raise.
 
     Example:
@@ -89,7 +88,7 @@ def resize_shorter(
     def plan(height: int, width: int, rng: Rng) -> Geometry:
         return Geometry(0, 0, height, width, _with_shorter_side(height, width, shorter))
 
-    return Transform(plan, field, masks, boxes, method, antialias, sides_vary=True)
+    return Transform(plan, field, masks, boxes, method, antialias, stretches=True, sides_vary=True)
 
 
 def center_crop(
@@ -111,8 +110,8 @@ def center_crop(
         method: "bilinear", "bicubic" or "area", as in `tf.image.resize`.
         antialias: Average over all the pixels that shrink into one. Slower.
         field: The image field, or several of one size.
-        masks: Fields of class ids to cut alike. Another field of the image's size raises
-            unless this is given; `masks=()` leaves such fields as they are.
+        masks: Fields of class ids to cut alike. Another field of the image's size raises;
+            `masks=()` leaves such fields as they are.
         boxes: `()` leaves boxes as they are. Otherwise they raise, as they can't be moved.
 
     Example:
@@ -165,8 +164,8 @@ def random_resized_crop(
         method: "bilinear", "bicubic" or "area", as in `tf.image.resize`.
         antialias: Average over all the pixels that shrink into one. Slower.
         field: The image field, or several of one size.
-        masks: Fields of class ids to cut alike. Another field of the image's size raises
-            unless this is given; `masks=()` leaves such fields as they are.
+        masks: Fields of class ids to cut alike. Another field of the image's size raises;
+            `masks=()` leaves such fields as they are.
         boxes: `()` leaves boxes as they are. Otherwise they raise, as they can't be moved.
 
     Example:

@@ -254,7 +254,7 @@ def standardize(mean: Any, std: Any, field: str = "X", *, dtype: Any = None) -> 
         [[1.0, 0.5], [-1.0, 1.0]]
     """
     mean, std = np.broadcast_arrays(np.array(mean, float), np.array(std, float))
-    if not (np.isfinite(mean).all() and np.isfinite(std).all() and (std > 0).all()):
+    if not (np.isfinite(mean) & np.isfinite(std) & (std > 0)).all():
         raise ValueError(
             f"standardize needs a finite mean and a positive std, got {mean} and {std}. "
             "Use a std of 1 for a constant feature, and leave out text, which has neither."
@@ -347,14 +347,15 @@ def stack(fields: Sequence[str], into: str = "X", *, dtype: Any = jnp.float32) -
         check_key(key)
         if into in batch and into not in names:
             raise ValueError(f"The batch already has {into!r}. Choose another name with into=.")
-        columns = [numbers(batch, name, "") for name in names]
-        for name, column in zip(names, columns, strict=True):
+        parts = []
+        for name in names:
+            column = numbers(batch, name, "")
             if column.ndim not in (1, 2):
                 raise ValueError(
                     f"stack joins scalars and vectors, but {name!r} has shape {column.shape}. "
                     "Flatten it with reshape(-1) first."
                 )
-        parts = [column.astype(dtype).reshape(len(column), -1) for column in columns]
+            parts.append(column.astype(dtype).reshape(len(column), -1))
         return {**batch, into: jnp.concatenate(parts, axis=1)}
 
     return operation

@@ -12,7 +12,7 @@ Names = str | Sequence[str]
 #: A `masks=` or `boxes=` argument. `()` says to leave such fields as they are.
 Beside = Names | None
 
-_BOX_NAME = re.compile(r"(?i)(^|[/_])(?<!num_)(b?box(es)?|keypoints|landmarks)(/|$)")
+_BOX_NAME = re.compile(r"(?i)(^|[/_])(?<!num_)(b?box(es)?|keypoints|landmarks)$")
 
 
 def check_none_is_left(
@@ -64,7 +64,7 @@ def check_none_is_left(
 def check_follows_resize(name: str, field: Field) -> None:
     """Refuse boxes in pixels, and label maps, that `image_size=` would leave as they are."""
     is_map = field.shape[1:] and is_mask_name(name)
-    is_box = field.shape and _BOX_NAME.search(name.rpartition("/")[2])
+    is_box = field.shape and _BOX_NAME.search(name)
     if (field.kind == "tensor" and (is_map or is_box)) or "REL" not in (field.box_format or "REL"):
         raise ValueError(
             f"{name!r} would not follow the images to image_size=. Leave it out with fields=, or "

@@ -66,7 +66,7 @@ class Transform(_Resizing):
 
     Args:
         plan: Gives the geometry for a height and width.
-        aligned: Whether the fields must have one size.
+        stretches: Whether the whole image is kept. If not, the fields must have one size.
         sides_vary: Whether the results' size depends on the image's.
     """
 
@@ -84,7 +84,7 @@ class Transform(_Resizing):
         boxes: Beside,
         method: str,
         antialias: bool,
-        aligned: bool = True,
+        stretches: bool = False,
         sides_vary: bool = False,
     ) -> None:
         if method not in ("bilinear", "bicubic", "area"):
@@ -92,9 +92,10 @@ class Transform(_Resizing):
                 f"method must be one of 'bilinear', 'bicubic', 'area', got {method!r}. "
                 "For the nearest pixel, name the field in masks=."
             )
-        self._plan, self._aligned = plan, aligned
+        self._plan, self._stretches = plan, stretches
         self._how = {"method": method, "antialias": antialias}
-        self.nearest, self._masks, self._boxes = set(_names(masks)), masks, boxes
+        self.nearest, self._boxes = set(_names(masks)), boxes
+        self._masks = () if masks == [] else masks
         self.sides_vary = dict.fromkeys([*_names(field), *_names(masks)], sides_vary)
         self.borrows = self.touches = tuple(self.sides_vary)
         if not self.touches:
@@ -117,13 +118,19 @@ class Transform(_Resizing):
         first = self.touches[0]
         frames, size = _layout_of(example, first)
         geometry = self._plan(*size, rng)
-        stretched = geometry == Geometry(0, 0, *size, geometry.size)
-        check_none_is_left(
-            example, self.touches, size, self._masks, self._boxes, self._declared, stretched
-        )
+        if not self._stretches or geometry.size != size:
+            check_none_is_left(
+                example,
+                self.touches,
+                size,
+                self._masks,
+                self._boxes,
+                self._declared,
+                self._stretches,
+            )
         for name in self.touches:
             leading, own = _layout_of(example, name, frames + size)
-            if own != size and self._aligned:
+            if own != size and not self._stretches:
                 raise ValueError(
                     f"{name!r} is {own[0]}x{own[1]} but {first!r} is {size[0]}x{size[1]}, so "
                     "one crop can't fit both. Load them with image_size=(height, width)."
