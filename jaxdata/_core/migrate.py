@@ -10,7 +10,6 @@ from jaxdata._core.cache.folder import open_store
 from jaxdata._core.cache.store import Store
 from jaxdata._core.fields import Batch
 from jaxdata._core.fingerprint import batch_digest, digest, evenly_spaced
-from jaxdata._core.identity.inputs import sampled_name
 from jaxdata._core.source import ANY_SHAPE
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Wrapper, walk
@@ -62,8 +61,11 @@ def old_cache(
 ) -> Store | None:
     """The entry that 0.2 named by this sample, or 0.1 by four rows if it agrees with the sample."""
     key = digest(view.fingerprint(), [file[1:3] for file in view.source.file_versions])
-    narrow = view.read(evenly_spaced(len(view.rows), 4), ANY_SHAPE)
-    store = open_store(path / sampled_name(view, key, version, narrow))
-    if store is not None and batch_digest(store.read(rows, view.fields)) == batch_digest(sample):
+    if version is not None:
+        key = digest(key, "version", version)
+    wide = batch_digest(sample)
+    narrow = batch_digest(view.read(evenly_spaced(len(view.rows), 4), ANY_SHAPE))
+    store = open_store(path / f"columns-{digest(key, narrow)}")
+    if store is not None and batch_digest(store.read(rows, view.fields)) == wide:
         return store
-    return open_store(path / sampled_name(view, key, version, sample))
+    return open_store(path / f"columns-{digest(key, wide)}")

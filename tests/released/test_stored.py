@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.released import kinds, kinds_v2
+from tests.released import kinds, kinds_v2, kinds_v3
 
 SAVED = json.loads((kinds.V1 / "streams.json").read_text())
 
@@ -44,12 +44,15 @@ def test_a_version_1_state_resumes_on_caches_built_anew(tmp_path):
         assert kinds.digest(next(stream)) == SAVED[name]["next"], name
 
 
-def test_version_2_states_resume_on_caches_that_are_neither_rebuilt_nor_changed(tmp_path):
-    kept = shutil.copytree(kinds_v2.V2 / "kept", tmp_path / "kept")
-    streams = kinds_v2.streams(kept)
-    for name, saved in json.loads((kinds_v2.V2 / "streams.json").read_text()).items():
+@pytest.mark.parametrize(("release", "folder"), [(kinds_v2, kinds_v2.V2), (kinds_v3, kinds_v3.V3)])
+def test_later_states_resume_on_caches_that_are_neither_rebuilt_nor_changed(
+    tmp_path, release, folder
+):
+    kept = shutil.copytree(folder / "kept", tmp_path / "kept")
+    streams = release.streams(kept)
+    for name, saved in json.loads((folder / "streams.json").read_text()).items():
         stream = streams.pop(name)
         stream.set_state(saved["state"])
         assert kinds.digest(next(stream)) == saved["next"], name
         assert kinds.digest(stream.at(kinds.FAR)) == saved["far"], name
-    assert not streams and contents(kept) == contents(kinds_v2.V2 / "kept")
+    assert not streams and contents(kept) == contents(folder / "kept")

@@ -61,7 +61,7 @@ def _open_writer(view: View, folder: Path) -> StoreWriter:
         pass
     else:
         rows = evenly_spaced(len(store), _RECHECKED_ROWS)
-        alike = [*store.spec.items()] == [*view.spec.items()] and len(store) <= len(view.rows)
+        alike = [*store.spec.items()] == [*view.spec.items()]
         if alike and batch_digest(store.read(rows, view.fields)) == batch_digest(view.read(rows)):
             log.info(f"Carrying on with {len(store):,} of {len(view.rows):,} rows in {folder}.")
             return StoreWriter(folder, view.spec, identified=False, after=store)

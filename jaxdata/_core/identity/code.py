@@ -5,14 +5,14 @@ import dis
 import functools
 import importlib.util
 import linecache
-import site
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
-_LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+_INSTALLED = re.compile(rf"{re.escape(sysconfig.get_path('stdlib'))}|.*\b(site|dist)-packages\b")
 # As statements, these calls add to a log or a counter without reading it.
 _WRITING_METHODS = "append", "extend", "add", "update", "write"
 
@@ -36,13 +36,13 @@ class Code(NamedTuple):
 def is_library(module: str) -> bool:
     """Whether a module is installed, or ours, rather than the user's own."""
     package = str(module).partition(".")[0]
-    if package in ("jaxdata", "jax", "flax", "optax", *sys.builtin_module_names):
+    if package in ("jaxdata", *sys.builtin_module_names):
         return True
     if package in sys.modules:  # a namespace package has no file, nor has a compiled submodule
         paths = [getattr(sys.modules.get(name), "__file__", None) for name in (package, module)]
     else:
         paths = [getattr(importlib.util.find_spec(package), "origin", None)]
-    return package != "__main__" and any(str(path).startswith(_LIBRARY_FOLDERS) for path in paths)
+    return package != "__main__" and any(_INSTALLED.match(str(path)) for path in paths)
 
 
 @functools.lru_cache(4096)
@@ -69,9 +69,9 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _bytecode(code: CodeType) -> list:
-    constants = [_bytecode(c) if isinstance(c, CodeType) else c for c in code.co_consts]
-    return [code.co_code, code.co_exceptiontable, code.co_names, code.co_varnames, constants]
+def _bytecode(code: CodeType) -> tuple:
+    constants = (_bytecode(c) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.co_code, code.co_exceptiontable, code.co_names, code.co_varnames, *constants
 
 
 @functools.lru_cache(64)

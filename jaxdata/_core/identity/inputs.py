@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxdata._core.cache.notes import file_checksum, read_note, write_note
-from jaxdata._core.fields import Batch
-from jaxdata._core.fingerprint import array_digest, batch_digest, digest
+from jaxdata._core.fingerprint import digest
 from jaxdata._core.view import View
-from jaxdata._core.wrapper import Wrapper, walk
+from jaxdata._core.wrapper import Wrapper
 
 #: The label of the user's code, for which a `version=` stands in.
 USER_CODE = "your function or source"
@@ -39,14 +38,3 @@ def _behind(view: View) -> Iterator[tuple[str, Any]]:
         yield "the files", checksum
     elif not source.known_by:
         yield USER_CODE, source
-
-
-def sampled_name(view: View, key: str, version: str | int | None, sample: Batch) -> str:
-    """The name of a store in the shared cache, and before 0.3 of one at a user's path."""
-    for part in walk(view):
-        # Renaming a key=value folder changes rows, but no file.
-        for field in filter(part.source.partitions.__contains__, part.fields):
-            key = digest(key, array_digest(part.source.partitions[field]))
-    if version is not None:
-        key = digest(key, "version", version)
-    return f"columns-{digest(key, batch_digest(sample))}"

@@ -9,6 +9,7 @@ import contextlib
 import copyreg
 import dataclasses
 import enum
+import functools
 import hashlib
 import marshal
 import re
@@ -35,8 +36,9 @@ _OPENED = re.compile(
 )
 # With these, code can read attributes that it does not name.
 _DYNAMIC = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller"}
-# Where a tokenizer of `transformers` was loaded from, and its notes to itself.
-_TOKENIZER_NOTES = re.compile(r"name_or_path|init_kwargs|deprecation_warnings|cache|.*_file")
+# Where a tokenizer of `transformers` was loaded from, its notes to itself, and its special
+# tokens, which are text or objects depending on how it was saved.
+_TOKENIZER_NOTES = re.compile(r"name_or_path|init_kwargs|cache|.*_(file|warnings|tokens_map)")
 
 
 class NoDigestError(ValueError):
@@ -175,7 +177,8 @@ class _Walker:
         defaults = function.__defaults__, function.__kwdefaults__
         module = scope.get("__name__", "__main__")
         if is_library(module):
-            return _public_name(function) or (module, compiled.co_qualname, defaults, variables)
+            arguments = defaults, *variables.values()
+            return _public_name(function) or (module, compiled.co_qualname, arguments)
         code = read_code(compiled)
         self._names |= code.names
         self._members.append(dict(vars(function)))
@@ -190,8 +193,7 @@ class _Walker:
             for name, value in variables.items()
             if name not in code.written or not is_library(type(value).__module__)
         ]
-        self._queue.append((compiled.co_name, (code.text, defaults)))
-        return ()
+        return code.text, *defaults
 
     def _library_parts(self, value: Any) -> Sequence:
         kind = type(value)
@@ -208,10 +210,12 @@ class _Walker:
         if kind.__module__ == "_thread":  # a lock
             return ()
         if kind.__module__.startswith("transformers.") and hasattr(value, "get_vocab"):
-            return kind, {k: v for k, v in vars(value).items() if not _TOKENIZER_NOTES.fullmatch(k)}
+            settings = [v for k, v in vars(value).items() if not _TOKENIZER_NOTES.fullmatch(k)]
+            return kind, settings, value.special_tokens_map
         return _pickled(value)
 
 
+@functools.lru_cache(256)
 def _is_plain_class(kind: type) -> bool:
     """Whether only the user's code reads its instances, which keep everything in `vars`."""
     foreign = (is_library(base.__module__) for base in kind.__mro__[:-1])

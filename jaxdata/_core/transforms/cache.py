@@ -6,13 +6,14 @@ from pathlib import Path
 
 from jaxdata._core import migrate
 from jaxdata._core.cache.build import build_stores
-from jaxdata._core.cache.cached import DECODERS, Cached
+from jaxdata._core.cache.cached import Cached
 from jaxdata._core.cache.folder import (
     cache_root,
     ensure_stores,
     own_store,
     warn_unwritable,
 )
+from jaxdata._core.cache.index import content_key
 from jaxdata._core.cache.policy import prepare
 from jaxdata._core.cache.store import VERSION, Store
 from jaxdata._core.errors import CacheWriteError
@@ -23,7 +24,7 @@ from jaxdata._core.fingerprint import (
     evenly_spaced,
 )
 from jaxdata._core.identity.entries import kept_store
-from jaxdata._core.identity.inputs import USER_CODE, inputs_of, sampled_name
+from jaxdata._core.identity.inputs import USER_CODE, inputs_of
 from jaxdata._core.source import ANY_SHAPE
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Marked, Wrapper
@@ -59,8 +60,7 @@ def cache_view(
         old = migrate.old_cache(view, path, version, rows, sample)
         store = kept_store(path, "columns", parts, old, build)
     elif source.cacheable:
-        key = digest(VERSION, DECODERS, source.file_versions, view.fingerprint())
-        name = sampled_name(view, key, version, sample)
+        name = f"columns-{digest(VERSION, content_key(view), version, batch_digest(sample))}"
         try:
             (store,) = ensure_stores([cache_root() / name], build)
         except CacheWriteError as error:
