@@ -134,7 +134,7 @@ def test_truncation_says_what_it_loses_and_the_repr_shows_the_fill():
 
 def test_a_plan_is_kept_in_the_cache_but_never_for_other_lengths(tmp_path, cache_dir):
     def packed(lengths):
-        return documents(lengths).cache(tmp_path / "kept").pack({"tokens": 9})
+        return documents(lengths).cache(tmp_path / "kept", version=str(lengths)).pack({"tokens": 9})
 
     first = segments(packed([4, 5, 6]))
     (manifest,) = cache_dir.glob("*/jaxdata.json")

@@ -101,7 +101,9 @@ def _definitions(source: str) -> dict[CodeType, Any]:
 
 def _only_written(function: ast.AST) -> set[str]:
     """Names such as those in `calls += 1`, `seen[key] = 1` and `self.log.append(row)`."""
-    targets, read, written = set(), set(), set()
+    targets = set()
+    read: set[str] = set()
+    written: set[str] = set()
     for node in ast.walk(function):  # parents come first
         match node:
             case ast.Expr(ast.Call(ast.Attribute(target, method))) if method in _WRITING_METHODS:

@@ -9,12 +9,11 @@ import contextlib
 import copyreg
 import dataclasses
 import enum
-import functools
 import hashlib
 import marshal
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -96,7 +95,7 @@ class _Walker:
             for name in sorted(members if dynamic else members.keys() & self._names):
                 self._queue.append((name, members.pop(name)))
 
-    def _visit(self, values: Sequence) -> None:
+    def _visit(self, values: tuple | list) -> None:
         if _PLAIN.issuperset(map(type, values)):
             # Version 2 is the last whose bytes don't depend on which objects are shared.
             self._update(marshal.dumps(values, 2))
@@ -127,7 +126,7 @@ class _Walker:
                 ) from None
             self._visit([id(value)])
 
-    def _parts(self, value: Any) -> Sequence:
+    def _parts(self, value: Any) -> tuple | list:
         """What a value is made of. The parts that have names are queued instead."""
         kind = type(value)
         if kind is list:
@@ -152,7 +151,7 @@ class _Walker:
             return [kind]
         return [kind, value.value] if isinstance(value, enum.Enum) else _pickled(value)
 
-    def _namespace_parts(self, value: Any) -> Sequence:
+    def _namespace_parts(self, value: Any) -> tuple | list:
         is_class = isinstance(value, type)
         module = value.__module__ if is_class else value.__name__
         if is_library(module):
@@ -169,7 +168,7 @@ class _Walker:
         self._members.append(members)
         return value.__bases__ if is_class else ()
 
-    def _function_parts(self, function: FunctionType) -> Sequence:
+    def _function_parts(self, function: FunctionType) -> tuple | list:
         scope, compiled, variables = function.__globals__, function.__code__, {}
         for name, cell in zip(compiled.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # not assigned yet
@@ -195,7 +194,7 @@ class _Walker:
         ]
         return code.text, *defaults
 
-    def _library_parts(self, value: Any) -> Sequence:
+    def _library_parts(self, value: Any) -> tuple | list:
         kind = type(value)
         if public := _public_name(value):
             return public
@@ -215,7 +214,6 @@ class _Walker:
         return _pickled(value)
 
 
-@functools.lru_cache(256)
 def _is_plain_class(kind: type) -> bool:
     """Whether only the user's code reads its instances, which keep everything in `vars`."""
     foreign = (is_library(base.__module__) for base in kind.__mro__[:-1])
@@ -229,7 +227,7 @@ def _public_name(value: Any) -> tuple | None:
     return (module, name) if offered and is_library(module) else None
 
 
-def _pickled(value: Any) -> Sequence:
+def _pickled(value: Any) -> tuple | list:
     reducer = copyreg.dispatch_table.get(type(value))
     reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):
@@ -240,7 +238,9 @@ def _pickled(value: Any) -> Sequence:
 def _content(array: np.ndarray) -> Any:
     if array.dtype.hasobject:
         return array.tolist()
-    state, flags = hashlib.sha256(), ["external_loop", "buffered", "zerosize_ok"]
-    for chunk in np.nditer(array, flags, order="C", buffersize=1 << 18):
-        state.update(chunk.tobytes())
+    state = hashlib.sha256()
+    for chunk in np.nditer(
+        array, ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=1 << 18
+    ):
+        state.update(np.asarray(chunk).tobytes())
     return state.digest()
