@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxdata._core.errors import height_width, positive_interval, whole_number
 from jaxdata._core.fields import Example
+from jaxdata._core.transforms.builtin import operation
 from jaxdata._images.beside import Beside, Names
 from jaxdata._images.pixels import central_box
 from jaxdata._images.transform import Chain, Geometry, Rng, Size, Transform
@@ -21,6 +22,7 @@ from jaxdata._images.transform import Chain, Geometry, Rng, Size, Transform
 __all__ = ["center_crop", "chain", "random_resized_crop", "resize", "resize_shorter"]
 
 
+@operation
 def resize(
     size: int | Size,
     *,
@@ -54,6 +56,7 @@ def resize(
     return Transform(plan, field, masks, boxes, method, antialias, stretches=True)
 
 
+@operation
 def resize_shorter(
     size: int,
     *,
@@ -91,6 +94,7 @@ def resize_shorter(
     return Transform(plan, field, masks, boxes, method, antialias, stretches=True, sides_vary=True)
 
 
+@operation
 def center_crop(
     size: int | Size,
     *,
@@ -140,6 +144,7 @@ def center_crop(
     return Transform(plan, field, masks, boxes, method, antialias)
 
 
+@operation
 def random_resized_crop(
     size: int | Size,
     *,

@@ -152,6 +152,7 @@ class Chain(_Resizing):
             if isinstance(step, _Resizing):
                 self.nearest |= step.nearest
                 self.sides_vary |= step.sides_vary  # the last step that resizes a field decides
+        self.made_by = "chain", *steps
         first = traits(steps[0])
         self.takes_encoded, self.borrows = first.takes_encoded, first.borrows
         if all(traits(step).touches for step in steps):

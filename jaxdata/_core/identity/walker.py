@@ -22,6 +22,7 @@ import numpy as np
 from jaxdata._core.identity.code import is_library, read_code
 from jaxdata._core.identity.inputs import inputs_of
 from jaxdata._core.source import Source
+from jaxdata._core.transforms.builtin import BuiltinTransform
 from jaxdata._core.view import View
 
 #: Values under the names by which messages call them.
@@ -204,6 +205,8 @@ class _Walker:
             return [value.fget]
         if self._live and not _OPENED.match(kind.__module__):
             return [id(value)]
+        if isinstance(value, BuiltinTransform):
+            return value.made_by
         if isinstance(value, Source):
             raise TypeError("a source of your own may read anything")
         if kind.__module__ == "_thread":  # a lock

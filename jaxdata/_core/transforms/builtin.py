@@ -1,9 +1,12 @@
 """What jaxdata's own transforms tell `map` and streams about themselves."""
 
-from collections.abc import Set
-from typing import Self
+import functools
+from collections.abc import Callable, Set
+from typing import Any, Self, TypeVar
 
 from jaxdata._core.fields import Spec
+
+F = TypeVar("F", bound=Callable)
 
 
 class BuiltinTransform:
@@ -17,6 +20,8 @@ class BuiltinTransform:
     touches: tuple[str, ...] | None = None
     #: The fields that it treats as masks.
     nearest: Set[str] = frozenset()
+    #: The name and arguments of the call that made it, by which a kept cache knows it.
+    made_by: tuple
 
     def for_spec(self, spec: Spec) -> Self:
         """This transform, fitted to the fields of a dataset."""
@@ -30,3 +35,15 @@ class BuiltinTransform:
 def traits(function: object) -> BuiltinTransform:
     """What is known of a function: itself if it is built in, and otherwise the defaults."""
     return function if isinstance(function, BuiltinTransform) else BuiltinTransform()
+
+
+def operation(make: F) -> F:
+    """Decorate a function that makes a transform, so that a new release of it rebuilds no cache."""
+
+    @functools.wraps(make)
+    def noting(*args: Any, **kwargs: Any) -> BuiltinTransform:
+        transform = make(*args, **kwargs)
+        transform.made_by = make.__name__, args, sorted(kwargs.items())
+        return transform
+
+    return noting  # type: ignore[return-value]
