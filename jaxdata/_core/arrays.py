@@ -22,7 +22,7 @@ from jaxdata._core.fields import (
     slices_of,
     widen,
 )
-from jaxdata._core.fingerprint import batch_digest
+from jaxdata._core.fingerprint import WHOLE_BYTES, batch_digest
 from jaxdata._core.results import conform_column
 from jaxdata._core.rows import Rows, pick
 from jaxdata._core.source import STRICT, Column, Decoding, Source
@@ -34,7 +34,7 @@ _ONE_DTYPE = "So that nothing is rounded, give it as integers of one dtype, as f
 class ArraySource(Source):
     """Columns held by reference."""
 
-    known_by = "_columns"
+    known_by = "sampled_columns"
 
     def __init__(self, columns: Batch, spec: Spec) -> None:
         self._columns, self.spec = columns, spec
@@ -54,6 +54,11 @@ class ArraySource(Source):
     @functools.cached_property
     def fingerprint(self) -> str:
         return batch_digest(self._columns)
+
+    @property
+    def sampled_columns(self) -> list[np.ndarray]:
+        """Those that are too large for the fingerprint to have seen all of."""
+        return [column for column in self._columns.values() if column.nbytes > WHOLE_BYTES]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_columns": {k: by_reference(v) for k, v in self._columns.items()}}

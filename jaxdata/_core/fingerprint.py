@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata._core.fields import Batch, Spec, field_to_json
 
-_WHOLE_BYTES = 256 << 20
+WHOLE_BYTES = 256 << 20
 _SAMPLE_BYTES = 16 << 20
 # How far floats of so many bytes may differ between devices, as a share of the largest.
 _ROUNDING = {2: 3e-2, 4: 1e-3}
@@ -32,7 +32,7 @@ def evenly_spaced(length: int, max_count: int) -> np.ndarray:
 
 def array_digest(array: np.ndarray) -> str:
     """A digest of an array's content: all of it up to 256 MiB, evenly spaced rows above."""
-    if array.nbytes > _WHOLE_BYTES:
+    if array.nbytes > WHOLE_BYTES:
         array = array[evenly_spaced(len(array), min(4096, 2 + _SAMPLE_BYTES // array[:1].nbytes))]
     state = hashlib.sha256()
 

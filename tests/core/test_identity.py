@@ -21,7 +21,7 @@ import pyarrow as pa
 import pytest
 
 import jaxdata as jd
-from jaxdata._core import fingerprint
+from jaxdata._core import arrays, fingerprint
 from jaxdata._core.identity.walker import digests
 from tests.released import kinds
 
@@ -239,7 +239,8 @@ def test_rebuilding_says_what_changed(tmp_path, caplog):
 
 @pytest.mark.parametrize("kind", ["arrays", "added", "table"])
 def test_arrays_count_in_full_even_with_a_version(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(fingerprint, "_WHOLE_BYTES", 0)
+    monkeypatch.setattr(fingerprint, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(arrays, "WHOLE_BYTES", 0)
     monkeypatch.setattr(fingerprint, "_SAMPLE_BYTES", 0)
     for value in (2, 3):
         columns = {"y": value * (np.arange(ROWS) == RARE)}

@@ -27,7 +27,7 @@ class WithColumns(Wrapper):
     """A view beside arrays of one value per row."""
 
     only_copies = True
-    known_by = "_added._columns"
+    known_by = "_added.sampled_columns"
 
     def __init__(self, view: View, columns: Mapping[str, Any]) -> None:
         super().__init__(view)
