@@ -19,6 +19,23 @@ from jaxdata._core.errors import DataError, whole_number
 __all__ = ["CNN", "MLP", "ResNet18"]
 
 _REPOSITORY = re.compile(r"[^./~][^/]*/[^/]+(?<!\.safetensors)")
+#: What timm and torchvision call the parts of a ResNet.
+_TORCH_NAMES = {
+    "stem.conv": "conv1",
+    "stem.norm": "bn1",
+    **{f"blocks.{i}": f"layer{i // 2 + 1}.{i % 2}" for i in range(8)},
+    "first.conv": "conv1",
+    "first.norm": "bn1",
+    "second.conv": "conv2",
+    "second.norm": "bn2",
+    "shortcut.conv": "downsample.0",
+    "shortcut.norm": "downsample.1",
+    "head": "fc",
+    "kernel": "weight",
+    "scale": "weight",
+    "mean": "running_mean",
+    "var": "running_var",
+}
 
 
 # The private layers take `**shared`, the `dtype` and `rngs` that every Flax layer gets.
@@ -106,7 +123,7 @@ class MLP(_Classifier):
                 f"This MLP has in_features={self.in_features}, but a batch of shape {x.shape} "
                 f"has {math.prod(x.shape[1:])} values per example."
             )
-        x = x.reshape(len(x), self.in_features)
+        x = x.reshape(-1, self.in_features)
         for layer in self.layers:
             x = layer(x) if self.dropout is None else self.dropout(layer(x))
         return self.head(x)
@@ -179,7 +196,7 @@ class CNN(_Classifier):
             raise ValueError(
                 f"This CNN takes batches of {self.image_shape} images, got shape {x.shape}."
             )
-        x = x.reshape(len(x), *self.image_shape)
+        x = x.reshape(-1, *self.image_shape)
         for count, layer in enumerate(self.convolutions, 1):
             x = layer(x) if count % self.depth else _halve(layer(x))
         x = x.reshape(len(x), -1)
@@ -190,7 +207,6 @@ class CNN(_Classifier):
 
 class _ConvNorm(nnx.Module):
     def __init__(self, inputs: int, outputs: int, side: int, stride: int, **shared: Any) -> None:
-        self.stride = stride
         # "SAME" pads unevenly at stride 2, which published weights don't expect.
         self.conv = nnx.Conv(
             inputs,
@@ -212,7 +228,7 @@ class _ConvNorm(nnx.Module):
         # the last stage for images up to 64x64. This is the same sum as one matrix product.
         _, height, width, _ = x.shape
         x = jnp.pad(x, ((0, 0), (side // 2,) * 2, (side // 2,) * 2, (0, 0)))
-        offsets, step = itertools.product(range(side), repeat=2), self.stride
+        offsets, step = itertools.product(range(side), repeat=2), self.conv.strides
         patches = [x[:, i : i + height : step, j : j + width : step] for i, j in offsets]
         kernel = self.conv.kernel[...].reshape(-1, self.conv.out_features)
         x, dtype = jnp.concatenate(patches, axis=-1), self.conv.dtype
@@ -304,43 +320,24 @@ class ResNet18(nnx.Module):
             >>> model = jd.models.ResNet18.pretrained(classes=2)  # doctest: +SKIP
         """
         path, tensors = _read_safetensors(source)
-
-        def fill(module: nnx.Module, prefix: str, **names: str) -> None:
-            for ours, theirs in names.items():
-                variable, name = getattr(module, ours), f"{prefix}.{theirs}"
-                array = tensors.pop(name, np.empty(0))
-                array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
-                if array.shape != variable.shape:
-                    raise DataError(
-                        f"{path}: {name!r} is missing or has another shape. Expected the weights "
-                        "of a plain ResNet-18, named as in timm or torchvision."
-                    )
-                setattr(module, ours, type(variable)(jnp.asarray(array, jnp.float32)))
-
-        def fill_unit(unit: _ConvNorm | None, conv: str, norm: str) -> None:
-            if unit is not None:
-                fill(unit.conv, conv, kernel="weight")
-                fill(
-                    unit.norm,
-                    norm,
-                    scale="weight",
-                    bias="bias",
-                    mean="running_mean",
-                    var="running_var",
-                )
-
         outputs = len(tensors.get("fc.bias", [0]))
         options = {} if dtype is None else {"dtype": dtype}  # a subclass may take none
         model = nnx.eval_shape(lambda: cls(outputs, **options, rngs=nnx.Rngs(0)))
-        fill_unit(model.stem, "conv1", "bn1")
-        for i, block in enumerate(model.blocks):
-            at = f"layer{i // 2 + 1}.{i % 2}"
-            fill_unit(block.first, f"{at}.conv1", f"{at}.bn1")
-            fill_unit(block.second, f"{at}.conv2", f"{at}.bn2")
-            fill_unit(block.shortcut, f"{at}.downsample.0", f"{at}.downsample.1")
-        if classes is None:
-            fill(model.head, "fc", kernel="weight", bias="bias")
-        else:
+        published = classes is None or nnx.Not(nnx.PathContains("head"))
+        weights = nnx.to_flat_state(nnx.state(model, published))
+        for keys, variable in sorted(weights, key=lambda pair: "stem" not in pair[0]):
+            name = ".".join(map(str, keys))
+            for ours, theirs in _TORCH_NAMES.items():
+                name = name.replace(ours, theirs)
+            array = tensors.pop(name, np.empty(0))
+            array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
+            if array.shape != variable.shape:
+                raise DataError(
+                    f"{path}: {name!r} is missing or has another shape. Expected the weights "
+                    "of a plain ResNet-18, named as in timm or torchvision."
+                )
+            variable.set_raw_value(jnp.asarray(array, jnp.float32))
+        if classes is not None:
             model.head = _head(
                 512, classes, dtype=dtype, rngs=nnx.Rngs(0) if rngs is None else rngs
             )

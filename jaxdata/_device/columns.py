@@ -57,9 +57,9 @@ def upload(read: Callable, count: int, row_bytes: int, placement: Placement) -> 
             chunk = read(range(start, start + size))
             jax.block_until_ready(values)
             for name, rows in chunk.items():
-                if name not in values:
-                    shape = stored_shape((count, *rows.shape[1:]))
-                    values[name] = jnp.zeros(shape, rows.dtype, device=placement.replicated)
                 flat = rows.reshape(stored_shape(rows.shape))
+                if name not in values:
+                    shape = count, *flat.shape[1:]
+                    values[name] = jnp.zeros(shape, rows.dtype, device=placement.replicated)
                 values[name] = write_rows(values[name], flat, start)
     return {name: Column(values[name], rows.shape[1:]) for name, rows in chunk.items()}

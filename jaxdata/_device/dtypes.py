@@ -40,17 +40,17 @@ def for_device(name: str, value: Any) -> Any:
 
 def _loses_precision(column: np.ndarray, cast: np.ndarray) -> bool:
     """Whether rounding merges a feature's values, rather than trimming their last digits."""
-    low, high = np.fmin.reduce(column, keepdims=True), np.fmax.reduce(column, keepdims=True)
+    low, high = np.fmin.reduce(column), np.fmax.reduce(column)
     size, span = np.maximum(-low, high), high - low
     gap = np.spacing(size.astype(cast.dtype))
     # Probabilities may saturate, and any values may differ by float64's own rounding.
     narrow = (size > 1) & (span > 1e-13 * size) & (gap > span / 100)
     coarse = narrow | (gap > 1)
     if not coarse.any():
-        return not cast.any() and column.any()
+        return bool(column.any()) and not cast.any()
     # Timestamps and ids are close together for their size, even if this batch has no neighbours.
     lone = (np.isfinite(column).sum(0) == 1) & (high % 1 == 0)
     offset = (gap > 1) & (span < size / 100) & ((span > 0) | lone)
-    values = np.unique(column[:, coarse[0]])
+    values = np.unique(column[:, coarse])
     merged = len(np.unique(values.astype(cast.dtype))) < 0.9 * len(values)
     return merged or (offset & (abs(cast - column) > 0)).any()

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,13 +21,13 @@ from jaxdata._train.step.batches import device_fields
 from jaxdata._train.step.compile import used_inputs
 
 #: Class names by id, for each field that has them.
-Names = Mapping[str, Sequence[str]]
+Names = dict[str, tuple[str, ...]]
 
 # Static attributes. `nnx.Dict` and the Linen bridge take those without this prefix for contents.
 _NAMES, _IS_HEAD = "_pytree__jaxdata_classes", "_pytree__jaxdata_head"
 
 
-def class_names(model: nnx.Module) -> dict[str, tuple[str, ...]]:
+def class_names(model: nnx.Module) -> Names:
     """The class names that the model's outputs stand for, by id, for each field that had names.
 
     `fit` and `restore` note them in a static attribute, so clones and pickles keep them. A model
@@ -105,10 +105,11 @@ class Alignment:
 
     def __init__(self, trained: Names, view: View, may_add: bool = False) -> None:
         self._spec, self._ids, self.unknown = view.spec, {}, set()
-        self.names = {name: f.names for name, f in view.spec.items() if f.names and is_dense(f)}
+        self.names = {k: (*f.names,) for k, f in view.spec.items() if f.names and is_dense(f)}
         if len(self.names) == len(trained) == 1:  # the one class field may have been renamed
             ((name, ours),), (theirs,) = self.names.items(), trained.values()
-            trained = {name: theirs} if set(ours) & set(theirs) else trained
+            if set(ours) & set(theirs):
+                trained = {name: theirs}
         for name, ours in self.names.items():
             theirs = trained.get(name, ours)
             if not _differ(ours, theirs):
@@ -118,28 +119,25 @@ class Alignment:
                 if may_add and all(was in (i, -1) for i, was in enumerate(ids)):
                     continue
                 self.unknown.add(name)
-            self.names[name], self._ids[name] = tuple(theirs), ids
+            self.names[name], self._ids[name] = theirs, ids
 
     def check(self, view: View, function: Callable, leaves: list, batch: dict, *rest: Any) -> None:
         """Refuse a row of a class that training lacked, in a field that the function reads."""
         used = used_inputs(jax.make_jaxpr(function)(leaves, batch, *rest))[len(leaves) :]
-        unread = {name for name, is_read in zip(sorted(batch), used, strict=False) if not is_read}
-        for name in sorted(self.unknown - unread):
+        for name in sorted(self.unknown.intersection(itertools.compress(sorted(batch), used))):
             field, ids = view.spec[name], self._ids[name]
-            present = np.zeros(len(ids), bool)
             for chunk in view.select([name]).chunks():
-                if _has_a_column_per_class(field):
-                    present |= (chunk[name].reshape(-1, len(ids)) > 0).any(0)
-                else:
-                    present |= np.isin(np.arange(len(ids)), chunk[name])
-            if strangers := list(itertools.compress(field.names or (), present & (ids < 0))):
-                plain = f"jaxdata.Field({field.shape}, {field.dtype.name!r})"
-                raise ValueError(
-                    f"{name!r} holds the classes {listing(strangers)}, which have no id of their "
-                    f"own among those the model learnt: {listing(self.names[name])}. Rename them, "
-                    "leave their rows out, or train a new head. To take ids whatever their names, "
-                    f"pass dataset.map(dict, spec={{{name!r}: {plain}}})."
-                )
+                values = chunk[name]
+                present = np.nonzero(values > 0)[-1] if _has_a_column_per_class(field) else values
+                lacking = (ids < 0) & np.isin(range(len(ids)), present)
+                if found := list(itertools.compress(field.names or (), lacking)):
+                    raise ValueError(
+                        f"{name!r} holds the classes {listing(found)}, which have no id of their "
+                        f"own among those the model learnt: {listing(self.names[name])}. Rename "
+                        "them, leave their rows out, or train a new head. To take ids whatever "
+                        f"their names, pass dataset.map(dict, spec={{{name!r}: "
+                        f"jaxdata.Field({field.shape}, {field.dtype.name!r})}})."
+                    )
         self.unknown.clear()
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -167,14 +165,14 @@ def _has_a_column_per_class(field: Field) -> bool:
     return field.shape[-1:] == (field.num_classes,) and not holds_ids
 
 
-def _differ(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+def _differ(ours: tuple[str, ...], theirs: tuple[str, ...]) -> bool:
     # TFDS calls classes that have no names "0", "1" and so on, which says nothing about real ones.
-    numbered = any(list(names) == [*map(str, range(len(names)))] for names in (ours, theirs))
+    numbered = any(names == (*map(str, range(len(names))),) for names in (ours, theirs))
     worded = any(not any(map(str.isdigit, names)) for names in (ours, theirs))
-    return list(ours) != list(theirs) and not (numbered and worded)
+    return ours != theirs and not (numbered and worded)
 
 
-def _ids(ours: Sequence[str], theirs: Sequence[str]) -> np.ndarray:
+def _ids(ours: tuple[str, ...], theirs: tuple[str, ...]) -> np.ndarray:
     """Their id for each of our classes, or -1. A name that they use twice must keep its place."""
     counts = collections.Counter(theirs)
     unique = {name: i for i, name in enumerate(theirs) if counts[name] == 1}

@@ -43,7 +43,7 @@ class FromLinen(nnx.Module):
 
     def __init__(self, module: linen.Module, example: Any, rngs: nnx.Rngs) -> None:
         self.deterministic = False
-        self._modes = tuple(sorted(_TRAINING.keys() & inspect.signature(module).parameters))
+        self._modes = frozenset(_TRAINING.keys() & inspect.signature(module).parameters)
         self.net = nnx.bridge.ToNNX(module, rngs).lazy_init(example, **self._mode())
 
     def _mode(self) -> dict[str, bool]:

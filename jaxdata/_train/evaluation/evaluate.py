@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxdata._checks import FieldError
+from jaxdata._checks import require
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import advise, listing
+from jaxdata._core.errors import advise
 from jaxdata._core.stream.buckets import Edges
 from jaxdata._tokens import call_model
 from jaxdata._train.evaluation.one_pass import BATCH_SIZE, OnePass
@@ -57,8 +58,9 @@ def evaluate(
         0.75
     """
     check_functions(preprocess=preprocess, loss=loss)
-    function = functools.partial(per_example, loss)
-    scorer = OnePass(function, model, dataset, preprocess, batch_size, mesh, buckets)
+    scorer = OnePass(
+        functools.partial(per_example, loss), model, dataset, preprocess, batch_size, mesh, buckets
+    )
     means, rows = score(scorer, model)
     if rows < len(dataset) and jax.process_index() == 0:
         advise(f"Scored {rows} of {len(dataset)} rows; the rest have label -1 or are masked.")
@@ -93,7 +95,14 @@ def predict(
     check_functions(preprocess=preprocess, fn=fn)
 
     def forward(model: Any, batch: Arrays, key: Any) -> Any:
-        result = (fn or _forward)(model, batch)
+        if fn is None:
+            require(
+                batch,
+                "X",
+                "predict calls the model on 'X'. Pass a preprocess= that makes it, such as "
+                "jaxdata.preprocess.preprocess_batch or a preprocess.rename, or pass fn=.",
+            )
+        result = (fn or call_model)(model, batch)
         if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(result) or [result]):
             raise TypeError(f"A prediction is an array or a dict of arrays, got {result!r:.80}.")
         return result
@@ -109,16 +118,5 @@ def predict(
 
 def _column_for(length: int, rows: np.ndarray) -> np.ndarray:
     # NumPy would sum bfloat16 in bfloat16, and save it as raw bytes.
-    dtype = np.float32 if rows.dtype == jax.numpy.bfloat16 else rows.dtype
+    dtype = np.float32 if rows.dtype == jnp.bfloat16 else rows.dtype
     return np.empty((length, *rows.shape[1:]), dtype)
-
-
-def _forward(model: Any, batch: Arrays) -> Any:
-    if "X" not in batch:
-        fields = [name for name in batch if name != "_mask"]
-        raise FieldError(
-            f"predict calls the model on 'X', but the batch has {listing(fields)}. Pass "
-            "preprocess=jaxdata.preprocess.preprocess_batch, a preprocess.rename, or fn=.",
-            "X",
-        )
-    return call_model(model, batch)

@@ -59,8 +59,8 @@ def _blame_labels(scorer: OnePass, model: nnx.Module, view: View, rows: range) -
         functools.partial(preprocessed, scorer.preprocess),
         lambda batch: scorer.function(model, with_mask(batch, real), jax.random.key(0)),
     )
-    if fault and scorer.buckets:
-        first, last = view.locate(rows[0]), view.locate(rows[-1])
-        raise ValueError(f"In a bucket's batch from {first} to {last}: {fault}")
     if fault:
-        raise ValueError(f"In rows {rows[0]} to {rows[-1]}: {fault}")
+        where = f"rows {rows[0]} to {rows[-1]}"
+        if scorer.buckets:
+            where = f"a bucket's batch from {view.locate(rows[0])} to {view.locate(rows[-1])}"
+        raise ValueError(f"In {where}: {fault}")

@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxdata._device.arrays import is_key
+
 Leaves = list[Any]
 
 
 def check_model(model: Any) -> None:
     """Refuse what is not an NNX module."""
     if not isinstance(model, nnx.Module):
-        linen = hasattr(model, "init") and hasattr(model, "apply")
-        advice = " Wrap it: jaxdata.from_linen(model, example, rngs=nnx.Rngs(0))." if linen else ""
-        raise TypeError(f"model must be a flax.nnx.Module, got {type(model).__name__}.{advice}")
+        raise TypeError(
+            f"model must be a flax.nnx.Module, got {type(model).__name__}. Wrap a Linen module "
+            "with jaxdata.from_linen(module, example, rngs=nnx.Rngs(0))."
+        )
 
 
 class Structure(NamedTuple):
@@ -107,7 +110,7 @@ def _name(path: Any) -> str:
 
 
 def _typed_as_before(path: Any, new: Any, old: Any) -> Any:
-    if new is old or jax.dtypes.issubdtype(old.dtype, jax.dtypes.extended):
+    if new is old or is_key(old):
         return new
     new = jnp.asarray(new)
     rounds = jnp.issubdtype(new.dtype, jnp.inexact) and not jnp.issubdtype(old.dtype, jnp.inexact)

@@ -17,7 +17,7 @@ def for_training(model: nnx.Module, optimizer: Any) -> None:
         (path, module, name, flag)
         for path, module in modules
         for name, flag in vars(module).items()
-        if name in _FLAGS and (flag is None or isinstance(flag, bool))
+        if name in _FLAGS and isinstance(flag, bool | None)
     ]
     frozen = set()
     if flags and all(flag for *_, flag in flags):
@@ -37,8 +37,8 @@ def for_training(model: nnx.Module, optimizer: Any) -> None:
 
 def _frozen_parts(model: nnx.Module, wrt: Any, trained: dict[_Path, Any]) -> set[_Path]:
     """The paths of the modules that `wrt` leaves out."""
-    params = [path for path, _ in nnx.to_flat_state(nnx.state(model, nnx.Param))]
-    modules = [path for path, _ in nnx.iter_modules(model)]
+    params = dict(nnx.to_flat_state(nnx.state(model, nnx.Param)))
+    modules = dict(nnx.iter_modules(model))
     # A block without parameters is left out if `wrt` would not train one there.
     selects = nnx.filterlib.to_predicate(wrt)
     samples = {(path[-1], type(variable)): variable for path, variable in trained.items()}

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata import losses
+from jaxdata._checks import at_least_float32
 from jaxdata._train.metrics import MINUS, PLAIN, ROWS, UNLABELLED
 from jaxdata._train.step.batches import Arrays
 
@@ -56,7 +57,7 @@ def _signs(labels: Any) -> Arrays:
     plain = (abs(labels) != 1).any(1) | minus.all(1)
     if labels.shape[1] == 2:  # +1 as a one-hot row
         plain &= (labels != jnp.arange(2)[None]).any(1)
-    return {MINUS: widened(minus.any(1)), PLAIN: widened(plain)}
+    return {MINUS: minus.any(1), PLAIN: plain}
 
 
 def objective(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple[Any, Arrays]:
@@ -110,8 +111,7 @@ def _column(batch: Arrays, name: str, shape: tuple[int, ...]) -> Any:
 
 def widened(values: Any) -> Any:
     """The values in float32, unless they are in float64."""
-    values = jnp.asarray(values)
-    return values if values.dtype == jnp.float64 else values.astype(jnp.float32)
+    return at_least_float32(jnp.asarray(values))
 
 
 def label_fault(batch: Arrays, prepare: Callable, score: Callable) -> str | None:
