@@ -11,7 +11,7 @@ import jaxdata as jd
 
 PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
 OWNERS = {"ds": jd.Dataset, "stream": jd.Stream, "losses": jd.losses, "models": jd.models}
-NEVER_CONSTRUCTED = {"Stream", "Result", "DataError"}
+NEVER_CONSTRUCTED = {"Stream", "Result", "DataError", "JaxdataWarning"}
 
 
 def documented():

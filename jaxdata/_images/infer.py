@@ -122,7 +122,9 @@ def check_undeclared_mask(
     if planes[0].shape[2] == 3:
         channels, is_mask = 3, named and few
     else:
-        channels, is_mask = 1, named or (few and not np.isin(values, (0, 255)).all())
+        # Ids are small, or else few. A picture of few greys, such as 4 bits give, spreads them.
+        greys = (0, *range(8, 256)) if levels > 8 else (0, 255)
+        channels, is_mask = 1, named or (few and not np.isin(values, greys).all())
     if is_mask and levels > 1:
         mask = f'{(*field.shape[:-3], None, None, channels)}, "{field.dtype}", kind="mask"'
         advice = fix.replace("{channels}", f"{channels}") or (

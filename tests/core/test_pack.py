@@ -202,3 +202,11 @@ def test_a_changed_tokenizer_meets_no_stale_cache(tmp_path):
     assert [tokenized(z)[7]["ids"][-1] for z in (2, 3, 2)] == [2, 3, 2]
     tokenized(2, version="second")
     assert len(list(tmp_path.glob("*/jaxdata.json"))) == 3
+
+
+def test_the_labels_of_a_prompt_are_not_left_behind():
+    rows = jd.from_arrays({"input_ids": [[7, 8, 9], [5]], "labels": [[-100, -100, 9], [5]]})
+    for operation in (rows.pack, rows.pad):
+        with pytest.raises(ValueError, match="leave 'labels' behind"):
+            operation({"input_ids": 4})
+    assert rows.select("input_ids").pack({"input_ids": 4})[0]["input_ids"].tolist() == [7, 8, 9, 5]

@@ -10,7 +10,13 @@ def by_field(given: Any, spec: Spec, operation: str, example: str) -> dict[str, 
     """An argument that maps fields or groups to values, with the groups spelled out."""
     if not isinstance(given, Mapping) or not given:
         raise TypeError(f"{operation} needs a mapping such as {example}, got {given!r:.80}.")
-    return {name: given[group] for group in given for name in check_fields([group], spec)}
+    chosen = {name: given[group] for group in given for name in check_fields([group], spec)}
+    if "input_ids" in chosen and "labels" in spec.keys() - chosen and None in spec["labels"].shape:
+        raise ValueError(
+            f"{operation} would leave 'labels' behind, which say what is to be predicted. Give "
+            "them the length of 'input_ids' too, or leave them out first with select."
+        )
+    return chosen
 
 
 def refuse_overwriting(operation: str, names: Iterable[str], taken: Iterable[str]) -> None:
