@@ -94,7 +94,12 @@ def restore(
         folder = _newest(folders.root_of(checkpoint_dir))
         manifest = folders.read_manifest(folder)
         if best:
-            folder = _best(folder, manifest)
+            if not manifest.get("best"):
+                raise ValueError(
+                    f"{folder.parent} has no best checkpoint. Train with keep_best=, or leave "
+                    "best= out."
+                )
+            folder = folders.step_folder(folder.parent, manifest["best"]["step"])
             manifest = folders.read_manifest(folder)
         # A validation's metric was won by the weights that it scored.
         validated = best and manifest["best"]["data"]
@@ -125,14 +130,6 @@ def _newest(root: Any) -> Any:
     raise FileNotFoundError(
         f"There is no checkpoint in {root}. Pass the folder that fit had as checkpoint_dir."
     )
-
-
-def _best(folder: Any, manifest: Mapping) -> Any:
-    if not manifest.get("best"):
-        raise ValueError(
-            f"{folder.parent} has no best checkpoint. Train with keep_best=, or leave best= out."
-        )
-    return folders.step_folder(folder.parent, manifest["best"]["step"])
 
 
 def _check_same_model(

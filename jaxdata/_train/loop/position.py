@@ -19,10 +19,9 @@ def check_position(stream: Stream, optimizer: nnx.Optimizer, first: int) -> None
             f"nnx.Optimizer after setting optimizer.step[...] = {stream.step}. Otherwise pass a "
             "new stream; stream.at(step) gives a batch without moving it."
         )
-    plan = stream._plan
     order = digest({k: v for k, v in stream._identity.items() if "transform" not in k})
     orders = dict(getattr(optimizer, _ORDERS, ()) if first else ())
-    for view in plan.parts or [plan.view]:
+    for view in stream._plan.parts or [stream._plan.view]:
         if orders.setdefault(view.fingerprint(), order) != order:
             raise ValueError(
                 f"The optimizer has taken {first:,} steps with another stream of this data: the "
