@@ -315,6 +315,8 @@ def test_fractions_and_lists_are_not_made_into_class_names(tmp_path):
 
 
 def test_a_picture_of_sixteen_greys_is_not_taken_for_a_mask(tmp_path):
+    from PIL import Image
+
     greys = 17 * np.random.default_rng(0).integers(0, 16, (16, 16), np.uint8)
     Image.fromarray(greys).save(tmp_path / "a.png")
     assert len(np.unique(jd.from_images(tmp_path, image_size=11)[0]["image"])) > 16

@@ -193,7 +193,7 @@ def test_black_and_white_drawings_are_not_taken_for_masks(tmp_path, mode):
 
 def test_transforms_neither_blend_ids_nor_leave_them_behind():
     example = {"image": photo(10, 14), "ids": IDS, "depth": photo(10, 14, 1)}
-    with pytest.raises(ValueError, match="'ids' has the size.*masks='ids'"):
+    with pytest.raises(ValueError, match="'ids' would no longer line up.*masks='ids'"):
         images.resize(5)(example)
     with pytest.raises(ValueError, match="'ids' seems to hold class ids.*masks='ids'"):
         images.resize(5, field=list(example))(example)
