@@ -30,6 +30,13 @@ def call_model(model: Any, batch: Batch) -> Any:
     return model(batch["X"])
 
 
+def without_padding(labels: Any, batch: Batch) -> Any:
+    """`y` with no label where `pad` or `pack` filled it, as they fill plain integers with 0."""
+    if labels.ndim == 2 and batch.keys() & {"y_length", "y_segment_ids"}:
+        return jnp.where(_segments(batch, "y") > 0, labels, jnp.int32(-1))
+    return labels
+
+
 def _shape(batch: Batch, name: str) -> tuple[int, ...]:
     return getattr(batch.get(name), "shape", ())
 
@@ -53,7 +60,7 @@ def inputs_and_targets(batch: Batch, field: str, mask: str | None) -> dict[str, 
     if mask or _shape(batch, "labels") == ids.shape:
         marks, lined_up = _beside(batch, field, mask or "labels")
         wanted, valid = _wanted(marks, ids, segments > 0, mask)
-        aligned &= lined_up & valid
+        aligned = aligned & lined_up & valid
     predicted = wanted & (segments > 0) & (segments == jnp.roll(segments, 1, 1))
     targets = jnp.where(aligned, jnp.where(predicted, ids, -1), _INVALID)
     # Padding of -1, as class fields get, must not reach an embedding table.

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdata._checks import Batch, Key, at_least_float32, check_values, class_ids, numbers
-from jaxdata._tokens import call_model
+from jaxdata._tokens import call_model, without_padding
 
 __all__ = ["binary_cross_entropy", "cross_entropy", "squared_error", "token_cross_entropy"]
 
@@ -29,7 +29,11 @@ _ADVICE = "This loss reads 'X' and 'y': pass preprocess=preprocess_batch, or ren
 
 
 def _run(
-    model: _Model, batch: Batch, label_smoothing: float = 0, advice: str = _ADVICE
+    model: _Model,
+    batch: Batch,
+    label_smoothing: float = 0,
+    advice: str = _ADVICE,
+    regression: bool = False,
 ) -> tuple[Array, Any]:
     """The model's outputs and the targets, after the checks that all losses share."""
     if not 0 <= label_smoothing <= 1:
@@ -41,7 +45,7 @@ def _run(
             f"The model returned {type(outputs).__name__}; this loss needs one array. "
             "Write a loss(model, batch, key) for it."
         )
-    return at_least_float32(outputs), targets
+    return at_least_float32(outputs), targets if regression else without_padding(targets, batch)
 
 
 def _aligned(outputs: Array, targets: Any) -> tuple[Array, Array]:
@@ -162,7 +166,7 @@ def squared_error(model: _Model, batch: Batch, key: Key = None) -> _Scores:
         >>> print(loss, metrics["absolute_error"])
         [0. 9.] [0. 3.]
     """
-    outputs, targets = _aligned(*_run(model, batch))
+    outputs, targets = _aligned(*_run(model, batch, regression=True))
     error, axes = outputs - targets, tuple(range(1, outputs.ndim))
     return jnp.square(error).mean(axes), {"absolute_error": jnp.abs(error).mean(axes)}
 

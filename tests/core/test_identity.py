@@ -349,3 +349,9 @@ def test_a_state_knows_a_transform_by_its_fields_and_shapes(how):
 
     assert resumes(stream(), stream(factor=5))
     assert not resumes(stream(), stream(width=3)) and not resumes(stream(), stream(name="y"))
+
+
+def test_a_function_that_reads_globals_by_name_needs_a_version(tmp_path):
+    rows = jd.from_arrays({"x": [1]}).map(lambda row: {"x": len(globals()["__name__"])})
+    with pytest.raises(ValueError, match=r"globals\(\).*version="):
+        rows.cache(tmp_path)

@@ -207,6 +207,6 @@ def test_a_changed_tokenizer_meets_no_stale_cache(tmp_path):
 def test_the_labels_of_a_prompt_are_not_left_behind():
     rows = jd.from_arrays({"input_ids": [[7, 8, 9], [5]], "labels": [[-100, -100, 9], [5]]})
     for operation in (rows.pack, rows.pad):
-        with pytest.raises(ValueError, match="leave 'labels' behind"):
+        with pytest.raises(ValueError, match="leave 'labels'"):
             operation({"input_ids": 4})
     assert rows.select("input_ids").pack({"input_ids": 4})[0]["input_ids"].tolist() == [7, 8, 9, 5]

@@ -125,3 +125,22 @@ def test_a_negative_count_is_refused():
         train(
             Bigram(), data().pad({"tokens": LENGTH}).stream(4), loss=loss, preprocess=None, steps=1
         )
+
+
+@pytest.mark.parametrize("how", ["pad", "pack"])
+def test_the_padding_of_plain_labels_is_not_class_0(how):
+    rows = jd.from_arrays({"X": [[1, 2, 3], [1]], "y": [[1, 2, 3], [0]]})
+    batch = getattr(rows, how)({"X": 8, "y": 8}).to_arrays()
+    _, metrics = jd.losses.token_cross_entropy(lambda x, **_: np.eye(4, dtype="f4")[x], batch)
+    assert metrics["_count"].sum() == 4
+    assert (metrics["accuracy"] * metrics["_count"]).sum() == pytest.approx(3)
+
+
+def test_rows_that_a_tokenizer_padded_are_packed_only_with_their_mask():
+    rows = jd.from_arrays(
+        {"input_ids": np.array([[5, 6, 9]]), "attention_mask": np.array([[1, 1, 0]])}
+    ).with_columns(labels=np.array([[5, 6, -100]]))
+    with pytest.raises(ValueError, match="attention_mask"):
+        rows.pack({"input_ids": 4, "labels": 4})
+    batch = rows.pack(dict.fromkeys(rows.spec, 4)).to_arrays()
+    assert jd.preprocess.next_token("input_ids")(batch)["y"].tolist() == [[6, -1, -1, -1]]

@@ -180,6 +180,8 @@ class _Walker:
             arguments = defaults, *variables.values()
             return _public_name(function) or (module, compiled.co_qualname, arguments)
         code = read_code(compiled)
+        if "globals" in code.globals and not self._live:
+            raise TypeError("globals() may read anything")
         self._names |= code.names
         self._members.append(dict(vars(function)))
         variables |= {n: scope[n] for n in code.globals if n in scope and not n.startswith("__")}

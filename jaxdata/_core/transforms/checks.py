@@ -11,10 +11,13 @@ def by_field(given: Any, spec: Spec, operation: str, example: str) -> dict[str, 
     if not isinstance(given, Mapping) or not given:
         raise TypeError(f"{operation} needs a mapping such as {example}, got {given!r:.80}.")
     chosen = {name: given[group] for group in given for name in check_fields([group], spec)}
-    if "input_ids" in chosen and "labels" in spec.keys() - chosen and None in spec["labels"].shape:
+    shape = spec["input_ids"].shape if "input_ids" in chosen else None
+    left = [name for name in spec.keys() - chosen if spec[name].shape == shape]
+    # An attention mask of varying length marks no padding.
+    if "labels" in left or ("attention_mask" in left and shape != (None,)):
         raise ValueError(
-            f"{operation} would leave 'labels' behind, which say what is to be predicted. Give "
-            "them the length of 'input_ids' too, or leave them out first with select."
+            f"{operation} would leave 'labels' or 'attention_mask' behind, which say what is to be "
+            "predicted. Give them the length of 'input_ids' too, or leave them out with select."
         )
     return chosen
 

@@ -15,9 +15,9 @@ def check_position(stream: Stream, optimizer: nnx.Optimizer, first: int) -> None
     if stream.step > first + 1:
         raise ValueError(
             f"The stream was moved on to step {stream.step}, but fit would read it from step "
-            f"{first}, where the optimizer is. To start at the stream's position, pass an "
-            f"nnx.Optimizer after setting optimizer.step[...] = {stream.step}. Otherwise pass a "
-            "new stream; stream.at(step) gives a batch without moving it."
+            f"{first}, where the optimizer is. Pass a new stream; stream.at(step) gives a batch "
+            "without moving it. Or, to skip the batches before the stream's position, pass an "
+            f"nnx.Optimizer after setting optimizer.step[...] = {stream.step}."
         )
     order = digest({k: v for k, v in stream._identity.items() if "transform" not in k})
     orders = dict(getattr(optimizer, _ORDERS, ()) if first else ())
