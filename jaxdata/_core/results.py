@@ -130,23 +130,15 @@ def checked_column(
 
 
 def _token_column(values: Any, dtype: np.dtype) -> np.ndarray | None:
-    """Lists or vectors of integers that fit `dtype`, checked all at once. None for any others."""
+    """Lists of integers that fit `dtype`, checked all at once. None for any other values."""
     if dtype.kind not in "iu" or not len(values):
         return None
-    if all(type(value) is list for value in values):
-        # "I" converts four times as fast as NumPy does, and refuses floats and negative numbers.
-        buffer = array.array("I")
-        try:
-            for value in values:
-                buffer.fromlist(value)
-        except (TypeError, OverflowError):
-            return None
-        items = np.frombuffer(buffer, np.uintc)
-    elif all(type(v) is np.ndarray and v.ndim == 1 and v.dtype == values[0].dtype for v in values):
-        items = np.concatenate(list(values))
-    else:
+    # "I" converts four times as fast as NumPy does, and refuses floats and negative numbers.
+    buffer = array.array("I")
+    try:
+        for value in values:
+            buffer.fromlist(value)
+    except (TypeError, OverflowError):
         return None
-    if items.dtype.kind not in "iu":
-        return None
-    items, changed = cast(items, dtype)
+    items, changed = cast(np.frombuffer(buffer, np.uintc), dtype)
     return None if changed.any() else object_array(split(items, np.array([*map(len, values)])))

@@ -66,8 +66,8 @@ class View:
     def read_all(self) -> Batch:
         """Every row, holding little besides the result."""
         count = len(self.rows)
-        if not count or all(self.source.column(self.rows, name) for name in self.fields):
-            return self.read(range(count))
+        if not count:
+            return self.read(range(0))
         arrays: Batch = {}
         done = 0
         for batch in self.chunks():

@@ -24,10 +24,6 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         return _read(self._passes, self._passes[0].slots)
 
-    def __repr__(self) -> str:
-        first = self._passes[0]
-        return f"Batches({len(self):,} of {first.batch_size} rows, remainder={first.remainder!r})"
-
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Pass(Plan):

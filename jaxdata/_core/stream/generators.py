@@ -12,9 +12,6 @@ import numpy as np
 from numpy.random import PCG64, Generator, SeedSequence
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
-# For fewer rows NumPy's own hash is quicker.
-_MIN_ROWS = 6
-
 
 def _powers(first: int, factor: int, count: int) -> np.ndarray:
     return np.array([[first * factor**i % 2**32] for i in range(count)], np.uint32)
@@ -28,10 +25,8 @@ _OTHERS = [np.delete(np.arange(4), word) for word in range(4)]
 
 def generators(key: int, positions: np.ndarray) -> Iterator[Generator]:
     """A new generator for each position."""
-    seeds: Iterator[Any] = map((key << 64).__add__, positions.tolist())
-    if len(positions) >= _MIN_ROWS:
-        seeds = map(_Hashed, seeds, _states(key, positions))
-    return map(Generator, map(PCG64, seeds))
+    seeds = map((key << 64).__add__, positions.tolist())
+    return map(Generator, map(PCG64, map(_Hashed, seeds, _states(key, positions))))
 
 
 def _hash(words: np.ndarray, constants: np.ndarray) -> np.ndarray:

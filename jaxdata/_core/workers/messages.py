@@ -74,11 +74,9 @@ def load(message: Message, last: bool = False) -> Any:
     return pickle.loads(pickled, buffers=buffers)
 
 
-_load_shared = functools.lru_cache(maxsize=1)(load)
-
-
-def _shared(*message: Any) -> Any:
-    return _load_shared(Message(*message))
+@functools.lru_cache(maxsize=1)
+def _shared(message: Message) -> Any:
+    return load(message)
 
 
 def _same(value: Any) -> Any:
@@ -107,7 +105,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._sent:
-            return _shared, self._sent[id(value)][:]
+            return _shared, (self._sent[id(value)],)
         if isinstance(value, Cloudpickled):  # so that a closure's arrays are shared too
             return _same, (value.value,)
         is_array = type(value) in (np.ndarray, np.memmap)
