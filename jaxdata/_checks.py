@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.dtypes import canonicalize_dtype
 
 from jaxdata._core.errors import unknown
 from jaxdata._images.beside import Beside, check_none_is_left
@@ -112,7 +111,7 @@ def height_axis(x: Any, field: str) -> int:
 
 def at_least_float32(x: Any) -> Array:
     """The values as float32, or as float64 if they are that."""
-    return jnp.asarray(x, canonicalize_dtype(jnp.promote_types(x.dtype, jnp.float32)))
+    return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
 
 
 def is_float(value: Any) -> bool:

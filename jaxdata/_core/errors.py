@@ -162,13 +162,17 @@ def writing(path: os.PathLike[str] | str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def naming_full_disk(path: os.PathLike[str] | str) -> Iterator[None]:
-    """Give a path to the error of running out of room, which a write to an open file lacks."""
+def naming_full_disk(path: os.PathLike[str] | str, advice: str = "") -> Iterator[None]:
+    """Give a path to the error of running out of room, which a write to an open file lacks.
+
+    TensorStore gives only the text of that error.
+    """
     try:
         yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and error.filename is None:
-            error.filename = str(path)
+    except Exception as error:
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if os.strerror(code) in str(error) and not getattr(error, "filename", None):
+                raise OSError(code, os.strerror(code) + advice, str(path)) from error
         raise
 
 

@@ -1,6 +1,6 @@
 """`Dataset.cache(jpeg_quality=)`: images are encoded before the store, and decoded after it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import simplejpeg
@@ -10,7 +10,7 @@ from jaxdata._core.fields import Batch, Field, join, object_array
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding
 from jaxdata._core.view import View
-from jaxdata._core.wrapper import Wrapper
+from jaxdata._core.wrapper import Wrapper, walk
 from jaxdata._images import codec
 from jaxdata._images.infer import MASK_NAME, MAX_IDS, count_levels
 
@@ -36,7 +36,8 @@ def cache_as_jpeg(view: View, quality: int, cache: Callable[[View], View]) -> Vi
 
 def _jpeg_fields(view: View) -> list[str]:
     """Masks are often not declared, so whatever could be one keeps its pixels."""
-    masks = set(_named_masks(view))
+    # Those that a mapped transform was given in `masks=`.
+    masks = {name for part in walk(view) for name in getattr(part.source, "nearest", ())}
     images = [
         name
         for name, field in view.spec.items()
@@ -49,14 +50,6 @@ def _jpeg_fields(view: View) -> list[str]:
         return images
     sample = view.select(images).read(rows, ANY_SHAPE)
     return [name for name in images if max(map(count_levels, sample[name])) > MAX_IDS] or images
-
-
-def _named_masks(view: View) -> Iterator[str]:
-    """The fields that a mapped transform was given in `masks=`."""
-    yield from getattr(view.source, "nearest", ())
-    if isinstance(view.source, Wrapper):
-        for inner in view.source.inputs(view.rows, view.fields):
-            yield from _named_masks(inner)
 
 
 class ToJpeg(Wrapper):

@@ -177,11 +177,8 @@ class Stream:
 
     def __repr__(self) -> str:
         plan = self._plan
-        changed = ", transformed" if plan.is_transformed else ""
-        if plan.buckets:
-            changed += f", in {len(plan.buckets.views)} buckets"
         return (
-            f"Stream(batches of {self.batch_size} from {len(plan.view.rows):,} rows{changed}, "
+            f"Stream(batches of {self.batch_size} from {len(plan.view.rows):,} rows, "
             f"seed {plan.seed}, step {self._step}; {plan.view.describe_fields()})"
         )
 

@@ -1,8 +1,6 @@
 """Views laid end to end."""
 
 import functools
-import itertools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +8,7 @@ import numpy as np
 
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch, Field, Spec, join
-from jaxdata._core.rows import Rows, as_indices, by_part, grouped, pick, take_spans
+from jaxdata._core.rows import Rows, as_indices, by_part, grouped, take_spans
 from jaxdata._core.source import STRICT, Column, Decoding, Source
 from jaxdata._core.view import View, fingerprint_of_all
 from jaxdata._core.wrapper import Wrapper
@@ -75,24 +73,15 @@ class Concatenated(Wrapper):
 
     def column(self, rows: Rows, field: str) -> Column | None:
         arrays: list[np.ndarray] = []
-        # Where the arrays of each source begin. Parts of one dataset share theirs.
-        starts: dict[tuple, int] = {}
-        parts = []
         for view in self.views:
             found = view.source.column(view.rows, field)
-            if found is None:
+            # Only whole arrays can be laid end to end.
+            if found is None or not isinstance(found.rows, range):
                 return None
-            key = tuple(map(id, found.arrays))
-            if key not in starts:
-                starts[key] = sum(map(len, arrays))
-                arrays += found.arrays
-            parts.append(pick(range(starts[key], sys.maxsize), found.rows))
-        spans = itertools.starmap(range, itertools.pairwise(self._starts))
-        if all(isinstance(a, range) and a == b for a, b in zip(parts, spans, strict=True)):
-            return Column(arrays, rows)
-        if len(self) * len(self.spec) > _MAX_LISTED_ROWS:
-            return None
-        return Column(arrays, pick(np.concatenate([*map(as_indices, parts)]), rows))
+            if found.rows != range(sum(map(len, found.arrays))):
+                return None
+            arrays += found.arrays
+        return Column(arrays, rows)
 
     def read_spans(
         self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
@@ -102,8 +91,6 @@ class Concatenated(Wrapper):
             view.source.read_spans(as_indices(view.rows), fields, starts[where], stops[where])
             for view, where in parts
         ]
-        if len(parts) == 1:
-            return batches[0]
         lengths, order = stops - starts, np.concatenate([where for _, where in parts])
         firsts = np.empty_like(lengths)
         firsts[order] = lengths[order].cumsum() - lengths[order]

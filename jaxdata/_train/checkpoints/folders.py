@@ -8,7 +8,6 @@ Folders are `etils.epath` paths, to be used under `without_tensorflow`.
 """
 
 import contextlib
-import errno
 import glob
 import json
 import os
@@ -182,19 +181,6 @@ def try_lock(root: Any, held: contextlib.ExitStack) -> bool:
         return not isinstance(error, BlockingIOError)
     held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child shares the descriptor
     return True
-
-
-@contextlib.contextmanager
-def explaining_full_disk(folder: Any) -> Iterator[None]:
-    """Raise running out of room as an OSError with the path. TensorStore gives only its text."""
-    try:
-        yield
-    except Exception as error:
-        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            if os.strerror(code) in str(error):
-                advice = "Earlier checkpoints are whole. Make room, then run again; can't write"
-                raise OSError(code, f"{os.strerror(code)}. {advice}", str(folder)) from error
-        raise
 
 
 def is_remote(folder: Any) -> bool:

@@ -8,10 +8,12 @@ from typing import Any
 
 import jax
 
+from jaxdata._core.errors import naming_full_disk
 from jaxdata._device.placement import Placement
 from jaxdata._train.checkpoints import folders, snapshot
 
 _saves: weakref.WeakSet[futures.Future] = weakref.WeakSet()
+_FULL_DISK = ". Earlier checkpoints are whole. Make room, then run again; can't write"
 
 
 def wait_for_saves() -> None:
@@ -74,7 +76,7 @@ class Writer:
         # A lock doesn't reach other machines, but their checkpoints show.
         self._refuse_if_in_use(self._is_main and folders.newest_step(self.root) > self.newest)
         self.newest = step
-        with folders.explaining_full_disk(self.folder):
+        with naming_full_disk(self.folder, _FULL_DISK):
             if self._is_main:
                 folders.remove(self.folder)
                 self.folder.mkdir(parents=True)
@@ -84,7 +86,7 @@ class Writer:
         _saves.add(self._saving)
 
     def _commit(self, manifest: Mapping, wait_for_arrays: Callable) -> None:
-        with folders.explaining_full_disk(self.folder):
+        with naming_full_disk(self.folder, _FULL_DISK):
             wait_for_arrays()  # those of every host
             if self._is_main:
                 folders.commit(self.folder, manifest)

@@ -108,15 +108,9 @@ def predict(
         return result
 
     predictor = OnePass(forward, model, dataset, preprocess, batch_size, mesh)
-    for _, rows, part in predictor.outputs(model):
-        if rows.start == 0:
-            whole = jax.tree.map(functools.partial(_column_for, len(dataset)), part)
-        for column, values in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
-            column[rows.start : rows.stop] = values
-    return whole
+    return jax.tree.map(_joined, *[part for _, _, part in predictor.outputs(model)])
 
 
-def _column_for(length: int, rows: np.ndarray) -> np.ndarray:
+def _joined(*parts: np.ndarray) -> np.ndarray:
     # NumPy would sum bfloat16 in bfloat16, and save it as raw bytes.
-    dtype = np.float32 if rows.dtype == jnp.bfloat16 else rows.dtype
-    return np.empty((length, *rows.shape[1:]), dtype)
+    return np.concatenate(parts, dtype=np.float32 if parts[0].dtype == jnp.bfloat16 else None)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxdata._checks import at_least_float32
 from jaxdata._device.placement import on_own_mesh
 from jaxdata._train.checkpoints.snapshot import Snapshot
 
@@ -26,7 +27,7 @@ class _Average(nnx.Module):
         # In bfloat16, a step's share would round to nothing.
         self.weights = nnx.data(
             {
-                name: nnx.Variable(x.astype(jnp.promote_types(x.dtype, jnp.float32)))
+                name: nnx.Variable(at_least_float32(x))
                 for name, x in weights.items()
                 if jnp.issubdtype(x.dtype, jnp.inexact)
             }

@@ -28,7 +28,9 @@ def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple
             "A loss returns an array, or (array, {name: array}) with no metric named 'loss'; "
             f"got {result!r:.120}."
         )
-    columns = {name: widened(column) for name, column in {"loss": values, **metrics}.items()}
+    columns = {
+        name: at_least_float32(column) for name, column in {"loss": values, **metrics}.items()
+    }
     sizes = [jnp.shape(x)[:1] for x in jax.tree.leaves(batch) if jnp.ndim(x)]
     shape = values.shape if values.shape in sizes else sizes[0]
     for name, column in columns.items():
@@ -107,11 +109,6 @@ def _column(batch: Arrays, name: str, shape: tuple[int, ...]) -> Any:
             f"got {list(column.shape)}."
         )
     return column.reshape(shape)
-
-
-def widened(values: Any) -> Any:
-    """The values in float32, unless they are in float64."""
-    return at_least_float32(jnp.asarray(values))
 
 
 def label_fault(batch: Arrays, prepare: Callable, score: Callable) -> str | None:

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxdata._checks import at_least_float32
 from jaxdata._core.errors import listing
 from jaxdata._train.metrics import SKIPPED
 from jaxdata._train.step import ema, flat, modes, optimizers
 from jaxdata._train.step.accumulate import accumulated
 from jaxdata._train.step.batches import Arrays, Preprocess, explaining_absent_fields, preprocessed
-from jaxdata._train.step.objective import Loss, objective, widened
+from jaxdata._train.step.objective import Loss, objective
 
 TrainStep = Callable[[Any, Any, Any, Any], Mapping[str, Any]]
 
@@ -54,7 +55,7 @@ class Step(NamedTuple):
             metrics = {**metrics, SKIPPED: skipped}
             for i in structure.indices(nnx.BatchStat):  # the bad batch has reached these too
                 after[i] = jnp.where(skipped, leaves[i], after[i])
-        return after, jax.tree.map(widened, dict(metrics))
+        return after, jax.tree.map(at_least_float32, dict(metrics))
 
     def prepare(self, batch: Arrays, key: Any) -> tuple[Arrays, Any]:
         """The preprocessed batch, and the key that is left for the loss."""
