@@ -32,7 +32,6 @@ _ADVICE = "Yield one dtype for each field, or correct spec=."
 def _spool(items: Iterable[Any], file: IO[bytes], declared: Spec) -> tuple[Spec, int]:
     """Write the items out, and return fields that hold them all, and their number."""
     spec: dict[str, Field] = {}
-    seen: dict[str, Any] = {}
     with Progress("Running the generator") as progress:
         for row, item in enumerate(items):
             example = as_example(item, f"Generator item {row}")
@@ -45,10 +44,6 @@ def _spool(items: Iterable[Any], file: IO[bytes], declared: Spec) -> tuple[Spec,
                     f"{listing(spec)}. Yield the same fields each time."
                 )
             for name, value in example.items():
-                form = value.shape, value.dtype
-                if seen.get(name) == form and value.dtype != object:
-                    continue
-                seen[name] = form
                 try:
                     field = declared.get(name) or describe(value)
                     spec[name] = widen(spec[name], field) if row else field

@@ -36,7 +36,7 @@ def test_a_part_of_a_saved_model_loads_into_a_model_of_its_own(pair):
     [
         (None, "another model: .* pass part='net_2'"),
         ("net", r"first.kernel was float32\[16, 8\], now float32\[16, 4\].* pass part='net_2'"),
-        ("ne", "no part 'ne'; it has 'heads', 'net'.* 'net_2'"),
+        ("ne", "first.kernel was absent.* pass part='net_2'"),
     ],
 )
 def test_a_wrong_part_is_refused_and_the_right_one_named(pair, part, words):

@@ -1,5 +1,6 @@
 """`Dataset.explode`."""
 
+import bisect
 import dataclasses
 from collections.abc import Sequence
 
@@ -42,10 +43,8 @@ class Exploded(Reindexed):
         return self._edges.searchsorted(as_indices(rows), "right") - 1
 
     def episode_starts(self, rows: Rows) -> np.ndarray:
-        if isinstance(rows, range) and rows.step == 1:
-            inside = self._edges[(self._edges > rows.start) & (self._edges < rows.stop)]
-            return np.unique(np.append(inside - rows.start, 0))
-        return np.flatnonzero(np.diff(self.input_rows(rows), prepend=-1))
+        # Bisecting never spells out a range, which may be of billions of items.
+        return np.unique([bisect.bisect_left(rows, edge) for edge in self._edges.tolist()])[:-1]
 
     def make(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         parents = self.input_rows(rows)

@@ -8,7 +8,6 @@ from typing import Any
 
 from flax import nnx
 
-from jaxdata._core.errors import listing
 from jaxdata._device.placement import Placement
 from jaxdata._train import classes
 from jaxdata._train.checkpoints import folders, snapshot
@@ -147,11 +146,6 @@ def _check_same_model(
         advice = "Leave part= out."
     elif fitting:
         advice = f"To load one part, pass {' or '.join(fitting[:3])}."
-    if prefix and not found:
-        outer = listing(part for part in parts if "." not in part) or "none"
-        raise ValueError(
-            f"The model in {folder} has no part {prefix[:-1]!r}; it has {outer}. {advice}"
-        )
     difference = snapshot.difference(found, wanted)
     raise ValueError(f"The checkpoint {folder} is of another model: {difference}. {advice}")
 

@@ -80,7 +80,6 @@ class Streamed(Feed):
     def take(self, step: int, count: int) -> tuple[Any, int]:
         batch = device_fields(self._reader.get(step))
         if self.capacity == 1:
-            self._check_divides(batch)
             return self._placement.put_batch(batch), 1
         batches = [batch]
         with contextlib.suppress(Exception):  # it is met again when its own step is due
@@ -90,17 +89,6 @@ class Streamed(Feed):
         for name, array in stacked.items():
             np.stack([each[name] for each in batches], out=array[: len(batches)])
         return [self._placement.put_batch(stacked, stacked=True)], len(batches)
-
-    def _check_divides(self, batch: Arrays) -> None:
-        """A `batch_transform` may give each field a leading axis of its own length."""
-        for name, rows in batch.items():
-            length = len(rows) * self.batch_size // len(self._slots)
-            if length % self._placement.count:
-                raise ValueError(
-                    f"batch_transform gave {name!r} a leading axis of {length}, which does not "
-                    f"divide among {self._placement.count} devices. Pad it, or return one group "
-                    "for each device."
-                )
 
     def close(self) -> None:
         self._reader.close()
