@@ -121,39 +121,29 @@ def advise(
 ) -> Iterator[str]:
     """What to change, given the measurements."""
     seconds, size = found["seconds_per_batch"], in_bytes(found["decoded_bytes"])
-    first = "Keep pixels uint8 until the step converts them" if images else "Use larger batches"
-    moving = (
-        f"{first}, select only the fields you use, and "
-        "let fit or to_device overlap transfers with compute."
-    )
     slowest, cores = max(seconds, key=seconds.get), default_threads()
     if found["cached"]:
         yield "The rows are already decoded, so training pays for neither reading nor decoding."
-        if seconds["transfer"] > found["batch_size"] / found["examples_per_second"]:
-            yield f"Transfer is the largest cost left. {moving}"
-        return
     if slowest == "transfer":
-        yield f"Transfer costs most. {moving}"
+        first = "Keep pixels uint8 until the step converts them" if images else "Use larger batches"
+        yield (
+            f"Transfer costs most. {first}, select only the fields you use, and "
+            "let fit or to_device overlap transfers with compute."
+        )
+    if slowest == "transfer" or found["cached"]:
         return
     yield f"{slowest.capitalize()} costs most. cache=True (--cache) does it once, into {size}."
-    workers = "processes" if found.get("processes") else "threads"
+    threads = 0 if found.get("processes") else min(found["threads"], cores)
     # Threads that wait for a disk keep far less than one core busy, and processes wouldn't help.
-    if workers == "threads" and 0.8 <= found.get("busy_cores", 0) < 0.7 * min(
-        found[workers], cores
-    ):
+    if 0.8 <= found.get("busy_cores", 0) < 0.7 * threads:
         yield (
             f"The threads kept {found['busy_cores']:.1f} of {cores} cores busy, as they share "
             f"Python's interpreter lock. Try processes={cores} (--processes {cores})."
         )
-    elif slowest == "decoding" and found[workers] < cores:
-        yield f"Use more {workers}: there is room for {cores}."
-    elif slowest == "decoding":
-        yield "Every core is decoding; a machine with more cores goes faster."
     if slowest == "decoding" and resized:
         yield "Store the images at the size you train on: jaxdata convert --image-size."
     if slowest == "reading" and not blocks:
-        where = "This data is remote, so" if found["remote"] else "On slow or network disks,"
-        yield f"{where} shuffle=jaxdata.Blocks() (--blocks) saves a request per row."
+        yield "On slow storage, shuffle=jaxdata.Blocks() (--blocks) saves a request per row."
 
 
 def _text(found: dict[str, Any]) -> str:

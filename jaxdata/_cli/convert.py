@@ -38,6 +38,5 @@ def run(args: Namespace) -> Report:
     paths = jd.write_tfrecords(
         dataset, args.prefix, shards=args.shards, compression=args.compression
     )
-    listed = paths if len(paths) <= 4 else [paths[0], "...", paths[-1]]
-    title = f"Wrote {counted(len(dataset), 'row')} to {counted(len(paths), 'file')}:"
-    return Report({"rows": len(dataset), "paths": paths}, "\n  ".join([title, *listed]))
+    wrote = f"Wrote {counted(len(dataset), 'row')} to {counted(len(paths), 'file')}"
+    return Report({"rows": len(dataset), "paths": paths}, f"{wrote}: {args.prefix}-*")

@@ -9,10 +9,11 @@ import jaxdata as jd
 from jaxdata._core.errors import FileAccessError
 from jaxdata._core.source import FileVersion
 from jaxdata._io import files
-from jaxdata._io.access import read_chunks, versions_of
-from jaxdata._io.names import SPLIT, is_passed_over, suffix
+from jaxdata._io.access import versions_of
+from jaxdata._io.names import SPLIT, passed_over, suffix
 from jaxdata._io.paths import Format, find_files
-from jaxdata._io.plain import StreamError, compression, inflate
+from jaxdata._io.plain import StreamError, compression
+from jaxdata._io.plain_copy import plain_file
 
 #: The loader for each format of files. In a folder that has files of several, the first one
 #: wins: tables, archives and notes lie beside shards and images.
@@ -98,7 +99,7 @@ def _of_folder(folder: str) -> str:
         return "huggingface"
     if re.search(r"^(dataset_info\.json$|\d+\.\d+\.\d+/)", listed, re.M):
         return "tfds-dir"
-    data = [name for name in everything if not is_passed_over(name)]
+    data = [name for name in everything if not passed_over(name)]
     data = list(filter(_SHARD.search, data)) or data
     if not data:
         raise ValueError(f"The folder {folder} holds no data. SOURCE is {HELP}.")
@@ -129,11 +130,9 @@ def _by_suffix(paths: list[str]) -> str:
 
 
 def _by_content(version: FileVersion) -> str:
-    head = next(read_chunks(version, 1024), b"")
-    codec = compression(head)
-    if codec:
-        with suppress(StreamError):  # the loader says where it breaks off
-            head = next(inflate(read_chunks(version, 1024), codec), b"")
+    head = b""
+    with suppress(StreamError):  # the loader says where it breaks off
+        head = plain_file(version, compression).read(1024)
     found = next(what for start, what in _CONTENTS.items() if re.match(start, head))
     if found not in LOADERS:
         raise ValueError(f"{version.path} seems to be {found}. --format overrides this guess.")

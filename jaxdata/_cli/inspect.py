@@ -41,8 +41,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Report:
     """Make one pass over the source."""
-    for path in filter(None, (args.grid, args.plot)):
-        _check_picture_path(path)
+    if args.grid or args.plot:
+        import matplotlib
+
+        matplotlib.use("Agg")
     loader = Loader(args)
     is_records = loader.format == "tfrecords"
     whole, unopened = open_sound_files(loader) if is_records else (loader.open(cache=False), [])
@@ -83,21 +85,6 @@ def run(args: Namespace) -> Report:
         damage = [replace(item, row=None) for item in unopened + damage]
     data["damaged"] = [vars(item) | {"error": one_line(item.error)} for item in damage]
     return Report(data, "\n".join(lines), f"{args.source}: {_verdict(damage)}" if damage else "")
-
-
-def _check_picture_path(path: str) -> None:
-    """Fail now rather than after the pass, whose report would be lost."""
-    import matplotlib
-    from matplotlib.backend_bases import FigureCanvasBase
-
-    matplotlib.use("Agg")
-    target = Path(path)
-    if not target.parent.is_dir():
-        raise ValueError(f"Can't write {path}: there is no folder {target.parent}.")
-    if target.is_dir():
-        raise ValueError(f"Can't write {path}: it is a folder. Name a file, such as examples.png.")
-    if target.suffix[1:].lower() not in ("", *FigureCanvasBase.filetypes):
-        raise ValueError(f"Can't write {path}: that is no picture format. Use .png or .pdf.")
 
 
 def _save(figure: Any, path: str) -> str:

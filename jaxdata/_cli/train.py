@@ -151,8 +151,6 @@ def _settle_task(args: Namespace, label_type: str | None) -> None:
     """Set `args.task` if the labels tell it, and refuse flags that don't go together."""
     if args.test and args.holdout:
         raise ValueError("Pass --test or --holdout, not both.")
-    if args.checkpoint_every and not args.checkpoint_dir:
-        raise ValueError("--checkpoint-every needs --checkpoint-dir.")
     if label_type == "number":
         args.task = args.task or "regress"
     if args.task == "regress" and args.class_weights:
@@ -176,8 +174,6 @@ def _join_hosts(args: Namespace) -> None:
             return
         if None in given:
             raise ValueError("Pass --coordinator, --num-processes and --process-id together.")
-    if None not in given[1:] and args.process_id >= args.num_processes:
-        raise ValueError(f"--process-id must be below {args.num_processes}, got {args.process_id}.")
     import jax
 
     # JAX listens on every interface by default, which a run on one machine has no use for.

@@ -35,11 +35,6 @@ _FORMAT = re.compile(
     rb"|(?P<tiff>II\*\0|MM\0\*)|(?P<bigtiff>II\+\0\x08\0|MM\0\+\0\x08)|(?P<avif>.{4}ftypavi[fs])"
     rb"|(?P<ppm>%b)|(?P<pbm>P[14]\s+[#\d])" % netpbm.HEADER
 )
-_UNSUPPORTED = re.compile(
-    rb"(?s)(?P<HEIC>.{4}ftyp(hei[cx]|mif1))|(?P<JPEG_2000>.{4}jP  |\xff\x4f\xff\x51)"
-    rb"|(?P<JPEG_XL>.{4}JXL |\xff\x0a)|(?P<OpenEXR>v/1\x01)|(?P<PAM>P7\s)|(?P<PFM>P[fF]\s)"
-    rb"|(?P<Photoshop>8BPS)|(?P<DICOM>.{128}DICM)"
-)
 _READERS = {"jpeg": Jpeg, "png": png.Png, "tiff": Tiff, "bigtiff": Tiff, "ppm": netpbm.Netpbm}
 
 
@@ -72,9 +67,6 @@ def open_image(data: bytes, exif: bool = False) -> ImageFile:
 def _what_it_is(data: bytes) -> str:
     if not data:
         return "the image is empty (0 bytes)"
-    match = _UNSUPPORTED.match(data)
-    if match:
-        return f"{match.lastgroup} images can't be read".replace("_", " ")
     return f"not a JPEG, PNG, BMP, GIF, WebP, TIFF, AVIF, PGM or PPM image; it starts {data[:16]!r}"
 
 

@@ -29,7 +29,6 @@ _BARE_BYTES = 57
 # libpng lets go of the interpreter lock for each image. For small ones, threads that pass it back
 # and forth are slower than threads that take turns.
 _decoding_small = threading.Lock()
-_LARGE_BYTES = 4 << 20
 # OpenCV's IMREAD_GRAYSCALE | IMREAD_ANYDEPTH | IMREAD_IGNORE_ORIENTATION.
 _AS_GREY = 130
 
@@ -109,12 +108,8 @@ def decode_small(files: Sequence[bytes] | np.ndarray, channels: Any) -> np.ndarr
 
 def encode(pixels: np.ndarray) -> bytes:
     """An HxWxC array of uint8 or uint16 as a file."""
-    channels = pixels.shape[2]
-    # OpenCV can't write grey with alpha, and holds a large image 3.6 times over.
-    if channels == 2 or pixels.nbytes >= _LARGE_BYTES:
-        return _imagecodecs().png_encode(np.ascontiguousarray(pixels), level=1)
-    as_bgr = pixels.take([2, 1, 0, 3][:channels], axis=2, mode="clip")
-    return opencv().imencode(".png", as_bgr)[1].tobytes()
+    # The SUB filter and run lengths, which are quick and suit photographs.
+    return _imagecodecs().png_encode(np.ascontiguousarray(pixels), level=1, strategy=3, filter=16)
 
 
 def _chunks(data: bytes, until: bytes) -> dict[bytes, bytes]:

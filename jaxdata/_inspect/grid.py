@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 #: Keeps Matplotlib from reading users' text as mathematics or TeX.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 _CAPTION = 20
-_SMALL = 96
 _BOX_FIELDS = ("bbox", "bboxes", "box", "boxes")
 
 
@@ -62,9 +61,7 @@ def show_examples(
     pictures = to_pixels(batch[image], spec[image].kind)
     if not pictures:
         raise ValueError("There are no rows to show. Check the slice or mask that made them.")
-    width = 1.5 if max(pictures[0].shape) <= _SMALL else 2.4
-    aspect = np.median([p.shape[0] / p.shape[1] for p in pictures]).clip(0.3, 1.5)
-    figure = new_grid(len(pictures), cols, width, width * aspect + 0.25)
+    figure = new_grid(len(pictures), cols, 2, 2.2)
     for row, axes in enumerate(figure.axes):
         axes.imshow(pictures[row])
         axes.axis("off")

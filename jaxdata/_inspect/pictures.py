@@ -78,6 +78,6 @@ def thumbnail(pixels: np.ndarray) -> str:
 
     picture, stream = Image.fromarray(pixels), io.BytesIO()
     factor = _THUMBNAIL / max(picture.size)
-    method = Image.Resampling.NEAREST if factor >= 1 else Image.Resampling.BILINEAR
-    picture.resize([math.ceil(side * factor) for side in picture.size], method).save(stream, "PNG")
+    size = [math.ceil(side * factor) for side in picture.size]
+    picture.resize(size, Image.Resampling.BOX).save(stream, "PNG")
     return f"data:image/png;base64,{base64.b64encode(stream.getvalue()).decode()}"

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from html import escape
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from jaxdata._core.fields import Batch, Spec, check_fields
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import ANY_SHAPE
 from jaxdata._inspect.grid import PLAIN, new_grid
-from jaxdata._inspect.html import block, table
 from jaxdata._inspect.sample import brief
 from jaxdata._inspect.tally import FieldStatistics
 
@@ -88,19 +86,14 @@ class Statistics(dict[str, FieldStatistics]):
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([f"{self.rows:,} rows", *lines, "", *self._notes()]).rstrip()
 
-    def _repr_html_(self) -> str:
-        rows = table(_HEADS, (map(escape, row) for row in self._rows()))
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes())
-        return block(f"<p><b>{self.rows:,} rows</b></p>{rows}{notes}")
-
     def _rows(self) -> list[tuple[str, ...]]:
         return [
             (
                 brief(name),
                 repr(found.field),
                 "" if found.min is None else f"{brief(found.min)} to {brief(found.max)}",
-                _numbers(found.mean),
-                _numbers(found.std),
+                "" if found.mean is None else brief(found.mean),
+                "" if found.std is None else brief(found.std),
                 f"{found.missing:,}",
             )
             for name, found in self.items()
@@ -114,8 +107,7 @@ class Statistics(dict[str, FieldStatistics]):
             counts = _classes(found)
             listed = [f"{brief(key, width=30)} ({n:,})" for key, n in counts.items()][:_LISTED]
             if len(counts) > _LISTED:
-                sizes = f"{min(counts.values()):,} to {max(counts.values()):,}"
-                listed.append(f"… {len(counts):,} classes of {sizes} each")
+                listed.append(f"… {len(counts):,} classes")
             if listed:
                 yield f"{brief(name)}: {', '.join(listed)}"
 
@@ -162,23 +154,8 @@ def _draw_counts(axes: "Axes", counts: dict[Any, int]) -> None:
 
 def _draw_histogram(axes: "Axes", found: FieldStatistics) -> None:
     values = np.concatenate(found.sampled)
-    bins: Any = 32
-    if isinstance(found.min, int) and max(-found.min, found.max) < 2**50:
-        # Bins of a whole width, or some would hold more integers than their neighbours.
-        width = (found.max - found.min) // bins + 1
-        bins = np.arange(found.min - 0.5, found.max + width, width)
-    axes.hist(values[np.isfinite(values)], bins, density=True)
+    axes.hist(values[np.isfinite(values)], 32, density=True)
     axes.set(xlabel="value", ylabel="density")
-
-
-def _numbers(values: Any) -> str:
-    if values is None:
-        return ""
-    values = np.ravel(values)
-    text = ", ".join(f"{value:.4g}" for value in values[:4])
-    if len(values) > 4:
-        text += ", …"
-    return f"[{text}]" if len(values) > 1 else text
 
 
 def as_json(value: Any) -> Any:

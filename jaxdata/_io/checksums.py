@@ -1,6 +1,7 @@
 """Digests of files' bytes, wherever the files are. Saved states hold them."""
 
 import bisect
+import functools
 import itertools
 import zlib
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files
 from jaxdata._io.access import check_unchanged, read_chunks, read_range
 from jaxdata._io.remote import REQUESTS
-from jaxdata._io.shards import Shards
+from jaxdata._io.shards import FileSource, Shards
 
 _BLOCKS, _BLOCK_BYTES = 32, 256 << 10
 # Each file that a block reaches into costs an object store a request.
@@ -33,13 +34,17 @@ def fingerprint_of(shards: Shards) -> str:
     return digest([version.size for version in shards.versions], shards.counts, sample)
 
 
-def checksums_of(versions: Sequence[FileVersion]) -> Checksums:
-    """Of evenly spaced blocks of the files laid end to end; and of all, if local and small."""
-    remote = any(files.is_remote(version.path) for version in versions)
-    sample = concurrently(_range_crc, _sampled(versions), REQUESTS if remote else 1)
-    if remote or sum(version.size for version in versions) > _WHOLE_BYTES:
-        return Checksums(digest(sample), None)
-    return Checksums(digest(sample), digest([*map(_file_crc, versions)]))
+class ChecksummedSource(FileSource):
+    """A source whose fingerprint sees only a little of its files."""
+
+    @functools.cached_property
+    def checksums(self) -> frozenset[Checksums]:
+        """Of evenly spaced blocks of the files laid end to end; and of all, if local and small."""
+        versions, whole = self.file_versions, None
+        sample = concurrently(_range_crc, _sampled(versions), REQUESTS if self.remote else 1)
+        if not self.remote and sum(version.size for version in versions) <= _WHOLE_BYTES:
+            whole = digest([*map(_file_crc, versions)])
+        return frozenset([Checksums(digest(sample), whole)])
 
 
 def _sampled(versions: Sequence[FileVersion]) -> list[tuple[FileVersion, int, int]]:

@@ -142,8 +142,3 @@ def check_complete(folder: str, names: Collection[str], pattern: str = "*") -> N
                     "of their paths.",
                     path=files.join(folder, name),
                 )
-
-
-def is_passed_over(name: str) -> bool:
-    """Whether a relative path is no data."""
-    return bool(passed_over(name))

@@ -63,6 +63,12 @@ class Files(NamedTuple):
         return f"{first.path} and {len(others)} more" if others else str(first.path)
 
 
+def as_list(given: Any) -> list[Any]:
+    """One path or several, as a list."""
+    is_one = isinstance(given, str | bytes) or not isinstance(given, Iterable)
+    return [given] if is_one else [*given]
+
+
 def find_files(given: Paths, format: Format) -> Files:
     """The files that a loader's first argument means. docs/files.md has the rules.
 
@@ -70,10 +76,8 @@ def find_files(given: Paths, format: Format) -> Files:
         SplitsError: A folder holds several splits.
         DataError: There is no such file, or a shard is missing.
     """
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-        given = [given]  # type: ignore[list-item]
     paths, partitions = [], []
-    for each in given:
+    for each in as_list(given):
         fixed, entries = _expand_braces(each)
         for entry in entries:
             folder, found = _search(entry, format)

@@ -105,11 +105,6 @@ def test_rows_with_one_fault_are_one_entry_found_in_few_reads():
     assert source.reads < 200
 
 
-@pytest.mark.parametrize(("path", "said"), [("x.foo", "no picture format"), (".", "is a folder")])
-def test_a_bad_picture_name_is_refused_before_the_source_is_read(cli, path, said):
-    assert said in cli.error("inspect", "./absent.csv", "--plot", path)
-
-
 def test_warnings_are_prefixed_and_advise_flags(cli, monkeypatch):
     def load(self, **changes):
         advise("It is slow. Pass classes=['elm', 'oak'].")

@@ -147,8 +147,8 @@ def test_pgm_and_ppm_are_scaled_by_their_maximum(white):
                 decode(data[:-7])
 
 
-def test_pbm_is_read_and_other_formats_are_named():
+def test_pbm_is_read_and_other_formats_are_refused():
     data = saved(photo(9, 11), "PPM", "1")
     assert_array_equal(decode(data), by_pillow(data, "L"))
-    with pytest.raises(ValueError, match="JPEG 2000"):
+    with pytest.raises(ValueError, match="not a JPEG, PNG"):
         decode(saved(photo(9, 11), "JPEG2000"))

@@ -44,9 +44,7 @@ def test_thumbnails_show_the_rows_that_a_filtered_frame_holds(pets):
 
 
 @pytest.mark.parametrize("with_pictures", [True, False])
-@pytest.mark.parametrize(
-    "view", [lambda x: x, lambda x: x.stream(2), jd.as_dataframe, jd.statistics]
-)
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.stream(2), jd.as_dataframe])
 def test_users_text_stays_text(pets, view, with_pictures):
     columns = {"<i>name</i>": ["<script>$x$</script>"] * 12, "raw": [b"<u>"] * 12}
     columns |= {"image": pets.column("image")} if with_pictures else {}

@@ -162,11 +162,8 @@ def _counts_rows(dataset: Dataset, name: str, total: int) -> bool:
     field = dataset.spec[name]
     if field.shape or field.dtype.kind not in "iu" or len(dataset) < _MIN_COUNTED_ROWS:
         return False
-    for rows in (dataset[:100], dataset):  # most fields repeat early, and need not be read whole
-        values = np.unique(rows.column(name))
-        if len(values) < len(rows):
-            return False
-    return int(values[-1]) - int(values[0]) < 2 * total
+    values = np.unique(dataset.column(name))
+    return len(values) == len(dataset) and int(values[-1]) - int(values[0]) < 2 * total
 
 
 def _row_labels(dataset: Dataset) -> list[Any]:

@@ -221,13 +221,6 @@ class ParquetFile:
     def _batch_rows(self, group: int, column: str, size: int) -> int:
         """The rows to decode at a time, for up to `size` bytes. Raises above the limits."""
         described, leaves = self._metadata.row_group(group), self._leaves[column]
-        small = (
-            described.num_rows <= _DICTIONARY_BATCH_ROWS
-            and described.total_byte_size <= _BUFFER_BYTES
-        )
-        # Measuring those costs as much as reading. But in a list, few bytes can be many items.
-        if small and not any(leaf.max_repetition_level for leaf in leaves.values()):
-            return _DICTIONARY_BATCH_ROWS
         # Describing a damaged column aborts the process, whereas beginning to read it raises.
         with contextlib.suppress(EOFError):
             next(self._probe.iter_batches(1, [group], list(leaves), use_threads=False), None)

@@ -13,10 +13,10 @@ import pyarrow as pa
 from jaxdata._core.fields import Batch, join
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import grouped, search
-from jaxdata._core.source import STRICT, Checksums, Decoding, FileVersion
+from jaxdata._core.source import STRICT, Decoding, FileVersion
 from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files, remote
-from jaxdata._io.checksums import checksums_of
+from jaxdata._io.checksums import ChecksummedSource
 from jaxdata._io.shards import FileSource, Shards
 from jaxdata._sources.arrow import parquet_column
 from jaxdata._sources.arrow.chunks import Chunks, Selection, gather
@@ -41,7 +41,7 @@ _prefetched: weakref.WeakSet[_Prefetched] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
-class ParquetSource(ArrowSource, FileSource):
+class ParquetSource(ArrowSource, ChecksummedSource):
     """The rows of Parquet files, whose columns may differ."""
 
     def __init__(self, versions: Sequence[FileVersion], options: ReadOptions) -> None:
@@ -72,10 +72,6 @@ class ParquetSource(ArrowSource, FileSource):
     @functools.cached_property
     def fingerprint(self) -> str:
         return digest(digest([file.digest for file in self._files]), self.decoding)
-
-    @functools.cached_property
-    def checksums(self) -> frozenset[Checksums]:
-        return frozenset([checksums_of(self.file_versions)])
 
     @functools.cached_property
     def index_columns(self) -> list[Any]:

@@ -13,7 +13,7 @@ from jaxdata._core.classes import Place
 from jaxdata._core.errors import DataError, Location, listing
 from jaxdata._core.fields import Field
 from jaxdata._io import files
-from jaxdata._io.names import is_passed_over
+from jaxdata._io.names import passed_over
 from jaxdata._io.paths import Format
 
 SUFFIXES = ".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .tif .tiff .avif .ppm .pgm .pbm .pnm"
@@ -60,7 +60,7 @@ class Folder:
     def __init__(self, root: str) -> None:
         if not files.is_dir(root):
             raise FileNotFoundError(f"There is no folder {root}. Pass the folder of the images.")
-        found = sorted(filterfalse(is_passed_over, files.walk(root)), key=composed)
+        found = sorted(filterfalse(passed_over, files.walk(root)), key=composed)
         self.root, self.names = root, [*filter(is_image_name, found)]
         self.others = [*filterfalse(is_image_name, found)]
         if not self.names:

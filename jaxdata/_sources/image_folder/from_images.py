@@ -12,7 +12,7 @@ from jaxdata._core.fields import Field
 from jaxdata._core.fingerprint import array_digest, evenly_spaced
 from jaxdata._images.infer import MASK_SAMPLE, check_undeclared_mask
 from jaxdata._io import files
-from jaxdata._io.names import SPLIT, SplitsError, is_passed_over
+from jaxdata._io.names import SPLIT, SplitsError, passed_over
 from jaxdata._sources.image_folder.folder import (
     FORMAT,
     Folder,
@@ -195,7 +195,7 @@ def _from_subfolders(folder: Folder, classes: Sequence[str] | None) -> Labelled 
     paths = names + [
         name
         for name in entries
-        if not is_passed_over(f"{name}/image") and files.is_dir(files.join(folder.root, name))
+        if not passed_over(f"{name}/image") and files.is_dir(files.join(folder.root, name))
     ]
     labels = [composed(path.partition("/")[0]) for path in paths]
     ids, field = as_classes(

@@ -9,10 +9,9 @@ import numpy as np
 from jaxdata._core.errors import DataError, Location
 from jaxdata._core.fields import Batch, join
 from jaxdata._core.fingerprint import batch_digest, digest
-from jaxdata._core.source import STRICT, Checksums, Decoding
+from jaxdata._core.source import STRICT, Decoding
 from jaxdata._images.infer import MASK_NAME, MASK_SAMPLE, check_undeclared_mask
-from jaxdata._io.checksums import checksums_of, fingerprint_of
-from jaxdata._io.shards import FileSource
+from jaxdata._io.checksums import ChecksummedSource, fingerprint_of
 from jaxdata._io.slices import Slices
 from jaxdata._sources.records.containers import Records
 from jaxdata._sources.records.example import proto
@@ -25,7 +24,7 @@ _RUN_ROWS, _IMAGE_RUN_ROWS = 8192, 256
 _READ_BYTES = 32 << 20
 
 
-class ExampleSource(FileSource):
+class ExampleSource(ChecksummedSource):
     """The fields that `layouts` describe, decoded from the records of `shards`."""
 
     shards: Records
@@ -58,10 +57,6 @@ class ExampleSource(FileSource):
     @functools.cached_property
     def fingerprint(self) -> str:
         return digest(fingerprint_of(self.shards), self._defaults)
-
-    @functools.cached_property
-    def checksums(self) -> frozenset[Checksums]:
-        return frozenset([checksums_of(self.file_versions)])
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         whole = functools.partial(decode, image_size=self._image_size, decoding=decoding)

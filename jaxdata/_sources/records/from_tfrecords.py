@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from jaxdata._core.rows import in_pieces
 from jaxdata._core.source import FileVersion
 from jaxdata._images.infer import infer_image, sizes_differ
 from jaxdata._io import files
-from jaxdata._io.paths import Format, Paths
+from jaxdata._io.paths import Format, Paths, as_list
 from jaxdata._io.slices import Slices
 from jaxdata._io.url import is_http
 from jaxdata._sources.defaults import check_default
@@ -60,9 +60,7 @@ def from_tfrecords(
         array([1, 2, 3], dtype=int16)
     """
     options = ReadOptions.of(read, spec)
-    given: Any = pattern_or_paths
-    is_one = isinstance(given, str | bytes) or not isinstance(given, Iterable)
-    entries = [*map(files.normalize, [given] if is_one else given)]
+    entries = [*map(files.normalize, as_list(pattern_or_paths))]
     if len(entries) == 1 and _is_tfds(entries[0]):
         raise ValueError(
             f"{entries[0]} is a TFDS dataset. Read it with jaxdata.from_tfds_dir(path, split=...), "

@@ -133,7 +133,6 @@ class Prepared:
             description=info.get("description", ""),
             citation=info.get("citation", ""),
             homepage=next(iter(info.get("location", {}).get("urls", ())), ""),
-            splits={name: sum(split.lengths) for name, split in self.splits.items()},
             supervised_keys=_supervised_keys(info.get("supervisedKeys", {})),
         )
 

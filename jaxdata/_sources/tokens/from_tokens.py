@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Checksums, Decoding, FileVersion
 from jaxdata._io import files
 from jaxdata._io.access import versions_of
-from jaxdata._io.paths import Format, Paths
+from jaxdata._io.paths import Format, Paths, as_list
 from jaxdata._io.shards import FileSource, Shards
 from jaxdata._sources.options import ReadOptions, load_files
 from jaxdata._sources.tokens.headers import document_ends
@@ -91,8 +91,7 @@ def _substitute(path: str, pattern: str, new: str) -> str:
 
 def _bin_paths(given: Any) -> list[str]:
     """What was given, with Megatron's `.bin` in place of its `.idx` or its prefix."""
-    is_list = isinstance(given, Iterable) and not isinstance(given, str)
-    paths, found = [*map(files.normalize, given if is_list else [given])], []
+    paths, found = [*map(files.normalize, as_list(given))], []
     for path in paths:
         tokens = _substitute(path, r"(\.idx|\.bin)?$", ".bin")
         first_of_range = _substitute(tokens, r"\{([^.,}]*)[^}]*\}", r"\1")

@@ -269,9 +269,7 @@ class _Decoder:
         if None in item.shape:
             shapes = itertools.repeat(item.shape) if self._shapes is None else self._shapes.tolist()
             return object_array(self._each(self._tensor, shapes))
-        size, raw = _unit(item.shape) * item.dtype.itemsize, self._values
-        if self._layout.encoding != "bytes" or set(map(len, raw)) != {size}:
-            raw = self._each(functools.partial(self._raw, shape=item.shape))  # type: ignore[assignment]
+        raw = self._each(functools.partial(self._raw, shape=item.shape))
         return from_buffer(bytearray().join(raw), item.dtype).reshape(len(raw), *item.shape)  # type: ignore[arg-type]
 
     def _parsed(self, data: bytes) -> np.ndarray:
