@@ -147,10 +147,7 @@ def advise(
 
 
 def _text(found: dict[str, Any]) -> str:
-    workers = counted(found["threads"], "thread")
-    if found["processes"]:
-        workers = counted(found["processes"], "worker")
-    route = "decoded columns" if found["cached"] else f"files, {workers}"
+    route = "decoded columns" if found["cached"] else "files"
     stages = [
         f"  {stage:10}{found['shares'][stage]:4.0%} {spent * 1000:9.2f} ms"
         for stage, spent in found["seconds_per_batch"].items()

@@ -11,7 +11,6 @@ from jaxdata._inspect.pictures import is_picture, thumbnail, to_pixels
 from jaxdata._inspect.sample import brief, take
 
 _ROWS = 5
-_COLUMNS = 40
 
 
 def to_html(x: Dataset | Stream) -> str:
@@ -20,11 +19,9 @@ def to_html(x: Dataset | Stream) -> str:
         batch, spec = take(x, _ROWS)
     except (DataError, OSError) as error:
         return block(f"<pre>{escape(repr(x))}</pre><p>Can't read it: {escape(str(error))}</p>")
-    title, shown = repr(x).partition(";")[0].replace("(", ": ", 1), list(spec)[:_COLUMNS]
-    if len(spec) > _COLUMNS:
-        title += f"; the first {_COLUMNS} of {len(spec):,} fields"
-    heads = [f"{escape(name)}<br><small>{escape(repr(spec[name]))}</small>" for name in shown]
-    columns = [cells(batch[name], name, spec[name]) for name in shown]
+    title = repr(x).partition(";")[0].replace("(", ": ", 1)
+    heads = [f"{escape(name)}<br><small>{escape(repr(spec[name]))}</small>" for name in spec]
+    columns = [cells(batch[name], name, spec[name]) for name in spec]
     return block(f"<p><b>{escape(title)}</b></p>{table(heads, zip(*columns, strict=True))}")
 
 

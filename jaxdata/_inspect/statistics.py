@@ -81,13 +81,7 @@ class Statistics(dict[str, FieldStatistics]):
         return as_json({"rows": self.rows, "fields": fields})
 
     def __repr__(self) -> str:
-        rows = [_HEADS, *self._rows()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([f"{self.rows:,} rows", *lines, "", *self._notes()]).rstrip()
-
-    def _rows(self) -> list[tuple[str, ...]]:
-        return [
+        rows = [_HEADS] + [
             (
                 brief(name),
                 repr(found.field),
@@ -98,6 +92,9 @@ class Statistics(dict[str, FieldStatistics]):
             )
             for name, found in self.items()
         ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([f"{self.rows:,} rows", *lines, "", *self._notes()]).rstrip()
 
     def _notes(self) -> Iterator[str]:
         for name, found in self.items():

@@ -1,7 +1,6 @@
 """Reading a file that is held to the version that was opened."""
 
 import contextlib
-import glob
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,8 +16,6 @@ from jaxdata._io.url import is_http
 
 T = TypeVar("T")
 
-# Smaller local files are indexed sooner than threads can be of use.
-_THREAD_BYTES = 512 << 10
 _CHUNK_BYTES = 1 << 20
 _LFS, _LFS_SIZES = b"version https://git-lfs.", range(120, 150)
 REOPEN = "since it was opened; open the dataset again."
@@ -66,10 +63,8 @@ def versions_of(paths: Sequence[str]) -> list[FileVersion]:
         return files.file_versions(paths)
     except FileNotFoundError as error:
         path = error.filename
-        fix = "Check the path."
-        if not files.is_remote(path) and glob.glob(f"{glob.escape(path)}-*"):
-            fix = f"For the shards with this prefix, pass '{path}-*'."
-        elif is_http(path) and "*" in path:
+        fix = f"Check the path. If it is the prefix of some shards, pass '{path}-*'."
+        if is_http(path) and "*" in path:
             fix = "A web server can't be searched; pass a list, or a range such as {0..9}."
         raise FileAccessError(f"{path} does not exist. {fix}", path=path) from None
     except OSError as error:
@@ -90,12 +85,9 @@ def check_is_data(version: FileVersion) -> None:
 
 
 def index_all(index: Callable[[Any], T], opened: Sequence[Any], shown: bool = True) -> list[T]:
-    """`index(file)` for each of some objects with a `version`, several at once where that helps."""
-    if any(files.is_remote(file.version.path) for file in opened):
-        threads = DOWNLOADS
-    else:
-        large = sum(file.version.size for file in opened) > _THREAD_BYTES * len(opened)
-        threads = min(default_threads(), DOWNLOADS) if large else 0
+    """`index(file)` for each of some objects with a `version`, several at once."""
+    remote = any(files.is_remote(file.version.path) for file in opened)
+    threads = DOWNLOADS if remote else min(default_threads(), DOWNLOADS)
     counting = threading.Lock()
     with Progress("Indexing", len(opened), "files", enabled=shown) as progress:
 

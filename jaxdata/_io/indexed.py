@@ -213,7 +213,7 @@ class IndexedShards(Shards):
         return type(self), (self.versions, self._scan, self.counts, self._encoding)
 
     def _count(self, shards: Iterable[int], shown: bool) -> None:
-        """Index those of these files that are not yet, several at once where that helps."""
+        """Index those of these files that are not yet, several at once."""
         new = [shard for shard in shards if shard not in self._counted]
         if new:
             opened = [self.files[shard] for shard in new]

@@ -17,7 +17,8 @@ _PASSED_OVER = re.compile(
     r"|(dataset_infos?|dataset_dict|metadata|manifest|croissant|sizes|\d+_stats)\.json",
     re.IGNORECASE,
 )
-_DOCUMENTS = {".json", ".txt", ".md", ".csv", ".tsv", ".yaml", ".yml", ".pbtxt"}
+#: Files of these kinds lie beside binary shards to describe them.
+DOCUMENTS = {".json", ".txt", ".md", ".csv", ".tsv", ".yaml", ".yml", ".pbtxt"}
 # A word ends where letters do, or where a capital follows a small letter, as in TrainData.
 _EDGE = r"(?:(?<![a-zA-Z])|(?![a-zA-Z])|(?<=[a-z])(?=[A-Z]))"
 SPLIT = re.compile(
@@ -49,11 +50,6 @@ def passed_over(name: str) -> list[str]:
 def suffix(path: str) -> str:
     """A name's ending in lower case, before that of a compression; "" if it has none."""
     return os.path.splitext(_PACKED.sub("", path))[1].lower()
-
-
-def is_document(path: str) -> bool:
-    """Whether a file is of a kind that lies beside binary shards to describe them."""
-    return suffix(path) in _DOCUMENTS
 
 
 def has_count(path: str) -> bool:

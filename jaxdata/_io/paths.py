@@ -102,9 +102,7 @@ def _expand_braces(given: str | os.PathLike) -> tuple[str, list[str]]:
         return "", [path]
     folder, pattern = _split(path, re.compile(r"[{*?[]"))
     ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)
-    choices = re.findall(r"\{[^{}]*\}", pattern)
-    sizes = [abs(int(last) - int(first)) + 1 for first, last in ranges]
-    if math.prod(sizes + [choice.count(",") + 1 for choice in choices]) > _MAX_EXPANSION:
+    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > _MAX_EXPANSION:
         raise ValueError(f"The braces in {path} stand for over a million names. Use a glob.")
     try:
         patterns = braceexpand.braceexpand(pattern, escape=False)
@@ -171,7 +169,7 @@ def _data_in(folder: str, format: Format) -> list[str]:
     shown = [name for name in everything if not names.passed_over(name)]
     found = [name for name in shown if names.suffix(name) in format.suffixes]
     if format.any_name and not found:
-        found = [name for name in shown if not names.is_document(name)]
+        found = [name for name in shown if names.suffix(name) not in names.DOCUMENTS]
     else:
         # Hive gives its files no suffix. The parser tells by their content whether they are ours.
         found += [name for name in shown if "=" in os.path.dirname(name) and not names.suffix(name)]

@@ -58,14 +58,9 @@ class Spool:
             if self._used + version.size > min(self._room, MAX_BYTES):
                 return None
             self._used += version.size
-        try:
-            with replacing(copy) as partial, partial.open("wb") as file:
-                file.writelines(read_chunks(version))
-                check_unchanged(version)
-        except BaseException:
-            with self._lock:
-                self._used -= version.size
-            raise
+        with replacing(copy) as partial, partial.open("wb") as file:
+            file.writelines(read_chunks(version))
+            check_unchanged(version)
         self._copies[version] = str(copy)
         return str(copy)
 

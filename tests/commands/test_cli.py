@@ -25,7 +25,7 @@ def test_every_command_has_help(cli, command):
         ("inspect iris.csv --image-size big", 2, "240x320"),
         ("inspect iris.csv --split test", 1, "--split is for"),
         ("inspect iris.csv --grid grid.png", 1, "no picture"),
-        ("inspect iris.csv --plot absent/plot.png", 1, "no folder"),
+        ("inspect iris.csv --plot absent/plot.png", 1, "absent/plot.png"),
         ("inspect absent.csv", 1, "absent.csv"),
         ("inspect absent/*.tfrecord", 1, "No file matches"),
         ("train iris.csv --label varity", 1, "Did you mean 'variety'"),

@@ -5,7 +5,6 @@ on, piece by piece. Scattered reads would decode it again and again, so they get
 """
 
 import bisect
-import copy
 import functools
 import itertools
 import operator
@@ -49,12 +48,10 @@ class _RowGroup:
 
     Attributes:
         starts: The first row of each piece that has been seen, ascending.
-        fault: Why there is nothing from its row on.
     """
 
     def __init__(self, start: int) -> None:
         self.lock, self.starts = threading.Lock(), [start]
-        self.fault: Any = None
 
 
 class ParquetColumn:
@@ -122,16 +119,10 @@ class ParquetColumn:
                 if row < start + len(piece):
                     return start, piece
                 (end, pieces), _ = RECENT.pop(group, ((last, None), 0))
-            if group.fault and row >= group.fault.record:
-                raise copy.copy(group.fault)
             if end > row:
                 end, pieces = first, self._pieces(number)
             while end <= row:
-                try:
-                    piece = next(pieces)
-                except DataError as error:
-                    group.fault = None if isinstance(error, FileAccessError) else copy.copy(error)
-                    raise
+                piece = next(pieces)
                 start, end = end, end + len(piece)
                 self._unused += len(piece)
                 _remember((self._key, start), piece, piece)

@@ -155,11 +155,6 @@ class ParquetFile:
         return self._open(_Unreadable)
 
     @functools.cached_property
-    def _local_reader(self) -> Any:
-        """By batch size, which a reader's passes share. Opening one costs for every column."""
-        return functools.cache(lambda count, unit: self._open(_Ranges, _BUFFER_BYTES, unit))
-
-    @functools.cached_property
     def _leaves(self) -> dict[str, dict[int, Any]]:
         """Parquet's own columns under each column at the top level, by their number."""
         found: dict[str, dict[int, Any]] = {}
@@ -196,10 +191,9 @@ class ParquetFile:
         leaves, count = self._leaves[column], self._batch_rows(group, column, size)
 
         def read(unit: str) -> Iterator[pa.Array]:
-            if files.is_remote(self.version.path):  # a reader makes one request at a time
-                reader = self._open(_Ranges, remote.PART_BYTES, unit)
-            else:
-                reader = self._local_reader(count, unit)
+            # A reader makes one request at a time.
+            buffer = remote.PART_BYTES if files.is_remote(self.version.path) else _BUFFER_BYTES
+            reader = self._open(_Ranges, buffer, unit)
             for batch in reader.iter_batches(count, [group], list(leaves), use_threads=False):
                 yield batch[0].cast(plain_type(batch[0].type, large=True))
 

@@ -76,9 +76,8 @@ def dataset_names(root: str) -> list[str]:
 
 def variants(folder: str) -> list[str]:
     """The prepared `version` and `config/version` folders of one dataset."""
-    configs = [name for name in _children(folder) if not _VERSION.fullmatch(name)]
-    nested = [f"{c}/{version}" for c in configs for version in _versions(files.join(folder, c))]
-    return _versions(folder) + nested
+    found = files.glob(folder, f"*.*.*/{INFO}") + files.glob(folder, f"*/*.*.*/{INFO}")
+    return sorted(name.removesuffix(f"/{INFO}") for name in found)
 
 
 @contextlib.contextmanager

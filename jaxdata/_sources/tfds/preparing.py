@@ -102,7 +102,6 @@ def _ask_tfds(request: Request, root: Path, options: dict[str, Any] | None) -> s
         root=str(root),
         options=options,
         on_disk=dataset_names(request.root),
-        others=request.others(),
     )
 
 

@@ -16,11 +16,8 @@ _FORMS = "Write it like 'train', 'train[:80%]', 'train[100:200]', 'train[0shard]
 
 
 def check_split(split: Any) -> None:
-    """Refuse what can be no split of any dataset, before anything is downloaded."""
-    if isinstance(split, str):
-        for term in split.split("+"):
-            _parse(term.strip())
-    elif not hasattr(split, "to_absolute"):
+    """Refuse a split of the wrong type, before anything is downloaded."""
+    if not isinstance(split, str) and not hasattr(split, "to_absolute"):
         raise TypeError(
             f"split must be a string like 'train', a TFDS split or a list of them, got {split!r}."
         )

@@ -13,8 +13,9 @@ from jaxdata._core.fields import PICTURES, Field
 from jaxdata._images.codec import open_image
 from jaxdata._images.file import ImageFile
 from jaxdata._images.infer import infer_image
+from jaxdata._images.pixels import DEPTHS
 from jaxdata._io.slices import Slices
-from jaxdata._sources.records.example import large, proto, tensor_proto
+from jaxdata._sources.records.example import proto, tensor_proto
 from jaxdata._sources.records.example.decoding import MAX_INFLATED_BYTES
 from jaxdata._sources.records.example.layout import Encoding, Layout, list_kind
 
@@ -32,10 +33,6 @@ def _image(data: bytes) -> ImageFile | None:
         return None
 
 
-def _is_inferred(file: ImageFile) -> bool:
-    return file.format not in _NOT_INFERRED and file.dtype in (np.uint8, np.uint16)
-
-
 @dataclasses.dataclass
 class Seen:
     """What a sample holds under one key."""
@@ -50,7 +47,6 @@ class Seen:
     #: Some bytes values, and the row of each.
     strings: list[bytes] = dataclasses.field(default_factory=list)
     rows: list[int] = dataclasses.field(default_factory=list)
-    _large: dict[Any, bytes] = dataclasses.field(default_factory=dict)
 
     def add(self, row: int, lists: Sequence[tuple[str | None, Any]]) -> None:
         """Take note of the kind and values of one record's feature, or of its steps."""
@@ -63,19 +59,17 @@ class Seen:
             self.widths.add(len(values))
             if kind == "bytes_list":
                 strings += values[: _VALUES - len(strings)]
-        for value in strings:
-            # To bound memory, one large value stands for all with its image header, or with none.
-            if len(value) >= large.MIN_BYTES:
-                file = _image(value)
-                header = file and (file.size, file.channels, file.dtype)
-                value = self._large.setdefault(header, value)
-            self.strings.append(value)
-            self.rows.append(row)
+        self.strings += strings
+        self.rows += [row] * len(strings)
 
     def images(self, declared: bool = False) -> list[ImageFile]:
         """The values that are image files, if most are. The rest are damaged, as a read reports."""
         opened = filter(None, map(_image, self.strings if self.kind == "bytes_list" else []))
-        found = [file for file in opened if declared or _is_inferred(file)]
+        found = [
+            file
+            for file in opened
+            if declared or (file.format not in _NOT_INFERRED and file.dtype in DEPTHS)
+        ]
         return found if 2 * len(found) >= len(self.strings) else []
 
 

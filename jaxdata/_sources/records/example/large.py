@@ -80,7 +80,7 @@ class Values:
             if self.data and self.data[-1] > 127:
                 raise UnusualError
             self._count = sum(
-                len(bytes(part).translate(None, _CONTINUED)) for part in _cut(self.data)
+                len(bytes(part).translate(None, _CONTINUED)) for part in in_pieces(self.data, BLOCK)
             )
 
     def __len__(self) -> int:
@@ -106,10 +106,6 @@ def _string_bounds(data: memoryview) -> array.array:
     if at > end:
         raise UnusualError
     return bounds
-
-
-def _cut(data: memoryview) -> Iterator[memoryview]:
-    return (data[at : at + BLOCK] for at in range(0, len(data), BLOCK))
 
 
 def features(payload: memoryview) -> dict[tuple[str, bool], memoryview]:
@@ -149,7 +145,9 @@ def join(found: list[Values], count: int, dtype: np.dtype, wanted: np.dtype) -> 
 def _blocks(found: Iterable[Values], dtype: np.dtype) -> Iterator[np.ndarray]:
     """The numbers of these lists, from about `BLOCK` bytes at a time."""
     rest = bytearray()
-    for part in itertools.chain((p for values in found for p in _cut(values.data)), [None]):
+    for part in itertools.chain(
+        (p for values in found for p in in_pieces(values.data, BLOCK)), [None]
+    ):
         if part is not None:
             rest += part
             if len(rest) < BLOCK:
@@ -197,4 +195,4 @@ def _list(kind: str, values: np.ndarray) -> Pieces:
 def _strings(values: np.ndarray) -> Iterator[bytes]:
     for value in values:
         yield b"\n" + wire.varint(len(value))
-        yield from map(bytes, _cut(memoryview(value)))
+        yield from map(bytes, in_pieces(memoryview(value), BLOCK))

@@ -141,7 +141,7 @@ def parse_in_lock_step(records: Slices, keys: Sequence[Key]) -> tuple[Features, 
     """`parse` for records as protobuf libraries write them; others raise `UnusualError`."""
     found = wire.Entries(records.buffer, records.starts, records.stops)
     columns: Features = {}
-    for kind in LIST_DTYPES:
+    for kind in dict.fromkeys(key.kind for key in keys):
         alike = [key for key in keys if key.kind == kind]
         parsed = found.columns([key.name for key in alike], kind)
         columns |= {key: Feature(*each) for key, each in zip(alike, parsed, strict=True)}

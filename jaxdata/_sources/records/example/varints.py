@@ -6,6 +6,8 @@ import numpy as np
 BLOCK = 1 << 16
 # Each step closes the gap between pairs of groups: (the lower groups' bits, the gap's width).
 _STEPS = [(0x007F007F007F007F, 1), (0x00003FFF00003FFF, 2), (0x000000000FFFFFFF, 4)]
+# The least value of 2 bytes, of 3, and so on.
+_LEAST = 128 ** np.arange(1, 10, dtype=np.uint64)
 
 
 class UnusualError(Exception):
@@ -42,25 +44,15 @@ def decode(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return words.astype(np.int64), starts
 
 
-def _unsigned(values: np.ndarray) -> tuple[np.ndarray, int]:
-    """Integers as the bits of their int64, in the narrowest type; and the longest varint's size."""
-    bits = values.astype(np.int64, copy=False).view(np.uint64)
-    highest = int(bits.max(initial=1))
-    return bits.astype(np.min_scalar_type(highest), copy=False), (highest.bit_length() + 6) // 7
-
-
 def sizes(values: np.ndarray) -> np.ndarray:
     """The bytes that each value takes."""
-    bits, widest = _unsigned(values)
-    found = np.ones(len(bits), np.uint8)
-    for i in range(1, widest):
-        found += bits >= 1 << 7 * i
-    return found
+    return _LEAST.searchsorted(values.astype(np.int64).view(np.uint64), "right") + 1
 
 
 def encode(values: np.ndarray) -> bytes:
     """Integers or booleans, end to end."""
-    bits, widest = _unsigned(values)
+    bits: np.ndarray = values.astype(np.int64, copy=False).view(np.uint64)
+    widest = (int(bits.max(initial=1)).bit_length() + 6) // 7
     groups = np.empty((len(bits), widest), np.uint8)
     used = np.ones(groups.shape, bool)
     for i in range(widest - 1):

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxdata._core.columns import split
 from jaxdata._core.fields import object_array
 from jaxdata._core.rows import in_pieces, span_indices
 from jaxdata._io.slices import Slices
@@ -28,7 +29,6 @@ from jaxdata._sources.records.example.varints import UnusualError
 METADATA_FIELD = 0x6A64
 LIST_NUMBERS = {"bytes_list": 1, "float_list": 2, "int64_list": 3}
 _LONGEST_KEY = 256
-_ENTRIES_AT_ONCE = 1 << 13
 _MASKS = np.array([(1 << 8 * n) - 1 for n in range(9)], np.uint64)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -147,12 +147,6 @@ class Entries:
 
     def columns(self, names: Sequence[str], kind: str) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each feature's values end to end, and their number in each record (-1: missing)."""
-        # Features are read several at once, as far as their temporaries fit the CPU's cache.
-        step = max(1, _ENTRIES_AT_ONCE // self._count)
-        groups = (names[at : at + step] for at in range(0, len(names), step))
-        return [column for group in groups for column in self._columns(group, kind)]
-
-    def _columns(self, names: Sequence[str], kind: str) -> list[tuple[np.ndarray, np.ndarray]]:
         each = [self.names.get(name, self._owners[:0]) for name in names]
         members, which = np.concatenate(each), np.arange(len(each)).repeat([*map(len, each)])
         listed = self._starts[members] < self._ends[members]
@@ -170,11 +164,9 @@ class Entries:
             values, found = read(self._join(start, limit), limit - start)
         counts = np.full((len(names), self._count), -1)
         counts[which, self._owners[members]] = found
-        if len(names) == 1:
-            return [(values, counts[0])]
         # Copied, so that a field that is kept doesn't keep the others.
-        bounds = itertools.pairwise([0, *np.maximum(counts, 0).sum(1).cumsum().tolist()])
-        return [(values[a:b].copy(), row) for (a, b), row in zip(bounds, counts, strict=True)]
+        parts = split(values, counts.clip(0).sum(1))
+        return [(part.copy(), row) for part, row in zip(parts, counts, strict=True)]
 
     def _strings(self, start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         owners, first, last = self._repeated(start, end)

@@ -57,7 +57,6 @@ def prepare(
     builder: Any,
     options: dict[str, Any] | None,
     on_disk: list[str],
-    others: str,
 ) -> str:
     """A dataset's folder below `root`. With `options` for `download_and_prepare`, prepare it."""
     import tensorflow_datasets as tfds
@@ -68,7 +67,7 @@ def prepare(
         builder = make_builder(text, name, root, builder)
     except tfds.core.registered.DatasetNotFoundError:
         known = {"digits", *on_disk, *tfds.list_builders(with_community_datasets=False)} - {name}
-        raise UserError(unknown("dataset", text, sorted(known)) + others) from None
+        raise UserError(unknown("dataset", text, sorted(known))) from None
     if options:
         building.append(builder)
         options["download_config"] = options["download_config"] or tfds.download.DownloadConfig(
