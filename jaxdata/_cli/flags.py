@@ -124,6 +124,7 @@ READ_FLAGS: Flags = {
     ),
     "unlabelled": (str, "for images that --labels doesn't name: error or drop"),
     "label_type": (str, "what --labels holds: class, multi or number"),
+    "skip_unreadable": (bool, "leave out pictures of other formats, such as .heic"),
     "classes": (str, "class names, in order of id"),
     "label": (str, "the column that holds classes; for train, the field to predict"),
     "header": (_answer, "whether a CSV's first row names the columns: yes or no"),

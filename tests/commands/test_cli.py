@@ -29,7 +29,7 @@ def test_every_command_has_help(cli, command):
         ("inspect absent.csv", 1, "absent.csv"),
         ("inspect absent/*.tfrecord", 1, "No file matches"),
         ("train iris.csv --label varity", 1, "Did you mean 'variety'"),
-        ("train iris.csv --label Id", 1, "no classes to learn"),
+        ("train iris.csv --label Id --task classify", 1, "no classes to learn"),
         ("train iris.csv --features variety", 1, "is the label"),
         ("train iris.csv --test iris.csv", 1, "training rows too"),
         ("train iris.csv --model cnn", 1, "needs an image"),

@@ -22,7 +22,6 @@ from jaxdata._io import plain
 from jaxdata._io.access import check_unchanged, read_range, versions_of
 from jaxdata._sources.csv.dialect import Dialect, find_dialect, is_number
 from jaxdata._sources.csv.header import find_start
-from jaxdata._sources.csv.numbers import find_marks, read_numbers
 from jaxdata._sources.csv.options import CsvOptions, LineError, at_line
 
 # Lines of plain numbers, one of which has a fraction that can't be taken for thousands.
@@ -70,12 +69,6 @@ def read_text_table(path: str, has_header: Callable[[list[list[str]]], bool]) ->
             "read it with from_csv and pass a mapping of file names to labels."
         )
         raise
-
-
-def read_floats(table: TextTable, column: int) -> np.ndarray:
-    """A column as float64, with NaN for a cell that is no number."""
-    cells = pa.chunked_array(table.columns[column])
-    return read_numbers(cells, find_marks([cells], table.delimiter))[1].astype(float)
 
 
 def read_table(version: FileVersion, options: CsvOptions) -> TextTable:

@@ -10,7 +10,8 @@ import pyarrow as pa
 from jaxdata._core.classes import MISSING, as_classes
 from jaxdata._core.errors import DataError, listing
 from jaxdata._core.fields import Field
-from jaxdata._sources.csv.text_table import TextTable, read_floats
+from jaxdata._sources.csv.numbers import find_marks, read_numbers
+from jaxdata._sources.csv.text_table import TextTable
 from jaxdata._sources.image_folder.folder import Folder, Labelled, LabelOptions, composed
 
 #: A cell of a one-hot or multi-hot column, and one that is set.
@@ -88,7 +89,9 @@ _Read = tuple[np.ndarray, Field, Sequence[bool] | np.ndarray]
 
 
 def _numbers(table: TextTable, columns: list[list[str]]) -> _Read:
-    values = np.stack([read_floats(table, i) for i in range(len(columns))], 1)
+    texts = map(pa.chunked_array, table.columns)
+    numbers = [read_numbers(each, find_marks([each], table.delimiter))[1] for each in texts]
+    values = np.stack(numbers, 1, dtype=float)
     for i, column in np.argwhere(~np.isfinite(values)):
         if columns[column][i].lower() not in MISSING:
             raise table.place(i).error(

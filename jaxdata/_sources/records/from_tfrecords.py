@@ -74,8 +74,7 @@ def from_tfrecords(
 
 
 def _is_tfds(path: str) -> bool:
-    is_folder = not is_http(path) and files.is_dir(path)
-    return is_folder and files.exists(files.join(path, "dataset_info.json"))
+    return not is_http(path) and files.exists(files.join(path, "dataset_info.json"))
 
 
 def _sample(shards: TFRecords) -> Iterator[tuple[int, memoryview]]:

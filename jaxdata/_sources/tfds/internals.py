@@ -12,7 +12,6 @@ from typing import Any
 
 _RETRIES = 3
 _CONNECT_SECONDS, _READ_SECONDS = 6, 120
-_STEP_NAMES = {"Dl Size": "Downloading", "Extraction completed": "Extracting"}
 
 
 def resolve_lazy_builder(what: Any) -> Any:
@@ -62,7 +61,7 @@ def patch_progress(report: Callable[[str], None]) -> None:
                 total = f"/{self.total:,}" if self.total else ""
                 # Drop the "..." of every title, and the long path in that of shuffling.
                 what = re.sub(r" \S*[/\\].*|\.\.\..*", "", self.desc)
-                report(f"{_STEP_NAMES.get(what, what)}: {self.n:,}{total} {self.unit.strip()}")
+                report(f"{what}: {self.n:,}{total} {self.unit.strip()}")
             return True
 
     tqdm_utils.tqdm_lib = types.SimpleNamespace(tqdm=Relay)

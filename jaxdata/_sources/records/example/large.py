@@ -145,9 +145,8 @@ def join(found: list[Values], count: int, dtype: np.dtype, wanted: np.dtype) -> 
 def _blocks(found: Iterable[Values], dtype: np.dtype) -> Iterator[np.ndarray]:
     """The numbers of these lists, from about `BLOCK` bytes at a time."""
     rest = bytearray()
-    for part in itertools.chain(
-        (p for values in found for p in in_pieces(values.data, BLOCK)), [None]
-    ):
+    parts = (part for values in found for part in in_pieces(values.data, BLOCK))
+    for part in itertools.chain(parts, [None]):
         if part is not None:
             rest += part
             if len(rest) < BLOCK:
@@ -195,4 +194,4 @@ def _list(kind: str, values: np.ndarray) -> Pieces:
 def _strings(values: np.ndarray) -> Iterator[bytes]:
     for value in values:
         yield b"\n" + wire.varint(len(value))
-        yield from map(bytes, in_pieces(memoryview(value), BLOCK))
+        yield from map(bytes, in_pieces(memoryview(value), BLOCK))  # type: ignore[arg-type]
