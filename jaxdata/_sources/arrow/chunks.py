@@ -25,7 +25,7 @@ def gather(selections: Iterable[Selection]) -> pa.Array:
     """One or more rows, from arrays of one type, in the order in which they were asked for."""
     # Not `ChunkedArray.take`, which joins all chunks of a list or text column first.
     arrays, positions = zip(*[(take(a, items), at) for a, items, at in selections], strict=True)
-    joined = pa.concat_arrays(arrays) if len(arrays) > 1 else arrays[0]
+    joined = pa.concat_arrays(arrays)
     order = np.concatenate(positions)
     return joined if (np.diff(order) > 0).all() else take(joined, order.argsort())
 

@@ -18,7 +18,7 @@ from jaxdata._sources.tfds.folder import Prepared
 from jaxdata._sources.tfds.parquet import ParquetExamples
 from jaxdata._sources.tfds.preparing import download_mode, ensure_prepared
 from jaxdata._sources.tfds.request import Request
-from jaxdata._sources.tfds.splits import check_split, resolve
+from jaxdata._sources.tfds.splits import resolve
 from jaxdata._sources.tfds.unsupported import decoded_by_tfds, why_unsupported
 
 PathLike = str | os.PathLike[str]
@@ -150,7 +150,11 @@ def _as_list(split: Any) -> Sequence[Any]:
 
 def _check_arguments(split: Any, read: dict[str, Any]) -> ReadOptions:
     for each in _as_list(split):
-        check_split(each)
+        if not isinstance(each, str) and not hasattr(each, "to_absolute"):
+            raise TypeError(
+                f"split must be a string like 'train', a TFDS split or a list of them, "
+                f"got {each!r}."
+            )
     for name in read:
         if name in _TFDS_KEYWORDS:
             raise TypeError(

@@ -15,14 +15,6 @@ _UNITS = {"": _INTEGER, "%": r"-?(?:\d+\.?\d*|\.\d+)", "shard": _INTEGER}
 _FORMS = "Write it like 'train', 'train[:80%]', 'train[100:200]', 'train[0shard]' or 'train+test'."
 
 
-def check_split(split: Any) -> None:
-    """Refuse a split of the wrong type, before anything is downloaded."""
-    if not isinstance(split, str) and not hasattr(split, "to_absolute"):
-        raise TypeError(
-            f"split must be a string like 'train', a TFDS split or a list of them, got {split!r}."
-        )
-
-
 def resolve(split: Any, shards: ShardLengths) -> list[tuple[str, range]]:
     """The parts of a split expression, in order, as (name of a split, its rows)."""
     if not isinstance(split, str):

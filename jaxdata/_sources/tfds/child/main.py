@@ -97,8 +97,10 @@ def _explain(title: str, error: BaseException) -> Exception:
                 "prepared dataset into data_dir. The dataset 'digits' needs no network."
             )
         cause = cause.__cause__ or cause.__context__
-    # TFDS prints the whole example first, and the reason last.
-    return RuntimeError(f"{title} failed: {type(error).__name__}: {_one_line(error)[-800:]}")
+    text = _one_line(error)
+    if len(text) > 800:  # TFDS prints the whole example first, and the reason last
+        text = f"{text[:200]} ... {text[-600:]}"
+    return RuntimeError(f"{title} failed: {type(error).__name__}: {text}")
 
 
 def _one_line(error: BaseException) -> str:
