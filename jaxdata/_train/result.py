@@ -48,8 +48,21 @@ class Result:
     def __repr__(self) -> str:
         last = self.history[-1] if self.history else {}
         metrics = [f"{name} {value:.4g}" for name, value in last.items() if name != "step"]
-        speed = f"{self.examples_per_second:,.0f} examples/s, input wait {self.input_wait:.0%}"
-        return f"Result({', '.join([f'step {self.step:,}', *metrics])}; {speed})"
+        return f"Result({', '.join([f'step {self.step:,}', *metrics])}; {self._speed()})"
+
+    def _speed(self) -> str:
+        return f"{self.examples_per_second:,.0f} examples/s, input wait {self.input_wait:.0%}"
+
+    def _repr_html_(self) -> str:
+        table = self._frame().to_html(
+            index=False, na_rep="", float_format="{:.4g}".format, max_rows=10
+        )
+        return f"<div><p><b>Result</b>: step {self.step:,}, {self._speed()}</p>{table}</div>"
+
+    def _frame(self) -> Any:
+        import pandas
+
+        return pandas.DataFrame(self.history)
 
     def plot(self) -> "Figure":
         """A Matplotlib figure with a panel for each metric: training and validation by step.
@@ -63,13 +76,12 @@ class Result:
             >>> [axes.get_title() for axes in result.plot().axes]
             ['loss', 'accuracy']
         """
-        import pandas
         from matplotlib import pyplot
 
         labels = {"": "training"} | {
             f"{name}_": "validation" if name == "val" else name for name in self._validation_sets
         }
-        frame = pandas.DataFrame(self.history)
+        frame = self._frame()
         if len(frame.columns) < 2:
             raise ValueError("There is nothing to plot: the history holds no metric.")
         panels: dict = {}  # the curves, by metric and by the set's prefix

@@ -156,9 +156,9 @@ def test_tokenizing_takes_memory_for_neither_the_longest_text_nor_all_lists(tmp_
     assert peak < 12e6  # texts of equal width take 200 MB, and all the lists 20 MB
 
 
-def test_a_batched_map_names_the_batch_that_it_fails_on():
+def test_a_batched_map_names_the_row_that_it_fails_on():
     inverse = numbered(999).map(lambda b: {"x": [1 / (int(i) - 5) for i in b["id"]]}, batched=True)
-    with pytest.raises(ZeroDivisionError, match="While mapping a batch of"):
+    with pytest.raises(ZeroDivisionError, match="this row alone: row 5"):
         inverse.to_arrays()
 
 

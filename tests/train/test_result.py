@@ -16,6 +16,12 @@ def test_the_repr_is_one_line_of_the_last_metrics():
     )
 
 
+def test_html_escapes_metric_names():
+    page = RESULT._repr_html_()
+    assert "<th>&lt;b&gt;$_$</th>" in page
+    assert "<td>10</td><td>2</td><td>0.25</td><td></td>" in "".join(page.split())
+
+
 def test_the_plot_pairs_training_and_validation():
     figure = RESULT.plot()
     figure.canvas.draw()
@@ -28,5 +34,6 @@ def test_the_plot_pairs_training_and_validation():
 def test_an_empty_result_prints_but_does_not_plot():
     empty = jd.Result([], 0, None, 0.0, 0.0)
     assert "step 0" in repr(empty)
+    assert "step 0" in empty._repr_html_()
     with pytest.raises(ValueError, match="nothing to plot"):
         empty.plot()

@@ -143,7 +143,12 @@ class BatchMapped(Mapped):
         def where() -> str:
             return f"a batch of {len(rows)} rows, the first of them {self.locate(rows[0])}"
 
-        result = self._call(batch, where)
+        try:
+            result = self._call(batch, where)
+        except Exception as error:
+            if len(rows) > 1:
+                self._note_failing_row(error, rows)
+            raise
         for name, values in result.items():
             if not isinstance(values, list | tuple):
                 values = result[name] = np.asanyarray(values)
@@ -153,6 +158,22 @@ class BatchMapped(Mapped):
                     f"{values!r:.60} for {where()}. To drop rows use filter; to add rows, explode."
                 )
         return result
+
+    def _note_failing_row(self, error: Exception, rows: np.ndarray) -> None:
+        """Name a row on which the function raises this error by itself, found by halving."""
+
+        def raises(part: np.ndarray) -> bool:
+            try:
+                self._function(self.view.read(part))
+            except Exception as other:
+                return isinstance(other, type(error))
+            return False
+
+        while len(rows) > 1:
+            first, second = np.array_split(rows, 2)
+            rows = first if raises(first) else second
+        if raises(rows):
+            error.add_note(f"It also fails on this row alone: {self.locate(rows[0])}.")
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         if not len(rows):

@@ -1,5 +1,6 @@
 """`Dataset.pack`."""
 
+import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 
@@ -150,26 +151,32 @@ class Packed(Reindexed):
 
     def make(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         segments, batch = self._segments(rows), {}
+        # Fields that are cut alike are read together.
+        groups = collections.defaultdict(list)
         for i, (name, capacity) in enumerate(self._capacity.items()):
             lengths = segments.lengths[:, 0 if self._concatenate else i]
             numbering = _numbering(segments.counts, lengths, capacity)
             batch[f"{name}_segment_ids"], batch[f"{name}_positions"] = numbering
             if name in fields:
-                batch[name] = _padded(self._items(segments, lengths, name), numbering[0])
+                groups[lengths.tobytes()].append(name)
+        for raw, names in groups.items():
+            for name, items in self._items(segments, np.frombuffer(raw, np.int64), names).items():
+                batch[name] = _padded(items, batch[f"{name}_segment_ids"])
         return batch
 
-    def _items(self, segments: packing.Segments, lengths: np.ndarray, name: str) -> np.ndarray:
+    def _items(self, segments: packing.Segments, lengths: np.ndarray, names: list[str]) -> Batch:
         rows, starts = as_indices(pick(self.view.rows, segments.examples)), segments.starts
-        items = self.view.source.read_spans(rows, [name], starts, starts + lengths)[name]
-        cast = items.astype(self.spec[name].dtype, copy=False)
-        if not np.can_cast(items.dtype, cast.dtype) and (cast != items).any():
-            first = tuple(np.argwhere(cast != items)[0])
-            example = segments.examples[lengths.cumsum().searchsorted(first[0], "right")]
-            raise self.view.locate(example).error(
-                f"{name!r} holds {items[first]}, which does not fit int32, the dtype of packed "
-                "integers. Map it to smaller numbers or to floats."
-            )
-        return cast
+        batch = self.view.source.read_spans(rows, names, starts, starts + lengths)
+        for name, items in batch.items():
+            batch[name] = cast = items.astype(self.spec[name].dtype, copy=False)
+            if not np.can_cast(items.dtype, cast.dtype) and (cast != items).any():
+                first = tuple(np.argwhere(cast != items)[0])
+                example = segments.examples[lengths.cumsum().searchsorted(first[0], "right")]
+                raise self.view.locate(example).error(
+                    f"{name!r} holds {items[first]}, which does not fit int32, the dtype of packed "
+                    "integers. Map it to smaller numbers or to floats."
+                )
+        return batch
 
 
 def _numbering(counts: np.ndarray, lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, ...]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxdata._core.arrays import array_source
 from jaxdata._core.fields import Batch, Field
-from jaxdata._core.source import STRICT, Decoding
+from jaxdata._core.rows import Rows
+from jaxdata._core.source import STRICT, Column, Decoding
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Wrapper
 
@@ -58,3 +59,8 @@ class WithColumns(Wrapper):
         batch = super().read(rows, self.input_fields(fields), decoding)
         batch |= self._added.read(rows, [name for name in fields if name not in batch])
         return {name: batch[name] for name in fields}
+
+    def column(self, rows: Rows, field: str) -> Column | None:
+        return (
+            self._added.column(rows, field) if self.changes(field) else super().column(rows, field)
+        )

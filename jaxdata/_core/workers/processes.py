@@ -13,6 +13,7 @@ Import this module only where workers start, since joblib takes 0.1 s to import.
 import contextlib
 import functools
 import gc
+import multiprocessing.resource_tracker
 import os
 import pickle
 import re
@@ -24,7 +25,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from multiprocessing.connection import wait
 from typing import Any
@@ -32,6 +33,7 @@ from typing import Any
 import cloudpickle
 from joblib.externals import loky
 from joblib.externals.loky import process_executor
+from joblib.externals.loky.backend import resource_tracker
 
 from jaxdata._core.cache.memory_map import keep_freed_pages
 from jaxdata._core.cache.temporary import TemporaryFolder
@@ -78,8 +80,9 @@ class Workers(Executor):
         self._pool = loky.ProcessPoolExecutor(
             count, initializer=_start_worker, initargs=(self._pid, self._folders), env=environment
         )
-        self._pool.submit(int)  # starts them all
-        processes += self._pool._processes.values()
+        with _signals_blocked():
+            self._pool.submit(int)  # starts them all
+            processes += self._pool._processes.values()
         # loky's exit hook, which runs before `atexit`, waits for every job. This one goes first.
         threading._register_atexit(self._kill)  # type: ignore[attr-defined]
 
@@ -136,6 +139,22 @@ class Workers(Executor):
             ) from error
 
 
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """Processes started in this block don't hear Ctrl-C while Python is still loading."""
+    if os.name != "posix":
+        yield
+        return
+    # Starting either tracker unblocks the signals.
+    resource_tracker.ensure_running()
+    multiprocessing.resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _kill(processes: list[Any], folders: list[TemporaryFolder], owner: int) -> None:
     """End workers without taking a lock, as a finalizer must. loky then cleans up after them."""
     if os.getpid() != owner:
@@ -152,10 +171,10 @@ def _kill(processes: list[Any], folders: list[TemporaryFolder], owner: int) -> N
 
 def _died(error: BaseException) -> BrokenExecutor:
     codes = re.search(r"exit codes of the workers are \{(.+)\}", str(error))
-    return BrokenExecutor(
-        f"A worker process died{f' with {codes[1]}' if codes else ''}. If memory ran out, use "
-        "fewer processes or smaller batches. To see a crash where it happens, leave processes= out."
-    )
+    advice = "To see a crash where it happens, leave processes= out."
+    if not codes or "SIGKILL" in codes[1]:
+        advice = f"If memory ran out, use fewer processes or smaller batches. {advice}"
+    return BrokenExecutor(f"A worker process died{f' with {codes[1]}' if codes else ''}. {advice}")
 
 
 def _receive(future: Future, sent: Future) -> None:
@@ -171,6 +190,8 @@ def _receive(future: Future, sent: Future) -> None:
 def _start_worker(parent: int, folders: list[str]) -> None:
     for number in _SIGNALS:
         signal.signal(number, lambda *_: None)  # a user's subprocess would inherit SIG_IGN
+    if os.name == "posix":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     # loky would take the pages of a mapped cache for a leak, and replace the worker with a warning.
     process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
     mark_as_worker()
