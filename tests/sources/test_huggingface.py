@@ -146,7 +146,8 @@ def test_viewers_and_the_writer_take_it(saved, tmp_path):
     ds = jd.from_huggingface(saved)
     assert rows_of(jd.from_tfrecords(jd.write_tfrecords(ds, tmp_path / "records"))) == rows_of(ds)
     assert "<img" in ds._repr_html_() and "oak" in str(jd.statistics(ds))
-    small = jd.from_huggingface(saved, fields=["image", "objects"], image_size=2)
+    boxes = {"objects/box": jd.Field((None, 4), "float32", kind="box")}
+    small = jd.from_huggingface(saved, fields=["image", "objects"], spec=boxes, image_size=2)
     assert small.to_arrays()["image"].shape == (ROWS, 2, 2, 3) and len(small.spec) == 3
 
 
