@@ -467,7 +467,7 @@ def test_a_pickle_is_small_and_notices_a_changed_file(tmp_path, documents):
         batches(pickle.loads(pickled), 40)
 
 
-def test_spans_are_cut_by_lengths_from_the_offsets(tmp_path, documents, monkeypatch, little_memory):
+def test_lengths_and_spans_come_from_the_offsets(tmp_path, documents, monkeypatch, little_memory):
     lists = [None if i % 9 == 0 else x for i, x in enumerate(documents["tokens"].to_pylist())]
     table = pa.table({"doc": [{"ids": x} for x in lists]})
     rng = np.random.default_rng(1)
@@ -480,11 +480,10 @@ def test_spans_are_cut_by_lengths_from_the_offsets(tmp_path, documents, monkeypa
     narrow = jd.from_parquet(paths, spec={"doc/ids": jd.Field((None,), "uint16")})
     found = narrow._view.source.read_spans(rows, ["doc/ids"], starts, stops)
     assert found["doc/ids"].tolist() == spans and found["doc/ids"].dtype == np.uint16
+    monkeypatch.delattr("jaxdata._sources.arrow.values.decode")
     for ds in (jd.from_parquet(paths), jd.from_arrays(pa.concat_tables([table[:5], table[5:]]))):
         source = ds._view.source
-        with monkeypatch.context() as patch:
-            patch.delattr("jaxdata._sources.arrow.values.decode")
-            assert source.lengths(rows, ["doc/ids"])["doc/ids"].tolist() == lengths.tolist()
+        assert source.lengths(rows, ["doc/ids"])["doc/ids"].tolist() == lengths.tolist()
         assert source.read_spans(rows, ["doc/ids"], starts, stops)["doc/ids"].tolist() == spans
         few = source.read_spans(rows[:5], ["doc/ids"], starts[:5], stops[:5])["doc/ids"]
         assert few.tolist() == spans[: (stops - starts)[:5].sum()]

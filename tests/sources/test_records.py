@@ -97,7 +97,9 @@ def test_sequence_examples_have_a_first_axis_of_steps(tmp_path):
         }
         return tf.train.SequenceExample(
             context={"feature": {"id": feature(n)}},
-            feature_lists={"feature_list": {k: {"feature": v} for k, v in lists.items()}},
+            feature_lists={
+                "feature_list": {k: tf.train.FeatureList(feature=v) for k, v in lists.items()}
+            },
         ).SerializeToString()
 
     ds = jd.from_tfrecords(write(tmp_path / "d", map(record, [2, 0, 3])))
@@ -285,7 +287,9 @@ def test_a_feature_list_outside_the_sample_is_reported_and_can_be_declared(tmp_p
     rows = [example({"x": 1})] * 3000
     rows[50] = tf.train.SequenceExample(
         context={"feature": {"x": feature(1)}},
-        feature_lists={"feature_list": {key: {"feature": [feature(4), feature(5)]}}},
+        feature_lists={
+            "feature_list": {key: tf.train.FeatureList(feature=[feature(4), feature(5)])}
+        },
     ).SerializeToString()
     path, name = write(tmp_path / "d", rows), f"feature_lists/{key}"
     with pytest.raises(jd.DataError, match=f"record 50 .*'{name}'.*spec="):

@@ -161,17 +161,39 @@ class ArrowSource(Source):
             batch[name] = column
         return batch
 
+    def _outer_lists(self, name: str, rows: np.ndarray) -> Iterator[Selection]:
+        """`select`, gone down to a field's outermost lists."""
+        found = self._fields[name]
+        steps = found.steps[: found.steps.index(None) + 1]
+        for array, items, positions in self.select(found.column, rows):
+            yield Selection(functools.reduce(values.step_into, steps, array), items, positions)
+
     def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         batch = {name: np.empty(len(rows), np.int64) for name in fields}
         for name, lengths in batch.items():
-            found = self._fields[name]
-            if not found.lengths or self.spec[name].shape[0] is not None:
+            if not self._fields[name].lengths or self.spec[name].shape[0] is not None:
                 return super().lengths(rows, fields)
-            steps = found.steps[: found.steps.index(None) + 1]  # down to the outermost lists
-            for array, items, positions in self.select(found.column, rows):
-                lists = functools.reduce(values.step_into, steps, array)
+            for lists, items, positions in self._outer_lists(name, rows):
                 offsets = values.offsets_of(lists)
                 lengths[positions] = offsets[items + 1] - offsets[items]
                 if lists.null_count:
                     lengths[positions[values.nulls_of(lists)[items]]] = 0
+        return batch
+
+    def read_spans(
+        self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
+    ) -> Batch:
+        """Copies only the spans of plain lists of numbers, however long the lists are."""
+        if not len(rows) or any(self.spec[name].shape != (None,) for name in fields):
+            return super().read_spans(rows, fields, starts, stops)
+        batch = {}
+        for name in fields:
+            spans: list[Any] = [None] * len(rows)
+            for lists, items, at in self._outer_lists(name, rows):
+                if not values.is_ready(lists.values, self.spec[name]):  # nulls to fill, or a cast
+                    return super().read_spans(rows, fields, starts, stops)
+                numbers, firsts = values.numbers_of(lists.values), values.offsets_of(lists)[items]
+                for i, start, stop in np.c_[at, firsts + starts[at], firsts + stops[at]].tolist():
+                    spans[i] = numbers[start:stop].copy()  # so that a decoded piece can go
+            batch[name] = np.concatenate(spans)
         return batch

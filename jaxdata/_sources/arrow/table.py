@@ -17,7 +17,7 @@ from jaxdata._core.rows import Rows, in_pieces
 from jaxdata._core.source import Column
 from jaxdata._sources.arrow import values
 from jaxdata._sources.arrow.chunks import Chunks, Selection, gather
-from jaxdata._sources.arrow.schema import TableSchema, fields_of, item_dtype
+from jaxdata._sources.arrow.schema import TableSchema, fields_of
 from jaxdata._sources.arrow.source import ArrowSource
 from jaxdata._sources.options import ReadOptions
 
@@ -116,8 +116,7 @@ class TableSource(InPlaceSource):
             array = getattr(array, "storage", array)
             while types.is_fixed_size_list(array.type) and not array.null_count:
                 array = array.flatten()
-            numeric = types.is_integer(array.type) or types.is_floating(array.type)
-            if not numeric or array.null_count or self.spec[field].dtype != item_dtype(array.type):
+            if not values.is_ready(array, self.spec[field]):
                 return None
             arrays.append(values.numbers_of(array).reshape(shape))
         return Column(arrays, rows) if arrays else None

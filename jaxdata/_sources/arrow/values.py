@@ -16,7 +16,7 @@ from pyarrow import types
 
 from jaxdata._core.columns import Nesting, build_column
 from jaxdata._core.errors import FileAccessError
-from jaxdata._core.fields import Shape, object_array
+from jaxdata._core.fields import Field, Shape, object_array
 from jaxdata._sources.arrow.schema import ArrowField, is_file, is_list, item_dtype
 
 
@@ -33,6 +33,12 @@ def numbers_of(array: pa.Array) -> np.ndarray:
 def nulls_of(array: pa.Array) -> np.ndarray:
     """Which items are null."""
     return numbers_of(array.is_null()) if array.null_count else np.zeros(len(array), bool)
+
+
+def is_ready(array: pa.Array, field: Field) -> bool:
+    """Whether an array's buffer holds the very items of a numeric field."""
+    numeric = types.is_integer(array.type) or types.is_floating(array.type)
+    return numeric and not array.null_count and field.dtype == item_dtype(array.type)
 
 
 def offsets_of(array: pa.Array) -> np.ndarray:
