@@ -3,7 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import jaxdata as jd
+
+pytestmark = pytest.mark.slow
 
 PACKAGE = Path(jd.__file__).parent
 MAY_IMPORT = {

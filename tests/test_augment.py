@@ -19,6 +19,8 @@ from jaxdata import preprocess as pp
 from jaxdata._augment import pixels
 from tests.formats.pictures import photo
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 PHOTO = (np.asarray(photo(40, 56)) * 0.7 + 20).astype(np.uint8)
 PICTURE = Image.fromarray(PHOTO)

@@ -10,6 +10,8 @@ from PIL import Image
 import jaxdata as jd
 from benchmarks import data, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def report(tmp_path, monkeypatch):

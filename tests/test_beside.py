@@ -10,6 +10,8 @@ import jaxdata as jd
 from jaxdata import losses
 from jaxdata import preprocess as pp
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).integers(1, 200, (4, 4, 4, 1), np.uint8)
 MOVING = {
     "flip": pp.random_flip,

@@ -10,6 +10,7 @@ TESTED_APART = {"recipes.md", "flax-examples.md"}
 RUNNABLE = [page for page in PAGES if examples(page.read_text()) and page.name not in TESTED_APART]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -6,6 +6,8 @@ import pytest
 
 import jaxdata as jd
 
+pytestmark = pytest.mark.slow
+
 OWNERS = ("images", "losses", "models", "preprocess", "Dataset", "Stream", "Result")
 
 

@@ -11,6 +11,8 @@ import pytest
 import jaxdata as jd
 from jaxdata._images.codec import encode_png
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parents[1] / "experiments"
 
 

@@ -10,6 +10,8 @@ import pytest
 import jaxdata as jd
 from tests.docs_helpers import run_section, sections
 
+pytestmark = pytest.mark.slow
+
 PAGE = "flax-examples.md"
 RNG = np.random.default_rng(0)
 

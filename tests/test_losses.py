@@ -7,6 +7,8 @@ from scipy.special import log_softmax
 
 from jaxdata import losses
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 LOGITS = RNG.normal(0, 3, (6, 4)).astype(np.float32)
 LABELS = np.array([0, 3, 1, 2, 2, 1])

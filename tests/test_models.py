@@ -8,6 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 import jaxdata as jd
 from jaxdata import models
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 IMAGES = RNG.random((4, 7, 6, 1), np.float32)
 

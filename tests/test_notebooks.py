@@ -16,6 +16,8 @@ from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 from packaging.requirements import Requirement
 
+pytestmark = pytest.mark.slow
+
 PROJECT = Path(__file__).parents[1]
 EXPERIMENTS = PROJECT / "experiments"
 NEEDS = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["dependencies"]

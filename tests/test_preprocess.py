@@ -40,6 +40,7 @@ def test_preprocess_batch_without_key_or_label_only_divides():
     np.testing.assert_array_equal(pp.preprocess_batch({"image": deep})["X"], deep / 65536)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "op",
     [
@@ -69,6 +70,7 @@ def test_operations_are_pure_pass_text_through_and_agree_under_jit(op):
         np.testing.assert_allclose(compiled[name], eager[name], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "levels"),
     [("float32", n) for n in (1, 2, 17, 255, 256, 1000, 65536)]
@@ -108,6 +110,7 @@ def test_noise_is_independent_across_pixels_and_rows(lag):
     assert_independent(pairs[:, 0], pairs[:, 1])
 
 
+@pytest.mark.slow
 def test_noise_is_independent_across_seeds_and_steps():
     assert_independent(noise(jax.random.key(0)), noise(jax.random.key(1)))
     keys = jax.vmap(lambda step: jax.random.fold_in(KEY, step))(jnp.arange(2**16))
@@ -122,6 +125,7 @@ def test_old_style_keys_give_the_same_noise():
     np.testing.assert_array_equal(noise(jax.random.PRNGKey(3)), noise(jax.random.key(3)))
 
 
+@pytest.mark.slow
 def test_sharding_changes_no_random_choice():
     count = math.gcd(jax.device_count(), len(IMAGES))
     op = jax.jit(pp.chain(pp.dequantize(), pp.random_crop(4, padding=1), pp.random_flip()))
@@ -194,6 +198,7 @@ def test_rename_can_swap_and_stack_keeps_its_order():
     np.testing.assert_array_equal(pp.reshape((2, -1))({"X": IMAGES})["X"], IMAGES.reshape(8, 2, 45))
 
 
+@pytest.mark.slow
 def test_random_crop_takes_every_window_equally_often_and_the_centre_without_a_key():
     image = np.arange(1, 21).reshape(4, 5, 1)
     padded = np.pad(image, ((1, 1), (1, 1), (0, 0)))
@@ -204,6 +209,7 @@ def test_random_crop_takes_every_window_equally_often_and_the_centre_without_a_k
     assert (op(batch)["X"] == image[:, 1:4]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vertical", [False, True])
 def test_random_flip_mirrors_half_the_examples_and_none_without_a_key(vertical):
     op, batch = pp.random_flip(vertical=vertical), {"X": np.stack([IMAGES[0]] * 1000)}
@@ -213,6 +219,7 @@ def test_random_flip_mirrors_half_the_examples_and_none_without_a_key(vertical):
     np.testing.assert_array_equal(op(batch)["X"], batch["X"])
 
 
+@pytest.mark.slow
 def test_an_image_its_mask_and_its_video_move_together():
     batch = {"X": IMAGES, "mask": IMAGES[..., 0], "video": np.stack([IMAGES] * 2, 1)}
     op = pp.chain(pp.random_crop(3, field=list(batch)), pp.random_flip(list(batch)))
@@ -269,6 +276,7 @@ def test_wrong_calls_say_what_is_wrong(call, error, message):
         call()
 
 
+@pytest.mark.slow
 def test_no_operation_needs_rank_promotion():
     op = pp.chain(
         pp.preprocess_batch,

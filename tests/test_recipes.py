@@ -19,6 +19,8 @@ from threadpoolctl import threadpool_limits
 import jaxdata as jd
 from tests.docs_helpers import run_section, sections
 
+pytestmark = pytest.mark.slow
+
 PAGE = "recipes.md"
 TESTED = set()
 

@@ -30,6 +30,7 @@ def spoil(path, record):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 def test_a_table_is_summarised_as_pandas_would(cli, iris):
     found = cli.json("inspect", "iris.csv", "--label", "variety", "--plot", "plot.png")
     width = found["fields"]["petal width (cm)"]
@@ -68,6 +69,7 @@ def test_short_and_missing_files_do_not_hide_damage_in_the_others(cli, shards):
     assert f"{shards[2].name}, record 7" in text
 
 
+@pytest.mark.slow
 def test_damaged_pictures_are_named_and_the_grid_shows_the_rest(cli, make_photos):
     broken = [make_photos() / "green/0.png", Path("photos/red/5.png").absolute()]
     broken[0].write_bytes(b"not a picture")
@@ -78,6 +80,7 @@ def test_damaged_pictures_are_named_and_the_grid_shows_the_rest(cli, make_photos
     assert Image.open("grid.png").width > 100
 
 
+@pytest.mark.slow
 def test_pictures_of_several_sizes_are_no_damage(cli, make_photos):
     Image.new("RGB", (5, 30)).save(make_photos() / "red/tall.png")
     image = cli.json("inspect", "photos", "--grid", "grid.png")["fields"]["image"]

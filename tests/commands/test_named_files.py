@@ -3,8 +3,11 @@ import json
 import tarfile
 
 import numpy as np
+import pytest
 
 import jaxdata as jd
+
+pytestmark = pytest.mark.slow
 
 
 def test_json_lines_are_inspected_converted_and_trained_on(cli, tmp_path):

@@ -6,6 +6,8 @@ import pytest
 
 import jaxdata as jd
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def flowers(tmp_path):

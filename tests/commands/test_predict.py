@@ -52,6 +52,7 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_columns_match_by_name_and_text_stays_text(cli, run):
     new = table(60, seed=1).query(
         "zone != 'x' and abs(size - 5000) > 20"
@@ -136,6 +137,7 @@ def test_a_run_without_its_file_says_how_to_get_it(cli, run):
     assert "no checkpoint" in cli.error("predict", "nothing", source)
 
 
+@pytest.mark.slow
 def test_regression_is_in_the_labels_units_and_a_file_may_lack_its_header_and_label(cli):
     x = np.random.default_rng(0).random((300, 2))
     np.savetxt("t.csv", np.c_[1000 + 50 * x[:, 0], x], delimiter=",")
@@ -150,6 +152,7 @@ def test_regression_is_in_the_labels_units_and_a_file_may_lack_its_header_and_la
     assert "trained on 2 and the label" in cli.error("predict", "r", "short.csv")
 
 
+@pytest.mark.slow
 def test_images_score_as_in_training_from_tfds_and_from_a_folder(cli):
     accuracy = cli.json("train", "--steps", 60, "--checkpoint-dir", "run")["test_accuracy"]
     found = frame_of(cli("predict", "run", "digits", "--split", "test"))
@@ -171,6 +174,7 @@ def test_categories_stored_as_bytes_are_inputs():
     assert made.test.column(made.input)[:2].tolist() == [[1, 0], [0, 1]]
 
 
+@pytest.mark.slow
 def test_constant_columns_and_bools_with_gaps(cli):
     frame = table().assign(k=0.1, gaps=[True, False, None, True] * 50, y=lambda f: f["new"])
     frame[["new", "k", "gaps", "y"]].to_csv("t.csv", index=False)
@@ -192,6 +196,7 @@ def test_a_category_is_known_however_its_accents_are_stored():
     assert vectorize({"x": np.array(["e\u0301", "a"], object)}).tolist() == [[0, 1], [1, 0]]
 
 
+@pytest.mark.slow
 def test_a_stored_run_predicts_in_a_new_process_that_keeps_its_programs(
     cli, cache_dir, monkeypatch
 ):
@@ -214,6 +219,7 @@ def test_bench_suggests_processes_when_threads_share_the_lock(monkeypatch, busy,
     assert ("--processes 8" in " ".join(bench.advise(found, False, False))) == helps
 
 
+@pytest.mark.slow
 def test_a_missing_whole_number_is_the_training_mean_in_any_format(cli, tmp_path):
     rows = np.arange(40)
     pd.DataFrame({"age": rows % 7, "zone": rows % 3, "y": rows % 2}).to_csv("t.csv", index=False)

@@ -15,6 +15,7 @@ from jaxdata._cli.messages import one_line
 from tests.sources.web_server import WebServer
 
 
+@pytest.mark.slow
 def test_a_quantity_is_refused_as_classes_and_learnt_by_regression(cli):
     area = np.random.default_rng(0).uniform(30, 130, 300)
     frame = pd.DataFrame({"area": area, "rent": (area + 400).astype(int)})
@@ -94,6 +95,7 @@ def test_every_argument_of_a_loader_has_a_flag(loader):
     assert set(arguments) - {"read", "download_config"} <= set(READ_FLAGS)
 
 
+@pytest.mark.slow
 def test_the_secrets_of_a_url_are_sent_and_never_shown_or_stored(cli, iris, tmp_path):
     iris[:8].to_json("rows.jsonl", orient="records", lines=True)
     with WebServer(tmp_path, password="hunter2", query="sig=opensesame") as server:

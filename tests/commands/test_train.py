@@ -12,6 +12,7 @@ from jaxdata._cli.baseline import task
 from jaxdata._cli.source import match_columns
 
 
+@pytest.mark.slow
 def test_with_no_argument_it_learns_digits_as_well_as_logistic_regression(cli):
     accuracy = re.fullmatch(r"test accuracy (\S+), [\d,]+ examples/s\n", cli("train"))[1]
     assert "split test" in cli.err
@@ -21,6 +22,7 @@ def test_with_no_argument_it_learns_digits_as_well_as_logistic_regression(cli):
     assert cli.json("inspect", "digits", "--split", "test")["rows"] == len(test[1])
 
 
+@pytest.mark.slow
 def test_a_table_trains_on_its_columns_but_the_row_number(cli, iris):
     found = cli.json("train", "iris.csv", "--steps", 100)
     assert (found["label"], found["features"]) == ("variety", list(iris.columns[:4]))
@@ -38,6 +40,7 @@ def test_categories_gaps_and_large_numbers_become_standard_features():
         task.make_task(*[jd.from_arrays(frame.assign(y=0.5))] * 2, "y", None)
 
 
+@pytest.mark.slow
 def test_train_and_test_folders_agree_on_classes_by_name(cli, make_photos):
     make_photos("set/train", ("blue", "green", "red"))
     make_photos("set/test", ("green", "red"), count=3)
@@ -45,6 +48,7 @@ def test_train_and_test_folders_agree_on_classes_by_name(cli, make_photos):
     assert (found["test_rows"], found["test_accuracy"]) == (6, 1)
 
 
+@pytest.mark.slow
 def test_class_weights_decide_what_the_features_cannot(cli):
     pd.DataFrame({"x": [0] * 100, "kind": ["usual"] * 80 + ["rare"] * 20}).to_csv(
         "t.csv", index=False
@@ -55,6 +59,7 @@ def test_class_weights_decide_what_the_features_cannot(cli):
     assert "Did you mean 'rare'" in cli.err
 
 
+@pytest.mark.slow
 def test_the_same_command_carries_on_from_its_checkpoint(cli, iris, tmp_path):
     words = [
         "train",
@@ -73,6 +78,7 @@ def test_the_same_command_carries_on_from_its_checkpoint(cli, iris, tmp_path):
     assert finished["examples_per_second"] is None
 
 
+@pytest.mark.slow
 def test_the_default_batch_size_divides_among_the_devices(cli, iris, monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 6)
     assert cli.json("train", "iris.csv", "--steps", 1)["batch_size"] == 132
@@ -97,6 +103,7 @@ def test_clusters_are_probed_only_on_request(cli, iris, monkeypatch, flags, dete
     assert asked == {"cluster_detection_method": detection, "coordinator_bind_address": bind}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names", [("train.csv", "test.csv"), ("training/a.parquet", "dev/a.parquet")]
 )
@@ -112,6 +119,7 @@ def test_a_folder_of_splits_trains_on_one_and_tests_on_the_other(cli, iris, tmp_
     assert "several splits" in cli.error("inspect", "data")
 
 
+@pytest.mark.slow
 def test_a_test_file_without_labels_is_left_alone(cli, iris, tmp_path):
     (tmp_path / "data").mkdir()
     iris[::2].to_csv("data/train.csv", index=False)
@@ -145,6 +153,7 @@ def test_labels_become_classes(labels, given, classes, ids):
     assert (made.classes, made.test.column("y").tolist()) == (classes, ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [[-1, 0, 1, 2], ["elm", "NA", "oak"]])
 def test_a_label_with_two_readings_is_refused_as_from_csv_refuses_it(cli, labels):
     pd.DataFrame({"x": np.arange(12) % 5, "y": np.resize(labels, 12)}).to_csv("t.csv", index=False)
@@ -169,6 +178,7 @@ def test_a_category_may_have_many_values():
     np.testing.assert_array_equal(made.test.column(made.input), np.tile(np.eye(300), (5, 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["csv", "parquet"])
 def test_a_frames_index_is_no_feature_whatever_its_name_and_values(cli, format):
     index = pd.Index(np.arange(40) // 2 * 50, name="seen" if format == "parquet" else None)
@@ -182,6 +192,7 @@ def test_a_copy_of_the_training_file_is_no_test(cli, iris):
     assert "150 rows of --test" in cli.error("train", "iris.csv", "--test", copy)
 
 
+@pytest.mark.slow
 def test_a_finished_run_refuses_other_flags_unless_it_is_extended(cli, iris):
     words = ["train", "iris.csv", "--quiet", "--checkpoint-dir", "run", "--steps"]
     cli(*words, 4)

@@ -105,6 +105,7 @@ def test_a_damaged_cache_is_rebuilt(records, cache_dir, damage):
     assert path.read_bytes() == data
 
 
+@pytest.mark.slow
 def test_after_a_kill_two_processes_build_the_cache_once(records, cache_dir):
     killed = builder(records, "kill")
     killed.communicate()
@@ -209,6 +210,7 @@ def test_a_ragged_field_is_stored_as_its_values_end_to_end(tmp_path):
     assert np.fromfile(store / "0.idx", "<i8").tolist() == [2, 2, 3]
 
 
+@pytest.mark.slow
 def test_temporary_files_go_with_their_dataset(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     datasets = [numbered(9).map(lambda e: e).cache()[2:], jd.from_generator(iter(numbered(9)))]

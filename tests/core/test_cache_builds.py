@@ -57,6 +57,7 @@ def plain(tmp_path):
     return contents(tmp_path / "plain")
 
 
+@pytest.mark.slow
 def test_processes_and_threads_write_the_same_files(tmp_path, plain):
     check(mapped().cache(tmp_path / "processes", version=1, processes=2))
     with ThreadPoolExecutor(3) as executor:
@@ -67,6 +68,7 @@ def test_processes_and_threads_write_the_same_files(tmp_path, plain):
     assert pids.cache(processes=1)[1]["pid"] not in (0, os.getpid())
 
 
+@pytest.mark.slow
 def test_dask_builds_the_same_files_and_brings_errors_back(tmp_path, plain):
     import distributed
 
@@ -132,6 +134,7 @@ def scaled(example, rng=None):
     return {"id": example["id"] * SCALE}
 
 
+@pytest.mark.slow
 def test_workers_that_miss_a_changed_global_are_refused(tmp_path, monkeypatch):
     module = importlib.import_module("tests.core.test_cache_builds")
     monkeypatch.setattr(module, "SCALE", 10)

@@ -63,6 +63,7 @@ def test_where_takes_ids_names_lists_and_text():
     assert named.class_weights(weights={"owl": 3, 0: 0.5}).tolist() == [0.5, 1, 3, 1]
 
 
+@pytest.mark.slow
 def test_the_very_next_batch_is_of_the_chosen_class_and_nothing_else_is_read():
     source = Counting(100_000, classes=1000)
     streams = {k: part.stream(8) for k, part in jd.Dataset(source).groups("label").items()}

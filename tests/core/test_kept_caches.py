@@ -13,6 +13,8 @@ import pytest
 import jaxdata as jd
 from jaxdata._core import view
 
+pytestmark = pytest.mark.slow
+
 ROWS = 400
 # The functions report to an attribute of `sys`, which no digest follows.
 HOOK = "_jaxdata_test_hook"
@@ -100,7 +102,6 @@ def kill_a_build(experiment, calls):
         os._exit(0)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("seed", range(12))
 def test_a_kept_cache_equals_the_uncached_rows(tmp_path, monkeypatch, seed):

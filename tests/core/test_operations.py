@@ -141,6 +141,7 @@ def test_a_token_id_that_does_not_fit_is_refused_by_its_row(kind, bad):
         map_tokens(rows).column("tokens")
 
 
+@pytest.mark.slow
 def test_tokenizing_takes_memory_for_neither_the_longest_text_nor_all_lists(tmp_path):
     def tokenize(batch):
         return {"tokens": [list(range(300, 400)) for _ in batch["text"]]}

@@ -28,11 +28,13 @@ def test_every_kind_of_stream_pickles_at_its_step(streams):
         assert kinds.digest(next(copy)) == kinds.digest(stream.at(1)), name
 
 
+@pytest.mark.slow
 def test_every_kind_of_stream_gives_the_same_batches_in_joblib_workers(streams):
     found = joblib.Parallel(2)(joblib.delayed(summary)(stream) for stream in streams.values())
     assert found == [summary(stream) for stream in streams.values()]
 
 
+@pytest.mark.slow
 def test_every_kind_of_dataset_gives_the_same_rows_in_grain_workers(tmp_path):
     import grain
     from absl import flags

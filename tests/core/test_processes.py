@@ -59,6 +59,7 @@ def reused(started, monkeypatch):
     monkeypatch.setattr(started, "shutdown", lambda **_: None)
 
 
+@pytest.mark.slow
 def test_every_kind_of_stream_has_the_batches_and_state_that_threads_give(reused, tmp_path):
     found = kinds.datasets(tmp_path)
     ragged = jd.from_arrays({"tokens": [np.arange(1 + i % 7) for i in range(50)]})
@@ -129,6 +130,7 @@ def test_workers_agree_on_the_hash_of_text(started):
     assert len(set(found.values())) == 1
 
 
+@pytest.mark.slow
 def test_a_pass_in_processes_equals_one_on_threads():
     ragged = jd.from_arrays({"tokens": [np.arange(1 + i % 7) for i in range(90)]})
     dataset = ragged.with_columns(id=np.arange(90)).map(with_pid)
@@ -154,6 +156,7 @@ def test_processes_must_be_a_count(value, kind):
             make(2, processes=value)
 
 
+@pytest.mark.slow
 def test_a_stream_goes_on_after_a_killed_worker_and_ends_its_workers_when_dropped():
     stream = numbered(10**6).stream(2, shuffle=False, transform=with_pid, processes=1)
     os.kill(int(take(stream, 8, "pid")[-1, 0]), signal.SIGKILL)
@@ -192,6 +195,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["exit", "ctrl-c", "killed"])
 def test_a_script_without_a_main_guard_leaves_nothing_behind(tmp_path, ending):
     (script := tmp_path / "script.py").write_text(SCRIPT)

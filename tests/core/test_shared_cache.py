@@ -107,6 +107,7 @@ def test_a_damaged_copy_of_a_parquet_column_is_made_again(tmp_path, cache_dir, m
     assert file.read_bytes() == sound
 
 
+@pytest.mark.slow
 def test_the_entry_that_was_used_least_recently_is_evicted(tmp_path, cache_dir, monkeypatch):
     monkeypatch.setenv("JAXDATA_CACHE_MAX_GB", "0.00035")
     for name in "abcad":
@@ -115,6 +116,7 @@ def test_the_entry_that_was_used_least_recently_is_evicted(tmp_path, cache_dir, 
     assert cached_names() == ["a", "c", "d"]
 
 
+@pytest.mark.slow
 @on_linux
 def test_eviction_spares_what_is_open_and_what_is_not_ours(tmp_path, cache_dir, monkeypatch):
     cached(tmp_path / "closed.parquet")

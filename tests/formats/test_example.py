@@ -78,6 +78,7 @@ def test_parsing_in_place_equals_protobuf(seed):
     )
 
 
+@pytest.mark.slow
 def test_lock_step_parsing_of_damaged_records_declines_or_equals_protobuf():
     rng = np.random.default_rng(0)
     accepted = declined = 0

@@ -293,6 +293,7 @@ def test_pngs_that_make_libpng_complain_are_handled_quietly(capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
 def test_huge_images_are_refused_under_a_memory_cap(tmp_path):
     jpeg, bmp = bytearray(saved(photo(8, 8), "JPEG")), bytearray(saved(photo(8, 8), "BMP"))
@@ -360,6 +361,7 @@ def test_a_jpeg_with_unusual_chroma_sampling_is_close_to_tensorflow(tf):
         assert np.abs(decode(bytes(data), channels) - want).max() <= 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("channels", "dtype"), [(1, np.uint16), (3, np.uint8), (4, np.uint16)])
 def test_a_large_image_is_written_as_tensorflow_reads_it(tf, channels, dtype):
     pixels = np.random.default_rng(0).integers(0, 600, (1500, 1500, channels)).astype(dtype)

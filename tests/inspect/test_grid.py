@@ -28,6 +28,7 @@ def test_a_stream_shows_its_next_batch_and_does_not_move(pets, transform):
     np.testing.assert_array_equal(drawn(figure), next(stream)["image"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [lambda x: x / 255, lambda x: x / 127.5 - 1, lambda x: x * 257.0])
 def test_a_preprocessed_batch_looks_like_the_raw_one(pets, scale):
     images = pets.column("image")

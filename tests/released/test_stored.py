@@ -44,6 +44,7 @@ def test_a_version_1_state_resumes_on_caches_built_anew(tmp_path):
         assert kinds.digest(next(stream)) == SAVED[name]["next"], name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "folder"), [(kinds_v2, kinds_v2.V2), (kinds_v3, kinds_v3.V3)])
 def test_later_states_resume_on_caches_that_are_neither_rebuilt_nor_changed(
     tmp_path, release, folder

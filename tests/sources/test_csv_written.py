@@ -12,6 +12,8 @@ import pytest
 
 import jaxdata as jd
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["elm", "old oak", "a,b", "x;y", "p|q", "t\tu", 'say "hi"', '"q', "two\nlines", "é", "5 m"]
 KINDS = {
     "count": lambda r: r.randint(-50, 5000),

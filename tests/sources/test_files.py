@@ -36,6 +36,7 @@ def table():
     return "a b.parquet"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["503", "drop", "cut"])
 def test_a_broken_http_reply_is_asked_for_again(table, fault):
     with WebServer(".", faults=itertools.cycle([fault, fault, None])) as server:

@@ -75,6 +75,7 @@ def saved(tmp_path):
     return tmp_path / "saved"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_every_route_gives_the_values_of_datasets(tmp_path, seed):
     theirs = make(seed)
@@ -90,6 +91,7 @@ def test_every_route_gives_the_values_of_datasets(tmp_path, seed):
         assert batches(ds, 2, 8) == batches(routes[0], 2, 8)
 
 
+@pytest.mark.slow
 def test_views_of_the_same_files_keep_their_own_rows(saved, cache_dir):
     whole = hf.load_from_disk(saved)["train"]
     views = [

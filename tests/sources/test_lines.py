@@ -58,6 +58,7 @@ def random_row(rng):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed, packer", [*enumerate(PACKERS)])
 def test_jsonl_values_are_those_of_json(tmp_path, monkeypatch, seed, packer):
     monkeypatch.setattr(lines, "_CHUNK_BYTES", 700)
@@ -309,6 +310,7 @@ def test_a_truncated_stream_is_refused_and_leaves_nothing(tmp_path, cache_dir, p
     assert shared.entries() == []
 
 
+@pytest.mark.slow
 def test_limits_are_refused_in_bounded_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(lines, "MAX_ROW_BYTES", 2 << 20)
     monkeypatch.setattr(plain, "FREE_BYTES", 4 << 20)

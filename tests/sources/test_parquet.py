@@ -134,6 +134,7 @@ def shards(root, table, count=3, **options):
     return [write(root / n, table.slice(i * size, size), **options) for i, n in enumerate(names)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_random_tables_give_pyarrows_values(tmp_path, seed, little_memory):
     rng = np.random.default_rng(seed)
@@ -417,6 +418,7 @@ def test_sizes_above_the_limits_are_refused_before_decoding(tmp_path, monkeypatc
         jd.from_parquet(path)
 
 
+@pytest.mark.slow
 def test_only_a_shuffle_makes_a_local_copy_and_only_once(
     tmp_path, documents, cache_dir, little_memory, monkeypatch
 ):

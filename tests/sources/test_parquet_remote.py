@@ -10,6 +10,8 @@ from jaxdata._io import files
 from tests.sources.test_parquet import batches, limit_memory, shards, write
 from tests.sources.test_remote import proxy, server, size_of, upload, url  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 ROWS, GROUP = 1536, 64
 
 

@@ -282,6 +282,7 @@ def test_records_that_are_not_examples_say_so(tmp_path, payload):
         jd.from_tfrecords(write(tmp_path / "d", [payload] * 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["x", "rare"])
 def test_a_feature_list_outside_the_sample_is_reported_and_can_be_declared(tmp_path, key):
     rows = [example({"x": 1})] * 3000

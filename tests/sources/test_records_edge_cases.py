@@ -159,6 +159,7 @@ def test_a_large_tensor_in_zlib_is_recognised(tmp_path):
     assert len(jd.from_tfrecords(path, spec={"x": Field((None,), "uint8")})[0]["x"]) == 65 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["uint8", "int32", "float16", "float64"])
 def test_a_large_row_takes_at_most_four_times_its_size(tmp_path, dtype):
     size = 8 << 20

@@ -30,6 +30,8 @@ from tests.sources.test_shards import (
     write,
 )
 
+pytestmark = pytest.mark.slow
+
 ROWS = 2048
 BLOCKS = jd.Blocks(64, 2)
 

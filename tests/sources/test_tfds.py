@@ -12,6 +12,8 @@ import jaxdata as jd
 from jaxdata._io.overlap import shared_rows
 from tests.sources.tfds_helpers import assert_same, builder_class, prepare, tfds_rows
 
+pytestmark = pytest.mark.slow
+
 FEATURES = {
     "id": np.int64,
     "image": tfds.features.Image(shape=(4, 5, 3)),

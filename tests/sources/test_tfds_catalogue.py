@@ -13,6 +13,8 @@ from jaxdata import models
 from jaxdata import preprocess as pp
 from tests.sources.tfds_helpers import assert_same, prepare, tfds_rows
 
+pytestmark = pytest.mark.slow
+
 ROWS = 30
 LABELS = np.arange(ROWS, dtype=np.uint8) % 3
 

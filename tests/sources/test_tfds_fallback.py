@@ -14,6 +14,8 @@ from jaxdata._sources.tfds import unsupported
 from jaxdata._sources.tfds.child import decode
 from tests.sources.tfds_helpers import assert_same, builder_class, prepare, tfds_rows
 
+pytestmark = pytest.mark.slow
+
 F = tfds.features
 
 

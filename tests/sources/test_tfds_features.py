@@ -15,6 +15,8 @@ import tensorflow_datasets as tfds
 import jaxdata as jd
 from tests.sources.tfds_helpers import assert_same, builder_class, prepare, tfds_rows
 
+pytestmark = pytest.mark.slow
+
 F = tfds.features
 ROWS = 6
 rng = np.random.default_rng(0)

@@ -16,6 +16,8 @@ from jaxdata._sources.tfds.child.launch import _await_reply
 from tests.sources.test_tfds_prepare import Numbers
 from tests.sources.tfds_helpers import assert_same, builder_class, prepare, tfds_rows
 
+pytestmark = pytest.mark.slow
+
 
 def prepared(root, feature=np.int64, **splits):
     rows = {name: [{"n": n} for n in numbers] for name, numbers in splits.items()}

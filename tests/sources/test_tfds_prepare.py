@@ -21,6 +21,8 @@ from sklearn.datasets import load_digits
 import jaxdata as jd
 from jaxdata._io import files
 
+pytestmark = pytest.mark.slow
+
 # Integers in ArrayRecord are the one thing that TFDS prepares without TensorFlow's slow import.
 SCRIPT = """
 import os, pathlib, sys, time

@@ -38,6 +38,7 @@ def picture(pixels):
     return saved(Image.fromarray(pixels).save, format="png")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed, suffix", [(0, "tar"), (1, "tar.gz")])
 def test_values_are_those_of_webdataset(tmp_path, seed, suffix):
     rng, paths = np.random.default_rng(seed), [f"{tmp_path}/s-{i:02}.{suffix}" for i in (9, 10)]
@@ -206,6 +207,7 @@ def test_a_state_resumes_on_the_same_members_and_no_others(tmp_path):
             stream(name, changes).set_state(first.get_state())
 
 
+@pytest.mark.slow
 def test_a_bucket_gives_the_local_batches_in_few_requests(tmp_path, url, proxy):
     (folder := tmp_path / "data").mkdir()
     rng = np.random.default_rng(0)

@@ -72,6 +72,7 @@ def numbers(count, start=0):
     return jd.from_arrays({"i": np.arange(start, start + count)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_random_datasets_read_back_equal_here_and_in_tensorflow(tmp_path, seed):
     rng = np.random.default_rng(seed)
@@ -292,6 +293,7 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
         jd.from_tfrecords(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_random_damage_raises_and_never_gives_a_wrong_row(tmp_path, compression):
     rng = np.random.default_rng(0)

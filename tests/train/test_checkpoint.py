@@ -51,6 +51,7 @@ def folder(trained, tmp_path):
     return shutil.copytree(trained[0], tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_bit_for_bit_as_one_never_killed(tmp_path):
     for event, text, complete in [
         ("os.rename", "00000020/arrays", [10]),  # while Orbax is writing
@@ -85,6 +86,7 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_as_one_never_killed(tmp_p
     assert len(names(tmp_path)) == len(saved_steps(tmp_path)) == 3
 
 
+@pytest.mark.slow
 def test_old_checkpoints_are_pruned(trained):
     assert saved_steps(trained[0]) == [12, 16, 20]
 
@@ -101,6 +103,7 @@ def test_running_a_finished_job_again_loads_it_and_clears_only_its_own_leftovers
     assert names(folder) == [*names(trained[0]), "step_7"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -125,6 +128,7 @@ def test_a_checkpoint_of_another_run_is_refused_and_left_untouched(folder, chang
     job.assert_same(job.weights(options["model"]), weights)
 
 
+@pytest.mark.slow
 def test_restore_loads_weights_and_statistics_whatever_the_random_state(trained):
     folder, expected = trained
     before, model = contents(folder), job.Net(seed=3, dropout=0)
@@ -140,6 +144,7 @@ def test_restore_takes_one_steps_folder_and_a_model_of_shapes_only(trained):
     assert model.steps[...] == 12
 
 
+@pytest.mark.slow
 def test_restore_refuses_another_model_and_an_empty_folder(trained, tmp_path):
     with pytest.raises(ValueError, match="another model: first.kernel"):
         jd.restore(job.Net(hidden=4), trained[0])
@@ -162,6 +167,7 @@ def test_damage_and_newer_formats_are_named(folder):
         jd.restore(job.Net(), folder)
 
 
+@pytest.mark.slow
 def test_bfloat16_empty_and_plain_arrays_survive(tmp_path):
     def build(value):
         model = job.Net()
@@ -185,6 +191,7 @@ def test_a_version_1_checkpoint_still_opens_and_resumes(tmp_path):
     assert [entry["step"] for entry in result.history] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_a_version_2_checkpoint_still_opens_with_its_class_names_and_resumes(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/v2/checkpoint", tmp_path / "old")
     jd.restore(model := checkpoint_v1.Total(), folder)
@@ -227,6 +234,7 @@ def small_run(folder, steps, tx=None, model=None, **options):
     return toys.fit(model, tx, toys.data().stream(8), steps=steps, checkpoint_dir=folder, **options)
 
 
+@pytest.mark.slow
 def test_a_folder_in_use_is_refused_until_its_run_ends_however_it_does(tmp_path):
     def start_another(step, metrics):
         small_run(tmp_path, 9)
@@ -265,6 +273,7 @@ def test_sigterm_before_the_first_step_saves_and_exits(tmp_path):
     assert (stop.value.code, saved_steps(tmp_path)) == (143, [0])
 
 
+@pytest.mark.slow
 def test_a_full_disk_names_the_folder_and_spares_earlier_checkpoints(tmp_path):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -286,6 +295,7 @@ def test_a_full_disk_names_the_folder_and_spares_earlier_checkpoints(tmp_path):
     assert saved_steps(tmp_path) == [1]
 
 
+@pytest.mark.slow
 def test_a_gs_folder_saves_resumes_and_restores_without_tensorflow():
     with job.running("bucket") as process:
         output = process.communicate(timeout=600)[0]

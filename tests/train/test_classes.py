@@ -45,6 +45,7 @@ def run(tmp_path_factory):
     return model, folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [("elm", "oak"), ("oak", "ash", "elm"), ("yew", "oak", "elm")])
 def test_other_ids_are_aligned_by_name_in_validation_and_after_training_or_restoring(run, names):
     held_out = trees(["oak", "elm", "", "oak"], names)
@@ -84,6 +85,7 @@ def test_classes_that_are_only_numbered_are_compared_by_id(run):
     assert jd.evaluate(run[0], test)["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_multi_hot_columns_are_aligned_by_name():
     def tagged(x, y, names):
         field = jd.Field((len(names),), np.float32, names=names, kind="tensor")
@@ -95,6 +97,7 @@ def test_multi_hot_columns_are_aligned_by_name():
     assert result.history[-1]["val_accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_fit_warns_once_of_rows_with_label_minus_one_but_not_of_padding():
     labels = np.where(np.arange(48) % 4, arrays(48)["y"], -1)
     with pytest.warns(UserWarning, match="step 3, 6 of 24 rows were left out.*label -1") as heard:

@@ -29,6 +29,7 @@ def scaled(model, batch, key):
     return SCALE * jnp.ones(len(batch["X"])) + 0 * model(batch["X"])[:, 0]
 
 
+@pytest.mark.slow
 def test_a_second_run_with_everything_made_afresh_compiles_nothing():
     images = np.random.default_rng(0).integers(0, 256, (40, 2, 2, 1), np.uint8)
     train, test = jd.from_arrays({"image": images, "label": np.arange(40) % 3}).split([0.5, 0.5])
@@ -51,6 +52,7 @@ def test_a_second_run_with_everything_made_afresh_compiles_nothing():
     assert second == []
 
 
+@pytest.mark.slow
 def test_a_changed_global_number_is_never_served_from_an_old_program(monkeypatch):
     step, model = jd.make_train_step(scaled), linear()
     optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
@@ -225,6 +227,7 @@ def losses_of(loss, **options):
     return [entry["loss"] for entry in result.history]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WITHIN_REACH | OUT_OF_REACH)
 def test_each_call_reads_a_number_anew_however_it_is_held(way):
     read, write = (WITHIN_REACH | OUT_OF_REACH)[way]()
@@ -240,6 +243,7 @@ def test_each_call_reads_a_number_anew_however_it_is_held(way):
         assert (jd.predict(nnx.Sequential(), data(), preprocess=shift) == rate).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WITHIN_REACH)
 def test_a_run_follows_a_number_within_reach_without_a_warning(way):
     read, write = WITHIN_REACH[way]()
@@ -249,6 +253,7 @@ def test_a_run_follows_a_number_within_reach_without_a_warning(way):
     assert found == [3, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", OUT_OF_REACH)
 @pytest.mark.parametrize("stop_at", [2, None])
 def test_a_change_that_a_run_missed_is_reported_at_its_end(way, stop_at):
@@ -269,6 +274,7 @@ def test_a_change_after_the_last_step_is_not_reported():
         assert losses_of(loss_of(read), steps=1, callback=lambda *_: write(5.0)) == [0]
 
 
+@pytest.mark.slow
 def test_a_run_follows_the_settings_of_its_model_in_validation_too():
     class Shifted(nnx.Module):
         def __init__(self):
@@ -288,6 +294,7 @@ def test_a_run_follows_the_settings_of_its_model_in_validation_too():
     assert [(e["loss"], e["val_loss"]) for e in result.history] == [(1, 1), (4, 4)]
 
 
+@pytest.mark.slow
 def test_a_run_traces_its_step_and_its_validation_once():
     traces = mock.Mock()
 
@@ -309,6 +316,7 @@ def test_programs_that_differ_only_in_the_field_or_the_metric_name_are_told_apar
         assert got == {"loss": value, name: value}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["fit", "evaluate", "predict"])
 @pytest.mark.parametrize("size", [4, 4000])  # JAX 0.12 passes large constants as arguments
 def test_data_models_and_what_functions_captured_are_freed_after_a_call(call, size):

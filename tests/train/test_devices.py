@@ -13,6 +13,8 @@ from scipy.special import log_softmax
 from tests.train import job, language, scenarios
 from tests.train.scenarios import STEPS
 
+pytestmark = pytest.mark.slow
+
 ROUNDING = 1e-4
 BOTH = [
     "plain",

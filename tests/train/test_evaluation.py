@@ -29,6 +29,7 @@ def test_sums_are_taken_in_float64():
     assert got == {"loss": (2**24 + 99) / 100}
 
 
+@pytest.mark.slow
 def test_evaluation_has_no_dropout_or_noise_and_leaves_the_model_alone():
     model, resting = Net(), Net()
     resting.eval()
@@ -109,6 +110,7 @@ class Running(nnx.Module):
         return jnp.tril(segments[:, :, None] == segments[:, None]).astype(float) @ self.table(x)
 
 
+@pytest.mark.slow
 def test_packed_documents_are_predicted_and_scored_as_if_each_were_alone():
     model, texts = Running(), [[1, 2, 3], [4, 5], [6, 7, 1, 2, 3]]
     packed = jd.from_arrays({"tokens": texts}).pack({"tokens": 5})

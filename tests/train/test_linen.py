@@ -9,6 +9,8 @@ from flax import linen, nnx
 import jaxdata as jd
 from tests.train.toys import arrays, assert_same, data, fit
 
+pytestmark = pytest.mark.slow
+
 X = arrays()["X"]
 
 
@@ -68,7 +70,6 @@ def test_dropout_is_on_in_training_and_off_in_evaluation(net, mode):
     assert np.array_equal(model(X), model(X)) == (not mode)
 
 
-@pytest.mark.slow
 def test_a_run_resumes_and_restores(tmp_path):
     def train(steps, **options):
         model = wrapped(Net())

@@ -38,6 +38,7 @@ def witness(model, optimizer, batch, key):
     return {"batch": seen, "key": jax.random.key_data(key)[0] >> 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "route",
     [
@@ -65,6 +66,7 @@ def test_every_route_sees_the_same_batches_and_keys(route):
     ]
 
 
+@pytest.mark.slow
 def test_where_logs_cut_the_run_changes_no_bit():
     models = [Net(), Net(), Net()]
     for model, log_every in zip(models, (1, 7, 100), strict=True):
@@ -89,6 +91,7 @@ def dispatches(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_the_route_follows_the_data_and_the_memory_budget(dispatches, monkeypatch):
     train(steps=1)
     train(stream=data().stream(8, transform=lambda example, rng: example), steps=1)
@@ -98,6 +101,7 @@ def test_the_route_follows_the_data_and_the_memory_budget(dispatches, monkeypatc
     assert dispatches == [("Resident", 32), ("Streamed", 1), ("Streamed", 1), ("Streamed", 32)]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the rule is for the CPU")
 @pytest.mark.parametrize("resident", [True, False])
 def test_convolutions_stay_out_of_the_loop_on_the_cpu(dispatches, resident):
@@ -111,6 +115,7 @@ def test_convolutions_stay_out_of_the_loop_on_the_cpu(dispatches, resident):
     assert dispatches == [("Resident" if resident else "Streamed", 1)]
 
 
+@pytest.mark.slow
 def test_validation_runs_each_epoch_and_at_the_end():
     model, held_out = linear(), data(seed=1)
     result = train(model, epochs=2.5, log_every=10, validation=held_out)
@@ -128,6 +133,7 @@ def test_validation_runs_each_epoch_and_at_the_end():
     assert result.examples_per_second > 0
 
 
+@pytest.mark.slow
 def test_logged_means_are_over_the_labelled_rows():
     labels = np.where(np.arange(48) < 13, -1, arrays(48)["y"])
     rows, model = data(48, y=labels), linear()
@@ -164,6 +170,7 @@ def test_a_callback_stops_the_run_and_the_last_entry_is_validated():
     assert_same(model, trained(8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [2**30, 0])
 def test_arrays_that_the_user_kept_are_never_donated(monkeypatch, room):
     monkeypatch.setattr(weights, "free_memory", lambda placement: room)
@@ -174,6 +181,7 @@ def test_arrays_that_the_user_kept_are_never_donated(monkeypatch, room):
         np.testing.assert_array_equal(kept[step], trained(step).kernel[...])
 
 
+@pytest.mark.slow
 def test_changes_that_the_callback_makes_to_the_model_are_trained_on():
     def reset(step, metrics):
         if step == 3:
@@ -270,6 +278,7 @@ def test_without_room_for_a_rollback_copy_the_first_arrays_are_freed_before_a_st
     assert_same(model, trained(2), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [
@@ -299,6 +308,7 @@ def test_fit_runs_off_the_main_thread():
     assert_same(model, trained(3))
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_names_the_step_and_leaves_finite_weights():
     x, model, expected = arrays()["X"], linear(), linear()
     x[43, 1] = np.nan
@@ -318,6 +328,7 @@ def test_a_gradient_that_is_not_finite_is_caught_on_the_last_step_too():
     assert all(np.isfinite(array).all() for array in numbers(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plain", [False, True])
 def test_a_label_outside_the_classes_names_the_step_the_field_and_the_count(plain):
     labels = arrays(48)["y"]
@@ -346,6 +357,7 @@ def test_validation_is_tried_before_any_training():
     assert_same(model, linear())
 
 
+@pytest.mark.slow
 def test_validation_rows_that_are_trained_on_are_refused_unless_named_so():
     rows = data(60)
     for stream in (rows[:50].stream(8), rows[:50].batches(10)):
@@ -356,6 +368,7 @@ def test_validation_rows_that_are_trained_on_are_refused_unless_named_so():
     assert {"val_loss", "train_sample_loss"} <= set(result.history[-1])
 
 
+@pytest.mark.slow
 def test_history_and_weights_are_the_same_after_sigterm_and_after_a_longer_rerun(tmp_path):
     options = {"log_every": 10, "validation": data(seed=1), "eval_every": 15, "preprocess": jitter}
     expected = train(whole := Net(), steps=34, **options)
@@ -375,6 +388,7 @@ def test_history_and_weights_are_the_same_after_sigterm_and_after_a_longer_rerun
     assert_same(resumed, whole)
 
 
+@pytest.mark.slow
 def test_a_run_that_its_callback_stopped_carries_on(tmp_path):
     options = {"steps": 50, "log_every": 5, "checkpoint_dir": tmp_path}
     first = train(callback=lambda step, metrics: step == 10, **options)
@@ -383,6 +397,7 @@ def test_a_run_that_its_callback_stopped_carries_on(tmp_path):
     assert again.history == train(steps=50, log_every=5).history
 
 
+@pytest.mark.slow
 def test_a_negative_sample_weight_is_refused():
     weighted = jd.from_arrays(data().to_arrays() | {"_weight": np.full(len(data()), -2.0)})
     with pytest.raises(ValueError, match="'_weight' holds -2"):

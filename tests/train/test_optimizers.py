@@ -47,6 +47,7 @@ def test_a_stream_that_was_moved_on_is_refused_with_advice_that_works():
 LEFT, RIGHT = data(seed=1), data(seed=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stream",
     [
@@ -64,6 +65,7 @@ def test_a_used_optimizer_refuses_its_data_in_another_order_also_after_other_dat
     assert fit(model, optimizer, LEFT.stream(8, transform=lambda row, _: row), steps=3).step == 3
 
 
+@pytest.mark.slow
 def test_a_used_optimizer_refuses_other_mixture_weights():
     optimizer = fit(model := linear(), SGD, jd.mix([LEFT, RIGHT], 8), steps=1).optimizer
     with pytest.raises(ValueError, match="another stream"):
@@ -83,6 +85,7 @@ def spoiled():
     return data(24, X=x).stream(8, shuffle=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [
@@ -101,12 +104,14 @@ def test_a_skipped_batch_reaches_neither_weights_nor_statistics_nor_history(tx):
     assert result.history == [pytest.approx(entry | {"step": 3})]
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_gives_up_skipping_still_raises():
     with pytest.raises(FloatingPointError, match="no longer finite"):
         fit(model := linear(), optax.apply_if_finite(SGD, 0), spoiled(), steps=3)
     assert all(np.isfinite(array).all() for array in numbers(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda tx: tx, optax.MultiSteps.gradient_transformation])
 def test_the_loss_is_passed_on_through_multi_steps(wrap):
     def keep_value(updates, state, params=None, *, value):
@@ -119,6 +124,7 @@ def test_the_loss_is_passed_on_through_multi_steps(wrap):
     assert kept == pytest.approx(row_losses(linear(), stream.at(1))[0].mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_schedule_free_is_validated_at_its_evaluation_weights():
     model, held_out = linear(), data(seed=1)
     tx = optax.contrib.schedule_free_sgd(1.0, b1=0.5)

@@ -13,6 +13,8 @@ import jaxdata as jd
 from tests.train.test_classes import STILL, TREES, named, perfect, train, trees
 from tests.train.toys import fit
 
+pytestmark = pytest.mark.slow
+
 BACKWARDS = TREES[::-1]
 
 

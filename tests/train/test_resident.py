@@ -11,6 +11,8 @@ from jaxdata._train.loop import feed
 from jaxdata._train.step import compile
 from tests.train import toys
 
+pytestmark = pytest.mark.slow
+
 
 def train(**options):
     model, stream = toys.Net(), toys.data().stream(8)

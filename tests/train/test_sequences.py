@@ -23,6 +23,8 @@ from tests.train.language import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = {
     "packed": lambda ds, lengths: ds.pack(lengths),
     "right": lambda ds, lengths: ds.pad(lengths),

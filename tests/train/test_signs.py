@@ -12,6 +12,8 @@ from jaxdata import losses
 from jaxdata import preprocess as pp
 from tests.train.toys import arrays, data, fit
 
+pytestmark = pytest.mark.slow
+
 SIGNS = np.where(arrays()["X"] > 0, 1, -1)
 SGD = optax.sgd(0.1)
 

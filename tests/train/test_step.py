@@ -13,6 +13,8 @@ from jaxdata import losses
 from jaxdata import preprocess as pp
 from tests.train.toys import Net, arrays, assert_same, data, fit, jitter, linear, row_losses
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 
 

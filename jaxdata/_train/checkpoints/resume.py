@@ -10,6 +10,7 @@ from typing import Any
 from flax import nnx
 
 from jaxdata._core.errors import listing, unknown
+from jaxdata._core.fingerprint import digest
 from jaxdata._core.identity.walker import NoDigestError, digests
 from jaxdata._train import classes
 from jaxdata._train.checkpoints import folders, snapshot
@@ -23,8 +24,9 @@ def _digests(job: Job) -> dict[str, str]:
     """A digest of each setting that changes the trained weights; none if one can't be digested."""
     model, optimizer = job.objects
     attributes = [x for _, x in nnx.iter_graph(model) if isinstance(x, float | FunctionType)]
-    try:
-        return digests(dict(job.step._asdict(), model=attributes, optimizer=optimizer.tx).items())
+    settings = dict(job.step._asdict(), model=attributes, optimizer=optimizer.tx)
+    try:  # one by one, as a change to one would renumber what the others share
+        return {name: digest(digests([(name, value)])) for name, value in settings.items()}
     except NoDigestError:
         return {}
 
