@@ -24,11 +24,9 @@ _PALETTE = 3
 _SAMPLES = {0: 1, 2: 3, _PALETTE: 3, 4: 2, 6: 4}
 # The signature and header of 8-bit grey or RGB, under 256 pixels a side.
 _SMALL = re.compile(rb"(?s)(\x89PNG.{8}IHDR(?:\0\0\0.){2}\x08([\0\2])\0\0\0.{4})")
-# The signature, the header, the frame of one chunk and the end.
-_BARE_BYTES = 57
-# libpng lets go of the interpreter lock for each image. For small ones, threads that pass it back
+# zlib lets go of the interpreter lock for each image. For small ones, threads that pass it back
 # and forth are slower than threads that take turns.
-_decoding_small = threading.Lock()
+_inflating = threading.Lock()
 # OpenCV's IMREAD_GRAYSCALE | IMREAD_ANYDEPTH | IMREAD_IGNORE_ORIENTATION.
 _AS_GREY = 130
 
@@ -88,22 +86,34 @@ class Png(ImageFile):
 def decode_small(files: Sequence[bytes] | np.ndarray, channels: Any) -> np.ndarray | None:
     """The uint8 pixels of small, sound files with one header and nothing else; or else None.
 
-    Such files, as those of MNIST, decode in less time than it takes to parse them in Python.
-    libpng verifies the checksums of their only chunks.
+    Such files, as those of MNIST, decode in less time than it takes to parse them in Python,
+    and quicker still as one tall image.
     """
     match = _SMALL.match(files[0])
     if not match or channels not in (3, _SAMPLES[ord(match[2])]):
         return None
-    for data in files:
-        length = (len(data) - _BARE_BYTES).to_bytes(4, signed=True)
-        if not (data.startswith(match[1] + length + b"IDAT") and data.endswith(_END)):
-            return None
-    try:
-        with _decoding_small:
-            pixels = np.array([*map(_imagecodecs().png_decode, files)])
-    except RuntimeError:
+    width, height = struct.unpack_from(">II", match[1], 16)
+    line = 1 + width * _SAMPLES[ord(match[2])]
+    # Each file must be the header, one sound IDAT chunk and the end.
+    if any(data != match[1] + _chunk(b"IDAT", data[41:-16]) + _END for data in files):
         return None
-    return with_channels(pixels.reshape(*pixels.shape[:3], -1), channels)
+    try:
+        with _inflating:
+            images = [zlib.decompressobj().decompress(f[41:-16], height * line) for f in files]
+        if min(map(len, images)) < height * line:
+            return None
+        # Filters take the row above an image's first to be zero, so such a row parts the images.
+        rows = zlib.compress(bytes(line).join([*images, b""]), 0)
+        header = struct.pack(">II", width, len(files) * (height + 1)) + match[1][24:29]
+        tall = match[1][:8] + _chunk(b"IHDR", header) + _chunk(b"IDAT", rows) + _END
+        pixels = _imagecodecs().png_decode(tall)
+    except (RuntimeError, zlib.error):
+        return None
+    return with_channels(pixels.reshape(len(files), height + 1, width, -1)[:, :-1].copy(), channels)
+
+
+def _chunk(name: bytes, body: bytes) -> bytes:
+    return len(body).to_bytes(4) + name + body + zlib.crc32(name + body).to_bytes(4)
 
 
 def encode(pixels: np.ndarray) -> bytes:

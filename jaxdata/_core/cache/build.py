@@ -32,7 +32,11 @@ _TITLE_FIELDS = 64
 
 
 def build_stores(
-    view: View, folders: Mapping[Path, Sequence[str]], title: str, executor: Executor | int = 0
+    view: View,
+    folders: Mapping[Path, Sequence[str]],
+    title: str,
+    executor: Executor | int = 0,
+    resumable: bool = False,
 ) -> None:
     """Write some fields of a view to each folder, in one pass.
 
@@ -47,7 +51,9 @@ def build_stores(
         for batch in chunks:
             for writer, fields in zip(writers, folders.values(), strict=True):
                 writer.append(batch)
-                writer.finish(f"{title}: {', '.join(fields[:_TITLE_FIELDS])}")
+                # A manifest lets a killed build carry on, but costs a few calls to the system.
+                if resumable or writer.rows == count:
+                    writer.finish(f"{title}: {', '.join(fields[:_TITLE_FIELDS])}")
             progress.advance(len(batch[rest.fields[0]]))
     if not count:
         writers[0].finish(title)

@@ -45,7 +45,7 @@ def cache_view(
     sample = view.read(rows, ANY_SHAPE)
 
     def build(folders: list[Path]) -> None:
-        build_stores(view, {folders[0]: view.fields}, title, executor)
+        build_stores(view, {folders[0]: view.fields}, title, executor, resumable=True)
         if count and (path or executor != 0):
             try:
                 check_workers_agree(Store(folders[0]).read(rows, view.fields), sample)

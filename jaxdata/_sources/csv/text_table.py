@@ -183,10 +183,19 @@ def _read_rows(
         if column.type != pa.float64():
             if is_multiline:
                 heights += pc.count_substring(column, "\n")
-            # Looking a chunk at a time spares the memory of a copy that is seldom needed.
-            if any(pc.utf8_trim_whitespace(chunk) != chunk for chunk in column.chunks):
+            if any(map(_may_be_padded, column.chunks)):  # a trimmed copy is seldom needed
                 columns[i] = pc.utf8_trim_whitespace(column)
     return columns, above + 1 + heights.cumsum() - heights
+
+
+def _may_be_padded(cells: pa.Array) -> bool:
+    """Whether a cell starts or ends with a byte that white space could have."""
+    _, offsets, data = cells.buffers()
+    edges = np.frombuffer(offsets, np.int64, len(cells) + 1, 8 * cells.offset)
+    ends = np.frombuffer(data or b"a", np.int8).take([edges, edges - 1], mode="clip")
+    # Bytes beyond ASCII are negative. Only cells with one at an end are looked at closely.
+    suspects = cells.filter((ends[0, :-1] <= 32) | (ends[1, 1:] <= 32))
+    return pc.utf8_trim_whitespace(suspects) != suspects
 
 
 def _arrow_read(
