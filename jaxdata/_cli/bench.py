@@ -81,7 +81,7 @@ def run(args: Namespace) -> Report:
         "seconds_per_batch": seconds,
         "shares": {stage: spent / sum(seconds.values()) for stage, spent in seconds.items()},
     }
-    data["advice"] = list(advise(data, args.blocks, "image_size" in args, has_images))
+    data["advice"] = list(suggestions(data, args.blocks, "image_size" in args, has_images))
     return Report(data, _text(data))
 
 
@@ -116,7 +116,7 @@ def _transfer(batch: Batch, args: Namespace) -> tuple[float, str]:
     return seconds, devices()[0].device_kind
 
 
-def advise(
+def suggestions(
     found: dict[str, Any], blocks: bool, resized: bool, images: bool = True
 ) -> Iterator[str]:
     """What to change, given the measurements."""

@@ -113,7 +113,7 @@ def test_bench_finds_nothing_to_decode_in_a_table(cli, iris):
 def test_advice_follows_the_slowest_stage(slowest, said):
     seconds = {"reading": 1, "decoding": 1, "transfer": 1, slowest: 5}
     found = {"cached": False, "remote": True, "threads": 1, "decoded_bytes": 10}
-    assert said in " ".join(bench.advise(found | {"seconds_per_batch": seconds}, False, True))
+    assert said in " ".join(bench.suggestions(found | {"seconds_per_batch": seconds}, False, True))
 
 
 def test_bench_says_nothing_of_pixels_for_a_table(cli, iris, monkeypatch):

@@ -216,7 +216,7 @@ def test_bench_suggests_processes_when_threads_share_the_lock(monkeypatch, busy,
     monkeypatch.setattr(bench, "default_threads", lambda: 8)
     found = {"seconds_per_batch": {"reading": 2, "decoding": 1}, "decoded_bytes": 1, "threads": 8}
     found |= {"cached": False, "remote": False, "busy_cores": busy, "processes": 0}
-    assert ("--processes 8" in " ".join(bench.advise(found, False, False))) == helps
+    assert ("--processes 8" in " ".join(bench.suggestions(found, False, False))) == helps
 
 
 @pytest.mark.slow
