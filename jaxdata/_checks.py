@@ -5,6 +5,7 @@ program can't raise, so there a bad value becomes NaN, which `fit` and `evaluate
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import jax
@@ -38,6 +39,13 @@ def field_name(field: Any) -> str:
     if not isinstance(field, str):
         raise TypeError(f"Expected a field name, got {field!r:.80}.")
     return field
+
+
+def probability(p: Any) -> float:
+    """A `p=` argument, checked."""
+    if not isinstance(p, Real) or not 0 <= float(p) <= 1:
+        raise ValueError(f"p must be from 0 to 1, got {p!r:.80}.")
+    return float(p)
 
 
 def require(batch: Batch, field: str, advice: str = "") -> None:

@@ -27,6 +27,7 @@ from jaxdata._augment.operations import (
     random_erasing,
     random_resized_crop,
 )
+from jaxdata._augment.sound import log_mel, spec_augment
 from jaxdata._checks import (
     Batch,
     Key,
@@ -41,6 +42,7 @@ from jaxdata._checks import (
     numbers,
     on_field,
     one_hot_rows,
+    probability,
     require,
     whole_between,
 )
@@ -54,11 +56,13 @@ __all__ = [
     "color_jitter",
     "cutmix",
     "dequantize",
+    "log_mel",
     "mixup",
     "next_token",
     "one_hot",
     "preprocess_batch",
     "rand_augment",
+    "random_apply",
     "random_crop",
     "random_erasing",
     "random_flip",
@@ -66,6 +70,7 @@ __all__ = [
     "rename",
     "rescale",
     "reshape",
+    "spec_augment",
     "stack",
     "standardize",
     "standardize_per_image",
@@ -140,6 +145,44 @@ def chain(*ops: Operation) -> Operation:
                     f"Operation {i} of the chain returned {type(batch).__name__}, not a batch."
                 )
         return dict(batch)
+
+    return operation
+
+
+def random_apply(op: Operation, p: float) -> Operation:
+    """Apply `op` to each example with probability `p`; never without a key.
+
+    The other examples stay as they are, so `op` must keep every field's shape and dtype.
+
+    Example:
+        >>> import jax
+        >>> from jaxdata import preprocess as pp
+        >>> sometimes = pp.random_apply(pp.rescale(-1), p=0.25)
+        >>> signs = sometimes({"X": np.ones(10_000)}, jax.random.key(0))["X"]
+        >>> round(float(signs.mean()), 1)
+        0.5
+    """
+    op, p = chain(op), probability(p)
+
+    def operation(batch: Batch, key: Key = None) -> Batch:
+        check_key(key)
+        if key is None:
+            return dict(batch)
+        coin, key = jax.random.split(key)
+        result = op(batch, key)
+        for name in batch.keys() | result.keys():
+            old, new = batch.get(name), result.get(name)
+            if new is old:
+                continue
+            if np.shape(old) != np.shape(new) or jnp.result_type(old) != jnp.result_type(new):
+                raise ValueError(
+                    f"random_apply needs an operation that keeps each field's shape and dtype, "
+                    f"and this one changes {name!r}. Make that change for all rows first: for "
+                    "example, put one_hot before random_apply(mixup(...), p)."
+                )
+            chosen = jax.random.bernoulli(coin, p, (len(new),))
+            result[name] = jnp.where(jnp.expand_dims(chosen, range(1, new.ndim)), new, old)
+        return result
 
     return operation
 

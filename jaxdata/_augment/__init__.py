@@ -1,1 +1,1 @@
-"""Image augmentation on the device. `jaxdata.preprocess` exports the operations."""
+"""Operations on images and sounds, for the device. `jaxdata.preprocess` exports the operations."""

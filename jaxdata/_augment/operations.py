@@ -27,6 +27,7 @@ from jaxdata._checks import (
     moving,
     numbers,
     on_field,
+    probability,
 )
 from jaxdata._core.errors import height_width, positive_interval, whole_number
 from jaxdata._images.beside import Beside
@@ -278,8 +279,7 @@ def random_erasing(
         >>> int(erase({"X": np.ones((1, 8, 8))}, jax.random.key(0))["X"].sum())  # 16 of 64 go
         48
     """
-    if not isinstance(p, Real) or not 0 <= float(p) <= 1:
-        raise ValueError(f"p must be a probability from 0 to 1, got {p!r:.80}.")
+    p = probability(p)
     scale = positive_interval("scale", scale, 1.0)
     ratio = positive_interval("ratio", ratio, math.inf)
     colour = None if isinstance(value, str) and value == "random" else _colour("value", value)
@@ -287,7 +287,7 @@ def random_erasing(
     def erase(image: Array, key: Array) -> Array:
         coin, place, noise = jax.random.split(key, 3)
         box, fits = _random_box(place, image.shape, scale, ratio, margin=1)
-        erased = pixels.box_mask(image.shape, box) & fits & jax.random.bernoulli(coin, float(p))
+        erased = pixels.box_mask(image.shape, box) & fits & jax.random.bernoulli(coin, p)
         paint = _per_channel(colour, image) if colour else jax.random.normal(noise, image.shape)
         return jnp.where(erased, paint, image)
 
