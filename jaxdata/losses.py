@@ -84,6 +84,7 @@ def cross_entropy(
     key: Key = None,
     *,
     label_smoothing: float = 0.0,
+    ignore: int | None = None,
 ) -> _Scores:
     """`-sum(target * log_softmax(logits))`, with the metric `accuracy`.
 
@@ -93,6 +94,7 @@ def cross_entropy(
         batch: `y` holds class ids, -1 for none; or one-hot or soft targets, all 0 for none.
         key: Unused.
         label_smoothing: The share of the target spread evenly over all classes.
+        ignore: A class id that counts as no label, such as the 255 of a segmentation mask.
 
     Example:
         >>> batch = {"X": np.log([[0.75, 0.25], [0.75, 0.25]]), "y": np.array([0, 1])}
@@ -111,9 +113,11 @@ def cross_entropy(
         inside = (labels >= 0) & (labels <= 1)
         check_values(inside, labels, "y", "one-hot rows or probabilities, from 0 to 1")
         target = jnp.where(inside, labels, 0).astype(logits.dtype)
-        valid, labelled = inside.all(-1), (labels != 0).any(-1)
         ids = target.argmax(-1)
+        valid, labelled = inside.all(-1), (labels != 0).any(-1) & (ids != ignore)
     elif labels.shape in ((*positions,), (*positions, 1)):
+        if ignore is not None:
+            labels = jnp.where(labels == jnp.int32(ignore), jnp.int32(-1), labels)
         ids, valid = class_ids(labels.reshape(positions), classes, "y")
         target = jax.nn.one_hot(ids, classes, dtype=logits.dtype)
         labelled = ids != -1

@@ -129,3 +129,16 @@ def test_wrong_calls_say_what_is_wrong():
         losses.cross_entropy(lambda x: x, {"image": LOGITS, "label": LABELS})
     with pytest.raises(TypeError, match="returned tuple"):
         losses.squared_error(lambda x: (x, x), {"X": LOGITS, "y": LOGITS})
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_an_ignored_class_is_in_neither_the_loss_nor_the_accuracy(wrap):
+    logits, labels = LOGITS.reshape(2, 3, 4), np.array([[0, 255, 1], [255, 255, 255]], np.uint8)
+    loss, metrics = wrap(functools.partial(score, losses.cross_entropy, ignore=255))(logits, labels)
+    expected = -log_softmax(logits[0], -1)[[0, 2], [0, 1]].mean()
+    np.testing.assert_allclose(loss, [expected, 0], rtol=1e-5)
+    assert metrics["accuracy"][0] == np.mean(logits[0, [0, 2]].argmax(-1) == [0, 1])
+    assert metrics["_mask"].tolist() == [True, False]
+    for labels in (LABELS, np.eye(4)[LABELS]):
+        _, metrics = score(losses.cross_entropy, LOGITS, labels, ignore=2)
+        assert metrics["_mask"].tolist() == (LABELS != 2).tolist()
