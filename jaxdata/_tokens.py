@@ -30,11 +30,17 @@ def call_model(model: Any, batch: Batch) -> Any:
     return model(batch["X"])
 
 
-def without_padding(labels: Any, batch: Batch) -> Any:
-    """`y` with no label where `pad` or `pack` filled it, as they fill plain integers with 0."""
-    if labels.ndim == 2 and batch.keys() & {"y_length", "y_segment_ids"}:
-        return jnp.where(_segments(batch, "y") > 0, labels, jnp.int32(-1))
-    return labels
+def without_padding(values: Any, batch: Batch, fill: int = -1) -> Any:
+    """Values shaped like `y`, with `fill` where `pad` or `pack` filled that, mostly with 0."""
+    if values.ndim < 2 or not batch.keys() & {"y_length", "y_segment_ids"}:
+        return values
+    # Transposed, so that what marks the first axes broadcasts over the others.
+    if len(_shape(batch, "y_length")) == 2:
+        places = jnp.indices(values.shape[1 : 1 + batch["y_length"].shape[1]])
+        real = (places.T[..., None, :] < batch["y_length"]).all(-1)
+    else:
+        real = _segments(batch, "y").T > 0
+    return jnp.where(real, values.T, jnp.int32(fill)).T
 
 
 def _shape(batch: Batch, name: str) -> tuple[int, ...]:

@@ -29,11 +29,7 @@ _ADVICE = "This loss reads 'X' and 'y': pass preprocess=preprocess_batch, or ren
 
 
 def _run(
-    model: _Model,
-    batch: Batch,
-    label_smoothing: float = 0,
-    advice: str = _ADVICE,
-    regression: bool = False,
+    model: _Model, batch: Batch, label_smoothing: float = 0, advice: str = _ADVICE
 ) -> tuple[Array, Any]:
     """The model's outputs and the targets, after the checks that all losses share."""
     if not 0 <= label_smoothing <= 1:
@@ -45,7 +41,7 @@ def _run(
             f"The model returned {type(outputs).__name__}; this loss needs one array. "
             "Write a loss(model, batch, key) for it."
         )
-    return at_least_float32(outputs), targets if regression else without_padding(targets, batch)
+    return at_least_float32(outputs), targets
 
 
 def _aligned(outputs: Array, targets: Any) -> tuple[Array, Array]:
@@ -110,6 +106,7 @@ def cross_entropy(
         )
     *positions, classes = logits.shape
     if labels.shape == logits.shape:
+        labels = without_padding(labels, batch, 0)
         inside = (labels >= 0) & (labels <= 1)
         check_values(inside, labels, "y", "one-hot rows or probabilities, from 0 to 1")
         target = jnp.where(inside, labels, 0).astype(logits.dtype)
@@ -118,7 +115,7 @@ def cross_entropy(
     elif labels.shape in ((*positions,), (*positions, 1)):
         if ignore is not None:
             labels = jnp.where(labels == jnp.int32(ignore), jnp.int32(-1), labels)
-        ids, valid = class_ids(labels.reshape(positions), classes, "y")
+        ids, valid = class_ids(without_padding(labels.reshape(positions), batch), classes, "y")
         target = jax.nn.one_hot(ids, classes, dtype=logits.dtype)
         labelled = ids != -1
     else:
@@ -154,6 +151,7 @@ def binary_cross_entropy(
         [0.12... 2.12...] [1. 0.]
     """
     logits, labels = _aligned(*_run(model, batch, label_smoothing))
+    labels = without_padding(labels, batch)
     inside, labelled = (labels >= 0) & (labels <= 1), (labels != -1) & (labels != -100)
     check_values(inside | ~labelled, labels, "y", "a label from 0 to 1, or -1 for none")
     target = jnp.where(inside, labels, 0) * (1 - label_smoothing) + label_smoothing / 2
@@ -164,15 +162,19 @@ def binary_cross_entropy(
 def squared_error(model: _Model, batch: Batch, key: Key = None) -> _Scores:
     """The mean of `(output - y) ** 2` over each row, with the metric `absolute_error`.
 
+    What `pad` or `pack` added to `y` is left out.
+
     Example:
         >>> batch = {"X": np.array([1.0, 2.0]), "y": np.array([2.0, 1.0])}
         >>> loss, metrics = jd.losses.squared_error(lambda x: 2 * x, batch)
         >>> print(loss, metrics["absolute_error"])
         [0. 9.] [0. 3.]
     """
-    outputs, targets = _aligned(*_run(model, batch, regression=True))
-    error, axes = outputs - targets, tuple(range(1, outputs.ndim))
-    return jnp.square(error).mean(axes), {"absolute_error": jnp.abs(error).mean(axes)}
+    outputs, targets = _aligned(*_run(model, batch))
+    error = without_padding(outputs - targets, batch, 0)
+    real = without_padding(jnp.ones_like(error), batch, 0) > 0
+    loss, metrics = _by_row(jnp.square(error), jnp.abs(error), real, jnp.bool(True))
+    return loss, {"absolute_error": metrics.pop("accuracy"), **metrics}
 
 
 def token_cross_entropy(
@@ -209,7 +211,7 @@ def token_cross_entropy(
             f"'y' has shape {labels.shape}, so token_cross_entropy needs logits [batch, length, "
             f"vocabulary] that start with it; got {logits.shape}."
         )
-    ids, valid = class_ids(labels, logits.shape[-1], "y")
+    ids, valid = class_ids(without_padding(labels, batch), logits.shape[-1], "y")
     # Picking the target's logit saves a one-hot array as large as the logits.
     target = jnp.take_along_axis(logits, jnp.maximum(ids, 0)[..., None], -1, mode="clip")[..., 0]
     if label_smoothing:

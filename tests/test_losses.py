@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+import jaxdata as jd
 from jaxdata import losses
 
 pytestmark = pytest.mark.slow
@@ -142,3 +143,24 @@ def test_an_ignored_class_is_in_neither_the_loss_nor_the_accuracy(wrap):
     for labels in (LABELS, np.eye(4)[LABELS]):
         _, metrics = score(losses.cross_entropy, LOGITS, labels, ignore=2)
         assert metrics["_mask"].tolist() == (LABELS != 2).tolist()
+
+
+@pytest.mark.parametrize(
+    ("shapes", "fill"),
+    [
+        ([(2,), (4,)], lambda ds: ds.pad({"y": 5})),
+        ([(2,), (4,)], lambda ds: ds.pad({"y": 5}, side="left", value=np.nan)),
+        ([(2, 3), (4, 3)], lambda ds: ds.pad({"y": 5})),
+        ([(2, 3), (4, 3)], lambda ds: ds.pack({"y": 5})),
+        ([(2, 3, 1), (4, 2, 1)], lambda ds: ds.pad({"y": (5, 4)})),
+    ],
+)
+def test_the_padding_of_y_adds_nothing_to_a_loss(shapes, fill):
+    rows = [RNG.random(shape, np.float32) for shape in shapes]
+    batch = fill(jd.from_arrays({"y": rows})).to_arrays()
+    batch["X"] = np.full(batch["y"].shape, 2, np.float32)
+    loss, metrics = losses.squared_error(lambda x, **segments: x, batch)
+    np.testing.assert_allclose(loss, [np.square(2 - y).mean() for y in rows], rtol=1e-5)
+    np.testing.assert_allclose(metrics["absolute_error"], [2 - y.mean() for y in rows], rtol=1e-5)
+    loss, _ = losses.binary_cross_entropy(lambda x, **segments: x, batch)
+    np.testing.assert_allclose(loss, [np.logaddexp(0, 2) - 2 * y.mean() for y in rows], rtol=1e-5)
