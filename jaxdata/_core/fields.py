@@ -35,6 +35,8 @@ class Field:
             "box", "text" (`str` values) or "bytes". Derived from the rest when omitted.
         default: In `spec=`, the value that stands in for a missing one.
         box_format: Order of a box's coordinates; `None` is ymin, xmin, ymax, xmax in 0..1.
+        sample_rate: A sound's samples per second, or a video's frames. In `spec=`, files are
+            resampled to it.
 
     Example:
         >>> jd.Field((None, 4), "float32")
@@ -50,6 +52,7 @@ class Field:
     kind: str = ""
     default: Any = None
     box_format: str | None = None
+    sample_rate: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.shape, Iterable):
@@ -79,6 +82,8 @@ class Field:
     def __repr__(self) -> str:
         dtype = {"text": "str", "bytes": "bytes"}.get(self.kind, self.dtype.name)
         text = f"{dtype}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
+        if self.sample_rate:
+            return f"{text} {self.kind} at {self.sample_rate} Hz"
         if self.names is not None:
             return f"{text} {self.kind} of {len(self.names)} classes"
         return text if self.kind in ("tensor", "text", "bytes") else f"{text} {self.kind}"
@@ -123,6 +128,7 @@ def field_to_json(field: Field) -> dict[str, Any]:
         "names": None if field.names is None else list(field.names),
         "kind": field.kind,
         "box_format": field.box_format,
+        **({"sample_rate": field.sample_rate} if field.sample_rate else {}),
     }
 
 
@@ -296,7 +302,7 @@ def batch_bytes(batch: Batch) -> int:
     def size(value: Any) -> int:
         if isinstance(value, np.ndarray):
             return value.nbytes + (sum(map(size, value.flat)) if value.dtype == object else 0)
-        return len(value) if isinstance(value, str | bytes) else 0
+        return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)
 
     return sum(map(size, batch.values()))
 

@@ -20,6 +20,7 @@ class Decoding(NamedTuple):
     #: If false, images may come as `Encoded` objects.
     decode_images: bool = True
     #: Fields that the caller only looks at, whose values may be views of a cache and not copies.
+    #: A sound or a video may be a `Recording`, which decodes only the slices that are taken of it.
     borrowed: tuple[str, ...] = ()
 
 
@@ -136,7 +137,7 @@ class Source:
 
     def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         """The length of each row's values along their first axis."""
-        batch = self.read(rows, fields, ANY_SHAPE)
+        batch = self.read(rows, fields, Decoding(False, borrowed=tuple(fields)))
         return {name: np.fromiter(map(len, batch[name]), np.int64) for name in fields}
 
     def read_spans(
@@ -144,5 +145,5 @@ class Source:
     ) -> Batch:
         """`value[start:stop]` of each row, end to end. The spans must lie within the values."""
         needed, which = np.unique(rows, return_inverse=True)
-        batch = self.read(needed, fields)
+        batch = self.read(needed, fields, Decoding(borrowed=tuple(fields)))
         return {n: slices_of(batch[n], which, starts, stops, self.spec[n]) for n in fields}

@@ -22,7 +22,7 @@ from jaxdata._core.fields import (
 )
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced, spec_digest
 from jaxdata._core.rows import Rows, as_indices, in_pieces, pick
-from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding, Source
+from jaxdata._core.source import STRICT, Decoding, Source
 from jaxdata._core.workers.threads import ordered_map
 
 T = TypeVar("T")
@@ -129,7 +129,7 @@ class View:
             runs = [(start, 2**i) for i, start in enumerate(reversed(places))]
             for start, length in runs[-1:] if self.source.remote else runs:
                 run = everything[start : start + min(length, self.source.preferred_read_rows)]
-                sampled += batch_bytes(varying.read(run, ANY_SHAPE))
+                sampled += batch_bytes(varying.read(run, Decoding(False, borrowed=varying.fields)))
                 count += len(run)
                 if sampled > CHUNK_BYTES:
                     break

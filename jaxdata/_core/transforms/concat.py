@@ -116,6 +116,8 @@ def _mismatch(ours: Field | None, theirs: Field | None) -> Field | str | None:
         return theirs or "absent"
     if ours.names != theirs.names:
         return "other class names"
+    if (ours.sample_rate or theirs.sample_rate) != (theirs.sample_rate or ours.sample_rate):
+        return theirs
     our_format, their_format = (each.box_format or "REL_YXYX" for each in (ours, theirs))
     if ours.kind == theirs.kind == "box" and our_format != their_format:
         return f"another box format ({their_format})"
