@@ -19,22 +19,22 @@ if TYPE_CHECKING:
 
 
 def without_partition_fields(plan: "Plan") -> "Plan":
-    """A plan with the fingerprint that it had before 0.3, when Hive's folders gave no fields.
-
-    It is not for reading.
+    """A plan with the fingerprint that it had before 0.3, when Hive's folders and a folder's
+    metadata gave no fields. It is not for reading.
     """
-    added = {name for view in walk(plan.view) for name in view.source.partitions}
+    return dataclasses.replace(plan, view=_strip(plan.view), parts=[*map(_strip, plan.parts)])
 
-    def strip(view: View) -> View:
-        source = view.source
-        if added and isinstance(source, Wrapper):
-            views = [strip(inner) for inner in source.views]
-            source = object.__new__(type(source))  # copy.copy would take the way of pickling
-            vars(source).update(vars(view.source), view=views[0], views=views)
-            vars(source).pop("fingerprint", None)
-        return View(source, view.rows, tuple(name for name in view.fields if name not in added))
 
-    return dataclasses.replace(plan, view=strip(plan.view), parts=[*map(strip, plan.parts)])
+def _strip(view: View) -> View:
+    added, source = {name for part in walk(view) for name in part.source.partitions}, view.source
+    if added:
+        source = object.__new__(type(source))  # copy.copy would take the way of pickling
+        vars(source).update(vars(view.source), partitions={})
+        vars(source).pop("fingerprint", None)
+        if isinstance(source, Wrapper):
+            source.views = [*map(_strip, source.views)]
+            source.view = source.views[0]
+    return View(source, view.rows, tuple(name for name in view.fields if name not in added))
 
 
 def advice_for_old_state(view: View) -> str:
@@ -50,8 +50,8 @@ def advice_for_old_state(view: View) -> str:
         if source.partitions:
             fields = [name for name in source.spec if name not in source.partitions]
             advice.append(
-                " Before 0.3, key=value folders gave no fields. If the state is that old, pass "
-                f"fields={fields}."
+                " Before 0.3, key=value folders and metadata files gave no fields. If the state is "
+                f"that old, pass fields={fields}."
             )
     return "".join(advice)
 
@@ -60,7 +60,9 @@ def old_cache(
     view: View, path: Path, version: str | int | None, rows: np.ndarray, sample: Batch
 ) -> Store | None:
     """The entry that 0.2 named by this sample, or 0.1 by four rows if it agrees with the sample."""
-    key = digest(view.fingerprint(), [file[1:3] for file in view.source.file_versions])
+    old = _strip(view)
+    view, sample = view.select(old.fields), {name: sample[name] for name in old.fields}
+    key = digest(old.fingerprint(), [file[1:3] for file in view.source.file_versions])
     if version is not None:
         key = digest(key, "version", version)
     wide = batch_digest(sample)

@@ -69,7 +69,11 @@ def cache_view(
     else:
         store = own_store(None, "columns", build)
     marked = view if version is None else View.of(Marked(view, "version", version))
-    return View.of(Cached(marked, store))
+    cached = Cached(marked, store)
+    # An entry of 0.1 or 0.2 lacks the fields that folders and their metadata have given since.
+    if rest := [name for name in view.fields if name not in store.spec]:
+        cached.parts |= cache_view(view.select(rest), path, title, version, executor).source.parts  # type: ignore[attr-defined]
+    return View.of(cached)
 
 
 def _rows_to_sample(view: View) -> int:

@@ -1,1 +1,1 @@
-"""Folders of images, and their labels."""
+"""Folders with a row for each file and their labels, and the loaders of images among them."""

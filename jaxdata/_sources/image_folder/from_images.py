@@ -1,47 +1,128 @@
-"""Folders of image files."""
+"""Folders of image files, and of their masks."""
 
-import os
+import dataclasses
+import posixpath
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from jaxdata._core.classes import as_classes
+import numpy as np
+
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import listing, one_of
 from jaxdata._core.fields import Field
-from jaxdata._core.fingerprint import array_digest, evenly_spaced
-from jaxdata._images.infer import MASK_SAMPLE, check_undeclared_mask
-from jaxdata._io import files
-from jaxdata._io.names import SPLIT, SplitsError, passed_over
-from jaxdata._sources.image_folder.folder import (
-    FORMAT,
-    Folder,
-    Labelled,
-    LabelOptions,
-    composed,
+from jaxdata._core.fingerprint import digest, evenly_spaced
+from jaxdata._core.source import Decoding
+from jaxdata._images import codec
+from jaxdata._images.infer import (
+    MASK_SAMPLE,
+    Sizes,
+    check_undeclared_mask,
+    infer_image,
+    sizes_differ,
 )
-from jaxdata._sources.image_folder.source import ImageSource
+from jaxdata._io.paths import Format, Paths
+from jaxdata._sources.image_folder.folder import Folder, Labelled, composed
+from jaxdata._sources.image_folder.labels import Columns, Labels, find_labels
+from jaxdata._sources.image_folder.source import FolderSource
 from jaxdata._sources.options import ReadOptions
 
-__all__ = ["FORMAT", "from_images"]
-
-# A picture of another format, or one whose ending was spoilt or lost in downloading.
-_PICTURE = re.compile(
-    r"(?i).*(\.(hei[cf]|jxl|jp2|j2k|dcm|exr|hdr|psd|tga|pcx|ico|pam|pfm|dng|cr[23]|nef|arw|raf"
-    r"|(jpe?g|png)[^./]+)|/[^./]*\d[^./]*)"
+_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .tif .tiff .avif .ppm .pgm .pbm .pnm"
+FORMAT = Format(tuple(_SUFFIXES.split()))
+_UNREAD = (
+    "hei[cf]|jxl|jp2|j2k|dcm|exr|hdr|psd|tga|pcx|ico|pam|pfm|dng|cr[23]|nef|arw|raf"
+    "|(jpe?g|png)[^./]+"
 )
-_TABLE = re.compile(r"(?i)(?!metadata\.)[^/]*\.[ct]sv")
 _DECLARE_MASK = 'Pass kind="mask", channels={channels}; or kind="image" if they are pictures.'
 
-_Labels = str | os.PathLike[str] | Mapping[Any, Any] | Literal[False] | None
+
+class ImageSource(FolderSource):
+    """Image files. `image` is their field, apart from its height and width."""
+
+    def __init__(self, folder: Folder, found: Labelled, options: ReadOptions, image: Field) -> None:
+        super().__init__(folder, found, options)
+        size = self._size = options.image_size
+        self._sizes: Sizes = {}
+        if size is None:  # the size is declared if a sample agrees on it
+            rows = evenly_spaced(len(self), 4 if self.remote else 32)
+            sample = map(self.read_file, rows)
+            seen, self._sizes = infer_image(sample, lambda i: self.locate(rows[i]), exif=True)
+            size = seen.shape[:2]
+        self.spec = {"image": dataclasses.replace(image, shape=(*size, image.shape[2]))} | self.spec
+
+    def check_batchable(self, fields: Sequence[str]) -> None:
+        if len(self._sizes) > 1 and "image" in fields:
+            raise sizes_differ("image", self._sizes)
+
+    def decode(self, rows: np.ndarray, name: str, decoding: Decoding) -> np.ndarray:
+        return codec.decode_column(
+            [*map(self.read_file, rows)],
+            self.spec["image"],
+            size=self._size,
+            decoding=decoding,
+            locate=lambda i: self.locate(rows[i]),
+            exif=True,
+        )
+
+    def stored_size(self, row: int) -> tuple[int, ...]:
+        """The upright height and width of a file, from its header."""
+        data, field = self.read_file(row), self.spec["image"]
+        return codec.Encoded(data, field, True, lambda: self.locate(row), "").shape[:2]
+
+
+class MaskedSource(ImageSource):
+    """Images beside the files of the same names among `masks`."""
+
+    def __init__(self, masks: Folder, folder: Folder, found: Labelled, *args: Any) -> None:
+        super().__init__(folder, found, *args)
+        paired = Labelled(_pair(folder, found.names, masks))
+        self._masks = ImageSource(masks, paired, args[0], Field((1, 1, 1), "uint8", kind="mask"))
+        dtype = infer_image([self._masks.read_file(0)], self._masks.locate)[0].dtype
+        mask = Field((*self.spec["image"].shape[:2], 1), dtype, kind="mask")
+        self.spec["mask"] = self._masks.spec["image"] = mask
+        self.file_versions = self.file_versions + self._masks.file_versions
+        self.fingerprint = digest(self.fingerprint, self._masks.fingerprint)
+
+    def decode(self, rows: np.ndarray, name: str, decoding: Decoding) -> np.ndarray:
+        if name == "image":
+            return super().decode(rows, name, decoding)
+        for row in rows:
+            if (own := self._masks.stored_size(row)) != (size := self.stored_size(row)):
+                raise self._masks.locate(row).error(
+                    f"the mask is {own[0]}x{own[1]}, but {self.locate(row)} is "
+                    f"{size[0]}x{size[1]} when upright. Save the mask at the size of its image."
+                )
+        return self._masks.decode(rows, name, decoding)
+
+
+def _pair(folder: Folder, names: list[str], masks: Folder) -> list[str]:
+    """The mask of each image: at the same path, or else at the top, with any ending."""
+
+    def stem(name: str) -> str:
+        return re.sub(r"([_-]mask)?\.\w+$", "", composed(name))
+
+    free: dict[str, list[str]] = {}
+    for name in masks.names:
+        free.setdefault(stem(name), []).append(name)
+    paired = []
+    for name in names:
+        found = free.pop(stem(name), None) or free.pop(posixpath.basename(stem(name)), [])
+        if len(found) != 1:
+            raise folder.place(name).error(
+                f"it needs one mask of its own name in {masks.root}, but has {listing(found)}. "
+                "Add or remove a mask, or pass a list of the images that have one."
+            )
+        paired += found
+    return paired
 
 
 def from_images(
-    folder: str | os.PathLike[str],
+    folder: Paths,
     *,
-    labels: _Labels = None,
+    masks: Paths | None = None,
+    labels: Labels = None,
     classes: Sequence[str] | None = None,
-    columns: tuple[str | int, str | int | Sequence[str | int]] | None = None,
+    columns: Columns = None,
     unlabelled: Literal["error", "drop"] = "error",
     label_type: Literal["class", "multi", "number"] = "class",
     channels: int = 3,
@@ -52,10 +133,15 @@ def from_images(
 ) -> Dataset:
     """The images under a folder, in order of path, as the fields `image`, `label` and `file`.
 
-    Images are turned upright by their EXIF orientation.
+    Images are turned upright by their EXIF orientation. If the folder has a metadata.csv or
+    metadata.jsonl, its other columns are fields too.
 
     Args:
-        folder: Searched at every depth. Hidden files and system clutter are passed over.
+        folder: Searched at every depth. Hidden files and system clutter are passed over. A
+            file, a glob or a list is taken as chosen from the folder that its files share.
+        masks: A folder or glob of class ids, which gives the field `mask`. Each has the name and
+            the size of its image, any ending, and perhaps "_mask" before it. Palette PNGs give
+            their indices.
         labels: A CSV or .jsonl file of file names and labels, a mapping of the same, or False for
             none. By default the folder's labels.csv, else a metadata.csv or metadata.jsonl
             with a label column, else its subfolders' names, else none. File names may lack their
@@ -91,121 +177,15 @@ def from_images(
     options = ReadOptions.of(read)
     one_of("channels", channels, (1, 3, 4))
     one_of("kind", kind, (None, "image", "mask"))
-    one_of("unlabelled", unlabelled, ("error", "drop"))
-    one_of("label_type", label_type, ("class", "multi", "number"))
-    how = LabelOptions(_class_names(classes), _columns(columns), label_type, unlabelled == "drop")
-    images = Folder(files.normalize(folder))
-    if not skip_unreadable and (lost := [*filter(_PICTURE.fullmatch, images.others)]):
-        raise images.place(lost[0]).error(
-            f"pictures of these names can't be read: {listing(lost, 5)}. Convert or rename them "
-            "to .jpg or .png, or pass skip_unreadable=True to leave them out."
-        )
-    found = _find_labels(images, labels, how) or Labelled(images.names)
-    if how.classes and (label_type == "number" or not found.field):
-        raise ValueError(f"The images in {images.root} have no class labels. Pass classes=None.")
-    if not (labels or how.classes):
-        _check_one_split(images.root, found.names)
+    images = Folder(folder, FORMAT.suffixes, "image", "" if skip_unreadable else _UNREAD)
+    found = find_labels(images, labels, classes, columns, unlabelled, label_type)
     field = Field((None, None, channels), dtype, kind=kind or "image")
-    source = ImageSource(images.root, found, field, options.image_size)
-    title = os.path.basename(images.root)
-    if not kind and "image" in (options.fields or source.spec):
+    if masks is None:
+        source = ImageSource(images, found, options, field)
+    else:
+        source = MaskedSource(Folder(masks, FORMAT.suffixes, "mask"), images, found, options, field)
+    if not (kind or masks) and "image" in (options.fields or source.spec):
         sample = map(source.read_file, evenly_spaced(len(source), MASK_SAMPLE))
         resized = bool(options.image_size)
-        check_undeclared_mask(title, sample, field, resized=resized, fix=_DECLARE_MASK)
-    return options.dataset(source, title, array_digest(found.labels))
-
-
-def _class_names(classes: Any) -> list[str] | None:
-    if classes is None:
-        return None
-    if isinstance(classes, str | Set | Mapping | int):
-        raise TypeError(f"classes must be a list of names in order of id, got {classes!r:.80}.")
-    names = [composed(str(name)) for name in classes]
-    if not names or len(set(names)) < len(names):
-        raise ValueError(f"classes must name each class once, got {listing(names)}.")
-    return names
-
-
-def _columns(columns: Any) -> list[str | int]:
-    if columns is None:
-        return []
-    if isinstance(columns, str) or len(columns) != 2:
-        raise ValueError(f"columns must be a (file name, label) pair, got {columns!r}.")
-    key, label = columns
-    return [key, label] if isinstance(label, str | int) else [key, *label]
-
-
-def _check_one_split(root: str, names: list[str]) -> None:
-    folders = sorted({name.partition("/")[0] for name in names})
-    splits = {name.lower(): files.join(root, name) for name in filter(SPLIT.fullmatch, folders)}
-    if len(splits) > 1:
-        error = SplitsError(
-            f"The folders in {root} look like splits, which would be read as one. Pass one of "
-            f"{listing(splits.values())}; or, if they are classes, classes={folders}.",
-            path=root,
-        )
-        error.splits = dict(splits)
-        raise error
-
-
-def _find_labels(folder: Folder, labels: Any, how: LabelOptions) -> Labelled | None:
-    """From what `labels` names; by default from the folder's own table, or else its subfolders."""
-    own = {name.lower(): files.join(folder.root, name) for name in folder.others}
-    metadata = own.get("metadata.csv") or own.get("metadata.jsonl")
-    needs_table = how.columns or how.label_type != "class"
-    if labels is None:
-        labels = own.get("labels.csv") or (metadata if needs_table else None)
-    if needs_table and not labels:
-        raise ValueError("columns= and label_type= need a table of labels. Pass labels=path.")
-    if labels is False:
-        return None
-    if labels is None and not metadata:
-        return _from_subfolders(folder, how.classes)
-    from jaxdata._sources.image_folder import label_table  # it brings in Arrow
-
-    if labels is None:
-        found = label_table.from_metadata(folder, metadata, how)
-        return found or _from_subfolders(folder, how.classes)
-    if isinstance(labels, Mapping) and labels:
-        return label_table.from_mapping(folder, labels, how)
-    if not isinstance(labels, str | os.PathLike):
-        raise TypeError(
-            "labels must be a table's path, a mapping of file name to class, or False; "
-            f"got {labels!r:.80}. To give the order of the classes, use classes=."
-        )
-    for path in (files.normalize(labels), files.join(folder.root, os.fspath(labels))):
-        if files.exists(path) and not files.is_dir(path):
-            return label_table.from_table(folder, path, how)
-    raise FileNotFoundError(f"There is no labels file {files.normalize(labels)}, nor {path}.")
-
-
-def _from_subfolders(folder: Folder, classes: Sequence[str] | None) -> Labelled | None:
-    """Labels from the first folder in each image's path, or None when there are no folders."""
-    names = folder.names
-    loose = [name for name in names if "/" not in name]
-    if loose == names:
-        return None
-    if loose:
-        raise folder.place(loose[0]).error(
-            f"there are images in class folders, but also outside them: {listing(loose, 3)}. "
-            "Move those into a class folder, or pass labels=False for no labels."
-        )
-    # An empty folder is a class too.
-    entries = [] if classes else files.list_dir(folder.root)
-    paths = names + [
-        name
-        for name in entries
-        if not passed_over(f"{name}/image") and files.is_dir(files.join(folder.root, name))
-    ]
-    labels = [composed(path.partition("/")[0]) for path in paths]
-    ids, field = as_classes(
-        labels, lambda i: folder.place(paths[i]), classes, numbers_are_ids=False
-    )
-    tables = [*filter(_TABLE.fullmatch, folder.others)]
-    if not classes and field.num_classes == 1 and (tables or names[0].count("/") > 1):
-        fix = f"labels={tables[0]!r}" if tables else "this folder"
-        raise folder.place(labels[0]).error(
-            f"all images fall into one class, this subfolder. For their classes pass {fix}; for "
-            f"none pass labels=False; or confirm with classes={labels[:1]}."
-        )
-    return Labelled(names, ids[: len(names)], field)
+        check_undeclared_mask(source.title, sample, field, resized=resized, fix=_DECLARE_MASK)
+    return source.dataset(options)

@@ -1,4 +1,4 @@
-"""Labels that are listed by file name: in a CSV file, a JSON Lines file or a mapping."""
+"""Labels and other columns by file name: in a CSV file, a JSON Lines file or a mapping."""
 
 import io
 import re
@@ -10,24 +10,20 @@ import pyarrow as pa
 import pyarrow.json
 
 from jaxdata._core.errors import DataError, Location, listing, unknown
+from jaxdata._core.fields import Batch, Field
 from jaxdata._io import files
+from jaxdata._sources.arrays import from_arrays
+from jaxdata._sources.csv.from_csv import from_csv
 from jaxdata._sources.csv.text_table import TextTable, read_text_table
-from jaxdata._sources.image_folder.folder import (
-    SUFFIXES,
-    Folder,
-    Labelled,
-    LabelOptions,
-    composed,
-    is_image_name,
-)
-from jaxdata._sources.image_folder.label_values import FLAG, label_images
+from jaxdata._sources.image_folder.folder import Folder, Labelled, LabelOptions, composed
+from jaxdata._sources.image_folder.label_values import FLAG, label_files
+from jaxdata._sources.text.from_jsonl import from_jsonl
 
 _FILE_TITLE = re.compile(r"(?i)|id|file|file_?name|image|image_id|name|path")
 #: In order of preference.
 _LABEL_TITLES = ("label|class|category|target", "labels|classes|tags")
 _GAP = r' *[,;|"\t\r\n] *'
 _TITLED_LINE = re.compile(rf"(?i)(.*{_GAP}|\W*)({'|'.join(_LABEL_TITLES)}){_GAP}")
-_NAME_AND_LABEL = re.compile(rf"(?is)(.*?(?:{SUFFIXES.replace(' .', '|[.]')})(?!\S)|\S*)\s*(.*)")
 
 
 class _MappingTable(TextTable):
@@ -41,7 +37,7 @@ def from_mapping(folder: Folder, labels: Mapping[Any, Any], options: LabelOption
     table = _MappingTable("labels=", ["label"], [_as_text(labels.values())], np.array(keys, object))
     if options.label_type == "class" and any(map(_is_list, labels.values())):
         raise TypeError("Each of labels= must be one class. For tags, pass label_type='multi'.")
-    return label_images(folder, keys, table, options)
+    return label_files(folder, keys, table, options)
 
 
 def from_table(folder: Folder, path: str, options: LabelOptions) -> Labelled:
@@ -59,14 +55,13 @@ def from_table(folder: Folder, path: str, options: LabelOptions) -> Labelled:
         composed(table.names[i if table.has_header else n]) for n, i in enumerate(chosen)
     ]
     table.columns = [table.columns[i] for i in chosen]
-    return label_images(folder, keys, table, options)
+    names = table.names
+    return label_files(folder, keys, table, options)._replace(columns=names)
 
 
 def from_metadata(folder: Folder, path: Any, options: LabelOptions) -> Labelled | None:
-    """None if it labels no image, or if class folders group the images in the same way."""
-    # Many such files hold only captions, or notes that can't be read as a table.
-    start = files.read_bytes(path)[:4096].replace(b"\0", b"").decode(errors="replace")
-    if not (_TITLED_LINE.match(start) and any(map(folder.find, re.split(_GAP, start)))):
+    """None if it labels no file, or if class folders group the files in the same way."""
+    if not _TITLED_LINE.match(_start(folder, path)):
         return None
     if all("/" in name for name in folder.names):
         found = from_table(folder, path, options._replace(classes=None, drop=True))
@@ -75,6 +70,46 @@ def from_metadata(folder: Folder, path: Any, options: LabelOptions) -> Labelled 
         if 1 < len(pairs) == len(set(subfolders)) == len(set(found.labels)):
             return None
     return from_table(folder, path, options)
+
+
+def other_columns(
+    folder: Folder, path: str, found: Labelled, taken: set[str]
+) -> tuple[Batch, dict[str, Field]]:
+    """The fields that a metadata file adds. A file that it doesn't list has NaN, or is empty."""
+    if not _start(folder, path):
+        return {}, {}
+    try:
+        table = (from_jsonl if path.endswith("l") else from_csv)(path, cache=False)
+        columns = table.to_arrays()
+    except DataError as error:
+        error.add_note(f"To leave out its columns, name the others in fields=: {listing(taken)}.")
+        raise
+    sample = slice(None if folder.chosen else 1000)
+    key = max(columns, key=lambda n: len({*filter(folder.find, map(str, columns[n][sample]))}))
+    keys = map(str, columns.pop(key))
+    columns = {n: v for n, v in columns.items() if n not in {*taken, *found.columns}}
+    rows: dict[str, int] = {}
+    for i, cell in enumerate(keys if columns else ()):
+        if folder.find(cell):
+            name = folder.names[folder.find_one(cell, table._view.locate, i)]
+            if rows.setdefault(name, i) != i:
+                raise table._view.locate(i).error(
+                    f"{name!r} has a row already. Keep one row for each file, with lists for "
+                    f"several values; or leave {listing(columns)} out with fields=."
+                )
+    order = [rows.get(name, -1) for name in found.names]
+    if -1 in order and columns:
+        blank = {n: v[0][:0] if v.dtype == object else v[0] * np.nan for n, v in columns.items()}
+        table = from_arrays({name: [*columns[name], blank[name]] for name in columns})
+        columns = table.to_arrays()
+    return {n: v[order] for n, v in columns.items()}, {name: table.spec[name] for name in columns}
+
+
+def _start(folder: Folder, path: str) -> str:
+    """How a metadata file starts, or "" if it names no file: many hold notes that are no table."""
+    start = files.read_bytes(path)[: None if folder.chosen else 4096]
+    text = start.replace(b"\0", b"").decode(errors="replace")
+    return text[:4096] if any(map(folder.find, re.split(_GAP, text))) else ""
 
 
 def _is_list(value: Any) -> bool:
@@ -91,31 +126,32 @@ def _read_jsonl(path: str) -> TextTable:
     try:
         table = pyarrow.json.read_json(io.BytesIO(files.read_bytes(path)))
     except pa.ArrowInvalid as error:
-        raise DataError(f"{path}: {error}. Correct it, or pass labels=False.", path=path) from None
+        raise DataError(f"{path}: {error}. Correct it.", path=path) from None
     columns = [*map(_as_text, table.to_pydict().values())]
     return TextTable(path, table.column_names, columns, np.arange(len(table)) + 1)
 
 
 def _read_csv(folder: Folder, path: str, options: LabelOptions) -> TextTable:
+    name_and_label = rf"(?is)(.*?(?:{'|'.join(map(re.escape, folder.suffixes))})(?!\S)|\S*)\s*(.*)"
+
+    def split(line: str) -> list[str]:
+        return [*re.findall(name_and_label, line)[0]]
+
     def has_header(rows: list[list[str]]) -> bool:
-        """A first row is data if it names an image."""
-        first = rows[0] if rows[0][1:] else _split(rows[0][0])
+        """A first row is data if it names a file."""
+        first = rows[0] if rows[0][1:] else split(rows[0][0])
         if any(column in first and not str(column).isdecimal() for column in options.columns):
             return True
-        # After a title such as "id", numbers are those of classes and not of images.
+        # After a title such as "id", numbers are those of classes and not of files.
         cells = first[:1] if _FILE_TITLE.fullmatch(first[0]) else first
-        return not any(is_image_name(cell) or folder.find(cell) for cell in cells)
+        return not any(folder.has_suffix(cell) or folder.find(cell) for cell in cells)
 
     table = read_text_table(path, has_header)
     if len(table.names) == 1:  # lines of a file name and a label, either of which may hold spaces
-        pairs = map(_split, table.columns[0].to_pylist())
-        table.names = _split(table.names[0]) if table.has_header else ["0", "1"]
+        pairs = map(split, table.columns[0].to_pylist())
+        table.names = split(table.names[0]) if table.has_header else ["0", "1"]
         table.columns = [*map(pa.array, zip(*pairs, strict=True))]
     return table
-
-
-def _split(line: str) -> list[str]:
-    return [*_NAME_AND_LABEL.findall(line)[0]]
 
 
 def _choose_columns(folder: Folder, table: TextTable) -> list[int]:
@@ -125,7 +161,7 @@ def _choose_columns(folder: Folder, table: TextTable) -> list[int]:
     for name, cells in zip(names, samples, strict=True):
         found = set(filter(folder.find, cells))
         scores.append(
-            (len(found), any(map(is_image_name, found)), bool(_FILE_TITLE.fullmatch(name)))
+            (len(found), any(map(folder.has_suffix, found)), bool(_FILE_TITLE.fullmatch(name)))
         )
     key = scores.index(max(scores))
     others = [i for i in range(len(names)) if i != key]

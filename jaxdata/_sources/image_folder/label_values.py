@@ -20,13 +20,13 @@ FLAG, _ONE = re.compile("(?i)[01]([.,]0)?|false|true"), re.compile("(?i)1([.,]0)
 _BRACKETED = re.compile(r"\[.*\]|\(.*\)|\{.*\}")
 
 
-def label_images(
+def label_files(
     folder: Folder, keys: list[str], table: TextTable, options: LabelOptions
 ) -> Labelled:
-    """Give each image its label, or raise for whatever doesn't pair up.
+    """Give each file its label, or raise for whatever doesn't pair up.
 
     Args:
-        folder: The images.
+        folder: The files.
         keys: The file name in each row of the table.
         table: Only the label's column, or one column for each class or target.
         options: How to read it.
@@ -41,6 +41,8 @@ def label_images(
         labels, field, absent = _classes_or_tags(table, columns, rows, options)
     chosen: dict[int, int] = {}
     for i, row in enumerate(rows):
+        if row == len(folder.names):  # a glob or a list left the file out
+            continue
         if absent[i]:
             if options.drop:
                 continue
@@ -52,14 +54,14 @@ def label_images(
         if first != i and np.any(labels[first] != labels[i]):
             raise table.place(i).error(
                 f"{keys[i]!r} is labelled {cells[i]!r}, but {cells[first]!r} at "
-                f"{table.place(first)}. Keep one label per image, or for several tags pass "
+                f"{table.place(first)}. Keep one label per file, or for several tags pass "
                 "label_type='multi'."
             )
     missing = [name for row, name in enumerate(folder.names) if row not in chosen]
     if not chosen or (missing and not options.drop):
         raise DataError(
             f"{table.path} has no label for {listing(missing, 5)} in {folder.root}. Label each "
-            "image, or to leave some out pass unlabelled='drop'.",
+            "file, or to leave some out pass unlabelled='drop'.",
             path=folder.root,
         )
     kept = sorted(chosen.values(), key=rows.__getitem__)

@@ -1,55 +1,68 @@
-"""Image files as the rows of a source."""
+"""Files as the rows of a source."""
 
-import dataclasses
 import functools
 import hashlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxdata._core.arrays import ArraySource
+from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch, Field, join, object_array
-from jaxdata._core.fingerprint import digest, evenly_spaced
+from jaxdata._core.fingerprint import array_digest, batch_digest, digest, evenly_spaced
 from jaxdata._core.rows import Rows
-from jaxdata._core.source import STRICT, Decoding, Source
-from jaxdata._images import codec
-from jaxdata._images.infer import Sizes, infer_image, sizes_differ
-from jaxdata._io import access, files
-from jaxdata._sources.image_folder.folder import Labelled, composed
+from jaxdata._core.source import STRICT, Decoding
+from jaxdata._io import access
+from jaxdata._io.shards import FileSource, Shards
+from jaxdata._sources.image_folder.folder import Folder, Labelled, composed
+from jaxdata._sources.options import ReadOptions
 
 _MAX_FILE_BYTES = 2 << 30
 # Large photographs may be asked for by the thousand, to be made small.
 _FILES_AT_ONCE = 32
 # A pipe has no size, and a Git LFS pointer has fewer bytes than this.
 _TINY_BYTES = 150
+# The loaders' own fields, which no column of the metadata replaces.
+_OWN = {"image", "mask", "audio", "video", "label", "file"}
 
 
-class ImageSource(Source):
-    """One row per file. Only the `image` field opens it."""
+class FolderSource(FileSource):
+    """A row for each file, with the fields `label`, `file` and those of the folder's metadata.
 
-    cacheable = True
+    A subclass adds to `spec` the fields that open the file, and gives them in `decode`.
 
-    def __init__(self, root: str, found: Labelled, image: Field, size: Any) -> None:
-        self.remote, self._size = files.is_remote(root), size
-        self.file_versions = access.versions_of([files.join(root, name) for name in found.names])
-        self._stored = {"file": object_array(found.names), "label": found.labels}
-        self._sizes: Sizes = {}
-        if size is None:  # the size is declared if a sample agrees on it
-            rows = evenly_spaced(len(self), 4 if self.remote else 32)
-            sample = map(self.read_file, rows)
-            seen, self._sizes = infer_image(sample, lambda i: self.locate(rows[i]), exif=True)
-            size = seen.shape[:2]
-        image = dataclasses.replace(image, shape=(*size, image.shape[2]))
-        label = {"label": found.field} if found.field else {}
-        self.spec = {"image": image, **label, "file": Field((), str)}
+    Attributes:
+        partitions: The columns of the metadata, which states from before 0.3 don't know.
+    """
 
-    def __len__(self) -> int:
-        return len(self.file_versions)
+    spec: dict[str, Field]
 
-    def check_batchable(self, fields: Sequence[str]) -> None:
-        if len(self._sizes) > 1 and "image" in fields:
-            raise sizes_differ("image", self._sizes)
+    def __init__(self, folder: Folder, found: Labelled, options: ReadOptions) -> None:
+        versions = access.versions_of([folder.place(name).text for name in found.names])
+        super().__init__(Shards(versions, [1] * len(versions)))
+        self.title = os.path.basename(folder.root)
+        self._columns = {"file": object_array(found.names), "label": found.labels}
+        self.spec = ({"label": found.field} if found.field else {}) | {"file": Field((), str)}
+        path = folder.beside("metadata.csv", "metadata.jsonl")
+        if path and not _OWN.issuperset(options.fields or [""]):
+            from jaxdata._sources.image_folder.label_table import other_columns  # brings in Arrow
+
+            self.partitions, spec = other_columns(folder, path, found, _OWN)
+            self.spec |= spec
+        columns = self._columns | self.partitions
+        self._stored = ArraySource({name: columns[name] for name in self.spec}, dict(self.spec))
+
+    def decode(self, rows: np.ndarray, name: str, decoding: Decoding) -> np.ndarray:
+        """One of the subclass's fields, for a few rows."""
+        raise NotImplementedError
+
+    def dataset(self, options: ReadOptions, *decoding: Any) -> Dataset:
+        """All rows. `decoding` is whatever else decides them, as JSON."""
+        labels = array_digest(self._columns["label"])
+        return options.dataset(self, self.title, [labels, batch_digest(self.partitions), decoding])
 
     def read_file(self, row: int) -> bytes:
         """The bytes of a file that is still as it was when the folder was loaded."""
@@ -64,36 +77,27 @@ class ImageSource(Source):
         return data
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        parts = np.array_split(rows, len(rows) // _FILES_AT_ONCE + 1 if "image" in fields else 1)
-        return join([{name: self._read(part, name, decoding) for name in fields} for part in parts])
-
-    def _read(self, rows: np.ndarray, name: str, decoding: Decoding) -> np.ndarray:
-        if name != "image":
-            return self._stored[name][rows]
-        return codec.decode_column(
-            [*map(self.read_file, rows)],
-            self.spec["image"],
-            size=self._size,
-            decoding=decoding,
-            locate=lambda i: self.locate(rows[i]),
-            exif=True,
-        )
+        batch = self._stored.read(rows, [name for name in fields if name in self._stored.spec])
+        opened = [name for name in fields if name not in batch]
+        parts = np.array_split(rows, len(rows) // _FILES_AT_ONCE + 1)
+        batch |= join([{n: self.decode(part, n, decoding) for n in opened} for part in parts])
+        return {name: batch[name] for name in fields}
 
     def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
-        return "image" not in fields
+        return set(fields) <= set(self._stored.spec)
 
     def locate(self, row: int) -> Location:
         path = self.file_versions[row].path
         return Location(path, path)
 
-    def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
-        return [(self.file_versions[row], range(1)) for row in rows]
-
     @functools.cached_property
     def fingerprint(self) -> str:
-        names = [*map(composed, self._stored["file"])]
+        names = [*map(composed, self._columns["file"])]
         sizes = [version.size for version in self.file_versions]
-        labels = self._stored["label"].tolist()
         # Uncompressed images of one shape all have one size, so look inside a few.
-        sample = map(self.read_file, evenly_spaced(len(self), 2))
-        return digest(names, sizes, labels, [hashlib.sha256(data).hexdigest() for data in sample])
+        sample = [self.file_versions[row] for row in evenly_spaced(len(self), 2)]
+        sums = [
+            hashlib.sha256(access.read_range(v, 0, _MAX_FILE_BYTES)).hexdigest() for v in sample
+        ]
+        metadata = map(array_digest, self.partitions.values())
+        return digest(names, sizes, self._columns["label"].tolist(), sums, *metadata)
