@@ -8,19 +8,34 @@ from typing import Any
 
 from flax import nnx
 
+from jaxdata._core.errors import listing
 from jaxdata._device.placement import Placement
 from jaxdata._train import classes
-from jaxdata._train.checkpoints import folders, snapshot
+from jaxdata._train.checkpoints import folders, snapshot, tensors
+from jaxdata._train.checkpoints.matching import Match, Rename, renamed, under
 from jaxdata._train.checkpoints.writer import Writer, wait_for_saves
-from jaxdata._train.step import flat
+from jaxdata._train.step import flat, optimizers
 from jaxdata._train.step.ema import PREFIX
 
 
-def save(model: nnx.Module, checkpoint_dir: str | os.PathLike[str]) -> None:
-    """Write the model's weights, batch statistics and class names to a folder, for `restore`.
+def save(
+    model: nnx.Module,
+    checkpoint_dir: str | os.PathLike[str],
+    *,
+    only: Any = None,
+    rename: Rename | None = None,
+) -> None:
+    """Write the model's weights, batch statistics and class names, for `restore`.
 
     A model that `save` wrote there before is replaced, once the new one is whole. On several
     hosts, all must call it.
+
+    Args:
+        model: A Flax NNX module.
+        checkpoint_dir: A folder, or a local file whose name ends in `.safetensors`.
+        only: An NNX filter for the variables to write, such as `nnx.LoRAParam`. Load them with
+            `restore(strict=False)`.
+        rename: For safetensors: as `restore`'s, from the model's names and layouts to the file's.
 
     Raises:
         ValueError: The folder holds the checkpoints of a `fit`.
@@ -34,17 +49,25 @@ def save(model: nnx.Module, checkpoint_dir: str | os.PathLike[str]) -> None:
         True
     """
     flat.check_model(model)
-    state = snapshot.Snapshot(model)
+    state, names = snapshot.Snapshot(model, only is None or only), classes.class_names(model)
+    if only is not None and not state.weights:
+        raise ValueError(f"only={only!r} selects none of the model's weights.")
+    placement = Placement(None, state.arrays)
+    if str(checkpoint_dir).endswith(tensors.SUFFIX):
+        pairs = ((name, placement.to_host(array)) for name, array in state.weights.items())
+        tensors.write(checkpoint_dir, list(renamed(pairs, rename)), names, placement)
+        return
+    if rename:
+        raise ValueError("save takes rename= only with a path that ends in .safetensors.")
     with contextlib.ExitStack() as held:
-        writer = Writer(checkpoint_dir, 1, Placement(None, state.arrays), held)
+        writer = Writer(checkpoint_dir, 1, placement, held)
         if "optimizer" in writer.manifest or (writer.root / folders.MANIFEST).exists():
             raise ValueError(
                 f"{writer.root} holds a checkpoint that save would replace or hide. "
                 "Pass another folder."
             )
         writer.prepare()
-        manifest = state.manifest(classes.class_names(model))
-        writer.write(writer.newest + 1, {"model": state.arrays}, manifest)
+        writer.write(writer.newest + 1, {"model": state.arrays}, state.manifest(names))
         writer.wait()
 
 
@@ -55,20 +78,29 @@ def restore(
     best: bool = False,
     ema: bool = False,
     part: str | None = None,
-) -> None:
-    """Load the newest checkpoint's weights and batch statistics into `model`, in place.
+    strict: bool = True,
+    rename: Rename | None = None,
+    optimizer: nnx.Optimizer | None = None,
+) -> list[str] | None:
+    """Load weights, batch statistics and class names into `model`, in place.
 
-    The model may be sharded otherwise than it was in training. It keeps its own random state,
-    so a model built without dropout takes the weights of one trained with it. `evaluate` then
-    knows the class names that it was trained with.
+    Arrays take the model's float dtypes and shardings; a model from `nnx.eval_shape` is sharded
+    over the mesh of `jax.set_mesh`. It keeps its own random state, so a model without dropout
+    takes the weights of one trained with it. After an error, it is as it was.
 
     Args:
         model: A Flax NNX module, built as the saved one, or its `part`, was.
-        checkpoint_dir: The folder that `fit` or `save` wrote to, or one step's folder in it.
+        checkpoint_dir: The folder that `fit` or `save` wrote to, for its newest checkpoint, or one
+            step's folder in it. Or a local safetensors file, or a folder with one or with shards.
         best: Load the checkpoint that `fit(keep_best=)` kept, instead of the newest. If
             validation scored averaged weights, it loads those.
         ema: Load the averaged weights of `fit(ema=)`, which are those that it validated.
         part: The submodule of the saved model to load, such as "generator" or "blocks.0".
+        strict: If false, load the arrays that fit, and return the dotted names of the model's
+            others. Class names come only with the head.
+        rename: `rename(name, array)` gets each stored array in NumPy, and gives its name and
+            layout in the model as `(name, array)`, or None to pass over it.
+        optimizer: An `nnx.Optimizer` to load the state and the step of `fit`'s into.
 
     Raises:
         FileNotFoundError: The folder holds no checkpoint.
@@ -89,66 +121,97 @@ def restore(
     if not isinstance(part, str | None):
         raise TypeError(f'part must be a name such as "generator" or "blocks.0", got {part!r:.80}.')
     wait_for_saves()
-    with folders.without_tensorflow():
-        folder = _newest(folders.root_of(checkpoint_dir))
-        manifest = folders.read_manifest(folder)
-        if best:
-            if not manifest.get("best"):
-                raise ValueError(
-                    f"{folder.parent} has no best checkpoint. Train with keep_best=, or leave "
-                    "best= out."
-                )
-            folder = folders.step_folder(folder.parent, manifest["best"]["step"])
-            manifest = folders.read_manifest(folder)
-        # A validation's metric was won by the weights that it scored.
-        validated = best and manifest["best"]["data"]
-        tree = "validated" if validated and "validated" in manifest.get("trees", ()) else "model"
-        averaged = _under(PREFIX, manifest.get("optimizer", {})) if ema or validated else {}
-        if ema and not averaged:
-            raise ValueError(f"{folder} has no averaged weights: it was not trained with ema=.")
-        state, prefix = snapshot.Snapshot(model), "" if part is None else f"{part}."
-        _check_same_model(folder, manifest, state, prefix)
-        folders.verify(folder, manifest)
-        trees: dict[str, dict] = collections.defaultdict(dict)
-        for name, array in state.arrays.items():
-            if prefix + name in averaged:
-                trees["optimizer"][PREFIX + prefix + name] = array
-            elif name not in state.random:
-                trees[tree][prefix + name] = array
-        loaded = snapshot.read(folder / "arrays", trees)
-    state.update(_under(prefix, loaded.get(tree, {})))
-    snapshot.Snapshot(model).update_rounded(_under(PREFIX + prefix, loaded.get("optimizer", {})))
-    classes.remember(model, manifest.get("classes", {}))
+    match, names = Match(model, part), {}
+    if files := tensors.find(checkpoint_dir):
+        if best or ema or optimizer:
+            raise ValueError("Safetensors hold no run. Leave best=, ema= and optimizer= out.")
+        match.take(renamed(tensors.read(files, names), rename))
+        match.check(checkpoint_dir, strict)
+    else:
+        with folders.without_tensorflow():
+            folder, manifest = _choose(folders.root_of(checkpoint_dir), best)
+            folders.verify(folder, manifest)
+            _read(match, folder, manifest, _places(folder, manifest, best, ema), rename)
+            match.check(folder, strict)
+            if optimizer:
+                _restore_optimizer(optimizer, folder, manifest)
+        names = manifest.get("classes", {})
+    unfilled = match.apply(names)
+    return None if strict else unfilled
 
 
-def _newest(root: Any) -> Any:
+def _choose(root: Any, best: bool) -> tuple[Any, dict]:
+    """The folder and the manifest of the newest checkpoint, or of the best."""
     if steps := folders.complete_steps(root):
-        return folders.step_folder(root, steps[-1])
-    if folders.STEP_FOLDER.fullmatch(root.name) and (root / folders.MANIFEST).exists():
-        return root
-    raise FileNotFoundError(
-        f"There is no checkpoint in {root}. Pass the folder that fit had as checkpoint_dir."
+        folder = folders.step_folder(root, steps[-1])
+    elif folders.STEP_FOLDER.fullmatch(root.name) and (root / folders.MANIFEST).exists():
+        folder = root
+    else:
+        raise FileNotFoundError(
+            f"There is no checkpoint in {root}. Pass the folder that fit had as checkpoint_dir, or "
+            "safetensors on a local disk."
+        )
+    manifest = folders.read_manifest(folder)
+    if not best:
+        return folder, manifest
+    if not manifest.get("best"):
+        raise ValueError(
+            f"{folder.parent} has no best checkpoint. Train with keep_best=, or leave best= out."
+        )
+    folder = folders.step_folder(folder.parent, manifest["best"]["step"])
+    return folder, folders.read_manifest(folder)
+
+
+def _places(folder: Any, manifest: Mapping, best: bool, ema: bool) -> dict[str, tuple[str, str]]:
+    """For each weight of the saved model, the tree to read it from and its name there."""
+    # A validation's metric was won by the weights that it scored.
+    validated = best and manifest["best"]["data"]
+    tree = "validated" if validated and "validated" in manifest.get("trees", ()) else "model"
+    averaged = under(PREFIX, manifest.get("optimizer", {})) if ema or validated else {}
+    if ema and not averaged:
+        raise ValueError(f"{folder} has no averaged weights: it was not trained with ema=.")
+    return {
+        name: ("optimizer", PREFIX + name) if name in averaged else (tree, name)
+        for name in manifest["model"]
+        if name not in manifest["random"]
+    }
+
+
+def _read(match: Match, folder: Any, manifest: Mapping, places: dict, rename: Any) -> None:
+    """Read the arrays that fit, each host its own shards. For `rename`, read all, and whole."""
+    wanted = dict.fromkeys(places, snapshot.RAW)
+    if not rename:
+        match.stored = {name: manifest["model"][name] for name in places}
+        fitting = match.fitting(match.stored, match.prefix)
+        wanted = {match.prefix + name: match.arrays[name] for name in fitting}
+    trees: dict[str, dict] = collections.defaultdict(dict)
+    for name, leaf in wanted.items():
+        tree, key = places[name]
+        trees[tree][key] = leaf
+    loaded = snapshot.read(folder / "arrays", trees)
+    # Empty arrays are not stored.
+    pairs = ((k, loaded[places[k][0]].pop(places[k][1], x)) for k, x in wanted.items())
+    if rename:
+        match.take(renamed(pairs, rename))
+    else:
+        match.loaded = under(match.prefix, dict(pairs))
+
+
+def _restore_optimizer(optimizer: Any, folder: Any, manifest: Mapping) -> None:
+    if not isinstance(optimizer, nnx.Optimizer) or "optimizer" not in manifest:
+        raise ValueError("optimizer= takes an nnx.Optimizer, and a checkpoint that fit wrote.")
+    state = snapshot.Snapshot(optimizer)
+    # `fit(ema=)` adds its average to an optimizer, so a new one lacks it.
+    saved = {
+        name: was
+        for name, was in manifest["optimizer"].items()
+        if name in state.arrays or not name.startswith("jaxdata_ema.")
+    }
+    difference = snapshot.difference(
+        saved | {"its state": listing(manifest["optimizer_parts"])},
+        state.describe() | {"its state": listing(optimizers.parts(optimizer))},
     )
-
-
-def _check_same_model(
-    folder: Any, manifest: Mapping, state: snapshot.Snapshot, prefix: str
-) -> None:
-    saved = {k: v for k, v in manifest["model"].items() if k not in manifest["random"]}
-    wanted = {k: v for k, v in state.describe().items() if k not in state.random}
-    found = _under(prefix, saved)
-    if found == wanted:
-        return
-    parts = sorted({name[:i] for name in saved for i, char in enumerate(name) if char == "."})
-    fitting = [f"part={part!r}" for part in parts if _under(f"{part}.", saved) == wanted]
-    advice = "Build the model as it was in training."
-    if saved == wanted:
-        advice = "Leave part= out."
-    elif fitting:
-        advice = f"To load one part, pass {' or '.join(fitting[:3])}."
-    difference = snapshot.difference(found, wanted)
-    raise ValueError(f"The checkpoint {folder} is of another model: {difference}. {advice}")
-
-
-def _under(prefix: str, named: Mapping) -> dict[str, Any]:
-    return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
+    if difference:
+        raise ValueError(f"The checkpoint {folder} is of another optimizer: {difference}.")
+    state.update(snapshot.read(folder / "arrays", {"optimizer": state.arrays})["optimizer"])
+    optimizers.set_batches_seen(optimizer, manifest["step"])

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxdata._core.errors import DataError
 from jaxdata._device.arrays import is_key, is_local, key_data, move, wrap_key
 from jaxdata._device.placement import on_own_mesh
 
 Trees = Mapping[str, Mapping[str, Any]]
+RAW = object()
 
 
 class Snapshot:
@@ -23,6 +24,7 @@ class Snapshot:
     Attributes:
         arrays: The arrays themselves, not copies.
         random: The names of those that are random state.
+        weights: The others.
     """
 
     def __init__(self, owner: Any, selected: Any = True) -> None:
@@ -42,6 +44,7 @@ class Snapshot:
                 self.arrays[name] = leaf
                 if isinstance(variable, nnx.RngState) or is_key(leaf):
                     self.random.add(name)
+        self.weights = {k: x for k, x in self.arrays.items() if k not in self.random}
 
     def describe(self) -> dict[str, str]:
         """Each array's dtype and shape, as `float32[3, 4]`."""
@@ -110,23 +113,22 @@ def write(path: Any, trees: Trees) -> Callable[[], None]:
     return wait
 
 
-def read(path: Any, trees: Trees) -> Trees:
-    """Load the saved values of these arrays, each sharded as it is now, however it was written."""
+def read(path: Any, trees: Trees) -> dict[str, dict[str, Any]]:
+    """Load the saved values of these arrays, each with the dtype and the sharding that it has now.
+
+    In place of an array, `RAW` asks for the saved value in NumPy.
+    """
     import orbax.checkpoint as ocp
 
     def request(leaf: Any) -> Any:
         sharding = _sharding(leaf)
         if not sharding or sharding.is_fully_replicated or is_key(leaf):
             return ocp.RestoreArgs(restore_type=np.ndarray)
-        return ocp.ArrayRestoreArgs(sharding=sharding, global_shape=leaf.shape)
-
-    def finish(leaf: Any, data: Any) -> Any:
-        if isinstance(data, jax.Array):
-            return data
-        value, sharding = wrap_key(leaf, jnp.array(data)), _sharding(leaf)
-        return move(value, sharding) if sharding else value
+        return ocp.ArrayRestoreArgs(dtype=leaf.dtype, sharding=sharding, global_shape=leaf.shape)
 
     wanted = _filled(trees)
+    if not any(wanted.values()):
+        return wanted
     requests = jax.tree.map(request, wanted)
     arguments = ocp.args.PyTreeRestore(
         jax.tree.map(lambda _: 0, wanted), restore_args=requests, partial_restore=True
@@ -139,18 +141,32 @@ def read(path: Any, trees: Trees) -> Trees:
                 f"{path} can't be read: {error!s:.300}. If it is damaged, remove {path.parent} "
                 "to use the checkpoint before it."
             ) from error
-        return jax.tree.map(finish, wanted, loaded)
+    for part, arrays in wanted.items():
+        for name, leaf in arrays.items():  # one by one, so that each NumPy array is freed
+            if leaf is not RAW and not isinstance(loaded[part][name], jax.Array):
+                loaded[part][name] = place(leaf, loaded[part][name])
+    return loaded
+
+
+def place(leaf: Any, data: np.ndarray) -> jax.Array:
+    """A copy of the data that can stand in for an array: of its dtype, and on its devices."""
+    sharding = _sharding(leaf)
+    with jax.set_mesh(None), jax.transfer_guard("allow"), np.errstate(over="raise"):
+        value = wrap_key(leaf, data if is_key(leaf) else np.array(data, jax.typeof(leaf).dtype))
+        return jax.block_until_ready(move(value, sharding) if sharding else jnp.asarray(value))
 
 
 def _sharding(leaf: Any) -> Any:
     """None for an array that is free to move between devices, and must stay so."""
-    sharding = getattr(leaf, "sharding", None)
+    sharding: Any = getattr(leaf, "sharding", None)
     # A model from `nnx.eval_shape` has no sharding, or one on a mesh without devices.
-    abstract = isinstance(getattr(sharding, "mesh", None), AbstractMesh)
-    return sharding if getattr(leaf, "committed", True) and not abstract else None
+    if isinstance(getattr(sharding, "mesh", None), AbstractMesh):
+        mesh = jax.sharding.get_mesh()
+        return None if mesh.empty else NamedSharding(mesh, sharding.spec)
+    return sharding if getattr(leaf, "committed", True) else None
 
 
-def _filled(trees: Trees) -> Trees:
+def _filled(trees: Trees) -> dict:
     """Without empty arrays, which Orbax refuses."""
     return {
         part: {name: leaf for name, leaf in arrays.items() if 0 not in np.shape(leaf)}

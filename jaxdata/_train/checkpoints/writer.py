@@ -122,8 +122,8 @@ class Writer:
             )
 
     def _prune(self, manifest: Mapping) -> None:
-        """Remove old checkpoints but the manifest's best, and whatever a killed save left."""
-        kept = folders.complete_steps(self.root)[-self._keep :]
+        """Remove old checkpoints but those the manifest keeps, and whatever a killed save left."""
+        kept = folders.complete_steps(self.root)[-self._keep :] + manifest.get("kept", [])
         if manifest.get("best"):
             kept.append(manifest["best"]["step"])
         for step, folder in folders.step_folders(self.root).items():
