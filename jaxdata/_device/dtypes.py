@@ -7,14 +7,16 @@ import numpy as np
 
 
 def for_device(name: str, value: Any) -> Any:
-    """A field in the dtype that devices hold; None for text, dates and varying lengths.
+    """A field contiguous and in the dtype of devices; None for text, dates and varying lengths.
+
+    A transfer of such an array is one copy, with no cast or transposition before it.
 
     Raises:
         ValueError: The field holds numbers that the device's dtype can't hold or tell apart.
     """
     if isinstance(value, jax.Array):
         return value
-    column = np.asarray(value)
+    column = np.asarray(value, order="C")
     if column.dtype.kind in "OUSTMm":
         return None
     dtype = jax.dtypes.canonicalize_dtype(column.dtype.newbyteorder("="))

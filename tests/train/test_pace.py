@@ -1,5 +1,6 @@
 """The clock against a simulated device, so that no test depends on real time."""
 
+import numpy as np
 import pytest
 
 from jaxdata._train.loop import pace
@@ -43,9 +44,9 @@ def simulate(monkeypatch, read, step, capacity=1):
     clock, counts = pace.Pace(), []
     with clock.running():
         clock.compiled(world.dispatch(30.0))
-        for _ in range(500):
+        for seconds in np.resize(read, 500):
             counts.append(count := min(clock.steps_per_dispatch, capacity))
-            clock.read(world.spend, read)
+            clock.read(world.spend, seconds)
             clock.dispatched(world.dispatch(step * count), count, 8 * count)
     return clock, counts
 
@@ -60,3 +61,11 @@ def test_only_reading_that_the_device_does_not_overlap_counts_as_waiting(monkeyp
 @pytest.mark.parametrize(("step", "most"), [(0.001, 32), (1.0, 1)])
 def test_quick_steps_share_a_dispatch_and_slow_ones_do_not(monkeypatch, step, most):
     assert set(simulate(monkeypatch, 0.0, step, capacity=32)[1][1:]) == {most}
+
+
+@pytest.mark.parametrize(("burst", "wait"), [(0.018, 0.0), (0.022, 1 - 0.02 / 0.022)])
+def test_batches_that_come_in_bursts_count_only_the_time_that_the_device_is_idle(
+    monkeypatch, burst, wait
+):
+    clock, _ = simulate(monkeypatch, [burst, 0.0], 0.01)
+    assert clock.input_wait == pytest.approx(wait, abs=0.01)

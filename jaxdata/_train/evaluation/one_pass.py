@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Generator
 from typing import Any
@@ -82,24 +81,28 @@ class OnePass:
             yield view, rows, jax.tree.map(operator.itemgetter(slice(len(rows))), whole)
 
     def _dispatch(self, model: nnx.Module) -> Generator:
-        placement, size, indices = self._placement, self._size, itertools.count()
+        placement = self._placement
         structure, leaves = flat.split(model)
         placement.check_equal(leaves)
         leaves = placement.place(leaves)
         self.program.follow(structure, leaves)
+        # On a GPU a transfer queues behind the programs dispatched before it.
+        for index, (view, rows, sent) in enumerate(ahead(self._send(), 1)):
+            inputs: tuple = *sent, np.uint32(index)
+            with placement.context():
+                if self.alignment.unknown:
+                    self.alignment.check(self.dataset._view, self.program.function, leaves, *inputs)
+                outputs = self.program(leaves, *inputs)
+            yield view, rows, outputs
+
+    def _send(self) -> Generator:
+        placement, size = self._placement, self._size
         for view in self._views:
             (ordered,) = Dataset._of(view, self.dataset.info).batches(size, "pad")._passes
             for number, batch in enumerate(ordered.read(placement.slots(size))):
                 real = batch.pop("_mask")
                 sent = placement.put_batch((device_fields(batch), real))
-                inputs: tuple = *sent, np.uint32(next(indices))
-                with placement.context():
-                    if self.alignment.unknown:
-                        self.alignment.check(
-                            self.dataset._view, self.program.function, leaves, *inputs
-                        )
-                    outputs = self.program(leaves, *inputs)
-                yield view, range(len(view.rows))[number * size :][:size], outputs
+                yield view, range(len(view.rows))[number * size :][:size], sent
 
 
 @explaining_absent_fields()

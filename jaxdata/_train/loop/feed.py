@@ -41,6 +41,8 @@ class Feed:
     capacity = 0
     #: The most steps that are worth taking in one dispatch.
     max_steps = 1
+    #: For how many dispatches the inputs are taken ahead.
+    depth = 0
 
     def __init__(self, stream: Any, placement: Placement) -> None:
         self._stream, self._placement = stream, placement
@@ -65,6 +67,9 @@ class Feed:
 
 class Streamed(Feed):
     """Reads a stream by step, with a reader of its own, so the user's stream never moves."""
+
+    # On a GPU a transfer queues behind the steps dispatched before it, so it is begun first.
+    depth = 1
 
     def __init__(self, stream: Stream, placement: Placement) -> None:
         super().__init__(stream, placement)

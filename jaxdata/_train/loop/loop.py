@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Generator
 from typing import Any
 
 import jax
@@ -10,10 +11,11 @@ import numpy as np
 
 from jaxdata._core.errors import advise
 from jaxdata._core.progress import Progress
+from jaxdata._device.arrays import ahead
 from jaxdata._train.job import Job
 from jaxdata._train.loop.dispatch import Dispatch, Table
 from jaxdata._train.loop.faults import explain, is_out_of_memory
-from jaxdata._train.loop.feed import Iterated, Resident, Streamed, open_feed
+from jaxdata._train.loop.feed import Feed, Iterated, Resident, Streamed, open_feed
 from jaxdata._train.loop.interrupts import Interrupts
 from jaxdata._train.loop.pace import Pace
 from jaxdata._train.loop.weights import Weights
@@ -48,11 +50,17 @@ class Loop:
         with jax.transfer_guard("allow"):
             self._root = jax.random.key_data(jax.random.key(job.seed)).tolist()
         self._feed = open_feed(job.stream, job.placement, job.speed.resident)
+        #: The feed's inputs for the dispatches to come. It outlasts pauses.
+        self._inputs: Any = None
 
     def close(self) -> None:
         """Free the feed's threads, and leave the optimizer knowing the step to carry on from."""
-        self._feed.close()
+        self._close_feed()
         self._weights.count_batches()
+
+    def _close_feed(self) -> None:
+        self._inputs = None
+        self._feed.close()
 
     def train(self, first: int, afresh: bool) -> tuple[int, bool]:
         """Take the steps up to the next pause. Returns the step, and whether the batches ran out.
@@ -71,7 +79,7 @@ class Loop:
             "The device ran out of memory with the data on it, so the batches are streamed "
             "instead. Pass resident=False to stream from the start."
         )
-        self._feed.close()
+        self._close_feed()
         self._feed = Streamed(self.job.stream, self.job.placement)
         return self._train(first, afresh=True)
 
@@ -112,18 +120,26 @@ class Loop:
         """Dispatch the steps up to `stop`. Returns whether the batches ran out."""
         weights, feed = self._weights, self._feed
         feed.capacity = feed.capacity or self._choose_capacity()
+        self._inputs = self._inputs or ahead(self._take_inputs(feed, weights.step), feed.depth)
         with self.pace.running():
             while weights.step < stop and not (self._alone and self.interrupts.terminated):
-                count = min(stop - weights.step, feed.capacity)
-                if self.job.speed.steps_per_dispatch == "auto":
-                    count = min(count, self.pace.steps_per_dispatch)
-                inputs, count = self._read(count)
+                inputs, count = self._read()
                 if not count:
                     return True
                 self._dispatch(inputs, count)
         return False
 
-    def _read(self, count: int) -> tuple[Any, int]:
+    def _take_inputs(self, feed: Feed, step: int) -> Generator:
+        """Each dispatch's inputs and count of steps, from `step` on. None spans a pause."""
+        while step != self.job.schedule.last:
+            count = min(self.job.schedule.next_stop(step) - step, feed.capacity)
+            if self.job.speed.steps_per_dispatch == "auto":
+                count = min(count, self.pace.steps_per_dispatch)
+            inputs, count = feed.take(step, count)
+            step += count
+            yield inputs, count
+
+    def _read(self) -> tuple[Any, int]:
         weights = self._weights
         # An iterator is the user's code, which may look at the weights or replace them.
         sees_model = isinstance(self._feed, Iterated) and not self.job.speed.donate
@@ -131,7 +147,7 @@ class Loop:
             weights.show()
         self.interrupts.may_exit = self._alone  # the batch may never come
         try:
-            inputs = self.pace.read(self._feed.take, weights.step, count)
+            inputs = self.pace.read(next, self._inputs)
         finally:
             self.interrupts.may_exit = False
         if sees_model and weights.were_replaced():

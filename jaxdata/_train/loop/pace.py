@@ -9,15 +9,16 @@ from typing import Any
 
 # More or longer dispatches would only hold batches in memory, and put off Ctrl-C and SIGTERM.
 _IN_FLIGHT, _DISPATCH_SECONDS = 3, 0.3
-# Reads slower than this are worth a thread that notes when the device runs dry.
-_WATCHED_READ = 0.002
+# Steps slower than this are worth a thread that notes when the device runs dry. Reads say nothing
+# of the next: threads deliver in bursts, so a long one follows quick ones.
+_WATCHED_STEP = 0.002
 
 
 class Pace:
     """Times training. It stands still for compiling, validation, callbacks and checkpoints."""
 
     def __init__(self) -> None:
-        self.seconds = self.waited = self._latest_read = 0.0
+        self.seconds = self.waited = 0.0
         self.examples = self._steps = 0
         #: As many steps as keep a dispatch short, at the speed so far.
         self.steps_per_dispatch = 1
@@ -47,12 +48,11 @@ class Pace:
         """Call `take`, and count the part of its time in which the device had nothing to do."""
         busy = self._queued and not self._queued[-1].is_ready()
         watch = None
-        if busy and self._latest_read > _WATCHED_READ:
+        if busy and self.seconds > _WATCHED_STEP * self._steps:
             watch = self._watcher.submit(_when_ready, self._queued[-1])
         idle_from = began = perf_counter()
         inputs = take(*arguments)
         ended = perf_counter()
-        self._latest_read = ended - began
         if busy and not self._queued[-1].is_ready():
             idle_from = ended
         elif busy:
