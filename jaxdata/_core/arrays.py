@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdata._core.errors import DataError, Location, listing
 from jaxdata._core.fields import (
+    JSON,
     Batch,
     Field,
     Spec,
@@ -17,6 +18,7 @@ from jaxdata._core.fields import (
     deep_copy,
     describe,
     flatten,
+    has_dicts,
     implied_kind,
     object_array,
     slices_of,
@@ -46,6 +48,7 @@ class ArraySource(Source):
             and column.flags.aligned
             and column.dtype == spec[name].dtype
             and None not in spec[name].shape
+            and spec[name] != JSON
         }
 
     def __len__(self) -> int:
@@ -89,8 +92,8 @@ class ArraySource(Source):
             column, field = self._columns[name], self.spec[name]
             if name in self._plain:
                 batch[name] = column.take(rows, 0)
-            elif None in field.shape:
-                batch[name] = object_array([deep_copy(value) for value in column[rows]])
+            elif None in field.shape or field == JSON:
+                batch[name] = object_array([deep_copy(value, field) for value in column[rows]])
             else:
                 batch[name] = column[rows].astype(field.dtype, order="C", copy=False)
         return batch
@@ -167,6 +170,8 @@ def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
         )
     if not array.ndim:
         raise ValueError(f"{place} needs one value per row, got {values!r:.80}.")
+    if has_dicts(array):
+        return conform_column(array, JSON, lambda i: place.within(f"row {i}"), "Correct it."), JSON
     shape = array.shape[1:]
     if array.dtype == object:
         flat, item = _from_objects(array.reshape(-1), place)

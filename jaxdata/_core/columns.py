@@ -11,7 +11,8 @@ Formats with steps of their own in between, such as decoding images, call the pa
 """
 
 import itertools
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,6 +111,19 @@ def _cast_objects(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, Any]
     if "float" in dtype.name:
         changed[changed] = [type(value) is int for value in values[changed]]
     return result, changed
+
+
+def parse_json(texts: Iterable[Any], locate: Callable[[int], Location]) -> np.ndarray:
+    """The column of a JSON field that is stored as text. No text is None."""
+    values = []
+    for text in texts:
+        try:
+            values.append(json.loads(text or "null"))
+        except (ValueError, RecursionError) as error:
+            raise locate(len(values)).error(
+                f"{text!r:.60} is not JSON ({error}). Correct it, or declare 'str' in spec=."
+            ) from None
+    return object_array(values)
 
 
 def default_value(field: Field) -> np.ndarray:

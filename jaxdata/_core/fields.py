@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import functools
 import math
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ Batch = dict[str, np.ndarray]
 Example = dict[str, Any]
 Shape = tuple[int | None, ...]
 
-_KINDS = ("tensor", "label", "image", "mask", "video", "audio", "box", "text", "bytes")
+_KINDS = ("tensor", "label", "image", "mask", "video", "audio", "box", "text", "bytes", "json")
 #: The kinds of field that hold pixels.
 PICTURES = ("image", "mask", "video")
 #: How much a pass over a dataset holds at a time.
@@ -29,10 +30,11 @@ class Field:
 
     Attributes:
         shape: Shape of one example's value; `None` marks a length that varies.
-        dtype: NumPy dtype of the elements. `str` and `bytes` become `object`.
+        dtype: NumPy dtype of the elements. `str` and `bytes` become `object`. So does "json",
+            for any JSON value as Python objects, such as the messages of a chat.
         names: Class names, by class id.
         kind: "tensor", "label", "image", "mask" (an image of class ids), "video", "audio",
-            "box", "text" (`str` values) or "bytes". Derived from the rest when omitted.
+            "box", "text" (`str` values), "bytes" or "json". Derived from the rest when omitted.
         default: In `spec=`, the value that stands in for a missing one.
         box_format: Order of a box's coordinates; `None` is ymin, xmin, ymax, xmax in 0..1.
         sample_rate: A sound's samples per second, or a video's frames. In `spec=`, files are
@@ -58,12 +60,16 @@ class Field:
         if not isinstance(self.shape, Iterable):
             raise TypeError(f"A shape is a tuple such as (28, 28, 1) or (), got {self.shape!r}.")
         shape = tuple(None if n in (None, -1) else whole_number("shape", n, 0) for n in self.shape)
+        if str(self.dtype) == "json":
+            vars(self).update(dtype=object, kind="json")
         dtype = as_dtype(self.dtype)
         names = None if self.names is None else tuple(map(str, self.names))
         text = {"U": "text", "T": "text", "S": "bytes", "O": "bytes"}.get(dtype.kind)
         kind = self.kind or text or ("tensor" if names is None else "label")
         if kind not in _KINDS:
             raise ValueError(unknown("kind of field", kind, _KINDS))
+        if kind == "json" and self.default is not None:
+            raise ValueError("A JSON field takes no default=, as a missing value is None.")
         # The class is frozen, so these can't be assigned.
         vars(self).update(
             shape=shape, dtype=np.dtype(object) if text else dtype, names=names, kind=kind
@@ -80,16 +86,17 @@ class Field:
         return None if self.names is None else len(self.names)
 
     def __repr__(self) -> str:
-        dtype = {"text": "str", "bytes": "bytes"}.get(self.kind, self.dtype.name)
+        dtype = {"text": "str", "bytes": "bytes", "json": "json"}.get(self.kind, self.dtype.name)
         text = f"{dtype}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
         if self.sample_rate:
             return f"{text} {self.kind} at {self.sample_rate} Hz"
         if self.names is not None:
             return f"{text} {self.kind} of {len(self.names)} classes"
-        return text if self.kind in ("tensor", "text", "bytes") else f"{text} {self.kind}"
+        return text if self.kind in ("tensor", "text", dtype) else f"{text} {self.kind}"
 
 
 Spec = Mapping[str, Field]
+NO_FIELDS: Spec = {}
 
 
 def as_dtype(dtype: Any) -> np.dtype:
@@ -101,6 +108,9 @@ def as_dtype(dtype: Any) -> np.dtype:
     if hasattr(dtype, "as_numpy_dtype"):  # TensorFlow's
         dtype = dtype.as_numpy_dtype
     return np.dtype(dtype)
+
+
+JSON = Field((), "json")
 
 
 def is_dense(field: Field) -> bool:
@@ -156,12 +166,13 @@ def check_fields(names: Iterable[str], spec: Mapping[str, Any]) -> tuple[str, ..
     return tuple(dict.fromkeys(found))
 
 
-def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Join the keys of nested mappings with "/"."""
+def flatten(nested: Mapping[Any, Any], spec: Spec = NO_FIELDS, prefix: str = "") -> dict[str, Any]:
+    """Join the keys of nested mappings with "/", except within the JSON fields of `spec`."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
         name = f"{prefix}{key}"
-        found = flatten(value, f"{name}/") if isinstance(value, Mapping) else {name: value}
+        is_group = isinstance(value, Mapping) and spec.get(name) != JSON
+        found = flatten(value, spec, f"{name}/") if is_group else {name: value}
         if clash := flat.keys() & found.keys():
             raise ValueError(f"Two fields are both named {listing(clash)}; rename one.")
         flat |= found
@@ -211,10 +222,12 @@ def as_times(values: Any) -> np.ndarray | None:
     return None
 
 
-def deep_copy(value: Any) -> Any:
+def deep_copy(value: Any, field: Field | None = None) -> Any:
     """A value that shares no memory with the one given."""
     if isinstance(value, str | bytes | int | float | np.generic):
         return value
+    if field == JSON:
+        return copy.deepcopy(value)
     array = as_value(value)
     return copy.deepcopy(array) if array.dtype == object else array.copy()
 
@@ -223,6 +236,13 @@ def implied_kind(shape: Shape, dtype: Any) -> str:
     """The kind "image" for bytes laid out as pixels are, and else none."""
     is_image = np.dtype(dtype) == np.uint8 and len(shape) == 3 and shape[2] in (1, 3, 4)
     return "image" if is_image else ""
+
+
+def has_dicts(value: Any) -> bool:
+    """Whether a value is a dict, or holds one in its lists or object arrays."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
+    return any(map(has_dicts, value)) if isinstance(value, list) else isinstance(value, dict)
 
 
 def describe(value: Any) -> Field:
@@ -234,8 +254,12 @@ def describe(value: Any) -> Field:
     for text in (bytes, str):
         if all(isinstance(item, text) for item in items):
             return Field(array.shape, text)
+    if has_dicts(items):
+        return JSON
     if array.ndim != 1 or not all(isinstance(item, np.ndarray | list) for item in items):
-        raise TypeError(f"expected numbers, text or arrays of them, got {value!r:.80}")
+        raise TypeError(
+            f'expected numbers, text or arrays of them (or "json" in spec=), got {value!r:.80}'
+        )
     inner = widest(items)
     return dataclasses.replace(inner, shape=(len(items), None, *inner.shape[1:]))
 
@@ -244,6 +268,8 @@ def widen(a: Field, b: Field) -> Field:
     """A field that holds the values of both."""
     if a == b:
         return a
+    if JSON in (a, b):
+        return JSON
     # An empty list has no dtype of its own, and doesn't show the axes of its items.
     for empty, other in ((a, b), (b, a)):
         if empty.shape == (0,) and other.shape:
@@ -263,7 +289,7 @@ def widest(values: Iterable[Any]) -> Field:
 
 def collate(values: Sequence[Any], field: Field) -> np.ndarray:
     """Join values that fit `field` into one column of a batch."""
-    if None in field.shape:
+    if None in field.shape or field == JSON:
         return object_array(values)
     column = np.empty((len(values), *field.shape), field.dtype)  # type: ignore[type-var]
     for i, value in enumerate(values):
@@ -286,10 +312,38 @@ def join(parts: Sequence[Batch]) -> Batch:
     return batch
 
 
+class _NestedRow(Example):
+    """A row with nested names, which explains a lookup of their group."""
+
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(
+            f"{unknown('field', name, self)} To keep nested values whole, load the data with "
+            f'spec={{"{name}": "json"}}.'
+        )
+
+
+@functools.cache
+def _register_row(jax: Any) -> None:
+    """JAX would take a subclass of dict for a leaf."""
+    jax.tree_util.register_pytree_node(
+        _NestedRow, lambda row: ([dict(row)], None), lambda _, parts: _NestedRow(*parts)
+    )
+
+
+def row_type(names: Iterable[str]) -> type[Example]:
+    """The kind of dict in which users get these fields."""
+    if "/" not in "".join(names):
+        return dict
+    if jax := sys.modules.get("jax"):
+        _register_row(jax)
+    return _NestedRow
+
+
 def examples(batch: Batch) -> list[Example]:
     """Split a batch into its examples."""
     # Field by field takes half the time of `dict(zip(...))` for each row.
-    rows: list[Example] = [{} for _ in range(len(next(iter(batch.values()), ())))]
+    kind = row_type(batch)
+    rows = [kind() for _ in range(len(next(iter(batch.values()), ())))]
     for name, column in batch.items():
         for row, value in zip(rows, column, strict=True):
             row[name] = value
@@ -302,6 +356,8 @@ def batch_bytes(batch: Batch) -> int:
     def size(value: Any) -> int:
         if isinstance(value, np.ndarray):
             return value.nbytes + (sum(map(size, value.flat)) if value.dtype == object else 0)
+        if isinstance(value, list | dict):
+            value = repr(value)
         return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)
 
     return sum(map(size, batch.values()))

@@ -32,11 +32,13 @@ def evenly_spaced(length: int, max_count: int) -> np.ndarray:
 
 def array_digest(array: np.ndarray) -> str:
     """A digest of an array's content: all of it up to 256 MiB, evenly spaced rows above."""
-    if array.nbytes > WHOLE_BYTES:
+    if getattr(array, "nbytes", 0) > WHOLE_BYTES:
         array = array[evenly_spaced(len(array), min(4096, 2 + _SAMPLE_BYTES // array[:1].nbytes))]
     state = hashlib.sha256()
 
     def feed(value: Any) -> None:
+        if isinstance(value, list | dict | int | None):  # of a JSON field
+            value = repr(value)
         if isinstance(value, str | bytes):
             data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
             state.update(b"%d:%s" % (len(data), data))
@@ -78,7 +80,7 @@ def is_close(these: np.ndarray, those: np.ndarray) -> bool:
     """Whether two arrays are equal, or are floats that differ by no more than rounding."""
     if array_digest(these) == array_digest(those):
         return True
-    if np.shape(these) != np.shape(those) or not isinstance(those, np.ndarray):
+    if not isinstance(those, np.ndarray) or np.shape(these) != those.shape:
         return False
     if those.dtype == object:
         return all(map(is_close, these.flat, those.flat))

@@ -2,6 +2,7 @@
 
 import array
 import dataclasses
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from jaxdata._core.columns import cast, split
 from jaxdata._core.errors import Location, listing
 from jaxdata._core.fields import (
+    JSON,
     Batch,
     Example,
     Field,
@@ -26,15 +28,16 @@ from jaxdata._core.fields import (
 )
 
 
-def as_example(item: Any, place: object) -> Example:
-    """A dict or an `(X, y)` pair as a flat dict of arrays."""
+def as_example(item: Any, place: object, spec: Spec) -> Example:
+    """A dict or an `(X, y)` pair as a flat dict of arrays, and of `spec`'s JSON values."""
     if isinstance(item, tuple | list) and len(item) == 2:
         item = {"X": item[0], "y": item[1]}
     if not isinstance(item, Mapping) or not item:
         raise TypeError(f"{place}: expected a dict or an (X, y) pair, got {item!r:.80}.")
     # tfds.as_numpy leaves ragged tensors as they are.
     return {
-        k: as_value(v.numpy() if hasattr(v, "row_splits") else v) for k, v in flatten(item).items()
+        k: v if spec.get(k) == JSON else as_value(v.numpy() if hasattr(v, "row_splits") else v)
+        for k, v in flatten(item, spec).items()
     }
 
 
@@ -57,8 +60,16 @@ def check_same_fields(
         )
 
 
-def _conform(value: Any, field: Field) -> np.ndarray:
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"{value!r:.80} is no JSON value")
+    return value.tolist()
+
+
+def _conform(value: Any, field: Field) -> Any:
     """`value` in the field's dtype. A TypeError or an OverflowError if that would change it."""
+    if field == JSON:  # as a cache or a record will give it back
+        return json.loads(json.dumps(value, default=_as_list))
     array = as_value(value)
     # An empty list doesn't show the axes of its items.
     if array.shape == (0,) and array.dtype != object and field.shape[:1] == (None,):

@@ -34,7 +34,7 @@ def _spool(items: Iterable[Any], file: IO[bytes], declared: Spec) -> tuple[Spec,
     spec: dict[str, Field] = {}
     with Progress("Running the generator") as progress:
         for row, item in enumerate(items):
-            example = as_example(item, f"Generator item {row}")
+            example = as_example(item, f"Generator item {row}", declared)
             if not row:
                 check_names(example)
                 check_fields(declared or example, example)

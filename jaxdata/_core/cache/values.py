@@ -1,6 +1,7 @@
 """Any one value as bytes, for the fields that a store can't keep as an array."""
 
 import functools
+import json
 import struct
 from typing import Any
 
@@ -10,11 +11,13 @@ from jaxdata._core.fields import Field, as_value, object_array
 
 
 def pack(value: Any) -> bytes:
-    """One value as bytes: a tag, then text, or a shape with raw elements or with packed items."""
+    """One value as bytes: a tag, then text, JSON, or a shape with raw or packed items."""
     if isinstance(value, bytes):
         return b"b" + value
     if isinstance(value, str):
         return b"s" + value.encode(errors="surrogatepass")
+    if isinstance(value, list | dict | int | float | None):
+        return b"j" + json.dumps(value).encode()
     array = as_value(value)
     shape = struct.pack(f"<B{array.ndim}q", array.ndim, *array.shape)
     if array.dtype != object:
@@ -34,6 +37,8 @@ def unpack(data: memoryview, copy: bool = True) -> Any:
     tag = chr(data[0])
     if tag in "bs":
         return bytes(data[1:]) if tag == "b" else str(data[1:], "utf-8", "surrogatepass")
+    if tag == "j":
+        return json.loads(bytes(data[1:]))
     shape = struct.unpack_from(f"<{data[1]}q", data, 2)
     at = 2 + 8 * len(shape)
     if tag == "a":

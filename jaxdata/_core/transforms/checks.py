@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxdata._core.fields import Spec, check_fields, flatten
+from jaxdata._core.fields import NO_FIELDS, Spec, check_fields, flatten
 
 
 def by_field(given: Any, spec: Spec, operation: str, example: str) -> dict[str, Any]:
@@ -41,8 +41,8 @@ def refuse_padding(operation: str, names: Iterable[str], spec: Spec) -> None:
             )
 
 
-def returned_fields(result: Any, function: str) -> dict[str, Any]:
-    """What a user's function returned, as a flat dict."""
+def returned_fields(result: Any, function: str, spec: Spec = NO_FIELDS) -> dict[str, Any]:
+    """What a user's function returned, as a flat dict. `spec` says which fields are JSON."""
     if not isinstance(result, Mapping) or not result:
         raise TypeError(f"{function} must return a dict of fields, got {result!r:.80}.")
-    return flatten(result)
+    return flatten(result, spec)

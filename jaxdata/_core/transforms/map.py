@@ -19,6 +19,7 @@ from jaxdata._core.fields import (
     examples,
     is_flat,
     join,
+    row_type,
 )
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.results import check_same_fields, checked_column, collate_results, infer_field
@@ -58,6 +59,7 @@ class Mapped(Wrapper):
         #: The only fields that the function changes, if known, and those that it treats as masks.
         self._touched, self.nearest = known.touches, known.nearest
         spec = check_spec(spec)
+        self.spec = {**view.spec, **spec}  # until the results are known
         results, passed = self._try()
         check_fields(spec or results[0], results[0])
         # Class names, and lengths that vary, follow a value that is passed on or renamed.
@@ -95,14 +97,17 @@ class Mapped(Wrapper):
         return field
 
     def _call(self, given: dict[str, Any], where: Callable[[], object]) -> dict[str, Any]:
-        result = call_user(lambda: f"mapping {where()}", self._function, dict(given))
-        return returned_fields(result, "map's function")
+        result = call_user(lambda: f"mapping {where()}", self._function, row_type(given)(given))
+        return returned_fields(result, "map's function", self.spec)
 
     def _apply(self, example: Example, row: int) -> Example:
         result = self._call(example, lambda: self.locate(row))
         # The function may reuse a buffer, or hand out part of a table of its own.
         given = {id(value) for value in example.values()}
-        return {name: v if id(v) in given else deep_copy(v) for name, v in result.items()}
+        return {
+            name: v if id(v) in given else deep_copy(v, self.spec.get(name))
+            for name, v in result.items()
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_function": Cloudpickled(self._function)}

@@ -94,6 +94,7 @@ class Indexable(UserSource):
             raise ValueError(f"{self._name} is empty, so its fields can't be learnt.")
         if length == sys.maxsize:  # Grain's length for an endless dataset
             raise ValueError(f"{self._name} is endless. Leave out repeat(), as streams repeat.")
+        self.spec = declared
         sample = [self._example(row) for row in evenly_spaced(length, 8).tolist()]
         first = sample[0]
         check_names(first)
@@ -109,7 +110,8 @@ class Indexable(UserSource):
     def _example(self, row: int) -> Example:
         place = self.locate(row)
         item = call_user(lambda: f"reading {place}", self._source.__getitem__, row)
-        return {name: deep_copy(value) for name, value in as_example(item, place).items()}
+        example = as_example(item, place, self.spec)
+        return {name: deep_copy(value, self.spec.get(name)) for name, value in example.items()}
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         with self._turn():

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import PICTURES, Field, Shape, implied_kind
+from jaxdata._core.fields import JSON, PICTURES, Field, Shape, implied_kind
 from jaxdata._sources.defaults import check_default
 
 _DTYPES = {
@@ -160,7 +160,9 @@ def _walk(here: ArrowField, kind: pa.DataType, feature: Any) -> Iterator[ArrowFi
     """The fields within a type that lies `here`."""
     feature = _normalize(feature)
     feature_type = feature.get("_type")
-    if isinstance(kind, pa.FixedShapeTensorType):
+    if feature_type == JSON:  # as spec= asks
+        yield here._replace(field=JSON)
+    elif isinstance(kind, pa.FixedShapeTensorType):
         yield _tensor(next(_walk(here, kind.storage_type, None)), kind)
     elif isinstance(kind, pa.BaseExtensionType | pa.DictionaryType | pa.MapType):
         yield from _walk(here, plain_type(kind), feature)
@@ -270,6 +272,6 @@ def _converts(stored: Field, field: Field) -> bool:
     if stored.kind == "text" and (field.names is not None or field.dtype.kind == "f"):
         return True
     if field.dtype == object:
-        return field.kind in (stored.kind, "text")
+        return field.kind in (stored.kind, "text", "json")
     kinds = {stored.dtype.kind, field.dtype.kind}
     return kinds <= set("biuf") or len(kinds) == 1

@@ -14,9 +14,10 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from jaxdata._core.columns import Nesting, build_column
+from jaxdata._core.columns import Nesting, build_column, parse_json
 from jaxdata._core.errors import FileAccessError
-from jaxdata._core.fields import Field, Shape, object_array
+from jaxdata._core.fields import JSON, Field, Shape, object_array
+from jaxdata._core.results import conform_column
 from jaxdata._sources.arrow.schema import ArrowField, is_file, is_list, item_dtype
 
 
@@ -132,6 +133,11 @@ def decode(
         wanted = (*wanted[: depth - 1], math.prod(wanted[depth - 1 :]))
     items, nesting = leaf_items(array, found, rows, wanted)
     nulls, stored = nulls_of(items), item_dtype(items.type)
+    if field.kind == "json":
+        if stored in (str, bytes):
+            return nesting.nest(parse_json(items.to_pylist(), nesting.place), wanted)
+        column = conform_column(items.to_pylist(), JSON, nesting.place, "Leave it out of spec=.")
+        return nesting.nest(column, wanted)
     if found.files:
         values = object_array(read_files(items, nesting))
         nulls = np.array([data is None for data in values], bool)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.arrays import check_names
+from jaxdata._core.columns import parse_json
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import Location, listing, unknown
-from jaxdata._core.fields import Batch, Field, check_fields, check_spec
+from jaxdata._core.fields import JSON, Batch, Field, check_fields, check_spec
 from jaxdata._core.fingerprint import array_digest, digest
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import STRICT, Column, Decoding, FileVersion
@@ -74,7 +75,12 @@ class CsvSource(FileSource):
             # Arrow would join the chunks at every `take`. Text that is never read is never copied.
             if hasattr(column := self._columns[name], "chunks"):
                 self._columns[name] = column.combine_chunks()
-        return {n: np.require(self._columns[n].take(rows), self.spec[n].dtype, "W") for n in fields}
+        batch = {}
+        for name in fields:
+            batch[name] = np.require(self._columns[name].take(rows), self.spec[name].dtype, "W")
+            if self.spec[name] == JSON:
+                batch[name] = parse_json(batch[name], lambda i: self.locate(rows[i]))
+        return batch
 
     def locate(self, row: int) -> Location:
         return at_line(self.shards.versions[self.shards.shard_of(row)].path, self._lines[row])

@@ -51,6 +51,8 @@ def json_column(
         values = [absent if value is None else value for value in values]
         nesting = nesting.enter(np.fromiter(map(len, values), np.int64), shape[0])
         values = list(itertools.chain.from_iterable(values))
+    if field.kind == "json":
+        return nesting.nest(object_array(values), field.shape)
     types = set(map(type, values))
     if field.dtype == object:
         if types != {str} or field.kind == "bytes":

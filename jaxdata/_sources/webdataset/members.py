@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.columns import parse_json
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import Field, describe, object_array, widen
+from jaxdata._core.fields import JSON, Field, describe, object_array, widen
 from jaxdata._core.results import conform_column
 from jaxdata._sources.text.columns import json_column, parse_number
 from jaxdata._sources.text.survey import ITEMS
@@ -70,6 +71,8 @@ def decode(
     """The column of one field that is no picture."""
     if field.kind == "bytes" and name == extension and not field.shape:
         return object_array(members)
+    if field == JSON:
+        return parse_json([data or "(empty)" for data in members], locate)
     arrays = type_of(extension) in ARRAYS
     if field.kind != "text" and not arrays:
         # An empty member is damage, and no missing value.

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.columns import Nesting, split
+from jaxdata._core.columns import Nesting, parse_json, split
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Field, Shape, collate, fits, is_dense, object_array
 from jaxdata._core.source import STRICT, Decoding
@@ -247,6 +247,8 @@ class _Decoder:
     def _cast(self) -> np.ndarray:
         if self._item.kind == "text":
             return object_array(self._each(_text))
+        if self._item.kind == "json":
+            return parse_json(self._values, lambda i: self._locate(owner(self._counts, i)))
         values, changed = large.narrow(self._values, self._item.dtype)
         if changed.any():
             reason = f"holds {self._values[changed.argmax()]}, which {values.dtype} can't hold"

@@ -1,6 +1,7 @@
 """From a column of a batch to the features of Examples: the inverse of `decoding`."""
 
 import dataclasses
+import json
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,8 @@ def _tensors(
         data = flat.astype(field.dtype.newbyteorder("<"), copy=False).view(np.uint8).data
         values = object_array(split(data, sizes * field.dtype.itemsize))  # type: ignore[arg-type]
         return features | {key: Feature(values, counts)}
+    if field.kind == "json":
+        flat = map(json.dumps, flat)
     if field.dtype == object:
         flat = object_array(
             [_bytes(name, *pair) for pair in zip(flat, owners.repeat(sizes), strict=True)]
