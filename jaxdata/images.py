@@ -16,8 +16,9 @@ from jaxdata._core.errors import height_width, positive_interval, whole_number
 from jaxdata._core.fields import Example
 from jaxdata._core.transforms.builtin import operation
 from jaxdata._images.beside import Beside, Names
+from jaxdata._images.geometry import Geometry, Size
 from jaxdata._images.pixels import central_box
-from jaxdata._images.transform import Chain, Geometry, Rng, Size, Transform
+from jaxdata._images.transform import Chain, Transform
 
 __all__ = ["center_crop", "chain", "random_resized_crop", "resize", "resize_shorter"]
 
@@ -50,10 +51,10 @@ def resize(
     """
     target = height_width("size", size)
 
-    def plan(height: int, width: int, rng: Rng) -> Geometry:
+    def plan(height: int, width: int, uniform: list[float]) -> Geometry:
         return Geometry(0, 0, height, width, target)
 
-    return Transform(plan, field, masks, boxes, method, antialias, stretches=True)
+    return Transform(plan, target, field, masks, boxes, method, antialias, stretches=True)
 
 
 @operation
@@ -88,10 +89,10 @@ def resize_shorter(
     """
     shorter = whole_number("size", size)
 
-    def plan(height: int, width: int, rng: Rng) -> Geometry:
+    def plan(height: int, width: int, uniform: list[float]) -> Geometry:
         return Geometry(0, 0, height, width, _with_shorter_side(height, width, shorter))
 
-    return Transform(plan, field, masks, boxes, method, antialias, stretches=True, sides_vary=True)
+    return Transform(plan, None, field, masks, boxes, method, antialias, stretches=True)
 
 
 @operation
@@ -126,7 +127,7 @@ def center_crop(
     first = None if resize is None else height_width("resize", resize)
     is_side = np.isscalar(resize)
 
-    def plan(height: int, width: int, rng: Rng) -> Geometry:
+    def plan(height: int, width: int, uniform: list[float]) -> Geometry:
         scaled = first or (height, width)
         if first and is_side:
             scaled = _with_shorter_side(height, width, first[0])
@@ -138,10 +139,9 @@ def center_crop(
         top, left = (scaled[0] - target[0]) // 2, (scaled[1] - target[1]) // 2
         if not first:
             return Geometry(top, left, *target, target)
-        keep = slice(top, top + target[0]), slice(left, left + target[1])
-        return Geometry(0, 0, height, width, scaled, keep)
+        return Geometry(0, 0, height, width, scaled, corner=(top, left))
 
-    return Transform(plan, field, masks, boxes, method, antialias)
+    return Transform(plan, target, field, masks, boxes, method, antialias)
 
 
 @operation
@@ -183,26 +183,20 @@ def random_resized_crop(
     min_scale, max_scale = positive_interval("scale", scale, 1.0)
     narrow, wide = positive_interval("ratio", ratio, math.inf)
 
-    def plan(height: int, width: int, rng: Rng) -> Geometry:
-        if rng is None:
-            raise TypeError(
-                "random_resized_crop needs a random generator: pass it as stream(transform=...). "
-                "For map, use center_crop or resize."
-            )
-        # Only `random`: NumPy may change how its other methods use the generator's bits.
-        mirror, down, across, *tries = rng.random(23).tolist()
-        for u, v in zip(tries[::2], tries[1::2], strict=True):
-            area = height * width * (min_scale + u * (max_scale - min_scale))
-            aspect = narrow * (wide / narrow) ** v
+    def plan(height: int, width: int, uniform: list[float]) -> Geometry:
+        mirror, down, across = uniform[:3]
+        for i in range(3, 23, 2):
+            area = height * width * (min_scale + uniform[i] * (max_scale - min_scale))
+            aspect = narrow * (wide / narrow) ** uniform[i + 1]
             h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
             if 0 < h <= height and 0 < w <= width:
                 top, left = int(down * (height - h + 1)), int(across * (width - w + 1))
                 break
         else:
             top, left, h, w = central_box(height, width, narrow, wide)
-        return Geometry(top, left, h, w, target, flip=flip and mirror < 0.5)
+        return Geometry(top, left, h, w, target, flip and mirror < 0.5)
 
-    return Transform(plan, field, masks, boxes, method, antialias)
+    return Transform(plan, target, field, masks, boxes, method, antialias, draws=23)
 
 
 def chain(*transforms: Callable[..., Example]) -> Chain:

@@ -200,10 +200,8 @@ def test_a_chain_is_its_steps_in_order_and_still_decodes_only_upper_rows(folder,
 
     crop, photos = images.random_resized_crop(16), jd.from_images(folder, cache=False)[:2]
     want = photos.stream(8, transform=lambda e, rng: add_noise(crop(e, rng), rng)).at(0)
-    asked, decode = [], jpeg.Jpeg.decode
-    monkeypatch.setattr(
-        jpeg.Jpeg, "decode", lambda *a, rows: asked.append(rows) or decode(*a, rows=rows)
-    )
+    asked, shortened = [], jpeg.shortened
+    monkeypatch.setattr(jpeg, "shortened", lambda *args: asked.append(args[2]) or shortened(*args))
     np.testing.assert_equal(photos.stream(8, transform=images.chain(crop, add_noise)).at(0), want)
     assert len(asked) == 8 and min(asked) < 150
 

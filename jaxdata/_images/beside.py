@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from jaxdata._core.fields import Field
+from jaxdata._core.fields import Field, Spec
 from jaxdata._images.infer import is_mask_name
 
 Names = str | Sequence[str]
@@ -59,6 +59,15 @@ def check_none_is_left(
                     "or pass masks=() to leave it. On the device, only random_flip and "
                     "random_crop move further fields; jaxdata.images does so on the host."
                 )
+
+
+def may_move(spec: Spec, moved: Container[str]) -> bool:
+    """Whether any other field could be one that `check_none_is_left` refuses."""
+    return any(
+        field.shape[1:] or field.kind == "box" or (field.shape and _BOX_NAME.search(name))
+        for name, field in spec.items()
+        if name not in moved
+    )
 
 
 def check_follows_resize(name: str, field: Field) -> None:

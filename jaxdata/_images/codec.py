@@ -6,6 +6,7 @@ caller says how to name the record.
 
 import functools
 import re
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +15,8 @@ import numpy as np
 from jaxdata._core.errors import DataError, Location
 from jaxdata._core.fields import Field, fits, object_array
 from jaxdata._core.source import STRICT, Decoding
-from jaxdata._images import netpbm, png
+from jaxdata._images import jpeg, netpbm, png
 from jaxdata._images.file import ImageFile
-from jaxdata._images.jpeg import Jpeg
 from jaxdata._images.pixels import (
     DEPTHS,
     UINT8,
@@ -25,6 +25,7 @@ from jaxdata._images.pixels import (
     exif_orientation,
     holds_ids,
     resize,
+    resize_into,
 )
 from jaxdata._images.tiff import Tiff
 
@@ -35,7 +36,7 @@ _FORMAT = re.compile(
     rb"|(?P<tiff>II\*\0|MM\0\*)|(?P<bigtiff>II\+\0\x08\0|MM\0\+\0\x08)|(?P<avif>.{4}ftypavi[fs])"
     rb"|(?P<ppm>%b)|(?P<pbm>P[14]\s+[#\d])" % netpbm.HEADER
 )
-_READERS = {"jpeg": Jpeg, "png": png.Png, "tiff": Tiff, "bigtiff": Tiff, "ppm": netpbm.Netpbm}
+_READERS = {"jpeg": jpeg.Jpeg, "png": png.Png, "tiff": Tiff, "bigtiff": Tiff, "ppm": netpbm.Netpbm}
 
 
 class FastSize(tuple[int, int]):
@@ -99,8 +100,8 @@ class Encoded:
         except ValueError as error:
             raise self._fault(error) from None
         channels = field.shape[-1] or (1 if self._ids and file.has_palette else file.channels)
-        #: The shape that `decode` gives.
-        self.shape = (*file.size, channels)
+        #: The shape and dtype that `decode` gives.
+        self.shape, self.dtype = (*file.size, channels), field.dtype
         if inferred and (file.channels > 2 >= channels or not np.can_cast(file.dtype, field.dtype)):
             dtype = np.result_type(file.dtype, field.dtype)
             raise place().error(
@@ -128,6 +129,24 @@ class Encoded:
         return self._place().error(f"{error}.{advice}")
 
 
+class _PlainJpeg(Encoded):
+    """A JPEG with a plain header, read as RGB. Whatever is unusual is left to `general(index)`."""
+
+    dtype, portable = UINT8, True
+
+    def __init__(self, header: re.Match, general: Callable[[int], Encoded], index: int) -> None:
+        self.data, self._at = header.string, header.start(1)
+        self._general, self._index = general, index
+        self.shape = (*struct.unpack(">HH", header[1]), 3)
+
+    def decode(self, rows: int = 0, at_least: Any = None) -> np.ndarray:  # type: ignore[override]
+        pixels = np.empty(self.shape, UINT8)
+        data = jpeg.shortened(self.data, self._at, rows or len(pixels))
+        if at_least or not data.endswith(jpeg.END) or jpeg.decode_into(data, pixels):
+            return self._general(self._index).decode(rows=rows, at_least=at_least)
+        return pixels[: rows or None]
+
+
 def decode_column(
     values: Sequence[bytes] | np.ndarray,
     field: Field,
@@ -152,10 +171,15 @@ def decode_column(
             colour or depth they can't hold then raises.
     """
 
-    def encoded(i: int) -> Encoded:
+    def general(i: int) -> Encoded:
         return Encoded(values[i], field, exif, functools.partial(locate, i), inferred)
 
-    count, nearest = len(values), holds_ids(field)
+    def encoded(i: int) -> Encoded:
+        header = is_rgb and jpeg.PLAIN_HEADER.match(values[i])
+        return _PlainJpeg(header, general, i) if header else general(i)
+
+    count, is_rgb = len(values), field.shape[-1] == 3 and field.dtype == UINT8
+    how = {"nearest": True} if holds_ids(field) else {}
     if not decoding.decode_images and size is None:
         return object_array([*map(encoded, range(count))])
     shape: Any = field.shape
@@ -163,12 +187,15 @@ def decode_column(
     if small is not None and small.shape[1:] == shape:
         return small
     column = np.empty(count, object) if None in shape else np.empty((count, *shape), field.dtype)
-    at_least = size if isinstance(size, FastSize) and not nearest else None
+    at_least = size if isinstance(size, FastSize) and not how else None
     for i in range(count):
         pixels = encoded(i).decode(at_least=at_least) if small is None else small[i]
+        if size and column.ndim > 1:
+            resize_into(column[i], pixels, how)
+            continue
         if size:
-            pixels = resize(pixels, size, nearest=nearest)
-        if not fits(pixels.shape, shape):
+            pixels = resize(pixels, size, **how)
+        if pixels.shape != column.shape[1:] and not fits(pixels.shape, shape):
             if decoding.strict_shapes:
                 raise locate(i).error(
                     f"the image is {pixels.shape[0]}x{pixels.shape[1]}, but the others are "

@@ -1,5 +1,6 @@
 """JPEG, decoded to the pixels that TensorFlow gives by default."""
 
+import re
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +13,22 @@ from jaxdata._images.pixels import UINT8, UINT16, upright, with_channels
 # The markers that start a frame, and those that have no segment.
 _FRAMES = b"\xc0\xc1\xc2\xc3\xc5\xc6\xc7\xc9\xca\xcb\xcd\xce\xcf"
 _NO_LENGTH = b"\x00\x01\xd0\xd1\xd2\xd3\xd4\xd5\xd6\xd7\xd8\xff"
-_END = b"\xff\xd9"
+END = b"\xff\xd9"
 _SCAN, _EXIF, _ADOBE = 0xDA, 0xE1, 0xEE
 _SEQUENTIAL_FRAMES = b"\xc0\xc1"
 _SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _WARNINGS = ("Corrupt JPEG data", "Invalid SOS parameters", "Inconsistent progression")
+
+# Any segment but a frame, EXIF data and Adobe's, if it is short. The usual lengths come first.
+_SEGMENTS = rb"(?:\xff[\xc4\xdb\xdd\xe0\xe2-\xed\xfe](?>%b))*+" % b"|".join(
+    re.escape(n.to_bytes(2)) + b".{%d}" % (n - 2) for n in (16, 67, 31, 181, 418, *range(2, 182))
+)
+#: The header of an upright, 8-bit grey or colour JPEG of under 16,384 pixels a side, as programs
+#: write them. It takes a tenth of the time of `Jpeg`. The group is the height and width.
+PLAIN_HEADER = re.compile(
+    rb"(?s)\xff\xd8%b\xff[\xc0-\xc2]\0.\x08((?:(?!\0\0)[\0-\x3f].){2})(?:\x01.{3}|\x03.{9})%b\xff\xda"
+    % (_SEGMENTS, _SEGMENTS)
+)
 
 
 class Jpeg(ImageFile):
@@ -65,7 +77,7 @@ class Jpeg(ImageFile):
         """
         data = self.data
         # The decoder would pad a truncated file with grey. Coded data never holds this marker.
-        if data.rfind(_END, self._scan) < 0:
+        if data.rfind(END, self._scan) < 0:
             raise ValueError("the JPEG is truncated")
         most = min(np.floor_divide(self.size, at_least)) if at_least else 1
         factor = next((factor for factor in (8, 4, 2) if factor <= most), 1)
@@ -73,8 +85,8 @@ class Jpeg(ImageFile):
         depth = 4 if self._is_cmyk else 1 if channels < 3 else 3
         pixels = np.empty((-(-height // factor), -(-width // factor), depth), UINT8)
         rows = rows if rows and self.orientation == 1 else height
-        fault = _decode_into(self._shortened(rows), pixels, factor)
-        fault = fault and _decode_into(_tidied(data), pixels, factor)
+        fault = decode_into(shortened(data, self._frame + 5, rows), pixels, factor)
+        fault = fault and decode_into(_tidied(data), pixels, factor)
         if fault:
             if "subsampling" not in fault and "Adobe" not in fault:
                 raise ValueError(f"the JPEG is damaged ({fault})")
@@ -86,17 +98,17 @@ class Jpeg(ImageFile):
             pixels = (inks[..., :3] * inks[..., 3:] // 255).astype(UINT8)
         return pixels[:rows]
 
-    def _shortened(self, rows: int) -> bytes:
-        """The file with a lower height in its header, so that the decoder stops early.
 
-        simplejpeg can't crop. The upper 300 rows of a 375x500 photo take 1.02 ms, against 1.20.
-        """
-        data, at = memoryview(self.data), self._frame + 5
-        # Chroma is interpolated from the row below; unfinished progressive scans, from blocks.
-        height = rows + (4 if data[self._frame + 1] in _SEQUENTIAL_FRAMES else 96)
-        if height + 16 > int.from_bytes(data[at : at + 2]):
-            return self.data
-        return b"".join((data[:at], height.to_bytes(2), data[at + 2 :]))
+def shortened(data: bytes, at: int, rows: int) -> bytes:
+    """The file with less of the height that its header gives `at`, so that the decoder stops early.
+
+    simplejpeg can't crop. The upper 300 rows of a 375x500 photo take 1.02 ms, against 1.20.
+    """
+    # Chroma is interpolated from the row below; unfinished progressive scans, from blocks.
+    height = rows + (4 if data[at - 4] in _SEQUENTIAL_FRAMES else 96)
+    if height + 16 > data[at] << 8 | data[at + 1]:
+        return data
+    return b"".join((data[:at], height.to_bytes(2), memoryview(data)[at + 2 :]))
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
@@ -104,7 +116,7 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     at, marker = 2, 0
     while marker != _SCAN:
         at = data.find(b"\xff", at)
-        if not 0 <= at < len(data) - 3 or data.startswith(_END, at):
+        if not 0 <= at < len(data) - 3 or data.startswith(END, at):
             raise ValueError("the JPEG is truncated in its header")
         marker = data[at + 1]
         if marker in _NO_LENGTH:
@@ -114,15 +126,16 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
             yield marker, start, at
 
 
-def _decode_into(data: bytes, out: np.ndarray, factor: int) -> str | None:
+def decode_into(data: bytes, out: np.ndarray, factor: int = 1) -> str | None:
     """Fill `out`, or say what prevented it. Like TensorFlow, this decodes past blemishes."""
     import simplejpeg
 
     height, width, depth = out.shape
-    scale = {"min_height": height, "min_width": width} if factor > 1 else {}
+    least = (height, width) if factor > 1 else (0, 0)
     try:
+        # TensorFlow's fast DCT and smooth chroma.
         # With strict=False, a fatal fault after a warning would go unreported.
-        simplejpeg.decode_jpeg(data, _SPACES[depth], fastdct=True, buffer=out, strict=True, **scale)
+        simplejpeg.decode_jpeg(data, _SPACES[depth], True, False, *least, buffer=out, strict=True)
     except ValueError as error:
         message = str(error)
         if not message.startswith(_WARNINGS):

@@ -150,6 +150,14 @@ def resize(
     return np.ascontiguousarray(values, array.dtype).reshape(*size, *array.shape[2:])
 
 
+def resize_into(out: np.ndarray, array: np.ndarray, how: dict[str, Any]) -> None:
+    """`resize` to the size of `out`, and into it. `how` holds only options that are not default."""
+    if not how and array.dtype == out.dtype and _opencv_takes(array):
+        opencv().resize(array, out.shape[1::-1], out)
+    else:
+        out[...] = resize(array, out.shape[:2], **how)
+
+
 def has_plane(field: Field) -> bool:
     """Whether a picture has a height and width to resize. A mask may lack the channel axis."""
     return len(field.shape) >= (2 if field.kind == "mask" else 3)
@@ -175,11 +183,12 @@ def central_box(height: int, width: int, narrow: float, wide: float) -> tuple[in
     return (height - h) // 2, (width - w) // 2, h, w
 
 
-def mirror(array: np.ndarray) -> np.ndarray:
-    """An image flipped left to right. NumPy would copy it three bytes at a time."""
+def mirror(array: np.ndarray) -> None:
+    """Flip a contiguous image left to right, in place. NumPy would copy three bytes at a time."""
     if _opencv_takes(array):
-        return opencv().flip(array, 1).reshape(array.shape)
-    return array[:, ::-1].copy()
+        opencv().flip(array, 1, array)
+    else:
+        array[...] = array[:, ::-1]
 
 
 def _opencv_takes(array: np.ndarray) -> bool:

@@ -1,113 +1,102 @@
 """What `jaxdata.images` returns: a geometry applied to an example's images and masks."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from jaxdata._core.errors import unknown
-from jaxdata._core.fields import Example, Spec
+from jaxdata._core.fields import CHUNK_BYTES, Batch, Example, Spec, is_dense, join, row_bytes
+from jaxdata._core.rows import in_pieces
 from jaxdata._core.transforms.builtin import BuiltinTransform, traits
 from jaxdata._core.transforms.checks import returned_fields
 from jaxdata._images import pixels
-from jaxdata._images.beside import Beside, Names, check_none_is_left
+from jaxdata._images.beside import Beside, Names, check_none_is_left, may_move
 from jaxdata._images.codec import Encoded
 from jaxdata._images.encoded_sequence import EncodedSequence
+from jaxdata._images.geometry import Geometry, Size
 from jaxdata._images.infer import MAX_IDS, count_levels, is_mask_name
 
-Size = tuple[int, int]
 Rng = np.random.Generator | None
 
-
-class Geometry(NamedTuple):
-    """Cut out a box, resize it, keep part of that, and perhaps mirror it."""
-
-    top: int
-    left: int
-    height: int
-    width: int
-    size: Size
-    keep: tuple[slice, slice] | None = None
-    flip: bool = False
-
-    def apply(self, value: Any, leading: int, **how: Any) -> np.ndarray:
-        """`how` is for `pixels.resize`."""
-        if leading:
-            return np.stack([self.apply(each, leading - 1, **how) for each in value])
-        bottom = self.top + self.height
-        array = value.decode(rows=bottom) if isinstance(value, Encoded) else value
-        box = array[self.top : bottom, self.left : self.left + self.width]
-        out = pixels.resize(box, self.size, **how)
-        if self.keep:
-            out = out[self.keep].copy()
-        return pixels.mirror(out) if self.flip else out
+# Rows are read a few at a time, so that large files never pile up.
+_ROWS_AT_ONCE = 64
 
 
-class _Resizing(BuiltinTransform):
-    #: For each field that is resized, whether its new size depends on the image's.
-    sides_vary: dict[str, bool]
-
-    def result_spec(self, spec: Spec) -> Spec:
-        result, first = dict(spec), None
-        for name, varies in self.sides_vary.items():
-            # A later step of a chain may have dropped a field, or made something else of it.
-            if varies and name in spec and len(spec[name].shape) >= 2:
-                frames, size = _layout_of(spec, name, first)
-                first = first or frames + size
-                shape = (*frames, None, None, *spec[name].shape[len(frames) + 2 :])
-                result[name] = dataclasses.replace(spec[name], shape=shape)
-        return result
-
-
-class Transform(_Resizing):
+class Transform(BuiltinTransform):
     """Applies one geometry to an example's images and masks.
 
     Args:
-        plan: Gives the geometry for a height and width.
+        plan: Gives the geometry for a height, a width and some uniform numbers.
+        size: That of the results, unless it depends on the image's.
         stretches: Whether the whole image is kept. If not, the fields must have one size.
-        sides_vary: Whether the results' size depends on the image's.
+        draws: How many numbers the plan needs.
     """
 
     #: A crop needs only the upper rows of an image.
     takes_encoded = True
     touches: tuple[str, ...]
-    #: The fields that are declared as boxes.
-    _declared: Sequence[str] = ()
 
     def __init__(
         self,
-        plan: Callable[[int, int, Rng], Geometry],
+        plan: Callable[[int, int, list[float]], Geometry],
+        size: Size | None,
         field: Names,
         masks: Beside,
         boxes: Beside,
         method: str,
         antialias: bool,
         stretches: bool = False,
-        sides_vary: bool = False,
+        draws: int = 0,
     ) -> None:
         if method not in ("bilinear", "bicubic", "area"):
             raise ValueError(
                 f"method must be one of 'bilinear', 'bicubic', 'area', got {method!r}. "
                 "For the nearest pixel, name the field in masks=."
             )
-        self._plan, self._stretches = plan, stretches
-        self._how = {"method": method, "antialias": antialias}
+        self.plan, self.size, self.draws, self._stretches = plan, size, draws, stretches
+        is_default = method == "bilinear" and not antialias
+        self._how = {} if is_default else {"method": method, "antialias": antialias}
         self.nearest, self._boxes = set(_names(masks)), boxes
         self._masks = () if masks == [] else masks
-        self.sides_vary = dict.fromkeys([*_names(field), *_names(masks)], sides_vary)
-        self.borrows = self.touches = tuple(self.sides_vary)
+        self.borrows = self.touches = tuple(dict.fromkeys([*_names(field), *_names(masks)]))
+        self.spec: Spec = {}
         if not self.touches:
             raise ValueError("Name at least one field in field= or masks=.")
 
     def for_spec(self, spec: Spec) -> Self:
         bound = copy.copy(self)
+        bound.spec = spec
         bound.nearest = self.nearest | {name for name in spec if pixels.holds_ids(spec[name])}
-        bound._declared = [name for name in spec if spec[name].kind == "box"]
         return bound
 
+    def result_spec(self, spec: Spec) -> Spec:
+        result, first = dict(spec), None
+        for name in self.touches:
+            # A later step of a chain may have dropped a field, or made something else of it.
+            if not self.size and name in spec and len(spec[name].shape) >= 2:
+                frames, size = _layout_of(spec, name, first)
+                first = first or frames + size
+                shape = (*frames, None, None, *spec[name].shape[len(frames) + 2 :])
+                result[name] = dataclasses.replace(spec[name], shape=shape)
+        return result
+
+    def how(self, name: str) -> dict[str, Any]:
+        """The options with which a field is resized."""
+        return {"nearest": True} if name in self.nearest else self._how
+
+    def batched(self, *args: Any) -> Batch | None:
+        return _batched([self], *args)
+
     def __call__(self, example: Example, rng: Rng = None) -> Example:
+        if self.draws and rng is None:
+            raise TypeError(
+                f"{self.made_by[0]} needs a random generator: pass it as stream(transform=...). "
+                "For map, use center_crop or resize."
+            )
         # A stack of frames is decoded whole, as only its pixels tell their size.
         example = {
             name: value.decode()
@@ -117,16 +106,12 @@ class Transform(_Resizing):
         }
         first = self.touches[0]
         frames, size = _layout_of(example, first)
-        geometry = self._plan(*size, rng)
+        # Only `random`: NumPy may change how its other methods use the generator's bits.
+        geometry = self.plan(*size, rng.random(self.draws).tolist() if rng and self.draws else [])
         if not self._stretches or geometry.size != size:
+            declared = [name for name, field in self.spec.items() if field.kind == "box"]
             check_none_is_left(
-                example,
-                self.touches,
-                size,
-                self._masks,
-                self._boxes,
-                self._declared,
-                self._stretches,
+                example, self.touches, size, self._masks, self._boxes, declared, self._stretches
             )
         for name in self.touches:
             leading, own = _layout_of(example, name, frames + size)
@@ -135,37 +120,84 @@ class Transform(_Resizing):
                     f"{name!r} is {own[0]}x{own[1]} but {first!r} is {size[0]}x{size[1]}, so "
                     "one crop can't fit both. Load them with image_size=(height, width)."
                 )
-            fitted = geometry if own == size else self._plan(*own, rng)
-            nearest = name in self.nearest
-            if name != "image" and not (nearest or self._masks == () or fitted[2:4] == fitted.size):
+            fitted = geometry if own == size else self.plan(*own, [])
+            blends = not (name in self.nearest or self._masks == () or fitted[2:4] == fitted.size)
+            if name != "image" and blends:
                 _check_is_picture(name, example[name], len(leading), name != first)
-            example[name] = fitted.apply(example[name], len(leading), nearest=nearest, **self._how)
+            example[name] = fitted.apply(example[name], len(leading), self.size, self.how(name))
         return example
 
 
-class Chain(_Resizing):
+class Chain(BuiltinTransform):
     """Transforms, one after another. Only the first can be given undecoded images."""
 
     def __init__(self, steps: Sequence[Any]) -> None:
-        self.steps, self.nearest, self.sides_vary = steps, set(), {}
-        for step in steps:
-            if isinstance(step, _Resizing):
-                self.nearest |= step.nearest
-                self.sides_vary |= step.sides_vary  # the last step that resizes a field decides
-        self.made_by = "chain", *steps
-        first = traits(steps[0])
-        self.takes_encoded, self.borrows = first.takes_encoded, first.borrows
-        if all(traits(step).touches for step in steps):
-            self.touches = tuple(self.sides_vary)
+        self.steps, self.made_by = steps, ("chain", *steps)
+        known = [*map(traits, steps)]
+        self.takes_encoded = known[0].takes_encoded
+        self.nearest = {name for step in known for name in step.nearest}
+        self.borrows = known[0].borrows
+        #: For each field that a built-in step changes, the last such step.
+        self._last = {name: step for step in known for name in step.touches or ()}
+        if all(step.touches for step in known):
+            self.touches = tuple(self._last)
 
     def for_spec(self, spec: Spec) -> "Chain":
-        return Chain([s.for_spec(spec) if isinstance(s, _Resizing) else s for s in self.steps])
+        return Chain([s.for_spec(spec) if s is traits(s) else s for s in self.steps])
+
+    def result_spec(self, spec: Spec) -> Spec:
+        return {name: traits(self._last.get(name)).result_spec(spec)[name] for name in spec}
+
+    def batched(self, *args: Any) -> Batch | None:
+        alike = all(isinstance(s, Transform) and s.touches == self.touches for s in self.steps)
+        return _batched(self.steps, *args) if alike else None
 
     def __call__(self, example: Example, rng: Rng = None) -> Example:
         for step in self.steps:
             result = step(example) if rng is None else step(example, rng)
             example = returned_fields(result, "A function in a chain")
         return example
+
+
+def _batched(
+    steps: Sequence[Transform], read: Callable, rows: np.ndarray, draw: Callable
+) -> Batch | None:
+    """Single images, checked once for all rows and resized straight into the batch."""
+    *earlier, last = steps
+    spec, names = last.spec, last.touches
+    for name in names:
+        is_picture = name == names[0] and not is_mask_name(name)
+        is_known = is_picture or all(name in step.nearest for step in steps)
+        if not (is_known and name in spec and len(spec[name].shape) in (2, 3)):
+            return None
+    if not last.size or may_move(spec, names):
+        return None
+    numbers = draw(sum(step.draws for step in steps)).tolist()
+    small = CHUNK_BYTES // row_bytes(spec[names[0]]) if is_dense(spec[names[0]]) else 0
+    batch, others = {}, []
+    with contextlib.suppress(ValueError):  # row by row, the error names its row
+        for part in in_pieces(range(len(rows)), max(small, _ROWS_AT_ONCE)):
+            piece = read(rows[part])
+            others.append({name: piece[name] for name in piece if name not in names})
+            sizes = [image.shape[:2] for image in piece[names[0]]]
+            for name in names:
+                images, how = piece[name], last.how(name)
+                if name not in batch:
+                    shape = len(rows), *last.size, *images[0].shape[2:]
+                    batch[name] = np.empty(shape, images[0].dtype)
+                column = batch[name]
+                channels = column.shape[3:]
+                for i, image, size in zip(part, images, sizes, strict=True):
+                    if image.shape != size + channels or 0 in size:
+                        return None
+                    uniform = numbers[i]
+                    for step in earlier:
+                        image = step.plan(*size, uniform).apply(image, 0, step.size, step.how(name))
+                        size, uniform = image.shape[:2], uniform[step.draws :]
+                    last.plan(*size, uniform).fill(column[i], image, how)
+        batch |= join(others)
+        return {name: batch[name] for name in spec}
+    return None
 
 
 def _check_is_picture(name: str, value: Any, leading: int, is_further: bool) -> None:

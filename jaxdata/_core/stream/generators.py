@@ -20,6 +20,7 @@ def _powers(first: int, factor: int, count: int) -> np.ndarray:
 _INTO_POOL = _powers(0x43B0D7E5, 0x931E8875, 17)
 _FROM_POOL = _powers(0x8B51F9DD, 0x58F38DED, 9)
 _KEPT, _TAKEN, _SHIFT = np.uint32(0xCA01F9DD), np.uint32(0x4973F715), np.uint32(16)
+_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 _OTHERS = [np.delete(np.arange(4), word) for word in range(4)]
 
 
@@ -27,6 +28,32 @@ def generators(key: int, positions: np.ndarray) -> Iterator[Generator]:
     """A new generator for each position."""
     seeds = map((key << 64).__add__, positions.tolist())
     return map(Generator, map(PCG64, map(_Hashed, seeds, _states(key, positions))))
+
+
+def uniforms(key: int, positions: np.ndarray, count: int) -> np.ndarray:
+    """`random(count)` of each position's generator, one per line, in a fifth of the time."""
+    words = _states(key, positions).astype("<u8").view("<u2").astype(float)
+    factors = _pcg_factors(count)
+    a, b, c, d = (words @ factors[:, :-1] + factors[:, -1:]).astype(np.uint64)
+    high = c + (d << 32) + ((b + (a >> 32)) >> 32)
+    folded, turn = high ^ (a + (b << 32)), high >> 58
+    return ((folded >> turn | folded << (64 - turn)) >> 11) / 2**53
+
+
+@functools.cache
+def _pcg_factors(count: int) -> np.ndarray:
+    """PCG64's state at each draw is linear in the 16 short words of its seed and sequence.
+
+    These are the factors, and last the constant, as (32-bit part, word, draw). Sums of such
+    products stay below 2**53, so float64 holds them exactly.
+    """
+    factors, power, total = [], _MULTIPLIER, _MULTIPLIER + 1
+    for _ in range(count):
+        power = power * _MULTIPLIER % 2**128
+        total += power
+        shifted = [factor << (16 * i + 64) % 128 for factor in (power, 2 * total) for i in range(8)]
+        factors += [factor >> 32 * i & 0xFFFFFFFF for factor in (*shifted, total) for i in range(4)]
+    return np.reshape(factors, (count, 17, 4)).T.astype(float, order="C")
 
 
 def _hash(words: np.ndarray, constants: np.ndarray) -> np.ndarray:

@@ -170,22 +170,25 @@ def _read_rows(plan: Plan, step: int, slots: np.ndarray) -> Batch:
     if transform is None:
         return view.source.read(rows, view.fields)
     # Importing numpy.random would delay the first batch of every other stream.
-    from jaxdata._core.stream.generators import generators
+    from jaxdata._core.stream.generators import generators, uniforms
 
     if isinstance(transform, BuiltinTransform):
         transform = transform.for_spec(view.spec)
     known = traits(transform)
     encoded = known.takes_encoded and not plan.is_decoded
     decoding = (ENCODED if encoded else ANY_SHAPE)._replace(borrowed=known.borrows)
-    rngs = generators(derive_key("transform", plan.seed), slots + step * plan.batch_size)
-    collator = Collator(view)
+    read = functools.partial(view.source.read, fields=view.fields, decoding=decoding)
+    seeds = derive_key("transform", plan.seed), slots + step * plan.batch_size
+    if batch := known.batched(read, rows, functools.partial(uniforms, *seeds)):
+        return batch
+    rngs, collator = generators(*seeds), Collator(view)
 
     def doing() -> str:
         return f"transforming {view.locate(i)}"
 
     # A few at a time, so that full-size images never pile up.
     count = 64 if plan.is_decoded or encoded else 8
-    batches = (view.source.read(part, view.fields, decoding) for part in in_pieces(rows, count))
+    batches = map(read, in_pieces(rows, count))
     for i, example in enumerate(itertools.chain.from_iterable(map(examples, batches))):
         collator.put(i, example, call_user(doing, transform, example.copy(), next(rngs)))
     return collator.finish()

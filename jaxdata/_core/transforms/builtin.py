@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable, Set
 from typing import Any, Self, TypeVar
 
-from jaxdata._core.fields import Spec
+import numpy as np
+
+from jaxdata._core.fields import Batch, Spec
 
 F = TypeVar("F", bound=Callable)
 
@@ -26,6 +28,15 @@ class BuiltinTransform:
     def for_spec(self, spec: Spec) -> Self:
         """This transform, fitted to the fields of a dataset."""
         return self
+
+    def batched(
+        self, read: Callable[[np.ndarray], Batch], rows: np.ndarray, draw: Callable[[int], Any]
+    ) -> Batch | None:
+        """What calling it on each row gives, in less time; or None if that must be done.
+
+        `draw(count)` is `random(count)` of each row's generator.
+        """
+        return None
 
     def result_spec(self, spec: Spec) -> Spec:
         """Correct the fields that `map` learnt from a few results, which may agree by chance."""
