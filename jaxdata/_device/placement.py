@@ -20,6 +20,8 @@ from jaxdata._core.errors import listing
 from jaxdata._core.stream.stream import check_divides
 from jaxdata._device.arrays import assemble, is_local, key_data, local_copy, move
 
+_BATCH_AXES = "data", "batch", "replica", "fsdp"
+
 
 class Placement:
     """The devices of one run.
@@ -50,7 +52,7 @@ class Placement:
             mesh = self.home or Mesh(np.array(jax.devices()), ("data",))
             self.mesh = mesh.update(axis_types=(AxisType.Auto,) * mesh.devices.ndim)
             self.replicated = NamedSharding(self.mesh, P())
-            self.count = mesh.shape[batch_axis(mesh)]
+            self.count = math.prod(map(mesh.shape.get, batch_axes(mesh)))
         processes = {device.process_index for device in self.replicated.device_set}
         self.hosts = len(processes)
         self.is_main = jax.process_index() == min(processes)
@@ -68,8 +70,8 @@ class Placement:
         """The sharding of a batch, or of several that are `stacked` along a first axis."""
         if self.mesh is None:
             return self.replicated
-        axis = batch_axis(self.mesh)
-        return NamedSharding(self.mesh, P(None, axis) if stacked else P(axis))
+        axes = batch_axes(self.mesh)
+        return NamedSharding(self.mesh, P(None, axes) if stacked else P(axes))
 
     def slots(self, batch_size: int) -> np.ndarray:
         """The rows of each batch that this host's devices hold, in rising order."""
@@ -162,9 +164,9 @@ def on_own_mesh(weights: Any) -> AbstractContextManager:
     return jax.set_mesh(_mesh_of(weights))
 
 
-def batch_axis(mesh: Mesh) -> Any:
-    """The mesh axis that rows are split over."""
-    return next((name for name in ("data", "batch") if name in mesh.axis_names), mesh.axis_names[0])
+def batch_axes(mesh: Mesh) -> tuple:
+    """The mesh axes that rows are split over."""
+    return tuple(name for name in mesh.axis_names if name in _BATCH_AXES) or mesh.axis_names[:1]
 
 
 @functools.lru_cache

@@ -19,7 +19,7 @@ from jaxdata._core.stream.batches import Batches, Pass
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.arrays import ahead, assemble, move
 from jaxdata._device.dtypes import for_device
-from jaxdata._device.placement import Placement, batch_axis, local_slots
+from jaxdata._device.placement import Placement, batch_axes, local_slots
 
 
 def to_device(
@@ -35,8 +35,9 @@ def to_device(
     Args:
         batches: A `Stream`, `Dataset.batches(...)`, or an iterable of dicts, tuples or arrays.
         sharding: A sharding, whose spec is cut to each field's rank; or a mesh, to split rows over
-            its axis "data", "batch" or else its first. By default rows are split over the mesh
-            set with `jax.set_mesh` or else all devices, and replicated if they don't divide.
+            all its axes named "data", "batch", "replica" or "fsdp", or else its first. By default
+            rows are split over the mesh set with `jax.set_mesh` or else all devices, and
+            replicated if they don't divide.
         prefetch: Batches sent ahead of the one in use.
 
     Raises:
@@ -79,7 +80,7 @@ class Sender:
             default = Placement(None)
             sharding = default.home or default.mesh
         if isinstance(sharding, Mesh):
-            sharding = NamedSharding(sharding, P(batch_axis(sharding)))
+            sharding = NamedSharding(sharding, P(batch_axes(sharding)))
         elif isinstance(sharding, jax.Device):
             sharding = jax.sharding.make_single_device_sharding(sharding)
         if not isinstance(sharding, Sharding | None):

@@ -123,12 +123,15 @@ def log_folder(log_dir: Any) -> Path | None:
     return Path(folders.path_argument("log_dir", log_dir))
 
 
-def saving(stream: Any, directory: Any, keep: Any, keep_best: Any, sets: Mapping) -> Saving | None:
+def saving(
+    stream: Any, directory: Any, keep: Any, keep_every: Any, keep_best: Any, sets: Mapping
+) -> Saving | None:
     """The arguments about checkpoints; None without a `checkpoint_dir`."""
     keep = whole_number("keep_checkpoints", keep)
+    keep_every = period("keep_every", keep_every, None, "checkpoint_dir", directory)
     if directory is not None:
         _require_stream(stream, "checkpoint_dir")
-        return Saving(directory, keep, _best_metric(keep_best, sets))
+        return Saving(directory, keep, keep_every, _best_metric(keep_best, sets))
     if keep_best is not None:
         raise ValueError("keep_best keeps a checkpoint, so it needs checkpoint_dir.")
     return None

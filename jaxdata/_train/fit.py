@@ -37,7 +37,7 @@ def fit(
     train_step: TrainStep | None = None,
     accumulate: int = 1,
     ema: float | None = None,
-    validation: Dataset | Mapping[str, Dataset] | None = None,
+    validation: Dataset | Callable | Mapping[str, Dataset | Callable] | None = None,
     eval_every: int | None = None,
     eval_batch_size: int | None = None,
     log_every: int = 100,
@@ -48,6 +48,7 @@ def fit(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     keep_checkpoints: int = 3,
+    keep_every: int | None = None,
     keep_best: str | tuple[str, str] | None = None,
     mesh: Mesh | None = None,
     resident: bool | Literal["auto"] = "auto",
@@ -65,8 +66,9 @@ def fit(
         steps: The step to stop at. Without it, an iterable is read to its end.
         epochs: Instead of `steps`, passes over the Stream's rows, rounded up to a whole step.
         preprocess: `preprocess(batch, key)`, compiled into the step.
-        loss: `loss(model, batch, key)`, giving one value per example and optionally a dict of such
-            metrics; `losses.cross_entropy` by default. It is averaged, times `_weight` if present.
+        loss: `loss(model, batch, key)`, giving one value per example and optionally a dict of
+            metrics, per example or scalar; `losses.cross_entropy` by default. It is averaged, times
+            `_weight` if present.
         train_step: `train_step(model, optimizer, batch, key) -> {name: scalar}`, to replace the
             whole update. `loss` is then used for validation only.
         accumulate: Split each preprocessed batch into this many micro-batches, to save memory.
@@ -75,14 +77,16 @@ def fit(
             average, and `Result.ema_model` holds it.
         validation: A Dataset to `evaluate` on, at the end and every `eval_every` steps. Its
             class ids are aligned with the stream's by name. Or several, by name:
-            `{"val": a, "shifted": b}` gives `val_loss` and `shifted_loss`.
+            `{"val": a, "shifted": b}` gives `val_loss` and `shifted_loss`. A function
+            `fn(model) -> {name: number}` may stand for any of them. It gets a copy of the model in
+            evaluation mode, with the averaged weights if there are any.
         eval_every: Steps between validations; an epoch by default.
         eval_batch_size: Rows that validation scores at a time. By default those of a training
             micro-batch, or 256 for an iterable that has no `batch_size`.
         log_every: Steps between history entries.
         log_dir: A folder for TensorBoard events and history.jsonl.
         callback: `callback(step, metrics)`, called with each history entry. It may read or change
-            the model, and return True to stop.
+            the model, and return True to stop, or a dict of numbers to add to the entry.
         progress: Whether to show progress on stderr.
         seed: Step `s` gets the key `jax.random.fold_in(jax.random.key(seed), s)`.
         checkpoint_dir: A folder to save to, and to carry on from if it holds a checkpoint.
@@ -90,6 +94,7 @@ def fit(
             raises `SystemExit(143)`.
         checkpoint_every: Steps between checkpoints, 1,000 by default. The last step is saved too.
         keep_checkpoints: How many of the newest to keep.
+        keep_every: The checkpoints at multiples of this step are never pruned.
         keep_best: A metric whose best checkpoint is kept too, for `restore(best=True)`: a name
             that ends in "loss", or a pair such as `("val_accuracy", "max")`.
         mesh: The devices to train on; all of them by default.
@@ -122,7 +127,7 @@ def fit(
     seed, epoch = arguments.seed(seed), arguments.epoch_steps(stream)
     sets = arguments.validation_sets(validation)
     speed = arguments.speed(stream, resident, steps_per_dispatch, donate)
-    saving = arguments.saving(stream, checkpoint_dir, keep_checkpoints, keep_best, sets)
+    saving = arguments.saving(stream, checkpoint_dir, keep_checkpoints, keep_every, keep_best, sets)
     eval_batch_size = optional_number("eval_batch_size", eval_batch_size)
     watching = Watching(sets, eval_batch_size, arguments.log_folder(log_dir), callback, progress)
     micro_batches = arguments.micro_batches(accumulate, train_step, stream)

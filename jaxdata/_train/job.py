@@ -22,7 +22,7 @@ class Speed(NamedTuple):
 class Watching(NamedTuple):
     """How a run is scored and reported."""
 
-    #: The validation sets, by the prefix of their metrics.
+    #: The validation sets and functions, by the prefix of their metrics.
     validation: Mapping[str, Any]
     eval_batch_size: int | None
     log_dir: Path | None
@@ -35,6 +35,7 @@ class Saving(NamedTuple):
 
     directory: Any
     keep: int
+    keep_every: int | None
     #: The `name`, `mode` and validation `data` of `keep_best`'s metric, or nothing.
     best: dict[str, Any]
 

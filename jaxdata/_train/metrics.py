@@ -5,6 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
+from jaxdata._core.errors import listing
+
 Entry = dict[str, Any]
 
 #: Among a step's metrics, how many rows, or items of a `_count`, its means are over.
@@ -15,6 +19,9 @@ UNLABELLED = "_unlabelled"
 SKIPPED = "_skipped"
 #: The shares of the counted rows that have some label -1, and that show it to mean "no label".
 MINUS, PLAIN = "_minus", "_plain"
+
+#: In the history: the gradient's global norm, and the items since the entry before.
+GRAD_NORM, ITEMS = "grad_norm", "items"
 
 # So many rows in a row with no label but +1 are no chance, however rare the other classes.
 _ENOUGH_ROWS = 1000
@@ -28,6 +35,18 @@ def check_signs(plain: float, left_out: float) -> None:
             "out. Number the classes from 0, as with y = (y > 0).astype(int). If -1 does mean no "
             "label, leave those rows out with Dataset.filter."
         )
+
+
+def as_metrics(values: Any, source: str) -> Entry:
+    """The dict of numbers that a user's function has returned, as floats."""
+    try:
+        with jax.transfer_guard("allow"):
+            return {str(name): float(value) for name, value in values.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise TypeError(
+            f"{source} must return a dict of single numbers, such as {{'score': 0.5}}; got "
+            f"{values!r:.120}."
+        ) from None
 
 
 class History:
@@ -49,6 +68,7 @@ class History:
 
         Steps are added one by one, so that how they were grouped can't change the rounding.
         """
+        has_items = ROWS in metrics and not metrics.keys() & {UNLABELLED, ITEMS}
         count = metrics.pop(ROWS, 1.0)
         self.rows += int(count)
         self.unlabelled += int(metrics.pop(UNLABELLED, 0))
@@ -59,7 +79,10 @@ class History:
             count, metrics = 0.0, dict.fromkeys(metrics, 0.0)
         for name, mean in metrics.items():
             total, items = self.window.get(name, (0, 0))
-            self.window[name] = [total + mean * count, items + count]
+            weight = bool(count) if name == GRAD_NORM else count
+            self.window[name] = [total + mean * weight, items + weight]
+        if has_items:
+            self.window[ITEMS] = [self.window["loss"][1], 1]
 
     def check_labels(self, last: bool) -> None:
         """Refuse labels of -1 and +1, once there are enough to tell or the run is at its end."""
@@ -73,6 +96,20 @@ class History:
         self.entries.append(self.latest)
         self.window = {}
         return self.latest
+
+    def extend_latest(self, answer: Mapping) -> None:
+        """Add what a callback has returned to the latest entry, and to a checkpoint's copy."""
+        latest = self.latest
+        values = {
+            name: x for name, x in answer.items() if name not in latest or x is not latest[name]
+        }
+        if clash := values.keys() & latest:
+            raise ValueError(
+                f"The callback returned {listing(clash)}, which the entry has. Rename that."
+            )
+        for entry in [latest, *self._frozen.get("history", [])[-1:]]:
+            if entry["step"] == latest["step"]:
+                entry |= as_metrics(values, "A callback")
 
     def freeze(self) -> None:
         """Keep what follows out of checkpoints.

@@ -16,8 +16,9 @@ class Result:
     """The record of a run. The trained weights are in the model that was passed to `fit`.
 
     Attributes:
-        history: One dict for each log: `step`, each metric's mean since the entry before, and
-            `val_<metric>` where validation ran.
+        history: One dict for each log: `step`, each metric's mean since the entry before, such
+            as `grad_norm`, and `val_<metric>` where validation ran. If the loss reports `_count`,
+            `items` is its sum since the entry before.
         step: The number of steps taken, with those before a resume.
         optimizer: The `nnx.Optimizer`; pass it to `fit` to carry on.
         examples_per_second: The rate of this call's steps over all hosts, without compiling,
@@ -74,7 +75,7 @@ class Result:
             >>> model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
             >>> result = jd.fit(model, optax.sgd(0.5), rows.stream(2), steps=4, log_every=2)
             >>> [axes.get_title() for axes in result.plot().axes]
-            ['loss', 'accuracy']
+            ['loss', 'accuracy', 'grad_norm']
         """
         from matplotlib import pyplot
 

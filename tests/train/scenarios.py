@@ -147,6 +147,25 @@ def sharded_explicit(folder):
     return _sharded(folder, AxisType.Explicit, ambient=True)
 
 
+def fsdp(folder):
+    """Rows over two axes, with a scalar metric and a score that differs between hosts."""
+
+    def loss(model, batch, key):
+        return jd.losses.cross_entropy(model, batch)[0], {"id": batch["id"].mean()}
+
+    model, mesh = job.Net(), jax.make_mesh((1, 2, 2), ("tensor", "data", "fsdp"))
+    scores = iter([1, 2] if jax.process_index() == 0 else [2, 1])
+    sets = {"val": job.data(13), "own": lambda _: {"loss": next(scores)}}
+    options = {"keep_best": "own_loss", "checkpoint_dir": folder / "fsdp", "eval_every": 3}
+    result = job.train(model, 6, mesh=mesh, loss=loss, validation=sets, **options)
+    batch = next(jd.to_device(job.data().stream(job.BATCH), sharding=mesh))
+    return {
+        "id": result.history[-1]["val_id"],
+        "piece": batch["id"].addressable_shards[0].data.shape,
+        "refused": refusal(lambda: job.train(model, 1, stream=job.data().stream(6), mesh=mesh)),
+    }
+
+
 def given_mesh(folder):
     model = job.Net()
     mesh = jax.make_mesh((2,), ("x",), devices=jax.devices()[2:])

@@ -25,6 +25,7 @@ BOTH = [
     "sharded_explicit",
     "sequences",
     "recipe",
+    "fsdp",
 ]
 
 
@@ -120,6 +121,13 @@ def test_micro_batches_averages_logs_and_the_best_are_one_devices(run, one_on_th
         assert found["lines"] == len(found["history"])
         job.assert_same(found["ema"], expected["ema"], ROUNDING)
         job.assert_same(found["best"], expected["best"], ROUNDING)
+
+
+def test_rows_are_split_over_the_data_and_fsdp_axes_together(run):
+    for found in run["fsdp"]:
+        assert found["piece"] == (job.BATCH // 4,)
+        assert "does not divide among 4 devices" in found["refused"]
+        assert found["id"] == pytest.approx(np.arange(13).mean())
 
 
 def test_a_plain_iterator_gives_global_batches(run, one):

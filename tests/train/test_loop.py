@@ -127,7 +127,7 @@ def test_validation_runs_each_epoch_and_at_the_end():
         (16, True),
     ]
     last = result.history[-1]
-    assert list(last) == ["step", "loss", "accuracy", "val_loss", "val_accuracy"]
+    assert list(last) == ["step", "loss", "accuracy", "grad_norm", "val_loss", "val_accuracy"]
     assert last["val_accuracy"] == jd.evaluate(model, held_out)["accuracy"]
     assert result.step == 16
     assert result.examples_per_second > 0
@@ -138,6 +138,7 @@ def test_logged_means_are_over_the_labelled_rows():
     labels = np.where(np.arange(48) < 13, -1, arrays(48)["y"])
     rows, model = data(48, y=labels), linear()
     (entry,) = fit(model, optax.sgd(0.0), rows.stream(8, shuffle=False), epochs=1).history
+    del entry["grad_norm"]
     assert entry == pytest.approx({"step": 6, **jd.evaluate(model, rows)})
 
 

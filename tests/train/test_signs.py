@@ -62,7 +62,7 @@ def test_a_loss_that_takes_minus_one_as_a_value_scores_every_row(loss):
 def test_minus_one_is_no_label_beside_other_ids_or_class_names():
     late = data(y=np.r_[np.tile([-1, 1], 24), 0, 0])
     result = fit(model(2), SGD, late.stream(10, shuffle=False), steps=5, log_every=1)
-    assert list(result.history[-1]) == ["step", "loss", "accuracy"]
+    assert list(result.history[-1]) == ["step", "loss", "accuracy", "grad_norm"]
     pets = late[:48].map(dict, spec={"y": jd.Field((), np.int64, names=("cat", "dog"))})
     fit(net := model(2), SGD, pets.stream(8), steps=1)
     assert jd.evaluate(net, pets)["accuracy"] == (jd.predict(net, pets)[1::2].argmax(1) == 1).mean()

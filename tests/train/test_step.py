@@ -31,7 +31,7 @@ def test_a_step_is_weighted_gradient_descent_as_worked_by_hand():
     gradient = batch["X"].T @ ((softmax - np.eye(3)[batch["y"]]) * weights[:, None])
     expected = np.array(model.kernel[...]) - 0.1 * gradient
     metrics = jd.make_train_step()(model, sgd(model), batch, KEY)
-    assert metrics.keys() == {"loss", "accuracy"}
+    assert metrics.keys() == {"loss", "accuracy", "grad_norm"}
     assert metrics["loss"] == pytest.approx((per_row * weights).sum(), rel=1e-5)
     assert metrics["accuracy"] == pytest.approx((logits.argmax(1) == batch["y"]).sum() / 7)
     np.testing.assert_allclose(model.kernel[...], expected, atol=1e-6)

@@ -40,6 +40,8 @@ class Checkpoints(Writer):
         self._model, self._optimizer = job.objects
         #: The metric with its best `step` and `value`. A run without `keep_best` passes it on.
         self._best: Any = self.manifest.get("best")
+        #: The steps that `keep_every` spares, in this call or an earlier one.
+        self._kept, self._keep_every = set(self.manifest.get("kept", [])), saving.keep_every
         self._hyperparameters = optimizers.hyperparameters(job.objects)
         #: Their values as the caller gave them, before the run or a checkpoint moved any.
         self._given = [optimizers.on_host(each).tolist() for each in self._hyperparameters]
@@ -71,6 +73,9 @@ class Checkpoints(Writer):
             self._wait_for_hosts()
         elif step != self.newest and (due or is_best):
             model, optimizer = map(snapshot.Snapshot, self._job.objects)
+            if self._keep_every:
+                steps = *folders.complete_steps(self.root), step
+                self._kept |= {each for each in steps if each % self._keep_every == 0}
             manifest = {
                 "step": step,
                 "seed": self._job.seed,
@@ -80,6 +85,7 @@ class Checkpoints(Writer):
                 "optimizer_parts": optimizers.parts(self._optimizer),
                 "progress": history.to_json() | {"step": step},
                 "best": self._best,
+                "kept": sorted(self._kept),
                 "hyperparameters": self._given,
                 "settings": self._settings,
             }
@@ -97,6 +103,8 @@ class Checkpoints(Writer):
             raise ValueError(f"keep_best: {unknown('metric', name, sorted(known))}")
         value, sign = entry.get(name, math.nan), 1 if self._metric["mode"] == "min" else -1
         is_best = sign * value < (sign * self._best["value"] if self._best else math.inf)
+        # A validation function or a callback may give each host another number.
+        is_best = self._placement.any_host(self._is_main and is_best)
         if is_best:
             self._best = self._metric | {"step": entry["step"], "value": value}
         return is_best

@@ -75,13 +75,15 @@ def predict(
     batch_size: int = BATCH_SIZE,
     mesh: Mesh | None = None,
     fn: Callable[[Any, Arrays], Any] | None = None,
+    buckets: Edges | None = None,
 ) -> Any:
     """`model(batch["X"])` in evaluation mode, as a NumPy array with one row per example, in order.
 
     Packed rows also give the model their `segment_ids=` and `positions=`.
     `fn(model, batch)` replaces that call. It is compiled, and gets the preprocessed batch, whose
     `_mask` is false for padding. A result that is a tuple or dict gives one of such arrays.
-    bfloat16 comes as float32. The other arguments are `evaluate`'s.
+    bfloat16 comes as float32. The other arguments are `evaluate`'s. Under `buckets`, results whose
+    length follows the bucket's are padded with 0 to the longest.
 
     Example:
         >>> from flax import nnx
@@ -105,12 +107,31 @@ def predict(
         result = (fn or call_model)(model, batch)
         if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(result) or [result]):
             raise TypeError(f"A prediction is an array or a dict of arrays, got {result!r:.80}.")
+        for leaf in jax.tree.leaves(result):
+            if leaf.shape[:1] != batch["_mask"].shape:
+                raise ValueError(
+                    f"Expected one result for each of {len(batch['_mask'])} rows, got shape "
+                    f"{list(leaf.shape)}."
+                )
         return result
 
-    predictor = OnePass(forward, model, dataset, preprocess, batch_size, mesh)
-    return jax.tree.map(_joined, *[part for _, _, part in predictor.outputs(model)])
+    predictor = OnePass(forward, model, dataset, preprocess, batch_size, mesh, buckets)
+    # A bucket's view has its rows' positions in the dataset.
+    places, parts = zip(
+        *[
+            (view.take(rows).rows if buckets else rows, part)
+            for view, rows, part in predictor.outputs(model)
+        ],
+        strict=True,
+    )
+    return jax.tree.map(functools.partial(_joined, places), *parts)
 
 
-def _joined(*parts: np.ndarray) -> np.ndarray:
+def _joined(places: tuple, *parts: np.ndarray) -> np.ndarray:
     # NumPy would sum bfloat16 in bfloat16, and save it as raw bytes.
-    return np.concatenate(parts, dtype=np.float32 if parts[0].dtype == jnp.bfloat16 else None)
+    dtype = np.float32 if parts[0].dtype == jnp.bfloat16 else parts[0].dtype
+    shape = np.max([part.shape for part in parts], 0)[1:]
+    whole = np.zeros((sum(map(len, places)), *shape), dtype)
+    for rows, part in zip(places, parts, strict=True):
+        whole[rows, *map(slice, part.shape[1:])] = part
+    return whole

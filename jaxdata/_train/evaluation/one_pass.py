@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -78,7 +77,7 @@ class OnePass:
         """
         for view, rows, outputs in ahead(self._dispatch(model), _IN_FLIGHT):
             whole = jax.tree.map(self._placement.to_host, outputs)
-            yield view, rows, jax.tree.map(operator.itemgetter(slice(len(rows))), whole)
+            yield view, rows, jax.tree.map(functools.partial(_cut, len(rows)), whole)
 
     def _dispatch(self, model: nnx.Module) -> Generator:
         placement = self._placement
@@ -93,6 +92,10 @@ class OnePass:
                 if self.alignment.unknown:
                     self.alignment.check(self.dataset._view, self.program.function, leaves, *inputs)
                 outputs = self.program(leaves, *inputs)
+                # Padding can't be cut from a scalar metric, so those rows are run again without.
+                if len(rows) < self._size and not all(map(np.ndim, jax.tree.leaves(outputs))):
+                    unpadded = device_fields(view.read(rows)), np.ones(len(rows), bool)
+                    outputs = self.program(leaves, *unpadded, inputs[-1])
             yield view, rows, outputs
 
     def _send(self) -> Generator:
@@ -119,10 +122,8 @@ def _apply(
     model = modes.for_evaluation(structure.merge(leaves))
     batch = with_mask(preprocessed(preprocess, align(batch)), real)
     with linen.intercept_methods(refuse_training_mode):
-        outputs = function(model, batch, jax.random.key(index))
-    for output in jax.tree.leaves(outputs):
-        if output.shape[:1] != real.shape:
-            raise ValueError(
-                f"Expected one result for each of {len(real)} rows, got shape {list(output.shape)}."
-            )
-    return outputs
+        return function(model, batch, jax.random.key(index))
+
+
+def _cut(rows: int, output: np.ndarray) -> np.ndarray:
+    return output[:rows] if output.ndim else output

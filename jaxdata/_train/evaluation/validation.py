@@ -4,28 +4,40 @@ import functools
 import math
 from typing import Any
 
+from flax import nnx
+
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.stream.stream import Stream
 from jaxdata._io.overlap import shared_rows
 from jaxdata._train.evaluation.one_pass import BATCH_SIZE, OnePass
 from jaxdata._train.evaluation.scoring import score
 from jaxdata._train.job import Job
-from jaxdata._train.metrics import Entry
-from jaxdata._train.step import ema, optimizers
+from jaxdata._train.metrics import Entry, as_metrics
+from jaxdata._train.step import ema, modes, optimizers
 from jaxdata._train.step.objective import per_example
 
 
 class Validation:
     """Scores a run's weights on each set. A first batch of each is tried when this is made.
 
+    Functions are not tried, as they may take long.
+
     Attributes:
-        names: The metrics, such as `val_loss`.
+        names: The metrics, such as `val_loss`. Until a function has been called, the one that
+            `keep_best` expects of it.
+        step: That of the entry which was scored last.
     """
 
     def __init__(self, job: Job) -> None:
         self._objects, self._scorers, sets = job.objects, {}, job.watching.validation
+        self._sets, self.step = sets, None
         self.names: set[str] = set()
+        best = job.saving.best.get("name", "") if job.saving else ""
         for prefix, dataset in sets.items():
+            if callable(dataset):
+                if best.startswith(f"{prefix}_"):
+                    self.names.add(best)
+                continue
             title = "validation" if list(sets) == ["val"] else repr(prefix)
             try:
                 self._scorers[prefix] = scorer = _scorer(job, dataset)
@@ -38,14 +50,26 @@ class Validation:
                 _refuse_overlap(dataset, job.stream, title)
         self.programs = [scorer.program for scorer in self._scorers.values()]
 
-    def add_scores(self, entry: Entry) -> None:
-        """Put each set's means into a history entry, at the averaged weights if there are any."""
-        if clash := [name for name in self.names & set(entry) if not name.startswith("val_")]:
-            raise ValueError(f"Training has a metric {clash[0]!r} too. Rename that validation set.")
+    def add_scores(self, entry: Entry, is_new: bool) -> None:
+        """Put each set's means into a history entry, at the averaged weights if there are any.
+
+        An entry that is not new may have an earlier call's scores, which are replaced.
+        """
         averaged = ema.averaged_model(*self._objects)
-        model = averaged or optimizers.at_evaluation_weights(*self._objects)
-        for prefix, scorer in self._scorers.items():
-            entry |= {f"{prefix}_{name}": mean for name, mean in score(scorer, model)[0].items()}
+        model, scores = averaged or optimizers.at_evaluation_weights(*self._objects), {}
+        for prefix, each in self._sets.items():
+            if callable(each):
+                # A copy, so that drawing from its random streams can't change the training.
+                means = each(modes.for_evaluation(nnx.clone(model)))
+                means = as_metrics(means, f"The validation function {prefix!r}")
+            else:
+                means = score(self._scorers[prefix], model)[0]
+            scores |= {f"{prefix}_{name}": mean for name, mean in means.items()}
+        clash = [name for name in scores.keys() & entry if not name.startswith("val_")]
+        if clash and is_new:
+            raise ValueError(f"Training has a metric {clash[0]!r} too. Rename that validation set.")
+        entry |= scores
+        self.names, self.step = set(scores), entry["step"]
 
 
 def _refuse_overlap(dataset: Dataset, stream: Any, title: str) -> None:

@@ -14,7 +14,7 @@ from flax import nnx
 
 from jaxdata._core.errors import advise
 from jaxdata._train.loop.pace import Pace
-from jaxdata._train.metrics import Entry, History
+from jaxdata._train.metrics import ITEMS, Entry, History
 from jaxdata._train.step import optimizers
 
 
@@ -38,7 +38,8 @@ class Logs:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._pace, self._optimizer, self._event = pace, optimizer, Event
-        self._path, self._clock = folder / "history.jsonl", np.zeros(3)
+        self._path, self._history = folder / "history.jsonl", history
+        self._clock = np.array([0, 0, 0, 0, 0, first])
         folder.mkdir(parents=True, exist_ok=True)
         # The entry that ended a shorter run is not part of this run's history.
         kept = history.latest.get("step", first)
@@ -77,7 +78,7 @@ class Logs:
     def write(self, entry: Entry) -> None:
         """Log the history's latest entry, or what it has gained since it was logged."""
         if entry["step"] != self._line.get("step"):
-            extras = self._speed() | optimizers.learning_rate(self._optimizer)
+            extras = self._speed(entry) | optimizers.learning_rate(self._optimizer)
             self._line = entry | extras | entry
             self._append(self._line)
         elif gained := {name: entry[name] for name in entry if name not in self._line}:
@@ -86,12 +87,16 @@ class Logs:
             self._line |= gained
             self._append(gained)
 
-    def _speed(self) -> Entry:
-        now = np.array([self._pace.examples, self._pace.seconds, self._pace.waited])
-        (examples, seconds, waited), self._clock = now - self._clock, now
+    def _speed(self, entry: Entry) -> Entry:
+        pace, rows = self._pace, self._history.rows
+        now = np.array([pace.examples, pace.seconds, pace.waited, pace.steps, rows, entry["step"]])
+        (examples, seconds, waited, timed, items, steps), self._clock = now - self._clock, now
         if not examples or not seconds:  # the steps that compile are not timed
             return {}
-        return {"examples_per_second": examples / seconds, "input_wait": waited / seconds}
+        speed = {"examples_per_second": examples / seconds, "input_wait": waited / seconds}
+        if ITEMS in entry:
+            speed["items_per_second"] = items / steps * timed / seconds
+        return speed
 
     def _append(self, scalars: Entry) -> None:
         """Add the latest line to the file, and these of its values to the events."""

@@ -19,7 +19,7 @@ class Pace:
 
     def __init__(self) -> None:
         self.seconds = self.waited = 0.0
-        self.examples = self._steps = 0
+        self.examples = self.steps = 0
         #: As many steps as keep a dispatch short, at the speed so far.
         self.steps_per_dispatch = 1
         self._queued: collections.deque = collections.deque()
@@ -38,7 +38,7 @@ class Pace:
             self._queued.popleft().block_until_ready()
         self._tick()
         if self.seconds:
-            self.steps_per_dispatch = int(_DISPATCH_SECONDS * self._steps / self.seconds) or 1
+            self.steps_per_dispatch = int(_DISPATCH_SECONDS * self.steps / self.seconds) or 1
 
     def _tick(self) -> None:
         since, self._since = self._since, perf_counter()
@@ -48,7 +48,7 @@ class Pace:
         """Call `take`, and count the part of its time in which the device had nothing to do."""
         busy = self._queued and not self._queued[-1].is_ready()
         watch = None
-        if busy and self.seconds > _WATCHED_STEP * self._steps:
+        if busy and self.seconds > _WATCHED_STEP * self.steps:
             watch = self._watcher.submit(_when_ready, self._queued[-1])
         idle_from = began = perf_counter()
         inputs = take(*arguments)
@@ -67,9 +67,9 @@ class Pace:
             self._queued.popleft().block_until_ready()
         self.waited += self._wait
         self.examples += examples
-        self._steps += steps
+        self.steps += steps
         self._tick()
-        if self._steps == 1:  # learn the speed now, not at the first pause
+        if self.steps == 1:  # learn the speed now, not at the first pause
             self._catch_up()
 
     def compiled(self, output: Any) -> None:

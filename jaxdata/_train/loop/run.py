@@ -6,6 +6,7 @@ history entry, validates, writes the logs, calls back and saves.
 
 import collections
 import contextlib
+from collections.abc import Mapping
 
 import jax
 import numpy as np
@@ -152,10 +153,10 @@ class Run:
         if not latest:
             return None
         if validates:
-            self._validation.add_scores(latest)
-        elif last and (self._validation.names - latest.keys() or not self._has_work):
+            self._validation.add_scores(latest, self._has_work)
+        elif last and self._validation.step != latest["step"]:
             history.freeze()
-            self._validation.add_scores(latest)
+            self._validation.add_scores(latest, self._has_work)
         if self._logs:
             self._logs.write(latest)
         # Each metric's latest value: only some entries have the validation's.
@@ -169,6 +170,10 @@ class Run:
         if not entry or not callback:
             return False
         answer = callback(entry["step"], dict(entry))
+        if isinstance(answer, Mapping):
+            self._history.extend_latest(answer)
+            if self._logs:
+                self._logs.write(entry)
         stop = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
         return self._job.placement.any_host(stop)
 

@@ -23,7 +23,7 @@ def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None =
     waits for the device, so it does not check that the loss is finite.
 
     Args:
-        loss: `loss(model, batch, key)`, giving one value per example and optionally a dict of such
+        loss: `loss(model, batch, key)`, giving one value per example and optionally a dict of
             metrics. By default `losses.cross_entropy` on `X` and `y`.
         preprocess: `preprocess(batch, key)`, compiled into the step.
 

@@ -20,7 +20,7 @@ COUNT = "_count"
 
 
 def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple[Arrays, Any]:
-    """The loss and its metrics, one value per row, and which rows count."""
+    """The loss and its metrics, one value per row, and which rows count. A metric may be scalar."""
     result = (loss or _default_loss(batch))(model, batch, key)
     values, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not hasattr(values, "shape") or not isinstance(metrics, Mapping) or "loss" in metrics:
@@ -34,7 +34,7 @@ def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple
     sizes = [jnp.shape(x)[:1] for x in jax.tree.leaves(batch) if jnp.ndim(x)]
     shape = values.shape if values.shape in sizes else sizes[0]
     for name, column in columns.items():
-        if column.shape != shape:
+        if column.shape != shape and (column.ndim or name in ("loss", COUNT, "_mask")):
             raise ValueError(
                 f"The loss must give one value per example, shape {list(shape)}, but {name!r} has "
                 f"shape {list(column.shape)}. Reduce over the other axes only: the mean over "

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 
 from jaxdata._checks import at_least_float32
 from jaxdata._core.errors import listing
-from jaxdata._train.metrics import SKIPPED
+from jaxdata._train.metrics import GRAD_NORM, SKIPPED
 from jaxdata._train.step import ema, flat, modes, optimizers
 from jaxdata._train.step.accumulate import accumulated
 from jaxdata._train.step.batches import Arrays, Preprocess, explaining_absent_fields, preprocessed
@@ -94,7 +95,7 @@ class Step(NamedTuple):
                 f"{error}. Pass a train_step= that calls optimizer.update(model, grads, ...) with "
                 "those; for optax.lbfgs they are value=, grad= and value_fn=."
             ) from error
-        return metrics
+        return {GRAD_NORM: optax.tree.norm(jax.tree.map(at_least_float32, grads))} | metrics
 
 
 def _check_scalars(metrics: Any) -> None:
