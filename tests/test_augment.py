@@ -3,6 +3,8 @@
 import colorsys
 import functools
 import itertools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,7 @@ from PIL import Image, ImageEnhance, ImageOps
 import jaxdata as jd
 from jaxdata import models
 from jaxdata import preprocess as pp
-from jaxdata._augment import pixels
+from jaxdata._augment import colours, pixels
 from tests.formats.pictures import photo
 
 pytestmark = pytest.mark.slow
@@ -64,8 +66,8 @@ def pillows_change(name, sign, strength):
 @pytest.mark.parametrize("magnitude", [9, 23])
 def test_rand_augment_makes_each_of_pillows_changes_equally_often(magnitude):
     results = apply(pp.rand_augment(1, magnitude, fill=FILL), copies(420))["X"]
-    counts = dict.fromkeys(pixels.CHANGES, 0)
-    changes = list(itertools.product(pixels.CHANGES, (1, -1)))
+    counts = dict.fromkeys(colours.CHANGES, 0)
+    changes = list(itertools.product(colours.CHANGES, (1, -1)))
     expected = np.array([pillows_change(*change, magnitude / 30) for change in changes])
     for result in results:
         errors = distance(result, expected)
@@ -246,3 +248,38 @@ def test_every_product_of_a_bfloat16_resnet_is_in_bfloat16():
     products = [e for e in equations if e.primitive.name in ("dot_general", "conv_general_dilated")]
     assert len(products) == 21
     assert {v.aval.dtype for e in products for v in e.invars} == {np.dtype(jnp.bfloat16)}
+
+
+ON_FOUR_DEVICES = """
+import jax, numpy as np
+jax.config.update("jax_num_cpu_devices", 4)
+from jaxdata import preprocess as pp
+
+op, key = pp.chain(pp.color_jitter(0.4, 0.4, 0.4, 0.1), pp.rand_augment(1)), jax.random.key(0)
+images = np.random.default_rng(0).integers(0, 256, (8, 24, 24, 3), np.uint8)
+alone = np.asarray(jax.jit(op)({"X": images}, key)["X"])
+with jax.set_mesh(jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))):
+    batch = {"X": jax.device_put(images, jax.P("data"))}
+    program = jax.jit(op).lower(batch, key).compile()
+    print(np.array_equal(program(batch, key)["X"], alone), "all-gather" in program.as_text())
+"""
+
+
+def test_each_device_recolours_its_own_rows_to_the_same_bits():
+    said = subprocess.check_output([sys.executable, "-c", ON_FOUR_DEVICES], text=True)
+    assert said.split() == ["True", "False"]
+
+
+@pytest.mark.parametrize("op", [pp.color_jitter(0.4, 0.4, 0.4, 0.1), pp.rand_augment(1)])
+def test_a_gpu_recolours_all_rows_at_once_and_alike(op, monkeypatch):
+    batch = {"X": np.stack([np.roll(PHOTO, i, 1) for i in range(24)])}
+    in_turn = np.asarray(op(batch, KEY)["X"], int)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, default, **_: default(*x))
+    jax.clear_caches()
+    assert (in_turn != op(batch, KEY)["X"]).mean() < 0.01  # halves may round either way
+
+
+def test_color_jitter_can_be_differentiated():
+    op = pp.color_jitter(brightness=(1.5, 1.5), hue=0.1)
+    grey = np.full((2, 4, 4, 1), 0.5, np.float32)
+    assert_allclose(jax.grad(lambda x: op({"X": x}, KEY)["X"].sum())(grey), 1.5)

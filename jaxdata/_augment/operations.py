@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.dtypes import canonicalize_dtype
 
-from jaxdata._augment import pixels
+from jaxdata._augment import colours, pixels
 from jaxdata._checks import (
     Batch,
     Key,
@@ -40,13 +40,39 @@ _TRIES = 10
 _SLACK = 1e-3
 
 
-def _each_image(x: Any, field: str, key: Key, change: Callable[..., Array]) -> Array:
+def _each_image(
+    x: Any, field: str, key: Key, change: Callable[..., Array], over: Callable = jax.vmap
+) -> Array:
     """`change(image, key)` of each row, on floats with channels. A video's frames share a key."""
-    images = at_least_float32(x if x.ndim > 3 else x[..., None])
     for _ in range(height_axis(x, field) - 1):
         change = jax.vmap(change, (0, None))
-    result = jax.vmap(change)(images, None if key is None else jax.random.split(key, len(x)))
-    return _like(x, result if x.ndim > 3 else result[..., 0])
+
+    def one(image: Array, key: Key) -> Array:
+        return _like(x, change(at_least_float32(image), key))
+
+    keys = None if key is None else jax.random.split(key, len(x))
+    result = over(one)(x if x.ndim > 3 else x[..., None], keys)
+    return result if x.ndim > 3 else result[..., 0]
+
+
+def _branching(change: Callable[..., Array]) -> Callable[..., Array]:
+    """Like `jax.vmap`, which computes every branch of a `switch`; this takes only the drawn one.
+
+    Rows go one after another, each device doing its own. A GPU would wait for the host at every
+    branch, so it gets `vmap`.
+    """
+
+    def in_turn(*rows: Array) -> Array:
+        return jax.lax.map(lambda row: change(*row), rows)
+
+    def mapped(x: Array, keys: Array) -> Array:
+        mesh, loop, at_once = jax.sharding.get_abstract_mesh(), in_turn, jax.vmap(change)
+        if mesh.are_all_axes_auto and len(x) % mesh.size == 0:
+            split = jax.P(mesh.axis_names)
+            loop = jax.shard_map(loop, in_specs=split, out_specs=split, check_vma=False)
+        return jax.lax.platform_dependent(x, keys, cpu=loop, tpu=loop, default=at_once)
+
+    return mapped
 
 
 def _like(x: Any, values: Array) -> Array:
@@ -55,7 +81,17 @@ def _like(x: Any, values: Array) -> Array:
 
 
 def _recolouring(name: str, field: str, change: Callable[..., Array]) -> Operation:
-    """The operation that applies `change(image, key, white)` to images from 0 to 1."""
+    """The operation that applies `change(planes, key, white)` to images from 0 to 1."""
+
+    # Without `jit`, every eager call would compile the loop again.
+    @functools.partial(jax.jit, static_argnums=2)
+    def compiled(x: Array, key: Array, white: int) -> Array:
+        def checked(image: Array, key: Array) -> Array:
+            planes = jnp.moveaxis(image, -1, 0) / white
+            changed = jnp.moveaxis(change(planes, key, white), 0, -1)
+            return jnp.where(_in_range(planes).all(), changed * white, jnp.nan)
+
+        return _each_image(x, field, key, checked, _branching)
 
     def recolour(x: Any, key: Key) -> Any:
         check_key(key)
@@ -70,12 +106,7 @@ def _recolouring(name: str, field: str, change: Callable[..., Array]) -> Operati
         if is_float(x):
             expected = f"0 to 1. Put {name} before standardize, and after any scaling from 255"
             check_values(_in_range(at_least_float32(x)), x, field, expected)
-
-        def checked(image: Array, key: Array) -> Array:
-            image = image / white
-            return jnp.where(_in_range(image).all(), change(image, key, white) * white, jnp.nan)
-
-        return _each_image(x, field, key, checked)
+        return compiled(x, key, white)
 
     return on_field(field, recolour)
 
@@ -192,21 +223,22 @@ def color_jitter(
     factors = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
     ranges = [_jitter(name, value, 1, 0, math.inf) for name, value in factors.items()]
     turns = _jitter("hue", hue, 0, -0.5, 0.5)
+    changes = [colours.brightness, colours.contrast, colours.saturation, lambda image, _: image]
     lows, highs = np.transpose([*ranges, turns])
 
     def jitter(image: Array, key: Array, white: int) -> Array:
         draws, times = jax.random.uniform(key, (2, 4))
         amounts = lows + draws * (highs - lows)
-        order = times[:3].argsort()  # of BLACK, MEAN and GREY
 
         def blends(image: Array, due: Array) -> Array:
-            for base in order:
-                image = pixels.blend(image, base, jnp.where(due[base], amounts[base], 1))
+            for kind in times[:3].argsort():
+                branch = jnp.where(due[kind], kind, len(factors))
+                image = jax.lax.switch(branch, changes, image, amounts[kind])
             return image
 
         if turns == (0, 0):
             return blends(image, times >= 0)
-        image = pixels.shift_hue(blends(image, times < times[3]), amounts[3])
+        image = colours.shift_hue(blends(image, times < times[3]), amounts[3])
         return blends(image, times >= times[3])
 
     return _recolouring("color_jitter", field, jitter)
@@ -247,9 +279,9 @@ def rand_augment(
     def augment(image: Array, key: Array, white: int) -> Array:
         if not 0 <= min(colour) <= max(colour) <= white:
             raise ValueError(f"fill must be from 0 to {white}, as these images are; got {fill}.")
-        gap = _per_channel(colour, image) / white
-        for draw in jax.random.randint(key, (count,), 0, 2 * len(pixels.CHANGES)):
-            image = pixels.change(image, draw // 2, 1 - 2 * (draw % 2), magnitude / top, gap)
+        gap = _per_channel(colour, image.T).T / white
+        for draw in jax.random.randint(key, (count,), 0, 2 * len(colours.CHANGES)):
+            image = colours.change(image, draw // 2, 1 - 2 * (draw % 2), magnitude / top, gap)
         return image
 
     return moving(_recolouring("rand_augment", field, augment), [field], masks, boxes)
