@@ -1,59 +1,102 @@
-"""Training on JAX's default device, fed by each loader. The data is random, in CIFAR-10's shape."""
+"""Training on JAX's default device, fed by each loader. On a CPU the batches are small."""
 
-from collections.abc import Iterable
+import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 
 import jaxdata as jd
-from benchmarks import peers, training
+from benchmarks import jobs, training
+from jaxdata import preprocess as pp
 
-_ROWS = 50_000
-
-
-def _arrays() -> dict[str, np.ndarray]:
-    rng = np.random.default_rng(0)
-    images = rng.integers(0, 256, (_ROWS, 32, 32, 3), np.uint8)
-    return {"image": images, "label": rng.integers(0, 10, _ROWS)}
+_ON_CPU = jax.default_backend() == "cpu"
+_DTYPE = jnp.float32 if _ON_CPU else jnp.bfloat16
+_ADAM = optax.adam(1e-4)
 
 
-def _model(name: str) -> nnx.Module:
-    if name == "mlp":
-        return jd.models.MLP(3072, 10, rngs=nnx.Rngs(0))
-    return jd.models.CNN((32, 32, 3), 10, rngs=nnx.Rngs(0))
+class _Block(nnx.Module):
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        self.first, self.second = nnx.LayerNorm(768, rngs=rngs), nnx.LayerNorm(768, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(12, 768, decode=False, rngs=rngs)
+        self.up, self.down = nnx.Linear(768, 3072, rngs=rngs), nnx.Linear(3072, 768, rngs=rngs)
+
+    def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
+        x = x + self.attention(self.first(x), mask=mask)
+        return x + self.down(nnx.gelu(self.up(self.second(x))))
 
 
-def _batches(loader: str) -> Iterable[Any]:
-    arrays = _arrays()
-    if loader == "tf.data":
-        from benchmarks import tf_data
+class GPT2(nnx.Module):
+    """GPT-2's smallest shape, of 124 million weights, attending within segments."""
 
-        return iter(tf_data.from_memory(arrays, 128))
-    if loader == "Grain":
-        rows = [{name: values[i] for name, values in arrays.items()} for i in range(_ROWS)]
-        return iter(peers.grain_batches(rows, None, 0, 0))
-    if loader == "PyTorch":
-        return peers.torch_batches(*arrays.values())
-    return jd.from_arrays(arrays).stream(128)
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        self.tokens, self.positions = (nnx.Embed(n, 768, rngs=rngs) for n in (50257, 1024))
+        self.blocks = nnx.List(_Block(rngs) for _ in range(12))
+        self.norm = nnx.LayerNorm(768, rngs=rngs)
+        self.set_attributes(dtype=_DTYPE)
+
+    def __call__(self, tokens: jax.Array, segment_ids: jax.Array, positions: jax.Array) -> Any:
+        """Logits for the token after each."""
+        mask = jnp.tril(segment_ids[:, None, :, None] == segment_ids[:, None, None, :])
+        x = self.tokens(tokens) + self.positions(positions)
+        for block in self.blocks:
+            x = block(x, mask)
+        return self.tokens.attend(self.norm(x))
 
 
-def fit(_: Path, model: str, loader: str = "jaxdata", **switches: Any) -> dict[str, float]:
+def _task(job: str) -> tuple[nnx.Module, dict[str, Any]]:
+    """A job's model, and its preprocessing and loss."""
+    rngs = nnx.Rngs(0)
+    if job == "gpt2":
+        return GPT2(rngs), {"preprocess": pp.next_token(), "loss": jd.losses.token_cross_entropy}
+    options = {"preprocess": pp.preprocess_batch, "loss": jd.losses.cross_entropy}
+    if job == "mlp":
+        return jd.models.MLP(3072, 10, rngs=rngs), options
+    if job == "cnn":
+        return jd.models.CNN((32, 32, 3), 10, rngs=rngs), options
+    return jd.models.ResNet(1000, depth=int(job[-2:]), dtype=_DTYPE, rngs=rngs), options
+
+
+def fit(data: Path, job: str, loader: str = "jaxdata", **switches: Any) -> dict[str, float]:
     """`fit` on a loader's batches, so that only the input differs."""
-    network, batches, results = _model(model), _batches(loader), []
-    options = {"preprocess": jd.preprocess.preprocess_batch, "donate": True, **switches}
+    batches, size = jobs.batches(data, job, loader, _ON_CPU)
+    (model, options), results = _task(job), []
 
     def run(steps: int) -> None:
         results.append(
-            jd.fit(network, optax.adam(1e-3), batches, steps=steps, progress=False, **options)
+            jd.fit(model, _ADAM, batches, steps=steps, progress=False, **options, **switches)
         )
 
     training.rate(run)
-    return {"rate": results[-1].examples_per_second, "input_wait": results[-1].input_wait}
+    tokens = size / len(next(iter(next(iter(batches)).values())))
+    return {"rate": results[-1].examples_per_second * tokens, "input_wait": results[-1].input_wait}
 
 
-def bare(_: Path, model: str) -> dict[str, float]:
-    """The compiled step alone, on one constant batch."""
-    return training.bare_rate(_model(model), {k: v[:128] for k, v in _arrays().items()})
+def bare(data: Path, job: str) -> dict[str, float]:
+    """The compiled step alone, with donated state, on one prepared batch that stays put."""
+    batches, size = jobs.batches(data, job, "jaxdata", _ON_CPU)
+    model, options = _task(job)
+    batch = jax.device_put(options["preprocess"](next(iter(batches))))
+    return training.bare_rate(model, lambda m, b: options["loss"](m, b)[0].mean(), batch, size)
+
+
+def resume(data: Path) -> dict[str, float]:
+    """How many weights differ between an unbroken run and one that was stopped halfway."""
+
+    def train(steps: int, **checkpoints: Any) -> np.ndarray:
+        stream, _ = jobs.batches(data, "resnet18", "jaxdata", _ON_CPU)
+        model, options = _task("resnet18")
+        jd.fit(model, _ADAM, stream, steps=steps, progress=False, **options, **checkpoints)
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(nnx.state(model))])
+
+    unbroken = train(8)
+    with tempfile.TemporaryDirectory() as folder:
+        train(4, checkpoint_dir=folder)
+        began = time.perf_counter()
+        resumed = train(8, checkpoint_dir=folder)
+    return {"differing": int((unbroken != resumed).sum()), "seconds": time.perf_counter() - began}

@@ -1,5 +1,6 @@
 """What is measured, and which ratios are reported."""
 
+import os
 from typing import Any, NamedTuple
 
 
@@ -27,6 +28,20 @@ TF = ("tensorflow",)
 TFDS = ("tensorflow", "tensorflow_datasets")
 GRAIN = ("grain", "array_record", "tensorflow_datasets")
 LOADERS = {"tf.data": "tensorflow", "Grain": "grain", "PyTorch": "torch"}
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def stand_in(rates: list[str]) -> Work:
+    """A step that only waits, taking examples at each rate; "0.9x" is a share of our loader's."""
+    return Work("A step that only waits", "device", [
+        Case(f"{loader}, {title} at {rate}", "stand_in.fit",
+             {"job": job, "rate": rate, "loader": loader}, needs)
+        for rate in rates
+        for job, title in [("resnet18", "JPEG records"), ("gpt2", "packed text")]
+        for loader, needs in [("jaxdata", ()), ("PyTorch", ("torch",))]
+    ])  # fmt: skip
+
 
 WORKS = {
     "fashion": Work("Fashion-MNIST, batch 128", "fashion", [
@@ -172,18 +187,46 @@ WORKS = {
         Case("jaxdata", "training.saving", {"blocking": False}),
         Case("a blocking save", "training.saving", {"blocking": True}),
     ]),
+    "augment": Work("Augmenting 224x224 images on the device", "", [
+        Case(f"jaxdata, {name}", "augment.compiled", {"name": name})
+        for name in ("rand_augment", "color_jitter")
+    ]),
     **{
-        f"device-{model}": Work(f"{title} on CIFAR-shaped data, by loader", "", [
-            Case("jaxdata", "accelerator.fit", {"model": model}),
-            Case("jaxdata, streamed", "accelerator.fit", {"model": model, "resident": False}),
-            Case("bare step", "accelerator.bare", {"model": model}),
+        f"device-{model}": Work(f"{title} on CIFAR-shaped data", "", [
+            Case("jaxdata", "accelerator.fit", {"job": model}),
+            Case("jaxdata, streamed", "accelerator.fit", {"job": model, "resident": False}),
+            Case("bare step", "accelerator.bare", {"job": model}),
             *(
-                Case(loader, "accelerator.fit", {"model": model, "loader": loader}, (module,))
+                Case(loader, "accelerator.fit", {"job": model, "loader": loader}, (module,))
                 for loader, module in LOADERS.items()
             ),
         ])
         for model, title in [("mlp", "An MLP"), ("cnn", "A CNN")]
     },
+    **{
+        f"device-{job}": Work(title, "device", [
+            Case("jaxdata", "accelerator.fit", {"job": job}),
+            Case("bare step", "accelerator.bare", {"job": job}),
+            Case("PyTorch", "accelerator.fit", {"job": job, "loader": "PyTorch"}, ("torch",)),
+        ])
+        for job, title in [
+            ("resnet18", "ResNet-18 from JPEG records"),
+            ("resnet50", "ResNet-50 from JPEG records"),
+            ("gpt2", "GPT-2 124M from packed text, in tokens"),
+        ]
+    },
+    "device-cores": Work("Decoding and cropping JPEGs, by cores", "device", [
+        case
+        for n in sorted({1, CORES, *(n for n in (4, 16, 64) if n < CORES)})
+        for case in [
+            Case(f"jaxdata, threads={n}", "jobs.crops", {"threads": n}),
+            Case(f"PyTorch, num_workers={n}", "jobs.torch_crops", {"workers": n}, ("torch",)),
+        ]
+    ] + [Case(f"jaxdata, processes={CORES}", "jobs.crops", {"processes": CORES})]),
+    "device-resume": Work("ResNet-18, stopped and resumed", "device", [
+        Case("jaxdata", "accelerator.resume"),
+    ]),
+    "stand-in": stand_in(["0.9x"]),
     "control": Work("Switching and seeking", "", [
         Case("5,000 switches among 1,000 classes", "ours.switches"),
         Case("at(10**9) in a billion rows", "ours.seek"),
@@ -242,5 +285,12 @@ RATIOS = [
     ("cnn", "jaxdata", "bare step", "rate"),
     *((f"loop-{m}", "jaxdata, make_train_step", "nnx.jit", "rate") for m in ("mlp", "narrow")),
     ("save", "jaxdata", "a blocking save", "seconds"),
-    *((f"device-{model}", "jaxdata", "bare step", "rate") for model in ("mlp", "cnn")),
+    *(
+        (f"device-{job}", loader, "bare step", "rate")
+        for job in ("mlp", "cnn", "resnet18", "resnet50", "gpt2")
+        for loader in ("jaxdata", "PyTorch")
+    ),
 ]
+
+# What `--only device` runs.
+DEVICE = [work for work in WORKS if work.startswith("device-") and work != "device-cnn"]

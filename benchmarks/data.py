@@ -50,6 +50,11 @@ def fashion(folder: Path, _: Path) -> None:
 
 def jpeg(folder: Path, photos: Path) -> None:
     """500x375 JPEGs cut from photographs, about as large as ImageNet's."""
+    _jpeg_records(folder, photos, {"train": 1, "tenfold": 10})
+    _array_record(sorted(map(str, folder.glob("train-*"))), folder / "jpeg.array_record")
+
+
+def _jpeg_records(folder: Path, photos: Path, copies: dict[str, int]) -> None:
     import cv2
 
     paths = [p for p in sorted(photos.rglob("[!.]*")) if p.suffix.lower() in (".jpg", ".jpeg")]
@@ -72,9 +77,8 @@ def jpeg(folder: Path, photos: Path) -> None:
             Path(scratch, str(i % 10)).mkdir(exist_ok=True)
             cv2.imwrite(f"{scratch}/{i % 10}/{i}.jpg", cut, [cv2.IMWRITE_JPEG_QUALITY, 98])
         images = jd.from_images(scratch, cache=False).select("image", "label")
-        shards = jd.write_tfrecords(images, folder / "train", shards=4)
-        jd.write_tfrecords(images[np.arange(10 * JPEGS) % JPEGS], folder / "tenfold", shards=40)
-    _array_record(shards, folder / "jpeg.array_record")
+        for name, n in copies.items():
+            jd.write_tfrecords(images[np.arange(n * JPEGS) % JPEGS], folder / name, shards=4 * n)
 
 
 def records(folder: Path, _: Path) -> None:
@@ -97,12 +101,24 @@ def records(folder: Path, _: Path) -> None:
     shutil.copy(folder / "small-00000-of-00010", folder / "tenth")
 
 
+def device(folder: Path, _: Path) -> None:
+    """JPEG records cut from the two photographs that scikit-learn ships, and random documents."""
+    from sklearn.datasets import images
+
+    _jpeg_records(folder, Path(images.__file__).parent, {"train": 1})
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(6, 1, 8000).astype(int) + 2
+    tokens = np.split(rng.integers(0, 50257, lengths.sum(), np.int32), lengths.cumsum()[:-1])
+    jd.write_tfrecords(jd.from_arrays({"tokens": tokens}), folder / "text", shards=1)
+
+
 MAKERS: dict[str, Callable[[Path, Path], None]] = {
     "fashion": fashion,
     "jpeg": jpeg,
     "large": lossy.make_large,
     "parquet": columnar.write_fashion,
     "records": records,
+    "device": device,
     "tar": files.make_tar,
     "jsonl": files.make_jsonl,
     "csv": tables.make,

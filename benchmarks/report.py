@@ -9,7 +9,10 @@ from benchmarks.cases import RATIOS, WORKS
 # By work and case: each run's figures, or the reason why there are none.
 Results = dict[str, dict[str, Any]]
 _NOTES = {
-    "input_wait": "input wait {:.0%}",
+    "input_wait": "input wait {:.1%}",
+    "share": "{:.0%} of the step's own rate",
+    "differing": "{:,.0f} weights differ from an unbroken run's",
+    "flops": "{:,.0f} operations a pixel at most, by XLA's count for a TPU",
     "main_cpu": "the main process's CPU is {:.1%} of the workers'",
     "step": "beyond the {:.2g} s of any logging step",
 }
@@ -29,14 +32,16 @@ def _short(number: float) -> str:
 
 
 def _line(name: str, runs: Any) -> str:
-    if (rate := _median(runs, "rate")) is None:
+    if isinstance(runs, str):
         return f"| {name} | {runs} | | | |"
-    low, high = (_short(pick(run["rate"] for run in runs)) for pick in (min, max))
+    speed, rate = " | ", _median(runs, "rate")
+    if rate and "step" not in runs[0]:
+        low, high = (_short(pick(run["rate"] for run in runs)) for pick in (min, max))
+        speed = f"{_short(rate)} | {low} to {high}"
     seconds = _median(runs, "first") or _median(runs, "seconds")
     time = "" if seconds is None else f"{seconds:.3g}"
     notes = [text.format(_median(runs, key)) for key, text in _NOTES.items() if key in runs[0]]
     name += "".join(f" ({note})" for note in notes)
-    speed = " | " if "step" in runs[0] else f"{_short(rate)} | {low} to {high}"
     return f"| {name} | {speed} | {time} | {_median(runs, 'memory'):.0f} |"
 
 
@@ -63,7 +68,8 @@ def chart(results: Results, path: Path) -> None:
     """One panel of bars for each work, with whiskers from the slowest run to the fastest."""
     from matplotlib.figure import Figure
 
-    shown = {work: cases for work, cases in results.items() if work not in ("control", "save")}
+    hidden = ("control", "save", "device-resume")
+    shown = {work: cases for work, cases in results.items() if work not in hidden}
     if not shown:
         return
     heights = [len(cases) + 0.6 for cases in shown.values()]

@@ -1,6 +1,6 @@
 """Time jaxdata beside its peers, each in a fresh process, and write JSON, tables and a chart.
 
-Run it from the repository's root on an idle machine, with Fashion-MNIST already prepared.
+Run it from the repository's root on an idle machine. Most works need Fashion-MNIST prepared.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.cases import JPEGS, WORKS
+from benchmarks.cases import DEVICE, JPEGS, WORKS, stand_in
 
 _PACKAGES = "jaxdata jax flax numpy tensorflow tensorflow-cpu tensorflow-datasets grain torch"
 _PACKAGES += " pyarrow datasets"
@@ -42,8 +42,10 @@ def _python(
 def measure(work: str, index: int, data: Path, checkout: str = ".") -> dict[str, float] | str:
     """One case's figures, from a fresh process in a checkout; or why there are none."""
     with tempfile.TemporaryDirectory(dir=data) as empty:
-        cache = empty if WORKS[work].cases[index].cold else data / "cache"
-        done = _python(["-m", "benchmarks.worker", work, index, data, time.time()], cache, checkout)
+        case = WORKS[work].cases[index]
+        arguments = [work, case.call, json.dumps(case.options), data, time.time()]
+        cache = empty if case.cold else data / "cache"
+        done = _python(["-m", "benchmarks.worker", *arguments], cache, checkout)
     if done.returncode:
         print(done.stderr, file=sys.stderr)
         return f"failed with status {done.returncode}"
@@ -83,11 +85,30 @@ def _machine(data: Path) -> dict[str, Any]:
     return found | {"device": _python(["-c", _DEVICE], data).stdout.strip()}
 
 
+def _rate(text: str) -> str:
+    if float(text.removesuffix("x")) <= 0:
+        raise ValueError(text)
+    return text
+
+
 def main() -> None:
     """Parse the flags, make the data, and run every case."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(WORKS), default=list(WORKS))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=["device", *WORKS],
+        default=list(WORKS),
+        help="'device' is what to run on a GPU or TPU; it needs no TensorFlow and no download",
+    )
+    parser.add_argument("--repeats", type=int, help="default: 3, and 1 for the works of 'device'")
+    parser.add_argument(
+        "--rates",
+        nargs="+",
+        type=_rate,
+        default=["0.9x"],
+        help="for stand-in: images or tokens a second, or shares of the loader's rate like 0.9x",
+    )
     parser.add_argument(
         "--out", type=Path, default=Path("build/benchmarks"), help="for results and 4 GB of data"
     )
@@ -98,8 +119,10 @@ def main() -> None:
         help="a folder of photographs to cut the JPEGs from",
     )
     args = parser.parse_args()
-    if args.repeats < 1:
+    if args.repeats is not None and args.repeats < 1:
         parser.error("--repeats must be 1 or more")
+    args.only = [work for name in args.only for work in (DEVICE if name == "device" else [name])]
+    WORKS["stand-in"] = stand_in(args.rates)
     data = args.out.absolute() / "data"
     data.mkdir(parents=True, exist_ok=True)
     # Peers were compiled to bytecode when they were installed; a checkout may not have been.
@@ -109,7 +132,9 @@ def main() -> None:
     made = _python(["-m", "benchmarks.data", data, args.photos, *needed], data / "cache")
     if made.returncode:
         sys.exit(made.stderr)
-    results = {work: _run(work, data, args.repeats) for work in args.only}
+    results = {
+        work: _run(work, data, args.repeats or (1 if work in DEVICE else 3)) for work in args.only
+    }
     record = {"machine": _machine(data), "results": results}
     if "jpeg" in needed:
         size = sum(path.stat().st_size for path in (data / "jpeg").glob("train-*"))

@@ -26,26 +26,27 @@ def _model(name: str) -> nnx.Module:
     return jd.models.CNN((28, 28, 1), 10, rngs=nnx.Rngs(0))
 
 
-def rate(run: Callable[[int], Any]) -> dict[str, float]:
+def rate(run: Callable[[int], Any], batch: int = 128) -> dict[str, float]:
     """Examples a second of `run(steps)`, once it is compiled, over about four seconds."""
     jax.block_until_ready(run(2))
-    steps = 16
+    steps = 4
     while True:
         began = time.perf_counter()
         jax.block_until_ready(run(steps))
         seconds = time.perf_counter() - began
         if seconds > _SECONDS / 2:
-            return {"rate": steps * 128 / seconds}
+            return {"rate": steps * batch / seconds}
         steps = int(steps * min(_SECONDS / seconds, 10))
 
 
-def _step(model: Any, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Array) -> jax.Array:
-    def objective(model: Any) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
+def _loss(model: Any, batch: Any) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(model(batch[0]), batch[1]).mean()
 
-    loss, grads = nnx.value_and_grad(objective)(model)
+
+def _step(model: Any, optimizer: nnx.Optimizer, batch: Any, loss: Callable = _loss) -> jax.Array:
+    value, grads = nnx.value_and_grad(loss)(model, batch)
     optimizer.update(model, grads)
-    return loss
+    return value
 
 
 def fit(_: Path, model: str, **switches: Any) -> dict[str, float]:
@@ -58,28 +59,28 @@ def fit(_: Path, model: str, **switches: Any) -> dict[str, float]:
 def bare(_: Path, model: str) -> dict[str, float]:
     """Flat, donated state and one constant float batch: no input, noise or accuracy."""
     batch = jd.load("fashion_mnist", download=False).stream(128).at(0)
-    return bare_rate(_model(model), batch)
+    x, y = jnp.asarray(batch["image"] / 256, jnp.float32), jnp.asarray(batch["label"])
+    return bare_rate(_model(model), _loss, (x, y))
 
 
-def bare_rate(network: nnx.Module, batch: Any) -> dict[str, float]:
-    """The rate of the bare step on a batch of 128 images and labels."""
+def bare_rate(network: nnx.Module, loss: Callable, batch: Any, size: int = 128) -> dict[str, float]:
+    """The rate of a hand-written step on `loss(network, batch)`, for `size` examples a batch."""
     graph, state = nnx.split((network, nnx.Optimizer(network, optax.adam(1e-3), wrt=nnx.Param)))
     leaves, tree = jax.tree.flatten(state)
-    x, y = jnp.asarray(batch["image"] / 256, jnp.float32), jnp.asarray(batch["label"])
 
-    def flat_step(leaves: list[jax.Array], x: jax.Array, y: jax.Array) -> Any:
+    def flat_step(leaves: list[jax.Array], batch: Any) -> Any:
         pair = nnx.merge(graph, jax.tree.unflatten(tree, leaves))
-        loss = _step(*pair, x, y)
-        return jax.tree.leaves(nnx.state(pair)), loss
+        value = _step(*pair, batch, loss)
+        return jax.tree.leaves(nnx.state(pair)), value
 
     compiled = jax.jit(flat_step, donate_argnums=0)
 
     def run(steps: int) -> Any:
         for _ in range(steps):
-            leaves[:], loss = compiled(leaves, x, y)
-        return loss
+            leaves[:], value = compiled(leaves, batch)
+        return value
 
-    return rate(run)
+    return rate(run, size)
 
 
 def own_loop(_: Path, ours: bool, model: str) -> dict[str, float]:
@@ -150,7 +151,7 @@ def tutorial(data: Path, model: str, eager: bool = True) -> dict[str, float]:
 
     def whole(network: Any, optimizer: nnx.Optimizer, batch: Any, step: Any) -> jax.Array:
         noise = jax.random.uniform(jax.random.fold_in(key, step), batch["image"].shape)
-        return inner(network, optimizer, (batch["image"] + noise) / 256, batch["label"])
+        return inner(network, optimizer, ((batch["image"] + noise) / 256, batch["label"]))
 
     outer = whole if eager else nnx.jit(whole)
 

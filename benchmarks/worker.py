@@ -15,14 +15,15 @@ from benchmarks.cases import WORKS
 
 _WARM_SECONDS = 1.5
 _SECONDS = 3
-_IMAGES = ("jpeg", "large", "tar", "episodes")
+_IMAGES = ("jpeg", "large", "tar", "episodes", "device")
 
 
 def _rows(batch: dict[str, Any]) -> int:
     return len(next(iter(batch.values())))
 
 
-def _rate(batches: Iterator[Any], size: int, seconds: float) -> float:
+def rate(batches: Iterator[Any], size: int, seconds: float) -> float:
+    """Examples a second, in batches of `size`."""
     count, run, began = 0, 2, time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:
         # The clock is read seldom, since a batch can take less time than reading it does.
@@ -33,16 +34,15 @@ def _rate(batches: Iterator[Any], size: int, seconds: float) -> float:
     return count * size / elapsed
 
 
-def measure(work_name: str, index: int, data: Path, launched: float) -> dict[str, float]:
+def measure(work_name: str, call: str, options: dict, data: Path, launched: float) -> dict:
     """Examples per second, seconds from process start to the first batch, and peak megabytes."""
     work = WORKS[work_name]
     # Peers get the allocator state that jaxdata gives itself, for small batches or large ones.
     np.empty((31 if work.data in _IMAGES else 4) << 20, np.uint8)
-    case = work.cases[index]
-    module, function = case.call.split(".")
+    module, function = call.split(".")
     make = getattr(importlib.import_module(f"benchmarks.{module}"), function)
     began = time.perf_counter()
-    made = make(data / work.data, **case.options)
+    made = make(data / work.data, **options)
     if isinstance(made, dict):
         figures = made
     else:
@@ -53,11 +53,12 @@ def measure(work_name: str, index: int, data: Path, launched: float) -> dict[str
             rows = size + sum(map(_rows, batches))
             figures["rate"] = rows / (time.perf_counter() - began)
         else:
-            _rate(batches, size, _WARM_SECONDS)
-            figures["rate"] = _rate(batches, size, _SECONDS)
+            rate(batches, size, _WARM_SECONDS)
+            figures["rate"] = rate(batches, size, _SECONDS)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return figures | {"memory": peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)}
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), float(sys.argv[4]))))
+    work, call, options, data, launched = sys.argv[1:]
+    print(json.dumps(measure(work, call, json.loads(options), Path(data), float(launched))))

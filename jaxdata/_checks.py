@@ -170,6 +170,6 @@ def check_values(valid: Any, values: Any, field: str, expected: str) -> None:
     """Raise if `valid`, computed from `values`, is known now and has a False."""
     if isinstance(valid, jax.core.Tracer) or not getattr(valid, "is_fully_addressable", True):
         return
-    bad = np.asarray(values)[~np.asarray(valid)]
-    if len(bad):
-        raise FieldError(f"{field!r} holds {bad[0]}; expected {expected}.", field)
+    if not np.all(valid):
+        bad = np.asarray(values)[~np.asarray(valid)][0]
+        raise FieldError(f"{field!r} holds {bad}; expected {expected}.", field)
