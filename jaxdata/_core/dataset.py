@@ -17,8 +17,10 @@ from jaxdata._core.rows import Rows, grouped
 from jaxdata._core.source import ANY_SHAPE, Source
 from jaxdata._core.stream.batches import Batches, Pass
 from jaxdata._core.stream.buckets import Edges, bucket_views, bucketed_plan
-from jaxdata._core.stream.order import Blocks, Sequential, derive_key, make_order
+from jaxdata._core.stream.order import Blocks, derive_key
 from jaxdata._core.stream.plan import BatchTransform, Plan, Transform
+from jaxdata._core.stream.sampling.part import Member, Part
+from jaxdata._core.stream.sampling.weights import cumulative_weights
 from jaxdata._core.stream.stream import Stream, shard_slots
 from jaxdata._core.transforms.cache import cache_view
 from jaxdata._core.transforms.concat import Concatenated, check_alike
@@ -553,7 +555,7 @@ class Dataset:
             [
                 Pass(
                     view,
-                    Sequential(len(view.rows)),
+                    Part(Member(view), 0, False),
                     n,
                     remainder=remainder,
                     slots=slots,
@@ -581,6 +583,8 @@ class Dataset:
         buckets: Edges | None = None,
         batch_transform: BatchTransform | None = None,
         processes: int | None = None,
+        weights: Any = None,
+        damaged: str = "error",
     ) -> Stream:
         """Endless batches of `n` rows, in which every row comes once an epoch.
 
@@ -598,6 +602,11 @@ class Dataset:
                 and each host keeps its part of every result's leading axis.
             processes: Read and transform in this many worker processes instead of on threads,
                 which share one core for Python code. It changes no batch.
+            weights: A number for each row, or the name of a field that holds them. Rows then come
+                in proportion, and an epoch is `len(ds)` draws. At each epoch's end, every row is
+                within two draws of its share.
+            damaged: "replace" gives the slot of a row that can't be decoded to another row of its
+                dataset, and logs it. More than 1% of the rows raises, as do I/O errors.
 
         Example:
             >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
@@ -607,12 +616,16 @@ class Dataset:
         """
         n, seed = whole_number("Batch size", n), whole_number("seed", seed, 0)
         self._view.require_rows("stream")
+        totals = None if weights is None else cumulative_weights(self, weights)
+        member = Member(self._view, totals=totals)
         if buckets is None:
-            order = make_order(len(self), derive_key("stream", seed), shuffle)
+            order = Part(member, derive_key("stream", seed), shuffle)
             plan = Plan(self._view, order, n, seed, shuffle)
         else:
-            plan = bucketed_plan([self._view], [1.0], "batch", buckets, n, seed, shuffle)
-        plan = dataclasses.replace(plan, transform=transform, batch_transform=batch_transform)
+            plan = bucketed_plan([member], "batch", buckets, n, seed, shuffle)
+        plan = dataclasses.replace(
+            plan, transform=transform, batch_transform=batch_transform, damaged=damaged
+        )
         return Stream(plan, shard, threads, processes)
 
 

@@ -151,12 +151,17 @@ class View:
     def fingerprint(self) -> str:
         """Identity of the rows and fields, however the view was arrived at."""
         source, rows = self.source.original(self.rows)
-        chosen: list[Any] = [int(row) for row in rows[:1]]
-        if len(rows) > 1:
-            step = int(rows[1] - rows[0])
-            evenly = isinstance(rows, range) or (np.diff(rows) == step).all()
-            chosen = [*chosen, step] if evenly else [array_digest(as_indices(rows))]
-        return digest(source.fingerprint, len(rows), chosen, spec_digest(self.spec))
+        return digest(source.fingerprint, *describe_rows(rows), spec_digest(self.spec))
+
+
+def describe_rows(rows: Rows) -> tuple[int, list]:
+    """Rows as a little JSON, which is the same for a range and for its array."""
+    chosen: list[Any] = [int(row) for row in rows[:1]]
+    if len(rows) > 1:
+        step = int(rows[1] - rows[0])
+        evenly = isinstance(rows, range) or (np.diff(rows) == step).all()
+        chosen = [*chosen, step] if evenly else [array_digest(as_indices(rows))]
+    return len(rows), chosen
 
 
 def fingerprint_of_all(views: Iterable[View]) -> str:

@@ -1,6 +1,6 @@
 """Length buckets: rows grouped by the first of some lengths that holds them."""
 
-import itertools
+import collections
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,9 +11,10 @@ from jaxdata._core.cache.index import cached_lengths, view_index
 from jaxdata._core.errors import whole_number
 from jaxdata._core.fields import Batch
 from jaxdata._core.rows import grouped
-from jaxdata._core.stream.mixture import Mixture, mixed
-from jaxdata._core.stream.order import Blocks, derive_key, make_order
+from jaxdata._core.stream.order import Blocks, derive_key
 from jaxdata._core.stream.plan import Buckets, Plan
+from jaxdata._core.stream.sampling.mixture import Mixture, mixed
+from jaxdata._core.stream.sampling.part import Member, Part
 from jaxdata._core.transforms.checks import by_field
 from jaxdata._core.transforms.concat import concatenate
 from jaxdata._core.transforms.pad import Padded
@@ -73,40 +74,35 @@ def bucket_views(view: View, buckets: Edges) -> list[View]:
 
 
 def bucketed_plan(
-    views: Sequence[View],
-    weights: Sequence[float],
+    members: Sequence[Member],
     per: str,
     buckets: Edges,
     batch_size: int,
     seed: int,
     shuffle: bool | Blocks,
 ) -> Plan:
-    """Batches of one bucket each, from one view or a mixture of several."""
-    edges = check_buckets(buckets, views[0])
-    # A part is one view's rows in one bucket. It has its own epochs, and its rows' weight.
-    parts = sorted(
-        (bucket, i, view.take(rows), weight * len(rows) / len(view.rows))
-        for i, (view, weight) in enumerate(zip(views, weights, strict=True))
-        for bucket, rows in rows_by_bucket(view, edges)
-    )
+    """Batches of one bucket each, from one dataset or a mixture of several."""
+    edges = check_buckets(buckets, members[0].view)
+    # A part is one member's rows in one bucket. It has its own epochs, and its rows' weight.
+    shares: dict[int, dict[Part, float]] = collections.defaultdict(dict)
+    for i, member in enumerate(members):
+        member.edges = edges
+        for bucket, rows in rows_by_bucket(member.view, edges):
+            part = Part(member, derive_key("bucket", seed, bucket, i), shuffle, rows)
+            share = member.share * len(rows) / len(member.view.rows)
+            if share := part.quotas.totals[-1] if part.quotas else share:
+                shares[bucket][part] = share
 
-    orders, totals, used = [], [], []
-    for bucket, group in itertools.groupby(parts, key=lambda part: part[0]):
-        members, shares = [], []
-        for _, i, view, share in group:
-            members.append(
-                make_order(len(view.rows), derive_key("bucket", seed, bucket, i), shuffle)
-            )
-            shares.append(share)
+    orders, totals, used = [], [], sorted(shares)
+    for bucket in used:
+        parts, weights = zip(*shares[bucket].items(), strict=True)
         key = derive_key("buckets", seed, bucket)
-        several = len(members) > 1
         orders.append(
-            mixed(members, shares, per, batch_size, shuffle, key) if several else members[0]
+            mixed(parts, weights, per, batch_size, shuffle, key) if parts[1:] else parts[0]
         )
-        totals.append(math.fsum(shares))
-        used.append(bucket)
-    whole = concatenate([view for _, _, view, _ in parts])
+        totals.append(math.fsum(weights))
     # Unshuffled turns keep each bucket's epochs in order.
     order = Mixture(orders, totals, batch_size)
+    whole = concatenate([part.member.view.take(part.chosen) for part in order.leaves()])
     found = Buckets(edges, order.starts[1:], [padded_to(whole, edges, i) for i in used])
     return Plan(whole, order, batch_size, seed, shuffle, buckets=found)

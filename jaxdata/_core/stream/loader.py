@@ -13,6 +13,7 @@ from jaxdata._core.errors import advise, log
 from jaxdata._core.fields import Batch, batch_bytes, is_dense, join, row_bytes
 from jaxdata._core.fingerprint import check_workers_agree
 from jaxdata._core.rows import in_pieces
+from jaxdata._core.stream.damaged import note_fault
 from jaxdata._core.stream.plan import Plan, read_batch
 from jaxdata._core.stream.prefetch import WindowPrefetcher
 from jaxdata._core.workers.threads import (
@@ -109,7 +110,8 @@ class Loader:
         With `check` it is compared with what is read here.
         """
         workers.share(self)
-        batch = workers.submit(self._read, steps[0]).result()
+        submit = functools.partial(workers.submit, self._read_in_worker)
+        (batch,) = self._receive(submit(steps[:1]).result())
         if check:
             slots = self._slots if self._plan.batch_transform else self._slots[:_CHECKED_ROWS]
             check_workers_agree(batch, read_batch(self._plan, steps[0], slots))
@@ -118,10 +120,20 @@ class Loader:
         del batch
         # A job for each worker, and as memory allows a second, so that none waits for us.
         depth = self.processes + min(self.processes - 1, BUDGET_BYTES // size)
-        submit = functools.partial(workers.submit, self._read_run)
         yield from itertools.chain.from_iterable(
-            read_ahead(submit, in_pieces(steps[1:], run), depth)
+            map(self._receive, read_ahead(submit, in_pieces(steps[1:], run), depth))
         )
+
+    def _read_in_worker(self, steps: range) -> tuple[Iterable[Batch], dict[int, str]]:
+        """Some batches, and the rows that were replaced in them, for the main process to log."""
+        log.disabled = True
+        self._plan.faults.clear()
+        return self._read_run(steps), self._plan.faults
+
+    def _receive(self, result: tuple) -> Iterable[Batch]:
+        for row, fault in result[1].items():
+            note_fault(self._plan, row, fault)
+        return result[0]
 
     def _run_like(self, batch: Batch) -> tuple[int, int]:
         """How many batches like this one to read at once, and the bytes that they hold."""

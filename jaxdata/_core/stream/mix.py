@@ -9,14 +9,18 @@ import numpy as np
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import listing, one_of, unknown, whole_number
+from jaxdata._core.fields import Field
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.labels import check_weights
 from jaxdata._core.stream.buckets import Edges, bucketed_plan
-from jaxdata._core.stream.mixture import mixed
-from jaxdata._core.stream.order import Blocks, derive_key, make_order
+from jaxdata._core.stream.order import Blocks, derive_key
 from jaxdata._core.stream.plan import BatchTransform, Plan, Transform
+from jaxdata._core.stream.sampling.mixture import mixed
+from jaxdata._core.stream.sampling.part import Member, Part
 from jaxdata._core.stream.stream import Stream
 from jaxdata._core.transforms.concat import check_alike, concatenate
+from jaxdata._core.transforms.with_columns import WithColumns
+from jaxdata._core.view import View
 
 
 def _weights_for(names: list[Any], weights: Any) -> np.ndarray:
@@ -36,6 +40,19 @@ def _weights_for(names: list[Any], weights: Any) -> np.ndarray:
     return array
 
 
+def _with_source(named: dict[Any, Dataset], name: Any, field: str | None) -> View:
+    """A dataset's view, with its place among the datasets in a field, if one is asked for."""
+    view = named[name]._view
+    if field is None:
+        return view
+    if not isinstance(field, str) or field in view.spec:
+        raise ValueError(f'source must name a new field, as in source="corpus"; got {field!r}.')
+    ids = np.broadcast_to(np.int32(list(named).index(name)), len(view.rows))
+    source = WithColumns(view, {field: ids})
+    source.spec = {**source.spec, field: Field((), np.int32, names=[*map(str, named)])}
+    return Dataset(source)._view
+
+
 def mix(
     datasets: Sequence[Dataset] | Mapping[Any, Dataset],
     n: int,
@@ -50,6 +67,8 @@ def mix(
     buckets: Edges | None = None,
     batch_transform: BatchTransform | None = None,
     processes: int | None = None,
+    source: str | None = None,
+    damaged: str = "error",
 ) -> Stream:
     """A Stream that draws from several datasets, each going through its own epochs.
 
@@ -60,8 +79,10 @@ def mix(
         n: Rows in a batch, over all hosts.
         weights: Relative shares, as a list or by the mapping's keys. Equal by default.
         per: "example" mixes within a batch; "batch" takes each batch from one dataset.
-        seed, shuffle, transform, shard, threads, buckets, batch_transform, processes: As for
-            `Dataset.stream`.
+        source: The name of a field to add, with each row's dataset as a class id: its place in
+            `datasets`. The classes have the datasets' names.
+        seed, shuffle, transform, shard, threads, buckets, batch_transform, processes, damaged: As
+            for `Dataset.stream`.
 
     Example:
         >>> web, books = (jd.from_arrays({"source": [name] * 100}) for name in ("web", "books"))
@@ -81,23 +102,25 @@ def mix(
     used = [name for name in named if given[name] > 0]
     if empty := [name for name in used if not len(named[name])]:
         raise ValueError(f"The datasets {listing(empty)} are empty. Leave them out of the mix.")
-    views, total = [named[name]._view for name in used], math.fsum(given.values())
-    shares = [given[name] / total for name in used]
+    total = math.fsum(given.values())
+    members = [
+        Member(_with_source(named, name, source), name, given[name] / total) for name in used
+    ]
+    views, shares = [each.view for each in members], [each.share for each in members]
     settings = {"per": per, "weights": shares if len(views) <= 8 else digest(shares)}
     if buckets is None:
-        orders = [
-            make_order(len(view.rows), derive_key("mix", seed, i), shuffle)
-            for i, view in enumerate(views)
-        ]
-        order = mixed(orders, shares, per, n, shuffle, derive_key("mix", seed))
+        parts = [Part(each, derive_key("mix", seed, i), shuffle) for i, each in enumerate(members)]
+        order = mixed(parts, shares, per, n, shuffle, derive_key("mix", seed))
         plan = Plan(concatenate(views), order, n, seed, shuffle)
     else:
-        plan = bucketed_plan(views, shares, per, buckets, n, seed, shuffle)
+        plan = bucketed_plan(members, per, buckets, n, seed, shuffle)
     plan = dataclasses.replace(
         plan,
         transform=transform,
         batch_transform=batch_transform,
         parts=views,
         settings=settings,
+        weights=given,
+        damaged=damaged,
     )
     return Stream(plan, shard, threads, processes)

@@ -25,7 +25,7 @@ def derive_key(*parts: int | str) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little")
 
 
-def _hash(key: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
+def splitmix(key: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
     """SplitMix64's outputs number `counters` from the state `key`."""
     x = (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN + np.asarray(key, np.uint64)
     x ^= x >> np.uint64(30)
@@ -42,20 +42,27 @@ def _divide(values: np.ndarray, by: int) -> tuple[np.ndarray, np.ndarray]:
     return quotients, values - quotients * by
 
 
-def _feistel(key: int, size: int, values: np.ndarray) -> np.ndarray:
-    """Permute [0, size) as a grid, shifting its rows and its columns in turn."""
+def _network(key: int, size: int, epoch: int) -> tuple[int, int, np.ndarray, np.ndarray]:
+    """The height and width of an epoch's grid, and each round's key and modulus."""
     high = math.isqrt(size - 1) + 1
     wide = -(-size // high)
-    keys = _hash(key, np.arange(_ROUNDS))
-    moduli = np.array([high, wide] * (_ROUNDS // 2), np.uint64)
+    keys = splitmix(splitmix(key, np.array([epoch])), np.arange(_ROUNDS))
+    return high, wide, keys, np.array([high, wide] * (_ROUNDS // 2), np.uint64)
+
+
+def _feistel(key: int, size: int, epoch: int, values: np.ndarray) -> np.ndarray:
+    """Permute [0, size) as a grid, shifting its rows and its columns in turn."""
+    high, wide, keys, moduli = _network(key, size, epoch)
     # With more values than inputs, hashing each input once and looking it up is cheaper.
-    tables = _hash(keys[:, None], np.arange(high)) % moduli[:, None] if len(values) > high else None
+    tables = (
+        splitmix(keys[:, None], np.arange(high)) % moduli[:, None] if len(values) > high else None
+    )
 
     def shifted(values: np.ndarray) -> np.ndarray:
         left, right = (half.view(np.uint64) for half in _divide(values, wide))
         for i, modulus in enumerate(moduli):
             if tables is None:
-                left += _hash(keys[i], right) % modulus
+                left += splitmix(keys[i], right) % modulus
             else:
                 left += tables[i].take(right.view(np.int64), mode="clip")
             left, right = right, np.minimum(left, left - modulus, out=left)
@@ -77,7 +84,7 @@ def permuted(key: int, size: int, positions: np.ndarray) -> np.ndarray:
         return offsets
     if size <= _SORT_LIMIT:
         distinct, which = np.unique(epochs, return_inverse=True)
-        ranks = _hash(_hash(key, distinct)[:, None], np.arange(size))
+        ranks = splitmix(splitmix(key, distinct)[:, None], np.arange(size))
         # The row in the low bits breaks ties, so any sorting algorithm gives the same order.
         low = np.uint64(_SORT_LIMIT - 1)
         packed = np.sort(ranks & ~low | np.arange(size, dtype=np.uint64), axis=1)
@@ -85,8 +92,23 @@ def permuted(key: int, size: int, positions: np.ndarray) -> np.ndarray:
     first = epochs.min()
     runs: Any = [(first, slice(None))] if first == epochs.max() else grouped(epochs)
     for epoch, where in runs:
-        offsets[where] = _feistel(int(_hash(key, np.array([epoch]))[0]), size, offsets[where])
+        offsets[where] = _feistel(key, size, epoch, offsets[where])
     return offsets
+
+
+def unpermuted(key: int, size: int, epoch: int, value: int) -> int:
+    """The position in an epoch at which `permuted` gives a value."""
+    start = epoch * size
+    if size <= _SORT_LIMIT:
+        return start + permuted(key, size, start + np.arange(size)).tolist().index(value)
+    _, wide, keys, moduli = _network(key, size, epoch)
+    while True:
+        left, right = divmod(value, wide)
+        for round_key, modulus in zip(keys[::-1], moduli[::-1].tolist(), strict=True):
+            left, right = (right - splitmix(round_key, np.array([left])).item()) % modulus, left
+        value = left * wide + right
+        if value < size:
+            return start + value
 
 
 class Order(Protocol):
@@ -98,6 +120,9 @@ class Order(Protocol):
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         """The row at each position."""
+
+    def position(self, epoch: int, row: int) -> int:
+        """Where a row comes in an epoch."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +156,9 @@ class Sequential:
     def rows(self, positions: np.ndarray) -> np.ndarray:
         return positions % self.length
 
+    def position(self, epoch: int, row: int) -> int:
+        return epoch * self.length + row
+
 
 @dataclasses.dataclass(frozen=True)
 class Shuffled:
@@ -141,6 +169,9 @@ class Shuffled:
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         return permuted(self.key, self.length, positions)
+
+    def position(self, epoch: int, row: int) -> int:
+        return unpermuted(self.key, self.length, epoch, row)
 
 
 class BlockShuffled:
@@ -170,6 +201,16 @@ class BlockShuffled:
         for window, where in grouped(self.window(positions)):
             rows[where] = self._window_rows(window, positions[where])
         return rows
+
+    def position(self, epoch: int, row: int) -> int:
+        turn = derive_key(self._key, "turn", epoch)
+        slot, offset = divmod((row - turn) % self.length, self._size)
+        if slot < self._full:
+            slot = unpermuted(derive_key(self._key, "blocks", epoch), self._full, 0, slot)
+        unshuffled = epoch * self.length + slot * self._size + offset
+        window = self.window(unshuffled)
+        span, key = self.span(window), derive_key(self._key, "window", window)
+        return span.start + unpermuted(key, len(span), 0, unshuffled - span.start)
 
     def _window_rows(self, window: int, positions: np.ndarray) -> np.ndarray:
         span = self.span(window)

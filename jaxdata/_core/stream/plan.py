@@ -16,7 +16,10 @@ from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import as_indices, in_pieces
 from jaxdata._core.source import ANY_SHAPE, ENCODED, Checksums
 from jaxdata._core.stream.collate import Collator
-from jaxdata._core.stream.order import Blocks, Order, Sequential, derive_key
+from jaxdata._core.stream.damaged import read_replacing
+from jaxdata._core.stream.order import Blocks, derive_key
+from jaxdata._core.stream.sampling.mixture import Mixture
+from jaxdata._core.stream.sampling.part import Part
 from jaxdata._core.transforms.builtin import BuiltinTransform, traits
 from jaxdata._core.transforms.checks import returned_fields
 from jaxdata._core.view import View, fingerprint_of_all
@@ -43,7 +46,7 @@ class Plan:
     """Everything that decides a stream's batches. It pickles."""
 
     view: View
-    order: Order
+    order: Part | Mixture
     batch_size: int
     seed: int = 0
     shuffle: bool | Blocks = False
@@ -53,6 +56,13 @@ class Plan:
     #: For a mixture: the views that `view` joins, and the settings that a saved state holds.
     parts: Sequence[View] = ()
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    #: For a mixture: each dataset's weight as it was given.
+    weights: Mapping[Any, float] = dataclasses.field(default_factory=dict)
+    damaged: str = "error"
+    #: The batches that `then` has passed over so far. Step `s` gives batch `s + skipped`.
+    skipped: int = 0
+    #: What was wrong with each row that has been replaced, by its row of the view's source.
+    faults: dict[int, str] = dataclasses.field(default_factory=dict)
     _tables: dict[int, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,6 +104,8 @@ class Plan:
             identity["buckets"] = self.buckets.edges
         if self.batch_transform:
             identity["batch_transform"] = True
+        if weights := self.order.leaves()[0].member.weights_digest:
+            identity["row_weights"] = weights
         return identity
 
     def checksums(self) -> dict[str, str]:
@@ -102,11 +114,15 @@ class Plan:
         kinds = {kind: {getattr(each, kind) for each in found} for kind in Checksums._fields}
         return {k: digest(sorted(sums)) for k, sums in kinds.items() if sums and None not in sums}
 
+    def position(self, step: Any) -> Any:
+        """Where a step's batch begins in the order."""
+        return (step + self.skipped) * self.batch_size
+
     def indices(self, step: int, count: int, slots: np.ndarray) -> np.ndarray:
         """The view's rows in some slots of `count` batches, one batch per line."""
-        if (step + count) * self.batch_size >= 2**62:
+        if self.position(step + count) >= 2**62:
             raise ValueError(f"Step {step} is past the end of any run; positions stop at 2**62.")
-        positions = np.arange(step, step + count)[:, None] * self.batch_size + slots
+        positions = self.position(np.arange(step, step + count)[:, None]) + slots
         return self.order.rows(positions.ravel()).reshape(count, -1)
 
     def rows_at(self, step: int, slots: np.ndarray) -> View:
@@ -118,7 +134,11 @@ class Plan:
             if len(self._tables) > 1:
                 self._tables.clear()
             table = self._tables[first] = self.indices(first, count, np.arange(self.batch_size))
-        rows, view = table[step - first, slots], self.view
+        return self.view_of(table[step - first, slots])
+
+    def view_of(self, rows: np.ndarray) -> View:
+        """Some rows of one batch, at the lengths of their bucket."""
+        view = self.view
         if self.buckets is not None:
             view = self.buckets.views[bisect.bisect_right(self.buckets.stops, rows[0])]
         return view.take(rows)
@@ -128,8 +148,8 @@ class Plan:
         view = self.view
         if self.transform is None:
             view.source.check_batchable(view.fields)
-        prepare(view, self.purpose, strict=self.transform is None)
-        scattered = self.purpose == "epochs" and not isinstance(self.order, Sequential)
+        prepare(view, self.purpose, strict=self.transform is None and self.damaged == "error")
+        scattered = self.purpose == "epochs" and (self.shuffle or isinstance(self.order, Mixture))
         if view.source.remote and scattered and not view.is_decoded:
             advise(
                 "A global shuffle or a mix of remote data costs about one request per row, or a "
@@ -141,9 +161,10 @@ class Plan:
 def read_batch(plan: Plan, step: int, slots: np.ndarray) -> Batch:
     """Some slots of a step's batch. This is a worker's whole job."""
     if plan.batch_transform is None:
-        return _read_rows(plan, step, slots)
-    batch = _read_rows(plan, step, np.arange(plan.batch_size))
-    rng = np.random.Generator(np.random.PCG64((derive_key("batch", plan.seed) << 64) + step))
+        return read_replacing(_read_rows, plan, step, slots)
+    batch = read_replacing(_read_rows, plan, step, np.arange(plan.batch_size))
+    key = (derive_key("batch", plan.seed) << 64) + step + plan.skipped
+    rng = np.random.Generator(np.random.PCG64(key))
     result = call_user(
         lambda: f"transforming the batch of step {step}", plan.batch_transform, batch, rng
     )
@@ -164,9 +185,8 @@ def _own_part(name: str, values: Any, slots: np.ndarray, batch_size: int) -> np.
     return deep_copy(array[held[:: batch_size // parts].repeat(len(array) // parts)])
 
 
-def _read_rows(plan: Plan, step: int, slots: np.ndarray) -> Batch:
-    view, transform = plan.rows_at(step, slots), plan.transform
-    rows = as_indices(view.rows)
+def _read_rows(plan: Plan, step: int, slots: np.ndarray, view: View) -> Batch:
+    rows, transform = as_indices(view.rows), plan.transform
     if transform is None:
         return view.source.read(rows, view.fields)
     # Importing numpy.random would delay the first batch of every other stream.
@@ -178,7 +198,7 @@ def _read_rows(plan: Plan, step: int, slots: np.ndarray) -> Batch:
     encoded = known.takes_encoded and not plan.is_decoded
     decoding = (ENCODED if encoded else ANY_SHAPE)._replace(borrowed=known.borrows)
     read = functools.partial(view.source.read, fields=view.fields, decoding=decoding)
-    seeds = derive_key("transform", plan.seed), slots + step * plan.batch_size
+    seeds = derive_key("transform", plan.seed), slots + plan.position(step)
     if batch := known.batched(read, rows, functools.partial(uniforms, *seeds)):
         return batch
     rngs, collator = generators(*seeds), Collator(view)

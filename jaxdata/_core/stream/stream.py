@@ -1,22 +1,23 @@
 """The infinite, seekable iterator of batches."""
 
-import functools
+import bisect
+import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+import sys
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from jaxdata._core import migrate
-from jaxdata._core.errors import optional_number, whole_number
+from jaxdata._core.errors import one_of, optional_number, whole_number
 from jaxdata._core.fields import Batch
-from jaxdata._core.fingerprint import is_close
-from jaxdata._core.identity.samples import samples_of
+from jaxdata._core.stream.phases import provenance, states
+from jaxdata._core.stream.phases.phase import Phase
 from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.reader import Reader
 
-# Version 2 added `checksums`, and version 3 `samples`.
-STATE_VERSION = 3
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def shard_slots(batch_size: int, shard: tuple[int, int] | None) -> np.ndarray:
@@ -71,13 +72,17 @@ class Stream:
     ) -> None:
         _check_transform("transform", plan.transform, "example")
         _check_transform("batch_transform", plan.batch_transform, "batch")
-        self._plan = plan
-        self._slots = shard_slots(plan.batch_size, shard)
-        self._threads = optional_number("threads", threads, 0)
-        self._processes = optional_number("processes", processes, 0) or 0
+        one_of("damaged", plan.damaged, ("error", "replace"))
+        threads = optional_number("threads", threads, 0)
+        processes = optional_number("processes", processes, 0) or 0
+        self._phases = [Phase(plan, shard_slots(plan.batch_size, shard), threads, processes)]
+        self._shard = tuple(shard or (0, 1))
+        self._readers: dict[Phase, Reader] = {}
         self._step = 0
         self._closed = False
-        self._get: Callable[[int], Batch] | None = None
+        #: Gives the batches of the steps before `_end`.
+        self._get: Any = None
+        self._end = 0
 
     @property
     def step(self) -> int:
@@ -86,15 +91,16 @@ class Stream:
 
     @property
     def batch_size(self) -> int:
-        """Rows in a batch, over all hosts."""
+        """Rows in the next batch, over all hosts."""
         return self._plan.batch_size
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        batch = (self._get or self._start())(self._step)
-        self._step += 1
+        step = self._step
+        batch = (self._get if step < self._end else self._start())(step)
+        self._step = step + 1
         return batch
 
     def next(self) -> Batch:
@@ -115,7 +121,93 @@ class Stream:
             >>> stream.at(10**9 + 2), stream.step
             ({'x': array([8, 9, 0, 1])}, 0)
         """
-        return self._reader.peek(whole_number("step", step, 0))
+        step = whole_number("step", step, 0)
+        return self._reader(self._phase_at(step)[0]).peek(step)
+
+    def then(self, step: int, stream: "Stream", *, skip: int = 0, restart: bool = False) -> Self:
+        """A new stream with this one's batches before `step`, and another's from there on.
+
+        Each dataset carries on where it left off, in the order that it has had, so no row repeats
+        before its epoch ends. Datasets are matched by their source and chosen rows; names, `map`,
+        `select`, `cache` and read options don't count. The new stream is at this one's `step`.
+
+        Args:
+            step: The first step of the new phase. It must follow those of earlier calls.
+            stream: Gives the phase its datasets, weights, batch size, transforms and workers.
+            skip: Batches of the new phase to pass over first. `s.then(900, s, skip=50)` gives at
+                step 900 what `s` gives at 950.
+            restart: Give a fresh epoch to a dataset that can't carry on, as its packing, bucket
+                edges, row weights or kind of shuffle differ. Otherwise that raises.
+
+        Example:
+            >>> ds = jd.from_arrays({"x": np.arange(10)})
+            >>> stream = ds.stream(2, shuffle=False).then(1, ds.stream(4, shuffle=False))
+            >>> next(stream), next(stream)
+            ({'x': array([0, 1])}, {'x': array([2, 3, 4, 5])})
+        """
+        starts = [phase.start for phase in self._phases[1:]]
+        earliest = max([self._step, *(start + 1 for start in starts)])
+        if whole_number("step", step, 0) < earliest:
+            raise ValueError(
+                f"then({step}, ...) would change steps that are already read or planned. Add "
+                f"phases in the order of their steps; the next can begin at step={earliest}."
+            )
+        if not isinstance(stream, Stream):
+            raise TypeError(f"then needs a Stream, such as dataset.stream(n); got {stream!r:.80}.")
+        if [phase.start for phase in stream._phases[1:]] not in ([], starts):
+            raise ValueError(
+                "The stream given to then has phases of its own. Chain the calls instead: "
+                "a.then(100, b).then(200, c)."
+            )
+        if stream._shard != self._shard:
+            raise ValueError(f"Give every phase the same shard={self._shard}.")
+        skip = whole_number("skip", skip, 0)
+        result = copy.copy(self)
+        phase = self._phases[-1].followed_by(stream._phases[-1], int(step), skip, bool(restart))
+        result._phases, result._closed = [*self._phases, phase], False
+        return result
+
+    def rows(self, step: int) -> "pd.DataFrame":
+        """The rows of a step's batch, over all hosts, without decoding any.
+
+        A packed row has a line for each of its documents. A damaged row is listed, and not the one
+        that replaces it.
+
+        Returns:
+            The `slot` in the batch; the `dataset`'s name in the mix; the `row` there, or under
+            `pack` in the dataset that was packed; its `epoch`; and its `place`, a file and record.
+
+        Example:
+            >>> stream = jd.from_arrays({"x": np.arange(10)}).stream(4, shuffle=False)
+            >>> stream.rows(2)[["row", "epoch"]].values.tolist()
+            [[8, 0], [9, 0], [0, 1], [1, 1]]
+        """
+        step = whole_number("step", step, 0)
+        return provenance.rows(self._phase_at(step)[0].plan, step)
+
+    def steps(self, row: int, *, dataset: Any = None, stop: int) -> list[int]:
+        """The steps before `stop` whose batch holds a row, as `rows` numbers it.
+
+        In a mix, `dataset` is the name of the row's dataset. It is followed through phases in which
+        it has another name.
+
+        Example:
+            >>> stream = jd.from_arrays({"x": np.arange(10)}).stream(4, shuffle=False)
+            >>> stream.steps(1, stop=6)
+            [0, 2, 5]
+        """
+        row, stop = whole_number("row", row, 0), whole_number("stop", stop, 0)
+        return provenance.steps(self._phases, row, dataset, stop)
+
+    def epochs(self, step: int) -> float | dict[Any, float]:
+        """The epochs read or skipped before a step. For a mix, `{name: epochs}`.
+
+        Example:
+            >>> jd.from_arrays({"x": np.arange(10)}).stream(4).epochs(3)
+            1.2
+        """
+        step = whole_number("step", step, 0)
+        return self._phase_at(step)[0].epochs(step)
 
     def get_state(self) -> dict[str, Any]:
         """The position and what it is a position in, as a small JSON-compatible dict.
@@ -126,20 +218,15 @@ class Stream:
             >>> stream.get_state()["step"]
             1
         """
-        return {
-            "version": STATE_VERSION,
-            "step": self._step,
-            **self._identity,
-            "checksums": self._plan.checksums(),
-            "samples": {name: sample.tolist() for name, sample in self._samples.items()},
-        }
+        return self._state_at(self._step)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Carry on from a saved position.
 
         Raises:
             ValueError: The state is of other data, of a `map` or transform that gave other
-                results, or of another seed, batch size or shuffle.
+                results, or of another seed, batch size or shuffle. Only the phases that began
+                before its step are compared.
 
         Example:
             >>> stream = jd.from_arrays({"x": np.arange(10)}).stream(4, shuffle=False)
@@ -150,7 +237,7 @@ class Stream:
             {'x': array([0, 1, 2, 3])}
         """
         self._check_state(state)
-        self._step = whole_number("step", state["step"], 0)
+        self._step, self._end = int(state["step"]), 0
 
     def close(self) -> None:
         """Stop reading ahead and end the threads or processes. `next` raises from then on.
@@ -162,12 +249,12 @@ class Stream:
             Traceback (most recent call last):
             ValueError: This stream is closed. Make a new one with Dataset.stream.
         """
-        self._closed, self._get = True, None
-        if reader := self.__dict__.pop("_reader", None):
-            reader.close()
+        self._closed, self._get, self._end = True, None, 0
+        while self._readers:
+            self._readers.popitem()[1].close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "_reader"} | {"_get": None}
+        return vars(self) | {"_readers": {}, "_get": None, "_end": 0}
 
     def __enter__(self) -> Self:
         return self
@@ -176,67 +263,58 @@ class Stream:
         self.close()
 
     def __repr__(self) -> str:
-        plan = self._plan
+        plans = "".join(f", then from step {each.start:,} {each}" for each in self._phases[1:])
         return (
-            f"Stream(batches of {self.batch_size} from {len(plan.view.rows):,} rows, "
-            f"seed {plan.seed}, step {self._step}; {plan.view.describe_fields()})"
+            f"Stream({self._phases[0]}{plans}, step {self._step}, epochs "
+            f"{_rounded(self.epochs(self._step))}; {self._plan.view.describe_fields()})"
         )
 
-    @functools.cached_property
-    def _reader(self) -> Reader:
-        return self._open_reader(self._slots)
+    def _phase_at(self, step: int) -> tuple[Phase, int]:
+        """The phase of a step, and the first step after that phase."""
+        i = bisect.bisect_right(self._phases, step, key=lambda phase: phase.start)
+        return self._phases[i - 1], self._phases[i].start if i < len(self._phases) else sys.maxsize
+
+    @property
+    def _plan(self) -> Plan:
+        return self._phase_at(self._step)[0].plan
+
+    @property
+    def _slots(self) -> np.ndarray:
+        return self._phase_at(self._step)[0].slots
 
     def _open_reader(self, slots: np.ndarray) -> Reader:
-        """A reader that leaves the stream where it is. Close it after use."""
-        return Reader(self._plan, slots, self._threads, self._processes)
+        return self._phase_at(self._step)[0].open_reader(slots)
 
-    @functools.cached_property
+    @property
     def _identity(self) -> dict[str, Any]:
-        return self._plan.identity()
+        return self._phases[0].identity
 
-    @functools.cached_property
-    def _samples(self) -> Batch:
-        return samples_of(self._plan)
+    def _reader(self, phase: Phase) -> Reader:
+        if phase not in self._readers:
+            self._readers[phase] = phase.open_reader(phase.slots)
+        return self._readers[phase]
 
     def _start(self) -> Callable[[int], Batch]:
+        """Begin to read the phase that the stream is in, and end the workers of any other."""
         self._check_open()
-        self._get = self._reader.get
+        phase, end = self._phase_at(self._step)
+        for other in self._readers.keys() - {phase}:
+            self._readers.pop(other).close()
+        self._get, self._end = self._reader(phase).get, end
         return self._get
 
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("This stream is closed. Make a new one with Dataset.stream.")
 
-    def _check_state(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping) or not {"version", "step"} <= state.keys():
-            raise ValueError(f"Expected the dict that get_state returns, got {state!r:.200}.")
-        if state["version"] not in range(1, STATE_VERSION + 1):
-            raise ValueError(
-                f"This stream state has format version {state['version']}, and this jaxdata reads "
-                f"up to version {STATE_VERSION}. Upgrade jaxdata."
-            )
-        now = self._identity
-        if state.get("data") != now["data"]:
-            now = migrate.without_partition_fields(self._plan).identity()
-        words = {"data": "the dataset's fingerprint", "batch_size": "batch size"}
-        differences = [
-            f"{words.get(key, key)} was {state.get(key)!r:.80}, now {self._identity.get(key)!r:.80}"
-            for key in sorted({*now, *state} - {"version", "step", "checksums", "samples"})
-            if state.get(key) != now.get(key)
-        ]
-        differences = differences or [*self._other_content(state)]
-        if differences:
-            raise ValueError(
-                f"The saved state is of another stream: {'; '.join(differences)}. Build the stream "
-                f"as it was, or start afresh.{migrate.advice_for_old_state(self._plan.view)}"
-            )
+    def _state_at(self, step: int) -> dict[str, Any]:
+        return states.state_at(self._phases, step)
 
-    def _other_content(self, state: Mapping[str, Any]) -> Iterator[str]:
-        """How the checksums and samples differ that both a state and this stream have."""
-        saved = state.get("checksums")
-        if saved and any(saved.get(k, now) != now for k, now in self._plan.checksums().items()):
-            yield "the data files have the same sizes, but other content"
-        for name, was in state.get("samples", {}).items():
-            now = self._samples.get(name)
-            if now is not None and not is_close(np.array(was), now):
-                yield f"{name} has changed from {was!s:.80} to {now.tolist()!s:.80}"
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        states.check_state(self._phases, state)
+
+
+def _rounded(epochs: Any) -> Any:
+    if isinstance(epochs, dict):
+        return {name: round(count, 2) for name, count in epochs.items()}
+    return round(epochs, 2)

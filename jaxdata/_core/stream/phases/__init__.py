@@ -1,0 +1,1 @@
+"""Streams whose plan changes, and what they can tell of their rows."""

@@ -1,0 +1,48 @@
+"""Which data a view is of, whatever has been done to its fields."""
+
+from typing import NamedTuple
+
+from jaxdata._core.fingerprint import batch_digest, digest
+from jaxdata._core.transforms.pack import Packed
+from jaxdata._core.view import View, describe_rows
+from jaxdata._core.wrapper import Wrapper
+
+
+class Lineage(NamedTuple):
+    """Two views are of one dataset if they agree in `files` or in `content`.
+
+    Read options can change the content, and a copy has other files.
+
+    Attributes:
+        packing: How the rows are made from the stored ones.
+    """
+
+    files: str
+    content: str
+    packing: list
+
+    def matches(self, other: "Lineage") -> bool:
+        return self.files == other.files or self.content == other.content
+
+
+def innermost(view: View) -> View:
+    """The same rows, beneath the wrappers that change only fields."""
+    while isinstance(view.source, Wrapper) and view.source.keeps_rows:
+        view = view.source.view.take(view.rows)
+    return view
+
+
+def lineage(view: View) -> Lineage:
+    """A view's sources and chosen rows. A packed dataset is the one that was packed."""
+    view = innermost(view)
+    source, packing = view.source, [len(view.source)]
+    if isinstance(source, Wrapper):
+        files, content, inner = zip(*map(lineage, source.views), strict=True)
+        plan = batch_digest(source._index.arrays) if isinstance(source, Packed) else source.marks
+        packing += [inner, plan]
+    else:
+        content = (source.fingerprint,)
+        files = (digest([file.path for file in source.file_versions] or content),)
+    chosen = describe_rows(view.rows)
+    mark = "" if chosen == describe_rows(range(len(source))) else digest(chosen)
+    return Lineage("".join(files) + mark, "".join(content) + mark, packing)
