@@ -11,6 +11,7 @@ import jaxdata as jd
 
 PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
 OWNERS = {"ds": jd.Dataset, "stream": jd.Stream, "losses": jd.losses, "models": jd.models}
+OWNERS |= {"audio": jd.audio, "video": jd.video}
 NEVER_CONSTRUCTED = {"Stream", "Result", "DataError", "JaxdataWarning"}
 
 

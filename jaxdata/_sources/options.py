@@ -24,12 +24,17 @@ class ReadOptions:
     image_size: tuple[int, int] | None = None
     cache: bool | str = "auto"
     fast_decode: bool = False
+    sample_rate: int | None = None
     spec: Mapping[str, Field] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, read: Mapping[str, Any], spec: Any = None, images: bool = True) -> "ReadOptions":
-        """Check the arguments, before any slow work. `images` says whether the format has any."""
+    def of(
+        cls, read: Mapping[str, Any], spec: Any = None, images: bool = True, sounds: bool = False
+    ) -> "ReadOptions":
+        """Check the arguments, before any slow work. The flags say what the format can hold."""
         known = ["fields", "cache", "image_size", "fast_decode"] if images else ["fields", "cache"]
+        if sounds:
+            known.append("sample_rate")
         for name, value in read.items():
             # Passing an option's default asks for nothing.
             if name not in known and value is not getattr(cls, name, cls):

@@ -51,7 +51,9 @@ def from_huggingface(
             expression that `datasets.load_dataset` takes, such as "train[:10%]".
         revision: A commit, tag or branch on the Hub.
         spec: Fields to declare rather than infer, as for `from_parquet`.
-        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
+        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`. Sounds and
+            videos stay bytes, unless `spec=` gives them that kind, or `sample_rate=` asks for
+            the sounds, in mono at that rate.
 
     Example:
         >>> import datasets
@@ -60,7 +62,7 @@ def from_huggingface(
         >>> jd.from_huggingface(pets).spec["label"].names
         ('cat', 'dog')
     """
-    options = ReadOptions.of(read, spec)
+    options = ReadOptions.of(read, spec, sounds=True)
     if not isinstance(split, str):
         raise TypeError(f"split must be one name, got {split!r:.80}. Call once for each split.")
     dataset, split, splits = _resolve(source, config, split, revision)

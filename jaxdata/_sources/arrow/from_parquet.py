@@ -25,7 +25,9 @@ def from_parquet(
         pattern_or_paths: A file, a glob, a folder or a list of them.
         spec: Fields to declare rather than infer: a default for nulls, a fixed length, another
             dtype, class names for a text column, or `kind="image"` for a binary one.
-        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
+        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`. Sounds and
+            videos stay bytes, unless `spec=` gives them that kind, or `sample_rate=` asks for
+            the sounds, in mono at that rate.
 
     Example:
         >>> import pyarrow as pa, pyarrow.parquet as pq
@@ -36,4 +38,6 @@ def from_parquet(
         >>> reviews[0]["tokens"].tolist(), reviews.column("mood").tolist()
         ([5, 2, 9], [1, 0])
     """
-    return load_files(pattern_or_paths, FORMAT, ReadOptions.of(read, spec), ParquetSource)
+    return load_files(
+        pattern_or_paths, FORMAT, ReadOptions.of(read, spec, sounds=True), ParquetSource
+    )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxdata._core.source import STRICT, Decoding, Source
 from jaxdata._images import codec
 from jaxdata._images.infer import Sizes, check_undeclared_mask, infer_image, sizes_differ
 from jaxdata._images.pixels import has_plane, resize_frames, resized_shape
+from jaxdata._media.decoder import KINDS, MONO, Decoder
 from jaxdata._sources.arrow import images, values
 from jaxdata._sources.arrow.chunks import Selection, gather
 from jaxdata._sources.arrow.schema import (
@@ -30,6 +32,9 @@ from jaxdata._sources.options import ReadOptions
 
 # The first rows, because any others cost a row group each. Specs, and so states, depend on it.
 _SAMPLE_ROWS = 32
+_BYTES = Field((), bytes)
+# How the files of sounds start.
+_SOUND = rb"(?s)(RIFF|RF64).{4}WAVE|fLaC|OggS|ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]|FORM.{4}AIF"
 
 
 class ArrowSource(Source):
@@ -47,6 +52,7 @@ class ArrowSource(Source):
     def __init__(self, schemas: Sequence[TableSchema], options: ReadOptions) -> None:
         self._size: Any = options.image_size
         self._image_sizes: dict[str, Sizes] = {}
+        self._decoders: dict[str, Decoder] = {}
         self._fields = self._choose_fields(schemas, options)
         self.decoding = {
             name: array_digest(default_value(found.field).reshape(-1))
@@ -69,7 +75,16 @@ class ArrowSource(Source):
             each.features.update({n: {"_type": f} for n, f in options.spec.items() if f == JSON})
             for name, found in fields_of(each).items():
                 fields[name] = unify(fields.get(name), found)
-        for name, field in options.spec.items():
+        sounds = self._sounds(fields) if options.sample_rate else {}
+        for name, field in {**sounds, **options.spec}.items():
+            stored = fields.get(f"{name}/bytes", fields.get(name))
+            if field.kind in KINDS and stored and stored.field == _BYTES:
+                fields = {n: fields[n] for n in fields if not n.startswith(f"{name}/")}
+                fields[name] = stored._replace(name=name, files=True)
+                self._decoders[name] = Decoder(
+                    field, options, self._first_files(stored), self.locate
+                )
+                continue
             if name not in fields:
                 raise ValueError(f"spec=: {unknown('field', name, fields)}")
             fields[name] = declare(fields[name], field)
@@ -99,6 +114,21 @@ class ArrowSource(Source):
                 if isinstance(first, bytes) and codec.sniff(first):
                     schema.features[name] = {"_type": "Image"}
 
+    def _sounds(self, fields: dict[str, ArrowField]) -> dict[str, Field]:
+        """The fields that `sample_rate=` is for."""
+        sounds = {
+            name.removesuffix("/bytes"): MONO
+            for name, found in fields.items()
+            if found.field == _BYTES
+            and any(re.match(_SOUND, data or b"") for data in self._first_files(found))
+        }
+        if not sounds:
+            raise ValueError("No column holds WAV, FLAC, Ogg or MP3 files. Leave sample_rate= out.")
+        return sounds
+
+    def _first_files(self, found: ArrowField) -> list:
+        return [data for part in self._sample(found) for data in values.read_files(*part)]
+
     def _sample(self, found: ArrowField) -> Iterator[tuple[pa.Array, Nesting]]:
         """The items of the first rows, for each array that holds some of those."""
         first_rows = np.arange(min(len(self), _SAMPLE_ROWS))
@@ -117,8 +147,10 @@ class ArrowSource(Source):
         # Files that are only named can change while the table stays the same.
         if any(is_file(items.type) and items.field("bytes").null_count for items, _ in sample):
             self.cacheable = False
+        if name in self._decoders:
+            return self._decoders[name].field
         if found.is_image and None in field.shape[-3:]:
-            files = [data for part in sample for data in values.read_files(*part)]
+            files = self._first_files(found)
             *lists, _, _, channels = field.shape
             # Where rows hold lists of images, their sizes may vary, and are never reported.
             seen, sizes = infer_image(
@@ -154,6 +186,11 @@ class ArrowSource(Source):
             found, field, nesting = self._fields[name], self.spec[name], self._nesting(rows, name)
             if found.is_image:
                 column = images.decode(gathered(found.column), found, nesting, self._size, decoding)
+            elif name in self._decoders:
+                files = values.read_files(
+                    *values.leaf_items(gathered(found.column), found, nesting)
+                )
+                column = self._decoders[name].column(files, nesting.place, name, decoding)
             else:
                 column = values.decode(gathered(found.column), found, nesting, self.advice)
                 if self._resizes(field):
@@ -185,7 +222,7 @@ class ArrowSource(Source):
         self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
     ) -> Batch:
         """Copies only the spans of plain lists of numbers, however long the lists are."""
-        if not len(rows) or any(self.spec[name].shape != (None,) for name in fields):
+        if not len(rows) or any(self._fields[name].field.shape != (None,) for name in fields):
             return super().read_spans(rows, fields, starts, stops)
         batch = {}
         for name in fields:

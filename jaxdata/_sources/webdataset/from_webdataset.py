@@ -25,6 +25,7 @@ from jaxdata._images.infer import (
 from jaxdata._io.indexed import IndexedShards
 from jaxdata._io.paths import Format, Paths
 from jaxdata._io.shards import FileSource
+from jaxdata._media.decoder import KINDS, MONO, SOUNDS, Decoder
 from jaxdata._sources.defaults import check_default, default_row, defaults_of
 from jaxdata._sources.options import ReadOptions, load_files
 from jaxdata._sources.webdataset import members
@@ -48,7 +49,9 @@ def from_webdataset(
             folder, or a list of those.
         spec: Fields or dtypes to declare rather than infer: for class names, a mask, grey images,
             a default for samples that lack the member, or `bytes` to leave it as it is.
-        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
+        **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`. Sounds and
+            videos stay bytes, unless `spec=` gives them that kind, or `sample_rate=` asks for
+            the sounds, in mono at that rate.
 
     Example:
         >>> import pathlib, tarfile
@@ -58,7 +61,7 @@ def from_webdataset(
         >>> jd.from_webdataset("pets.tar")[0]
         {'key': 'rex', 'txt': 'a dog'}
     """
-    return load_files(pattern_or_paths, FORMAT, ReadOptions.of(read, spec), TarSource)
+    return load_files(pattern_or_paths, FORMAT, ReadOptions.of(read, spec, sounds=True), TarSource)
 
 
 def _extension(name: str) -> str:
@@ -69,10 +72,10 @@ def _extensions(fields: Sequence[str]) -> list[str]:
     return [*dict.fromkeys(_extension(name) for name in fields if name != "key")]
 
 
-def _is_image(name: str, field: Field) -> bool:
-    """Whether a field's members are encoded pictures."""
+def _is_encoded(name: str, field: Field, kinds: tuple = ("image", "mask")) -> bool:
+    """Whether a field's members are files of these kinds, and not arrays."""
     is_array = members.type_of(_extension(name)) in members.ARRAYS
-    return field.kind in ("image", "mask") and not is_array
+    return field.kind in kinds and not is_array
 
 
 class TarSource(FileSource):
@@ -85,12 +88,20 @@ class TarSource(FileSource):
         super().__init__(self._samples.shards)
         #: The sampled sizes of each image field that was inferred.
         self._sizes: dict[str, Sizes] = {}
-        spec: dict[str, Field] = {}
+        self._decoders, spec = {}, {}
         for extension in self._choose(options):
             own = {n: field for n, field in options.spec.items() if _extension(n) == extension}
+            if options.sample_rate and f".{members.type_of(extension)}" in SOUNDS:
+                own.setdefault(extension, MONO)
             spec |= {"key": Field((), str)} if extension == "key" else self._fields(extension, own)
         for name, field in spec.items():
-            if _is_image(name, field):
+            if _is_encoded(name, field, KINDS):
+                rows = evenly_spaced(len(self), 4)
+                sample = self._samples.read(rows, [name])[name]
+                locate = functools.partial(self._place, rows, name)
+                self._decoders[name] = Decoder(field, options, sample, locate)
+                spec[name] = self._decoders[name].field
+            if _is_encoded(name, field):
                 if len(field.shape) != 3 or field.default is not None:
                     raise ValueError(f"{name!r} needs (height, width, channels) and no default.")
                 if self._size:
@@ -165,7 +176,7 @@ class TarSource(FileSource):
 
     def check_batchable(self, fields: Sequence[str]) -> None:
         for name in fields:
-            if _is_image(name, self.spec[name]) and None in self.spec[name].shape:
+            if _is_encoded(name, self.spec[name]) and None in self.spec[name].shape:
                 raise sizes_differ(name, self._sizes.get(name, {}))
 
     def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
@@ -194,7 +205,9 @@ class TarSource(FileSource):
             )
         data = [each for each in found[extension] if each is not None]
         locate = functools.partial(self._place, rows[present], name)
-        if _is_image(name, field):
+        if name in self._decoders:
+            return self._decoders[name].column(data, locate, name, decoding)
+        if _is_encoded(name, field):
             grey = name if name in self._sizes and field.shape[-1] in (1, 2) else ""
             return codec.decode_column(
                 data, field, size=self._size, decoding=decoding, locate=locate, inferred=grey
