@@ -1,9 +1,10 @@
-"""Image transforms that run on the host, one example at a time.
+"""Image transforms that run on the host. Each is a function of one example.
 
     train.stream(256, transform=images.random_resized_crop(224, flip=True))
     test.map(images.center_crop(224, resize=256))
 
-A stack of frames, (frames, height, width, channels), gets one crop for all.
+A stack of frames, (frames, height, width, channels), gets one crop for all; where there
+is no field `image`, they take `video`.
 Results keep their dtype, and don't depend on whether the dataset is cached.
 """
 
@@ -16,11 +17,12 @@ from jaxdata._core.errors import height_width, positive_interval, whole_number
 from jaxdata._core.fields import Example
 from jaxdata._core.transforms.builtin import operation
 from jaxdata._images.beside import Beside, Names
+from jaxdata._images.boxes import Boxes
 from jaxdata._images.geometry import Geometry, Size
 from jaxdata._images.pixels import central_box
 from jaxdata._images.transform import Chain, Transform
 
-__all__ = ["center_crop", "chain", "random_resized_crop", "resize", "resize_shorter"]
+__all__ = ["center_crop", "chain", "random_crop", "random_resized_crop", "resize", "resize_shorter"]
 
 
 @operation
@@ -31,7 +33,8 @@ def resize(
     antialias: bool = False,
     field: Names = "image",
     masks: Beside = None,
-    boxes: Beside = None,
+    boxes: Boxes = None,
+    min_visibility: float = 0.0,
 ) -> Transform:
     """Stretch images to one size, as `tf.image.resize` does. For `map` or `transform=`.
 
@@ -40,9 +43,7 @@ def resize(
         method: "bilinear", "bicubic" or "area", as in `tf.image.resize`.
         antialias: Average over all the pixels that shrink into one. Slower.
         field: The image field, or several.
-        masks: Fields of class ids, which take the nearest pixel and so gain no new values. Another
-            field of the image's size raises; `masks=()` leaves such fields as they are.
-        boxes: `()` leaves boxes as they are. Otherwise those in pixels raise.
+        masks, boxes, min_visibility: As for `random_crop`.
 
     Example:
         >>> rows = jd.from_arrays({"image": np.zeros((4, 60, 80, 3), np.uint8)})
@@ -54,7 +55,9 @@ def resize(
     def plan(height: int, width: int, uniform: list[float]) -> Geometry:
         return Geometry(0, 0, height, width, target)
 
-    return Transform(plan, target, field, masks, boxes, method, antialias, stretches=True)
+    return Transform(
+        plan, target, field, masks, boxes, min_visibility, method, antialias, stretches=True
+    )
 
 
 @operation
@@ -65,7 +68,8 @@ def resize_shorter(
     antialias: bool = False,
     field: Names = "image",
     masks: Beside = None,
-    boxes: Beside = None,
+    boxes: Boxes = None,
+    min_visibility: float = 0.0,
 ) -> Transform:
     """Scale images so that the shorter side is `size`, keeping the aspect ratio.
 
@@ -79,9 +83,7 @@ def resize_shorter(
         method: "bilinear", "bicubic" or "area", as in `tf.image.resize`.
         antialias: Average over all the pixels that shrink into one. Slower.
         field: The image field, or several.
-        masks: Fields of class ids to scale alike. Another field of the image's size raises;
-            `masks=()` leaves such fields as they are.
-        boxes: `()` leaves boxes as they are. Otherwise those in pixels raise.
+        masks, boxes, min_visibility: As for `random_crop`.
 
     Example:
         >>> jd.images.resize_shorter(30)({"image": np.zeros((60, 80, 3), np.uint8)})["image"].shape
@@ -92,7 +94,9 @@ def resize_shorter(
     def plan(height: int, width: int, uniform: list[float]) -> Geometry:
         return Geometry(0, 0, height, width, _with_shorter_side(height, width, shorter))
 
-    return Transform(plan, None, field, masks, boxes, method, antialias, stretches=True)
+    return Transform(
+        plan, None, field, masks, boxes, min_visibility, method, antialias, stretches=True
+    )
 
 
 @operation
@@ -104,7 +108,8 @@ def center_crop(
     antialias: bool = False,
     field: Names = "image",
     masks: Beside = None,
-    boxes: Beside = None,
+    boxes: Boxes = None,
+    min_visibility: float = 0.0,
 ) -> Transform:
     """Cut out the middle of images. For `map` or `transform=`.
 
@@ -115,9 +120,7 @@ def center_crop(
         method: "bilinear", "bicubic" or "area", as in `tf.image.resize`.
         antialias: Average over all the pixels that shrink into one. Slower.
         field: The image field, or several of one size.
-        masks: Fields of class ids to cut alike. Another field of the image's size raises;
-            `masks=()` leaves such fields as they are.
-        boxes: `()` leaves boxes as they are. Otherwise they raise, as they can't be moved.
+        masks, boxes, min_visibility: As for `random_crop`.
 
     Example:
         >>> jd.images.center_crop(2)({"image": np.arange(16).reshape(4, 4)})["image"].tolist()
@@ -131,17 +134,52 @@ def center_crop(
         scaled = first or (height, width)
         if first and is_side:
             scaled = _with_shorter_side(height, width, first[0])
-        if scaled[0] < target[0] or scaled[1] < target[1]:
-            raise ValueError(
-                f"Can't crop {target[0]}x{target[1]} from an image of {scaled[0]}x{scaled[1]}. "
-                f"Pass resize={max(target)} or more to scale it first."
-            )
-        top, left = (scaled[0] - target[0]) // 2, (scaled[1] - target[1]) // 2
+        rows, columns = _spare(target, *scaled)
+        top, left = rows // 2, columns // 2
         if not first:
             return Geometry(top, left, *target, target)
         return Geometry(0, 0, height, width, scaled, corner=(top, left))
 
-    return Transform(plan, target, field, masks, boxes, method, antialias)
+    return Transform(plan, target, field, masks, boxes, min_visibility, method, antialias)
+
+
+@operation
+def random_crop(
+    size: int | Size,
+    *,
+    flip: bool = False,
+    field: Names = "image",
+    masks: Beside = None,
+    boxes: Boxes = None,
+    min_visibility: float = 0.0,
+) -> Transform:
+    """Cut out a part of one size from a random place, without resizing. For `transform=`.
+
+    Args:
+        size: One number for a square, or (height, width).
+        flip: Also mirror half of the examples, left to right.
+        field: The image field, or several of one size.
+        masks: Fields of class ids, which follow the image and gain no new values; by default
+            those of kind "mask". Another field of the image's size raises; `masks=()` leaves it.
+        boxes: Fields of boxes, which follow the image and are clipped; by default those of kind
+            "box". `()` leaves them. A box that goes takes along its entry in the fields of
+            varying length beside it; `{"boxes": ["labels"]}` names those instead.
+        min_visibility: A box that keeps no more than this share of its area goes.
+
+    Example:
+        >>> example = {"image": np.zeros((8, 8, 3)), "boxes": np.array([[0, 0, 1.0, 1]])}
+        >>> crop = jd.images.random_crop(4, boxes="boxes")
+        >>> crop(example, np.random.default_rng(0))["boxes"].tolist()
+        [[0.0, 0.0, 1.0, 1.0]]
+    """
+    target = height_width("size", size)
+
+    def plan(height: int, width: int, uniform: list[float]) -> Geometry:
+        rows, columns = _spare(target, height, width)
+        top, left = int(uniform[0] * (rows + 1)), int(uniform[1] * (columns + 1))
+        return Geometry(top, left, *target, target, flip and uniform[2] < 0.5)
+
+    return Transform(plan, target, field, masks, boxes, min_visibility, draws=3)
 
 
 @operation
@@ -155,7 +193,8 @@ def random_resized_crop(
     antialias: bool = False,
     field: Names = "image",
     masks: Beside = None,
-    boxes: Beside = None,
+    boxes: Boxes = None,
+    min_visibility: float = 0.0,
 ) -> Transform:
     """Cut out a random box and stretch it to one size: the Inception crop. For `transform=`.
 
@@ -169,9 +208,7 @@ def random_resized_crop(
         method: "bilinear", "bicubic" or "area", as in `tf.image.resize`.
         antialias: Average over all the pixels that shrink into one. Slower.
         field: The image field, or several of one size.
-        masks: Fields of class ids to cut alike. Another field of the image's size raises;
-            `masks=()` leaves such fields as they are.
-        boxes: `()` leaves boxes as they are. Otherwise they raise, as they can't be moved.
+        masks, boxes, min_visibility: As for `random_crop`.
 
     Example:
         >>> rows = jd.from_arrays({"image": np.zeros((4, 60, 80, 3), np.uint8)})
@@ -196,7 +233,7 @@ def random_resized_crop(
             top, left, h, w = central_box(height, width, narrow, wide)
         return Geometry(top, left, h, w, target, flip and mirror < 0.5)
 
-    return Transform(plan, target, field, masks, boxes, method, antialias, draws=23)
+    return Transform(plan, target, field, masks, boxes, min_visibility, method, antialias, draws=23)
 
 
 def chain(*transforms: Callable[..., Example]) -> Chain:
@@ -219,6 +256,16 @@ def chain(*transforms: Callable[..., Example]) -> Chain:
             f"got {transforms!r:.80}."
         )
     return Chain(transforms)
+
+
+def _spare(crop: Size, height: int, width: int) -> Size:
+    """The rows and columns that a crop leaves out."""
+    if height < crop[0] or width < crop[1]:
+        raise ValueError(
+            f"Can't crop {crop[0]}x{crop[1]} from an image of {height}x{width}. Scale it first: "
+            f"pass resize={max(crop)} or more to center_crop, or chain resize_shorter before."
+        )
+    return height - crop[0], width - crop[1]
 
 
 def _with_shorter_side(height: int, width: int, shorter: int) -> Size:

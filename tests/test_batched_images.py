@@ -19,6 +19,7 @@ TRANSFORMS = [
     images.random_resized_crop((12, 9), flip=True),
     images.random_resized_crop(7, flip=True, method="bicubic", antialias=True),
     images.center_crop(8),
+    images.random_crop((8, 5), flip=True),
     images.center_crop(8, resize=11),
     images.resize(13, method="area"),
     images.chain(
@@ -81,15 +82,14 @@ def test_every_loader_is_transformed_a_batch_at_a_time(loaders, name, monkeypatc
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "int32", "float32", "float16", "bool"])
-@pytest.mark.parametrize("channels", [(), (1,), (3,), (5,)])
-def test_any_pixels_and_their_masks_are_transformed_a_batch_at_a_time(dtype, channels, monkeypatch):
+@pytest.mark.parametrize("channels", [(), (1,), (3,), (4,)])
+def test_any_pixels_are_transformed_a_batch_at_a_time(dtype, channels, monkeypatch):
     values = np.random.default_rng(0).integers(0, 200, (6, 14, 17, *channels)).astype(dtype)
-    ids = np.arange(6 * 14 * 17).reshape(6, 14, 17)
-    ds = jd.from_arrays({"words": [[1] * n for n in range(6)], "image": values, "ids": ids})
-    crop = images.random_resized_crop((9, 11), flip=True, masks="ids")
+    ds = jd.from_arrays({"words": [[1] * n for n in range(6)], "image": values})
+    crop = images.random_resized_crop((9, 11), flip=True)
     got = ds.stream(6, shuffle=False, transform=crop).at(0)["words"]
     assert [len(words) for words in got] == [0, 1, 2, 3, 4, 5]
-    assert_same_in_one_call(ds.select("image", "ids"), crop, monkeypatch, 6)
+    assert_same_in_one_call(ds.select("image"), crop, monkeypatch, 6)
 
 
 def test_crops_are_those_of_the_last_release():

@@ -266,9 +266,10 @@ def test_boxes_raise_where_they_would_be_out_of_place():
     shares, in_pixels = scenes([0, 0, 0.5, 1]), scenes([0, 0, 10, 20])
     assert shares.map(images.resize(8))[0]["where"].tolist() == [0, 0, 0.5, 1]
     assert shares.map(images.center_crop(8, boxes=()))[0]["image"].shape == (8, 8, 3)
-    for rows, transform in [(shares, images.center_crop(8)), (in_pixels, images.resize(8))]:
+    assert shares.map(images.center_crop(8))[0]["where"].tolist() == [0, 0, 0.5, 1]
+    for transform in (images.center_crop(8), images.resize(8)):
         with pytest.raises(ValueError, match=r"'where'.*boxes=\(\)"):
-            rows.map(transform)
+            in_pixels.map(transform)
     with pytest.raises(ValueError, match="'objects/bbox'"):
         images.center_crop(8)({"image": photo(20, 20), "objects/bbox": np.zeros((0, 4))})
 

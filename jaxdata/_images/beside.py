@@ -20,7 +20,7 @@ def check_none_is_left(
     moved: Container[str],
     size: tuple[int, ...],
     masks: Beside,
-    boxes: Beside,
+    boxes: object,
     declared: Container[str] = (),
     stretched: bool = False,
     batch_axes: int = 0,
@@ -48,7 +48,9 @@ def check_none_is_left(
         ):
             raise ValueError(
                 f"{name!r} holds places in the image, which can't be moved with its pixels. "
-                "Move them in a function of your own, or pass boxes=() to leave them."
+                f"If they are boxes as ymin, xmin, ymax, xmax from 0 to 1, pass boxes={name!r} to "
+                'a jaxdata.images transform; for others, give kind="box" and box_format= in spec=. '
+                "Or move them in a function of your own, and pass boxes=() to leave them."
             )
         for rows, columns in pairwise(shape):
             alike = masks != () and rows * size[1] == columns * size[0] > size[0]
@@ -61,20 +63,26 @@ def check_none_is_left(
                 )
 
 
-def may_move(spec: Spec, moved: Container[str]) -> bool:
-    """Whether any other field could be one that `check_none_is_left` refuses."""
-    return any(
+def is_alone(image: str, spec: Spec) -> bool:
+    """Whether a field is one picture, with nothing beside it that a transform could refuse."""
+    shape = spec[image].shape if image in spec and not is_mask_name(image) else ()
+    return (len(shape) == 2 or shape[2:] in ((1,), (3,), (4,))) and not any(
         field.shape[1:] or field.kind == "box" or (field.shape and _BOX_NAME.search(name))
         for name, field in spec.items()
-        if name not in moved
+        if name != image
     )
+
+
+def in_pixels(field: Field) -> bool:
+    """Whether a field is boxes that don't run from 0 to 1."""
+    return "REL" not in (field.box_format or "REL")
 
 
 def check_follows_resize(name: str, field: Field) -> None:
     """Refuse boxes in pixels, and label maps, that `image_size=` would leave as they are."""
     is_map = field.shape[1:] and is_mask_name(name)
     is_box = field.shape and _BOX_NAME.search(name)
-    if (field.kind == "tensor" and (is_map or is_box)) or "REL" not in (field.box_format or "REL"):
+    if (field.kind == "tensor" and (is_map or is_box)) or in_pixels(field):
         raise ValueError(
             f"{name!r} would not follow the images to image_size=. Leave it out with fields=, or "
             "use map(jaxdata.images.resize(...)) instead, which has masks= and boxes=. Boxes that "

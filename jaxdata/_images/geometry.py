@@ -36,6 +36,7 @@ class Geometry(NamedTuple):
 
     def apply(self, value: Any, leading: int, size: Size | None, how: dict[str, Any]) -> np.ndarray:
         """What becomes of an image, or of each along the `leading` axes."""
+        value = np.asarray(value) if leading else value  # a video may not be decoded yet
         frames, channels = value.shape[:leading], value.shape[leading + 2 :]
         out = np.empty((*frames, *(size or self.size), *channels), value.dtype)
         for at in np.ndindex(frames) if frames else [()]:

@@ -1,20 +1,32 @@
-"""What `jaxdata.images` returns: a geometry applied to an example's images and masks."""
+"""What `jaxdata.images` returns: a geometry applied to an example's images, masks and boxes."""
 
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from jaxdata._core.errors import unknown
-from jaxdata._core.fields import CHUNK_BYTES, Batch, Example, Spec, is_dense, join, row_bytes
+from jaxdata._core.fields import (
+    CHUNK_BYTES,
+    Batch,
+    Example,
+    Field,
+    Spec,
+    check_fields,
+    is_dense,
+    join,
+    row_bytes,
+)
 from jaxdata._core.rows import in_pieces
 from jaxdata._core.transforms.builtin import BuiltinTransform, traits
 from jaxdata._core.transforms.checks import returned_fields
 from jaxdata._images import pixels
-from jaxdata._images.beside import Beside, Names, check_none_is_left, may_move
+from jaxdata._images.beside import Beside, Names, check_none_is_left, in_pixels, is_alone
+from jaxdata._images.boxes import Boxes, drop, group_of, move
 from jaxdata._images.codec import Encoded
 from jaxdata._images.encoded_sequence import EncodedSequence
 from jaxdata._images.geometry import Geometry, Size
@@ -27,7 +39,7 @@ _ROWS_AT_ONCE = 64
 
 
 class Transform(BuiltinTransform):
-    """Applies one geometry to an example's images and masks.
+    """Applies one geometry to an example's images, masks and boxes.
 
     Args:
         plan: Gives the geometry for a height, a width and some uniform numbers.
@@ -46,9 +58,10 @@ class Transform(BuiltinTransform):
         size: Size | None,
         field: Names,
         masks: Beside,
-        boxes: Beside,
-        method: str,
-        antialias: bool,
+        boxes: Boxes,
+        min_visibility: float,
+        method: str = "bilinear",
+        antialias: bool = False,
         stretches: bool = False,
         draws: int = 0,
     ) -> None:
@@ -57,6 +70,9 @@ class Transform(BuiltinTransform):
                 f"method must be one of 'bilinear', 'bicubic', 'area', got {method!r}. "
                 "For the nearest pixel, name the field in masks=."
             )
+        if not 0 <= min_visibility < 1:
+            raise ValueError(f"min_visibility must be from 0 to below 1, got {min_visibility}.")
+        self._min_visibility, self._box_fields = min_visibility, [*_names(boxes)]
         self.plan, self.size, self.draws, self._stretches = plan, size, draws, stretches
         is_default = method == "bilinear" and not antialias
         self._how = {} if is_default else {"method": method, "antialias": antialias}
@@ -71,17 +87,33 @@ class Transform(BuiltinTransform):
         bound = copy.copy(self)
         bound.spec = spec
         bound.nearest = self.nearest | {name for name in spec if pixels.holds_ids(spec[name])}
+        is_clip = "image" not in spec and "video" in spec
+        moved = ["video" if name == "image" and is_clip else name for name in self.borrows]
+        # Beside another picture that stays, masks and boxes may be that one's.
+        if "image" in moved or all(spec[n].kind != "image" for n in spec.keys() - moved):
+            moved += [n for n in spec if self._masks is None and spec[n].kind == "mask"]
+            if self._boxes is None:  # those from 0 to 1 stay right when the whole image is kept
+                boxes = [name for name in spec if spec[name].kind == "box"]
+                bound._box_fields = [n for n in boxes if in_pixels(spec[n]) or not self._stretches]
+        members = group_of(bound._box_fields, spec, self._boxes, moved)
+        bound.borrows, bound.ragged = tuple(dict.fromkeys(moved)), {*members}
+        lengths = [f"{name}_length" for name in members]
+        bound.touches = *bound.borrows, *bound._box_fields, *members, *lengths
         return bound
 
     def result_spec(self, spec: Spec) -> Spec:
         result, first = dict(spec), None
-        for name in self.touches:
-            # A later step of a chain may have dropped a field, or made something else of it.
-            if not self.size and name in spec and len(spec[name].shape) >= 2:
+        # A later step of a chain may have dropped a field, or made something else of it.
+        for name in filter(spec.get, self.touches):
+            field = spec[name] if name in self.borrows else self.spec.get(name, spec[name])
+            shape = (
+                self.spec[name].shape[:1] + field.shape[1:] if name in self.ragged else field.shape
+            )
+            if not self.size and name in self.borrows and shape[1:]:
                 frames, size = _layout_of(spec, name, first)
                 first = first or frames + size
-                shape = (*frames, None, None, *spec[name].shape[len(frames) + 2 :])
-                result[name] = dataclasses.replace(spec[name], shape=shape)
+                shape = (*shape[: len(frames)], None, None, *shape[len(frames) + 2 :])
+            result[name] = dataclasses.replace(field, shape=shape)
         return result
 
     def how(self, name: str) -> dict[str, Any]:
@@ -100,20 +132,23 @@ class Transform(BuiltinTransform):
         # A stack of frames is decoded whole, as only its pixels tell their size.
         example = {
             name: value.decode()
-            if isinstance(value, EncodedSequence if name in self.touches else Encoded)
+            if isinstance(value, EncodedSequence if name in self.borrows else Encoded)
             else value
             for name, value in example.items()
         }
-        first = self.touches[0]
+        first = self.borrows[0]
         frames, size = _layout_of(example, first)
         # Only `random`: NumPy may change how its other methods use the generator's bits.
         geometry = self.plan(*size, rng.random(self.draws).tolist() if rng and self.draws else [])
         if not self._stretches or geometry.size != size:
             declared = [name for name, field in self.spec.items() if field.kind == "box"]
+            moved = *self.borrows, *self._box_fields
             check_none_is_left(
-                example, self.touches, size, self._masks, self._boxes, declared, self._stretches
+                example, moved, size, self._masks, self._boxes, declared, self._stretches
             )
-        for name in self.touches:
+        for name in self.borrows:
+            if name in self.spec and name not in example:
+                continue  # an earlier step of a chain has dropped it
             leading, own = _layout_of(example, name, frames + size)
             if own != size and not self._stretches:
                 raise ValueError(
@@ -125,6 +160,16 @@ class Transform(BuiltinTransform):
             if name != "image" and blends:
                 _check_is_picture(name, example[name], len(leading), name != first)
             example[name] = fitted.apply(example[name], len(leading), self.size, self.how(name))
+        for name in self._box_fields:
+            # An earlier step of a chain may have dropped it, or made others.
+            if name in example or name not in self.spec:
+                spec = {n: self.spec.get(n) or _as_list(example[n]) for n in example}
+                check_fields(name, spec)
+                # Beside a clip, there may be one box for each frame.
+                group = [] if frames else group_of([name], spec, self._boxes, self.borrows)
+                sizes = size, self.size or geometry.size
+                kept = move(example, name, spec[name], geometry, *sizes, self._min_visibility)
+                drop(example, name, group, spec, kept)
         return example
 
 
@@ -136,20 +181,25 @@ class Chain(BuiltinTransform):
         known = [*map(traits, steps)]
         self.takes_encoded = known[0].takes_encoded
         self.nearest = {name for step in known for name in step.nearest}
-        self.borrows = known[0].borrows
-        #: For each field that a built-in step changes, the last such step.
-        self._last = {name: step for step in known for name in step.touches or ()}
-        if all(step.touches for step in known):
-            self.touches = tuple(self._last)
+        leading = [*itertools.takewhile(lambda step: step.touches, known)]
+        self.borrows = tuple(name for step in leading or known[:1] for name in step.borrows)
+        if leading == known:
+            self.touches = tuple(name for step in known for name in step.touches or ())
+            self.ragged = {name for step in known for name in step.ragged}
 
     def for_spec(self, spec: Spec) -> "Chain":
         return Chain([s.for_spec(spec) if s is traits(s) else s for s in self.steps])
 
     def result_spec(self, spec: Spec) -> Spec:
-        return {name: traits(self._last.get(name)).result_spec(spec)[name] for name in spec}
+        """The last step that changes a field decides. After a function, it knows only sizes."""
+        result = dict(spec)
+        for step in map(traits, self.steps):
+            names = step.touches if self.touches else step.borrows
+            result |= {n: field for n, field in step.result_spec(spec).items() if n in names}  # type: ignore[operator]
+        return result
 
     def batched(self, *args: Any) -> Batch | None:
-        alike = all(isinstance(s, Transform) and s.touches == self.touches for s in self.steps)
+        alike = all(isinstance(step, Transform) for step in self.steps)
         return _batched(self.steps, *args) if alike else None
 
     def __call__(self, example: Example, rng: Rng = None) -> Example:
@@ -160,43 +210,30 @@ class Chain(BuiltinTransform):
 
 
 def _batched(
-    steps: Sequence[Transform], read: Callable, rows: np.ndarray, draw: Callable
+    steps: Sequence[Any], read: Callable, rows: np.ndarray, draw: Callable
 ) -> Batch | None:
-    """Single images, checked once for all rows and resized straight into the batch."""
+    """Images that move alone, checked once for all rows and resized straight into the batch."""
     *earlier, last = steps
-    spec, names = last.spec, last.touches
-    for name in names:
-        is_picture = name == names[0] and not is_mask_name(name)
-        is_known = is_picture or all(name in step.nearest for step in steps)
-        if not (is_known and name in spec and len(spec[name].shape) in (2, 3)):
-            return None
-    if not last.size or may_move(spec, names):
+    name = last.touches[0]
+    if not (last.size and all(s.touches == (name,) for s in steps) and is_alone(name, last.spec)):
         return None
+    field, how = last.spec[name], last.how(name)
+    channels, pieces = field.shape[2:], []
+    column = np.empty((len(rows), *last.size, *channels), field.dtype)
     numbers = draw(sum(step.draws for step in steps)).tolist()
-    small = CHUNK_BYTES // row_bytes(spec[names[0]]) if is_dense(spec[names[0]]) else 0
-    batch, others = {}, []
+    small = is_dense(field) and CHUNK_BYTES // row_bytes(field)
     with contextlib.suppress(ValueError):  # row by row, the error names its row
         for part in in_pieces(range(len(rows)), max(small, _ROWS_AT_ONCE)):
-            piece = read(rows[part])
-            others.append({name: piece[name] for name in piece if name not in names})
-            sizes = [image.shape[:2] for image in piece[names[0]]]
-            for name in names:
-                images, how = piece[name], last.how(name)
-                if name not in batch:
-                    shape = len(rows), *last.size, *images[0].shape[2:]
-                    batch[name] = np.empty(shape, images[0].dtype)
-                column = batch[name]
-                channels = column.shape[3:]
-                for i, image, size in zip(part, images, sizes, strict=True):
-                    if image.shape != size + channels or 0 in size:
-                        return None
-                    uniform = numbers[i]
-                    for step in earlier:
-                        image = step.plan(*size, uniform).apply(image, 0, step.size, step.how(name))
-                        size, uniform = image.shape[:2], uniform[step.draws :]
-                    last.plan(*size, uniform).fill(column[i], image, how)
-        batch |= join(others)
-        return {name: batch[name] for name in spec}
+            pieces.append(read(rows[part]))
+            for i, image in zip(part, pieces[-1].pop(name), strict=True):
+                if image.shape[2:] != channels or 0 in image.shape:
+                    return None
+                uniform = numbers[i]
+                for step in earlier:
+                    geometry, uniform = step.plan(*image.shape[:2], uniform), uniform[step.draws :]
+                    image = geometry.apply(image, 0, step.size, step.how(name))
+                last.plan(*image.shape[:2], uniform).fill(column[i], image, how)
+        return dict.fromkeys(last.spec) | join(pieces) | {name: column}
     return None
 
 
@@ -212,7 +249,13 @@ def _check_is_picture(name: str, value: Any, leading: int, is_further: bool) -> 
             )
 
 
-def _names(names: Beside) -> Sequence[str]:
+def _as_list(value: Any) -> Field:
+    """The field of a value that a function has made, whose length may vary."""
+    shape = np.shape(value)
+    return Field(shape and (None, *shape[1:]), float)
+
+
+def _names(names: Boxes) -> Iterable[str]:
     return [names] if isinstance(names, str) else names or []
 
 
@@ -223,11 +266,12 @@ def _layout_of(
     if name not in example:
         raise ValueError(f"{unknown('field', name, example)} Choose with field= and masks=.")
     shape: Any = getattr(example[name], "shape", ())
-    if len(shape) < 2 or 0 in shape:
+    # Only beside its images can a stack of masks without channels be told from an image.
+    is_stack = first and shape[-2:] == first[-2:] and (shape == first or shape[-1] not in range(5))
+    axis = len(shape) - 2 if is_stack else max(len(shape) - 3, 0)
+    if len(shape) < 2 or 0 in shape[axis if first else 0 :]:
         raise ValueError(
             f"{name!r} must have shape (height, width[, channels]), or be a stack of frames of one "
             f"size, (frames, height, width, channels); got {shape}."
         )
-    # Only beside a stack of images can a stack of masks without channels be told from an image.
-    axis = len(shape) - 2 if shape == first else max(len(shape) - 3, 0)
     return shape[:axis], shape[axis : axis + 2]

@@ -66,8 +66,10 @@ def test_a_transformed_batch_does_not_depend_on_which_example_is_done_first(orde
     batch = ds[order].stream(2, shuffle=False, transform=crop).at(0)
     assert batch["x"].dtype == np.int64
     np.testing.assert_array_equal(batch["x"], np.array([[1, 2], [3, 4]])[order])
+    ragged = ds[[*order, 2]].stream(3, shuffle=False, transform=crop).at(0)["x"]
+    assert [len(each) for each in ragged] == [2, 2, 1]
     with pytest.raises(jd.DataError, match="same fields, shapes"):
-        ds[[*order, 2]].stream(3, shuffle=False, transform=crop).at(0)
+        ds.stream(3, transform=lambda e, rng: {"x": e["x"] / 2 if e["x"][0] > 1 else e["x"]}).at(0)
 
 
 def test_a_mask_that_padding_would_overwrite_is_refused():

@@ -20,12 +20,13 @@ _SCALARS = bool | float | str | bytes | np.bool_ | np.floating | np.int32 | np.i
 class Collator:
     """A batch that is filled one example at a time.
 
-    Every field must come out in one shape, except a variable-length field that the transform
-    handed back untouched in every example, which stays an object array. Nothing may depend on
-    which example comes first.
+    Every field must come out in one shape, but for those of variable length. These stay object
+    arrays, unless the transform changed them to one shape and does not call them `ragged`.
+    Nothing may depend on which example comes first.
     """
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, ragged: Set[str]) -> None:
+        self._ragged = ragged
         self._view, self._size = view, len(view.rows)
         self._batch: Batch = {}
         self._names: Set[str] | None = None
@@ -62,18 +63,29 @@ class Collator:
 
     def finish(self) -> Batch:
         """The batch, once every slot is filled."""
-        for name in sorted(self._touched):
+        for name in sorted(self._touched - self._ragged):
             values = self._batch[name]
-            form = values[0].shape, values[0].dtype
-            self._batch[name] = np.stack(
-                [self._checked(slot, name, value, *form) for slot, value in enumerate(values)]
-            )
+            model = max(values, key=np.size)
+            for slot, value in enumerate(values):
+                if value.shape == (0,):  # an empty list has no dtype, nor the axes of its items
+                    values[slot] = np.empty((0, *model.shape[1:]), model.dtype)
+                elif (value.ndim, value.dtype) != (model.ndim, model.dtype):
+                    self._checked(slot, name, value, model.shape, model.dtype)
+            if all(value.shape == model.shape for value in values):
+                self._batch[name] = np.stack(values)
         return self._batch
 
     def _allocate(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             field, array = self._view.source.spec.get(name), as_value(value)
-            if field and None in field.shape and field.kind not in ("image", "mask"):
+            is_picture = field and field.kind in ("image", "mask")
+            if (
+                field
+                and None in field.shape
+                and (field.shape[3:] or not is_picture or name in self._ragged)
+            ):
+                if is_picture:
+                    self._touched.add(name)
                 column = np.empty(self._size, object)
                 self._targets[name] = column, None, None, None, None
             else:

@@ -201,7 +201,7 @@ def _read_rows(plan: Plan, step: int, slots: np.ndarray, view: View) -> Batch:
     seeds = derive_key("transform", plan.seed), slots + plan.position(step)
     if batch := known.batched(read, rows, functools.partial(uniforms, *seeds)):
         return batch
-    rngs, collator = generators(*seeds), Collator(view)
+    rngs, collator = generators(*seeds), Collator(view, known.ragged)
 
     def doing() -> str:
         return f"transforming {view.locate(i)}"

@@ -22,6 +22,8 @@ class BuiltinTransform:
     touches: tuple[str, ...] | None = None
     #: The fields that it treats as masks.
     nearest: Set[str] = frozenset()
+    #: Fields whose length it changes, which are never stacked, however alike a batch's rows are.
+    ragged: Set[str] = frozenset()
     #: The name and arguments of the call that made it, by which a kept cache knows it.
     made_by: tuple
 

@@ -27,23 +27,26 @@ class Padded(Wrapper):
     ) -> None:
         super().__init__(view)
         one_of("side", side, ("right", "left"))
+        self.spec: dict[str, Field] = dict(view.spec)
         self._truncate, self._left = truncate, side == "left"
         padded = by_field(lengths, view.spec, "pad", "{'tokens': 128}") if lengths != {} else {}
         for name, length in padded.items():
             made = self._fields(name, length)
-            self.spec = {**self.spec, **made}
+            self.spec |= made
             self.made_from |= dict.fromkeys(made, name)
         if not isinstance(value, Mapping):
             value = {} if value is None else dict.fromkeys(padded, value)
-        self._values = {
+        values = {
             name: _pad_value(name, value[group], self.spec[name])
             for group in value
             for name in check_fields([group], padded)
         }
+        for name in padded:
+            self.spec[name] = dataclasses.replace(self.spec[name], default=values.get(name))
         self.only_copies = all(is_flat(view.spec[name]) for name in padded)
         self.marks: list[Any] = [bool(truncate)]
-        if self._values:
-            self.marks.append({name: repr(value) for name, value in self._values.items()})
+        if values:
+            self.marks.append({name: repr(value) for name, value in values.items()})
         if self._left:
             self.marks.append("left")
 
@@ -88,13 +91,6 @@ class Padded(Wrapper):
             batch |= self._pad_items(name, items, lengths)
         return {name: batch[name] for name in fields}
 
-    def _filled(self, name: str, count: int) -> np.ndarray:
-        field = self.spec[name]
-        # -1 is "no label", where 0 would be a real class.
-        default = {"text": "", "bytes": b"", "label": -1}.get(field.kind, 0)
-        shape: Any = (count, *field.shape)
-        return np.full(shape, self._values.get(name, default), field.dtype)
-
     def _fitted(self, name: str, lengths: np.ndarray, rows: np.ndarray) -> np.ndarray:
         limit, *item = self.spec[name].shape
         if not self._truncate:
@@ -109,7 +105,7 @@ class Padded(Wrapper):
         )
 
     def _pad_items(self, name: str, items: np.ndarray, lengths: np.ndarray) -> Batch:
-        column = self._filled(name, len(lengths))
+        column = padding(self.spec[name], len(lengths))
         places = np.arange(column.shape[1], dtype=np.int32)[:: -1 if self._left else 1]
         real = places < lengths.astype(np.int32)[:, None]
         column[real] = items
@@ -117,7 +113,7 @@ class Padded(Wrapper):
         return made | {f"{name}_mask": real} if self._left else made
 
     def _pad_nested(self, name: str, values: np.ndarray, rows: np.ndarray) -> Batch:
-        column = self._filled(name, len(rows))
+        column = padding(self.spec[name], len(rows))
         shape = column.shape[1:]
         extents = np.zeros((len(rows), len(shape)), np.int64)
         for i, value in enumerate(values):
@@ -127,6 +123,14 @@ class Padded(Wrapper):
         free = [axis for axis, n in enumerate(self.view.spec[name].shape) if n is None]
         lengths = np.minimum(extents, shape)[:, free]
         return {name: column, f"{name}_length": lengths[:, 0].copy() if len(free) == 1 else lengths}
+
+
+def padding(field: Field, count: int) -> np.ndarray:
+    """Rows of what a field was padded with. `pad` notes a `value=` as its default."""
+    # -1 is "no label", where 0 would be a real class.
+    usual = {"text": "", "bytes": b"", "label": -1}.get(field.kind, 0)
+    shape: Any = count, *field.shape
+    return np.full(shape, usual if field.default is None else field.default, field.dtype)
 
 
 def _pad_value(name: str, value: Any, field: Field) -> Any:
