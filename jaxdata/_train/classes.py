@@ -32,6 +32,7 @@ def class_names(model: nnx.Module) -> Names:
 
     `fit` and `restore` note them in a static attribute, so clones and pickles keep them. A model
     has none before that, or once its head, the layer with an output for each class, is replaced.
+    A module around trained ones, such as an ensemble, has theirs unless it adds layers of its own.
 
     Example:
         >>> import optax, pandas
@@ -43,7 +44,12 @@ def class_names(model: nnx.Module) -> Names:
         >>> jd.class_names(nnx.clone(model))
         {'y': ('cat', 'dog')}
     """
-    pairs, heads = getattr(model, _NAMES, ((), 0))
+    if not hasattr(model, _NAMES):
+        parts = [part for _, part in nnx.iter_children(model) if isinstance(part, nnx.Module)]
+        found = (class_names(part) for part in parts if nnx.state(part, nnx.Param))
+        names = next(found, {})
+        return names if names and all(each == names for each in found) else {}
+    pairs, heads = getattr(model, _NAMES)
     names = dict(pairs)
     return names if sum(hasattr(head, _IS_HEAD) for head in _heads(model, names)) >= heads else {}
 

@@ -21,7 +21,8 @@ def from_linen(module: linen.Module, example: Any, *, rngs: nnx.Rngs) -> nnx.Mod
 
     It starts in training mode, where dropout is on and `batch_stats` are updated; `eval()` and
     `train()` switch. The mode reaches the module as whichever of `train=`, `training=`,
-    `is_training=`, `deterministic=` and `use_running_average=` its `__call__` names.
+    `is_training=`, `deterministic=` and `use_running_average=` its `__call__` names, or it
+    has as a field.
 
     Args:
         module: The Linen module, without variables.
@@ -43,14 +44,31 @@ class FromLinen(nnx.Module):
 
     def __init__(self, module: linen.Module, example: Any, rngs: nnx.Rngs) -> None:
         self.deterministic = False
-        self._modes = frozenset(_TRAINING.keys() & inspect.signature(module).parameters)
-        self.net = nnx.bridge.ToNNX(module, rngs).lazy_init(example, **self._mode())
+        dropped = []
 
-    def _mode(self) -> dict[str, bool]:
-        return {name: _TRAINING[name] != self.deterministic for name in self._modes}
+        def watch(method: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+            result = method(*args, **kwargs)
+            if isinstance(context.module, linen.Dropout) and context.module.rate and args:
+                dropped.append(result is not args[0])
+            return result
+
+        with linen.intercept_methods(watch):
+            self.net = nnx.bridge.ToNNX(module, rngs).lazy_init(example, method=self._call)
+        if dropped and not any(dropped):
+            raise ValueError(
+                f"{type(module).__name__} would train with its dropout off. Name the mode in its "
+                "signature, as in __call__(self, x, train=False), or give the dropout rate=0."
+            )
+
+    def _call(self, module: linen.Module, *args: Any, **kwargs: Any) -> Any:
+        mode = {name: value != self.deterministic for name, value in _TRAINING.items()}
+        takes = inspect.signature(type(module).__call__).parameters
+        given = {name: mode.pop(name) for name in mode.keys() & takes}
+        fields = {name: mode[name] for name in mode.keys() & vars(module)}
+        return module.clone(parent=module.scope, **fields)(*args, **given | kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        options = self._mode() | {"mutable": not self.deterministic and ["batch_stats"]}
+        options = {"method": self._call, "mutable": not self.deterministic and ["batch_stats"]}
         return self.net(*args, **options | kwargs)
 
 

@@ -96,3 +96,39 @@ def test_a_bridge_without_modes_takes_class_names():
     rows = data().map(dict, spec={"y": jd.Field((), np.int64, names="abc")})
     fit(bridge, optax.sgd(0.1), rows.stream(8), steps=1)
     assert (jd.class_names(bridge), bridge(X).shape) == ({"y": ("a", "b", "c")}, (50, 3))
+
+
+def test_a_mode_that_is_a_field_is_switched():
+    class Block(linen.Module):
+        deterministic: bool = True
+
+        def setup(self):
+            self.dense, self.dropout = linen.Dense(3), linen.Dropout(0.5)
+
+        def __call__(self, x):
+            return self.dropout(self.dense(x), self.deterministic)
+
+    model = wrapped(Block())
+    assert 0.3 < (model(X) == 0).mean() < 0.7
+    want = Block().apply({"params": variables(model)["params"]}, X)
+    np.testing.assert_allclose(jd.predict(model, data()), want, atol=1e-5)
+
+
+def test_dropout_that_no_mode_reaches_is_refused():
+    class Hidden(linen.Module):
+        @linen.compact
+        def __call__(self, x, **options):
+            return linen.Dropout(0.5, deterministic=not options.get("train"))(linen.Dense(3)(x))
+
+    with pytest.raises(ValueError, match="Hidden would train with its dropout off.*train=False"):
+        wrapped(Hidden())
+
+
+def test_a_module_around_a_trained_one_has_its_classes_unless_it_adds_layers():
+    model = wrapped(linen.Dense(3))
+    rows = data().map(dict, spec={"y": jd.Field((), np.int64, names="abc")})
+    fit(model, optax.sgd(0.1), rows.stream(8), steps=1)
+    assert jd.class_names(nnx.Sequential(model, nnx.Dropout(0), nnx.log_softmax)) == {
+        "y": ("a", "b", "c")
+    }
+    assert jd.class_names(nnx.Sequential(model, nnx.Linear(3, 3, rngs=nnx.Rngs(0)))) == {}
