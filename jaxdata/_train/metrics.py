@@ -23,17 +23,19 @@ MINUS, PLAIN = "_minus", "_plain"
 #: In the history: the gradient's global norm, and the items since the entry before.
 GRAD_NORM, ITEMS = "grad_norm", "items"
 
-# So many rows in a row with no label but +1 are no chance, however rare the other classes.
+# So many rows in a row that lack a class are no chance, however rare it is.
 _ENOUGH_ROWS = 1000
 
 
 def check_signs(plain: float, left_out: float) -> None:
-    """Refuse labels whose -1 was left out of the loss, and whose others are all +1."""
+    """Refuse labels whose -1 was left out of the loss, though it must be a class."""
     if left_out and not plain:
         raise ValueError(
-            "The only labels are -1 and +1, but -1 means no label, so one class would be left "
-            "out. Number the classes from 0, as with y = (y > 0).astype(int). If -1 does mean no "
-            "label, leave those rows out with Dataset.filter."
+            "The only labels are -1 and +1, or -1, 0 and 1 for a model of three classes, but -1 "
+            "means no label, so one class would be left out. Number the classes from 0, as with "
+            "y = (y > 0).astype(int) for two or y = y + 1 for three. If -1 does mean no label, "
+            "leave those rows out with Dataset.filter, or name the classes: dataset.map(dict, "
+            "spec={'y': jaxdata.Field((), 'int64', names=[...])})."
         )
 
 
@@ -85,7 +87,7 @@ class History:
             self.window[ITEMS] = [self.window["loss"][1], 1]
 
     def check_labels(self, last: bool) -> None:
-        """Refuse labels of -1 and +1, once there are enough to tell or the run is at its end."""
+        """Refuse a class numbered -1, once there are enough rows to tell or the run is at its end."""
         if self.rows >= (1 if last else _ENOUGH_ROWS):
             check_signs(self._plain, self._minus + self.unlabelled)
 

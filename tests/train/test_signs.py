@@ -66,3 +66,33 @@ def test_minus_one_is_no_label_beside_other_ids_or_class_names():
     pets = late[:48].map(dict, spec={"y": jd.Field((), np.int64, names=("cat", "dog"))})
     fit(net := model(2), SGD, pets.stream(8), steps=1)
     assert jd.evaluate(net, pets)["accuracy"] == (jd.predict(net, pets)[1::2].argmax(1) == 1).mean()
+
+
+THREE = arrays()["y"] - 1
+
+
+@pytest.mark.parametrize("options", [{}, {"preprocess": pp.one_hot(3)}], ids=["ids", "one-hot"])
+def test_three_classes_numbered_from_minus_one_are_refused(options):
+    refused = functools.partial(pytest.raises, ValueError, match=r"y \+ 1.*names=")
+    with refused():
+        fit(model(3), SGD, data(y=THREE).stream(8), steps=3, **options)
+    with refused():
+        jd.evaluate(model(3), data(y=THREE), **options)
+
+
+def test_three_classes_from_minus_one_are_refused_for_stored_logits():
+    with pytest.raises(ValueError, match="three classes"):
+        jd.evaluate(nnx.Sequential(), data(X=arrays()["X"][:, :3], y=THREE))
+
+
+@pytest.mark.filterwarnings("ignore::jaxdata.JaxdataWarning")
+@pytest.mark.parametrize(
+    ("outputs", "y", "names"),
+    [(2, THREE, None), (3, np.r_[THREE[1:], 2], None), (3, THREE, ["a", "b", "c"])],
+    ids=["two classes", "all three classes", "named"],
+)
+def test_minus_one_beside_zero_and_one_may_still_mean_no_label(outputs, y, names):
+    rows = data(y=y).map(dict, spec={"y": jd.Field((), "int64", names=names)})
+    fit(net := model(outputs), SGD, rows.stream(10), epochs=1)
+    correct = jd.predict(net, rows).argmax(1) == y
+    assert jd.evaluate(net, rows)["accuracy"] == correct[y >= 0].mean()

@@ -83,7 +83,7 @@ def test_a_loop_of_make_train_step_equals_fit():
     [
         (lambda m, b, k: m(b["X"]).mean(), ValueError, r"one value per example, shape \[8\]"),
         (lambda m, b, k: m(b["X"])[:, :1], ValueError, r"'loss' has shape \[8, 1\]"),
-        (lambda m, b, k: (m(b["X"])[:, 0], {"top": 1.0}), ValueError, "'top' has shape"),
+        (lambda m, b, k: (m(b["X"])[:, 0], {"top": m(b["X"])}), ValueError, "'top' has shape"),
         (lambda m, b, k: None, TypeError, "A loss returns an array"),
     ],
 )

@@ -49,7 +49,7 @@ def evaluate(
 
     Raises:
         ValueError: A label is outside the model's classes or of a class that it was not
-            trained on; no row has a label; or the only labels are -1 and +1.
+            trained on; no row has a label; or -1 seems to be a class.
 
     Example:
         >>> from flax import nnx

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from jaxdata import losses
 from jaxdata._checks import at_least_float32
@@ -41,7 +42,7 @@ def per_example(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple
                 "the batch is taken for you, with weights and padding accounted for."
             )
     if "_mask" in columns and jnp.shape(batch.get("y", 0))[:1] == shape:
-        columns |= _signs(batch["y"].reshape(*shape, -1))
+        columns |= _signs(batch["y"].reshape(*shape, -1), _has_three_classes(model, batch))
     mask = columns.pop("_mask", jnp.ones(shape)) != 0
     return columns, with_mask(batch, mask)["_mask"]
 
@@ -52,13 +53,22 @@ def _default_loss(batch: Arrays) -> Loss:
     return losses.token_cross_entropy if len(shapes) == 1 else losses.cross_entropy
 
 
-def _signs(labels: Any) -> Arrays:
-    """The columns from which `check_signs` tells the classes -1 and +1 from missing labels."""
+def _has_three_classes(model: Any, batch: Arrays) -> bool:
+    """Whether a layer has three outputs, and none could be the head for two classes."""
+    arrays = jax.tree.leaves(nnx.state(model, nnx.Param)) or [batch.get("X", 0)]
+    return {jnp.shape(x)[-1:] for x in arrays} & {(1,), (2,), (3,)} == {(3,)}
+
+
+def _signs(labels: Any, three_classes: bool) -> Arrays:
+    """The columns from which `check_signs` tells a class numbered -1 from missing labels."""
     minus = labels == -1
     # A row of -1 that counts shows a loss for which that is a value like any other.
     plain = (abs(labels) != 1).any(1) | minus.all(1)
     if labels.shape[1] == 2:  # +1 as a one-hot row
         plain &= (labels != jnp.arange(2)[None]).any(1)
+    if three_classes:  # 0 proves nothing then. Class 2 does, as an id or in a one-hot row.
+        other = (abs(labels) != 1) & (labels != 0)
+        plain &= other.any(1) | labels[:, 2:3].any(1) | minus.all(1)
     return {MINUS: minus.any(1), PLAIN: plain}
 
 
