@@ -164,6 +164,17 @@ WORKS = {
         Case("jaxdata", "sequences.windows"),
         Case("from whole episodes", "sequences.whole_episodes"),
     ]),
+    "sound": Work("One-second crops of 30 s FLAC files", "sounds", [
+        Case("jaxdata", "media.crops"),
+        Case("whole decoding", "media.peer_crops", {"how": "whole"}),
+        Case("soundfile, seeking", "media.peer_crops", {"how": "seek"}),
+        Case("pedalboard", "media.peer_crops", {"how": "pedalboard"}, ("pedalboard",)),
+    ]),
+    "video": Work("16-frame clips of 320x240 H.264", "videos", [
+        Case("jaxdata", "media.clips"),
+        Case("PyAV seek loop", "media.pyav_clips"),
+        Case("decord", "media.decord_clips", needs=("decord",)),
+    ]),
     "mlp": Work("Training an MLP 784-128-10", "fashion", [
         Case("jaxdata", "training.fit", {"model": "mlp"}),
         Case("bare step", "training.bare", {"model": "mlp"}),
@@ -278,6 +289,8 @@ RATIOS = [
     ("pad", "jaxdata, cached", "tuned tf.data", "rate"),
     ("tokenize", "jaxdata, into a cache", "bare tokenizer", "rate"),
     ("windows", "jaxdata", "from whole episodes", "rate"),
+    *(("sound", "jaxdata", peer.name, "rate") for peer in WORKS["sound"].cases[1:]),
+    *(("video", "jaxdata", peer.name, "rate") for peer in WORKS["video"].cases[1:]),
     ("mlp", "jaxdata", "tutorial loop", "rate"),
     ("mlp", "jaxdata", "tutorial loop, noise compiled", "rate"),
     ("mlp", "jaxdata", "bare step", "rate"),

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxdata as jd
-from benchmarks import columnar, files, lossy, sequences, tables
+from benchmarks import columnar, files, lossy, media, sequences, tables
 from benchmarks.cases import JPEGS
 
 RECORDS = 1_000_000
@@ -122,6 +122,8 @@ MAKERS: dict[str, Callable[[Path, Path], None]] = {
     "tar": files.make_tar,
     "jsonl": files.make_jsonl,
     "csv": tables.make,
+    "sounds": media.make_sounds,
+    "videos": media.make_videos,
     "text": sequences.make_text,
     "episodes": sequences.make_episodes,
 }
