@@ -2,6 +2,7 @@
 
     <dir>/jaxdata-step-00000100/arrays/          written by Orbax, each host its own shards
     <dir>/jaxdata-step-00000100/manifest.json    written last and removed first
+    <dir>/jaxdata-frozen-00000020/arrays/        weights that checkpoints from that step on share
 
 A checkpoint exists exactly when its manifest does, which is atomic on object stores too.
 Folders are `etils.epath` paths, to be used under `without_tensorflow`.
@@ -23,10 +24,11 @@ from jaxdata._core.errors import DataError
 from jaxdata._device.placement import from_each_host
 
 # Version 2 added `classes`, `best`, `files` and `checksum`, and models without a run, from `save`.
-# Version 3 added `hyperparameters`, `settings` and `trees`.
+# Version 3 added `hyperparameters`, `settings`, `trees`, `kept` and `frozen`.
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 STEP_FOLDER = re.compile(r"jaxdata-step-(\d+)")
+FROZEN_FOLDER = re.compile(r"jaxdata-frozen-(\d+)")
 
 _CHUNK_BYTES = 8 << 20
 
@@ -88,9 +90,9 @@ def names_in(folder: Any) -> list[str]:
     return [path.name for path in folder.iterdir() if path != folder] if folder.exists() else []
 
 
-def step_folders(root: Any) -> dict[int, Any]:
-    """The folders of checkpoints by their step, whether whole or not."""
-    found = filter(None, map(STEP_FOLDER.fullmatch, names_in(root)))
+def step_folders(root: Any, pattern: re.Pattern = STEP_FOLDER) -> dict[int, Any]:
+    """The folders of checkpoints, or of frozen weights, by their step, whether whole or not."""
+    found = filter(None, map(pattern.fullmatch, names_in(root)))
     return {int(match[1]): root / match[0] for match in found}
 
 
@@ -106,8 +108,7 @@ def newest_step(root: Any) -> int:
 
 def commit(folder: Any, manifest: Mapping) -> None:
     """Make a folder of arrays a checkpoint, by adding its manifest with the checksums."""
-    files = {name: _file_checksum(folder / name) for name in _files(folder, "arrays")}
-    manifest = {**manifest, "files": files, "version": FORMAT_VERSION}
+    manifest = {**manifest, "files": checksums(folder), "version": FORMAT_VERSION}
     manifest["checksum"] = _json_checksum(manifest)
     write_whole(folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
 
@@ -153,6 +154,16 @@ def verify(folder: Any, manifest: Mapping) -> None:
     bad = from_each_host(bad).max()
     if bad >= 0:
         raise _damaged(folder, files[bad][0])
+    if frozen := manifest.get("frozen"):
+        shared = folder.parent / frozen["folder"]
+        try:
+            verify(shared, frozen)
+        except DataError as error:
+            raise DataError(
+                f"{error.path} is damaged or missing. {shared} holds the frozen weights of "
+                f"{folder.name}, so copy or move the two together.",
+                path=error.path,
+            ) from None
 
 
 def remove(folder: Any) -> None:
@@ -188,10 +199,12 @@ def is_remote(folder: Any) -> bool:
     return "://" in str(folder)
 
 
-def _files(folder: Any, name: str) -> list[str]:
+def checksums(folder: Any, name: str = "arrays") -> dict[str, int]:
+    """The checksum of each file under a name, by its path in the folder."""
     if not (folder / name).is_dir():
-        return [name]
-    return [file for part in names_in(folder / name) for file in _files(folder, f"{name}/{part}")]
+        return {name: _file_checksum(folder / name)}
+    parts = (checksums(folder, f"{name}/{part}") for part in names_in(folder / name))
+    return {file: checksum for part in parts for file, checksum in part.items()}
 
 
 def _file_checksum(path: Any) -> int:

@@ -178,23 +178,24 @@ def _places(folder: Any, manifest: Mapping, best: bool, ema: bool) -> dict[str, 
 
 
 def _read(match: Match, folder: Any, manifest: Mapping, places: dict, rename: Any) -> None:
-    """Read the arrays that fit, each host its own shards. For `rename`, read all, and whole."""
-    wanted = dict.fromkeys(places, snapshot.RAW)
-    if not rename:
-        match.stored = {name: manifest["model"][name] for name in places}
-        fitting = match.fitting(match.stored, match.prefix)
-        wanted = {match.prefix + name: match.arrays[name] for name in fitting}
-    trees: dict[str, dict] = collections.defaultdict(dict)
-    for name, leaf in wanted.items():
-        tree, key = places[name]
-        trees[tree][key] = leaf
-    loaded = snapshot.read(folder / "arrays", trees)
-    # Empty arrays are not stored.
-    pairs = ((k, loaded[places[k][0]].pop(places[k][1], x)) for k, x in wanted.items())
+    """Read the arrays that fit, each host its own shards. For `rename`, read each whole."""
     if rename:
+        pairs = (
+            (name, snapshot.load(folder, manifest, {tree: {key: snapshot.RAW}})[tree][key])
+            for name, (tree, key) in places.items()
+        )
         match.take(renamed(pairs, rename))
-    else:
-        match.loaded = under(match.prefix, dict(pairs))
+        return
+    match.stored = {name: manifest["model"][name] for name in places}
+    wanted = {
+        name: places[match.prefix + name] for name in match.fitting(match.stored, match.prefix)
+    }
+    trees: dict[str, dict] = collections.defaultdict(dict)
+    for name, (tree, key) in wanted.items():
+        trees[tree][key] = match.arrays[name]
+    loaded = snapshot.load(folder, manifest, trees)
+    # Empty arrays are not stored.
+    match.loaded = {k: loaded[tree].get(key, match.arrays[k]) for k, (tree, key) in wanted.items()}
 
 
 def _restore_optimizer(optimizer: Any, folder: Any, manifest: Mapping) -> None:
@@ -213,5 +214,5 @@ def _restore_optimizer(optimizer: Any, folder: Any, manifest: Mapping) -> None:
     )
     if difference:
         raise ValueError(f"The checkpoint {folder} is of another optimizer: {difference}.")
-    state.update(snapshot.read(folder / "arrays", {"optimizer": state.arrays})["optimizer"])
+    state.update(snapshot.load(folder, manifest, {"optimizer": state.arrays})["optimizer"])
     optimizers.set_batches_seen(optimizer, manifest["step"])

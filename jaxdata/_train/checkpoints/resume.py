@@ -59,6 +59,7 @@ class Checkpoints(Writer):
         if self.manifest:
             self._load()
         self.prepare()
+        self.frozen.watch(snapshot.Snapshot(self._model).weights)
         return self.manifest.get("progress", {})
 
     def save_if(self, due: bool, step: int, history: History, validated: Collection[str]) -> None:
@@ -125,7 +126,7 @@ class Checkpoints(Writer):
         folders.verify(self.folder, manifest)
         changed = self._changed_hyperparameters()
         trees = {"model": model.arrays, "optimizer": optimizer.arrays}
-        loaded = snapshot.read(self.folder / "arrays", trees)
+        loaded = snapshot.load(self.folder, manifest, trees)
         model.update(loaded["model"])
         classes.remember(self._model, manifest.get("classes", {}))
         optimizer.update(loaded["optimizer"])

@@ -1,7 +1,7 @@
 """A model's or optimizer's arrays by name, and their way to and from Orbax."""
 
 import glob
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -16,6 +16,8 @@ from jaxdata._device.placement import on_own_mesh
 
 Trees = Mapping[str, Mapping[str, Any]]
 RAW = object()
+# Elements in one read. Orbax holds what it is reading more than twice.
+_READ_SIZE = 1 << 22
 
 
 class Snapshot:
@@ -113,11 +115,34 @@ def write(path: Any, trees: Trees) -> Callable[[], None]:
     return wait
 
 
-def read(path: Any, trees: Trees) -> dict[str, dict[str, Any]]:
-    """Load the saved values of these arrays, each with the dtype and the sharding that it has now.
+def load(folder: Any, manifest: Mapping, trees: Trees) -> dict[str, dict[str, Any]]:
+    """A checkpoint's values of these arrays, each with the dtype and the sharding that it has now.
 
     In place of an array, `RAW` asks for the saved value in NumPy.
     """
+    frozen = manifest.get("frozen") or {"names": ()}
+    reads: dict[tuple, dict] = {}
+    size = 0
+    for part, arrays in _filled(trees).items():
+        for name, leaf in arrays.items():
+            shared = is_frozen(part, name, frozen["names"])
+            source = folder.parent / frozen["folder"] if shared else folder
+            size += np.size(leaf)
+            reads.setdefault((source, size // _READ_SIZE), {}).setdefault(part, {})[name] = leaf
+    loaded: dict[str, dict] = {part: {} for part in trees}
+    for (source, _), some in reads.items():
+        for part, arrays in read(source / "arrays", some).items():
+            loaded[part] |= arrays
+    return loaded
+
+
+def is_frozen(part: str, name: str, names: Collection[str]) -> bool:
+    """Whether a tree's array is among a model's frozen ones. An optimizer may use their names."""
+    return part != "optimizer" and name in names
+
+
+def read(path: Any, trees: Trees) -> Trees:
+    """As `load`, in one read of one Orbax folder, however the arrays were sharded there."""
     import orbax.checkpoint as ocp
 
     def request(leaf: Any) -> Any:
@@ -126,12 +151,12 @@ def read(path: Any, trees: Trees) -> dict[str, dict[str, Any]]:
             return ocp.RestoreArgs(restore_type=np.ndarray)
         return ocp.ArrayRestoreArgs(dtype=leaf.dtype, sharding=sharding, global_shape=leaf.shape)
 
-    wanted = _filled(trees)
-    if not any(wanted.values()):
-        return wanted
-    requests = jax.tree.map(request, wanted)
+    def finish(leaf: Any, data: Any) -> Any:
+        return data if leaf is RAW or isinstance(data, jax.Array) else place(leaf, data)
+
+    requests = jax.tree.map(request, trees)
     arguments = ocp.args.PyTreeRestore(
-        jax.tree.map(lambda _: 0, wanted), restore_args=requests, partial_restore=True
+        jax.tree.map(lambda _: 0, trees), restore_args=requests, partial_restore=True
     )
     with jax.set_mesh(None), jax.transfer_guard("allow"), ocp.PyTreeCheckpointer() as checkpointer:
         try:
@@ -141,11 +166,7 @@ def read(path: Any, trees: Trees) -> dict[str, dict[str, Any]]:
                 f"{path} can't be read: {error!s:.300}. If it is damaged, remove {path.parent} "
                 "to use the checkpoint before it."
             ) from error
-    for part, arrays in wanted.items():
-        for name, leaf in arrays.items():  # one by one, so that each NumPy array is freed
-            if leaf is not RAW and not isinstance(loaded[part][name], jax.Array):
-                loaded[part][name] = place(leaf, loaded[part][name])
-    return loaded
+    return jax.tree.map(finish, trees, loaded)
 
 
 def place(leaf: Any, data: np.ndarray) -> jax.Array:
@@ -166,7 +187,7 @@ def _sharding(leaf: Any) -> Any:
     return sharding if getattr(leaf, "committed", True) else None
 
 
-def _filled(trees: Trees) -> dict:
+def _filled(trees: Trees) -> Trees:
     """Without empty arrays, which Orbax refuses."""
     return {
         part: {name: leaf for name, leaf in arrays.items() if 0 not in np.shape(leaf)}

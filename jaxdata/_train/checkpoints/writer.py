@@ -11,6 +11,7 @@ import jax
 from jaxdata._core.errors import naming_full_disk
 from jaxdata._device.placement import Placement
 from jaxdata._train.checkpoints import folders, snapshot
+from jaxdata._train.checkpoints.frozen import Frozen, prune_frozen
 
 _saves: weakref.WeakSet[futures.Future] = weakref.WeakSet()
 _FULL_DISK = ". Earlier checkpoints are whole. Make room, then run again; can't write"
@@ -29,6 +30,7 @@ class Writer:
     Attributes:
         newest: The step of the newest checkpoint, or -1. It may still be being written.
         manifest: That of the newest checkpoint when the folder was opened, or nothing.
+        frozen: Keeps the weights that don't change out of each checkpoint, once it watches them.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Writer:
         self.newest = folders.newest_step(root)
         self._check_shared(self.newest)
         self.manifest = folders.read_manifest(self.folder) if self.newest >= 0 else {}
+        self.frozen = Frozen(root, self.manifest.get("frozen"), placement)
         self._saving: futures.Future | None = None
         # Whatever ends the run, the thread ends its save first, and a failure of that is raised.
         held.callback(self.raise_if_failed)
@@ -81,6 +84,8 @@ class Writer:
                 folders.remove(self.folder)
                 self.folder.mkdir(parents=True)
             self._wait_for_hosts()
+            trees = self.frozen.set_aside(step, trees)
+            manifest = {**manifest, "frozen": self.frozen.stored}
             wait_for_arrays = snapshot.write(self.folder / "arrays", trees)
         self._saving = self._thread.submit(self._commit, manifest, wait_for_arrays)
         _saves.add(self._saving)
@@ -129,3 +134,4 @@ class Writer:
         for step, folder in folders.step_folders(self.root).items():
             if step not in kept:
                 folders.remove(folder)
+        prune_frozen(self.root, kept)
