@@ -1,5 +1,6 @@
 """Baseline Flax NNX models. Each maps a batch, channels last, to logits, and ends in `head`."""
 
+import functools
 import itertools
 import math
 import os
@@ -7,27 +8,31 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxdata._core.errors import DataError, whole_number
+from jaxdata._core.errors import DataError, one_of, whole_number
+from jaxdata._train.checkpoints import tensors
 
-__all__ = ["CNN", "MLP", "ResNet18"]
+__all__ = ["CNN", "MLP", "ResNet", "ResNet18"]
 
 _REPOSITORY = re.compile(r"[^./~][^/]*/[^/]+(?<!\.safetensors)")
+#: The residual blocks in each stage of a ResNet, by its depth.
+_STAGES = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 #: What timm and torchvision call the parts of a ResNet.
 _TORCH_NAMES = {
     "stem.conv": "conv1",
     "stem.norm": "bn1",
-    **{f"blocks.{i}": f"layer{i // 2 + 1}.{i % 2}" for i in range(8)},
     "first.conv": "conv1",
     "first.norm": "bn1",
     "second.conv": "conv2",
     "second.norm": "bn2",
+    "third.conv": "conv3",
+    "third.norm": "bn3",
     "shortcut.conv": "downsample.0",
     "shortcut.norm": "downsample.1",
     "head": "fc",
@@ -236,22 +241,32 @@ class _ConvNorm(nnx.Module):
 
 
 class _Residual(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, **shared: Any) -> None:
-        stride = outputs // inputs
-        self.first = _ConvNorm(inputs, outputs, 3, stride, **shared)
-        self.second = _ConvNorm(outputs, outputs, 3, 1, **shared)
-        self.shortcut = _ConvNorm(inputs, outputs, 1, stride, **shared) if stride > 1 else None
+    """Two 3x3 convolutions; or if it is wider at its end, one between two of 1x1."""
+
+    def __init__(self, inputs: int, width: int, outputs: int, stride: int, **shared: Any) -> None:
+        unit = functools.partial(_ConvNorm, **shared)
+        if width == outputs:
+            self.first, self.second = unit(inputs, width, 3, stride), unit(width, width, 3, 1)
+        else:
+            self.first, self.second = unit(inputs, width, 1, 1), unit(width, width, 3, stride)
+        self.third = unit(width, outputs, 1, 1) if width != outputs else None
+        self.shortcut = unit(inputs, outputs, 1, stride) if inputs != outputs else None
 
     def __call__(self, x: Array) -> Array:
         change = self.second(nnx.relu(self.first(x)))
-        return nnx.relu(change + (x if self.shortcut is None else self.shortcut(x)))
+        if self.third:
+            change = self.third(nnx.relu(change))
+        return nnx.relu(change + (self.shortcut(x) if self.shortcut else x))
 
 
-class ResNet18(nnx.Module):
-    """The 18-layer residual network of He et al. (2015), for colour or grey images of any size.
+class ResNet(nnx.Module):
+    """The residual network of He et al. (2015), for colour or grey images of any size.
+
+    As in timm and torchvision, a bottleneck's stride is on its 3x3 convolution.
 
     Args:
         classes: Outputs.
+        depth: 18, 34, 50 or 101.
         dtype: What to compute in, such as `jnp.bfloat16`. The weights stay float32.
         rngs: For the initial weights.
 
@@ -262,7 +277,7 @@ class ResNet18(nnx.Module):
     Example:
         >>> from flax import nnx
         >>> def logits(images):
-        ...     return jd.models.ResNet18(10, rngs=nnx.Rngs(0))(images)
+        ...     return jd.models.ResNet(10, depth=34, rngs=nnx.Rngs(0))(images)
         >>> nnx.eval_shape(logits, np.zeros((5, 64, 64, 3))).shape  # traced, to skip the work
         (5, 10)
     """
@@ -270,22 +285,28 @@ class ResNet18(nnx.Module):
     MEAN = (0.485, 0.456, 0.406)
     STD = (0.229, 0.224, 0.225)
 
-    def __init__(self, classes: int, *, dtype: Any = None, rngs: nnx.Rngs) -> None:
+    def __init__(self, classes: int, depth: int = 18, *, dtype: Any = None, rngs: nnx.Rngs) -> None:
+        one_of("depth", depth, list(_STAGES))
         self.stem = _ConvNorm(3, 64, 7, 2, dtype=dtype, rngs=rngs)
-        widths = pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))
-        self.blocks = nnx.List(_Residual(*pair, dtype=dtype, rngs=rngs) for pair in widths)
-        self.head = _head(512, classes, dtype=dtype, rngs=rngs)
+        self.blocks: nnx.List = nnx.List()
+        inputs = 64
+        for stage, index in _blocks(depth):
+            width, stride = 64 << stage, 2 if stage and not index else 1
+            outputs = width if depth < 50 else 4 * width
+            self.blocks.append(_Residual(inputs, width, outputs, stride, dtype=dtype, rngs=rngs))
+            inputs = outputs
+        self.head = _head(inputs, classes, dtype=dtype, rngs=rngs)
 
     def features(self, x: Array) -> Array:
-        """The head's input, `[batch, 512]`.
+        """The head's input: `[batch, 512]`, or from depth 50 `[batch, 2048]`.
 
         Example:
-            >>> model = jd.models.ResNet18.pretrained()  # doctest: +SKIP
+            >>> model = jd.models.ResNet.pretrained()  # doctest: +SKIP
             >>> model.features(np.zeros((5, 224, 224, 3))).shape  # doctest: +SKIP
             (5, 512)
         """
         if x.ndim != 4 or x.shape[-1] not in (1, 3):
-            raise ValueError(f"ResNet18 takes [batch, height, width, 1 or 3], got {x.shape}.")
+            raise ValueError(f"A ResNet takes [batch, height, width, 1 or 3], got {x.shape}.")
         x = nnx.relu(self.stem(jnp.repeat(x, 3, axis=-1) if x.shape[-1] == 1 else x))
         x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for block in self.blocks:
@@ -299,75 +320,92 @@ class ResNet18(nnx.Module):
     @classmethod
     def pretrained(
         cls,
-        source: str | os.PathLike[str] = "timm/resnet18.a1_in1k",
+        source: str | os.PathLike[str] | None = None,
         *,
+        depth: int | None = None,
         classes: int | None = None,
         dtype: Any = None,
         rngs: nnx.Rngs | None = None,
-    ) -> "ResNet18":
-        """A network with published weights. It needs `pip install huggingface-hub safetensors`.
+    ) -> Self:
+        """A network with published weights. Downloads need `pip install 'jaxdata[pretrained]'`.
 
         Like any new Flax model it is in training mode; call `model.eval()` before using it by hand.
 
         Args:
-            source: A Hugging Face repository, a safetensors file, or a folder that has
-                `model.safetensors`, with timm's and torchvision's tensor names.
+            source: A Hugging Face repository, a safetensors file, or a folder that has one, with
+                timm's and torchvision's tensor names. By default `timm/resnet<depth>.a1_in1k`.
+            depth: By default that of `source`, or 18.
             classes: Outputs of a fresh head; by default the published head is kept.
             dtype: What to compute in, such as `jnp.bfloat16`. The weights stay float32.
             rngs: For the fresh head.
 
         Example:
-            >>> model = jd.models.ResNet18.pretrained(classes=2)  # doctest: +SKIP
+            >>> model = jd.models.ResNet.pretrained(depth=50, classes=2)  # doctest: +SKIP
         """
-        path, tensors = _read_safetensors(source)
-        outputs = len(tensors.get("fc.bias", [0]))
-        options = {} if dtype is None else {"dtype": dtype}  # a subclass may take none
+        source = source or f"timm/resnet{depth or 18}.a1_in1k"
+        stored = dict(tensors.read(_weight_files(source), {}))
+        found = 1 + sum("conv" in name for name in stored)
+        depth = depth or (found if found in _STAGES and not issubclass(cls, ResNet18) else 18)
+        # A subclass need not take these.
+        options = {k: v for k, v in {"dtype": dtype, "depth": depth}.items() if v not in (None, 18)}
+        outputs = len(stored.get("fc.bias", [0]))
         model = nnx.eval_shape(lambda: cls(outputs, **options, rngs=nnx.Rngs(0)))
         published = classes is None or nnx.Not(nnx.PathContains("head"))
         weights = nnx.to_flat_state(nnx.state(model, published))
+        names = {f"blocks.{i}.": f"layer{s + 1}.{b}." for i, (s, b) in enumerate(_blocks(depth))}
         for keys, variable in sorted(weights, key=lambda pair: "stem" not in pair[0]):
             name = ".".join(map(str, keys))
-            for ours, theirs in _TORCH_NAMES.items():
+            for ours, theirs in (names | _TORCH_NAMES).items():
                 name = name.replace(ours, theirs)
-            array = tensors.pop(name, np.empty(0))
+            array = stored.pop(name, np.empty(0))
             array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
             if array.shape != variable.shape:
                 raise DataError(
-                    f"{path}: {name!r} is missing or has another shape. Expected the weights "
-                    "of a plain ResNet-18, named as in timm or torchvision."
+                    f"{source}: {name!r} is missing or has another shape. Expected the weights "
+                    f"of a plain ResNet-{depth}, named as in timm or torchvision."
                 )
             variable.set_raw_value(jnp.asarray(array, jnp.float32))
         if classes is not None:
-            model.head = _head(
-                512, classes, dtype=dtype, rngs=nnx.Rngs(0) if rngs is None else rngs
-            )
+            rngs = nnx.Rngs(0) if rngs is None else rngs
+            model.head = _head(model.head.in_features, classes, dtype=dtype, rngs=rngs)
         # A ResNet-34 has every tensor of a ResNet-18, and more.
-        extra = [n for n in tensors if not n.startswith("fc.") and "num_batches" not in n]
-        if extra:
-            raise DataError(f"{path}: a ResNet-18 has no {min(extra)!r}; this is another network.")
+        if extra := [n for n in stored if not n.startswith("fc.") and "num_batches" not in n]:
+            raise DataError(
+                f"{source}: a ResNet-{depth} has no {min(extra)!r}; this is another network."
+            )
         return model
 
 
-def _read_safetensors(source: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
-    path = Path(source).expanduser()
-    try:
-        import safetensors.numpy
+class ResNet18(ResNet):
+    """`ResNet` of depth 18.
 
-        if isinstance(source, str) and _REPOSITORY.fullmatch(source) and not path.exists():
+    Example:
+        >>> from flax import nnx
+        >>> len(nnx.eval_shape(lambda: jd.models.ResNet18(10, rngs=nnx.Rngs(0))).blocks)
+        8
+    """
+
+    def __init__(self, classes: int, *, dtype: Any = None, rngs: nnx.Rngs) -> None:
+        super().__init__(classes, dtype=dtype, rngs=rngs)
+
+
+def _blocks(depth: int) -> list[tuple[int, int]]:
+    """The stage of each block, and its index there."""
+    return [(stage, i) for stage, count in enumerate(_STAGES[depth]) for i in range(count)]
+
+
+def _weight_files(source: str | os.PathLike[str]) -> list[Path]:
+    if isinstance(source, str) and _REPOSITORY.fullmatch(source) and not os.path.exists(source):
+        try:
             import huggingface_hub
-
-            path = Path(huggingface_hub.hf_hub_download(source, "model.safetensors"))
-    except ImportError as error:
-        raise ImportError(
-            "Pretrained weights need: pip install huggingface-hub safetensors"
-        ) from error
-    path = path / "model.safetensors" if path.is_dir() else path
-    if not path.is_file():
-        raise FileNotFoundError(
-            f"No weights at {path}. Give a safetensors file, or a Hugging Face name such as "
-            "'timm/resnet18.a1_in1k'."
-        )
-    try:
-        return path, safetensors.numpy.load_file(path)
-    except safetensors.SafetensorError as error:
-        raise DataError(f"{path}: not a safetensors file ({error}). Download it again.") from error
+        except ImportError as error:
+            raise ImportError(
+                "Pretrained weights need: pip install 'jaxdata[pretrained]'"
+            ) from error
+        source = huggingface_hub.hf_hub_download(source, "model.safetensors")
+    if files := tensors.find(source):
+        return files
+    raise FileNotFoundError(
+        f"No weights at {source}. Give a safetensors file, or a Hugging Face name such as "
+        "'timm/resnet18.a1_in1k'."
+    )

@@ -106,6 +106,16 @@ def test_pretrained_resnet_equals_the_arithmetic_at_an_odd_size(published):
         np.testing.assert_allclose(run(model, x), numpy_resnet(x, published[1]), atol=1e-3)
 
 
+@pytest.mark.slow
+def test_pretrained_resnet_50_gives_the_logits_of_timm():
+    x = np.sin(np.arange(64 * 64 * 3, dtype="float32") / 7).reshape(1, 64, 64, 3)
+    model = models.ResNet.pretrained("timm/resnet50.a1_in1k")
+    model.eval()
+    of_timm = [-10.64293, -9.21252, -7.80758, -8.35855, -9.84804]  # 1.0.32, every 200th class
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(run(model, x)[0, ::200], of_timm, atol=1e-3)
+
+
 def test_a_fresh_head_keeps_the_body_and_takes_small_grey_images(published):
     path, tensors = published
     model = models.ResNet18.pretrained(path, classes=3)
@@ -113,9 +123,13 @@ def test_a_fresh_head_keeps_the_body_and_takes_small_grey_images(published):
     assert run(model, IMAGES).shape == (4, 3)
 
 
-def test_a_new_resnet_has_the_published_number_of_weights():
-    model = nnx.eval_shape(lambda: models.ResNet18(1000, rngs=nnx.Rngs(0)))
-    assert sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param))) == 11_689_512
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("depth", "count"), [(18, 11_689_512), (34, 21_797_672), (50, 25_557_032), (101, 44_549_160)]
+)
+def test_a_new_resnet_has_the_published_number_of_weights(depth, count):
+    model = nnx.eval_shape(lambda: models.ResNet(1000, depth, rngs=nnx.Rngs(0)))
+    assert sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param))) == count
 
 
 def test_other_weights_are_refused(published, tmp_path):
