@@ -39,6 +39,7 @@ from ._train.checkpoints.restore import save as save
 from ._train.classes import class_names as class_names
 from ._train.evaluation.evaluate import evaluate as evaluate
 from ._train.evaluation.evaluate import predict as predict
+from ._train.export import export as export
 from ._train.fit import fit as fit
 from ._train.linen import from_linen as from_linen
 from ._train.result import Result as Result
