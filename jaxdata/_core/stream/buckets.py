@@ -13,7 +13,7 @@ from jaxdata._core.fields import Batch
 from jaxdata._core.rows import grouped
 from jaxdata._core.stream.order import Blocks, derive_key
 from jaxdata._core.stream.plan import Buckets, Plan
-from jaxdata._core.stream.sampling.mixture import Mixture, mixed
+from jaxdata._core.stream.sampling.mixture import by_quota, mixed
 from jaxdata._core.stream.sampling.part import Member, Part
 from jaxdata._core.transforms.checks import by_field
 from jaxdata._core.transforms.concat import concatenate
@@ -97,12 +97,11 @@ def bucketed_plan(
     for bucket in used:
         parts, weights = zip(*shares[bucket].items(), strict=True)
         key = derive_key("buckets", seed, bucket)
-        orders.append(
-            mixed(parts, weights, per, batch_size, shuffle, key) if parts[1:] else parts[0]
-        )
+        orders.append(mixed(parts, weights, per, batch_size, key) if parts[1:] else parts[0])
         totals.append(math.fsum(weights))
     # Unshuffled turns keep each bucket's epochs in order.
-    order = Mixture(orders, totals, batch_size)
-    whole = concatenate([part.member.view.take(part.chosen) for part in order.leaves()])
-    found = Buckets(edges, order.starts[1:], [padded_to(whole, edges, i) for i in used])
+    order = by_quota(orders, totals, batch_size)
+    whole = concatenate([part.member.view.take(part.chosen) for part in order.leaves])
+    stops = np.cumsum([each.length for each in orders])
+    found = Buckets(edges, stops, [padded_to(whole, edges, i) for i in used])
     return Plan(whole, order, batch_size, seed, shuffle, buckets=found)

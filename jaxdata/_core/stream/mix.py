@@ -110,7 +110,7 @@ def mix(
     settings = {"per": per, "weights": shares if len(views) <= 8 else digest(shares)}
     if buckets is None:
         parts = [Part(each, derive_key("mix", seed, i), shuffle) for i, each in enumerate(members)]
-        order = mixed(parts, shares, per, n, shuffle, derive_key("mix", seed))
+        order = mixed(parts, shares, per, n, derive_key("mix", seed))
         plan = Plan(concatenate(views), order, n, seed, shuffle)
     else:
         plan = bucketed_plan(members, per, buckets, n, seed, shuffle)

@@ -7,7 +7,7 @@ NumPy release can change them. Golden tests pin them: a seed keeps its order for
 import dataclasses
 import hashlib
 import math
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -111,20 +111,6 @@ def unpermuted(key: int, size: int, epoch: int, value: int) -> int:
             return start + value
 
 
-class Order(Protocol):
-    """Maps stream positions to rows."""
-
-    @property
-    def length(self) -> int:
-        """The number of rows."""
-
-    def rows(self, positions: np.ndarray) -> np.ndarray:
-        """The row at each position."""
-
-    def position(self, epoch: int, row: int) -> int:
-        """Where a row comes in an epoch."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Blocks:
     """A shuffle for remote or spinning storage: `ds.stream(n, shuffle=Blocks())`.
@@ -224,6 +210,10 @@ class BlockShuffled:
         # Turning the whole epoch moves the block edges, and the short block, which comes last.
         turn = derive_key(self._key, "turn", epoch) % self.length
         return (slots * self._size + offsets + turn) % self.length
+
+
+#: Maps positions to rows by `rows`, and by `position` a row to where it comes in an epoch.
+Order = Sequential | Shuffled | BlockShuffled
 
 
 def make_order(length: int, key: int, shuffle: bool | Blocks) -> Order:

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ class Buckets(NamedTuple):
 
     edges: dict[str, list[int]]
     #: For each bucket that has rows: where they end, and the whole view padded to its lengths.
-    stops: list[int]
+    stops: np.ndarray
     views: list[View]
 
 
@@ -104,7 +104,7 @@ class Plan:
             identity["buckets"] = self.buckets.edges
         if self.batch_transform:
             identity["batch_transform"] = True
-        if weights := self.order.leaves()[0].member.weights_digest:
+        if weights := self.order.leaves[0].member.weights_digest:
             identity["row_weights"] = weights
         return identity
 
@@ -117,6 +117,10 @@ class Plan:
     def position(self, step: Any) -> Any:
         """Where a step's batch begins in the order."""
         return (step + self.skipped) * self.batch_size
+
+    def parts_at(self, step: int) -> Iterator[tuple]:
+        """`Mixture.parts` of a step's batch."""
+        return self.order.parts(self.position(step) + np.arange(self.batch_size))
 
     def indices(self, step: int, count: int, slots: np.ndarray) -> np.ndarray:
         """The view's rows in some slots of `count` batches, one batch per line."""
@@ -140,7 +144,7 @@ class Plan:
         """Some rows of one batch, at the lengths of their bucket."""
         view = self.view
         if self.buckets is not None:
-            view = self.buckets.views[bisect.bisect_right(self.buckets.stops, rows[0])]
+            view = self.buckets.views[bisect.bisect(self.buckets.stops, rows[0])]
         return view.take(rows)
 
     def prepare(self) -> None:

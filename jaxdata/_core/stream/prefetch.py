@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxdata._core.rows import as_indices
 from jaxdata._core.stream.plan import Plan
-from jaxdata._core.stream.sampling.mixture import Mixture
 from jaxdata._core.stream.sampling.part import Part
 from jaxdata._core.workers.threads import Pool
 
@@ -20,8 +19,6 @@ class WindowPrefetcher:
 
     def __init__(self, plan: Plan, slots: np.ndarray) -> None:
         self._plan, self._slots = plan, slots
-        # Threads come to `fetch` slightly out of order, and so do the turns of a mixture.
-        self._slack = 2 * plan.batch_size + _shuffled_span(plan.order)
         self._pool, self._lock = Pool(_THREADS), threading.Lock()
         #: By the first row of a dataset or bucket, and then by the number of its window.
         self._held: dict[int, dict[int, Future]] = {}
@@ -32,10 +29,11 @@ class WindowPrefetcher:
         Reads use the windows for as long as the result is kept. If one failed, its rows are read
         without it, so that a fault is raised at the step that has it.
         """
-        plan, slack, needed = self._plan, self._slack, []
-        slots = np.arange(plan.batch_size)
+        plan, needed = self._plan, []
+        # Threads come here slightly out of order, and so do the turns of a mixture.
+        slack = 2 * plan.batch_size + plan.order.reach
         with self._lock:
-            for part, start, _, own in plan.order.parts(plan.position(step) + slots):
+            for part, start, _, own in plan.parts_at(step):
                 order, low, high = part.order, int(own.min()), int(own.max())
                 first, last = order.window(low), order.window(high)
                 coming = order.window(high + (len(order.span(last)) - 1) // 2)
@@ -54,13 +52,6 @@ class WindowPrefetcher:
     def _fetch(self, part: Part, start: int, window: range) -> object:
         plan, own = self._plan, as_indices(window)
         if part is plan.order and plan.batch_transform is None:  # only this host's rows
-            own = own[np.isin(part.turns_of(own) % plan.batch_size, self._slots)]
+            own = own[np.isin(np.mod(part.position(part, own), plan.batch_size), self._slots)]
         view = plan.view.take(start + part.rows_at(own))
         return view.source.prefetch(as_indices(view.rows), view.fields)
-
-
-def _shuffled_span(order: Part | Mixture) -> int:
-    """How far a mixture may move a position."""
-    if isinstance(order, Part):
-        return 0
-    return order.unit * order.block + max(map(_shuffled_span, order.orders))

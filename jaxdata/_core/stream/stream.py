@@ -207,7 +207,8 @@ class Stream:
             1.2
         """
         step = whole_number("step", step, 0)
-        return self._phase_at(step)[0].epochs(step)
+        phase = self._phase_at(step)[0]
+        return phase.epochs(step) if phase.plan.weights else phase.epochs(step)[None]
 
     def get_state(self) -> dict[str, Any]:
         """The position and what it is a position in, as a small JSON-compatible dict.
@@ -264,9 +265,11 @@ class Stream:
 
     def __repr__(self) -> str:
         plans = "".join(f", then from step {each.start:,} {each}" for each in self._phases[1:])
+        read = self._phase_at(self._step)[0].epochs(self._step)
+        epochs = ", ".join(f"{n:.2f}" if k is None else f"{k!r}: {n:.2f}" for k, n in read.items())
         return (
-            f"Stream({self._phases[0]}{plans}, step {self._step}, epochs "
-            f"{_rounded(self.epochs(self._step))}; {self._plan.view.describe_fields()})"
+            f"Stream({self._phases[0]}{plans}, step {self._step}, epochs {epochs}; "
+            f"{self._plan.view.describe_fields()})"
         )
 
     def _phase_at(self, step: int) -> tuple[Phase, int]:
@@ -312,9 +315,3 @@ class Stream:
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         states.check_state(self._phases, state)
-
-
-def _rounded(epochs: Any) -> Any:
-    if isinstance(epochs, dict):
-        return {name: round(count, 2) for name, count in epochs.items()}
-    return round(epochs, 2)

@@ -1,19 +1,17 @@
 """The stretch of a stream that has one plan, and how its datasets carry on into the next."""
 
-import collections
-import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import listing
 from jaxdata._core.fields import Batch
 from jaxdata._core.identity.samples import samples_of
 from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.reader import Reader
+from jaxdata._core.stream.sampling.mixture import Mixture
 from jaxdata._core.stream.sampling.part import Member, Part
 from jaxdata._core.view import describe_rows
 
@@ -32,14 +30,12 @@ class Phase:
     threads: int | None
     processes: int
     start: int = 0
-    #: The arguments of `then`, for a saved state.
-    call: dict[str, int] = dataclasses.field(default_factory=dict)
-    resting: Sequence[Part] = ()
+    resting: dict[Member, list[Part]] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         plan = self.plan
         weights = f" with weights {plan.weights}" if plan.weights else ""
-        skip = f", skipping {self.call['skip']:,}" if self.call.get("skip") else ""
+        skip = f", {plan.skipped:,} skipped" if plan.skipped else ""
         return (
             f"batches of {plan.batch_size} from {len(plan.view.rows):,} rows{weights}, "
             f"seed {plan.seed}{skip}"
@@ -52,74 +48,62 @@ class Phase:
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """What a saved state knows of the phase, but for the content of its data."""
-        return self.plan.identity() | self.call
+        later = {"start": self.start, "skipped": self.plan.skipped}
+        return self.plan.identity() | {key: value for key, value in later.items() if value}
 
     @functools.cached_property
     def samples(self) -> Batch:
         return samples_of(self.plan)
 
     @property
-    def members(self) -> list[Member]:
-        return [*_by_member(self.plan.order.leaves())]
-
-    @property
     def datasets(self) -> list[str]:
         """A digest of each dataset's source and chosen rows."""
-        return [member.lineage.content for member in self.members]
+        return [member.lineage.content for member in by_member(self.plan.order)]
 
-    def progress(self, step: int) -> dict[Member, list[Part]]:
-        """The parts of every dataset so far, as they stand before a step."""
-        order = self.plan.order.map_parts(np.array([self.plan.position(step)]), Part.at)
-        return _by_member([*self.resting, *order.leaves()])
+    def order_at(self, step: int) -> Part | Mixture:
+        """The order, with its parts as they stand before a step."""
+        return self.plan.order.at(np.array([self.plan.position(step)]))
 
-    def epochs(self, step: int) -> Any:
-        """See `Stream.epochs`."""
+    def epochs(self, step: int) -> dict[Any, float]:
+        """The epochs of every dataset so far, by its latest name."""
         epochs = dict.fromkeys(self.plan.weights, 0.0)
-        for member, parts in self.progress(step).items():
-            epochs[member.name] = sum(map(Part.read_count, parts)) / len(member.view.rows)
-        return epochs if self.plan.weights else epochs[None]
+        for member, parts in (self.resting | by_member(self.order_at(step))).items():
+            read = sum(int(part.left[-1]) + 1 - len(part.left) for part in parts)
+            epochs[member.name] = read / len(member.view.rows)
+        return epochs
 
     def followed_by(self, other: "Phase", step: int, skip: int, restart: bool) -> "Phase":
         """`other` from a step on, with each dataset where this phase leaves it."""
-        earlier, later = self.progress(step), _by_member(other.plan.order.leaves())
-        carried = {}
+        # The turns go on from the step too, so that short phases don't all round one way, and an
+        # unchanged mixture gives the same batches.
+        skipped = self.plan.skipped
+        order = other.plan.order.at(np.array([(step + skipped) * other.plan.batch_size]))
+        for part in order.leaves:
+            part.left = Part.left
+        earlier, later = self.resting | by_member(self.order_at(step)), by_member(order)
         for new, old in _match(later, earlier).items():
             parts = earlier.pop(old)
             was, now = _arrangement(parts), _arrangement(later[new])
             changed = [what for what in now if now[what] != was[what]]
             if not changed:
-                carried.update(zip(later[new], parts, strict=True))
+                for part, before in zip(later[new], parts, strict=True):
+                    part.order, part.quotas, part.left = before.order, before.quotas, before.left
             elif not restart:
                 name = "" if new.name is None else f" {new.name!r}"
                 raise ValueError(
-                    f"The dataset{name} can't carry on at step {step}, as it has changed in "
-                    f"{listing(changed)}. Keep that as it was, or pass restart=True to give the "
-                    "dataset a fresh epoch."
+                    f"The dataset{name} can't carry on at step {step}, as it differs in "
+                    f"{' and '.join(changed)}. Keep that as it was, or pass restart=True to give "
+                    "the dataset a fresh epoch."
                 )
-
-        def carry_on(part: Part, turns: np.ndarray) -> Part:
-            resumed = copy.copy(carried.get(part, part))
-            resumed.member, resumed.turns = part.member, turns
-            return resumed
-
-        # The turns go on from the step too, so that short phases don't all round one way, and an
-        # unchanged mixture gives the same batches.
-        skipped = self.plan.skipped
-        turns = np.array([(step + skipped) * other.plan.batch_size])
-        order = other.plan.order.map_parts(turns, carry_on)
-        return dataclasses.replace(
-            other,
-            plan=dataclasses.replace(other.plan, order=order, skipped=skipped + skip),
-            start=step,
-            call={"start": step, "skip": skip},
-            resting=[part for parts in earlier.values() for part in parts],
-        )
+        plan = dataclasses.replace(other.plan, order=order, skipped=skipped + skip)
+        return dataclasses.replace(other, plan=plan, start=step, resting=earlier)
 
 
-def _by_member(parts: Iterable[Part]) -> dict[Member, list[Part]]:
-    grouped = collections.defaultdict(list)
-    for part in parts:
-        grouped[part.member].append(part)
+def by_member(order: Part | Mixture) -> dict[Member, list[Part]]:
+    """Each dataset's parts."""
+    grouped: dict[Member, list[Part]] = {}
+    for part in order.leaves:
+        grouped.setdefault(part.member, []).append(part)
     return grouped
 
 

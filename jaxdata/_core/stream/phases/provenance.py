@@ -1,23 +1,20 @@
 """Which rows are in a step, and which steps hold a row. Both come from the order alone."""
 
-import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxdata._core.errors import unknown
-from jaxdata._core.rows import as_indices, in_pieces, pick
+from jaxdata._core.rows import as_indices, pick
 from jaxdata._core.stream.phases.lineage import innermost
-from jaxdata._core.stream.phases.phase import Phase
+from jaxdata._core.stream.phases.phase import Phase, by_member
 from jaxdata._core.stream.plan import Plan
 from jaxdata._core.transforms.pack import Packed
 from jaxdata._core.view import View
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_SCANNED_ROWS = 1 << 16
 
 
 def _documents(view: View, rows: np.ndarray) -> tuple[View, np.ndarray, np.ndarray]:
@@ -37,7 +34,7 @@ def rows(plan: Plan, step: int) -> "pd.DataFrame":
     import pandas as pd
 
     lines = []
-    for part, _, slots, own in plan.order.parts(plan.position(step) + np.arange(plan.batch_size)):
+    for part, _, slots, own in plan.parts_at(step):
         view, which, found = _documents(part.member.view, pick(part.chosen, part.rows_at(own)))
         lines += [
             (slots[i], part.member.name, row, own[i] // part.length, str(view.locate(row)))
@@ -49,34 +46,30 @@ def rows(plan: Plan, step: int) -> "pd.DataFrame":
 
 def _holding(view: View, row: int) -> np.ndarray:
     """The rows of a view that are a row, or under `pack` that hold some of it."""
-    found = np.array([row])
-    documents = _documents(view, found[:0])[0]
+    documents, holding = view, np.array([row])
+    if isinstance(innermost(view).source, Packed):
+        documents, which, found = _documents(view, np.arange(len(view.rows)))
+        holding = which[found == row]
     if row >= len(documents.rows):
         raise IndexError(f"Row {row} is outside this dataset of {len(documents.rows)} rows.")
-    if documents is view:
-        return found
-    holding = []
-    for piece in map(as_indices, in_pieces(range(len(view.rows)), _SCANNED_ROWS)):
-        _, which, found = _documents(view, piece)
-        holding += [*piece[which[found == row]]]
-    return np.array(holding, np.int64)
+    return holding
 
 
 def steps(phases: Sequence[Phase], row: int, name: Any, stop: int) -> list[int]:
     """See `Stream.steps`."""
-    by_name = [{member.name: member for member in phase.members} for phase in phases]
-    named = [members[name] for members in by_name if name in members]
-    if not named:
-        names = dict.fromkeys(itertools.chain(*by_name))
-        raise ValueError(f"{unknown('dataset named', name, names)} Pass one of these as dataset=.")
-    found, ends = set(), [*(phase.start for phase in phases[1:]), stop]
-    for phase, members, end in zip(phases, by_name, ends, strict=True):
-        renamed = (m for m in members.values() if m.lineage.matches(named[0].lineage))
-        member, plan = members.get(name) or next(renamed, None), phase.plan
-        span = range(phase.start, min(end, stop))
-        if member and span:
-            held = _holding(member.view, row)
-            for position in plan.order.positions(member, held, plan.position(span.stop)):
-                if (step := position // plan.batch_size - plan.skipped) in span:
-                    found.add(step)
+    named = {member.name: member for phase in phases for member in by_member(phase.plan.order)}
+    if name not in named:
+        raise ValueError(f"{unknown('dataset named', name, named)} Pass one of these as dataset=.")
+    found = set()
+    for phase, end in zip(phases, [*(phase.start for phase in phases[1:]), stop], strict=True):
+        plan, span = phase.plan, range(phase.start, min(end, stop))
+        for part, last in zip(plan.order.leaves, phase.order_at(span.stop).leaves, strict=True):
+            member = part.member
+            if member.name == name or (
+                name not in plan.weights and member.lineage.matches(named[name].lineage)
+            ):
+                for own in part.find(_holding(member.view, row), last.left[-1]):
+                    step = plan.order.position(part, own) // plan.batch_size - plan.skipped
+                    if step in span:
+                        found.add(step)
     return sorted(found)

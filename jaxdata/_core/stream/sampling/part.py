@@ -7,7 +7,7 @@ over for now, and last the one from which all are unread.
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,14 +20,13 @@ from jaxdata._core.stream.sampling.weights import Quotas
 from jaxdata._core.view import View
 
 
-def _rank(left: np.ndarray, positions: Any) -> Any:
-    """How many of the positions that are left lie before each of these."""
-    return left[:-1].searchsorted(positions) + np.maximum(positions - left[-1], 0)
-
-
-def _nth(left: np.ndarray, ranks: Any) -> Any:
-    """The inverse of `_rank`."""
-    return left.take(ranks, mode="clip") + np.maximum(ranks + 1 - len(left), 0)
+def _transfer(positions: Any, source: np.ndarray, target: np.ndarray) -> Any:
+    """For the nth of the positions that are left in `source`, the nth of those in `target`."""
+    past = positions - source[-1]
+    if past.min() >= len(target):  # beyond the gaps of both
+        return past + (target[-1] + len(source) - len(target))
+    ranks = source[:-1].searchsorted(positions) + past.clip(0)
+    return target.take(ranks, mode="clip") + (ranks + 1 - len(target)).clip(0)
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,7 +56,7 @@ class Member:
 
 
 class Part:
-    """A leaf of a mixture, or the whole order of a plain stream.
+    """A leaf of a `Mixture`, whose methods it shares, or the whole order of a plain stream.
 
     Attributes:
         chosen: Its rows of the member's view.
@@ -66,6 +65,7 @@ class Part:
     """
 
     turns = left = np.zeros(1, np.int64)
+    reach = 0
 
     def __init__(
         self, member: Member, key: int, shuffle: bool | Blocks, chosen: Rows | None = None
@@ -79,53 +79,37 @@ class Part:
         self.shuffle, self.order = shuffle, make_order(self.length, key, shuffle)
         self.quotas = None if totals is None else Quotas(totals, key)
 
-    def own(self, turns: Any) -> Any:
-        """The positions of `order` that these turns read."""
-        if turns.min() >= self.turns[-1] + len(self.left):  # past both sets of gaps
-            return turns + (self.read_count() - self.turns[-1] + len(self.turns) - 1)
-        return _nth(self.left, _rank(self.turns, turns))
+    @property
+    def leaves(self) -> list["Part"]:
+        return [self]
 
-    def turns_of(self, own: Any) -> Any:
-        """The inverse of `own`."""
-        return _nth(self.turns, _rank(self.left, own))
-
-    def read_count(self) -> int:
-        """How many positions were read before `left`."""
-        return int(self.left[-1]) + 1 - len(self.left)
-
-    def rows(self, positions: np.ndarray) -> np.ndarray:
-        return self.rows_at(self.own(positions))
+    def rows(self, turns: np.ndarray) -> np.ndarray:
+        return self.rows_at(_transfer(turns, self.turns, self.left))
 
     def rows_at(self, own: np.ndarray) -> np.ndarray:
         """The rows at positions of `order`."""
         rows = self.order.rows(own)
         return self.quotas.rows(own // self.length, rows) if self.quotas else rows
 
-    def parts(self, positions: np.ndarray) -> Iterator[tuple]:
-        yield self, 0, np.arange(len(positions)), self.own(positions)
-
-    def leaves(self) -> list["Part"]:
-        return [self]
-
-    def map_parts(self, left: np.ndarray, change: Callable[["Part", np.ndarray], "Part"]) -> "Part":
-        return change(self, left)
+    def parts(self, turns: np.ndarray) -> Iterator[tuple]:
+        yield self, 0, np.arange(len(turns)), _transfer(turns, self.turns, self.left)
 
     def at(self, turns: np.ndarray) -> "Part":
-        """This part when only these turns are left."""
-        part, own = copy.copy(self), self.own(turns)
+        part, own = copy.copy(self), _transfer(turns, self.turns, self.left)
         part.turns, part.left = turns, np.append(own, self.left[self.left > own[-1]])
         return part
 
-    def positions(self, member: Member, rows: np.ndarray, stop: int) -> Iterator[int]:
-        """The turns that read some rows of a member: all those before `stop`, and a few more."""
-        if member is not self.member:
-            return
+    def position(self, part: "Part", own: Any) -> Any:
+        return _transfer(own, self.left, self.turns).tolist()
+
+    def find(self, rows: np.ndarray, stop: int) -> Iterator[int]:
+        """The positions left of `order` that hold some rows of the member, at least to `stop`."""
         found, present = search(self.chosen, rows)
-        last = self.own(np.array(stop))
-        epochs = np.arange(self.left[0] // self.length, last // self.length + 1)
+        epochs = np.arange(self.left[0] // self.length, stop // self.length + 1)
         for row in found[present].tolist():
             draws = self.quotas.draws(epochs, row) if self.quotas else [[row]] * len(epochs)
             for epoch, some in zip(epochs.tolist(), draws, strict=True):
-                for own in (self.order.position(epoch, draw) for draw in some):
+                for draw in some:
+                    own = self.order.position(epoch, draw)
                     if own > self.left[-1] or own in self.left:
-                        yield int(self.turns_of(own))
+                        yield own
