@@ -6,6 +6,7 @@ and left out of the statistics, and the exit status is then 1.
 examples:
   jaxdata inspect fashion_mnist --split test --grid examples.png
   jaxdata inspect 'data/train-*.tfrecord' --json
+  jaxdata inspect runs/cnn --step 900
 """
 
 from argparse import ArgumentParser, Namespace
@@ -16,9 +17,10 @@ from typing import Any
 import jaxdata as jd
 from jaxdata._cli.check import open_sound_files
 from jaxdata._cli.common import Report, counted
-from jaxdata._cli.flags import count, declare
+from jaxdata._cli.flags import count, declare, whole
 from jaxdata._cli.messages import one_line
 from jaxdata._cli.source import Loader, add_source
+from jaxdata._cli.train import rows_of_step
 from jaxdata._core.transforms.drop_damaged import Check, Damage
 from jaxdata._inspect.pictures import picture_fields
 from jaxdata._inspect.statistics import Statistics
@@ -35,26 +37,29 @@ def add_arguments(parser: ArgumentParser) -> None:
             "rows": (count, "rows in the grid", 3),
             "cols": (count, "columns in the grid", 5),
             "limit": (count, "read only this many records"),
+            "step": (whole, "SOURCE is a run of jaxdata train: list the rows of this step"),
         },
     )
 
 
 def run(args: Namespace) -> Report:
     """Make one pass over the source."""
+    if args.step is not None:
+        return rows_of_step(args.source, args.step)
     if args.grid or args.plot:
         import matplotlib
 
         matplotlib.use("Agg")
     loader = Loader(args)
     is_records = loader.format == "tfrecords"
-    whole, unopened = open_sound_files(loader) if is_records else (loader.open(cache=False), [])
+    source, unopened = open_sound_files(loader) if is_records else (loader.open(cache=False), [])
     data = {"source": args.source, "format": loader.format}
     data |= {"splits": {}, "rows": 0, "checked": 0, "fields": {}}
     lines, damage = [], []
-    if whole is not None:
-        if args.grid and not picture_fields(whole.spec):
+    if source is not None:
+        if args.grid and not picture_fields(source.spec):
             raise ValueError(f"{args.source} has no picture field for --grid. Try --plot.")
-        dataset = whole[: args.limit]
+        dataset = source[: args.limit]
         check = Check(dataset._view)
         stats = Statistics(dataset.spec, len(dataset), check)
         saved = {}
@@ -63,13 +68,13 @@ def run(args: Namespace) -> Report:
             saved["grid"] = _save(jd.show_examples(shown, args.rows, args.cols), args.grid)
         if args.plot and stats.rows:
             saved["plot"] = _save(stats.plot(), args.plot)
-        splits = dict(whole.info.splits)
-        data |= {"splits": splits, "rows": len(whole), "checked": len(dataset)}
+        splits = dict(source.info.splits)
+        data |= {"splits": splits, "rows": len(source), "checked": len(dataset)}
         data |= {"fields": stats.to_dict()["fields"], **saved}
-        title = f"{whole._title if 'tfds' in loader.format else args.source} ({loader.format})"
+        title = f"{source._title if 'tfds' in loader.format else args.source} ({loader.format})"
         if splits:
             title += "; splits: " + ", ".join(f"{s} {n:,}" for s, n in splits.items())
-        scope = "" if len(dataset) == len(whole) else f" of {len(whole):,}"
+        scope = "" if len(dataset) == len(source) else f" of {len(source):,}"
         damage = check.damage
         lines = [
             one_line(title),

@@ -11,7 +11,9 @@ examples:
   jaxdata train houses.csv --label price --task regress
 """
 
+import contextlib
 import math
+import os
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -110,6 +112,8 @@ def run(args: Namespace) -> Report | None:
         length = f"{counted(args.steps, 'step')} of {args.batch_size} rows"
         say(f"{type(model).__name__}, {length} on {where}")
     if main and args.checkpoint_dir:
+        if "spec" not in args:  # which is not JSON
+            described.command = dict(vars(args), folder=os.getcwd(), rows=train._view.fingerprint())
         described.write(args.checkpoint_dir, beside_checkpoints=False)
     result, scores = _fit(args, task, described, model)
     if not main:
@@ -237,6 +241,27 @@ def _load(args: Namespace, loader: Loader) -> tuple[Dataset, Dataset, str, str]:
     return train, test, label, f"a {'random' if regress else 'stratified'} {share * 100:g}%"
 
 
+def _stream(args: Namespace, train: Dataset) -> jd.Stream:
+    shuffle = jd.Blocks() if args.blocks else True
+    return train.stream(args.batch_size, seed=args.seed, shuffle=shuffle)
+
+
+def rows_of_step(directory: str, step: int) -> Report:
+    """The rows of one step of a run, from the data that it was trained on."""
+    args = Namespace(**Run.read(directory).command)
+    if "rows" not in args:
+        raise ValueError(
+            f"{directory} does not say how its data was read, as it was trained with --spec or by "
+            "jaxdata 0.2. Run the same train command again, or in Python call stream.rows(step)."
+        )
+    with contextlib.chdir(args.folder):
+        train, *_ = _load(args, Loader(args, handled=("label", "classes")))
+        if train._view.fingerprint() != args.rows:
+            raise ValueError(f"{args.source} has changed since {directory} was trained on it.")
+        rows = _stream(args, train).rows(step).drop(columns="dataset")
+    return Report(rows.to_dict("records"), rows.to_string(index=False))
+
+
 def _fit(
     args: Namespace, task: Task, described: Run, model: Any
 ) -> tuple["jd.Result", dict[str, float]]:
@@ -255,8 +280,7 @@ def _fit(
         "loss": None if task.classes else jd.losses.squared_error,
     }
     schedule = optax.cosine_decay_schedule(args.learning_rate, args.steps)
-    shuffle = jd.Blocks() if args.blocks else True
-    with task.train.stream(args.batch_size, seed=args.seed, shuffle=shuffle) as stream:
+    with _stream(args, task.train) as stream:
         result = jd.fit(
             model,
             optax.adamw(schedule, weight_decay=0.05),

@@ -33,6 +33,8 @@ class Run(Meaning):
     fields: list[str]
     #: The flags that may change when a run is extended. Files from 0.2 lack them.
     training: dict[str, Any] = field(default_factory=dict)
+    #: For `inspect --step`: the command's arguments, its `folder` and its training `rows`.
+    command: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, task: Task, args: Namespace, source: Spec) -> "Run":
@@ -130,7 +132,8 @@ class Run(Meaning):
             if not path.exists():
                 raise ValueError(
                     f"{root} has no {NAME}, so its input is unknown: it is from jaxdata 0.1, or "
-                    f"from fit. {again} if the run has ended. For fit's, call jaxdata.predict."
+                    f"from fit. {again} if the run has ended. For fit's, call jaxdata.predict "
+                    "or stream.rows."
                 )
             data = path.read_bytes()
         with suppress(ValueError, KeyError, TypeError):
