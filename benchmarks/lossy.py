@@ -4,6 +4,7 @@
 folder in which `benchmarks.run --only small large` made its files.
 """
 
+import itertools
 import functools
 import sys
 import tempfile
@@ -129,3 +130,43 @@ if __name__ == "__main__":
     _pixel_errors(Path(sys.argv[1]))
     with tempfile.TemporaryDirectory() as scratch:
         _accuracies(Path(scratch))
+
+
+def make_tiny(folder: Path, _: Path) -> None:
+    """Records of 16x16 JPEGs, whose decoding takes so little time that Python's share shows."""
+    import simplejpeg
+
+    pixels = np.random.default_rng(0).integers(0, 256, (4096, 4, 4, 3), np.uint8)
+    (files := folder / "files").mkdir()
+    for i, blocks in enumerate(pixels.repeat(4, 1).repeat(4, 2)):
+        (files / str(i % 10)).mkdir(exist_ok=True)
+        data = simplejpeg.encode_jpeg(blocks, colorsubsampling="420")
+        (files / str(i % 10) / f"{i}.jpg").write_bytes(data)
+    images = jd.from_images(files, cache=False).select("image", "label")
+    jd.write_tfrecords(images, folder / "train", shards=4)
+
+
+def tiny_crop(data: Path) -> Iterable[Any]:
+    """Random resized crops of the records to 8x8, on the caller's thread."""
+    crop = jd.images.random_resized_crop(8, flip=True)
+    return jd.from_tfrecords(data / "train-*", cache=False).stream(128, transform=crop, threads=0)
+
+
+def bare_crop(data: Path) -> Iterable[Any]:
+    """Only decoding, resizing and flipping: the files are in memory, and the boxes drawn before."""
+    import cv2
+    import simplejpeg
+
+    cv2.setNumThreads(1)
+    files = [path.read_bytes() for path in sorted(data.glob("files/*/*.jpg"))]
+    boxes = np.random.default_rng(0).integers((0, 0, 8, 8, 0), (5, 5, 13, 13, 2), (len(files), 5))
+    rows = itertools.cycle(zip(files, boxes.tolist(), strict=True))
+    buffer = np.empty((16, 16, 3), np.uint8)
+    while True:
+        batch = np.empty((128, 8, 8, 3), np.uint8)
+        for out, (file, (top, left, height, width, flip)) in zip(batch, rows, strict=False):
+            pixels = simplejpeg.decode_jpeg(file, fastdct=True, buffer=buffer)
+            cv2.resize(pixels[top : top + height, left : left + width], (8, 8), dst=out)
+            if flip:
+                cv2.flip(out, 1, dst=out)
+        yield {"image": batch}

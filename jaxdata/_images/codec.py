@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import simplejpeg
 
 from jaxdata._core.errors import DataError, Location
 from jaxdata._core.fields import Field, fits, object_array
@@ -118,7 +119,7 @@ class Encoded:
         return plain and file.is_portable(channels, self._field.dtype, self._ids)
 
     def decode(self, **shortcuts: Any) -> np.ndarray:
-        """The pixels. A JPEG may give only its upper `rows`, or `at_least` some size."""
+        """The pixels. A JPEG may be right only in its upper `rows`, or give `at_least` some size."""
         try:
             return self._file.decode(self.shape[2], self._field.dtype, self._ids, **shortcuts)
         except ValueError as error:
@@ -140,11 +141,17 @@ class _PlainJpeg(Encoded):
         self.shape = (*struct.unpack(">HH", header[1]), 3)
 
     def decode(self, rows: int = 0, at_least: Any = None) -> np.ndarray:  # type: ignore[override]
-        pixels = np.empty(self.shape, UINT8)
-        data = jpeg.shortened(self.data, self._at, rows or len(pixels))
-        if at_least or not data.endswith(jpeg.END) or jpeg.decode_into(data, pixels):
-            return self._general(self._index).decode(rows=rows, at_least=at_least)
-        return pixels[: rows or None]
+        data = jpeg.shortened(self.data, self._at, rows or self.shape[0])
+        try:
+            if not at_least and data.endswith(jpeg.END):
+                if data is self.data:
+                    return simplejpeg.decode_jpeg(data, "RGB", True)
+                # A shortened file draws a warning, after which only a buffer holds the pixels.
+                if not jpeg.decode_into(data, pixels := np.empty(self.shape, UINT8)):
+                    return pixels
+        except ValueError:
+            pass
+        return self._general(self._index).decode(rows=rows, at_least=at_least)
 
 
 def decode_column(

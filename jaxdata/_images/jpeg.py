@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import simplejpeg
 
 from jaxdata._images.file import ImageFile
 from jaxdata._images.pixels import UINT8, UINT16, upright, with_channels
@@ -128,14 +129,13 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 def decode_into(data: bytes, out: np.ndarray, factor: int = 1) -> str | None:
     """Fill `out`, or say what prevented it. Like TensorFlow, this decodes past blemishes."""
-    import simplejpeg
-
     height, width, depth = out.shape
-    least = (height, width) if factor > 1 else (0, 0)
+    if factor == 1:
+        height = width = 0
     try:
-        # TensorFlow's fast DCT and smooth chroma.
-        # With strict=False, a fatal fault after a warning would go unreported.
-        simplejpeg.decode_jpeg(data, _SPACES[depth], True, False, *least, buffer=out, strict=True)
+        # TensorFlow's fast DCT and smooth chroma. Keywords would add a tenth for a tiny image.
+        # It is strict, or a fatal fault after a warning would go unreported.
+        simplejpeg.decode_jpeg(data, _SPACES[depth], True, False, height, width, 1, out, True)
     except ValueError as error:
         message = str(error)
         if not message.startswith(_WARNINGS):

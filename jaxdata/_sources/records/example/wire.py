@@ -34,7 +34,7 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def _require(condition: np.ndarray | np.bool_ | bool) -> None:
-    if not (condition.all() if isinstance(condition, np.ndarray) else condition):
+    if np.count_nonzero(np.logical_not(condition)):  # a third of the time of `all`
         raise UnusualError
 
 
@@ -165,7 +165,7 @@ class Entries:
         counts = np.full((len(names), self._count), -1)
         counts[which, self._owners[members]] = found
         # Copied, so that a field that is kept doesn't keep the others.
-        parts = split(values, counts.clip(0).sum(1))
+        parts = split(values, np.maximum(counts, 0).sum(1))
         return [(part.copy(), row) for part, row in zip(parts, counts, strict=True)]
 
     def _strings(self, start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
