@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.columns import Nesting, null_advice
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, Location, listing, log
 from jaxdata._core.fields import Batch, join
 from jaxdata._core.rows import in_pieces
 from jaxdata._core.source import STRICT, Decoding, FileVersion
 from jaxdata._io import names
+from jaxdata._io.access import check_unchanged
 from jaxdata._io.indexed import IndexedShards
 from jaxdata._io.paths import Format, Paths
 from jaxdata._sources.defaults import defaults_of
@@ -21,9 +23,12 @@ from jaxdata._sources.text.columns import json_column
 from jaxdata._sources.text.inference import choose_fields
 from jaxdata._sources.text.json_index import JsonScan
 from jaxdata._sources.text.lines import LineSource, check_encoding
-from jaxdata._sources.text.survey import Survey
+from jaxdata._sources.text.survey import ITEMS, Survey
 
 FORMAT = Format((".jsonl", ".ndjson", ".json"))
+# Less is parsed sooner than Arrow is imported.
+_MIN_ARROW_BYTES = 8 << 20
+_MAX_HELD_BYTES = 256 << 20
 _WRAPPERS = ("data", "rows", "records", "examples")
 _LEAVE_OUT = "If it is no shard of the data, pass a glob or a list that leaves it out."
 
@@ -65,10 +70,15 @@ def from_jsonl(
 
 
 class JsonSource(LineSource):
-    """Objects, parsed as they are read."""
+    """Objects, parsed as they are read. The first pass takes them from the scan, if it ran here."""
 
     def __init__(self, versions: list[FileVersion], options: ReadOptions, encoding: str) -> None:
-        self.shards = shards = IndexedShards(versions, JsonScan(), encoding=encoding)
+        arrow, size = None, sum(version.size for version in versions)
+        if size >= _MIN_ARROW_BYTES:
+            from jaxdata._sources.text.arrow_lines import ArrowLines
+
+            arrow = ArrowLines(0 if options.spec or size > _MAX_HELD_BYTES else _MAX_HELD_BYTES)
+        self.shards = shards = IndexedShards(versions, JsonScan(arrow=arrow), encoding=encoding)
         shards.require_rows("JSON object")
         surveys = [json.loads(file.index["survey"].tobytes()) for file in shards.files]
         root = Survey()
@@ -84,9 +94,15 @@ class JsonSource(LineSource):
             self._refuse_table()
         self.spec, self._steps = choose_fields(root, options, self.locate)
         super().__init__(shards, ["jsonl", defaults_of(self.spec)], encoding)
+        table = arrow and arrow.table(version.path for version in versions)
+        self._table = table if len(table or ()) == len(self) and not self.remote else None
+        self._unread = len(self)
         if "str" in root.types:
             first_bad, bad = root.types["str"]
             log.info("%s", self._bad_row(first_bad, f"drop_damaged() leaves out {bad} such rows."))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_table": None}
 
     def _refuse_table(self) -> None:
         row: Any = parsing.parse(self.shards.read_rows(np.array([0]))[0])
@@ -108,6 +124,11 @@ class JsonSource(LineSource):
         return join([self._read(part, fields) for part in parts])
 
     def _read(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+        table, self._unread = self._table, self._unread - len(rows)
+        if self._unread <= 0:
+            self._table = None
+        if table and len(rows) and (np.diff(rows) == 1).all():
+            return self._from_table(table.slice(rows[0], len(rows)), rows, fields)
         lines = self.shards.read_rows(rows).tolist()
         keys = tuple(dict.fromkeys(self._steps[name][0] for name in fields))
         members = parsing.members_of(b"\n".join(lines), len(lines), keys)
@@ -123,6 +144,19 @@ class JsonSource(LineSource):
             batch[name] = json_column(
                 members[key], steps, name, self.spec[name], lambda i: self.locate(rows[i])
             )
+        return batch
+
+    def _from_table(self, table: Any, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+        from jaxdata._sources.arrow.values import ArrowField, decode
+
+        for shard in np.unique(self.shards.shard_of(rows)):
+            check_unchanged(self.shards.versions[shard])
+        array, batch = table.to_struct_array().combine_chunks(), {}
+        nesting = Nesting(lambda i: self.locate(rows[i]))
+        for name in fields:
+            steps = tuple(None if step == ITEMS else step for step in self._steps[name])
+            found = ArrowField(name, name, None, steps, self.spec[name].shape, self.spec[name])
+            batch[name] = decode(array, found, nesting, null_advice)
         return batch
 
 

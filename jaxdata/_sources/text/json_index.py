@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 import re
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -39,6 +39,8 @@ class JsonScan:
     """
 
     version: str = "jsonl 3"
+    #: The `ArrowLines` that shares the work, if any.
+    arrow: Any = dataclasses.field(default=None, repr=False)
 
     def __call__(self, file: BinaryIO, path: str) -> Batch:
         array = _ARRAY_START.match(file.peek())  # type: ignore[attr-defined]
@@ -47,8 +49,11 @@ class JsonScan:
         cutter = Cutter(path, "item", _item_ends) if array else Cutter(path, "line", line_ends)
         survey = Survey()
         blanks: list[int] = []
-        for data, edges in cutter.pieces(file, array.end() if array else 0):
-            rows = np.arange(len(edges) - 1) + cutter.count - len(blanks)
+        pieces = cutter.pieces(file, array.end() if array else 0)
+        if self.arrow and not array:
+            pieces = self.arrow.leftovers(pieces, survey, path)
+        for data, edges, count in pieces:
+            rows = np.arange(len(edges) - 1) + count - len(blanks)
             if array:
                 ending += bytes(data[edge - 1] for edge in edges[1:])
             if members := parsing.members_of(data, len(rows), tuple(survey.members), closed=True):
@@ -57,7 +62,7 @@ class JsonScan:
                     survey.members[key].add(values, rows, 1)
             else:
                 values = [parsing.parse(data[a : b - trim]) for a, b in itertools.pairwise(edges)]
-                blanks += [i for i, value in enumerate(values, cutter.count) if value is None]
+                blanks += [i for i, value in enumerate(values, count) if value is None]
                 values = [value for value in values if value is not None]
                 survey.add(values, rows[: len(values)])
         if array and not re.fullmatch(rb",*\]\s?", ending):

@@ -17,7 +17,7 @@ from jaxdata._io.plain import StreamError, not_utf8
 from jaxdata._io.shards import FileSource
 
 MAX_ROW_BYTES = 64 << 20
-_CHUNK_BYTES = 1 << 19
+_CHUNK_BYTES = int(__import__('os').environ.get('C', 1<<19))
 _READ_BYTES = 1 << 20
 
 
@@ -58,8 +58,11 @@ class Cutter:
         self.count = self._crc = 0
         self._only_ascii = True
 
-    def pieces(self, file: BinaryIO, skip: int = 0) -> Iterator[tuple[bytes, list[int]]]:
-        """Whole rows, a few at a time, and their edges. `skip` bytes, or a byte-order mark, go."""
+    def pieces(self, file: BinaryIO, skip: int = 0) -> Iterator[tuple]:
+        """Whole rows, a few at a time: their bytes, their edges, and the number of rows before.
+
+        `skip` bytes, or a byte-order mark, go.
+        """
         head = file.peek()  # type: ignore[attr-defined]
         if b"\0" in head[:4]:
             raise self._place(0).error(
@@ -82,7 +85,7 @@ class Cutter:
                 edges = edges[:-1]
             piece, data = data[: edges[-1]], data[edges[-1] :]
             self._check_encoding(piece, edges)
-            yield piece, edges.tolist()
+            yield piece, edges.tolist(), self.count
             self._edges.append(edges[1:] + offset)
             self.count, offset = self.count + len(edges) - 1, offset + len(piece)
 

@@ -82,14 +82,14 @@ class Survey:
                 own, at = list(itertools.compress(values, chosen)), rows[chosen]
             self.note(kind.__name__, int(at[0]), len(own))
             if kind is int:
-                self._widen(own)
+                self.widen(own)
             elif kind is str and "words" not in self.types:
                 self.note(_spelling(own), int(at[0]), len(own))
             elif kind in (list, dict) and (self.opaque or depth == _MAX_DEPTH):
                 self.opaque = True
             elif kind is list:
                 lengths = [*map(len, own)]
-                self._widen(lengths)
+                self.widen(lengths)
                 items = list(itertools.chain.from_iterable(own))
                 self.members[ITEMS].add(items, at.repeat(lengths), depth + 1)
             elif kind is dict:
@@ -101,7 +101,7 @@ class Survey:
         for name, (row, count) in other["types"].items():
             self.note(name, row + offset, count)
         self.opaque |= other["opaque"]
-        self._widen(other["extremes"])
+        self.widen(other["extremes"])
         for key in self._admit(other["members"], depth):
             self.members[key].merge(other["members"][key], offset, depth + 1)
 
@@ -110,7 +110,8 @@ class Survey:
         first, before = self.types.get(name, (row, 0))
         self.types[name] = first, before + count
 
-    def _widen(self, numbers: list[int]) -> None:
+    def widen(self, numbers: list[int]) -> None:
+        """Take in integers, or lengths of lists."""
         numbers = numbers + self.extremes
         self.extremes = [min(numbers), max(numbers)] if numbers else []
 
