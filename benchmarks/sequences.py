@@ -32,17 +32,20 @@ def _sections() -> list[str]:
     return [section for page in pages for section in re.split(heading, page) if section.strip()]
 
 
-def _tokenizer() -> Callable[[list[str]], list[list[int]]]:
+def _tokenizer() -> Any:
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    gpt2 = Tokenizer.from_file(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
-    return lambda texts: [encoding.ids for encoding in gpt2.encode_batch(texts)]
+    return Tokenizer.from_file(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
+
+
+def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
 
 
 def make_text(folder: Path, _: Path) -> None:
     """The Python manual's sections as a GPT-2 token file, and as records of 16 to 255 tokens."""
-    tokens = np.concatenate([[*ids, END_OF_TEXT] for ids in _tokenizer()(_sections())])
+    tokens = np.concatenate([[*ids, END_OF_TEXT] for ids in _encode(_tokenizer(), _sections())])
     tokens.astype(np.uint16).tofile(folder / "tokens.bin")
     rng = np.random.default_rng(0)
     spans = zip(
@@ -112,20 +115,16 @@ def tf_pad(data: Path) -> Iterable[Any]:
 
 def tokenize(_: Path, cache: bool) -> dict[str, float]:
     """Ten copies of the manual, each a little different, to token ids or on into a cache."""
-    encode = _tokenizer()
+    gpt2 = _tokenizer()
     texts = [f"{copy}. {section}" for copy in range(10) for section in _sections()]
     dataset = jd.from_arrays({"text": texts})
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         if cache:
-            spec = {"tokens": jd.Field((None,), np.uint16)}
-            mapped = dataset.map(
-                lambda b: {"tokens": encode(list(b["text"]))}, spec=spec, batched=True
-            )
-            mapped.cache(folder)
+            dataset.map(jd.text.tokenize(gpt2)).cache(folder)
         else:
             for start in range(0, len(texts), 1000):
-                encode(texts[start : start + 1000])
+                _encode(gpt2, texts[start : start + 1000])
         seconds = time.perf_counter() - began
     return {"rate": len(texts) / seconds, "seconds": seconds}
 

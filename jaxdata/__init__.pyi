@@ -5,6 +5,7 @@ from . import images as images
 from . import losses as losses
 from . import models as models
 from . import preprocess as preprocess
+from . import text as text
 from . import video as video
 from ._core.dataset import Dataset as Dataset
 from ._core.dataset import concat as concat

@@ -4,10 +4,63 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxdata._checks import Batch, check_values, numbers
+from jaxdata._checks import Batch, Key, Operation, check_values, field_name, numbers
 
 # No label, so that the loss refuses it where a compiled program can't raise.
 _INVALID = -2
+
+
+def next_token(field: str = "tokens", *, mask: str | None = None) -> Operation:
+    """Make `X`, and `y` of the same length: the next token of the same segment, or else -1.
+
+    Rows may be packed, padded on either side, or plain. Packed ones also get `segment_ids` and
+    `positions`, which the losses hand to the model. An `attention_mask` marks padding with 0.
+
+    Args:
+        field: Token ids, `[batch, length]`.
+        mask: A field, packed or padded alike, that is 1 on the tokens to be predicted; or Hugging
+            Face's labels, which repeat the tokens and are -100 on the others. By default it is
+            `<field>_loss_mask`, or else a field `labels` that does so.
+
+    Example:
+        >>> batch = {"tokens": np.array([[5, 6, 7, 0]]), "tokens_length": np.array([3])}
+        >>> jd.preprocess.next_token()(batch)["y"].tolist()
+        [[6, 7, -1, -1]]
+    """
+    field, mask = field_name(field), None if mask is None else field_name(mask)
+
+    def operation(batch: Batch, key: Key = None) -> Batch:
+        return {**batch, **_inputs_and_targets(batch, field, mask)}
+
+    return operation
+
+
+def teacher_forcing(field: str = "targets", *, start: int = 0) -> Operation:
+    """Make `decoder_inputs`, the targets one step later, and `y`, the targets with -1 on padding.
+
+    Rows may be packed, padded on either side, or plain. Negative ids, such as -100, and zeros of
+    `<field>_loss_mask` also become -1 in `y`. The encoder's fields are left as they are.
+
+    Args:
+        field: The token ids that the decoder is to write, `[batch, length]`.
+        start: The decoder's first input, in each segment.
+
+    Example:
+        >>> batch = {"targets": np.array([[5, 6, 7, 0]]), "targets_length": np.array([3])}
+        >>> batch = jd.preprocess.teacher_forcing(start=1)(batch)
+        >>> batch["decoder_inputs"].tolist(), batch["y"].tolist()
+        ([[1, 5, 6, 0]], [[5, 6, 7, -1]])
+    """
+    field_name(field)
+
+    def operation(batch: Batch, key: Key = None) -> Batch:
+        ids, segments = _token_ids(batch, field), _segments(batch, field)
+        first = jnp.diff(segments, prepend=0) != 0
+        inputs = jnp.where(first, start, jnp.roll(ids, 1, 1).clip(0)) * (segments > 0)
+        wanted = (segments > 0) & (batch.get(f"{field}_loss_mask", 1) != 0)
+        return {**batch, "decoder_inputs": inputs, "y": jnp.where(wanted, ids, -1).clip(-1)}
+
+    return operation
 
 
 def call_model(model: Any, batch: Batch) -> Any:
@@ -47,15 +100,21 @@ def _shape(batch: Batch, name: str) -> tuple[int, ...]:
     return getattr(batch.get(name), "shape", ())
 
 
-def inputs_and_targets(batch: Batch, field: str, mask: str | None) -> dict[str, Any]:
-    """The fields that `preprocess.next_token` adds."""
-    tokens = numbers(batch, field, "Name the token ids, as in next_token('input_ids').")
+def _token_ids(batch: Batch, field: str) -> Any:
+    tokens = numbers(batch, field, "Name the token ids, as in field='input_ids'.")
     if tokens.ndim != 2 or tokens.dtype.kind not in "iu":
         raise ValueError(
-            f"next_token needs integers [batch, length], but {field!r} is "
+            f"The operation needs integers [batch, length], but {field!r} is "
             f"{tokens.dtype}{list(tokens.shape)}. It takes whole batches, as preprocess= does."
         )
-    ids, batch = tokens.astype(jnp.int32), {**batch, field: tokens}
+    return tokens.astype(jnp.int32)
+
+
+def _inputs_and_targets(batch: Batch, field: str, mask: str | None) -> dict[str, Any]:
+    ids = _token_ids(batch, field)
+    batch = {**batch, field: ids}
+    if mask is None and f"{field}_loss_mask" in batch:
+        mask = f"{field}_loss_mask"
     segments, aligned, wanted = _segments(batch, field, mask), True, True
     # As Hugging Face names it. Beside `input_ids`, the bare name is no other field's.
     owned = "input_ids" in field or "input_ids" in batch

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdata import _noise, _tokens
+from jaxdata import _noise
 from jaxdata._augment.operations import (
     color_jitter,
     cutmix,
@@ -49,6 +49,7 @@ from jaxdata._checks import (
 from jaxdata._core.errors import height_width, listing, whole_number
 from jaxdata._core.labels import check_weights
 from jaxdata._images.beside import Beside, Names
+from jaxdata._tokens import next_token, teacher_forcing
 
 __all__ = [
     "chain",
@@ -74,6 +75,7 @@ __all__ = [
     "stack",
     "standardize",
     "standardize_per_image",
+    "teacher_forcing",
 ]
 
 
@@ -513,30 +515,5 @@ def class_weight(weights: Any, field: str = "y") -> Operation:
                 raise ValueError(f"'_weight' needs one number per row, got shape {before.shape}.")
             weight = weight * before.reshape(-1)
         return {**batch, "_weight": weight}
-
-    return operation
-
-
-def next_token(field: str = "tokens", *, mask: str | None = None) -> Operation:
-    """Make `X`, and `y` of the same length: the next token of the same segment, or else -1.
-
-    Rows may be packed, padded on either side, or plain. Packed ones also get `segment_ids` and
-    `positions`, which the losses hand to the model. An `attention_mask` marks padding with 0.
-
-    Args:
-        field: Token ids, `[batch, length]`.
-        mask: A field, packed or padded alike, that is 1 on the tokens to be predicted; or Hugging
-            Face's labels, which repeat the tokens and are -100 on the others. A field named
-            `labels` that does so is used by default.
-
-    Example:
-        >>> batch = {"tokens": np.array([[5, 6, 7, 0]]), "tokens_length": np.array([3])}
-        >>> jd.preprocess.next_token()(batch)["y"].tolist()
-        [[6, 7, -1, -1]]
-    """
-    field, mask = field_name(field), None if mask is None else field_name(mask)
-
-    def operation(batch: Batch, key: Key = None) -> Batch:
-        return {**batch, **_tokens.inputs_and_targets(batch, field, mask)}
 
     return operation

@@ -26,7 +26,7 @@ def documented():
 def public():
     """`{name as the page writes it: value}`."""
     found = {name: getattr(jd, name) for name in jd.__all__}
-    for module in (jd.images, jd.preprocess):
+    for module in (jd.images, jd.text, jd.preprocess):
         found |= {name: getattr(module, name) for name in module.__all__}
     for prefix, owner in OWNERS.items():
         names = getattr(owner, "__all__", [name for name in vars(owner) if name[0] != "_"])

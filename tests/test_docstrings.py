@@ -9,7 +9,7 @@ import jaxdata as jd
 pytestmark = pytest.mark.slow
 
 OWNERS = ("images", "losses", "models", "preprocess", "Dataset", "Stream", "Result")
-OWNERS += ("audio", "video")
+OWNERS += ("audio", "text", "video")
 
 
 def public():

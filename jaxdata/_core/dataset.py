@@ -22,6 +22,7 @@ from jaxdata._core.stream.plan import BatchTransform, Plan, Transform
 from jaxdata._core.stream.sampling.part import Member, Part
 from jaxdata._core.stream.sampling.weights import cumulative_weights
 from jaxdata._core.stream.stream import Stream, shard_slots
+from jaxdata._core.transforms.builtin import traits
 from jaxdata._core.transforms.cache import cache_view
 from jaxdata._core.transforms.concat import Concatenated, check_alike
 from jaxdata._core.transforms.drop_damaged import readable_rows
@@ -376,6 +377,7 @@ class Dataset:
             >>> ds.map(lambda row: {"half": row["x"] / 2}).column("half")
             array([5. , 5.5, 6. , 6.5, 7. ])
         """
+        batched = batched or traits(fn).takes_batches
         return self._derive((BatchMapped if batched else Mapped)(self._view, fn, spec or {}))
 
     def pad(
@@ -387,6 +389,8 @@ class Dataset:
         side: str = "right",
     ) -> "Dataset":
         """Give variable-length fields a fixed length, and add `<field>_length` for each.
+
+        A `<field>_loss_mask` is padded with its field.
 
         Args:
             lengths: By field or group. A field with several varying axes takes one for each.
@@ -410,20 +414,26 @@ class Dataset:
         overflow: str = "error",
         max_segments: int | None = None,
         seed: int | None = None,
+        *,
+        keep: Sequence[str] = (),
     ) -> "Dataset":
         """Put several examples in each row of a fixed length, padded with 0.
 
         Each named field comes with `<field>_segment_ids` (from 1; 0 is padding) and
-        `<field>_positions` (from 0 in each segment). Integers become int32, other fields are left
-        out, and the rows are the same every epoch.
+        `<field>_positions` (from 0 in each segment). A `<field>_loss_mask` is packed with it.
+        Integers become int32, other fields are left out, and the rows are the same every epoch.
 
         Args:
             lengths: Such as `{"tokens": 1024}`. An example goes only where all its fields fit.
             method: "best_fit" keeps examples whole; "concatenate" lays them end to end and cuts.
-            overflow: For "best_fit": an example that is too long is an "error", or is cut off
-                ("truncate"), or is "split" at multiples of the length into segments of their own.
+            overflow: For "best_fit": an example that is too long is an "error", is left out
+                ("drop"), is cut off ("truncate"), or is "split" at multiples of the length into
+                segments of their own. A warning counts what is lost.
             max_segments: The most segments in a row.
             seed: Shuffles the examples first.
+            keep: Fields with one value for each example, such as a score. They gain an axis of
+                `max_segments`, or else of the length, on which segment `i` has its value at
+                `i - 1`. The rest is padded as by `pad`.
 
         Example:
             >>> ds = jd.from_arrays({"tokens": [[1, 2, 3], [4], [5, 6]]})
@@ -431,7 +441,7 @@ class Dataset:
             >>> batch["tokens"].tolist(), batch["tokens_segment_ids"].tolist()
             ([[1, 2, 3, 4], [5, 6, 0, 0]], [[1, 1, 1, 2], [1, 1, 0, 0]])
         """
-        return self._derive(Packed(self._view, lengths, method, overflow, max_segments, seed))
+        return self._derive(Packed(self._view, lengths, method, overflow, max_segments, seed, keep))
 
     def explode(self, field: str) -> "Dataset":
         """A row for each item of a sequence field or group, such as the "steps" of an episode.

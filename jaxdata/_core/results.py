@@ -72,7 +72,7 @@ def _conform(value: Any, field: Field) -> Any:
         return json.loads(json.dumps(value, default=_as_list))
     array = as_value(value)
     # An empty list doesn't show the axes of its items.
-    if array.shape == (0,) and array.dtype != object and field.shape[:1] == (None,):
+    if array.shape == (0,) and field.shape[:1] == (None,):
         return np.empty([length or 0 for length in field.shape], field.dtype)
     if array.dtype == object and field.dtype != object and len(field.shape) > 1 == array.ndim:
         inner = dataclasses.replace(field, shape=field.shape[1:])

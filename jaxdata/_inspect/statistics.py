@@ -101,6 +101,9 @@ class Statistics(dict[str, FieldStatistics]):
             if found.smallest != found.largest:
                 shapes = f"{as_json(found.smallest)} to {as_json(found.largest)}"
                 yield f"{brief(name)}: shapes from {shapes}"
+            if found.length_percentiles:
+                lengths = f"percentiles of length {found.length_percentiles}"
+                yield f"{brief(name)}: {found.total_length:,} items; {lengths}"
             counts = _classes(found)
             listed = [f"{brief(key, width=30)} ({n:,})" for key, n in counts.items()][:_LISTED]
             if len(counts) > _LISTED:

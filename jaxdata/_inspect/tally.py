@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.fields import Field
+from jaxdata._core.fields import Field, is_flat
 from jaxdata._inspect.pictures import is_picture
 from jaxdata._inspect.sample import names_by_id
 
 _MAX_CHANNELS = 4096
 _MAX_NUMBERS = 1000
 _MAX_TEXTS = 100
+_PERCENTILES = (50, 90, 99)
 _SAMPLED = 20_000
 
 
@@ -35,6 +36,9 @@ class FieldStatistics:
         missing: How many values are NaN, infinite, label -1 or empty text.
         counts: How often each class occurs, by name; for other integers and text, each value,
             when there are few.
+        total_length: For a sequence whose length varies, the sum of the lengths: its tokens.
+        length_percentiles: For such a sequence, `{50: …, 90: …, 99: …}`: the least length that
+            holds that many rows in a hundred.
     """
 
     shape: tuple[int | None, ...]
@@ -47,6 +51,8 @@ class FieldStatistics:
     std: Any = None
     missing: int = 0
     counts: Any = None
+    total_length: int | None = None
+    length_percentiles: dict[int, int] | None = None
 
     def __init__(self, name: str, field: Field, rows: int) -> None:
         """Begin with nothing counted. `add` takes `rows` rows in all, and then `finish` is due."""
@@ -58,11 +64,14 @@ class FieldStatistics:
         is_discrete = field.kind in ("label", "mask") or field.shape in ((), (1,))
         if field.dtype == object or (is_discrete and field.dtype.kind in "biu"):
             self.counts = Counter()
+        self._lengths: Counter[int] = Counter()
         #: Values drawn evenly from all rows, for histograms.
         self.sampled: list[np.ndarray] = []
 
     def add(self, column: np.ndarray) -> None:
         """Count one column of a batch."""
+        if is_flat(self.field):
+            self._lengths.update(map(len, column))
         shapes, values = [column.shape[1:]], column.ravel()
         if _is_nested(column):
             shapes, values = _unnest(column)
@@ -118,6 +127,11 @@ class FieldStatistics:
 
     def finish(self) -> None:
         """Work out the mean and the deviation, and put the counts in order, by name."""
+        if self._lengths:
+            lengths, rows = np.transpose([*self._lengths.items()])
+            found = np.percentile(lengths, _PERCENTILES, method="inverted_cdf", weights=rows)
+            self.total_length = int(lengths @ rows)
+            self.length_percentiles = dict(zip(_PERCENTILES, found.tolist(), strict=True))
         if self._count.any():
             self.mean = np.where(self._count, self._mean, np.nan)
             self.std = np.sqrt(self._squares / np.where(self._count, self._count, np.nan))

@@ -20,6 +20,8 @@ class BuiltinTransform:
     borrows: tuple[str, ...] = ()
     #: The only fields that it changes, if they are known. `map` reads the others without it.
     touches: tuple[str, ...] | None = None
+    #: Whether `map` gives it batches. A `DataError`'s `record` is then a position in the batch.
+    takes_batches = False
     #: The fields that it treats as masks.
     nearest: Set[str] = frozenset()
     #: Fields whose length it changes, which are never stacked, however alike a batch's rows are.

@@ -7,10 +7,16 @@ from jaxdata._core.fields import NO_FIELDS, Spec, check_fields, flatten
 
 
 def by_field(given: Any, spec: Spec, operation: str, example: str) -> dict[str, Any]:
-    """An argument that maps fields or groups to values, with the groups spelled out."""
+    """An argument that maps fields or groups to values, with the groups spelled out.
+
+    A field's loss mask gets its value too.
+    """
     if not isinstance(given, Mapping) or not given:
         raise TypeError(f"{operation} needs a mapping such as {example}, got {given!r:.80}.")
     chosen = {name: given[group] for group in given for name in check_fields([group], spec)}
+    for name, value in list(chosen.items()):
+        if (mask := f"{name}_loss_mask") in spec:
+            chosen.setdefault(mask, value)
     shape = spec["input_ids"].shape if "input_ids" in chosen else None
     left = [name for name in spec.keys() - chosen if spec[name].shape == shape]
     # An attention mask of varying length marks no padding.

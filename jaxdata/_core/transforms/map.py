@@ -58,6 +58,7 @@ class Mapped(Wrapper):
         known = traits(function)
         #: The only fields that the function changes, if known, and those that it treats as masks.
         self._touched, self.nearest = known.touches, known.nearest
+        self._decoding = ANY_SHAPE._replace(borrowed=known.borrows)
         spec = check_spec(spec)
         self.spec = {**view.spec, **spec}  # until the results are known
         results, passed = self._try()
@@ -71,7 +72,7 @@ class Mapped(Wrapper):
 
     def _try(self) -> tuple[list[Example], Spec]:
         """The results for a few rows, and the fields that they pass on."""
-        rows, batch = self._sample(1 if self.remote else 4, ANY_SHAPE)
+        rows, batch = self._sample(1 if self.remote else 4, self._decoding)
         before = examples(batch)
         after = list(map(self._apply, before, rows))
         return after, _passed_on(before, after, self.view.spec)
@@ -126,7 +127,7 @@ class Mapped(Wrapper):
             return super().read(rows, fields, decoding)
         results: list[Example] = []
         for part in in_pieces(rows, _DECODED_ROWS):
-            results += map(self._apply, examples(self.view.read(part, ANY_SHAPE)), part)
+            results += map(self._apply, examples(self.view.read(part, self._decoding)), part)
         return collate_results(
             results, self.spec, fields, lambda i: self.locate(rows[i]), "map", _ADVICE
         )
@@ -151,6 +152,8 @@ class BatchMapped(Mapped):
         try:
             result = self._call(batch, where)
         except Exception as error:
+            if traits(self._function).takes_batches and isinstance(error, DataError):
+                raise self.locate(rows[error.record]).error(str(error)) from error.__cause__
             if len(rows) > 1:
                 self._note_failing_row(error, rows)
             raise

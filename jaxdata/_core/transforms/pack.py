@@ -8,11 +8,12 @@ import numpy as np
 
 from jaxdata._core.cache.index import cached_lengths, view_index
 from jaxdata._core.errors import advise, one_of, optional_number, whole_number
-from jaxdata._core.fields import Batch, Field
+from jaxdata._core.fields import Batch, Field, check_fields
 from jaxdata._core.rows import Rows, as_indices, distinct, pick
 from jaxdata._core.stream.order import derive_key, permuted
 from jaxdata._core.transforms import packing
 from jaxdata._core.transforms.checks import by_field, refuse_padding
+from jaxdata._core.transforms.pad import padding
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Reindexed
 
@@ -28,22 +29,27 @@ class Packed(Reindexed):
         overflow: str,
         max_segments: int | None,
         seed: int | None,
+        keep: Sequence[str],
     ) -> None:
         given = by_field(lengths, view.spec, "pack", "{'tokens': 1024}")
         one_of("method", method, ("best_fit", "concatenate"))
-        one_of("overflow", overflow, ("error", "truncate", "split"))
+        one_of("overflow", overflow, ("error", "drop", "truncate", "split"))
         view.require_rows("pack")
         refuse_padding("pack", given, view.spec)
-        super().__init__(view.select(given))
+        self._kept = check_fields(keep, view.spec) if keep else ()
+        super().__init__(view.select([*given, *self._kept]))
+        self._sequences = view.select(given)
         self._capacity = {name: whole_number("length", length) for name, length in given.items()}
         self._longest = max(self._capacity.values())
         self._concatenate, self._overflow = method == "concatenate", overflow
-        if self._concatenate and (overflow == "truncate" or len({*self._capacity.values()}) > 1):
+        lossy = overflow in ("drop", "truncate")
+        if self._concatenate and (lossy or len({*self._capacity.values()}) > 1):
             raise ValueError(
                 'method="concatenate" cuts all fields at one length, and truncates nothing. Give '
                 'them one length and leave overflow= out, or pass method="best_fit".'
             )
         self._max_segments = optional_number("max_segments", max_segments)
+        self._slots = self._max_segments or self._longest
         self._seed = optional_number("seed", seed, 0)
         self.spec = {}
         for name, length in self._capacity.items():
@@ -52,9 +58,19 @@ class Packed(Reindexed):
                 raise ValueError(f"pack would make two fields named {clash.pop()!r}; rename one.")
             self.spec |= made
             self.made_from |= dict.fromkeys(made) | {name: name}
+        for name in self._kept:
+            field = view.spec[name]
+            if None in field.shape or name in self.spec:
+                raise ValueError(
+                    f"keep= takes fields of a fixed shape that pack does not make, but {name!r} is "
+                    f"{field}. Give it a length in pack, or pad it first."
+                )
+            shape = self._slots, *field.shape
+            self.spec[name] = dataclasses.replace(field, shape=shape, default=None)
+            self.made_from[name] = name
         settings = [[*self._capacity.items()], method, overflow, self._max_segments, self._seed]
         self.marks = ["pack", settings]
-        self._index = view_index(self.view, self.marks, self._make_plan, "packing plan")
+        self._index = view_index(self._sequences, self.marks, self._make_plan, "packing plan")
         self._report()
 
     def _fields(self, name: str, length: int) -> dict[str, Field]:
@@ -73,20 +89,36 @@ class Packed(Reindexed):
         }
 
     def _make_plan(self) -> Batch:
-        lengths = np.stack(list(cached_lengths(self.view).values()), axis=1)
+        lengths = np.stack(list(cached_lengths(self._sequences).values()), axis=1)
         capacity, count = np.array([*self._capacity.values()]), len(lengths)
         self._check(lengths, capacity)
         kept = np.minimum(lengths, capacity) if self._overflow == "truncate" else lengths
+        if self._overflow == "drop":
+            kept = lengths * (lengths <= capacity).all(1, keepdims=True)
         totals = {"items": lengths.sum(0), "kept": kept.sum(0)}
+        totals["supervised"] = self._lost_targets(np.flatnonzero((kept < lengths).any(1)))
         order = np.arange(count)
         if self._seed is not None:
             order = permuted(derive_key("pack", self._seed), count, order)
             lengths = lengths[order]
-        slots = self._max_segments or self._longest
+        if self._overflow == "drop":
+            whole = kept[order, 0] > 0
+            order, lengths = order[whole], lengths[whole]
+        slots = self._slots
         if self._concatenate:
             return totals | packing.plan_concatenated(lengths[:, 0], order, self._longest, slots)
         split = self._overflow == "split"
         return totals | packing.plan_best_fit(lengths, order, capacity, slots, split)
+
+    def _lost_targets(self, rows: np.ndarray) -> np.ndarray:
+        """How many supervised tokens these rows lose, by their loss masks."""
+        count = 0
+        for name, length in self._capacity.items():
+            if name.endswith("_loss_mask") and len(rows):
+                start = length if self._overflow == "truncate" else 0
+                for batch in self.view.take(rows, [name]).chunks():
+                    count += sum(np.count_nonzero(mask[start:]) for mask in batch[name])
+        return np.array([count])
 
     def _check(self, lengths: np.ndarray, capacity: np.ndarray) -> None:
         names, over = list(self._capacity), lengths > capacity
@@ -96,12 +128,13 @@ class Packed(Reindexed):
                 f"{names[i]!r} is empty, so it can't be a segment. Drop such rows first: "
                 f"ds.filter(lambda example: len(example[{names[i]!r}]) > 0)."
             )
-        if over.any() and self._overflow == "error" and not self._concatenate:
+        none_left = self._overflow == "drop" and over.any(1).all()
+        if none_left or (over.any() and self._overflow == "error" and not self._concatenate):
             row, i = np.argwhere(over)[0]
             raise self.view.locate(row).error(
                 f"{names[i]!r} has {lengths[row, i]:,} items, more than the {capacity[i]:,} of a "
-                f'packed row, as have {over.any(1).sum() - 1:,} other rows. Pass overflow="split" '
-                'or overflow="truncate", or pack to a greater length.'
+                f"packed row, as have {over.any(1).sum() - 1:,} other rows. Pack to a greater "
+                'length, or pass overflow="split", overflow="truncate" or overflow="drop".'
             )
         unequal = (lengths != lengths[:, :1]).any(1)
         if not self._concatenate:
@@ -117,12 +150,17 @@ class Packed(Reindexed):
     def _report(self) -> None:
         plan, fills = self._index.arrays, []
         for i, (name, length) in enumerate(self._capacity.items()):
+            if i and name.endswith("_loss_mask"):
+                continue
             items, kept = int(plan["items"][i]), int(plan["kept"][i])
             fills.append(f"{kept / (len(self) * length):.2%}")
             if kept < items:
+                verb = "dropped" if self._overflow == "drop" else "truncated"
+                lost = plan.get("supervised", [0])[0]  # which plans from 0.2 lack
+                supervised = f", and {lost:,} supervised tokens" if lost else ""
                 advise(
-                    f"pack truncated {items - kept:,} of {items:,} items ({1 - kept / items:.1%}) "
-                    f'of {name!r}. overflow="split" keeps them.'
+                    f"pack {verb} {items - kept:,} of {items:,} items ({1 - kept / items:.1%}) "
+                    f'of {name!r}{supervised}. overflow="split" keeps them.'
                 )
         self.summary = f"{' and '.join(fills)} full"
 
@@ -162,6 +200,11 @@ class Packed(Reindexed):
         for raw, names in groups.items():
             for name, items in self._items(segments, np.frombuffer(raw, np.int64), names).items():
                 batch[name] = _padded(items, batch[f"{name}_segment_ids"])
+        if kept := [name for name in fields if name in self._kept]:
+            used = np.arange(self._slots) < segments.counts[:, None]
+            for name, values in self.view.select(kept).read(segments.examples).items():
+                batch[name] = padding(self.spec[name], len(rows))
+                batch[name][used] = values
         return batch
 
     def _items(self, segments: packing.Segments, lengths: np.ndarray, names: list[str]) -> Batch:

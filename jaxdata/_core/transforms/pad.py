@@ -35,7 +35,8 @@ class Padded(Wrapper):
             self.spec |= made
             self.made_from |= dict.fromkeys(made, name)
         if not isinstance(value, Mapping):
-            value = {} if value is None else dict.fromkeys(padded, value)
+            unmasked = (name for name in padded if not name.endswith("_loss_mask"))
+            value = {} if value is None else dict.fromkeys(unmasked, value)
         values = {
             name: _pad_value(name, value[group], self.spec[name])
             for group in value
