@@ -49,6 +49,18 @@ def test_a_small_gpt_beats_the_frequencies_of_bytes():
     assert result["perplexity"] < 0.85 * result["unigram"]
 
 
+def test_adapters_learn_chats_and_preferences_and_their_export_loads(tmp_path):
+    result = quick("finetune", "--out", str(tmp_path))
+    assert result["sft_after"] < 0.8 * result["sft_before"]
+    assert result["dpo_before"] == pytest.approx(math.log(2), abs=1e-4)
+    assert result["dpo_after"] < result["dpo_before"]
+    again = runpy.run_path(str(FOLDER / "finetune.py"))["load"]
+    (tuned, *_), (base, *_) = (again(str(tmp_path / name)) for name in ("model", "tiny"))
+    for name, adapted in [("q_proj", True), ("k_proj", False)]:
+        kernels = [getattr(model.layers[0], name).kernel[...] for model in (tuned, base)]
+        assert np.array_equal(*kernels) != adapted
+
+
 def test_a_bucketed_classifier_tells_packages_by_their_docstrings():
     result = quick("text_classifier")
     assert result["accuracy"] > result["baseline"] + 0.25
