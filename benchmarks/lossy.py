@@ -4,8 +4,8 @@
 folder in which `benchmarks.run --only small large` made its files.
 """
 
-import itertools
 import functools
+import itertools
 import sys
 import tempfile
 from collections.abc import Iterable

@@ -119,7 +119,7 @@ class Encoded:
         return plain and file.is_portable(channels, self._field.dtype, self._ids)
 
     def decode(self, **shortcuts: Any) -> np.ndarray:
-        """The pixels. A JPEG may be right only in its upper `rows`, or give `at_least` some size."""
+        """The pixels. A JPEG may give only its upper `rows`, or `at_least` some size."""
         try:
             return self._file.decode(self.shape[2], self._field.dtype, self._ids, **shortcuts)
         except ValueError as error:
@@ -142,15 +142,15 @@ class _PlainJpeg(Encoded):
 
     def decode(self, rows: int = 0, at_least: Any = None) -> np.ndarray:  # type: ignore[override]
         data = jpeg.shortened(self.data, self._at, rows or self.shape[0])
-        try:
-            if not at_least and data.endswith(jpeg.END):
-                if data is self.data:
-                    return simplejpeg.decode_jpeg(data, "RGB", True)
-                # A shortened file draws a warning, after which only a buffer holds the pixels.
-                if not jpeg.decode_into(data, pixels := np.empty(self.shape, UINT8)):
-                    return pixels
-        except ValueError:
-            pass
+        if not at_least and data.endswith(jpeg.END):
+            if data is self.data:
+                try:
+                    return simplejpeg.decode_jpeg(data, "RGB", True)[: rows or None]
+                except ValueError:
+                    pass
+            # A shortened file draws a warning, after which only a buffer holds the pixels.
+            elif not jpeg.decode_into(data, pixels := np.empty(self.shape, UINT8)):
+                return pixels[:rows]
         return self._general(self._index).decode(rows=rows, at_least=at_least)
 
 
