@@ -55,6 +55,8 @@ class Cut(BuiltinTransform):
         result = dict(example)
         for name in self.borrows:
             part = example[name][start : start + span : self.stride]
-            widths = [(0, self.count - len(part))] + [(0, 0)] * (part.ndim - 1)
-            result[name] = np.pad(part, widths, "constant" if self.kinds == SOUND else "edge")
+            if len(part) < self.count:
+                widths = [(0, self.count - len(part))] + [(0, 0)] * (part.ndim - 1)
+                part = np.pad(part, widths, "constant" if self.kinds == SOUND else "edge")
+            result[name] = part.copy() if isinstance(example[name], np.ndarray) else part
         return result

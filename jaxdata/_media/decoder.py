@@ -49,24 +49,31 @@ class Decoder:
 
             field = replace(field, shape=(None, *(options.image_size or field.shape[1:3]), 3))
         optional_number("the rate", field.sample_rate)
-        self._class, self._asked, seen = Value, field, {}
+        self._class, self._asked, self.field, seen = Value, field, field, {}
         for value in self._values(sample, locate):
             with contextlib.suppress(DataError):
-                seen.setdefault(value.found, value)
+                seen.setdefault(value.form, value)
         # Videos of several sizes can still be cropped to one.
-        self.field = next(iter(seen), field) if field.kind == "audio" or len(seen) == 1 else field
-        for value in seen.values():
-            self._check(value)
+        if len(seen) == 1 or field.kind == "audio":
+            for (rate, shape), value in seen.items():
+                if self.field is field:
+                    self.field = replace(field, shape=(None, *shape), sample_rate=rate)
+                self._check(value)
 
     def _values(self, files: Iterable, locate: Locate) -> list:
         return [self._class(file or b"", locate(i), self._asked) for i, file in enumerate(files)]
 
     def _check(self, value: Any) -> None:
-        found, field = value.found, self.field
-        if found.sample_rate != field.sample_rate or not fits(found.shape, field.shape):
-            fix = "sample_rate=16000, or another" if field.kind == "audio" else "image_size=(h, w)"
+        (rate, shape), field = value.form, self.field
+        if rate != field.sample_rate:
             raise value.place.error(
-                f"it is {found}, but other files are {field}. To make them alike, pass {fix}."
+                f"it is at {rate} Hz, but other files are {field}. To resample them all, pass "
+                f"sample_rate={field.sample_rate or rate}, or another rate."
+            )
+        if not fits(shape, field.shape[1:]):
+            raise value.place.error(
+                f"its frames are {shape}, but other files are {field}. Pass image_size=(height, "
+                "width), or use a transform from jaxdata.images."
             )
 
     def column(self, files: Iterable, locate: Locate, name: str, decoding: Decoding) -> np.ndarray:

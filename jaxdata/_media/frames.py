@@ -3,16 +3,11 @@
 import contextlib
 import os
 import re
-import threading
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from cachetools import LRUCache, cached
 
-from jaxdata._core.fields import Field
 from jaxdata._images.pixels import resize
 from jaxdata._media.recording import TRUNCATED, Recording
 
@@ -28,6 +23,8 @@ _OPTIONS = {
     "protocol_whitelist": "file",
     "max_pixels": "67108864",
 }
+# FFmpeg decodes some frames on opening a file, to learn what its index then holds.
+_UNPROBED = _OPTIONS | {"probesize": "32", "codec_whitelist": "none"}
 # The containers and codecs with one packet for each frame, which bears its time.
 _TIMED = r"(mov|matroska)\S* (h264|hevc|vp9|av1|mpeg4|mjpeg|prores|ffv1)"
 # Where AVI and Matroska state how many bytes follow.
@@ -56,16 +53,16 @@ class Video(Recording):
     """A video as upright RGB frames, at the field's rate and of its size if it has them."""
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self, options: dict = _OPTIONS) -> Iterator[Any]:
         """The video stream."""
         with self.opened(av.FFmpegError) as file:
             head, size = file.read(128), file.seek(0, os.SEEK_END)
             file.seek(0)
             given = getattr(file, "name", file)
-            with av.open(given, options=_OPTIONS, metadata_errors="ignore") as container:
+            with av.open(given, options=options, metadata_errors="ignore") as container:
                 stream = container.streams.best("video")
-                if not (stream and stream.codec_context and stream.width):
-                    raise ValueError("it has no frames of a known codec and at most 2**26 pixels")
+                if not (stream and stream.codec_context):
+                    raise ValueError("it has no frames of a known codec")
                 ends = [entry.pos + entry.size for entry in stream.index_entries[-1:]]
                 for pattern, order in _SIZES.items():
                     ends += [
@@ -77,30 +74,28 @@ class Video(Recording):
                 stream.thread_count = 1  # our threads take a file each
                 yield stream
 
-    @cached_property
-    @cached(
-        LRUCache(1 << 23, lambda index: len(index.times) + 64),
-        key=lambda self: (self.place, hash(self.file)),
-        lock=threading.Lock(),
-    )
-    def _index(self) -> Index:
+    def scan(self) -> Index:
+        """From the packets where they tell, and else by decoding."""
         with self._open() as stream:
-            size, times, keyframes = (stream.width, stream.height), *_packet_times(stream)
+            size = stream.width, stream.height
+            if 0 in size:
+                raise ValueError("its frames are damaged, or over the limit of 2**26 pixels")
+            times, keyframes = _packet_times(stream)
             times = np.sort(times or [frame.pts or 0 for frame in stream.container.decode(stream)])
             return Index(times, keyframes, (times - times.min()) * float(stream.time_base), size)
 
-    @cached_property
-    def found(self) -> Field:
-        """The field with its size. Only a decoded frame tells which way up it is."""
-        return replace(self.field, shape=(None, *self[:1].shape[1:]))
+    @property
+    def form(self) -> tuple:
+        """The rate and a frame's shape. Only a decoded frame tells which way up it is."""
+        return self.field.sample_rate, self[:1].shape[1:]
 
     def __len__(self) -> int:
-        seconds, rate = self._index.seconds, self.field.sample_rate
+        seconds, rate = self.header.seconds, self.field.sample_rate
         # The last frame stays as long as the one before it.
         return max(1, round((2 * seconds[-1] - seconds[-2:][0]) * rate)) if rate else len(seconds)
 
     def __getitem__(self, part: slice) -> np.ndarray:
-        positions, index, size = range(len(self))[part], self._index, self.field.shape[1:3]
+        positions, index, size = range(len(self))[part], self.header, self.field.shape[1:3]
         out = self.allocate(len(positions), *(size if size[0] else index.size), 3)
         numbers = np.array(positions, int)
         if rate := self.field.sample_rate:
@@ -120,11 +115,11 @@ class Video(Recording):
 
     def _frames(self, numbers: np.ndarray) -> Iterator[tuple[int, Any]]:
         """Each of these frames once, with its number."""
-        times, keyframes = self._index[:2]
+        times, keyframes = self.header[:2]
         wanted = {times[number] if keyframes else number: number for number in numbers}
         # A keyframe may not suffice, or a seek may overshoot. Then go from the start.
         for seek in (keyframes, False):
-            with self._open() as stream:
+            with self._open(_UNPROBED if seek else _OPTIONS) as stream:
                 frames = _seek(stream, seek, wanted) if seek else stream.container.decode(stream)
                 for i, frame in enumerate(frames):
                     key = frame.pts if keyframes else i

@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import io
 import math
+import threading
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
+from cachetools import LRUCache, cached
 
-from jaxdata._core.errors import Location
+from jaxdata._core.errors import FileAccessError, Location
 from jaxdata._core.fields import Field
 from jaxdata._core.source import FileVersion
 from jaxdata._io import access
@@ -20,13 +22,15 @@ TRUNCATED = "the file is truncated"
 
 @dataclasses.dataclass
 class Recording:
-    """An undecoded value. A subclass gives `__len__`, `__getitem__` for slices, and `found`.
+    """An undecoded value.
+
+    A subclass gives `__len__`, `__getitem__` for slices, `scan` for the `header`, and `form`: the
+    rate and the shape of one sample or frame.
 
     Attributes:
         file: The bytes, or a local file of which only the needed parts are read.
         place: Where it is, for messages.
         field: As it was asked for, with None for the rate or size that the file decides.
-            `found` is the same with those filled in.
     """
 
     file: bytes | FileVersion
@@ -34,9 +38,19 @@ class Recording:
     field: Field
 
     @property
+    @cached(
+        LRUCache(1 << 23, lambda header: np.size(header[0]) + 256),  # about 64 MB
+        key=lambda self: (self.place, type(self), hash(self.file)),
+        lock=threading.Lock(),
+    )
+    def header(self: Any) -> Any:
+        """What the file tells without being decoded. That of recent files is kept."""
+        return self.scan()
+
+    @property
     def shape(self: Any) -> tuple:
         """The shape of the whole."""
-        return len(self), *self.found.shape[1:]
+        return len(self), *self.form[1]
 
     @property
     def nbytes(self) -> int:
@@ -73,8 +87,10 @@ class Recording:
     def allocate(self, *shape: int) -> np.ndarray:
         """Zeros, unless a header claims more than the limit."""
         if math.prod(shape) * self.field.dtype.itemsize > _MAX_BYTES:
-            raise self.place.error(
-                f"{self.field.dtype}{list(shape)} is over the limit of 2 GiB to decode at once. "
-                f"Read parts of it, with a transform from jaxdata.{self.field.kind}."
+            # The file may be sound and merely long, so it must not be dropped as damaged.
+            raise FileAccessError(
+                f"{self.place}: {self.field.dtype}{list(shape)} is over the limit of 2 GiB to "
+                f"decode at once. Read parts of it, with jaxdata.{self.field.kind}.",
+                path=self.place.path,
             )
         return np.zeros(shape, self.field.dtype)

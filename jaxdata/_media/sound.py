@@ -5,13 +5,10 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxdata._core.fields import Field
 from jaxdata._media.recording import TRUNCATED, Recording
 
 try:
@@ -42,11 +39,10 @@ class Sound(Recording):
             with soundfile.SoundFile(given) as sound:
                 yield sound, file
 
-    @cached_property
-    def _header(self) -> tuple[int, int, int]:
-        """The file's own length and rate, and the rate that comes out."""
+    def scan(self) -> tuple[int, int]:
+        """The file's own length and rate."""
         with self._open() as (sound, file):
-            log, length, rate = sound.extra_info, sound.frames, sound.samplerate
+            log, length = sound.extra_info, sound.frames
             if re.match(_LAST_PAGE_CUT, log) or any(
                 int(real) + 1 < int(stated) < _UNKNOWN_SIZE
                 for stated, real in re.findall(_SHORTER, log)
@@ -63,20 +59,20 @@ class Sound(Recording):
                         raise ValueError(
                             "its bit rate varies, and it has no header with its length"
                         )
-        return length, rate, self.field.sample_rate or rate
+            return length, sound.samplerate
 
     @property
-    def found(self) -> Field:
-        """The field with its rate."""
-        return replace(self.field, sample_rate=self._header[2])
+    def form(self) -> tuple:
+        """The rate and the channels that come out."""
+        return self.field.sample_rate or self.header[1], self.field.shape[1:]
 
     def __len__(self) -> int:
-        length, old, new = self._header
-        return (length * new + old // 2) // old
+        length, rate = self.header
+        return (length * self.form[0] + rate // 2) // rate
 
     def __getitem__(self, part: slice) -> np.ndarray:
         start, stop, step = part.indices(len(self))
-        _, old, new = self._header
+        old, new = self.header[1], self.form[0]
         if old == new:
             return self._read(start, stop)[::step]
         # Each second is resampled by itself, as soxr's rounding depends on where it starts.
@@ -95,14 +91,14 @@ class Sound(Recording):
     def _read(self, start: int, stop: int) -> np.ndarray:
         """The file's own samples, with silence beyond its ends."""
         out = self.allocate(stop - start, *self.field.shape[1:])
-        first, last, channels = max(start, 0), min(stop, self._header[0]), math.prod(out.shape[1:])
+        first, last, channels = max(start, 0), min(stop, self.header[0]), math.prod(out.shape[1:])
         with self._open() as (sound, _):
             if 1 < channels != sound.channels > 1:
                 raise self.place.error(
                     f"it has {sound.channels} channels, not {channels}. Pass channels=1."
                 )
             offset = sound.seek(_exact_seek(sound, first)) if sound.seekable() else 0
-            # In one call, as soundfile seeks after each, which disturbs the MP3 decoder.
+            sound.seekable = lambda: False  # or soundfile seeks again after reading, which is slow
             samples = sound.read(out=self.allocate(last - offset, sound.channels))[first - offset :]
             if len(samples) < last - first:
                 raise ValueError(TRUNCATED)
