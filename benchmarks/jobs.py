@@ -49,7 +49,9 @@ class _Crops:
     """The JPEGs in memory, with jaxdata's codecs, which are faster than torchvision's."""
 
     def __init__(self, data: Path) -> None:
-        records = jd.from_tfrecords(data / "train-*", decode_images=False, cache=False).to_arrays()
+        records = jd.from_tfrecords(
+            data / "train-*", spec={"image": bytes}, cache=False
+        ).to_arrays()
         self.jpegs, self.labels = records["image"], records["label"]
 
     def __len__(self) -> int:
