@@ -238,6 +238,18 @@ WORKS = {
         Case("jaxdata", "accelerator.resume"),
     ]),
     "stand-in": stand_in(["0.9x"]),
+    "phases": Work("Fashion-MNIST with a new phase every 10,000 steps", "fashion", [
+        Case(f"jaxdata, {'phased' if phased else 'plain'}{name}", "phases.fashion",
+             {"phased": phased, "mixed": bool(name)})
+        for name in ("", " mix")
+        for phased in (True, False)
+    ]),
+    "plans": Work("Seeking, inverting and weighting", "", [
+        Case("at(10**10) with 1,000 phases", "phases.seek"),
+        Case("steps over 100 epochs of 3 million rows", "phases.steps"),
+        Case("the same in a mix", "phases.steps", {"mixed": True}),
+        Case("weights on 100 million rows", "phases.weights"),
+    ]),
     "control": Work("Switching and seeking", "", [
         Case("5,000 switches among 1,000 classes", "ours.switches"),
         Case("at(10**9) in a billion rows", "ours.seek"),
@@ -255,6 +267,7 @@ RATIOS = [
     ("fashion-32", "jaxdata", "NumPy limit", "rate"),
     ("fashion", "jaxdata", "NumPy limit", "rate"),
     ("fashion-1024", "jaxdata", "NumPy limit", "rate"),
+    *(("phases", f"jaxdata, phased{x}", f"jaxdata, plain{x}", "rate") for x in ("", " mix")),
     ("jpeg", "jaxdata", "tuned tf.data", "rate"),
     ("crop", "jaxdata", "tuned tf.data", "rate"),
     ("jpeg", "jaxdata, cached", "tuned tf.data", "rate"),

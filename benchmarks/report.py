@@ -68,7 +68,7 @@ def chart(results: Results, path: Path) -> None:
     """One panel of bars for each work, with whiskers from the slowest run to the fastest."""
     from matplotlib.figure import Figure
 
-    hidden = ("control", "save", "device-resume")
+    hidden = ("control", "plans", "save", "device-resume")
     shown = {work: cases for work, cases in results.items() if work not in hidden}
     if not shown:
         return
