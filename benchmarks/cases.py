@@ -78,6 +78,10 @@ WORKS = {
         Case("tuned tf.data", "tf_data.jpeg", {"cropped": True}, TF),
         Case("jaxdata, 1 thread", "ours.crop", {"threads": 1}),
     ]),
+    "tiny": Work("16x16 JPEG records, cropped on one thread", "tiny", [
+        Case("jaxdata", "lossy.tiny_crop"),
+        Case("bare loop", "lossy.bare_crop"),
+    ]),
     "small": Work("Random resized crop from a cache of side 256", "jpeg", [
         Case("jaxdata, pixels", "lossy.crop"),
         Case("jaxdata, JPEG", "lossy.crop", {"quality": 90}),
@@ -270,6 +274,7 @@ RATIOS = [
     *(("phases", f"jaxdata, phased{x}", f"jaxdata, plain{x}", "rate") for x in ("", " mix")),
     ("jpeg", "jaxdata", "tuned tf.data", "rate"),
     ("crop", "jaxdata", "tuned tf.data", "rate"),
+    ("tiny", "jaxdata", "bare loop", "rate"),
     ("jpeg", "jaxdata, cached", "tuned tf.data", "rate"),
     ("jpeg", "jaxdata, cached", "tf.data, cached", "rate"),
     ("small", "jaxdata, pixels", "jaxdata, the originals", "rate"),

@@ -116,6 +116,7 @@ MAKERS: dict[str, Callable[[Path, Path], None]] = {
     "fashion": fashion,
     "jpeg": jpeg,
     "large": lossy.make_large,
+    "tiny": lossy.make_tiny,
     "parquet": columnar.write_fashion,
     "records": records,
     "device": device,

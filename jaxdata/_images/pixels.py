@@ -78,7 +78,8 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
         weighted = colour @ np.array([[9797], [19234], [3737]], np.uint32)
         colour = (weighted + (16384 if pixels.dtype == UINT16 else 0)) >> 15
     out = np.empty((*pixels.shape[:-1], channels), pixels.dtype)
-    without_alpha(out)[...] = colour
+    for i in range(1 if channels < 3 else 3):  # one by one takes a third of the time
+        out[..., i] = colour[..., i % colour.shape[-1]]
     if channels % 2 == 0:
         out[..., -1] = pixels[..., -1] if have % 2 == 0 else np.iinfo(pixels.dtype).max
     return out
