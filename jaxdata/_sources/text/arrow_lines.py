@@ -5,7 +5,6 @@ types that are known so far. A piece that it refuses, or may have read otherwise
 goes back to Python, which so meets every new key, every new type and every fault.
 """
 
-import collections
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -46,11 +45,17 @@ def _parse(piece: tuple, row_type: Any) -> Any:
     # Arrow passes over blank lines, and takes NUL for the end.
     if row_type and b"\0" not in data and (np.frombuffer(data, "S1")[edges[:-1]] == b"{").all():
         with contextlib.suppress(ValueError):
-            (rows,) = pyarrow.json.read_json(
-                pa.BufferReader(data),
-                pyarrow.json.ReadOptions(use_threads=False, block_size=len(data)),
-                pyarrow.json.ParseOptions(pa.schema(row_type), unexpected_field_behavior="error"),
-            ).to_struct_array().chunks
+            (rows,) = (
+                pyarrow.json.read_json(
+                    pa.BufferReader(data),
+                    pyarrow.json.ReadOptions(use_threads=False, block_size=len(data)),
+                    pyarrow.json.ParseOptions(
+                        pa.schema(row_type), unexpected_field_behavior="error"
+                    ),
+                )
+                .to_struct_array()
+                .chunks
+            )
             rows.validate(full=True)
             return len(rows) == len(edges) - 1 and _is_exact(rows) and rows
     return None
@@ -79,13 +84,14 @@ class ArrowLines:
 
     def __init__(self, room: int) -> None:
         self._room = room
-        self._held = collections.defaultdict[str, list](list)
+        self._held: dict[str, list] = {}
 
     def __reduce__(self) -> tuple:
         return type(None), ()
 
     def leftovers(self, pieces: Iterable[tuple], survey: Survey, path: str) -> Iterator[tuple]:
         """Survey the pieces that Arrow reads, and yield the others for the caller to survey."""
+        self._held[path] = held = []
         jobs = ((piece, _arrow_type(survey)) for piece in pieces)
         for piece, rows in ordered_map(lambda job: (job[0], _parse(*job)), jobs):
             if rows:
@@ -94,10 +100,9 @@ class ArrowLines:
                 yield piece
             self._room -= len(piece[0])
             if self._room > 0 and (rows := rows or _parse(piece, _arrow_type(survey))):
-                self._held[path].append(pa.table(rows))
+                held.append(rows)
 
-    def table(self, paths: Iterable[str]) -> Any:
-        """Hand over the rows that are held of these files, if their types agree."""
-        tables = [table for path in paths for table in self._held.pop(path, ())]
-        with contextlib.suppress(pa.ArrowException):
-            return pa.concat_tables(tables, promote_options="permissive")
+    def rows(self, paths: Iterable[str]) -> Any:
+        """Hand over the rows that are held of these files, if they are all of one type."""
+        arrays = [array for path in paths for array in self._held.pop(path, ())]
+        return pa.chunked_array(arrays) if len({array.type for array in arrays}) == 1 else ()

@@ -94,15 +94,14 @@ class JsonSource(LineSource):
             self._refuse_table()
         self.spec, self._steps = choose_fields(root, options, self.locate)
         super().__init__(shards, ["jsonl", defaults_of(self.spec)], encoding)
-        table = arrow and arrow.table(version.path for version in versions)
-        self._table = table if len(table or ()) == len(self) and not self.remote else None
+        self._held = arrow.rows(version.path for version in versions) if arrow else ()
         self._unread = len(self)
         if "str" in root.types:
             first_bad, bad = root.types["str"]
             log.info("%s", self._bad_row(first_bad, f"drop_damaged() leaves out {bad} such rows."))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_table": None}
+        return vars(self) | {"_held": ()}
 
     def _refuse_table(self) -> None:
         row: Any = parsing.parse(self.shards.read_rows(np.array([0]))[0])
@@ -124,11 +123,11 @@ class JsonSource(LineSource):
         return join([self._read(part, fields) for part in parts])
 
     def _read(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
-        table, self._unread = self._table, self._unread - len(rows)
+        held, self._unread = self._held, self._unread - len(rows)
         if self._unread <= 0:
-            self._table = None
-        if table and len(rows) and (np.diff(rows) == 1).all():
-            return self._from_table(table.slice(rows[0], len(rows)), rows, fields)
+            self._held = ()
+        if len(held) == len(self) and set(np.diff(rows).tolist()) == {1} and not self.remote:
+            return self._decode(held.slice(rows[0], len(rows)).combine_chunks(), rows, fields)
         lines = self.shards.read_rows(rows).tolist()
         keys = tuple(dict.fromkeys(self._steps[name][0] for name in fields))
         members = parsing.members_of(b"\n".join(lines), len(lines), keys)
@@ -146,13 +145,12 @@ class JsonSource(LineSource):
             )
         return batch
 
-    def _from_table(self, table: Any, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+    def _decode(self, array: Any, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         from jaxdata._sources.arrow.values import ArrowField, decode
 
         for shard in np.unique(self.shards.shard_of(rows)):
             check_unchanged(self.shards.versions[shard])
-        array, batch = table.to_struct_array().combine_chunks(), {}
-        nesting = Nesting(lambda i: self.locate(rows[i]))
+        batch, nesting = {}, Nesting(lambda i: self.locate(rows[i]))
         for name in fields:
             steps = tuple(None if step == ITEMS else step for step in self._steps[name])
             found = ArrowField(name, name, None, steps, self.spec[name].shape, self.spec[name])

@@ -53,18 +53,13 @@ class JsonScan:
         if self.arrow and not array:
             pieces = self.arrow.leftovers(pieces, survey, path)
         for data, edges, count in pieces:
-            rows = np.arange(len(edges) - 1) + count - len(blanks)
             if array:
                 ending += bytes(data[edge - 1] for edge in edges[1:])
-            if members := parsing.members_of(data, len(rows), tuple(survey.members), closed=True):
-                survey.note("dict", 0, len(rows))
-                for key, values in members.items():
-                    survey.members[key].add(values, rows, 1)
-            else:
-                values = [parsing.parse(data[a : b - trim]) for a, b in itertools.pairwise(edges)]
-                blanks += [i for i, value in enumerate(values, count) if value is None]
-                values = [value for value in values if value is not None]
-                survey.add(values, rows[: len(values)])
+            values = [parsing.parse(data[a : b - trim]) for a, b in itertools.pairwise(edges)]
+            first = count - len(blanks)
+            blanks += [i for i, value in enumerate(values, count) if value is None]
+            values = [value for value in values if value is not None]
+            survey.add(values, first + np.arange(len(values)))
         if array and not re.fullmatch(rb",*\]\s?", ending):
             raise Location(path, path).error(
                 "it starts with [, but is not one whole array: it is truncated or damaged, or more "

@@ -17,7 +17,7 @@ from jaxdata._io.plain import StreamError, not_utf8
 from jaxdata._io.shards import FileSource
 
 MAX_ROW_BYTES = 64 << 20
-_CHUNK_BYTES = int(__import__('os').environ.get('C', 1<<19))
+_CHUNK_BYTES = 1 << 21
 _READ_BYTES = 1 << 20
 
 
@@ -47,15 +47,12 @@ class Cutter:
         path: The file's name, for messages.
         unit: What a row is called there.
         find_ends: Gives the end of each separator in some bytes that start with a row.
-
-    Attributes:
-        count: The number of rows before the piece that was last given.
     """
 
     def __init__(self, path: str, unit: str, find_ends: Callable[[bytes], np.ndarray]) -> None:
         self._place = functools.partial(_place, path, unit)
         self._unit, self._find_ends = unit, find_ends
-        self.count = self._crc = 0
+        self._count = self._crc = 0
         self._only_ascii = True
 
     def pieces(self, file: BinaryIO, skip: int = 0) -> Iterator[tuple]:
@@ -75,7 +72,7 @@ class Cutter:
             try:
                 chunk = file.read(min(max(_CHUNK_BYTES, len(data)), MAX_ROW_BYTES // 4))
             except StreamError as error:
-                raise self._place(self.count).error(str(error)) from None
+                raise self._place(self._count).error(str(error)) from None
             data += chunk
             if not data:
                 return
@@ -85,16 +82,16 @@ class Cutter:
                 edges = edges[:-1]
             piece, data = data[: edges[-1]], data[edges[-1] :]
             self._check_encoding(piece, edges)
-            yield piece, edges.tolist(), self.count
+            yield piece, edges.tolist(), self._count
             self._edges.append(edges[1:] + offset)
-            self.count, offset = self.count + len(edges) - 1, offset + len(piece)
+            self._count, offset = self._count + len(edges) - 1, offset + len(piece)
 
     def _cut(self, data: bytes) -> np.ndarray:
         ends = self._find_ends(data)
         edges = np.concatenate([[0], ends[ends < len(data)], [len(data)]])
         too_long = np.diff(edges) > MAX_ROW_BYTES
         if too_long.any():
-            raise self._place(self.count + int(too_long.argmax())).error(
+            raise self._place(self._count + int(too_long.argmax())).error(
                 f"it is longer than the limit of {MAX_ROW_BYTES >> 20} MiB for a row. Check "
                 "the file's format and line ends, or split it."
             )
@@ -111,7 +108,7 @@ class Cutter:
                 piece.decode()
             except UnicodeDecodeError as error:
                 if piece[: error.start].isascii():
-                    row = self.count + int(edges.searchsorted(error.start, "right")) - 1
+                    row = self._count + int(edges.searchsorted(error.start, "right")) - 1
                     raise self._place(row).error(not_utf8(error)) from None
 
     def index(self) -> Batch:

@@ -42,20 +42,18 @@ def parse(line: bytes) -> dict[str, Any] | str | None:
 
 
 @functools.lru_cache(maxsize=64)
-def _decoder(keys: tuple[str, ...], closed: bool) -> msgspec.json.Decoder:
+def _decoder(keys: tuple[str, ...]) -> msgspec.json.Decoder:
     """Decodes these keys as the attributes f0, f1, and so on."""
     names = {f"f{i}": key for i, key in enumerate(keys)}
     fields: Any = [(name, Any, None) for name in names]
-    row = msgspec.defstruct("Row", fields, rename=names, forbid_unknown_fields=closed, gc=False)
+    row = msgspec.defstruct("Row", fields, rename=names, gc=False)
     return msgspec.json.Decoder(row)
 
 
-def members_of(
-    data: bytes, count: int, keys: tuple[str, ...], closed: bool = False
-) -> dict[str, list[Any]] | None:
-    """The values under these keys in `count` lines. With `closed`, no line may have another key."""
+def members_of(data: bytes, count: int, keys: tuple[str, ...]) -> dict[str, list[Any]] | None:
+    """The values under these keys in `count` lines."""
     try:
-        rows = _decoder(keys, closed).decode_lines(data)
+        rows = _decoder(keys).decode_lines(data)
     except _FAULTS:
         return None
     if len(rows) != count:
