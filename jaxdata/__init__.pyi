@@ -25,8 +25,8 @@ from ._sources.arrow.from_parquet import from_parquet as from_parquet
 from ._sources.csv.from_csv import from_csv as from_csv
 from ._sources.generator import from_generator as from_generator
 from ._sources.image_folder.from_images import from_images as from_images
-from ._sources.recordings import from_audio as from_audio
-from ._sources.recordings import from_videos as from_videos
+from ._sources.media.from_audio import from_audio as from_audio
+from ._sources.media.from_videos import from_videos as from_videos
 from ._sources.records.from_tfrecords import from_tfrecords as from_tfrecords
 from ._sources.records.write_tfrecords import write_tfrecords as write_tfrecords
 from ._sources.text.from_jsonl import from_jsonl as from_jsonl

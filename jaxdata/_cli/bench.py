@@ -1,7 +1,7 @@
 """Time the input pipeline on your own data, and say what to change.
 
 It times a shuffled stream as training would use it, then reading, decoding and transfer to
-the device apart, on one thread and without the cache.
+the device apart, on one thread and without the cache. Of videos it takes 16 frames.
 
 examples:
   jaxdata bench fashion_mnist
@@ -49,7 +49,7 @@ def run(args: Namespace) -> Report:
     """Measure, and advise."""
     loader = Loader(args)
     began = perf_counter()
-    dataset = loader.open()
+    dataset = _clips(loader.open())
     shuffle = jd.Blocks() if args.blocks else True
     with dataset.stream(
         args.batch_size, shuffle=shuffle, threads=args.threads, processes=args.processes
@@ -59,10 +59,11 @@ def run(args: Namespace) -> Report:
         rate = args.batch_size / _seconds_per_call(lambda: next(stream), args.seconds)
         busy = (process_time() - cpu_started) / (perf_counter() - started)
     view = dataset._view
-    has_images = any(field.kind in PICTURES for field in view.spec.values())
+    has_images = any(field.kind in (*PICTURES, "audio") for field in view.spec.values())
     # Resizing would decode the images.
-    reading = _read_time(loader.open(cache=False, image_size=None), ENCODED, args)
-    whole = _read_time(loader.open(cache=False), STRICT, args) if has_images else 0
+    undecoded = ENCODED._replace(borrowed=view.fields)
+    reading = _read_time(loader.open(cache=False, image_size=None), undecoded, args)
+    whole = _read_time(_clips(loader.open(cache=False)), STRICT, args) if has_images else 0
     transfer, device = _transfer({n: v for n, v in batch.items() if v.dtype.kind in "biuf"}, args)
     seconds = {"reading": reading, "decoding": max(whole - reading, 0), "transfer": transfer}
     data = {
@@ -83,6 +84,12 @@ def run(args: Namespace) -> Report:
     }
     data["advice"] = list(suggestions(data, args.blocks, "image_size" in args, has_images))
     return Report(data, _text(data))
+
+
+def _clips(dataset: Dataset) -> Dataset:
+    """A batch of whole videos would not fit in memory."""
+    has_videos = any(field.kind == "video" for field in dataset.spec.values())
+    return dataset.map(jd.video.center_clip(16)) if has_videos else dataset
 
 
 def _seconds_per_call(call: Callable[[], object], seconds: float) -> float:

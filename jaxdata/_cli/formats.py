@@ -21,6 +21,8 @@ _FILE_LOADERS = {
     "parquet": "from_parquet",
     "tfrecords": "from_tfrecords",
     "images": "from_images",
+    "videos": "from_videos",
+    "audio": "from_audio",
     "csv": "from_csv",
     "webdataset": "from_webdataset",
     "tokens": "from_tokens",
@@ -35,8 +37,8 @@ LOADERS = _FILE_LOADERS | {
 #: Formats that a suffix settles. Others, such as .txt and .bin, are given to tables and much else.
 _SURE = ("parquet", "csv", "webdataset", "jsonl")
 HELP = (
-    "a TFDS name or folder, a Hugging Face folder, an image folder, or TFRecord, Parquet, CSV, "
-    "JSON Lines, tar, text or token files: one, a folder or a quoted glob"
+    "a TFDS name or folder, a Hugging Face folder, images, sounds, videos, or TFRecord, Parquet, "
+    "CSV, JSON Lines, tar, text or token files: one, a folder or a quoted glob"
 )
 
 # A configuration's name may hold dots, as in wikipedia/20230601.en, but ends unlike a file's.
@@ -86,9 +88,7 @@ def detect(source: str) -> str:
         # The loader reports a missing shard, and inspect checks the others.
         return _by_suffix([str(error.path)]) or "tfrecords"
     found = _by_suffix([first.path])
-    if found == "images":
-        raise ValueError(f"For {source}, pass the folder instead. SOURCE is {HELP}.")
-    return found if found in _SURE else _by_content(first)
+    return _by_content(first) if found in ("", "tfrecords", "tokens", "text") else found
 
 
 def _of_folder(folder: str) -> str:
@@ -121,12 +121,15 @@ def _refuse_other_splits(folder: str, names: list[str], format: str) -> None:
 
 
 def _by_suffix(paths: list[str]) -> str:
-    suffixes = set(map(suffix, paths))
-    for format, loader in _FILE_LOADERS.items():
-        module = sys.modules[getattr(jd, loader).__module__]
-        if suffixes.intersection(module.FORMAT.suffixes):
-            return format
-    return ""
+    suffixes = [*map(suffix, paths)]
+
+    def count(format: str) -> int:
+        module = sys.modules[getattr(jd, _FILE_LOADERS[format]).__module__]
+        return sum(map(suffixes.count, module.FORMAT.suffixes))
+
+    found = next(filter(count, _FILE_LOADERS), "")
+    # Covers, thumbnails and tables of labels lie beside other files with a row each.
+    return max(found, "videos", "audio", key=count) if found in ("images", "csv") else found
 
 
 def _by_content(version: FileVersion) -> str:

@@ -39,8 +39,10 @@ class Loader:
         self.format = args.format or self._format_by_flags() or detect(self.path)
         self._load = getattr(jd, LOADERS[self.format])
         self._accepted = {*signature(self._load).parameters, "fields", "cache"}
-        if self.format not in ("csv", "jsonl", "text", "tokens"):
+        if self.format not in ("csv", "jsonl", "text", "tokens", "audio"):
             self._accepted.add("image_size")
+        if self.format in ("parquet", "huggingface", "webdataset"):
+            self._accepted.add("sample_rate")
         for name in self.given:
             if name not in self._accepted and name not in handled:
                 raise ValueError(

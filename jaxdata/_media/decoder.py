@@ -16,8 +16,7 @@ Locate = Callable[[int], Location]
 
 KINDS = ("audio", "video")
 MONO = Field((None,), "float32", kind="audio")
-SOUNDS = ".wav .wave .flac .ogg .oga .opus .mp3 .aif .aiff .aifc .au .caf .w64".split()  # noqa: SIM905
-VIDEOS = ".mp4 .m4v .mov .3gp .mkv .webm .avi .mpg .mpeg .mts .m2ts .flv .wmv .ogv".split()  # noqa: SIM905
+SOUNDS = tuple(".wav .wave .flac .ogg .oga .opus .mp3 .aif .aiff .aifc .au .caf .w64".split())  # noqa: SIM905
 _VALID = r"float32\[\?(, [1-9]\d*)?] audio|uint8\[\?, (\?, \?|\d+, \d+), 3] video"
 
 

@@ -1,0 +1,1 @@
+"""Folders of sound or video files."""
