@@ -130,6 +130,16 @@ WORKS = {
         Case("jaxdata, no cache yet", "columnar.parquet", cold=True),
         Case("jaxdata from TFDS, no cache yet", "ours.fashion", cold=True),
     ]),
+    **{
+        kind: Work(f"10 GB of compressed {title}, shuffled", "disk", [
+            Case("jaxdata", "disk.ours", {"kind": kind}, (module,)),
+            Case("chunks in order", "disk.in_order", {"kind": kind}, (module,)),
+            Case("chunks in order, 16 at once", "disk.in_order", {"kind": kind, "ahead": 16},
+                 (module,)),
+            Case("Grain, by chunks", "disk.grain_blocks", {"kind": kind}, (module, "grain")),
+        ])
+        for kind, title, module in [("hdf5", "HDF5", "h5py"), ("zarr", "Zarr", "tensorstore")]
+    },
     "concat": Work("Two cached datasets end to end, batch 128", "fashion", [
         Case("jaxdata, both", "columnar.concatenated"),
         Case("jaxdata, one of them", "ours.fashion"),
@@ -297,6 +307,11 @@ RATIOS = [
     ("parquet", "jaxdata", "datasets, PNG", "rate"),
     ("parquet", "jaxdata", "datasets, decoded beforehand", "rate"),
     ("parquet", "jaxdata, no cache yet", "jaxdata from TFDS, no cache yet", "first"),
+    *(
+        (kind, "jaxdata", peer, "rate")
+        for kind in ("hdf5", "zarr")
+        for peer in ("chunks in order", "chunks in order, 16 at once", "Grain, by chunks")
+    ),
     ("concat", "jaxdata, both", "jaxdata, one of them", "rate"),
     ("tar", "jaxdata", "tuned webdataset", "rate"),
     ("jsonl", "jaxdata", "datasets", "rate"),

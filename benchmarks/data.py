@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxdata as jd
-from benchmarks import columnar, files, lossy, media, sequences, tables
+from benchmarks import columnar, disk, files, lossy, media, sequences, tables
 from benchmarks.cases import JPEGS
 
 RECORDS = 1_000_000
@@ -119,6 +119,7 @@ MAKERS: dict[str, Callable[[Path, Path], None]] = {
     "tiny": lossy.make_tiny,
     "parquet": columnar.write_fashion,
     "records": records,
+    "disk": disk.make,
     "device": device,
     "tar": files.make_tar,
     "jsonl": files.make_jsonl,

@@ -23,6 +23,9 @@ from ._sources.arrays import from_arrays as from_arrays
 from ._sources.arrow.from_huggingface import from_huggingface as from_huggingface
 from ._sources.arrow.from_parquet import from_parquet as from_parquet
 from ._sources.csv.from_csv import from_csv as from_csv
+from ._sources.disk.from_hdf5 import from_hdf5 as from_hdf5
+from ._sources.disk.from_numpy import from_numpy as from_numpy
+from ._sources.disk.from_zarr import from_zarr as from_zarr
 from ._sources.generator import from_generator as from_generator
 from ._sources.image_folder.from_images import from_images as from_images
 from ._sources.media.from_audio import from_audio as from_audio

@@ -44,7 +44,8 @@ class ArraySource(Source):
         self._plain = {
             name
             for name, column in columns.items()
-            if column.flags.c_contiguous
+            if isinstance(column, np.ndarray)
+            and column.flags.c_contiguous
             and column.flags.aligned
             and column.dtype == spec[name].dtype
             and None not in spec[name].shape
@@ -158,6 +159,8 @@ def _as_array(values: Any, place: Location) -> np.ndarray:
 
 
 def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
+    if isinstance(getattr(values, "field", None), Field):  # it stays on disk
+        return values, values.field
     if hasattr(getattr(values, "cat", None), "codes"):
         return np.asarray(values.cat.codes, np.int64), Field(
             (), np.int64, names=values.cat.categories
@@ -181,7 +184,7 @@ def _column(name: str, values: Any) -> tuple[np.ndarray, Field]:
     return array, Field(shape, dtype, kind=implied_kind(shape, dtype))
 
 
-def array_source(data: Mapping[Any, Any]) -> ArraySource:
+def array_source(data: Mapping[Any, Any], source: type[ArraySource] = ArraySource) -> ArraySource:
     """A source over named arrays, lists or series of one length."""
     columns, spec = {}, {}
     for name, values in flatten(data).items():
@@ -190,7 +193,7 @@ def array_source(data: Mapping[Any, Any]) -> ArraySource:
     if len(set(map(len, columns.values()))) > 1:
         counts = ", ".join(f"{name!r} has {len(column)}" for name, column in columns.items())
         raise ValueError(f"Every field needs the same number of rows, but {counts}.")
-    return ArraySource(columns, spec)
+    return source(columns, spec)
 
 
 def check_names(names: Mapping[str, Any]) -> None:

@@ -85,6 +85,11 @@ class Location(NamedTuple):
     path: str | None = None
     record: int | None = None
 
+    @classmethod
+    def of(cls, path: str) -> "Location":
+        """A whole file."""
+        return cls(path, path)
+
     def __str__(self) -> str:
         return printable(self.text)
 
@@ -150,6 +155,15 @@ def call_user(doing: Callable[[], str], function: Callable[..., Any], *args: Any
         if isinstance(error, StopIteration):  # it would end the user's loop, as if the data had
             raise RuntimeError(f"Your function raised StopIteration. {note}") from error
         raise
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Give the install command if an import in the block fails."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(f"{error}. Run `pip install 'jaxdata[{extra}]'`.") from error
 
 
 @contextlib.contextmanager

@@ -24,6 +24,9 @@ class Decoding(NamedTuple):
     borrowed: tuple[str, ...] = ()
 
 
+#: What a window of `Blocks("auto")` holds.
+WINDOW_BYTES = 64 << 20
+
 STRICT = Decoding()
 ANY_SHAPE = Decoding(strict_shapes=False)
 ENCODED = Decoding(strict_shapes=False, decode_images=False)
@@ -86,6 +89,8 @@ class Source:
     sampled_rows = 0
     #: Rows that an ordered pass should read at once, where each read has a fixed cost.
     preferred_read_rows = 1
+    #: The rows that are stored together and their bytes, for `Blocks("auto")`.
+    chunk = 16, 256 << 10
     #: A few words for a dataset's `repr`.
     summary = ""
     #: Fields that come from the names of the files' folders, with each file's value.

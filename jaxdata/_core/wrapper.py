@@ -39,7 +39,7 @@ class Wrapper(Source):
         self.view, self.views, self.spec = view, [view, *others], view.spec
         self.made_from: dict[str, str | None] = {}
         sources = [each.source for each in self.views]
-        self.file_versions = view.source.file_versions
+        self.file_versions, self.chunk = view.source.file_versions, view.source.chunk
         if others:
             self.file_versions = [each for source in sources for each in source.file_versions]
         self.cacheable = all(source.cacheable for source in sources)

@@ -1,12 +1,13 @@
 """Reading a file that is held to the version that was opened."""
 
 import contextlib
+import io
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from jaxdata._core.errors import FileAccessError, RemoteError
+from jaxdata._core.errors import DataError, FileAccessError, Location, RemoteError
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import FileVersion
 from jaxdata._core.workers.threads import concurrently, default_threads
@@ -18,6 +19,8 @@ T = TypeVar("T")
 
 _CHUNK_BYTES = 1 << 20
 _LFS, _LFS_SIZES = b"version https://git-lfs.", range(120, 150)
+#: The most that a file may declare for one row, chunk or array.
+MAX_BYTES = 2 << 30
 REOPEN = "since it was opened; open the dataset again."
 
 
@@ -32,6 +35,45 @@ def reading(path: str) -> Iterator[None]:
         raise
     except OSError as error:
         raise FileAccessError(f"{path} can't be read: {error.strerror}.", path=path) from error
+
+
+@contextlib.contextmanager
+def parsing(place: Location) -> Iterator[None]:
+    """Blame a file for whatever a library raises on reading it."""
+    try:
+        yield
+    except (DataError, RemoteError, ImportError):
+        raise
+    except Exception as error:
+        raise place.error(
+            f"it can't be read ({error!r:.300}). If it is truncated or damaged, write or download "
+            "it again; if it is compressed as a whole, unpack it."
+        ) from error
+
+
+def check_declared(place: Location, size: int) -> None:
+    """Refuse a size that a file declares, before that much is allocated."""
+    if size > MAX_BYTES:
+        raise place.error(f"{size:,} bytes in one piece is over 2 GiB. Save it in smaller ones.")
+
+
+class RangeFile(io.IOBase):
+    """A local or remote file for a library to read, which holds no descriptor."""
+
+    def __init__(self, version: FileVersion) -> None:
+        self._version, self._position = version, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._version.size)[whence]
+        return self._position
+
+    def read(self, size: int) -> bytes:
+        data = read_range(self._version, self._position, self._position + size)
+        self._position += len(data)
+        return data
 
 
 def read_chunks(version: FileVersion, first: int = PART_BYTES) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Datasets over arrays and data frames that are already in memory or mapped."""
+"""Datasets over arrays and data frames that are in memory, mapped or opened."""
 
 import sys
 from collections.abc import Mapping
@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.arrays import array_source
+from jaxdata._core.arrays import ArraySource, array_source
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import listing
 from jaxdata._core.fields import flatten
+from jaxdata._sources.disk.array import DiskArray
+from jaxdata._sources.disk.opened import left_on_disk
+from jaxdata._sources.disk.source import DiskSource
 
 
 def from_arrays(mapping_or_dataframe: Any) -> Dataset:
@@ -18,6 +21,9 @@ def from_arrays(mapping_or_dataframe: Any) -> Dataset:
     Takes a mapping of arrays, memory maps or lists (nested keys are joined with "/"), a pandas
     frame, an Arrow table such as pyarrow's or Polars', or a structured array. Categorical columns
     become class fields, and dates datetime64. Don't change the arrays afterwards.
+
+    Arrays of h5py, Zarr, TensorStore, xarray and Dask, and lists of memory maps, stay on disk.
+    Shuffle large ones with `Blocks("auto")`. Keep an HDF5 file open unless its mode is "r".
 
     Example:
         >>> ds = jd.from_arrays({"X": np.zeros((100, 4), "float32"), "y": np.arange(100) % 2})
@@ -47,6 +53,8 @@ def from_arrays(mapping_or_dataframe: Any) -> Dataset:
             f"from_arrays needs a mapping or a data frame, got {type(data).__name__}. "
             "Name the arrays: from_arrays({'X': X, 'y': y})."
         )
-    if not flatten(data):
+    data = {name: left_on_disk(name, values) for name, values in flatten(data).items()}
+    if not data:
         raise ValueError("from_arrays needs at least one field, got none.")
-    return Dataset(array_source(data))
+    on_disk = DiskArray in map(type, data.values())
+    return Dataset(array_source(data, DiskSource if on_disk else ArraySource))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import fsspec
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -43,6 +44,12 @@ def as_text(values):
 
 def as_parquet(values):
     pq.write_table(pa.table({"n": values}), stored := io.BytesIO(), row_group_size=2)
+    return stored.getvalue()
+
+
+def as_hdf5(values):
+    with h5py.File(stored := io.BytesIO(), "w") as file:
+        file.create_dataset("n", data=values, chunks=(1,), compression="gzip")
     return stored.getvalue()
 
 
@@ -92,6 +99,7 @@ LOADERS = {
     "json": Loader(jd.from_jsonl, ".json", as_json_array),
     "text": Loader(jd.from_text, ".txt", as_text, "text"),
     "parquet": Loader(jd.from_parquet, ".parquet", as_parquet, images=True, compressed=False),
+    "hdf5": Loader(jd.from_hdf5, ".h5", as_hdf5, compressed=False),
     "tfrecord": Loader(jd.from_tfrecords, ".tfrecord", as_records, images=True),
     "tar": Loader(jd.from_webdataset, ".tar", as_tar, "cls", images=True),
     "tokens": Loader(from_tokens, ".bin", as_tokens, "tokens"),
@@ -336,8 +344,8 @@ def test_read_options(loader):
 
 
 def test_a_dtype_is_a_spec(loader):
-    if loader.field in ("text", "tokens"):
-        pytest.skip("the format has one type")
+    if loader.suffix in (".txt", ".bin", ".h5"):
+        pytest.skip("the format has one type, or stores its own")
     ds = loader.load(
         loader.write("k=1/a", [1, 2]).parents[1], spec={loader.field: "int32", "k": "f4"}
     )

@@ -40,7 +40,7 @@ def test_blocks_fetch_each_row_group_about_once_and_copy_nothing(stored, proxy):
 
 def test_small_blocks_warn_with_a_size_that_works(stored):
     ds = jd.from_parquet(stored[1], fields=["x"])
-    with pytest.warns(match=r"Blocks\(size=256, window=2\)"):
+    with pytest.warns(match=r"Blocks\('auto'\)"):
         for start in range(5):  # the windows of Blocks(1, 32), without a thread that outlasts us
             ds._view.source.prefetch(np.arange(start, ROWS, 48), ["x"])
     assert not shared.entries()

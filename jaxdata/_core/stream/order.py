@@ -7,12 +7,14 @@ NumPy release can change them. Golden tests pin them: a seed keeps its order for
 import dataclasses
 import hashlib
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxdata._core.errors import whole_number
 from jaxdata._core.rows import grouped
+from jaxdata._core.source import WINDOW_BYTES
+from jaxdata._core.view import View
 
 # A Feistel network is not uniform on tiny domains, so up to here we sort by hash.
 _SORT_LIMIT = 4096
@@ -118,6 +120,9 @@ class Blocks:
     Each epoch permutes blocks of `size` consecutive rows, then shuffles the rows within each
     `window` blocks. A window is fetched in bulk; up to two are held in memory, still encoded.
 
+    `Blocks("auto")` makes each chunk of HDF5 or Zarr, or each row group of Parquet, a block, and
+    takes as many to a window as fit 64 MiB: at least two, and at most `window`.
+
     Example:
         >>> ds = jd.from_arrays({"id": np.arange(64)})
         >>> batch = next(ds.stream(64, shuffle=jd.Blocks(size=4, window=2)))
@@ -125,12 +130,13 @@ class Blocks:
         True
     """
 
-    size: int = 16
+    size: int | Literal["auto"] = 16
     window: int = 256
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            object.__setattr__(self, name, whole_number(f"Blocks {name}", value))
+            if (name, value) != ("size", "auto"):
+                vars(self)[name] = whole_number(f"Blocks {name}", value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,12 +169,17 @@ class Shuffled:
 class BlockShuffled:
     """The order that `Blocks` describes. Windows are numbered on through the epochs."""
 
-    def __init__(self, length: int, key: int, blocks: Blocks) -> None:
-        self.length, self._key = length, key
-        self._size = min(blocks.size, length)
+    def __init__(self, view: View, key: int, blocks: Blocks) -> None:
+        length, size, window = len(view.rows), blocks.size, blocks.window
+        self.length, self._key, self._first_edge = length, key, None
+        if size == "auto":
+            size, size_bytes = view.source.chunk
+            window = min(window, max(WINDOW_BYTES // size_bytes, 2))
+            self._first_edge = -int(view.rows[0]) % size
+        self._size = min(size, length)
         self._full = length // self._size
         self._count = -(-length // self._size)
-        self._windows = -(-self._count // blocks.window)
+        self._windows = -(-self._count // window)
 
     def window(self, position: Any) -> Any:
         """The number of the window that holds a position, or each of an array of them."""
@@ -189,8 +200,7 @@ class BlockShuffled:
         return rows
 
     def position(self, epoch: int, row: int) -> int:
-        turn = derive_key(self._key, "turn", epoch)
-        slot, offset = divmod((row - turn) % self.length, self._size)
+        slot, offset = divmod((row - self._turn(epoch)) % self.length, self._size)
         if slot < self._full:
             slot = unpermuted(derive_key(self._key, "blocks", epoch), self._full, 0, slot)
         unshuffled = epoch * self.length + slot * self._size + offset
@@ -207,22 +217,26 @@ class BlockShuffled:
         )
         full = slots < self._full
         slots[full] = permuted(derive_key(self._key, "blocks", epoch), self._full, slots[full])
-        # Turning the whole epoch moves the block edges, and the short block, which comes last.
-        turn = derive_key(self._key, "turn", epoch) % self.length
-        return (slots * self._size + offsets + turn) % self.length
+        return (slots * self._size + offsets + self._turn(epoch)) % self.length
+
+    def _turn(self, epoch: int) -> int:
+        """Turning an epoch moves the block edges, unless they are those of the stored chunks."""
+        if self._first_edge is None:
+            return derive_key(self._key, "turn", epoch) % self.length
+        return self._first_edge
 
 
 #: Maps positions to rows by `rows`, and by `position` a row to where it comes in an epoch.
 Order = Sequential | Shuffled | BlockShuffled
 
 
-def make_order(length: int, key: int, shuffle: bool | Blocks) -> Order:
+def make_order(view: View, key: int, shuffle: bool | Blocks) -> Order:
     """The order that a `shuffle=` argument asks for."""
     if isinstance(shuffle, Blocks):
-        return BlockShuffled(length, key, shuffle)
+        return BlockShuffled(view, key, shuffle)
     if not isinstance(shuffle, bool | np.bool_):
         raise TypeError(
             f"shuffle must be True, False or jaxdata.Blocks(...), got {shuffle!r}. "
             "There is no buffer to size: True shuffles the whole dataset."
         )
-    return Shuffled(length, key) if shuffle else Sequential(length)
+    return Shuffled(len(view.rows), key) if shuffle else Sequential(len(view.rows))

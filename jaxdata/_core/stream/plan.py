@@ -102,6 +102,8 @@ class Plan:
         }
         if self.buckets:
             identity["buckets"] = self.buckets.edges
+        if self.purpose == "blocks" and self.shuffle.size == "auto":  # type: ignore[union-attr]
+            identity["chunks"] = [[*view.source.chunk] for view in self.parts or [self.view]]
         if self.batch_transform:
             identity["batch_transform"] = True
         if weights := self.order.leaves[0].member.weights_digest:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxdata._core.cache.memory_map import mapped_path
 from jaxdata._core.errors import DataError
+from jaxdata._core.fields import object_array
 from jaxdata._core.fingerprint import array_digest, evenly_spaced
 
 
@@ -25,11 +26,15 @@ class Cloudpickled:
         return cloudpickle.loads, (cloudpickle.dumps(self.value),)
 
 
-def by_reference(array: np.ndarray, temporary: bool = False) -> Any:
+def by_reference(array: Any, temporary: bool = False) -> Any:
     """What pickles as a reference to its file if the array is mapped from one, else the array.
 
     With `temporary`, our own maps count too, whose files may last only as long as this process.
     """
+    if not isinstance(array, np.ndarray):
+        return array
+    if array.dtype == object and array.ndim == 1:  # rows that vary in length
+        return object_array([*map(by_reference, array)])
     owner: Any = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base

@@ -95,8 +95,7 @@ class ParquetColumn:
                 else:
                     advise(
                         "These blocks are much smaller than the Parquet row groups, so each group "
-                        "is downloaded many times an epoch. Use jaxdata.Blocks("
-                        f"size={4 * np.diff(self._file.edges).max()}, window=2)."
+                        "is downloaded many times an epoch. Use jaxdata.Blocks('auto')."
                     )
             if self._copy is not None:
                 yield from self._copy.select(rows[done:], positions[done:])

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ import pyarrow.parquet as pq
 from jaxdata._core.errors import DataError, Location, RemoteError
 from jaxdata._core.source import FileVersion
 from jaxdata._io import files, remote
-from jaxdata._io.access import check_unchanged, read_range
+from jaxdata._io.access import RangeFile, check_unchanged, read_range
 from jaxdata._io.plain import MAX_RATIO
 from jaxdata._sources.arrow.schema import TableSchema, plain_type
 from jaxdata._sources.records.tfrecord import DAMAGED
@@ -32,26 +31,7 @@ _FAULTS = OSError, ValueError, IndexError, pa.ArrowNotImplementedError
 _ENCRYPTED = "is encrypted. Decrypt it with pyarrow.parquet.encryption, and write a plain copy"
 
 
-class _Ranges(io.RawIOBase):
-    """A local or remote file for pyarrow to read, which holds no descriptor."""
-
-    def __init__(self, version: FileVersion) -> None:
-        self._version, self._position = version, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._version.size)[whence]
-        return self._position
-
-    def read(self, size: int) -> bytes:  # type: ignore[override]
-        data = read_range(self._version, self._position, self._position + size)
-        self._position += len(data)
-        return data
-
-
-class _Unreadable(_Ranges):
+class _Unreadable(RangeFile):
     """Stops pyarrow once it has checked the footer's account of what it is to read."""
 
     def read(self, size: int) -> bytes:  # type: ignore[override]
@@ -101,6 +81,14 @@ class ParquetFile:
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("version", "_place", "digest", "edges")}
 
+    def chunk(self) -> tuple[int, int]:
+        """The rows of the first row group, and about the bytes that they take once decoded."""
+        group = self._metadata.row_group(0)
+        return (
+            group.num_rows or 1,
+            group.total_byte_size + 8 * group.num_columns * group.num_rows + 1,
+        )
+
     def __len__(self) -> int:
         return int(self.edges[-1])
 
@@ -136,7 +124,7 @@ class ParquetFile:
         check_unchanged(self.version)
         return ParquetFile(self.version)._metadata
 
-    def _open(self, file: type[_Ranges], buffer_bytes: int = 1, int96_unit: str = "ns") -> Any:
+    def _open(self, file: type[RangeFile], buffer_bytes: int = 1, int96_unit: str = "ns") -> Any:
         # `pq.ParquetFile` chooses columns by dotted names, which confuses "a.b" with a's member b.
         reader = pq.ParquetReader()
         reader.open(
@@ -193,7 +181,7 @@ class ParquetFile:
         def read(unit: str) -> Iterator[pa.Array]:
             # A reader makes one request at a time.
             buffer = remote.PART_BYTES if files.is_remote(self.version.path) else _BUFFER_BYTES
-            reader = self._open(_Ranges, buffer, unit)
+            reader = self._open(RangeFile, buffer, unit)
             for batch in reader.iter_batches(count, [group], list(leaves), use_threads=False):
                 yield batch[0].cast(plain_type(batch[0].type, large=True))
 

@@ -48,6 +48,8 @@ class ParquetSource(ArrowSource, ChecksummedSource):
         threads = remote.REQUESTS if files.is_remote(versions[0].path) else 0
         self._files = concurrently(ParquetFile, versions, threads)
         FileSource.__init__(self, Shards(versions, [*map(len, self._files)]))
+        if len(self):
+            self.chunk = max(self._files, key=len).chunk()
         schemas = [file.schema for file in self._files]
         keys = [digest(s.columns.names, str(s.columns.types), s.features) for s in schemas]
         # For each file, the number of the first that has the same schema.

@@ -108,7 +108,7 @@ def _from_subfolders(folder: Folder, classes: Sequence[str] | None) -> Labelled 
     if loose:
         raise folder.place(loose[0]).error(
             f"there are {folder.noun}s in class folders, but also outside them: "
-            f"{listing(loose, 3)}. Move those into a class folder, or pass labels=False for no labels."
+            f"{listing(loose, 3)}. Move those into a class folder, or pass labels=False."
         )
     # An empty folder is a class too.
     entries = [] if classes else folder.entries()

@@ -22,7 +22,6 @@ from jaxdata._io.shards import FileSource, Shards
 from jaxdata._sources.image_folder.folder import Folder, Labelled, composed
 from jaxdata._sources.options import ReadOptions
 
-_MAX_FILE_BYTES = 2 << 30
 # Large photographs may be asked for by the thousand, to be made small.
 _FILES_AT_ONCE = 32
 # A pipe has no size, and a Git LFS pointer has fewer bytes than this.
@@ -69,8 +68,7 @@ class FolderSource(FileSource):
     def read_file(self, row: int) -> bytes:
         """The bytes of a file that is still as it was when the folder was loaded."""
         version = self.file_versions[row]
-        if version.size > _MAX_FILE_BYTES:
-            raise self.locate(row).error(f"{version.size:,} bytes is over 2 GiB. Remove it.")
+        access.check_declared(self.locate(row), version.size)
         if version.size < _TINY_BYTES:
             access.check_unchanged(version)
             access.check_is_data(version)
@@ -104,7 +102,7 @@ class FolderSource(FileSource):
         # Uncompressed images of one shape all have one size, so look inside a few.
         sample = [self.file_versions[row] for row in evenly_spaced(len(self), 2)]
         sums = [
-            hashlib.sha256(access.read_range(v, 0, _MAX_FILE_BYTES)).hexdigest() for v in sample
+            hashlib.sha256(access.read_range(v, 0, access.MAX_BYTES)).hexdigest() for v in sample
         ]
         metadata = map(array_digest, self.partitions.values())
         return digest(names, sizes, self._columns["label"].tolist(), sums, *metadata)

@@ -40,7 +40,7 @@ def find_tokens(
         dtype, offset = np.dtype(_LLMC_DTYPES[magic]), _LLMC_HEADER_BYTES
         count = int.from_bytes(head[8:12], "little")
     elif head.startswith(np.lib.format.MAGIC_PREFIX):
-        dtype, offset, count = _npy_header(io.BytesIO(head), place)
+        dtype, offset, count = _npy_tokens(io.BytesIO(head), place)
     elif dtype is None:
         raise ValueError(
             f"{place} has no header and no .idx file, so the width of its tokens can't be "
@@ -76,13 +76,16 @@ def _check_width(tokens: np.ndarray, place: Location) -> None:
     )
 
 
-def _npy_header(head: io.BytesIO, place: Location) -> tuple[np.dtype, int, int]:
+def npy_header(head: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape of a .npy file, whether it is in Fortran's order, and its dtype."""
     npy = np.lib.format
+    read = npy.read_array_header_1_0 if npy.read_magic(head)[0] < 2 else npy.read_array_header_2_0
+    return read(head)
+
+
+def _npy_tokens(head: io.BytesIO, place: Location) -> tuple[np.dtype, int, int]:
     try:
-        read = (
-            npy.read_array_header_1_0 if npy.read_magic(head)[0] < 2 else npy.read_array_header_2_0
-        )
-        shape, _, dtype = read(head)
+        shape, _, dtype = npy_header(head)
     except Exception as error:  # NumPy lets its parser's errors through
         raise place.error(f"its header can't be read ({error}). {_AGAIN}") from None
     if len(shape) != 1 or dtype.kind not in "iu" or not dtype.isnative:

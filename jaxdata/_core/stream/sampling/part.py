@@ -76,7 +76,7 @@ class Part:
         elif totals is not None:
             totals = np.append(0, np.diff(totals)[chosen].cumsum())
         self.member, self.chosen, self.length = member, chosen, len(chosen)
-        self.shuffle, self.order = shuffle, make_order(self.length, key, shuffle)
+        self.shuffle, self.order = shuffle, make_order(member.view.take(chosen), key, shuffle)
         self.quotas = None if totals is None else Quotas(totals, key)
 
     @property
