@@ -7,6 +7,7 @@ examples:
   jaxdata train table.csv --label species --checkpoint-dir run
   jaxdata predict run new.csv --keep id > predictions.csv
   jaxdata predict runs/cnn fashion_mnist --split test
+  jaxdata predict runs/pets photo.jpg
 """
 
 import csv
@@ -21,6 +22,7 @@ import jaxdata as jd
 from jaxdata import DataError, Dataset, Field
 from jaxdata._cli.baseline.encodings import TRUTH, Encodings, categories, spelt_as, vectorizer
 from jaxdata._cli.baseline.run_file import Run
+from jaxdata._cli.baseline.task import cropped
 from jaxdata._cli.common import Report, counted, import_jax
 from jaxdata._cli.flags import (
     count,
@@ -151,7 +153,7 @@ def _image(dataset: Dataset, image: dict[str, Any], shape: list[int], where: str
     name, pictures = image["field"], picture_fields(dataset.spec)
     if name not in dataset.spec and len(pictures) == 1:
         (name,) = pictures
-    images = renamed(dataset, [name], where)
+    images = cropped(renamed(dataset, [name], where), name, image.get("crop"))
     field = images.spec[name]
     if [*field.shape, 1][:3] != [*shape, 1][:3] or field.dtype != image["dtype"]:
         resize = f"Pass --image-size {shape[0]}x{shape[1]}."

@@ -7,6 +7,7 @@ examples:
   jaxdata train
   jaxdata train fashion_mnist --model cnn --checkpoint-dir runs/cnn
   jaxdata train photos/ --image-size 64 --class-weights balanced
+  jaxdata train photos/ --model resnet50 --pretrained --augment
   jaxdata train table.csv --label species
   jaxdata train houses.csv --label price --task regress
 """
@@ -26,7 +27,7 @@ from jaxdata._cli.baseline.labels import (
     refuse_quantity,
     with_targets,
 )
-from jaxdata._cli.baseline.run_file import Run
+from jaxdata._cli.baseline.run_file import MODELS, Run
 from jaxdata._cli.baseline.task import Task, make_task
 from jaxdata._cli.common import Report, counted, import_jax, say
 from jaxdata._cli.flags import (
@@ -50,7 +51,10 @@ from jaxdata._io.overlap import shared_rows
 _HELD_OUT = ("test", "testing", "validation", "val", "valid", "dev", "eval")
 _EPOCHS = 20
 _MIN_STEPS = 500
-_BATCH = 128
+#: The default batch size and learning rate, by whether the weights are pretrained.
+_DEFAULTS = {False: (128, 2e-3), True: (32, 3e-4)}
+#: How timm prepares an image for its ResNets.
+_CROP = {"size": 224, "resize": 235, "method": "bicubic", "antialias": True}
 
 _FLAGS: Flags = {
     "task": (("classify", "regress"), "(default: classify)"),
@@ -58,9 +62,11 @@ _FLAGS: Flags = {
     "test": (path_or_url, "test data: a split of a TFDS dataset, else a source"),
     "holdout": (fraction, "test on this share of SOURCE instead"),
     "class_weights": (class_weights, "'balanced', or as in 'cat=2,7=0.5'"),
-    "model": (("mlp", "cnn", "resnet18"), "the baseline", "mlp"),
-    "batch_size": (count, f"over all devices (default: {_BATCH}, rounded up to fit)"),
-    "learning_rate": (positive, "at its peak", 2e-3),
+    "model": (tuple(MODELS), "the baseline", "mlp"),
+    "pretrained": (bool, "fine-tune a ResNet's ImageNet weights"),
+    "augment": (bool, "train on random crops and flips"),
+    "batch_size": (count, "over all devices (default: 128, or 32 if pretrained, rounded up)"),
+    "learning_rate": (positive, "at its peak (default: 0.002, or 0.0003 if pretrained)"),
     "seed": (whole, "for the split, the order and the weights", 0),
     "blocks": (bool, "shuffle by blocks, as suits remote storage"),
     "resident": (bool, "whether the data stays on the device", "auto"),
@@ -96,16 +102,20 @@ def run(args: Namespace) -> Report | None:
     _join_hosts(args)
     train, test, label, held_out = _load(args, loader)
     regress = args.task == "regress"
-    task = make_task(train, test, label, args.features, regress, getattr(args, "classes", None))
+    crop = _CROP if args.pretrained and "image_size" not in args else None
+    classes = getattr(args, "classes", None)
+    task = make_task(train, test, label, args.features, regress, classes, crop)
 
     import jax
 
     devices, main = jax.device_count(), jax.process_index() == 0
-    args.batch_size = args.batch_size or math.ceil(_BATCH / devices) * devices
+    batch_size, learning_rate = _DEFAULTS[args.pretrained]
+    args.batch_size = args.batch_size or math.ceil(batch_size / devices) * devices
+    args.learning_rate = args.learning_rate or learning_rate
     steps = math.ceil((args.epochs or _EPOCHS) * len(train) / args.batch_size)
     args.steps = args.steps or (steps if args.epochs else max(steps, _MIN_STEPS))
     described = Run.of(task, args, train.spec)
-    model = described.new_model(args.seed)
+    model = described.new_model(args.seed, args.pretrained)
     if main and not args.quiet:
         _announce(args, task, held_out)
         where = counted(devices, f"{jax.devices()[0].device_kind} device")
@@ -155,6 +165,8 @@ def _settle_task(args: Namespace, label_type: str | None) -> None:
     """Set `args.task` if the labels tell it, and refuse flags that don't go together."""
     if args.test and args.holdout:
         raise ValueError("Pass --test or --holdout, not both.")
+    if args.pretrained and "resnet" not in args.model:
+        raise ValueError("--pretrained needs a ResNet, such as --model resnet50.")
     if label_type == "number":
         args.task = args.task or "regress"
     if args.task == "regress" and args.class_weights:
@@ -268,7 +280,7 @@ def _fit(
     import optax
 
     pp = jd.preprocess
-    ops = [pp.rename({task.input: "X", task.label: "y"}), *described.operations()]
+    ops = [pp.rename({task.input: "X", task.label: "y"}), *described.operations(args.augment)]
     weights = args.class_weights
     if isinstance(weights, dict):  # a name wins, since a class may be named "1" and have another id
         ids = {name: int(name) for name in weights if name.isdecimal() and name not in task.classes}

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 import jaxdata as jd
 from jaxdata import DataError
 from jaxdata._cli.baseline.task import Meaning, Task
@@ -14,11 +16,12 @@ from jaxdata._core.errors import listing
 from jaxdata._core.fields import Spec
 from jaxdata._core.fingerprint import digest
 
-NAME, VERSION = "jaxdata-run.json", 1
-_MODELS: dict[str, dict[str, Any]] = {
+# Version 2 added `training`, `pretrained`, `command` and an image's `crop`.
+NAME, VERSION = "jaxdata-run.json", 2
+MODELS: dict[str, dict[str, Any]] = {
     "mlp": {"hidden": [256, 128]},
     "cnn": {"channels": [32, 64], "hidden": [128], "dropout": 0.25},
-    "resnet18": {},
+    **{f"resnet{depth}": {"depth": depth} for depth in (18, 34, 50, 101)},
 }
 
 
@@ -31,8 +34,9 @@ class Run(Meaning):
     input_shape: list
     #: All fields of the source, in order.
     fields: list[str]
-    #: The flags that may change when a run is extended. Files from 0.2 lack them.
+    #: The flags that may change when a run is extended.
     training: dict[str, Any] = field(default_factory=dict)
+    pretrained: bool = False
     #: For `inspect --step`: the command's arguments, its `folder` and its training `rows`.
     command: dict[str, Any] = field(default_factory=dict)
 
@@ -40,31 +44,41 @@ class Run(Meaning):
     def of(cls, task: Task, args: Namespace, source: Spec) -> "Run":
         """The run that learns a task with the command's flags."""
         model, image_size = args.model, getattr(args, "image_size", None)
-        if model != "mlp" and not task.image:
+        if (model != "mlp" or args.augment) and not task.image:
             raise ValueError(
-                f"--model {model} needs an image, but the input is {listing(task.features)}. "
-                "Use --model mlp."
+                f"--augment or --model {model} needs an image, but the input is "
+                f"{listing(task.features)}. Use --model mlp, without --augment."
             )
+        image = task.image and task.image | {"size": image_size}
+        if image and args.pretrained:
+            if image["dtype"] != "uint8":
+                raise ValueError(
+                    f"--pretrained needs uint8 pixels, but these are {image['dtype']}."
+                )
+            net = jd.models.ResNet
+            image["mean"], image["std"] = np.multiply([net.MEAN, net.STD], 255).tolist()
         is_truth = source[task.label].dtype == bool and task.classes == ["0", "1"]
         return cls(
             task.label,
             ["False", "True"] if is_truth else task.classes,
             task.target_moments,
-            task.image and task.image | {"size": image_size},
+            image,
             task.encodings,
             model,
-            _MODELS[model],
+            MODELS[model],
             list(task.train.spec[task.input].shape),
             list(source),
             {
                 "--steps": args.steps,
                 "--learning-rate": args.learning_rate,
                 "--class-weights": args.class_weights,
+                "--augment": args.augment,
             },
+            args.pretrained,
         )
 
-    def new_model(self, seed: int) -> Any:
-        """The model, with random weights."""
+    def new_model(self, seed: int, pretrained: bool = False) -> Any:
+        """The model, with random weights or with published ones."""
         from flax import nnx
 
         outputs, settings = len(self.classes) or 1, {**self.settings, "rngs": nnx.Rngs(seed)}
@@ -72,15 +86,19 @@ class Run(Meaning):
             return jd.models.MLP(math.prod(self.input_shape), outputs, **settings)
         if self.model == "cnn":
             return jd.models.CNN(self.input_shape, outputs, **settings)
-        return jd.models.ResNet18(outputs, **settings)
+        build = jd.models.ResNet.pretrained if pretrained else jd.models.ResNet
+        return build(classes=outputs, **settings)
 
-    def operations(self) -> list[Any]:
-        """What is done to `X` before the model."""
+    def operations(self, augment: bool = False) -> list[Any]:
+        """What is done to `X` before the model. `augment` only acts in training."""
         if self.image is None:
             return []
-        ops = [jd.preprocess.standardize(self.image["mean"], self.image["std"])]
-        if len(self.input_shape) == 2 and self.model == "resnet18":
-            ops.append(jd.preprocess.reshape((*self.input_shape, 1)))
+        pp, size = jd.preprocess, self.input_shape[:2]
+        ops = [pp.standardize(self.image["mean"], self.image["std"])]
+        if "resnet" in self.model:  # published means are of colours, and our own of what there is
+            ops.insert(0 if self.pretrained else 1, _in_colour)
+        if augment:
+            ops += [pp.random_resized_crop(size, (0.5, 1)), pp.random_flip()]
         return ops
 
     def write(self, directory: str, beside_checkpoints: bool) -> None:
@@ -112,7 +130,12 @@ class Run(Meaning):
                     )
 
     def _flags(self) -> dict[str, Any]:
-        return {"--label": self.label, "--features": self.features, "--model": self.model}
+        return {
+            "--label": self.label,
+            "--features": self.features,
+            "--model": self.model,
+            "--pretrained": self.pretrained,
+        }
 
     @classmethod
     def read(cls, directory: str) -> "Run":
@@ -144,3 +167,8 @@ class Run(Meaning):
                 del fields["version"]
                 return cls(**fields)
         raise DataError(f"{path} is damaged. {again}.", path=str(path))
+
+
+def _in_colour(batch: dict, key: Any = None) -> dict:
+    x = batch["X"].reshape(*batch["X"].shape[:3], -1)
+    return batch | {"X": x.repeat(3, -1) if x.shape[-1] == 1 else x}

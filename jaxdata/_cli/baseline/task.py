@@ -36,7 +36,8 @@ class Meaning:
     classes: list[str]
     #: The mean and deviation that a regression target was standardized with.
     target_moments: list[float]
-    #: For an image: its `field`, `dtype`, `mean` and `std`, and in a run the `size` it was given.
+    #: For an image: its `field`, `dtype`, `mean` and `std`, the arguments of its `crop`, and in
+    #: a run the `size` it was given.
     image: dict[str, Any] | None
     #: For any other input: how each field becomes numbers.
     encodings: Encodings
@@ -69,13 +70,13 @@ def make_task(
     features: Sequence[str] | None,
     regress: bool = False,
     classes: Sequence[str] | None = None,
+    crop: dict[str, Any] | None = None,
 ) -> Task:
     """Choose the inputs, and put them and the labels in the form that the models take."""
     names, dropped = _choose_features(train, label, features, len(train) + len(test))
     image, encodings = None, {}
-    if len(names) == 1 and names[0] in picture_fields(train.spec):
-        image = _describe_image(train, test, names[0])
-    else:
+    is_image = len(names) == 1 and names[0] in picture_fields(train.spec)
+    if not is_image:
         encodings = learn_encodings(train.select(*names), features is not None)
         for name in names:
             if name not in encodings:
@@ -85,6 +86,9 @@ def make_task(
                 )
         names = list(encodings)
     parts = [renamed(part, [*names, label], "The test data") for part in (train, test)]
+    if is_image:
+        parts = [cropped(part, names[0], crop) for part in parts]
+        image = _describe_image(parts[0], parts[1], names[0]) | {"crop": crop}
     mean, std, targets = 0.0, 1.0, None
     if regress:
         numbers = [part.column(label).ravel().astype(float) for part in parts]
@@ -107,6 +111,11 @@ def make_task(
     if targets or not image:
         parts = list(map(prepared, parts, targets or [part.column(label) for part in parts]))
     return Task(label, classes, [mean, std], image, encodings, parts[0], parts[1], dropped)
+
+
+def cropped(dataset: Dataset, name: str, crop: dict[str, Any] | None) -> Dataset:
+    """The rows with the middle of one field, as training and `predict` both take them."""
+    return dataset.map(jd.images.center_crop(**crop, field=name)) if crop else dataset
 
 
 class _Encoded:
@@ -175,8 +184,7 @@ def _row_labels(dataset: Dataset) -> list[Any]:
 
 
 def _describe_image(train: Dataset, test: Dataset, name: str) -> dict[str, Any]:
-    field = train.spec[name]
-    other = test.spec.get(name, field)
+    field, other = train.spec[name], test.spec[name]
     if None in field.shape or field.shape != other.shape:
         raise ValueError(
             f"A model needs images of one shape, but {name!r} is {field} for training and "
