@@ -49,12 +49,11 @@ def export(
     """
     flat.check_model(model)
     structure, leaves = flat.split(model)
-    is_dict = isinstance(example, Mapping)
-    fields = device_fields(example if is_dict else {"X": example})
+    example = device_fields(example) if isinstance(example, Mapping) else example
 
     # Mapped over the rows, since much code calls `len` on a batch, which needs a fixed number.
     def on_row(row: Any) -> Any:
-        batch = jax.tree.map(lambda x: x[None], row if is_dict else {"X": row})
+        batch = jax.tree.map(lambda x: x[None], row if isinstance(row, dict) else {"X": row})
         evaluated = modes.for_evaluation(structure.merge(leaves))
         result = call_model(evaluated, preprocessed(preprocess, batch))
         return jax.tree.map(
@@ -63,7 +62,7 @@ def export(
 
     with jax.set_mesh(None), linen.intercept_methods(refuse_training_mode):
         leaves = jax.device_put(jax.device_get(leaves))
-        inputs = jax.export.symbolic_args_specs(fields if is_dict else fields["X"], "batch, ...")
+        inputs = jax.export.symbolic_args_specs(example, "batch, ...")
         data = jax.export.export(jax.jit(jax.vmap(on_row)), platforms=platforms)(inputs).serialize()
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -281,6 +281,7 @@ def test_a_full_disk_names_the_folder_and_spares_earlier_checkpoints(tmp_path):
     def fill_the_disk(step, metrics):
         if step == 2:
             jd.restore(nnx.clone(model), tmp_path)  # which waits for the save of step 1
+            model.table[...] += 1  # or it would not be written again
             resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
 
     model = toys.linear()

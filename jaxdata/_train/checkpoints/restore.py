@@ -8,11 +8,11 @@ from typing import Any
 
 from flax import nnx
 
-from jaxdata._core.errors import listing
 from jaxdata._device.placement import Placement
 from jaxdata._train import classes
 from jaxdata._train.checkpoints import folders, snapshot, tensors
 from jaxdata._train.checkpoints.matching import Match, Rename, renamed, under
+from jaxdata._train.checkpoints.resume import optimizer_difference
 from jaxdata._train.checkpoints.writer import Writer, wait_for_saves
 from jaxdata._train.step import flat, optimizers
 from jaxdata._train.step.ema import PREFIX
@@ -194,25 +194,14 @@ def _read(match: Match, folder: Any, manifest: Mapping, places: dict, rename: An
     for name, (tree, key) in wanted.items():
         trees[tree][key] = match.arrays[name]
     loaded = snapshot.load(folder, manifest, trees)
-    # Empty arrays are not stored.
-    match.loaded = {k: loaded[tree].get(key, match.arrays[k]) for k, (tree, key) in wanted.items()}
+    match.loaded = {name: loaded[tree][key] for name, (tree, key) in wanted.items()}
 
 
 def _restore_optimizer(optimizer: Any, folder: Any, manifest: Mapping) -> None:
     if not isinstance(optimizer, nnx.Optimizer) or "optimizer" not in manifest:
         raise ValueError("optimizer= takes an nnx.Optimizer, and a checkpoint that fit wrote.")
-    state = snapshot.Snapshot(optimizer)
-    # `fit(ema=)` adds its average to an optimizer, so a new one lacks it.
-    saved = {
-        name: was
-        for name, was in manifest["optimizer"].items()
-        if name in state.arrays or not name.startswith("jaxdata_ema.")
-    }
-    difference = snapshot.difference(
-        saved | {"its state": listing(manifest["optimizer_parts"])},
-        state.describe() | {"its state": listing(optimizers.parts(optimizer))},
-    )
-    if difference:
+    if difference := optimizer_difference(manifest, optimizer):
         raise ValueError(f"The checkpoint {folder} is of another optimizer: {difference}.")
+    state = snapshot.Snapshot(optimizer)
     state.update(snapshot.load(folder, manifest, {"optimizer": state.arrays})["optimizer"])
     optimizers.set_batches_seen(optimizer, manifest["step"])

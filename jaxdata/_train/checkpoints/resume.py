@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -29,6 +29,18 @@ def _digests(job: Job) -> dict[str, str]:
         return {name: digest(digests([(name, value)])) for name, value in settings.items()}
     except NoDigestError:
         return {}
+
+
+def optimizer_difference(manifest: Mapping, optimizer: nnx.Optimizer) -> str:
+    """How the saved optimizer differs, in words. This one may lack the average of `fit(ema=)`."""
+    was, now = manifest["optimizer_parts"], optimizers.parts(optimizer)
+    if was != now:
+        return f"its state was made of {listing(was)}, now of {listing(now)}"
+    arrays = snapshot.Snapshot(optimizer).describe()
+    saved = {
+        k: v for k, v in manifest["optimizer"].items() if k in arrays or "jaxdata_ema" not in k
+    }
+    return snapshot.difference(saved, arrays)
 
 
 class Checkpoints(Writer):
@@ -118,7 +130,7 @@ class Checkpoints(Writer):
                 "train from its weights, restore them and pass another checkpoint_dir=."
             )
         model, optimizer = map(snapshot.Snapshot, self._job.objects)
-        if problem := self._mismatch(model, optimizer) or self._mismatch_if_finished():
+        if problem := self._mismatch(model) or self._mismatch_if_finished():
             raise ValueError(
                 f"The checkpoint {self.folder} is of another {problem} "
                 "To start a new run, pass another checkpoint_dir=."
@@ -148,18 +160,15 @@ class Checkpoints(Writer):
             if now != was
         ]
 
-    def _mismatch(self, model: snapshot.Snapshot, optimizer: snapshot.Snapshot) -> str | None:
+    def _mismatch(self, model: snapshot.Snapshot) -> str | None:
         """What differs from the run that was saved, as the end of a sentence."""
         manifest, job = self.manifest, self._job
         if difference := snapshot.difference(manifest["model"], model.describe()):
             return f"model: {difference}."
-        was, now = manifest["optimizer_parts"], optimizers.parts(self._optimizer)
-        if was != now:
-            return f"optimizer: its state was made of {listing(was)}, now of {listing(now)}."
         averaged = any(name.startswith(ema.PREFIX) for name in manifest["optimizer"])
         if averaged != bool(job.step.ema):
             return f"run: it was trained {'with' if averaged else 'without'} ema=."
-        if difference := snapshot.difference(manifest["optimizer"], optimizer.describe()):
+        if difference := optimizer_difference(manifest, self._optimizer):
             return f"optimizer: {difference}."
         try:
             job.stream._check_state(manifest["stream"])

@@ -25,15 +25,14 @@ class Snapshot:
 
     Attributes:
         arrays: The arrays themselves, not copies.
-        random: The names of those that are random state.
-        weights: The others.
+        weights: Those that are not random state.
     """
 
     def __init__(self, owner: Any, selected: Any = True) -> None:
         self._owner = owner
         self._state = nnx.state(owner, nnx.All(selected, nnx.Not(nnx.Intermediate)))
         self.arrays: dict[str, Any] = {}
-        self.random: set[str] = set()
+        self.weights = {}
         # Names stop at the variable: what Flax calls its insides changes between versions.
         found = jax.tree.leaves_with_path(self._state, lambda x: isinstance(x, nnx.Variable))
         for path, variable in found:
@@ -44,9 +43,8 @@ class Snapshot:
                 if name in self.arrays:
                     raise ValueError(f"Two weights are both named {name!r}; rename one.")
                 self.arrays[name] = leaf
-                if isinstance(variable, nnx.RngState) or is_key(leaf):
-                    self.random.add(name)
-        self.weights = {k: x for k, x in self.arrays.items() if k not in self.random}
+                if not (isinstance(variable, nnx.RngState) or is_key(leaf)):
+                    self.weights[name] = leaf
 
     def describe(self) -> dict[str, str]:
         """Each array's dtype and shape, as `float32[3, 4]`."""
@@ -54,7 +52,8 @@ class Snapshot:
 
     def manifest(self, class_names: Mapping) -> dict[str, Any]:
         """What a checkpoint's manifest says of a model."""
-        return {"classes": class_names, "model": self.describe(), "random": sorted(self.random)}
+        random = sorted(self.arrays.keys() - self.weights)
+        return {"classes": class_names, "model": self.describe(), "random": random}
 
     def update(self, arrays: Mapping[str, Any]) -> None:
         """Put these arrays in the owner, in place of those of the same names."""
@@ -129,7 +128,7 @@ def load(folder: Any, manifest: Mapping, trees: Trees) -> dict[str, dict[str, An
             source = folder.parent / frozen["folder"] if shared else folder
             size += np.size(leaf)
             reads.setdefault((source, size // _READ_SIZE), {}).setdefault(part, {})[name] = leaf
-    loaded: dict[str, dict] = {part: {} for part in trees}
+    loaded = {part: dict(arrays) for part, arrays in trees.items()}  # empty arrays are not stored
     for (source, _), some in reads.items():
         for part, arrays in read(source / "arrays", some).items():
             loaded[part] |= arrays
