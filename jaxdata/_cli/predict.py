@@ -208,11 +208,12 @@ def _kept(dataset: Dataset, name: str) -> list[str]:
 
 
 def _results(outputs: np.ndarray, trained: Run) -> dict[str, list[Any]]:
+    from scipy.special import softmax
+
     if not trained.classes:
         mean, std = trained.target_moments
         return {"prediction": (outputs[:, 0] * std + mean).tolist()}
-    odds = np.exp(outputs - outputs.max(1, keepdims=True))
-    probabilities = (odds / odds.sum(1, keepdims=True)).round(7).T.tolist()
+    probabilities = softmax(outputs, 1).round(7).T.tolist()
     by_class = zip(trained.classes, probabilities, strict=True)
     best = [trained.classes[i] for i in outputs.argmax(1).tolist()]
     return {"prediction": best} | {f"probability_{name}": column for name, column in by_class}
