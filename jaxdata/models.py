@@ -15,7 +15,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxdata._core.errors import DataError, one_of, whole_number
+from jaxdata._core.errors import DataError, needs_extra, one_of, whole_number
 from jaxdata._train.checkpoints import tensors
 
 __all__ = ["CNN", "MLP", "ResNet", "ResNet18"]
@@ -396,12 +396,8 @@ def _blocks(depth: int) -> list[tuple[int, int]]:
 
 def _weight_files(source: str | os.PathLike[str]) -> list[Path]:
     if isinstance(source, str) and _REPOSITORY.fullmatch(source) and not os.path.exists(source):
-        try:
+        with needs_extra("pretrained"):
             import huggingface_hub
-        except ImportError as error:
-            raise ImportError(
-                "Pretrained weights need: pip install 'jaxdata[pretrained]'"
-            ) from error
         source = huggingface_hub.hf_hub_download(source, "model.safetensors")
     if files := tensors.find(source):
         return files
