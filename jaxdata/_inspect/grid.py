@@ -1,4 +1,4 @@
-"""A grid of pictures with their classes and boxes."""
+"""A grid of pictures with their classes, boxes and masks, or of waveforms."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxdata._core.errors import unknown, whole_number
-from jaxdata._core.fields import Batch, Field, Spec
-from jaxdata._inspect.pictures import picture_fields, to_pixels
+from jaxdata._core.fields import Batch, Field, Spec, examples
+from jaxdata._inspect.pictures import palette, picture_fields, to_pixels
 from jaxdata._inspect.sample import CLASS_FIELDS, Viewable, brief, class_name, take
 
 if TYPE_CHECKING:
@@ -30,14 +30,16 @@ def show_examples(
     label: str | None = None,
     names: Sequence[str] | None = None,
 ) -> "Figure":
-    """Draw the first pictures, with their class names and boxes, in a Matplotlib figure.
+    """Draw the first pictures, with their class names, boxes and masks, in a Matplotlib figure.
+
+    A sound is drawn as its waveform, and a video as four of its frames.
 
     Args:
         x: A Dataset, a Stream (its next batch; it does not move), or one batch, raw or
             preprocessed. Values outside 0..1 and 0..255 are stretched to fit.
         rows: Most rows in the grid.
         cols: Most pictures in a row.
-        image: The field to draw. By default `image`, `X`, or the first picture field.
+        image: The field to draw. By default `image`, `X`, or the first picture or sound.
         label: The field to write above each picture. By default the class field.
         names: Class names by id, which a batch does not carry: `ds.spec["label"].names`.
 
@@ -52,27 +54,53 @@ def show_examples(
     for chosen in (image, label):
         if chosen is not None and chosen not in spec:
             raise ValueError(unknown("field", chosen, spec))
-    image, label = image or [*picture_fields(spec), "X"][0], label or _label_field(spec)
-    if image not in spec or len(spec[image].shape) < 2 or spec[image].dtype == object:
+    sounds = [name for name, field in spec.items() if "audio" in (name, field.kind)]
+    image, label = image or [*picture_fields(spec), *sounds, "X"][0], label or _label_field(spec)
+    field = spec.get(image)
+    if not field or (len(field.shape) < 2 and image not in sounds) or field.dtype == object:
         raise ValueError(
-            f"There is no picture among {spec!r:.500}. Pass image= with a field of shape (height, "
-            "width) or (height, width, channels), or look at the rows with as_dataframe."
+            f"There is no picture or sound among {spec!r:.500}. Pass image= with a field of shape "
+            "(height, width) or (height, width, channels), or look at the rows with as_dataframe."
         )
-    pictures = to_pixels(batch[image], spec[image].kind)
-    if not pictures:
+    values, tiles = batch[image], 1
+    if not len(values):
         raise ValueError("There are no rows to show. Check the slice or mask that made them.")
-    figure = new_grid(len(pictures), cols, 2, 2.2)
-    for row, axes in enumerate(figure.axes):
+    if len(field.shape) == 4:
+        values, tiles = [*map(_four_frames, values)], 2
+    pictures = [] if image in sounds else to_pixels(values, field.kind)
+    figure = new_grid(len(values), cols, 2, 2.2)
+    for row, (axes, example) in enumerate(zip(figure.axes, examples(batch), strict=True)):
+        if label:
+            axes.set_title(_caption(example[label], label, spec[label]), fontsize=10, **PLAIN)
+        if not pictures:
+            axes.plot(np.arange(len(values[row])) / (field.sample_rate or 1), values[row], lw=0.5)
+            continue
         axes.imshow(pictures[row])
         axes.axis("off")
         axes.autoscale(False)  # boxes may reach past the picture
-        example = {name: column[row] for name, column in batch.items()}
-        if label:
-            axes.set_title(_caption(example[label], label, spec[label]), fontsize=10, **PLAIN)
-        for name, field in spec.items():
-            if _is_box(name, field):
-                _draw_boxes(axes, example, spec, name, pictures[row].shape)
+        size = np.floor_divide(pictures[row].shape[:2], tiles)
+        for name, other in spec.items():
+            if _is_box(name, other):
+                _draw_boxes(axes, example, spec, name, size)
+            elif name != image and (other.kind == "mask" or name in ("mask", "masks")):
+                _draw_masks(axes, example[name], *size)
     return figure
+
+
+def _four_frames(clip: Any) -> np.ndarray:
+    """Evenly spaced frames of a clip, two by two."""
+    if not len(clip):
+        return clip
+    frames = [clip[i : i + 1][0] for i in np.linspace(0, len(clip) - 1, 4, dtype=int)]
+    return np.vstack([np.hstack(frames[:2]), np.hstack(frames[2:])])
+
+
+def _draw_masks(axes: "Axes", masks: np.ndarray, height: int, width: int) -> None:
+    """Tint the picture by its class ids, or by each object of a stack of masks."""
+    if masks.squeeze().shape[-2:] == (height, width):
+        stack = masks.reshape(-1, height, width)
+        ids = (stack.T * np.arange(1, len(stack) + 1)).T.max(0, initial=0)
+        axes.imshow(palette(ids), alpha=(ids > 0) / 2)
 
 
 def new_grid(panels: int, max_cols: int, width: float, height: float) -> "Figure":
@@ -127,7 +155,7 @@ def _draw_boxes(axes: "Axes", example: Batch, spec: Spec, name: str, size: Seque
     boxes = np.asarray(boxes, float).reshape(-1, 4)
     label = _box_label(example, spec, name, len(boxes))
     for i, box in enumerate(boxes):
-        left, top, right, bottom = _corners(box, spec[name].box_format, *size[:2]) - 0.5
+        left, top, right, bottom = _corners(box, spec[name].box_format, *size) - 0.5
         if right > left and bottom > top:  # others are padding
             colour = f"C{(example[label][i] + 1) % 10}" if label else "C1"
             axes.add_patch(

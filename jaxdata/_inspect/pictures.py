@@ -37,7 +37,7 @@ def to_pixels(values: Iterable[np.ndarray], kind: str) -> list[np.ndarray]:
     """uint8 RGB or RGBA pictures on one shared scale. Of a video, the first frame."""
     frames = [_frame(value) for value in values]
     if kind == "mask" and all(frame.shape[2] == 1 for frame in frames):
-        return [_palette(frame[..., 0]) for frame in frames]
+        return [palette(frame[..., 0]) for frame in frames]
     low, high = _scale(frames)
     pictures = []
     for frame in frames:
@@ -48,8 +48,8 @@ def to_pixels(values: Iterable[np.ndarray], kind: str) -> list[np.ndarray]:
 
 
 def _frame(value: np.ndarray) -> np.ndarray:
-    while len(value) and (value.ndim > 3 or value.dtype == object):
-        value = value[0]
+    while len(value) and (len(value.shape) > 3 or value.dtype == object):
+        value = value[:1][0]  # an undecoded video takes only slices
     if not value.size:
         return np.zeros((1, 1, 1), np.uint8)
     return value[..., None] if value.ndim == 2 else value
@@ -65,7 +65,8 @@ def _scale(frames: list[np.ndarray]) -> tuple[float, float]:
     return (0, 255) if low == 0 and _DIM <= high <= 255 else (low, high)
 
 
-def _palette(ids: np.ndarray) -> np.ndarray:
+def palette(ids: np.ndarray) -> np.ndarray:
+    """A colour for each class id, and black for 0."""
     from matplotlib import colormaps
 
     colours = colormaps["tab20"](ids.astype(int) % 20, bytes=True)[..., :3]

@@ -12,6 +12,7 @@ from jaxdata._core.errors import printable
 from jaxdata._core.fields import Batch, Field, Spec, describe, flatten, join, object_array, widest
 from jaxdata._core.source import ANY_SHAPE
 from jaxdata._core.stream.stream import Stream
+from jaxdata._core.view import View
 
 Viewable = Dataset | Stream | Mapping[str, Any]
 
@@ -27,8 +28,7 @@ def take(
     """
     known: Spec = {}
     if isinstance(x, Dataset):
-        known, parts = x.spec, list(x[:count]._view.chunks(ANY_SHAPE))
-        batch = join(parts) if parts else dict.fromkeys(known, object_array([]))
+        batch, known = _read(x[:count]._view, count), x.spec
     elif isinstance(x, Stream):
         batch, known = _upcoming(x, count), x._plan.view.spec
     elif isinstance(x, Mapping) and x:
@@ -53,7 +53,17 @@ def _upcoming(stream: Stream, count: int | None) -> Batch:
     if not plan.is_plain:
         return stream.at(stream.step)
     # Unlike `at`, this builds no cache for the sake of one look.
-    return plan.view.read(plan.indices(stream.step, 1, stream._slots[:count])[0], ANY_SHAPE)
+    return _read(plan.view.take(plan.indices(stream.step, 1, stream._slots[:count])[0]), count)
+
+
+def _read(view: View, count: int | None) -> Batch:
+    """All rows. Where only a few are to be looked at, videos may stay undecoded."""
+    if not len(view.rows):
+        return dict.fromkeys(view.fields, object_array([]))
+    if count is None:
+        return join([*view.chunks(ANY_SHAPE)])
+    videos = tuple(name for name, field in view.spec.items() if field.kind == "video")
+    return view.read(range(len(view.rows)), ANY_SHAPE._replace(borrowed=videos))
 
 
 def _on_host(batch: Mapping[str, Any]) -> Batch:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
+from tests.media.files import write_sound, write_video
 
 
 def drawn(figure):
@@ -96,3 +97,31 @@ def test_wrong_calls_say_what_to_do(pets):
         jd.show_examples(pets[:0])
     with pytest.raises(TypeError, match="Dataset, a Stream or one batch"):
         jd.show_examples([1, 2])
+
+
+def test_a_mask_tints_its_picture_and_each_of_a_stack_has_its_own_colour():
+    image, masks = np.zeros((1, 6, 8, 3), np.uint8), np.zeros((1, 2, 6, 8, 1), np.uint8)
+    masks[0, 0, :2], masks[0, 1, 4:] = 1, 1
+    ids = masks[:, 0] + 2 * masks[:, 1]
+    for beside in ({"masks": masks}, {"mask": ids}):
+        figure = jd.show_examples({"image": image, **beside})
+        figure.canvas.draw()
+        (axes,), screen = figure.axes, np.asarray(figure.canvas.buffer_rgba())[::-1, :, :3]
+        places = axes.transData.transform([(3, 0.5), (3, 2.5), (3, 4.5)]).astype(int)
+        first, between, second = (screen[y, x].tolist() for x, y in places)
+        assert between == [0, 0, 0] != first != second != between
+
+
+def test_a_sound_is_its_waveform_by_the_second(tmp_path):
+    write_sound(tmp_path / "a.wav", 4000, 8000)
+    sounds = jd.from_audio(tmp_path)
+    (line,) = jd.show_examples(sounds).axes[0].lines
+    np.testing.assert_array_equal(line.get_xydata().T, [np.arange(4000) / 8000, sounds[0]["audio"]])
+
+
+def test_a_video_shows_four_frames_from_its_first_to_its_last(tmp_path):
+    write_video(tmp_path / "a.mp4", count=10)
+    videos = jd.from_videos(tmp_path)
+    tiles = drawn(jd.show_examples(videos)).reshape(2, 48, 2, 64, 3).swapaxes(1, 2)
+    np.testing.assert_array_equal(tiles.reshape(4, 48, 64, 3), videos[0]["video"][::3])
+    assert "<img" in videos._repr_html_()
