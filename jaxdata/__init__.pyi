@@ -27,6 +27,7 @@ from ._sources.disk.from_hdf5 import from_hdf5 as from_hdf5
 from ._sources.disk.from_numpy import from_numpy as from_numpy
 from ._sources.disk.from_zarr import from_zarr as from_zarr
 from ._sources.generator import from_generator as from_generator
+from ._sources.image_folder.from_coco import from_coco as from_coco
 from ._sources.image_folder.from_images import from_images as from_images
 from ._sources.media.from_audio import from_audio as from_audio
 from ._sources.media.from_videos import from_videos as from_videos

@@ -140,5 +140,5 @@ def test_a_missing_mask_is_not_taken_from_another_folder(ids):
 @pytest.mark.parametrize("size", [None, 8])
 def test_a_mask_of_another_size_raises_with_both_files(ids, size):
     save("masks/dog/1.bmp", np.zeros((8, 12), np.uint8))
-    with pytest.raises(jd.DataError, match=r"dog/1\.bmp: the mask is 8x12.*dog/1\.png is 4x6"):
+    with pytest.raises(jd.DataError, match=r"dog/1\.bmp: .*\(8, 12\).*\(4, 6\) in .*dog/1\.png"):
         jd.from_images("pets", masks="masks", image_size=size)[2]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import listing, one_of
+from jaxdata._core.errors import Location, listing, one_of
 from jaxdata._core.fields import Field
 from jaxdata._core.fingerprint import digest, evenly_spaced
 from jaxdata._core.source import Decoding
@@ -69,6 +69,14 @@ class ImageSource(FolderSource):
         data, field = self.read_file(row), self.spec["image"]
         return codec.Encoded(data, field, True, lambda: self.locate(row), "").shape[:2]
 
+    def check_size(self, row: int, size: tuple[int, ...], whose: Location) -> None:
+        """Refuse a file that has not the height and width which another gives it."""
+        if (own := self.stored_size(row)) != size:
+            raise self.locate(row).error(
+                f"its height and width are {own} when upright, but {size} in {whose}. "
+                "Save it at that size."
+            )
+
 
 class MaskedSource(ImageSource):
     """Images beside the files of the same names among `masks`."""
@@ -87,11 +95,7 @@ class MaskedSource(ImageSource):
         if name == "image":
             return super().decode(rows, name, decoding)
         for row in rows:
-            if (own := self._masks.stored_size(row)) != (size := self.stored_size(row)):
-                raise self._masks.locate(row).error(
-                    f"the mask is {own[0]}x{own[1]}, but {self.locate(row)} is "
-                    f"{size[0]}x{size[1]} when upright. Save the mask at the size of its image."
-                )
+            self._masks.check_size(row, self.stored_size(row), self.locate(row))
         return self._masks.decode(rows, name, decoding)
 
 
