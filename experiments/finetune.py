@@ -182,7 +182,7 @@ def sample(model: Llama, tokenizer: Any, row: dict, limit: int = 16) -> dict[str
 
 
 def generated(count: int, seed: int) -> Iterator[dict]:
-    """Chats of one or two questions, and their first answers beside a wrong count or a wrong type."""
+    """Chats of one or two questions, and their first answers beside a wrong count or type."""
     rng = np.random.default_rng(seed)
 
     def turn(role: str, content: str) -> dict[str, str]:
