@@ -1,6 +1,6 @@
 """Clips of videos, on the host. They decode from the keyframe before the frames that they keep.
 
-    crop = images.random_resized_crop(112, field="video")
+    crop = images.random_resized_crop(112)
     train.stream(32, transform=images.chain(video.random_clip(16, stride=2), crop))
 
 A clip that is too short repeats its last frame.

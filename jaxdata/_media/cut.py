@@ -1,5 +1,6 @@
 """What `jaxdata.audio` and `jaxdata.video` return: a stretch of time cut out of an example."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
@@ -33,8 +34,10 @@ class Cut(BuiltinTransform):
         self.borrows = self.touches = tuple(names or self.kinds[:1])
 
     def for_spec(self, spec: Spec) -> Self:
-        found = [name for name in spec if spec[name].kind in self.kinds]
-        return dataclasses.replace(self, field=self.field or found)
+        bound, found = copy.copy(self), tuple(n for n in spec if spec[n].kind in self.kinds)
+        if found and not self.field:
+            bound.borrows = bound.touches = found
+        return bound
 
     def __call__(self, example: Example, rng: Any = None) -> Example:
         lengths = {len(example[name]) if name in example else None for name in self.borrows}

@@ -210,6 +210,21 @@ def test_padding_buckets_and_records_take_sounds(words):
     assert ds.cache("kept").spec == ds.spec
 
 
+def test_a_kept_cache_of_crops_is_known_by_their_arguments(words):
+    ds = jd.from_audio(words)
+    assert ds.map(jd.audio.center_crop(100)).cache("kept")[0]["audio"].shape == (100,)
+    assert ds.map(jd.audio.center_crop(100)).cache("kept")._view.is_decoded
+
+
+def test_a_stream_replaces_a_damaged_sound():
+    for i in range(120):
+        write_sound(f"d/{i:03}.wav", 80)
+    truncate(Path("d/007.wav"))
+    crop, ds = jd.audio.random_crop(8), jd.from_audio("d", cache=False)
+    files = ds.stream(120, transform=crop, damaged="replace").at(0)["file"]
+    assert len(set(files)) == 119 and "007.wav" not in files
+
+
 def test_metadata_gives_fields_here_and_in_a_store(words):
     files = sorted(path.relative_to(words).as_posix() for path in Path(words).rglob("*.flac"))
     lines = "".join(f"{name},says {name[:2]}\n" for name in files)

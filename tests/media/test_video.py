@@ -83,20 +83,14 @@ def test_clips_chain_with_crops_whatever_the_sizes_and_the_cache():
         (None, None, None, 3),
         ("run", "walk"),
     )
-    centred = ds.map(
-        jd.images.chain(jd.video.center_clip(5), jd.images.center_crop(48, field="video"))
-    )
+    centred = ds.map(jd.images.chain(jd.video.center_clip(5), jd.images.center_crop(48)))
     assert_array_equal(centred[0]["video"], short[[0, 1, 2, 2, 2], :, 8:56])
-    both = jd.images.chain(
-        jd.video.random_clip(4, 2), jd.images.random_resized_crop(16, field="video")
-    )
+    both = jd.images.chain(jd.video.random_clip(4, 2), jd.images.random_resized_crop(16))
     batch = ds.stream(2, transform=both).at(3)
     assert batch["video"].shape == (2, 4, 16, 16, 3)
     np.testing.assert_equal(batch, jd.from_videos("d", cache=True).stream(2, transform=both).at(3))
     resized = jd.from_videos("d", image_size=(24, 32))
-    assert_array_equal(
-        resized[0]["video"], ds.map(jd.images.resize((24, 32), field="video"))[0]["video"]
-    )
+    assert_array_equal(resized[0]["video"], ds.map(jd.images.resize((24, 32)))[0]["video"])
 
 
 def test_a_video_of_another_size_than_the_sample_is_named():
