@@ -151,6 +151,14 @@ def test_padding_before_a_crop_equals_padding_after_it(value):
             first_batch(ds.pad(lengths, side="left"), crop)
 
 
+def test_bucketed_masks_are_cropped_and_padded_again():
+    masks = jd.Field((None, HEIGHT, WIDTH, 1), "uint8", kind="mask")
+    ds = scenes().map(lambda example: example, spec={"masks": masks})
+    crop, lengths = images.center_crop(20), dict.fromkeys(["boxes", "labels", "masks"], 6)
+    got = first_batch(ds, crop, buckets={name: [6] for name in lengths})
+    np.testing.assert_equal(got, ds.map(crop).pad(lengths).to_arrays())
+
+
 def test_boxes_and_their_masks_stay_ragged_even_in_a_batch_of_one():
     batch = first_batch(scenes()[3:], images.random_crop(30), 1)
     assert {batch[name].shape for name in ("boxes", "labels", "masks")} == {(1,)}

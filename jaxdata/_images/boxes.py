@@ -1,5 +1,6 @@
 """Boxes that follow an image, and the fields that have an entry for each of them."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from posixpath import dirname
 
@@ -52,7 +53,7 @@ def move(
         )
     # By box, by first or last corner, and by y or x.
     order = 1 if "YXYX" in layout else -1
-    corners = boxes.reshape(-1, 2, 2)[..., ::order] * np.float64(old_unit)
+    corners = boxes.reshape(-1, 2, 2)[..., ::order] * np.array(old_unit, float)
     if "WH" in layout:
         corners = corners.cumsum(1)
     corners = (corners - geometry[:2]) * geometry.size / geometry[2:4] - (geometry.corner or 0)
@@ -83,6 +84,6 @@ def drop(example: Example, name: str, group: Sequence[str], spec: Spec, kept: np
             )
         example[member] = values[rows]
         if length in example:
-            example[member] = padding(spec[member], 1)[0]
+            example[member] = padding(dataclasses.replace(spec[member], shape=values.shape), 1)[0]
             example[member][: len(rows)] = values[rows]
             example[length] = np.int64(len(rows))

@@ -138,7 +138,7 @@ class _PlainJpeg(Encoded):
     def __init__(self, header: re.Match, general: Callable[[int], Encoded], index: int) -> None:
         self.data, self._at = header.string, header.start(1)
         self._general, self._index = general, index
-        self.shape = (*struct.unpack(">HH", header[1]), 3)
+        self.shape = (*struct.unpack(">HH", header[1]), 3)  # type: ignore[assignment]
 
     def decode(self, rows: int = 0, at_least: Any = None) -> np.ndarray:  # type: ignore[override]
         data = jpeg.shortened(self.data, self._at, rows or self.shape[0])
@@ -186,7 +186,7 @@ def decode_column(
         return _PlainJpeg(header, general, i) if header else general(i)
 
     count, is_rgb = len(values), field.shape[-1] == 3 and field.dtype == UINT8
-    how = {"nearest": True} if holds_ids(field) else {}
+    how: Any = {"nearest": True} if holds_ids(field) else {}
     if not decoding.decode_images and size is None:
         return object_array([*map(encoded, range(count))])
     shape: Any = field.shape

@@ -233,7 +233,7 @@ def _batched(
                     geometry, uniform = step.plan(*image.shape[:2], uniform), uniform[step.draws :]
                     image = geometry.apply(image, 0, step.size, step.how(name))
                 last.plan(*image.shape[:2], uniform).fill(column[i], image, how)
-        return dict.fromkeys(last.spec) | join(pieces) | {name: column}
+        return dict.fromkeys(last.spec) | join(pieces) | {name: column}  # type: ignore[return-value]
     return None
 
 

@@ -64,7 +64,7 @@ class Collator:
     def finish(self) -> Batch:
         """The batch, once every slot is filled."""
         for name in sorted(self._touched - self._ragged):
-            values = self._batch[name]
+            values: Any = self._batch[name]
             model = max(values, key=np.size)
             for slot, value in enumerate(values):
                 if value.shape == (0,):  # an empty list has no dtype, nor the axes of its items
@@ -79,10 +79,11 @@ class Collator:
         for name, value in values.items():
             field, array = self._view.source.spec.get(name), as_value(value)
             is_picture = field and field.kind in ("image", "mask")
+            # A single picture must have one size. A stack, such as a mask for each box, need not.
             if (
                 field
                 and None in field.shape
-                and (field.shape[3:] or not is_picture or name in self._ragged)
+                and (not is_picture or field.shape[3:] or name in self._ragged)
             ):
                 if is_picture:
                     self._touched.add(name)
