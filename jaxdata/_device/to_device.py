@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-import itertools
+import functools
 from collections.abc import Generator, Iterable, Mapping
 from fractions import Fraction
 from typing import Any
@@ -56,8 +56,8 @@ def to_device(
         whole_number("prefetch", prefetch, 0),
     )
     if isinstance(batches, Stream):
-        slots = sender.slots_to_read(batches._slots, batches.batch_size)
-        return _follow(batches, sender, slots, prefetch)
+        sender.slots_to_read(batches._slots, batches.batch_size)  # to raise now
+        return _follow(batches, sender, prefetch)
     if isinstance(batches, Dataset | Mapping | str | bytes) or not isinstance(batches, Iterable):
         raise TypeError(
             "to_device takes an iterable of batches, such as dataset.stream(128) or "
@@ -179,17 +179,21 @@ def _own_rows(batches: Batches, sender: Sender) -> Generator:
             yield sender.put(batch, Fraction(len(slots), rest))
 
 
-def _follow(stream: Stream, sender: Sender, slots: np.ndarray, prefetch: int) -> Generator:
+def _follow(stream: Stream, sender: Sender, prefetch: int) -> Generator:
     """Read by step, so that the stream moves only as batches are yielded."""
-    share = Fraction(len(slots), stream.batch_size) if sender.spans_hosts else 1
-    with contextlib.closing(stream._open_reader(slots)) as reader:
-        while True:
-            stream._check_open()
-            sent = (sender.put(reader.get(step), share) for step in itertools.count(stream.step))
-            for step, batch in enumerate(ahead(sent, prefetch), stream.step + 1):
-                stream._step = step
-                yield batch
-                stream._check_open()
-                # `set_state` or `next(stream)` has made what was sent ahead stale.
-                if stream.step != step:
-                    break
+    while True:
+        stream._check_open()
+        phase, end = stream._phase_at(stream.step)
+        slots = sender.slots_to_read(phase.slots, stream.batch_size)
+        share = Fraction(len(slots), stream.batch_size) if sender.spans_hosts else 1
+        with contextlib.closing(phase.open_reader(slots)) as reader:
+            while phase.start <= stream.step < end:
+                batches = map(reader.get, range(stream.step, end))
+                sent = map(functools.partial(sender.put, share=share), batches)
+                for step, batch in enumerate(ahead(sent, prefetch), stream.step + 1):
+                    stream._step = step
+                    yield batch
+                    stream._check_open()
+                    # `set_state` or `next(stream)` has made what was sent ahead stale.
+                    if stream.step != step:
+                        break

@@ -9,16 +9,25 @@ from typing import Any
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import whole_number
+from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.stream import Stream, check_divides
 from jaxdata._train.checkpoints import folders
 from jaxdata._train.job import Job, Saving, Speed
+from jaxdata._train.loop.feed import obstacle_to_residence
+from jaxdata._train.loop.schedule import Epochs
 
 
-def epoch_steps(stream: Any) -> Fraction | None:
-    """The steps in one pass over a Stream's rows; None for another iterable of batches."""
+def epochs_of(stream: Any) -> Epochs | None:
+    """The passes over a Stream's rows; None for another iterable of batches."""
     if isinstance(stream, Stream):
         stream._check_open()
-        return Fraction(len(stream._plan.view.rows), stream.batch_size)
+        phases, skipped = [], 0
+        for start in sorted({phase.start for phase in stream._phases}):
+            phase, end = stream._phase_at(start)
+            share = Fraction(phase.plan.batch_size, len(phase.plan.view.rows))
+            phases.append((start, end, phase.plan.skipped - skipped, share))
+            skipped = phase.plan.skipped
+        return Epochs(tuple(phases))
     if isinstance(stream, Dataset | Mapping | str) or not isinstance(stream, Iterable):
         raise TypeError(
             f"fit takes a Stream or an iterable of batches, got {type(stream).__name__}. Pass "
@@ -27,7 +36,7 @@ def epoch_steps(stream: Any) -> Fraction | None:
     return None
 
 
-def last_step(steps: Any, epochs: Any, epoch: Fraction | None) -> int | None:
+def last_step(steps: Any, epochs: Any, epoch: Epochs | None) -> int | None:
     """The step to stop at; None to read an iterable to its end."""
     if epochs is None and (steps is not None or epoch is None):
         return None if steps is None else whole_number("steps", steps, 0)
@@ -39,7 +48,7 @@ def last_step(steps: Any, epochs: Any, epoch: Fraction | None) -> int | None:
         raise TypeError(f"epochs must be a number, got {epochs!r}.")
     if not 0 <= float(epochs) < math.inf:
         raise ValueError(f"epochs must be finite and not negative, got {epochs}.")
-    return math.ceil(Fraction(str(epochs)) * epoch)  # by way of text, so that 0.1 is a tenth
+    return epoch.step_of(Fraction(str(epochs)))  # by way of text, so that 0.1 is a tenth
 
 
 def period(name: str, value: Any, default: Any, needs: str, subject: Any) -> Any:
@@ -58,13 +67,11 @@ def seed(value: Any) -> int:
     return int(value)
 
 
-def micro_batches(accumulate: Any, train_step: Any, stream: Any) -> int:
+def micro_batches(accumulate: Any, train_step: Any) -> int:
     """The `accumulate=` argument."""
     count = whole_number("accumulate", accumulate)
     if count > 1 and train_step:
         raise ValueError("accumulate is part of fit's own update, which train_step replaces.")
-    if isinstance(stream, Stream):
-        check_divides(stream.batch_size, count, "micro-batches")
     return count
 
 
@@ -156,8 +163,23 @@ def _best_metric(keep_best: Any, sets: Mapping) -> dict[str, Any]:
     return {"name": name, "mode": mode, "data": data}
 
 
+def check_phase(job: Job, plan: Plan) -> None:
+    """Refuse a phase that does not suit the devices, before the run has come to it."""
+    size, accumulate, devices = plan.batch_size, job.step.accumulate, job.placement.count
+    check_divides(size, accumulate, "micro-batches")
+    check_divides(size, devices, "devices")
+    if size // devices < accumulate:
+        raise ValueError(
+            f"accumulate={accumulate} gives micro-batches of fewer rows than the {devices} "
+            f"devices, so some would have no work. Pass accumulate={size // devices}, or use a "
+            "larger batch."
+        )
+    if job.speed.resident is True and (obstacle := obstacle_to_residence(plan, job.placement)):
+        raise ValueError(f'The data can\'t be resident: {obstacle}. Pass resident="auto".')
+
+
 def check_hosts(job: Job) -> None:
-    """Refuse a stream that does not suit the devices, and hosts whose arguments differ."""
+    """Refuse a `shard=` that does not suit the hosts, and hosts whose arguments differ."""
     stream, placement, state = job.stream, job.placement, {}
     if isinstance(stream, Stream):
         held = len(stream._slots)
@@ -166,14 +188,9 @@ def check_hosts(job: Job) -> None:
                 f"The stream's shard= holds {held} of each {stream.batch_size} rows, but "
                 f"{placement.hosts} host(s) train. Leave shard= out: fit shares the rows out."
             )
-        if 0 < stream.batch_size // placement.count < job.step.accumulate:
-            raise ValueError(
-                f"accumulate={job.step.accumulate} gives micro-batches of fewer rows than the "
-                f"{placement.count} devices, so some would have no work. Pass "
-                f"accumulate={stream.batch_size // placement.count}, or use a larger batch."
-            )
         if placement.hosts > 1:
-            state = stream.get_state() | {"step": 0, "samples": None}
+            later = [(phase.identity, phase.plan.checksums()) for phase in stream._phases[1:]]
+            state = stream._state_at(0) | {"samples": None, "phases": later}
     placement.agree(
         {
             **{f"the stream's {name}": value for name, value in state.items()},

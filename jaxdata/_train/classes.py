@@ -14,7 +14,8 @@ from flax import nnx
 from jaxdata._core.errors import listing
 from jaxdata._core.fields import Field, is_dense
 from jaxdata._core.stream.batches import Batches
-from jaxdata._core.stream.stream import Stream
+from jaxdata._core.stream.phases.phase import Phase
+from jaxdata._core.stream.plan import read_batch
 from jaxdata._core.view import View
 from jaxdata._train.step import flat
 from jaxdata._train.step.batches import device_fields
@@ -79,11 +80,12 @@ def _heads(model: nnx.Module, names: Names) -> list[nnx.Module]:
 def adopt(objects: tuple, batches: Any, step: Any) -> Any:
     """Settle a model's names for training on these batches, and give the step that aligns them.
 
+    They are a phase of a stream, or an iterable.
     Classes that the model has learnt keep their ids. New ones bring their own, unless that would
     move a learnt one. A plain iterable has no names, and leaves the model's as they are.
     """
-    if isinstance(batches, Stream):
-        plan = batches._plan
+    if isinstance(batches, Phase):
+        plan = batches.plan
         view = plan.buckets.views[0] if plan.buckets else plan.view
     elif isinstance(batches, Batches):
         view = batches._passes[0].view
@@ -92,7 +94,8 @@ def adopt(objects: tuple, batches: Any, step: Any) -> Any:
     trained = class_names(objects[0])
     align = Alignment(trained, view, may_add=True)
     if align.unknown:
-        first = batches.at(0) if isinstance(batches, Stream) else next(iter(batches))
+        is_phase = isinstance(batches, Phase)
+        first = read_batch(plan, batches.start, batches.slots) if is_phase else next(iter(batches))
         structure, leaves = flat.split(objects)
         align.check(view, partial(step, structure), leaves, device_fields(first), jax.random.key(0))
     remember(objects[0], align.names or {k: trained[k] for k in trained.keys() - view.spec})
@@ -106,11 +109,12 @@ class Alignment:
 
     Attributes:
         names: What the ids of each of the view's class fields stand for, once aligned.
+        ids: For each field that is renumbered, the new id of each class, or -1.
         unknown: The fields that name classes without such an id, until `check` has passed them.
     """
 
     def __init__(self, trained: Names, view: View, may_add: bool = False) -> None:
-        self._spec, self._ids, self.unknown = view.spec, {}, set()
+        self._spec, self.ids, self.unknown = view.spec, {}, set()
         self.names = {k: (*f.names,) for k, f in view.spec.items() if f.names and is_dense(f)}
         if len(self.names) == len(trained) == 1:  # the one class field may have been renamed
             ((name, ours),), (theirs,) = self.names.items(), trained.values()
@@ -125,13 +129,13 @@ class Alignment:
                 if may_add and all(was in (i, -1) for i, was in enumerate(ids)):
                     continue
                 self.unknown.add(name)
-            self.names[name], self._ids[name] = theirs, ids
+            self.names[name], self.ids[name] = theirs, ids
 
     def check(self, view: View, function: Callable, leaves: list, batch: dict, *rest: Any) -> None:
         """Refuse a row of a class that training lacked, in a field that the function reads."""
         used = used_inputs(jax.make_jaxpr(function)(leaves, batch, *rest))[len(leaves) :]
         for name in sorted(self.unknown.intersection(itertools.compress(sorted(batch), used))):
-            field, ids = view.spec[name], self._ids[name]
+            field, ids = view.spec[name], self.ids[name]
             for chunk in view.select([name]).chunks():
                 values = chunk[name]
                 present = np.nonzero(values > 0)[-1] if _has_a_column_per_class(field) else values
@@ -149,7 +153,7 @@ class Alignment:
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The batch with training's ids, on the device. Values of no class, such as -1, stay."""
         batch = dict(batch)
-        for name, ids in self._ids.items():
+        for name, ids in self.ids.items():
             field, values = self._spec[name], batch.get(name, 0)
             if jnp.ndim(values) != len(field.shape) + 1:
                 raise ValueError(

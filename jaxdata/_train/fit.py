@@ -65,6 +65,7 @@ def fit(
         stream: A Stream, which is read by step and does not move; or any iterable of batches.
         steps: The step to stop at. Without it, an iterable is read to its end.
         epochs: Instead of `steps`, passes over the Stream's rows, rounded up to a whole step.
+            They add up over its phases.
         preprocess: `preprocess(batch, key)`, compiled into the step.
         loss: `loss(model, batch, key)`, giving one value per example and optionally a dict of
             metrics, per example or scalar; `losses.cross_entropy` by default. It is averaged, times
@@ -108,7 +109,7 @@ def fit(
     Raises:
         ValueError: A label is outside the model's classes, `checkpoint_dir` is in use or of
             another run, or the stream is not at the optimizer's step or in its order.
-        FloatingPointError: The loss or a parameter stopped being finite.
+        FloatingPointError: The loss or a parameter stopped being finite. It names the rows.
 
     Example:
         >>> import optax
@@ -124,13 +125,13 @@ def fit(
     check_functions(preprocess=preprocess, loss=loss, train_step=train_step, callback=callback)
     if loss and train_step and validation is None:
         raise ValueError("train_step replaces loss, which only validation would use. Pass one.")
-    seed, epoch = arguments.seed(seed), arguments.epoch_steps(stream)
+    seed, epoch = arguments.seed(seed), arguments.epochs_of(stream)
     sets = arguments.validation_sets(validation)
     speed = arguments.speed(stream, resident, steps_per_dispatch, donate)
     saving = arguments.saving(stream, checkpoint_dir, keep_checkpoints, keep_every, keep_best, sets)
     eval_batch_size = optional_number("eval_batch_size", eval_batch_size)
     watching = Watching(sets, eval_batch_size, arguments.log_folder(log_dir), callback, progress)
-    micro_batches = arguments.micro_batches(accumulate, train_step, stream)
+    micro_batches = arguments.micro_batches(accumulate, train_step)
     step = Step(loss, preprocess, train_step, micro_batches, arguments.decay(ema))
     schedule = Schedule(
         last=arguments.last_step(steps, epochs, epoch),

@@ -87,7 +87,7 @@ class History:
             self.window[ITEMS] = [self.window["loss"][1], 1]
 
     def check_labels(self, last: bool) -> None:
-        """Refuse a class numbered -1, once there are enough rows to tell or the run is at its end."""
+        """Refuse a class numbered -1, once there are enough rows to tell or the run ends."""
         if self.rows >= (1 if last else _ENOUGH_ROWS):
             check_signs(self._plain, self._minus + self.unlabelled)
 

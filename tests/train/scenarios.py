@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import io
+import itertools
 import os
 import pickle
 import signal
@@ -163,6 +164,25 @@ def fsdp(folder):
         "id": result.history[-1]["val_id"],
         "piece": batch["id"].addressable_shards[0].data.shape,
         "refused": refusal(lambda: job.train(model, 1, stream=job.data().stream(6), mesh=mesh)),
+    }
+
+
+def phased(folder):
+    """A batch that doubles as weighted rows give way to a mixture, resumed within each phase."""
+    rows, model = job.data(), job.Net()
+    later = jd.mix({"low": rows[:20], "high": rows[20:]}, 16, source="source", damaged="replace")
+    stream = rows.stream(8, weights=np.arange(job.ROWS)).then(3, later, skip=1)
+    options = {"stream": stream, "loss": None, "checkpoint_dir": folder / "phased"}
+    job.train(job.Net(), 2, **options)
+    job.train(model, 6, **options)
+    sent = itertools.islice(jd.to_device(stream), 6)
+    return {
+        "weights": job.weights(model),
+        "sent": [job.whole(batch["id"]).tolist() for batch in sent],
+        "read": [stream.at(step)["id"].tolist() for step in range(6)],
+        "later": refusal(
+            lambda: job.train(model, 9, stream=later.then(8, rows.stream(6)), loss=None)
+        ),
     }
 
 

@@ -26,6 +26,7 @@ BOTH = [
     "sequences",
     "recipe",
     "fsdp",
+    "phased",
 ]
 
 
@@ -128,6 +129,14 @@ def test_rows_are_split_over_the_data_and_fsdp_axes_together(run):
         assert found["piece"] == (job.BATCH // 4,)
         assert "does not divide among 4 devices" in found["refused"]
         assert found["id"] == pytest.approx(np.arange(13).mean())
+
+
+def test_phases_give_all_devices_the_batches_and_weights_of_one(run, tmp_path):
+    expected = scenarios.phased(tmp_path)
+    for found in run["phased"]:
+        job.assert_same(found["weights"], expected["weights"], ROUNDING)
+        assert found["sent"] == expected["read"]
+        assert "6 does not divide among 4 devices" in found["later"]
 
 
 def test_a_plain_iterator_gives_global_batches(run, one):

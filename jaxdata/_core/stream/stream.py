@@ -285,13 +285,6 @@ class Stream:
     def _slots(self) -> np.ndarray:
         return self._phase_at(self._step)[0].slots
 
-    def _open_reader(self, slots: np.ndarray) -> Reader:
-        return self._phase_at(self._step)[0].open_reader(slots)
-
-    @property
-    def _identity(self) -> dict[str, Any]:
-        return self._phases[0].identity
-
     def _reader(self, phase: Phase) -> Reader:
         if phase not in self._readers:
             self._readers[phase] = phase.open_reader(phase.slots)

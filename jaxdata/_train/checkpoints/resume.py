@@ -59,8 +59,8 @@ class Checkpoints(Writer):
         self._given = [optimizers.on_host(each).tolist() for each in self._hyperparameters]
         #: By `steps`, the settings of each call that has trained the run. A script may have stages.
         self._settings = self.manifest.get("settings", {}) | {str(job.schedule.last): _digests(job)}
-        # Now, since it reads rows, and a save may be due to their fault.
-        self._stream_state = job.stream.get_state()
+        # The phases keep their samples. They are read now, as a save may be due to a row's fault.
+        job.stream._state_at(job.schedule.last)
 
     def resume(self) -> dict[str, Any]:
         """Load the newest checkpoint in place, and return its `progress`; nothing if there is none.
@@ -92,7 +92,7 @@ class Checkpoints(Writer):
             manifest = {
                 "step": step,
                 "seed": self._job.seed,
-                "stream": self._stream_state | {"step": step},
+                "stream": self._job.stream._state_at(step),
                 **model.manifest(classes.class_names(self._model)),
                 "optimizer": optimizer.describe(),
                 "optimizer_parts": optimizers.parts(self._optimizer),

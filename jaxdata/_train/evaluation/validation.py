@@ -7,6 +7,7 @@ from typing import Any
 from flax import nnx
 
 from jaxdata._core.dataset import Dataset
+from jaxdata._core.stream.plan import Plan
 from jaxdata._core.stream.stream import Stream
 from jaxdata._io.overlap import shared_rows
 from jaxdata._train.evaluation.one_pass import BATCH_SIZE, OnePass
@@ -72,9 +73,15 @@ class Validation:
         self.names, self.step = set(scores), entry["step"]
 
 
+def _plans(stream: Any) -> list[Plan]:
+    """A Stream has a plan for each phase, and `Dataset.batches` one for each bucket."""
+    if isinstance(stream, Stream):
+        return [phase.plan for phase in stream._phases]
+    return getattr(stream, "_passes", [])
+
+
 def _refuse_overlap(dataset: Dataset, stream: Any, title: str) -> None:
-    # A Stream has one plan, and `Dataset.batches` one for each bucket.
-    for plan in [stream._plan] if isinstance(stream, Stream) else getattr(stream, "_passes", ()):
+    for plan in _plans(stream):
         if shared := shared_rows(dataset._view, plan.view):
             raise ValueError(
                 f"The {title} data shares {shared:,} rows with the training data, in one source, "
@@ -87,12 +94,15 @@ def _refuse_overlap(dataset: Dataset, stream: Any, title: str) -> None:
 def _scorer(job: Job, dataset: Any) -> OnePass:
     """A pass in batches that suit the training stream's: its length buckets and micro-batch."""
     stream, buckets = job.stream, None
-    batch_size = getattr(stream, "batch_size", None) or BATCH_SIZE
+    # The first phase's size, so that phases which are added later change no earlier score.
+    first = stream._phases[0].plan if isinstance(stream, Stream) else stream
+    batch_size = getattr(first, "batch_size", None) or BATCH_SIZE
     size = job.watching.eval_batch_size or math.ceil(batch_size / job.step.accumulate)
-    if isinstance(stream, Stream) and isinstance(dataset, Dataset) and stream._plan.buckets:
-        varying = {name for name, field in dataset.spec.items() if None in field.shape}
-        edges = stream._plan.buckets.edges
-        buckets = {name: edges[name] for name in edges if name in varying} or None
+    for plan in _plans(stream):
+        if isinstance(dataset, Dataset) and plan.buckets:
+            varying = {name for name, field in dataset.spec.items() if None in field.shape}
+            edges = plan.buckets.edges
+            buckets = {name: edges[name] for name in edges if name in varying} or None
     function = functools.partial(per_example, job.step.loss)
     model, preprocess = job.objects[0], job.step.preprocess
     return OnePass(function, model, dataset, preprocess, size, job.placement.home, buckets)

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jaxdata._core.fields import is_dense, row_bytes
-from jaxdata._core.stream.plan import read_batch
-from jaxdata._core.stream.stream import Stream
+from jaxdata._core.stream.phases.phase import Phase
+from jaxdata._core.stream.plan import Plan, read_batch
 from jaxdata._device.columns import upload
 from jaxdata._device.placement import Placement, checksum
 from jaxdata._device.to_device import Sender
@@ -33,7 +33,7 @@ def free_memory(placement: Placement) -> int:
 
 
 class Feed:
-    """Gives the inputs of each dispatch."""
+    """Gives the inputs of each dispatch, for one phase of a stream."""
 
     #: Whole columns on the device, of which `take` gives row numbers.
     resident: Any = None
@@ -44,10 +44,11 @@ class Feed:
     #: For how many dispatches the inputs are taken ahead.
     depth = 0
 
-    def __init__(self, stream: Any, placement: Placement) -> None:
-        self._stream, self._placement = stream, placement
+    def __init__(self, phase: Phase, placement: Placement) -> None:
+        self._plan, self._placement = phase.plan, placement
         #: Rows, over all hosts, in each batch of the latest `take`.
-        self.batch_size = getattr(stream, "batch_size", 0)
+        self.batch_size = phase.plan.batch_size
+        self._slots = placement.slots(self.batch_size)
 
     def take(self, step: int, count: int) -> tuple[Any, int]:
         """`Dispatch`'s inputs for up to `count` steps, and their count; 0 at the end."""
@@ -55,8 +56,7 @@ class Feed:
 
     def batch_at(self, step: int) -> Arrays:
         """The batch of a step since the last `forget`, to be looked at on the host."""
-        slots = self._placement.slots(self.batch_size)
-        return device_fields(read_batch(self._stream._plan, step, slots))
+        return device_fields(read_batch(self._plan, step, self._slots))
 
     def forget(self) -> None:
         """The steps so far went well."""
@@ -71,15 +71,14 @@ class Streamed(Feed):
     # On a GPU a transfer queues behind the steps dispatched before it, so it is begun first.
     depth = 1
 
-    def __init__(self, stream: Stream, placement: Placement) -> None:
-        super().__init__(stream, placement)
-        self._slots, plan = placement.slots(stream.batch_size), stream._plan
-        self._reader = stream._open_reader(self._slots)
+    def __init__(self, phase: Phase, placement: Placement) -> None:
+        super().__init__(phase, placement)
+        self._reader, plan = phase.open_reader(self._slots), phase.plan
         if plan.buckets or plan.batch_transform:
             self.capacity = 1  # the steps of one dispatch share a shape
         # Slower reads must overlap single steps. The clock sets the count, which hosts must share.
         if plan.is_plain and plan.is_decoded and placement.hosts == 1:
-            size = stream.batch_size * plan.view.row_size()
+            size = plan.batch_size * plan.view.row_size()
             self.max_steps = min(_STACK_BYTES // size, _MAX_STEPS) or 1
 
     def take(self, step: int, count: int) -> tuple[Any, int]:
@@ -111,14 +110,13 @@ class Resident(Feed):
             self._upload()
         if step + self.capacity > self._first + len(self._indices):
             steps = max(self.capacity, _ORDER_POSITIONS // self.batch_size)
-            slots = self._placement.slots(self.batch_size)
             self._first = step
-            self._indices = self._stream._plan.indices(step, steps, slots).astype(np.int32)
+            self._indices = self._plan.indices(step, steps, self._slots).astype(np.int32)
         indices = self._indices[step - self._first :]
         return indices[0] if self.capacity == 1 else [indices[: self.capacity]], count
 
     def _upload(self) -> None:
-        view = self._stream._plan.view
+        view = self._plan.view
         view = view.select([name for name, field in view.spec.items() if is_dense(field)])
         self.resident = upload(
             lambda rows: device_fields(view.read(rows)),
@@ -140,7 +138,7 @@ class Iterated(Feed):
     capacity = 1
 
     def __init__(self, batches: Iterable, placement: Placement) -> None:
-        super().__init__(iter(batches), placement)
+        self._stream, self._placement, self.batch_size = iter(batches), placement, 0
         # A batch that doesn't divide, such as the last of a pass, goes whole to every device.
         self._sender = Sender(placement.mesh, may_replicate=True)
         self._recent: dict[int, Arrays] = {}
@@ -175,24 +173,25 @@ def _kept_if_small(array: Any) -> Any:
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
-def open_feed(stream: Any, placement: Placement, resident: bool | str) -> Feed:
-    """The fastest feed that the data and the `resident` switch allow."""
-    if not isinstance(stream, Stream):
-        return Iterated(stream, placement)
-    plan, view = stream._plan, stream._plan.view
-    dense = list(filter(is_dense, view.spec.values()))
+def obstacle_to_residence(plan: Plan, placement: Placement) -> str | None:
+    """Why a plan's rows can't be gathered on the device, if they can't."""
     obstacles = {
         "the stream has a transform, buckets or a batch_transform": not plan.is_plain,
         "there are several hosts": placement.hosts > 1,
-        "there are 2**31 rows or more": len(view.rows) >= 2**31,
-        "no field is a numeric array": not dense,
+        "there are 2**31 rows or more": len(plan.view.rows) >= 2**31,
+        "no field is a numeric array": not any(map(is_dense, plan.view.spec.values())),
     }
-    obstacle = next(filter(obstacles.get, obstacles), None)
-    if obstacle and resident is True:
-        raise ValueError(f'The data can\'t be resident: {obstacle}. Pass resident="auto".')
+    return next(filter(obstacles.get, obstacles), None)
+
+
+def open_feed(phase: Phase, placement: Placement, resident: bool | str) -> Feed:
+    """The fastest feed that the data and the `resident` switch allow."""
+    plan, view = phase.plan, phase.plan.view
     plan.prepare()  # which may build a cache, and so make the rows decoded
     if resident == "auto":
-        size = len(view.rows) * sum(map(row_bytes, dense))
+        size = len(view.rows) * sum(map(row_bytes, filter(is_dense, view.spec.values())))
         fits = size <= _RESIDENT_FRACTION * free_memory(placement)
-        resident = fits and view.is_decoded and not obstacle
-    return (Resident if resident else Streamed)(stream, placement)
+        resident = fits and view.is_decoded and not obstacle_to_residence(plan, placement)
+    if plan.damaged == "replace" and not view.is_decoded:
+        resident = False  # only decoding a batch tells which of its rows to replace
+    return (Resident if resident else Streamed)(phase, placement)

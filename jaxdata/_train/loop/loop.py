@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -21,6 +22,7 @@ from jaxdata._train.loop.pace import Pace
 from jaxdata._train.loop.weights import Weights
 from jaxdata._train.metrics import SKIPPED, History
 from jaxdata._train.step.compile import Program
+from jaxdata._train.step.step import Step
 
 # More than a stream has length buckets, each of which compiles once.
 _MANY_COMPILES = 20
@@ -35,11 +37,12 @@ class Loop:
     pace: Pace
     progress: Progress
     interrupts: Interrupts
+    #: For each phase that the run will enter, the step that aligns its classes. An iterable's
+    #: phase is None.
+    steps: dict[Any, Step]
 
     def __post_init__(self) -> None:
         job = self.job
-        build = functools.partial(Dispatch, job.step, job.placement)
-        self.program = Program(build, job.step, job.speed.donate)
         self._weights = Weights(job)
         #: The step at which the model and the history are fit to be saved after an error, or 0.
         self.finished = 0
@@ -49,9 +52,26 @@ class Loop:
         self._alone = job.placement.hosts == 1
         with jax.transfer_guard("allow"):
             self._root = jax.random.key_data(jax.random.key(job.seed)).tolist()
-        self._feed = open_feed(job.stream, job.placement, job.speed.resident)
-        #: The feed's inputs for the dispatches to come. It outlasts pauses.
+        self._feed: Any = Iterated(job.stream, job.placement) if None in self.steps else None
+        #: The feed's inputs for the dispatches to come, which outlast pauses, and where they end.
         self._inputs: Any = None
+        self._end = sys.maxsize if self._feed else 0
+        self._build_program(next(iter(self.steps.values())))
+
+    def _build_program(self, step: Step) -> None:
+        self.job = job = self.job._replace(step=step)
+        build = functools.partial(Dispatch, step, job.placement)
+        self.program = Program(build, step, job.speed.donate)
+
+    def _begin_phase(self, step: int) -> bool:
+        """Open the feed of a step's phase. Returns whether that needs a new program."""
+        job = self.job
+        self._close_feed()
+        self._phase, self._end = job.stream._phase_at(step)
+        self._feed = open_feed(self._phase, job.placement, job.speed.resident)
+        if renumbers := job.step.align.ids or self.steps[self._phase].align.ids:
+            self._build_program(self.steps[self._phase])
+        return bool(renumbers)
 
     def close(self) -> None:
         """Free the feed's threads, and leave the optimizer knowing the step to carry on from."""
@@ -60,13 +80,16 @@ class Loop:
 
     def _close_feed(self) -> None:
         self._inputs = None
-        self._feed.close()
+        if self._feed:
+            self._feed.close()
 
     def train(self, first: int, afresh: bool) -> tuple[int, bool]:
         """Take the steps up to the next pause. Returns the step, and whether the batches ran out.
 
         `afresh` says that users' code has had the model since the last call.
         """
+        if first >= self._end:
+            afresh |= self._begin_phase(first)
         try:
             return self._train(first, afresh)
         except Exception as error:
@@ -80,7 +103,7 @@ class Loop:
             "instead. Pass resident=False to stream from the start."
         )
         self._close_feed()
-        self._feed = Streamed(self.job.stream, self.job.placement)
+        self._feed = Streamed(self._phase, self.job.placement)
         return self._train(first, afresh=True)
 
     def _train(self, first: int, afresh: bool) -> tuple[int, bool]:
@@ -89,7 +112,7 @@ class Loop:
         self._tables.clear()
         rollback, go_back = self._take_weights(first, afresh), True
         try:
-            ran_out = self._advance(self.job.schedule.next_stop(first))
+            ran_out = self._advance(self._next_stop(first))
             fault = self._add_metrics(first)
             go_back = bool(fault)
         except BaseException as error:
@@ -129,10 +152,16 @@ class Loop:
                 self._dispatch(inputs, count)
         return False
 
+    def _next_stop(self, step: int) -> int:
+        return min(self.job.schedule.next_stop(step), self._end)
+
     def _take_inputs(self, feed: Feed, step: int) -> Generator:
         """Each dispatch's inputs and count of steps, from `step` on. None spans a pause."""
-        while step != self.job.schedule.last:
-            count = min(self.job.schedule.next_stop(step) - step, feed.capacity)
+        stop = step
+        while step not in (self._end, self.job.schedule.last):
+            if step == stop:
+                stop = self._next_stop(step)
+            count = min(stop - step, feed.capacity)
             if self.job.speed.steps_per_dispatch == "auto":
                 count = min(count, self.pace.steps_per_dispatch)
             inputs, count = feed.take(step, count)
@@ -172,7 +201,7 @@ class Loop:
         self.pace.compiled(rows)
         if program.traces == 1:  # a step gives a weakly typed variable its lasting type
             self._follow_weights()
-        if program.traces == _MANY_COMPILES:
+        if program.traces == _MANY_COMPILES * len(self.steps):
             advise(
                 "The step keeps being compiled again, because the batches change shape or a Python "
                 "value that it reads changes. Pad the batches; keep the value in an nnx.Variable."

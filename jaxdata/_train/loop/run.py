@@ -16,6 +16,7 @@ from jaxdata._core.errors import advise
 from jaxdata._core.progress import Progress
 from jaxdata._core.stream.stream import Stream
 from jaxdata._train import classes
+from jaxdata._train.arguments import check_phase
 from jaxdata._train.checkpoints.resume import Checkpoints
 from jaxdata._train.evaluation.validation import Validation
 from jaxdata._train.job import Job
@@ -32,6 +33,18 @@ from jaxdata._train.step import ema, optimizers
 _INPUT_BOUND_FRACTION, _INPUT_BOUND_SECONDS = 0.25, 1.0
 
 
+def _phases_ahead(job: Job) -> list:
+    """The phases that the run will enter, once they are checked. An iterable has one: None."""
+    if not isinstance(job.stream, Stream):
+        return [None]
+    first = optimizers.batches_seen(job.objects[1])
+    later = (phase for phase in job.stream._phases if first < phase.start < job.schedule.last)
+    phases = [job.stream._phase_at(first)[0], *later]
+    for phase in phases:
+        check_phase(job, phase.plan)
+    return phases
+
+
 class Run:
     """Resumes a job and trains it. What it opens stays open until `held` closes."""
 
@@ -44,7 +57,10 @@ class Run:
         self._checkpoints = job.saving and Checkpoints(job, job.saving, held)
         self._resumed = self._checkpoints.resume() if self._checkpoints else {}
         self._history, self._pace = History(self._resumed), Pace()
-        self._job = job._replace(step=classes.adopt(job.objects, job.stream, job.step))
+        self._steps = {
+            phase: classes.adopt(job.objects, phase or job.stream, job.step)
+            for phase in _phases_ahead(job)
+        }
         self._validation = Validation(job)
         self._logs: Logs | None = None
         self._said: set[str] = set()
@@ -85,14 +101,14 @@ class Run:
     def _loop(self, first: int) -> int:
         """Train from pause to pause, and return the step reached."""
         job, pace, callback = self._job, self._pace, self._job.watching.callback
-        loop = Loop(job, self._history, pace, self._bar, self._interrupts)
+        loop = Loop(job, self._history, pace, self._bar, self._interrupts, self._steps)
         self._held.callback(loop.close)
         self._held.callback(self._save_finished, loop)
-        programs = [loop.program, *self._validation.programs] if callback else []
         step, goal, ends = first, job.schedule.last, False
         while not ends:
             began = step
             step, ran_out = loop.train(began, afresh=began == first or callback is not None)
+            programs = [loop.program, *self._validation.programs] if callback else []
             last = ran_out or step == goal
             entry = self._record(step, step > began, last)
             # Before the last callback, whose changes no step would have seen.

@@ -37,7 +37,7 @@ class Step(NamedTuple):
     #: The decay of the averaged weights, if there are any.
     ema: float | None = None
     #: Gives a batch the class ids that the model has learnt.
-    align: Callable[[Arrays], Arrays] = dict
+    align: Any = dict
 
     @explaining_absent_fields()
     def __call__(
