@@ -55,6 +55,10 @@ def _yes_or_no(text: str) -> bool | str:
     return {"yes": True, "no": False}.get(text, text)
 
 
+def _path_or_answer(text: str) -> bool | str:
+    return _yes_or_no(path_or_url(text))
+
+
 def _unescaped(text: str) -> str | None:
     if text.lower() == "none":
         return None
@@ -119,8 +123,10 @@ READ_FLAGS: Flags = {
     ),
     "kind": (str, "what the pictures are: image or mask"),
     "dtype": (str, "the type of their pixels, or of bare tokens, such as uint16"),
+    "images": (path_or_url, "the folder of pictures, where SOURCE is COCO's JSON file"),
+    "masks": (_path_or_answer, "a folder of the pictures' masks; for COCO, 'yes'"),
     "labels": (
-        lambda text: _yes_or_no(path_or_url(text)),
+        _path_or_answer,
         "a CSV of a folder's file names and labels, or 'no'",
     ),
     "columns": (

@@ -26,10 +26,14 @@ _FILE_LOADERS = {
     "csv": "from_csv",
     "webdataset": "from_webdataset",
     "tokens": "from_tokens",
+    "numpy": "from_numpy",
+    "hdf5": "from_hdf5",
     "jsonl": "from_jsonl",
     "text": "from_text",
 }
 LOADERS = _FILE_LOADERS | {
+    "zarr": "from_zarr",
+    "coco": "from_coco",
     "tfds": "load",
     "tfds-dir": "from_tfds_dir",
     "huggingface": "from_huggingface",
@@ -38,7 +42,7 @@ LOADERS = _FILE_LOADERS | {
 _SURE = ("parquet", "csv", "webdataset", "jsonl")
 HELP = (
     "a TFDS name or folder, a Hugging Face folder, images, sounds, videos, or TFRecord, Parquet, "
-    "CSV, JSON Lines, tar, text or token files: one, a folder or a quoted glob"
+    "CSV, JSON Lines, HDF5, Zarr, NumPy, tar, text or token files: one, a folder or a quoted glob"
 )
 
 # A configuration's name may hold dots, as in wikipedia/20230601.en, but ends unlike a file's.
@@ -47,18 +51,26 @@ _TFDS_NAME = re.compile(
     r"[A-Za-z]\w*(/[\w.=,-]+)*(:[\w.*/-]+)?"
 )
 _SHARD = re.compile(r"\.(tfrec|record|array_record)|-\d+-of-\d+", re.IGNORECASE)
+#: Folders that are told by a name in them.
+_FOLDERS = {
+    # A repository from the Hub has its splits in data/, where `datasets` tells them apart.
+    r"^(dataset_dict\.json|data[^/]*\.arrow|data/[^/]*\.parquet)$": "huggingface",
+    r"^(dataset_info\.json$|\d+\.\d+\.\d+/)": "tfds-dir",
+    r"^(zarr\.json|\.zgroup|\.zarray)$": "zarr",
+}
 #: What a file is, by its first bytes, unpacked: a format, or else what to tell the user.
 _CONTENTS = {
     rb"PAR[1E]": "parquet",
-    # Megatron's index, and the two versions of llm.c's shards.
-    rb"MMIDIDX|\x88\xd8\x34\x01|\xa1\xd9\x34\x01": "tokens",
+    # Megatron's index, the two versions of llm.c's shards, and NumPy's run of integers.
+    rb"(?s)MMIDIDX|[\x88\xa1][\xd8\xd9]\x34\x01|\x93NUMPY.{15}.[iu].{0,40}\(\d+,\)": "tokens",
     rb"(?s:.{257})ustar": "webdataset",
     # A record starts with its length in 8 bytes, which could begin like anything below.
     rb"(?!PK\x03\x04)(?s:.{4})\0{4}": "tfrecords",
     rb"(\xef\xbb\xbf)?\s*(\{\s*\"|\[\s*\{)": "jsonl",
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a spreadsheet or zip file. Save it as CSV, or unpack it",
     rb"ARROW1": "an Arrow table. Read it in Python, with jaxdata.from_arrays",
-    rb"\x93NUMPY|\x89HDF": "a NumPy or HDF5 file. Read it in Python, with jaxdata.from_arrays",
+    rb"\x93NUMPY": "numpy",
+    rb"\x89HDF": "hdf5",
     rb"SQLite format 3": "an SQLite database. Export a table as CSV",
     rb"%PDF-": "a PDF document, which holds no dataset",
     rb"(\xef\xbb\xbf)?\s*\[\s*\[": "JSON without field names. Save it as CSV, or as objects",
@@ -94,11 +106,9 @@ def detect(source: str) -> str:
 def _of_folder(folder: str) -> str:
     everything = files.walk(folder)
     listed = "\n".join(everything)
-    # A repository from the Hub has its splits in data/, where `datasets` tells them apart.
-    if re.search(r"^(dataset_dict\.json|data[^/]*\.arrow|data/[^/]*\.parquet)$", listed, re.M):
-        return "huggingface"
-    if re.search(r"^(dataset_info\.json$|\d+\.\d+\.\d+/)", listed, re.M):
-        return "tfds-dir"
+    for pattern, format in _FOLDERS.items():
+        if re.search(pattern, listed, re.M):
+            return format
     data = [name for name in everything if not passed_over(name)]
     data = list(filter(_SHARD.search, data)) or data
     if not data:
@@ -106,6 +116,8 @@ def _of_folder(folder: str) -> str:
     found = _by_suffix(data)
     if found in _SURE:
         _refuse_other_splits(folder, data, found)
+    if found == "tokens" and (arrays := [name for name in data if suffix(name) == ".npy"]):
+        found, data = "", arrays
     return found or _by_content(*versions_of([files.join(folder, min(data))]))
 
 
@@ -129,7 +141,9 @@ def _by_suffix(paths: list[str]) -> str:
 
     found = next(filter(count, _FILE_LOADERS), "")
     # Covers, thumbnails and tables of labels lie beside other files with a row each.
-    return max(found, "videos", "audio", key=count) if found in ("images", "csv") else found
+    return (
+        max(found, "videos", "audio", "numpy", key=count) if found in ("images", "csv") else found
+    )
 
 
 def _by_content(version: FileVersion) -> str:

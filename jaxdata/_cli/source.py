@@ -39,7 +39,7 @@ class Loader:
         self.format = args.format or self._format_by_flags() or detect(self.path)
         self._load = getattr(jd, LOADERS[self.format])
         self._accepted = {*signature(self._load).parameters, "fields", "cache"}
-        if self.format not in ("csv", "jsonl", "text", "tokens", "audio"):
+        if self.format not in ("csv", "jsonl", "text", "tokens", "audio", "numpy", "hdf5", "zarr"):
             self._accepted.add("image_size")
         if self.format in ("parquet", "huggingface", "webdataset"):
             self._accepted.add("sample_rate")
@@ -51,10 +51,12 @@ class Loader:
                 )
 
     def _format_by_flags(self) -> str | None:
-        """Bare tokens and prose can't be told by their content."""
+        """Bare tokens, prose and annotations can't be told by their first bytes."""
         given = self.given.keys()
         if given & {"eos", "bos"} or ("dtype" in given and not os.path.isdir(self.path)):
             return "tokens"
+        if "images" in given:
+            return "coco"
         return "text" if "separator" in given else None
 
     def open(self, path: Any = None, **changes: Any) -> Dataset:

@@ -8,19 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata._core.errors import needs_extra
 from jaxdata._images.pixels import resize
 from jaxdata._media.recording import TRUNCATED, Recording
 
-try:
+with needs_extra("video"):
     import av
     from av.video.reformatter import VideoReformatter
-except ImportError as error:
-    raise ImportError("Video needs PyAV. Run `pip install 'jaxdata[video]'`.") from error
 
 # Other formats, such as playlists, name further files and addresses for FFmpeg to open.
 _OPTIONS = {
     "format_whitelist": "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg",
-    "protocol_whitelist": "file",
+    "protocol_whitelist": "none",
     "max_pixels": "67108864",
 }
 # FFmpeg decodes some frames on opening a file, to learn what its index then holds.
@@ -55,11 +54,10 @@ class Video(Recording):
     @contextlib.contextmanager
     def _open(self, options: dict = _OPTIONS) -> Iterator[Any]:
         """The video stream."""
-        with self.opened(av.FFmpegError) as file:
+        with self.opened() as file:
             head, size = file.read(128), file.seek(0, os.SEEK_END)
             file.seek(0)
-            given = getattr(file, "name", file)
-            with av.open(given, options=options, metadata_errors="ignore") as container:
+            with av.open(file, options=options, metadata_errors="ignore") as container:
                 stream = container.streams.best("video")
                 if not (stream and stream.codec_context):
                     raise ValueError("it has no frames of a known codec")

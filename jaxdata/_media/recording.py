@@ -16,7 +16,6 @@ from jaxdata._core.fields import Field
 from jaxdata._core.source import FileVersion
 from jaxdata._io import access
 
-_MAX_BYTES = 2 << 30
 TRUNCATED = "the file is truncated"
 
 
@@ -64,29 +63,23 @@ class Recording:
         return iter(self[:])
 
     @contextlib.contextmanager
-    def opened(self, faults: type[Exception]) -> Iterator[BinaryIO]:
-        """The file. A ValueError, or one of a library's `faults`, is blamed on it."""
+    def opened(self) -> Iterator[BinaryIO]:
+        """The file, which is blamed for any error in the block."""
         given = self.file
         with (
             access.reading(self.place.text),
             io.BytesIO(given) if isinstance(given, bytes) else open(given.path, "rb") as file,
         ):
             try:
-                yield file
-            except (faults, ValueError) as error:
-                # The libraries' whole messages name the file object.
-                reason = getattr(error, "strerror", getattr(error, "error_string", error))
-                raise self.place.error(
-                    f"the {self.field.kind} can't be decoded: {str(reason).rstrip('.')}. Replace "
-                    "the file, or leave it out with drop_damaged()."
-                ) from None
+                with access.parsing(self.place):
+                    yield file
             finally:
                 if isinstance(given, FileVersion):
                     access.check_unchanged(given)
 
     def allocate(self, *shape: int) -> np.ndarray:
         """Zeros, unless a header claims more than the limit."""
-        if math.prod(shape) * self.field.dtype.itemsize > _MAX_BYTES:
+        if math.prod(shape) * self.field.dtype.itemsize > access.MAX_BYTES:
             # The file may be sound and merely long, so it must not be dropped as damaged.
             raise FileAccessError(
                 f"{self.place}: {self.field.dtype}{list(shape)} is over the limit of 2 GiB to "

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.errors import needs_extra
 from jaxdata._media.recording import TRUNCATED, Recording
 
-try:
+with needs_extra("audio"):
     import soundfile
     import soxr
-except ImportError as error:
-    raise ImportError("Sound needs soundfile. Run `pip install 'jaxdata[audio]'`.") from error
 
 # libsndfile reads what is there of a truncated file, and says so only in its log.
 _SHORTER = r"(?:data|SSND|Data Size|riff|Riff size) +: (\d+) \(should be (\d+)"
@@ -33,7 +32,7 @@ class Sound(Recording):
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:
-        with self.opened(soundfile.LibsndfileError) as file:
+        with self.opened() as file:
             # Given a path, libsndfile reads without Python's lock.
             given = file if isinstance(self.file, bytes) else os.fsencode(file.name)
             with soundfile.SoundFile(given) as sound:

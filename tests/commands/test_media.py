@@ -1,10 +1,14 @@
 """The commands on sounds, videos and arrays on disk."""
 
+import json
 from pathlib import Path
 
+import h5py
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 from numpy.testing import assert_array_equal
 from PIL import Image
 
@@ -50,3 +54,76 @@ def test_a_sample_rate_decodes_a_column_and_is_refused_elsewhere(cli):
     assert "audio at 8000 Hz" in cli("inspect", "a.parquet", "--sample-rate", 8000)
     Path("a.csv").write_text("n,m\n1,2\n")
     assert "--sample-rate is for other formats" in cli.error("inspect", "a.csv", "--sample-rate", 8)
+
+
+X = np.arange(24.0).reshape(4, 3, 2)
+
+
+def hdf5():
+    with h5py.File("a.h5", "w") as file:
+        file["x"] = X
+    return "hdf5", "x", X, ["a.h5"]
+
+
+def zarr_group():
+    zarr.open_group("a.zarr", mode="w").create_array("x", data=X)
+    return "zarr", "x", X, ["a.zarr"]
+
+
+def npy_files():
+    Path("d").mkdir()
+    for i, row in enumerate(X):
+        np.save(f"d/{i}.npy", row)
+    return "numpy", "array", X, ["d"]
+
+
+def npz_files_with_labels():
+    Path("d").mkdir()
+    for i, row in enumerate(X):
+        np.savez(f"d/{i}.npz", x=row)
+    Path("d/labels.csv").write_text("file,label\n0.npz,a\n1.npz,b\n2.npz,a\n3.npz,b\n")
+    return "numpy", "label", [0, 1, 0, 1], ["d"]
+
+
+def npy_tokens():
+    Path("d").mkdir()
+    for i in range(4):
+        np.save(f"d/{i}.npy", np.array([i, 9], "uint16"))
+    return "tokens", "tokens", [[i, 9] for i in range(4)], ["d"]
+
+
+def pictures(folder, mode):
+    Path(folder).mkdir()
+    for i in range(4):
+        Image.new(mode, (8, 4), i).save(f"{folder}/{i}.png")
+
+
+def masks():
+    pictures("d", "RGB")
+    pictures("m", "L")
+    return "images", "mask", [np.full((4, 8, 1), i) for i in range(4)], ["d", "--masks", "m"]
+
+
+def coco():
+    pictures("d", "RGB")
+    box = {"bbox": [0, 0, 4, 2], "category_id": 1, "segmentation": [[0, 0, 4, 0, 4, 2, 0, 2]]}
+    notes = {
+        "images": [{"id": i, "file_name": f"{i}.png", "height": 4, "width": 8} for i in range(4)],
+        "annotations": [{"id": i, "image_id": i, **box} for i in range(4)],
+        "categories": [{"id": 1, "name": "dot"}],
+    }
+    Path("a.json").write_text(json.dumps(notes))
+    flags = ["a.json", "--images", "d", "--masks", "yes"]
+    return "coco", "boxes", [[[0, 0, 0.5, 0.5]]] * 4, flags
+
+
+@pytest.mark.parametrize(
+    "make", [hdf5, zarr_group, npy_files, npz_files_with_labels, npy_tokens, masks, coco]
+)
+def test_arrays_and_annotations_are_inspected_converted_and_timed(cli, make):
+    format, field, expected, (source, *flags) = make()
+    report = cli.json("inspect", source, *flags)
+    assert (report["format"], report["rows"]) == (format, 4) and field in report["fields"]
+    cli("convert", source, "out/d", *flags)
+    assert_array_equal(list(jd.from_tfrecords("out").column(field)), expected)
+    assert cli.json("bench", source, *flags, *BENCH)["examples_per_second"] > 0

@@ -112,7 +112,7 @@ def test_mixed_rates_raise_wherever_they_are_met():
 @pytest.mark.parametrize("ending", FORMATS)
 def test_a_truncated_file_is_named(ending):
     truncate(write_sound(f"a.{ending}", 96000, **FORMATS[ending]))
-    with pytest.raises(jd.DataError, match=f"a.{ending}: the audio can't be decoded"):
+    with pytest.raises(jd.DataError, match=f"a.{ending}: it can't be read"):
         jd.from_audio(".")[0]
 
 
@@ -148,7 +148,7 @@ def test_a_length_past_the_limit_is_refused():
 def test_unreadable_files_raise_or_are_left_out_on_request(words):
     Path("words/no/9.wav").write_text("<html>Not found</html>")
     ds = jd.from_audio(words)
-    with pytest.raises(jd.DataError, match=r"9\.wav: the audio can't be decoded"):
+    with pytest.raises(jd.DataError, match=r"9\.wav: it can't be read"):
         ds[4]
     with pytest.warns(jd.JaxdataWarning, match="Dropped 1 row"):
         assert len(ds.drop_damaged()) == 8

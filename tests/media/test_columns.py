@@ -67,7 +67,7 @@ def test_faults_name_the_row(store):
     load = store("wav", paths)
     with pytest.raises(jd.DataError, match=r"1.*8000 Hz.*sample_rate="):
         load(spec={"wav": SOUND})
-    with pytest.raises(jd.DataError, match=r"2.*'wav'.*can't be decoded"):
+    with pytest.raises(jd.DataError, match=r"2.*'wav'.*can't be read"):
         load(sample_rate=8000)[2]
     with pytest.raises(ValueError, match="A sound is float32"):
         load(spec={"wav": jd.Field((None,), "int16", kind="audio")})

@@ -115,7 +115,7 @@ def test_the_masks_of_frames_are_cut_with_them():
 @pytest.mark.parametrize("name", ["a.mp4", "a.mov", "a.mkv", "a.avi"])
 def test_a_truncated_video_is_named(name):
     truncate(write_video(name, 100))
-    with pytest.raises(jd.DataError, match=f"{name}: the video can't be decoded"):
+    with pytest.raises(jd.DataError, match=f"{name}: it can't be read"):
         jd.from_videos(name).map(jd.video.center_clip(2))
 
 
@@ -125,7 +125,7 @@ def test_a_damaged_frame_is_not_concealed():
         packet = list(file.demux())[12]
     data[packet.pos + 100 : packet.pos + packet.size] = bytes(packet.size - 100)
     Path("a.mp4").write_bytes(data)
-    with pytest.raises(jd.DataError, match=r"a\.mp4: the video can't be decoded"):
+    with pytest.raises(jd.DataError, match=r"a\.mp4: it can't be read"):
         jd.from_videos("a.mp4")[0]
 
 
@@ -140,7 +140,7 @@ def test_a_damaged_frame_is_not_concealed():
 def test_a_playlist_does_not_open_the_files_that_it_names(text):
     write_video("real.mts", 5)
     Path("list.mp4").write_text(text)
-    with pytest.raises(jd.DataError, match=r"list\.mp4: the video can't be decoded"):
+    with pytest.raises(jd.DataError, match=r"list\.mp4: it can't be read"):
         jd.from_videos("list.mp4")[0]
 
 

@@ -1,4 +1,4 @@
-"""What every loader of files does alike. A new one joins by a line in `LOADERS`."""
+"""What every loader of files does alike. A new one joins by a line in `LOADERS` or `ROW_FILES`."""
 
 import bz2
 import gzip
@@ -20,9 +20,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import jaxdata as jd
 from jaxdata._io.overlap import shared_rows
+from tests.media.files import write_sound, write_video
 from tests.sources.web_server import WebServer
 
 
@@ -357,3 +359,71 @@ def test_a_dataset_pickles(loader, place):
     loader.write("data/k=2/a", [3, 4])
     copy = pickle.loads(pickle.dumps(loader.load(place())[1:]))
     assert loader.values(copy) == [2, 3, 4] and copy.column("k").tolist() == [1, 2, 2]
+
+
+#: The loaders with a row for each file: their field, an ending, and a writer of some size.
+ROW_FILES = {
+    "from_images": ("image", ".png", lambda path, n: Image.new("L", (4, n), n).save(path)),
+    "from_numpy": ("array", ".npy", lambda path, n: np.save(path, np.ones(n))),
+    "from_audio": ("audio", ".wav", lambda path, n: write_sound(path, np.zeros((n, 600)))),
+    "from_videos": ("video", ".mp4", lambda path, n: write_video(path, n)),
+}
+
+
+@pytest.fixture(params=ROW_FILES)
+def row_files(request, tmp_path, monkeypatch, cache_dir):
+    """A loader whose folder `data` has rows of the lengths 1 to 4, in two classes."""
+    monkeypatch.chdir(tmp_path)
+    field, end, save = ROW_FILES[request.param]
+
+    def write(name, length):
+        (path := Path("data", name + end)).parent.mkdir(parents=True, exist_ok=True)
+        save(path, length)
+        return path
+
+    def lengths(dataset):
+        return [len(row[field]) for row in dataset]
+
+    for length, name in enumerate(["cat/1", "cat/2", "dog/1", "dog/2", "dog/.hidden"], 1):
+        write(name, length)
+    return getattr(jd, request.param), write, lengths
+
+
+def test_row_files_are_found_labelled_and_pickled(row_files, place):
+    load, _, lengths = row_files
+    for form in (place(), f"{place()}/*/*"):
+        ds = pickle.loads(pickle.dumps(load(form)))
+        assert lengths(ds) == [1, 2, 3, 4] and ds.column("label").tolist() == [0, 0, 1, 1]
+    assert lengths(load(place(), cache=True)) == [1, 2, 3, 4]
+    assert list(load(place(), fields=["label"]).spec) == ["label"]
+    with pytest.raises(TypeError, match="colour"):
+        load(place(), colour=8)
+
+
+def test_row_files_keep_their_state_in_a_store_and_tell_an_overlap(row_files, bucket):
+    load = row_files[0]
+    here, there = (load(form).select("file").stream(2, seed=1) for form in ("data", bucket()))
+    next(here)
+    there.set_state(here.get_state())
+    np.testing.assert_equal(next(there), here.at(1))
+    assert shared_rows(load("data/cat")._view, load("data")[1:]._view) == 1
+
+
+def test_row_files_that_change_or_are_not_data_raise(row_files):
+    load, write, lengths = row_files
+    ds = load("data", cache=False)
+    assert lengths(ds) == [1, 2, 3, 4]
+    os.utime(path := write("cat/1", 9), (1, 1))
+    with pytest.raises(jd.DataError, match="changed"):
+        lengths(ds)
+    assert lengths(load("data")) == [9, 2, 3, 4]
+    path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 99\n")
+    with pytest.raises(jd.DataError, match="git lfs pull"):
+        lengths(load("data"))
+
+
+def test_row_files_in_splits_are_refused(row_files):
+    os.rename("data/cat", "data/train")
+    os.rename("data/dog", "data/test")
+    with pytest.raises(jd.DataError, match="splits"):
+        row_files[0]("data")

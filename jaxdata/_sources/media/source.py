@@ -24,7 +24,11 @@ class RecordingSource(FolderSource):
         self.spec = {field.kind: self._decoder.field} | self.spec
 
     def _files(self, rows: np.ndarray) -> tuple:
-        files = [self.read_file(row) if self.remote else self.file_versions[row] for row in rows]
+        files: list = [self.file_versions[row] for row in rows]
+        for i, row in enumerate(rows):
+            # `read_file` also tells a pipe or a Git LFS pointer.
+            if self.remote or files[i].size < 1024:
+                files[i] = self.read_file(row)
         return files, lambda i: self.locate(rows[i])
 
     def decode(self, rows: np.ndarray, name: str, decoding: Decoding) -> np.ndarray:
