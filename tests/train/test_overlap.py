@@ -1,6 +1,7 @@
 """The order in which batches are sent, programs dispatched and results fetched."""
 
 import itertools
+import threading
 
 import jax
 import numpy as np
@@ -73,6 +74,18 @@ def test_a_batch_that_fails_while_it_is_read_ahead_lets_the_step_before_it_finis
         fit(model := linear(), optax.sgd(0.1), stream(2**33), steps=6, **speed)
     fit(expected := linear(), optax.sgd(0.1), stream(0), steps=3, **speed)
     assert_same(model, expected)
+
+
+@pytest.mark.slow
+def test_fit_reads_on_threads_from_its_second_batch_on():
+    on_main = []
+
+    def note(batch, rng):
+        on_main.append(threading.current_thread() is threading.main_thread())
+        return batch
+
+    fit(linear(), optax.sgd(0.1), data().stream(8, batch_transform=note, threads=2), steps=6)
+    assert on_main[:6] == [True] + [False] * 5
 
 
 def test_to_device_sends_ahead_contiguous_and_narrowed(monkeypatch):

@@ -32,8 +32,6 @@ BUDGET_BYTES = 512 << 20
 # From this size a batch is worth threads even when it is only copied, or is the first.
 _LARGE_BYTES = 2 << 20
 _MIN_ROWS_PER_THREAD = 4
-# A stream reads ahead only after so many steps in a row, as it may be one of a thousand.
-_UNGUESSED_STEPS = 4
 # Cutting a packed or padded batch from decoded columns costs mostly NumPy's time per call, so this
 # many are cut at once.
 _COPIED_STEPS = 8
@@ -67,13 +65,14 @@ class Loader:
                 "Use threads, or keep a copy with cache=True."
             )
 
-    def on_threads(self, steps: range, budget: int = BUDGET_BYTES) -> Generator[Batch, None, None]:
-        """The batches of these steps."""
+    def on_threads(
+        self, steps: range, budget: int = BUDGET_BYTES, first: int = 1
+    ) -> Generator[Batch, None, None]:
+        """The batches of these steps. Reading ahead begins after the `first` so many."""
         keep_freed_pages(self.is_large)
         threads = default_threads() if self._threads is None else self._threads
         if on_worker() or (self.only_copies and not self.is_large):
             threads = 0
-        first = 1 if self._plan.purpose == "pass" else _UNGUESSED_STEPS
         for step in steps[:first]:
             batch = self._read(step, threads if self.is_large else 1)
             run, size = self._run_like(batch)

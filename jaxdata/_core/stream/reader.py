@@ -29,8 +29,10 @@ _lock = threading.RLock()  # the garbage collector may close a reader while it i
 class Reader:
     """Reads the given slots of a stream's batches."""
 
-    def __init__(self, plan: Plan, slots: np.ndarray, threads: int | None, processes: int) -> None:
-        self._loader = Loader(plan, slots, threads, processes)
+    def __init__(
+        self, plan: Plan, slots: np.ndarray, threads: int | None, processes: int, unguessed: int
+    ) -> None:
+        self._loader, self._unguessed = Loader(plan, slots, threads, processes), unguessed
         self._workers: Any = None
         #: Gives one batch on the calling thread, disturbing nothing that was read ahead.
         self.peek = functools.partial(read_batch, plan, slots=slots)
@@ -59,7 +61,9 @@ class Reader:
 
     def _start(self, steps: range) -> Iterator[Batch]:
         if not self._loader.processes:
-            return self._loader.on_threads(steps, BUDGET_BYTES // (len(_ahead) + 1))
+            return self._loader.on_threads(
+                steps, BUDGET_BYTES // (len(_ahead) + 1), self._unguessed
+            )
         from jaxdata._core.workers.processes import Workers
 
         if self._workers is None or self._workers.inherited:

@@ -19,6 +19,9 @@ from jaxdata._core.stream.reader import Reader
 if TYPE_CHECKING:
     import pandas as pd
 
+# A stream reads ahead only after so many steps in a row, as it may be one of a thousand.
+_UNGUESSED_STEPS = 4
+
 
 def shard_slots(batch_size: int, shard: tuple[int, int] | None) -> np.ndarray:
     """The slots of each batch that belong to one host."""
@@ -287,7 +290,7 @@ class Stream:
 
     def _reader(self, phase: Phase) -> Reader:
         if phase not in self._readers:
-            self._readers[phase] = phase.open_reader(phase.slots)
+            self._readers[phase] = phase.open_reader(phase.slots, _UNGUESSED_STEPS)
         return self._readers[phase]
 
     def _start(self) -> Callable[[int], Batch]:

@@ -41,9 +41,9 @@ class Phase:
             f"seed {plan.seed}{skip}"
         )
 
-    def open_reader(self, slots: np.ndarray) -> Reader:
-        """A reader that moves no stream. Close it after use."""
-        return Reader(self.plan, slots, self.threads, self.processes)
+    def open_reader(self, slots: np.ndarray, unguessed: int = 1) -> Reader:
+        """A reader that moves no stream, and reads ahead after `unguessed` steps. Close it."""
+        return Reader(self.plan, slots, self.threads, self.processes, unguessed)
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
