@@ -103,7 +103,7 @@ def test_values_come_back_as_they_were_given(make, values, tmp_path):
     same(dataset.map(lambda row: row).filter(lambda row: True), values)
     same(pickle.loads(pickle.dumps(dataset)), values)
     same(jd.concat([dataset, dataset]), values * 2)
-    stream = dataset.stream(len(values), shuffle=False)
+    stream = dataset.stream(len(values), shuffle=False, transform=lambda row, rng: row)
     assert repr(next(stream)["value"].tolist()) == repr(values)
     stream.set_state(stream.get_state())
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import DataError
-from jaxdata._core.fields import Batch, as_value, deep_copy
+from jaxdata._core.fields import JSON, Batch, as_value, deep_copy
 from jaxdata._core.transforms.checks import returned_fields
 from jaxdata._core.view import View
 
@@ -38,7 +38,7 @@ class Collator:
     def put(self, slot: int, before: Mapping[str, Any], after: Any) -> None:
         """Store what the transform made of the example `before`."""
         if type(after) is not dict or after.keys() != self._names:
-            after = returned_fields(after, "transform")
+            after = returned_fields(after, "transform", self._view.spec)
             if not self._batch:
                 self._allocate(after)
                 self._names = self._batch.keys()
@@ -46,7 +46,7 @@ class Collator:
                 raise self._mismatch(slot, f"fields {list(after)}", str(list(self._batch)))
         for name, value in after.items():
             column, shape, dtype, scalar, memory = self._targets[name]
-            if type(value) is scalar:
+            if type(value) is scalar or scalar is JSON:
                 column[slot] = value
             elif shape is None:
                 if value is not before.get(name):
@@ -79,8 +79,11 @@ class Collator:
         for name, value in values.items():
             field, array = self._view.source.spec.get(name), as_value(value)
             is_picture = field and field.kind in ("image", "mask")
+            if field == JSON and value is not array:  # unless the transform made an array of it
+                column = np.empty(self._size, object)
+                self._targets[name] = column, None, None, JSON, None
             # A single picture must have one size. A stack, such as a mask for each box, need not.
-            if (
+            elif (
                 field
                 and None in field.shape
                 and (not is_picture or field.shape[3:] or name in self._ragged)

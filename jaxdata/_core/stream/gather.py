@@ -13,7 +13,9 @@ from jaxdata._core.stream.plan import Plan
 
 # An order is cheapest per position at about this many.
 _MAX_POSITIONS = 16384
-_MAX_JOINED_BYTES = 1 << 20
+# Arrays are joined once, rather than for every batch. A stream over some of their rows may copy
+# that share of this, so a stream for each class takes no more in all.
+_MAX_JOINED_BYTES = 128 << 20
 # Each array of a field takes a pass over the batch, so more are read in the general way.
 _MAX_ARRAYS = 4
 
@@ -29,8 +31,9 @@ def gatherer(plan: Plan, slots: np.ndarray) -> Callable[[int], Batch] | None:
         if column is None:
             return None
         arrays = column.arrays
-        if arrays[1:] and sum(array.nbytes for array in arrays) <= _MAX_JOINED_BYTES:
-            arrays = [np.concatenate(arrays)]  # once, rather than for every batch
+        share = len(view.rows) / sum(map(len, arrays))
+        if arrays[1:] and sum(array.nbytes for array in arrays) <= share * _MAX_JOINED_BYTES:
+            arrays = [np.concatenate(arrays)]
         if len(arrays) > _MAX_ARRAYS:
             return None
         array, *others = filter(len, arrays)

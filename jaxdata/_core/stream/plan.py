@@ -216,5 +216,5 @@ def _read_rows(plan: Plan, step: int, slots: np.ndarray, view: View) -> Batch:
     count = 64 if plan.is_decoded or encoded else 8
     batches = map(read, in_pieces(rows, count))
     for i, example in enumerate(itertools.chain.from_iterable(map(examples, batches))):
-        collator.put(i, example, call_user(doing, transform, example.copy(), next(rngs)))
+        collator.put(i, example, call_user(doing, transform, type(example)(example), next(rngs)))
     return collator.finish()

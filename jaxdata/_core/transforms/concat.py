@@ -75,12 +75,13 @@ class Concatenated(Wrapper):
         arrays: list[np.ndarray] = []
         for view in self.views:
             found = view.source.column(view.rows, field)
-            # Only whole arrays can be laid end to end.
-            if found is None or not isinstance(found.rows, range):
+            # Only runs of rows can be laid end to end.
+            if found is None or getattr(found.rows, "step", 0) != 1:
                 return None
-            if found.rows != range(sum(map(len, found.arrays))):
-                return None
-            arrays += found.arrays
+            start, stop = found.rows.start, found.rows.stop
+            for array in found.arrays:
+                arrays.append(array[start:stop])
+                start, stop = max(start - len(array), 0), max(stop - len(array), 0)
         return Column(arrays, rows)
 
     def read_spans(
