@@ -152,6 +152,8 @@ WORKS = {
     ]),
     "jsonl": Work("200 MB of JSON Lines, first pass", "jsonl", [
         Case("jaxdata", "files.our_jsonl", cold=True),
+        Case("pyarrow.json", "files.arrow_jsonl", {"batches": False}),
+        Case("pyarrow.json, to batches", "files.arrow_jsonl", {"batches": True}),
         Case("datasets", "files.datasets_jsonl", needs=("datasets",)),
         Case("jaxdata, building its cache", "files.our_jsonl", {"cache": "auto"}, cold=True),
     ], once=True),
@@ -314,7 +316,10 @@ RATIOS = [
     ),
     ("concat", "jaxdata, both", "jaxdata, one of them", "rate"),
     ("tar", "jaxdata", "tuned webdataset", "rate"),
-    ("jsonl", "jaxdata", "datasets", "rate"),
+    *(
+        ("jsonl", "jaxdata", peer, "rate")
+        for peer in ("pyarrow.json", "pyarrow.json, to batches", "datasets")
+    ),
     ("pack", "jaxdata, best fit", "Grain, first fit", "rate"),
     ("pack", "jaxdata, best fit", "Grain, best fit", "rate"),
     ("pack", "jaxdata, concatenated", "Grain, concatenated", "rate"),

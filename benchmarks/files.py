@@ -95,9 +95,24 @@ def _one_pass(batches: Callable[[], Iterable[Any]]) -> dict[str, float]:
 
 def our_jsonl(data: Path, cache: bool | str = False) -> dict[str, float]:
     """Index the file and learn its types, then read every field in order."""
+    import jaxdata._sources.text.arrow_lines  # noqa: F401
     from jaxdata import from_jsonl
 
     return _one_pass(lambda: from_jsonl(data / "train.jsonl", cache=cache).batches(1024))
+
+
+def arrow_jsonl(data: Path, batches: bool) -> dict[str, float]:
+    """To an Arrow table; with `batches`, on to the NumPy arrays and `str`s that a batch holds."""
+    import pandas  # noqa: F401 (`to_numpy` would import it)
+    import pyarrow.json
+
+    def read() -> Iterable[Any]:
+        table = pyarrow.json.read_json(data / "train.jsonl").flatten()
+        for part in table.to_batches(1024) if batches else [table]:
+            names = part.column_names
+            yield {name: part[name].to_numpy(False) for name in names} if batches else part
+
+    return _one_pass(read)
 
 
 def datasets_jsonl(data: Path) -> dict[str, float]:

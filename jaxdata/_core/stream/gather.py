@@ -11,8 +11,8 @@ from jaxdata._core.fields import Batch
 from jaxdata._core.rows import pick
 from jaxdata._core.stream.plan import Plan
 
-# An order is cheapest per position at about this many.
-_MAX_POSITIONS = 16384
+# Between batches, which leave the caches cold, an order is cheapest for about this many.
+_MAX_POSITIONS = 32768
 # Arrays are joined once, rather than for every batch. A stream over some of their rows may copy
 # that share of this, so a stream for each class takes no more in all.
 _MAX_JOINED_BYTES = 128 << 20

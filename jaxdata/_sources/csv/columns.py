@@ -15,6 +15,7 @@ from jaxdata._core.classes import MISSING, Place, as_classes
 from jaxdata._core.columns import cast, default_value
 from jaxdata._core.errors import DataError, listing
 from jaxdata._core.fields import Field
+from jaxdata._core.workers.threads import ordered_map
 from jaxdata._sources.csv.numbers import (
     find_marks,
     is_among,
@@ -200,4 +201,7 @@ def read_columns(
         for name in fields:
             parts[name].append((columns[name], marks))
 
-    return {name: TextColumn(name, parts.pop(name), place).read(fields[name]) for name in fields}
+    def read(name: str) -> tuple:
+        return name, TextColumn(name, parts.pop(name), place).read(fields[name])
+
+    return dict(ordered_map(read, fields, threaded=len(first.lines) > 100_000))
