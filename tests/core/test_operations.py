@@ -25,13 +25,16 @@ def ragged():
 
 
 @pytest.mark.parametrize("width", [1, 40_000])
-@pytest.mark.parametrize("layout", ["whole", "sliced", "nested", "uncached"])
-def test_concat_streams_as_the_joined_arrays_do(layout, width):
+@pytest.mark.parametrize("layout", ["whole", "sliced", "runs", "many", "nested", "uncached"])
+def test_concat_streams_as_the_joined_arrays_do(layout, width, monkeypatch):
+    monkeypatch.setattr("jaxdata._core.stream.gather._MAX_JOINED_BYTES", 1 << 20)
     values = np.arange(300, dtype=np.uint8)[:, None].repeat(width, 1)
     a, b = (jd.from_arrays({"x": v, "id": v[:, 0]}) for v in (values[:100], values[100:]))
     joined, rows = {
         "whole": (jd.concat([a, b[:0], b]), np.r_[:300]),
         "sliced": (jd.concat([b[::2], a, b[[7, 3]]])[::-1], np.r_[100:300:2, :100, 107, 103][::-1]),
+        "runs": (jd.concat([b[20:50], a[9:3], a[:-7]])[1:], np.r_[121:150, :93]),
+        "many": (jd.concat([a, b] * 3), np.tile(np.r_[:300], 3)),
         "nested": (jd.concat([jd.concat([b, a])[150:], a[5:]]), np.r_[250:300, :100, 5:100]),
         "uncached": (jd.concat([a.map(lambda e: e), b]), np.r_[:300]),
     }[layout]

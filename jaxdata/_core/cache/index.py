@@ -42,10 +42,7 @@ class Index:
             warn_unwritable(error)
             self._held = compute()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_held": self._held}
-
-    @functools.cached_property
+    @property
     def arrays(self) -> Batch:
         """The arrays, read-only. They pickle by reference when they are kept."""
         return self._held.only_row() if isinstance(self._held, Store) else self._held

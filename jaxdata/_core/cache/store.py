@@ -254,7 +254,7 @@ class Store(Source):
 
     def _bounds(self, name: str, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         ends = self._ends[name]
-        return np.where(rows > 0, ends[rows - 1], 0), ends[rows]
+        return ends[rows - 1] * (rows > 0), ends[rows]
 
     def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         if not self._flat.issuperset(fields):

@@ -1,13 +1,12 @@
 """Any one value as bytes, for the fields that a store can't keep as an array."""
 
-import functools
 import json
 import struct
 from typing import Any
 
 import numpy as np
 
-from jaxdata._core.fields import Field, as_value, object_array
+from jaxdata._core.fields import as_dtype, as_value, object_array
 
 
 def pack(value: Any) -> bytes:
@@ -27,11 +26,6 @@ def pack(value: Any) -> bytes:
     return b"o" + shape + struct.pack(f"<{len(items)}q", *map(len, items)) + b"".join(items)
 
 
-@functools.cache
-def _dtype(name: bytes) -> np.dtype:
-    return Field((), name.decode()).dtype
-
-
 def unpack(data: memoryview, copy: bool = True) -> Any:
     """The inverse of `pack`, as a fresh value; or without `copy`, perhaps a view of `data`."""
     tag = chr(data[0])
@@ -43,7 +37,7 @@ def unpack(data: memoryview, copy: bool = True) -> Any:
     at = 2 + 8 * len(shape)
     if tag == "a":
         start = at + 1 + data[at]
-        dtype = _dtype(bytes(data[at + 1 : start]))
+        dtype = as_dtype(str(data[at + 1 : start], "ascii"))
         array = np.frombuffer(data[start:], dtype).reshape(shape)
         return array.copy() if copy or not array.flags.aligned else array
     count = int(np.prod(shape))

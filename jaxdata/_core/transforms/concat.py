@@ -122,7 +122,7 @@ def _mismatch(ours: Field | None, theirs: Field | None) -> Field | str | None:
     our_format, their_format = (each.box_format or "REL_YXYX" for each in (ours, theirs))
     if ours.kind == theirs.kind == "box" and our_format != their_format:
         return f"another box format ({their_format})"
-    return theirs if {ours.kind, theirs.kind} == {"text", "bytes"} else None
+    return theirs if ours.dtype == object and ours.kind != theirs.kind else None
 
 
 def check_alike(specs: Mapping[Any, Spec], how: str) -> None:

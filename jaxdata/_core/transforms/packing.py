@@ -65,7 +65,7 @@ def _split(order: np.ndarray, lengths: np.ndarray, capacity: np.ndarray) -> tupl
 def best_fit_segments(plan: Batch, rows: np.ndarray) -> Segments:
     """The segments of some rows of `plan_best_fit`."""
     ends = plan["row_ends"]
-    firsts = np.where(rows > 0, ends[rows - 1], 0).astype(np.int64)
+    firsts = ends[rows - 1].astype(np.int64) * (rows > 0)
     counts = ends[rows] - firsts
     chosen = span_indices(firsts, counts)
     columns = (plan[name][chosen].astype(np.int64) for name in ("examples", "starts", "lengths"))
@@ -172,7 +172,7 @@ def concatenated_segments(plan: Batch, rows: np.ndarray, capacity: int) -> Segme
     firsts = ends.searchsorted(lows, "right")
     counts = ends.searchsorted(highs) + 1 - firsts
     chosen = span_indices(firsts, counts)
-    begins = np.where(chosen > 0, ends[chosen - 1], 0)
+    begins = ends[chosen - 1] * (chosen > 0)
     lows, highs = (
         np.maximum(lows.repeat(counts), begins),
         np.minimum(highs.repeat(counts), ends[chosen]),
