@@ -95,7 +95,8 @@ def _open(args: Namespace, trained: Run) -> Dataset:
         raise ValueError("predict reads no labels, so leave --label, --labels and --classes out.")
     defaults: dict[str, Any] = {"cache": False, "labels": None if "label" in args.keep else False}
     if trained.image:
-        channels = (*trained.input_shape, 1)[2]
+        channels = (*trained.input_shape, 1, 1)[2]
+        defaults["sample_rate"] = trained.sample_rate
         defaults["image_size"] = trained.image["size"]
         defaults["channels"] = channels if channels in (1, 3, 4) else 3
     loader.given = defaults | loader.given
@@ -153,7 +154,13 @@ def _image(dataset: Dataset, image: dict[str, Any], shape: list[int], where: str
     name, pictures = image["field"], picture_fields(dataset.spec)
     if name not in dataset.spec and len(pictures) == 1:
         (name,) = pictures
-    images = cropped(renamed(dataset, [name], where), name, image.get("crop"))
+    images = renamed(dataset, [name], where)
+    if images.spec[name].sample_rate != (rate := image.get("sample_rate")):
+        raise ValueError(
+            f"The model takes {f'sounds at {rate} Hz' if rate else 'images'}, but {name!r} in "
+            f"{where} is {images.spec[name]}. Pass such files, without --sample-rate."
+        )
+    images = cropped(images, name, image.get("crop"))
     field = images.spec[name]
     if [*field.shape, 1][:3] != [*shape, 1][:3] or field.dtype != image["dtype"]:
         resize = f"Pass --image-size {shape[0]}x{shape[1]}."

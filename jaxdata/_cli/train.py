@@ -1,6 +1,6 @@
 """Train a baseline model, and report its test score and speed.
 
-It picks the image or the feature columns, the label and a held-out split, and says which.
+It picks the image, sound or feature columns, the label and a held-out split, and says which.
 With no SOURCE it trains on 'digits', which needs no network.
 
 examples:
@@ -8,6 +8,7 @@ examples:
   jaxdata train fashion_mnist --model cnn --checkpoint-dir runs/cnn
   jaxdata train photos/ --image-size 64 --class-weights balanced
   jaxdata train photos/ --model resnet50 --pretrained --augment
+  jaxdata train sounds/
   jaxdata train table.csv --label species
   jaxdata train houses.csv --label price --task regress
 """
@@ -62,9 +63,9 @@ _FLAGS: Flags = {
     "test": (path_or_url, "test data: a split of a TFDS dataset, else a source"),
     "holdout": (fraction, "test on this share of SOURCE instead"),
     "class_weights": (class_weights, "'balanced', or as in 'cat=2,7=0.5'"),
-    "model": (tuple(MODELS), "the baseline", "mlp"),
+    "model": (tuple(MODELS), "the baseline (default: mlp, or cnn for sounds)"),
     "pretrained": (bool, "fine-tune a ResNet's ImageNet weights"),
-    "augment": (bool, "train on random crops and flips"),
+    "augment": (bool, "train on random crops and flips, or mask sounds"),
     "batch_size": (count, "over all devices (default: 128, or 32 if pretrained, rounded up)"),
     "learning_rate": (positive, "at its peak (default: 0.002, or 0.0003 if pretrained)"),
     "seed": (whole, "for the split, the order and the weights", 0),
@@ -114,6 +115,7 @@ def run(args: Namespace) -> Report | None:
     args.learning_rate = args.learning_rate or learning_rate
     steps = math.ceil((args.epochs or _EPOCHS) * len(train) / args.batch_size)
     args.steps = args.steps or (steps if args.epochs else max(steps, _MIN_STEPS))
+    args.model = args.model or ("cnn" if task.sample_rate else "mlp")
     described = Run.of(task, args, train.spec)
     model = described.new_model(args.seed, args.pretrained)
     if main and not args.quiet:
@@ -165,7 +167,7 @@ def _settle_task(args: Namespace, label_type: str | None) -> None:
     """Set `args.task` if the labels tell it, and refuse flags that don't go together."""
     if args.test and args.holdout:
         raise ValueError("Pass --test or --holdout, not both.")
-    if args.pretrained and "resnet" not in args.model:
+    if args.pretrained and "resnet" not in str(args.model):
         raise ValueError("--pretrained needs a ResNet, such as --model resnet50.")
     if label_type == "number":
         args.task = args.task or "regress"
@@ -225,7 +227,9 @@ def _load(args: Namespace, loader: Loader) -> tuple[Dataset, Dataset, str, str]:
     """Training rows, test rows, the label, and where the test rows come from."""
     # Classes are named once for both parts, by `make_task`.
     chosen = loader.given.pop("label", None)
-    if loader.format != "images":
+    if loader.format == "audio":
+        loader.given.setdefault("sample_rate", 16_000)
+    elif loader.format != "images":
         loader.given.pop("classes", None)
     train, candidates = _open(args, loader)
     label = choose_label(train, chosen, loader.format == "csv")

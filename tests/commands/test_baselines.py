@@ -1,4 +1,4 @@
-"""`train` from published weights or with augmentation, and `predict` for single files."""
+"""`train` from published weights, with augmentation or on sounds, and `predict` after it."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import soundfile
 from flax import nnx
 from PIL import Image
 
@@ -31,7 +32,7 @@ def test_published_weights_are_tuned_and_used_with_their_own_preprocessing(cli, 
     expected = jax.nn.softmax(jd.predict(model, jd.from_arrays({"X": x})))[0]
     (found,) = cli.json("predict", "run", "new.png")
     assert found["file"] == "new.png"
-    assert found["probability_red"] == pytest.approx(expected[1], abs=0.005)
+    assert found["probability_red"] == pytest.approx(float(expected[1]), abs=0.005)
 
 
 def test_published_weights_take_grey_images_as_colours():
@@ -60,3 +61,30 @@ def test_augment_changes_training_but_not_the_images_that_are_tested(cli):
 )
 def test_a_table_takes_neither(cli, iris, flag, words):
     assert words in cli.error("train", "iris.csv", flag)
+
+
+def write_tone(path, pitch, rate, seconds=0.1):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, np.sin(2 * np.pi * pitch * np.arange(seconds * rate) / rate) / 2, rate)
+
+
+def test_sounds_of_any_rate_and_length_are_learnt_and_predicted(cli):
+    for i in range(10):
+        for name, pitch in [("low", 300), ("high", 2000)]:
+            write_tone(f"tones/{name}/{i}.wav", pitch + 9 * i, (8000, 22050)[i % 2], 0.05 + i / 200)
+    flags = ["--steps", 20, "--batch-size", 8, "--augment", "--checkpoint-dir", "run"]
+    found = cli.json("train", "tones", *flags, "--classes", "low", "high")
+    assert (found["model"], found["classes"], found["test_accuracy"]) == ("cnn", ["low", "high"], 1)
+    write_tone("new/a.flac", 2030, 44100, 1)
+    write_tone("new/b.wav", 320, 8000)
+    assert [row["prediction"] for row in cli.json("predict", "run", "new")] == ["high", "low"]
+    assert cli("predict", "run", "new/b.wav").splitlines()[1].startswith("b.wav,low,")
+    assert "16000 Hz" in cli.error("predict", "run", "new", "--sample-rate", 8000)
+
+
+def test_a_stored_run_of_version_2_still_predicts(cli):
+    """fixtures/v3/run is `jaxdata train` on the tones above, with a tiny network."""
+    write_tone("new/a.wav", 2030, 44100, 0.07)
+    write_tone("new/b.wav", 320, 8000, 0.07)
+    rows = cli.json("predict", Path(__file__).parents[1] / "fixtures/v3/run", "new")
+    assert [row["prediction"] for row in rows] == ["high", "low"]

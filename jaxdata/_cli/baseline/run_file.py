@@ -16,7 +16,7 @@ from jaxdata._core.errors import listing
 from jaxdata._core.fields import Spec
 from jaxdata._core.fingerprint import digest
 
-# Version 2 added `training`, `pretrained`, `command` and an image's `crop`.
+# Version 2 added `training`, `pretrained`, `command` and an input's `crop` and `sample_rate`.
 NAME, VERSION = "jaxdata-run.json", 2
 MODELS: dict[str, dict[str, Any]] = {
     "mlp": {"hidden": [256, 128]},
@@ -82,10 +82,12 @@ class Run(Meaning):
         from flax import nnx
 
         outputs, settings = len(self.classes) or 1, {**self.settings, "rngs": nnx.Rngs(seed)}
+        # A sound reaches the model as `log_mel`'s frames and bands.
+        shape = [1 + self.input_shape[0] // 160, 80] if self.sample_rate else self.input_shape
         if self.model == "mlp":
-            return jd.models.MLP(math.prod(self.input_shape), outputs, **settings)
+            return jd.models.MLP(math.prod(shape), outputs, **settings)
         if self.model == "cnn":
-            return jd.models.CNN(self.input_shape, outputs, **settings)
+            return jd.models.CNN(shape, outputs, **settings)
         build = jd.models.ResNet.pretrained if pretrained else jd.models.ResNet
         return build(classes=outputs, **settings)
 
@@ -94,6 +96,14 @@ class Run(Meaning):
         if self.image is None:
             return []
         pp, size = jd.preprocess, self.input_shape[:2]
+        if self.sample_rate:
+            masks = [pp.spec_augment()] if augment else []
+            return [
+                pp.log_mel(self.sample_rate),
+                pp.standardize_per_image(),
+                *masks,
+                pp.reshape((-1, 80, 1)),
+            ]
         ops = [pp.standardize(self.image["mean"], self.image["std"])]
         if "resnet" in self.model:  # published means are of colours, and our own of what there is
             ops.insert(0 if self.pretrained else 1, _in_colour)

@@ -14,7 +14,7 @@ from jaxdata._cli.baseline.encodings import Encodings, learn_encodings, moments,
 from jaxdata._cli.baseline.labels import encode_classes
 from jaxdata._cli.source import match_columns, renamed
 from jaxdata._core.cache.policy import prepare
-from jaxdata._core.fields import Batch, check_fields
+from jaxdata._core.fields import Batch, Spec, check_fields
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.wrapper import walk
 from jaxdata._inspect.pictures import picture_fields
@@ -24,6 +24,7 @@ _IDENTIFIER = re.compile(
     r"(.*[_/ ])?id|idx|index|level_\d|row.?names?|unnamed: [\d.]+|__\w*index\w*__|_weight", re.I
 )
 _IMAGES_SAMPLED = 512
+_MAX_SECONDS = 5
 _MIN_COUNTED_ROWS = 12
 
 
@@ -37,7 +38,7 @@ class Meaning:
     #: The mean and deviation that a regression target was standardized with.
     target_moments: list[float]
     #: For an image: its `field`, `dtype`, `mean` and `std`, the arguments of its `crop`, and in
-    #: a run the `size` it was given.
+    #: a run the `size` it was given. A sound has the same, and a `sample_rate`.
     image: dict[str, Any] | None
     #: For any other input: how each field becomes numbers.
     encodings: Encodings
@@ -46,6 +47,11 @@ class Meaning:
     def features(self) -> list[str]:
         """The fields of the source that the input is made from."""
         return [self.image["field"]] if self.image else list(self.encodings)
+
+    @property
+    def sample_rate(self) -> int | None:
+        """That of the input, if it is a sound."""
+        return (self.image or {}).get("sample_rate")
 
 
 @dataclass
@@ -75,7 +81,7 @@ def make_task(
     """Choose the inputs, and put them and the labels in the form that the models take."""
     names, dropped = _choose_features(train, label, features, len(train) + len(test))
     image, encodings = None, {}
-    is_image = len(names) == 1 and names[0] in picture_fields(train.spec)
+    is_image = len(names) == 1 and names[0] in _media_fields(train.spec)
     if not is_image:
         encodings = learn_encodings(train.select(*names), features is not None)
         for name in names:
@@ -87,8 +93,11 @@ def make_task(
         names = list(encodings)
     parts = [renamed(part, [*names, label], "The test data") for part in (train, test)]
     if is_image:
+        if rate := train.spec[names[0]].sample_rate:
+            longest = train.select(*names)._view.lengths()[names[0]].max()
+            crop = {"samples": min(int(longest), _MAX_SECONDS * rate)}
         parts = [cropped(part, names[0], crop) for part in parts]
-        image = _describe_image(parts[0], parts[1], names[0]) | {"crop": crop}
+        image = _describe_image(parts[0], parts[1], names[0]) | {"crop": crop, "sample_rate": rate}
     mean, std, targets = 0.0, 1.0, None
     if regress:
         numbers = [part.column(label).ravel().astype(float) for part in parts]
@@ -115,7 +124,12 @@ def make_task(
 
 def cropped(dataset: Dataset, name: str, crop: dict[str, Any] | None) -> Dataset:
     """The rows with the middle of one field, as training and `predict` both take them."""
-    return dataset.map(jd.images.center_crop(**crop, field=name)) if crop else dataset
+    module = jd.audio if dataset.spec[name].sample_rate else jd.images
+    return dataset.map(module.center_crop(**crop, field=name)) if crop else dataset
+
+
+def _media_fields(spec: Spec) -> list[str]:
+    return picture_fields(spec) + [name for name, field in spec.items() if field.sample_rate]
 
 
 class _Encoded:
@@ -151,7 +165,7 @@ def _choose_features(
         if label in chosen:
             raise ValueError(f"{label!r} is the label, so it can't be among the --features.")
         return list(check_fields(chosen, spec)), {}
-    images = [n for n in picture_fields(spec) if spec[n].kind not in ("mask", "video")]
+    images = [n for n in _media_fields(spec) if spec[n].kind not in ("mask", "video")]
     for name in [*(dataset.info.supervised_keys or ())[:1], *images]:
         if name in spec:
             return [name], {}
