@@ -81,7 +81,7 @@ class FieldStatistics:
         lengths = list(zip_longest(*shapes, fillvalue=0))
         self.smallest, self.largest = tuple(map(min, lengths)), tuple(map(max, lengths))
         if self.dtype == object:
-            texts = list(filter(None, values))
+            texts = [repr(v) if isinstance(v, list | dict) else v for v in values if v]
             self.missing += len(values) - len(texts)
             self._add_counts(texts, _MAX_TEXTS)
         elif self.dtype.kind in "biufV" and len(values):  # V is bfloat16

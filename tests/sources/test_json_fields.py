@@ -138,6 +138,27 @@ def test_nested_arrow_columns_are_kept_whole(tmp_path):
     same(jd.from_huggingface(datasets.Dataset.from_dict({"value": values}), spec=SPEC), values)
 
 
+def test_json_within_a_hugging_face_column_is_parsed():
+    datasets = pytest.importorskip("datasets")
+    if not hasattr(datasets, "Json"):
+        pytest.skip("this release of datasets has no Json feature")
+    values = [[{"role": "7", "content": content}] for content in ("Hi", [{"type": "image"}], None)]
+    turn = {"role": datasets.Value("string"), "content": datasets.Json()}
+    for feature in (datasets.Json(), datasets.List(datasets.Json()), datasets.List(turn)):
+        table = datasets.Dataset.from_dict({"value": values}, datasets.Features(value=feature))
+        same(jd.from_huggingface(table, spec=SPEC), values)
+
+
+def test_statistics_count_json_values():
+    found = jd.statistics(jd.from_arrays({"value": [CHATS[2], None, CHATS[2]]}))["value"]
+    assert (found.missing, found.counts) == (1, {repr(CHATS[2]): 2})
+
+
+def test_json_is_not_joined_with_text():
+    with pytest.raises(ValueError, match="need the same fields"):
+        jd.concat([jd.from_arrays({"value": ["a"]}), jd.from_arrays({"value": CHATS})])
+
+
 def test_a_map_may_put_tokens_in_the_place_of_a_json_field():
     dataset = jd.from_arrays({"value": CHATS}).map(lambda row: {"value": [len(row["value"])]})
     assert dataset.column("value").tolist() == [[2], [0], [1]]

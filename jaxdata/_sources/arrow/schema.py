@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import JSON, PICTURES, Field, Shape, implied_kind
+from jaxdata._core.fields import JSON, NO_FIELDS, PICTURES, Field, Shape, Spec, implied_kind
 from jaxdata._sources.defaults import check_default
 
 _DTYPES = {
@@ -65,6 +65,7 @@ class ArrowField(NamedTuple):
         is_inferred: Whether a sample of images chose their channels and dtype.
         problem: Why it can't be read unless `spec=` says how.
         conflicts: Whether not even `spec=` settles that.
+        feature: For a whole column of JSON, Hugging Face's description of it.
     """
 
     name: str
@@ -77,6 +78,7 @@ class ArrowField(NamedTuple):
     is_inferred: bool = False
     problem: str = ""
     conflicts: bool = False
+    feature: Any = None
 
     @property
     def is_image(self) -> bool:
@@ -128,13 +130,15 @@ def item_dtype(kind: pa.DataType) -> Any:
     return str(kind) if types.is_integer(kind) else _DTYPES.get(str(kind).partition("[")[0])
 
 
-def fields_of(schema: TableSchema) -> dict[str, ArrowField]:
-    """The schema's fields, by name."""
+def fields_of(schema: TableSchema, spec: Spec = NO_FIELDS) -> dict[str, ArrowField]:
+    """The schema's fields, by name. A column that `spec` gives as JSON stays whole."""
     fields = {}
     try:
         for column in schema.columns:
             top = ArrowField(column.name, column.name, schema.place)
-            for found in _walk(top, column.type, schema.features.get(column.name)):
+            feature = schema.features.get(column.name)
+            whole = spec.get(column.name) == JSON and [top._replace(field=JSON, feature=feature)]
+            for found in whole or _walk(top, column.type, feature):
                 if found.name in fields:
                     raise ValueError(f"two columns are both named {found.name!r}")
                 if not _ROW_LABELS.fullmatch(column.name):
@@ -156,13 +160,21 @@ def _normalize(feature: Any) -> dict[str, Any]:
     return feature
 
 
+def parse_inner_json(value: Any, feature: Any) -> Any:
+    """A value with the parts parsed that Hugging Face's feature `Json` keeps as text."""
+    feature = _normalize(feature)
+    if isinstance(value, list):
+        return [parse_inner_json(item, feature.get("feature")) for item in value]
+    if isinstance(value, dict):
+        return {key: parse_inner_json(item, feature.get(key)) for key, item in value.items()}
+    return json.loads(value) if value and feature.get("_type") == "Json" else value
+
+
 def _walk(here: ArrowField, kind: pa.DataType, feature: Any) -> Iterator[ArrowField]:
     """The fields within a type that lies `here`."""
     feature = _normalize(feature)
     feature_type = feature.get("_type")
-    if feature_type == JSON:  # as spec= asks
-        yield here._replace(field=JSON)
-    elif isinstance(kind, pa.FixedShapeTensorType):
+    if isinstance(kind, pa.FixedShapeTensorType):
         yield _tensor(next(_walk(here, kind.storage_type, None)), kind)
     elif isinstance(kind, pa.BaseExtensionType | pa.DictionaryType | pa.MapType):
         yield from _walk(here, plain_type(kind), feature)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from jaxdata._core.columns import Nesting, default_value, null_advice
 from jaxdata._core.errors import listing, unknown
-from jaxdata._core.fields import JSON, PICTURES, Batch, Field, check_fields, collate
+from jaxdata._core.fields import PICTURES, Batch, Field, check_fields, collate
 from jaxdata._core.fingerprint import array_digest
 from jaxdata._core.source import STRICT, Decoding, Source
 from jaxdata._images import codec
@@ -72,8 +72,7 @@ class ArrowSource(Source):
         fields: dict[str, ArrowField] = {}
         for each in schemas:
             self._describe_images(each, options.fields)
-            each.features.update({n: {"_type": f} for n, f in options.spec.items() if f == JSON})
-            for name, found in fields_of(each).items():
+            for name, found in fields_of(each, options.spec).items():
                 fields[name] = unify(fields.get(name), found)
         sounds = self._sounds(fields) if options.sample_rate else {}
         for name, field in {**sounds, **options.spec}.items():

@@ -18,7 +18,7 @@ from jaxdata._core.columns import Nesting, build_column, parse_json
 from jaxdata._core.errors import FileAccessError
 from jaxdata._core.fields import JSON, Field, Shape, object_array
 from jaxdata._core.results import conform_column
-from jaxdata._sources.arrow.schema import ArrowField, is_file, is_list, item_dtype
+from jaxdata._sources.arrow.schema import ArrowField, is_file, is_list, item_dtype, parse_inner_json
 
 
 def numbers_of(array: pa.Array) -> np.ndarray:
@@ -134,10 +134,13 @@ def decode(
     items, nesting = leaf_items(array, found, rows, wanted)
     nulls, stored = nulls_of(items), item_dtype(items.type)
     if field.kind == "json":
+        values = items.to_pylist()
         if stored in (str, bytes):
-            return nesting.nest(parse_json(items.to_pylist(), nesting.place), wanted)
-        column = conform_column(items.to_pylist(), JSON, nesting.place, "Leave it out of spec=.")
-        return nesting.nest(column, wanted)
+            values = parse_json(values, nesting.place)
+        else:
+            parsed = (parse_inner_json(value, found.feature) for value in values)
+            values = conform_column(parsed, JSON, nesting.place, "Leave it out of spec=.")
+        return nesting.nest(values, wanted)
     if found.files:
         values = object_array(read_files(items, nesting))
         nulls = np.array([data is None for data in values], bool)

@@ -49,7 +49,7 @@ def from_jsonl(
     Args:
         pattern_or_paths: A path or URL, a glob, a brace range or a folder, or a list of those.
         spec: Fields or dtypes to declare rather than infer: for a default, class names, a narrower
-            dtype, numbers that are stored as text, or `str` to keep any value as JSON text.
+            dtype, numbers that are stored as text, or "json" to keep a value whole.
         encoding: The encoding of files without a byte-order mark.
         **read: `fields` to keep, and `cache`: "auto", True or False.
 

@@ -130,5 +130,6 @@ def _ambiguity_error(leaves: list[_Leaf], locate: Callable[[int], Location]) -> 
     numbers = "" if parsed == texts else f"spec={{{parsed}}} to parse the numbers, or "
     return locate(row).error(
         f"{leaves[0].name!r} holds {problem}. Pass {numbers}spec={{{texts}}} to have text as it is "
-        "and anything else as JSON. Or correct it, or leave it out with fields=."
+        "and anything else as JSON, or 'json' for Python's values. Or correct it, or leave it out "
+        "with fields=."
     )
