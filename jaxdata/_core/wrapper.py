@@ -168,6 +168,13 @@ class Reindexed(Wrapper):
         return None
 
 
+def innermost(view: View) -> View:
+    """The same rows, beneath the wrappers that change only fields."""
+    while isinstance(view.source, Wrapper) and view.source.keeps_rows:
+        view = view.source.view.take(view.rows)
+    return view
+
+
 def walk(view: View) -> Iterator[View]:
     """A view, and all the views that it is made from."""
     yield view

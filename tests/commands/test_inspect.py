@@ -124,3 +124,19 @@ def test_a_report_escapes_what_the_code_page_lacks(cli, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp850"))
     assert main(["inspect", "t.csv"]) == 0
     assert r"\u68a8 (2), poiré (1)" in written.getvalue().decode("cp850")
+
+
+@pytest.mark.slow
+def test_step_lists_the_lines_that_a_run_trained_on(cli, iris, monkeypatch, tmp_path):
+    streams, fit = [], jd.fit
+    monkeypatch.setattr(jd, "fit", lambda *args, **kw: streams.append(args[2]) or fit(*args, **kw))
+    flags = "--label", "variety", "--steps", 2, "--batch-size", 16, "--seed", 3
+    cli("train", "iris.csv", *flags, "--checkpoint-dir", "run")
+    monkeypatch.chdir(tmp_path / "run")
+    rows = cli.json("inspect", ".", "--step", 1)
+    lines = [int(row["place"].rpartition("line ")[2]) for row in rows]
+    classes = iris["variety"].astype("category").cat.codes
+    assert [classes[line - 2] for line in lines] == streams[0].at(1)["variety"].tolist()
+    assert "iris.csv" in cli("inspect", ".", "--step", 0)
+    iris[::-1].to_csv(tmp_path / "iris.csv", index_label="Id")
+    assert "has changed since" in cli.error("inspect", ".", "--step", 1)

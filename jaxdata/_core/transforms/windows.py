@@ -13,7 +13,7 @@ from jaxdata._core.fingerprint import array_digest
 from jaxdata._core.rows import Rows, as_indices, distinct
 from jaxdata._core.transforms.checks import refuse_overwriting
 from jaxdata._core.view import View
-from jaxdata._core.wrapper import Reindexed, Wrapper
+from jaxdata._core.wrapper import Reindexed, Wrapper, innermost
 
 
 class Windows(Reindexed):
@@ -141,9 +141,8 @@ class Windows(Reindexed):
 
 def _check_even(view: View, edges: np.ndarray) -> None:
     """Refuse rows that are out of order, or unevenly spaced within the episodes at these edges."""
+    view = innermost(view)
     rows, source = view.rows, view.source
-    if isinstance(source, Wrapper) and source.keeps_rows:
-        return _check_even(source.view.take(rows), edges)
     steps = np.diff(rows[:2] if isinstance(rows, range) else rows)
     if (steps <= 0).any():
         raise ValueError(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jaxdata._core.fingerprint import batch_digest, digest
 from jaxdata._core.transforms.pack import Packed
 from jaxdata._core.view import View, describe_rows
-from jaxdata._core.wrapper import Wrapper
+from jaxdata._core.wrapper import Wrapper, innermost
 
 
 class Lineage(NamedTuple):
@@ -25,13 +25,6 @@ class Lineage(NamedTuple):
         return self.files == other.files or self.content == other.content
 
 
-def innermost(view: View) -> View:
-    """The same rows, beneath the wrappers that change only fields."""
-    while isinstance(view.source, Wrapper) and view.source.keeps_rows:
-        view = view.source.view.take(view.rows)
-    return view
-
-
 def lineage(view: View) -> Lineage:
     """A view's sources and chosen rows. A packed dataset is the one that was packed."""
     view = innermost(view)
@@ -42,7 +35,8 @@ def lineage(view: View) -> Lineage:
         packing += [inner, plan]
     else:
         content = (source.fingerprint,)
-        files = (digest([file.path for file in source.file_versions] or content),)
+        versions = source.shards.versions if hasattr(source, "shards") else source.file_versions
+        files = (digest(len(source), repr(versions or content)),)
     chosen = describe_rows(view.rows)
     mark = "" if chosen == describe_rows(range(len(source))) else digest(chosen)
     return Lineage("".join(files) + mark, "".join(content) + mark, packing)

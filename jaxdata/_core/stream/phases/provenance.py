@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxdata._core.errors import unknown
 from jaxdata._core.rows import as_indices, pick
-from jaxdata._core.stream.phases.lineage import innermost
 from jaxdata._core.stream.phases.phase import Phase, by_member
 from jaxdata._core.stream.plan import Plan
 from jaxdata._core.transforms.pack import Packed
 from jaxdata._core.view import View
+from jaxdata._core.wrapper import innermost
 
 if TYPE_CHECKING:
     import pandas as pd
