@@ -48,16 +48,17 @@ class Decoder:
 
             field = replace(field, shape=(None, *(options.image_size or field.shape[1:3]), 3))
         optional_number("the rate", field.sample_rate)
-        self._class, self._asked, self.field, seen = Value, field, field, {}
+        self._class, self._asked, self.field = Value, field, field
+        seen: dict = {}
         for value in self._values(sample, locate):
             with contextlib.suppress(DataError):
                 seen.setdefault(value.form, value)
         # Videos of several sizes can still be cropped to one.
-        if len(seen) == 1 or field.kind == "audio":
-            for (rate, shape), value in seen.items():
-                if self.field is field:
-                    self.field = replace(field, shape=(None, *shape), sample_rate=rate)
-                self._check(value)
+        if len(seen) == 1 or (seen and field.kind == "audio"):
+            rate, shape = next(iter(seen))
+            self.field = replace(field, shape=(None, *shape), sample_rate=rate)
+        for value in seen.values():
+            self._check(value)
 
     def _values(self, files: Iterable, locate: Locate) -> list:
         return [self._class(file or b"", locate(i), self._asked) for i, file in enumerate(files)]

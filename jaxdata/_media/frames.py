@@ -27,7 +27,7 @@ _UNPROBED = _OPTIONS | {"probesize": "32", "codec_whitelist": "none"}
 # The containers and codecs with one packet for each frame, which bears its time.
 _TIMED = r"(mov|matroska)\S* (h264|hevc|vp9|av1|mpeg4|mjpeg|prores|ffv1)"
 # Where AVI and Matroska state how many bytes follow.
-_SIZES = {rb"(?s)^RIFF(?!\xff{4})(.{4})": "little", rb"(?s)\x18S\x80g\x01(\0.{6})": "big"}
+_SIZES: dict = {rb"(?s)^RIFF(?!\xff{4})(.{4})": "little", rb"(?s)\x18S\x80g\x01(\0.{6})": "big"}
 # Files round their times, to milliseconds at worst.
 _ROUNDING = 0.001
 
@@ -58,7 +58,7 @@ class Video(Recording):
             head, size = file.read(128), file.seek(0, os.SEEK_END)
             file.seek(0)
             with av.open(file, options=options, metadata_errors="ignore") as container:
-                stream = container.streams.best("video")
+                stream: Any = container.streams.best("video")
                 if not (stream and stream.codec_context):
                     raise ValueError("it has no frames of a known codec")
                 ends = [entry.pos + entry.size for entry in stream.index_entries[-1:]]
@@ -98,11 +98,12 @@ class Video(Recording):
         numbers = np.array(positions, int)
         if rate := self.field.sample_rate:
             numbers = index.seconds.searchsorted(numbers / rate + _ROUNDING) - 1
-        reformatter, matrix = VideoReformatter(), None
+        reformat: Any = VideoReformatter().reformat
+        matrix = None
         for number, frame in self._frames(numbers) if positions else ():
             if matrix is None:
                 matrix = np.frombuffer(frame.side_data.get("DISPLAYMATRIX", b""), np.int32)
-            pixels = reformatter.reformat(frame, *index.size, "rgb24", threads=1).to_ndarray()
+            pixels = reformat(frame, *index.size, "rgb24", threads=1).to_ndarray()
             if matrix.size:
                 pixels = _upright(pixels, *matrix[[0, 1, 3, 4]])
             if size[0]:
@@ -116,7 +117,7 @@ class Video(Recording):
         times, keyframes = self.header[:2]
         wanted = {times[number] if keyframes else number: number for number in numbers}
         # A keyframe may not suffice, or a seek may overshoot. Then go from the start.
-        for seek in (keyframes, False):
+        for seek in (keyframes, []):
             with self._open(_UNPROBED if seek else _OPTIONS) as stream:
                 frames = _seek(stream, seek, wanted) if seek else stream.container.decode(stream)
                 for i, frame in enumerate(frames):
@@ -131,7 +132,7 @@ class Video(Recording):
                     raise ValueError(f"it is damaged, at or before frame {min(wanted.values())}")
 
 
-def _packet_times(stream: Any) -> tuple[list[int], list[int]]:
+def _packet_times(stream: Any) -> tuple[Any, list[int]]:
     """The times of the frames and of the keyframes, if the packets tell them."""
     container, times, keyframes = stream.container, [], []
     if re.fullmatch(_TIMED, f"{container.format.name} {stream.codec.canonical_name}"):

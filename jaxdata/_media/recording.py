@@ -12,7 +12,6 @@ import numpy as np
 from cachetools import LRUCache, cached
 
 from jaxdata._core.errors import FileAccessError, Location
-from jaxdata._core.fields import Field
 from jaxdata._core.source import FileVersion
 from jaxdata._io import access
 
@@ -34,7 +33,7 @@ class Recording:
 
     file: bytes | FileVersion
     place: Location
-    field: Field
+    field: Any
 
     @property
     @cached(
@@ -58,9 +57,6 @@ class Recording:
 
     def __array__(self: Any, *_: Any, **__: Any) -> np.ndarray:
         return self[:]
-
-    def __iter__(self: Any) -> Iterator[np.ndarray]:
-        return iter(self[:])
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[BinaryIO]:

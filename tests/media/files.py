@@ -30,10 +30,14 @@ def write_video(path, count=40, codec="libx264", size=(48, 64), times=None, turn
     """A drifting pattern. `times` are in milliseconds, and `turn` is (degrees, mirrored)."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     y, x = np.indices(size)
-    layout = {"movflags": "faststart"} if str(path).endswith(".mp4") else {}
+    layout = options.pop("layout", {"movflags": "faststart"} if str(path)[-4:] == ".mp4" else {})
     with av.open(str(path), "w", options=layout) as file:
         stream = file.add_stream(codec, 25, {"g": "12"} | options, height=size[0], width=size[1])
-        stream.thread_count = 1
+        stream.thread_count, stream.pix_fmt = 1, options.get("pixel_format", "yuv420p")
+        if str(path).startswith("talk"):
+            sound = file.add_stream("aac", 16000, layout="mono")
+            samples = av.AudioFrame.from_ndarray(chirp(32000)[None], "fltp", "mono")
+            samples.rate, samples.pts = 16000, 0
         if times:
             stream.codec_context.time_base = fractions.Fraction(1, 1000)
         if turn:
@@ -44,6 +48,8 @@ def write_video(path, count=40, codec="libx264", size=(48, 64), times=None, turn
             frame.pts = times[i] if times else i
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
+        if str(path).startswith("talk"):
+            file.mux(sound.encode(samples) + sound.encode())
     return Path(path)
 
 

@@ -11,19 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from jaxdata._core.dataset import Dataset, Info
-from jaxdata._core.errors import Location, unknown
+from jaxdata._core.errors import Location, needs_extra, unknown
 from jaxdata._core.fields import Field
 from jaxdata._core.rows import Rows, by_part, pick
 from jaxdata._core.source import FileVersion
 from jaxdata._io import files
-from jaxdata._io.access import check_unchanged, read_range, versions_of
+from jaxdata._io.access import check_unchanged, parsing, read_range, versions_of
 from jaxdata._sources.arrow import values
 from jaxdata._sources.arrow.table import InPlaceSource
 from jaxdata._sources.options import ReadOptions
-from jaxdata._sources.records.tfrecord import DAMAGED
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -88,12 +86,8 @@ def _resolve(
     source: Any, config: str | None, split: str, revision: str | None
 ) -> tuple[Any, str, dict[str, int]]:
     """The `datasets.Dataset` that the arguments mean, its split, and all splits' sizes."""
-    try:
+    with needs_extra("huggingface"):
         import datasets
-    except ImportError as error:
-        raise ImportError(
-            "from_huggingface needs the datasets package. Run `pip install 'jaxdata[huggingface]'`."
-        ) from error
     asked, split = split, split[:]
     if isinstance(source, str | os.PathLike):
         path = os.path.expanduser(source)
@@ -145,13 +139,11 @@ def _open_split(folder: Path) -> Any:
     info, tables = datasets.DatasetInfo.from_directory(str(folder)), []
     for version in versions_of([str(folder / each["filename"]) for each in state["_data_files"]]):
         path, size = version[:2]
-        try:
+        with parsing(Location.of(path)):
             # A stream that is cut between two batches would read as a shorter one.
             if read_range(version, max(0, size - 8), size) != _END_OF_STREAM:
                 raise OSError("the file is truncated")
             tables.append(datasets.table.MemoryMappedTable.from_file(path))
-        except (pa.ArrowInvalid, OSError) as error:
-            raise Location(path, path).error(f"{error}. {DAMAGED}") from None
     table = (
         datasets.table.concat_tables(tables) if tables else info.features.arrow_schema.empty_table()
     )

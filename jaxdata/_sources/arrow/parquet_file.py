@@ -62,7 +62,7 @@ class ParquetFile:
     """
 
     def __init__(self, version: FileVersion) -> None:
-        self.version, self._place = version, Location(version.path, version.path)
+        self.version, self._place = version, Location.of(version.path)
         footer = self._read_footer()
         self.digest = hashlib.sha256(footer).hexdigest()[:32]
         try:

@@ -83,10 +83,10 @@ class ArrowSource(Source):
                 self._decoders[name] = Decoder(
                     field, options, self._first_files(stored), self.locate
                 )
-                continue
-            if name not in fields:
+            elif name in fields:
+                fields[name] = declare(fields[name], field)
+            else:
                 raise ValueError(f"spec=: {unknown('field', name, fields)}")
-            fields[name] = declare(fields[name], field)
         readable = {name: found for name, found in fields.items() if found.field is not None}
         if not readable:
             raise schemas[0].place.error(
@@ -108,8 +108,8 @@ class ArrowSource(Source):
         for column in schema.columns:
             name = column.name
             if is_file(column.type) and name not in schema.features and name in (fields or [name]):
-                sample = self._sample(ArrowField(name, name, schema.place, ("bytes",)))
-                first = next((data for a, _ in sample for data in a.to_pylist() if data), None)
+                sample = self._first_files(ArrowField(name, name, schema.place, ("bytes",)))
+                first = next(filter(None, sample), None)
                 if isinstance(first, bytes) and codec.sniff(first):
                     schema.features[name] = {"_type": "Image"}
 
@@ -142,7 +142,7 @@ class ArrowSource(Source):
     def _final_field(self, name: str, declared: bool) -> Field:
         """A field with the size and channels that its images will have."""
         found = self._fields[name]
-        field, sample = found.field, list(self._sample(found)) if found.files else []
+        field, sample = found.field, self._sample(found) if found.files else ()
         # Files that are only named can change while the table stays the same.
         if any(is_file(items.type) and items.field("bytes").null_count for items, _ in sample):
             self.cacheable = False
@@ -185,14 +185,11 @@ class ArrowSource(Source):
             found, field, nesting = self._fields[name], self.spec[name], self._nesting(rows, name)
             if found.is_image:
                 column = images.decode(gathered(found.column), found, nesting, self._size, decoding)
-            elif name in self._decoders:
-                files = values.read_files(
-                    *values.leaf_items(gathered(found.column), found, nesting)
-                )
-                column = self._decoders[name].column(files, nesting.place, name, decoding)
             else:
                 column = values.decode(gathered(found.column), found, nesting, self.advice)
-                if self._resizes(field):
+                if name in self._decoders:
+                    column = self._decoders[name].column(column, nesting.place, name, decoding)
+                elif self._resizes(field):
                     nearest = field.kind == "mask"
                     column = collate([resize_frames(v, self._size, nearest) for v in column], field)
             batch[name] = column

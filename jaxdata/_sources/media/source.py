@@ -23,7 +23,7 @@ class RecordingSource(FolderSource):
         self._decoder = Decoder(field, options, *self._files(rows))
         self.spec = {field.kind: self._decoder.field} | self.spec
 
-    def _files(self, rows: np.ndarray) -> tuple:
+    def _files(self, rows: np.ndarray) -> tuple[list, Any]:
         files: list = [self.file_versions[row] for row in rows]
         for i, row in enumerate(rows):
             # `read_file` also tells a pipe or a Git LFS pointer.

@@ -128,7 +128,7 @@ def _cut_at(run: TokenRun, name: str, token: int, path: str) -> Batch:
             progress.advance(len(chunk))
     cuts = np.concatenate(found) + (1 if name == "eos" else 0)
     if not len(cuts):
-        raise Location(path, path).error(
+        raise Location.of(path).error(
             f"{name}={token} occurs nowhere in it or in any other file, read as {run.dtype}. "
             "Check it and dtype=, or leave it out for one row per file."
         )

@@ -100,7 +100,7 @@ def index_dtype(index: FileVersion) -> np.dtype:
     """The type of the tokens that one of Megatron's `.idx` files describes."""
     head = read_range(index, 0, _MEGATRON_HEADER.size)
     if head[:-16] not in _MEGATRON_DTYPES:
-        raise Location(index.path, index.path).error(
+        raise Location.of(index.path).error(
             "this is not Megatron's index of integer tokens (MMIDIDX, version 1), or is truncated. "
             "To read the .bin file as bare tokens, move this one away and pass dtype=."
         )
@@ -109,7 +109,7 @@ def index_dtype(index: FileVersion) -> np.dtype:
 
 def document_ends(index: FileVersion, tokens: int) -> np.ndarray:
     """Where the documents of an index end, in a `.bin` file of so many tokens."""
-    data, place = read_range(index, 0, index.size), Location(index.path, index.path)
+    data, place = read_range(index, 0, index.size), Location.of(index.path)
     count, boundaries = _MEGATRON_HEADER.unpack_from(data)
     start, width = _MEGATRON_HEADER.size, index_dtype(index).itemsize
     if len(data) < start + 12 * count + 8 * boundaries:

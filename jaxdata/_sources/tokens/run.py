@@ -56,7 +56,7 @@ class TokenRun:
         offsets, sizes = [], [int(file.index["stops"][0]) for file in self._shards.files]
         expected = dtype
         for file, size, index in zip(self._shards.files, sizes, indexes, strict=True):
-            place, head = Location(file.path, file.path), file.index["head"].tobytes()
+            place, head = Location.of(file.path), file.index["head"].tobytes()
             own, offset = (
                 (index_dtype(index), 0) if index else find_tokens(head, size, dtype, place)
             )

@@ -88,7 +88,8 @@ class TarSource(FileSource):
         super().__init__(self._samples.shards)
         #: The sampled sizes of each image field that was inferred.
         self._sizes: dict[str, Sizes] = {}
-        self._decoders, spec = {}, {}
+        self._decoders = {}
+        spec: dict[str, Field] = {}
         for extension in self._choose(options):
             own = {n: field for n, field in options.spec.items() if _extension(n) == extension}
             if options.sample_rate and f".{members.type_of(extension)}" in SOUNDS:
