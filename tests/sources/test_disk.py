@@ -6,10 +6,12 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+import uuid
 import zipfile
 from pathlib import Path
 
 import dask.array
+import fsspec
 import h5py
 import numpy as np
 import pyarrow as pa
@@ -79,6 +81,13 @@ def two_hdf5_files():
     return jd.from_hdf5(".", cache=False)
 
 
+def remote_zarr():
+    store, url = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}"
+    for path in filter(Path.is_file, Path(write_zarr(shards=(32, 64, 32))).rglob("*")):
+        store.pipe_file(f"{url}/{path}", path.read_bytes())
+    return jd.from_zarr(f"{url}/a.zarr", cache=False)
+
+
 DATASETS = {
     "h5py": closed_hdf5,
     "zarr": beside_labels(lambda: zarr.open(write_zarr())["x"]),
@@ -87,11 +96,13 @@ DATASETS = {
     "dask": beside_labels(lambda: dask.array.from_zarr(write_zarr(), "x").map_blocks(lambda b: b)),
     "memory maps": beside_labels(memory_maps),
     "from_hdf5": two_hdf5_files,
+    "from_zarr remote": remote_zarr,
     "from_zarr 2": lambda: jd.from_zarr(write_zarr(version=2), cache=False),
     "from_zarr sharded": lambda: jd.from_zarr(write_zarr(shards=(32, 64, 32)), cache=False),
 }
 
 
+@pytest.mark.filterwarnings("ignore:A global shuffle")
 @pytest.mark.parametrize("kind", DATASETS)
 def test_rows_are_those_written_in_any_order_and_pickle_by_reference(kind):
     ds = DATASETS[kind]()

@@ -50,12 +50,27 @@ def test_a_file_that_metadata_jsonl_does_not_list_has_empty_values():
     rows = [
         {"file_name": "dog/1.png", "text": "a dog", "age": 9, "objects": {"ids": [1, 2]}},
         {"file_name": "cat/1.png", "text": "a cat", "age": 1, "objects": {"ids": [3]}},
-        {"file_name": "gone.png", "text": "none", "age": 0, "objects": {"ids": []}},
+        {"file_name": "dog/2.png", "text": "none", "age": 0, "objects": {"ids": []}},
     ]
     Path("pets/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
     ds = jd.from_images("pets")
     assert columns(ds, "text", "objects/ids") == [["a cat", "", "a dog"], [[3], [], [1, 2]]]
     np.testing.assert_equal(ds.column("age"), [1, np.nan, 9])
+
+
+@pytest.mark.parametrize("above", ["sep=,\n", "Our pets,,\n\n"])
+def test_lines_above_the_header_of_metadata_do_not_hide_its_labels(above):
+    rows = "file_name,label,age\ncat/1.png,b,1\ncat/2.png,a,2\ndog/1.png,b,9\n"
+    Path("pets/metadata.csv").write_text(above + rows)
+    assert columns(jd.from_images("pets"), "label", "age") == [[1, 0, 1], [1, 2, 9]]
+
+
+def test_the_classes_of_objects_in_metadata_are_not_the_label_of_the_file():
+    files = ["cat/1.png", "cat/2.png", "dog/1.png"]
+    rows = [{"file_name": name, "objects": {"category": [i]}} for i, name in enumerate(files)]
+    Path("pets/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    ds = jd.from_images("pets")
+    assert columns(ds, "label", "objects/category") == [[0, 0, 1], [[0], [1], [2]]]
 
 
 def test_two_rows_of_metadata_for_a_file_raise_unless_its_columns_are_left_out():

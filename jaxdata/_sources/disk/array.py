@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxdata._core.arrays import array_source
 from jaxdata._core.errors import DataError, Location, advise
+from jaxdata._core.fields import batch_bytes
 from jaxdata._core.rows import as_indices, distinct, grouped, search
 from jaxdata._core.source import WINDOW_BYTES
 from jaxdata._core.workers.pickling import Cloudpickled, by_reference
@@ -51,13 +52,14 @@ class DiskArray:
         first, self.shape = parts[0], parts[0].shape[1:]
         place = getattr(first, "place", Location(f"Field {name!r}"))
         for shape in (self.shape, chunks):
-            check_declared(place, math.prod(shape) * getattr(first.dtype, "itemsize", 8))
-        sample = np.asarray(first[: min(1, first.shape[0])])
+            check_declared(
+                place, math.prod(shape) * getattr(first.dtype, "numpy_dtype", first.dtype).itemsize
+            )
+        sample = np.asarray(first[0 : min(1, first.shape[0])])
         self.dtype, self.field = sample.dtype, array_source({name: sample}).spec[name]
         if self.dtype != self.field.dtype and self.dtype.kind == "O":  # HDF5's varying lengths
             self.field = dataclasses.replace(self.field, shape=(*self.shape, None))
-        self.row_bytes = sample.nbytes or 1
-        self.nbytes = len(self) * self.row_bytes
+        self.nbytes, self.row_bytes = len(self) * sample.nbytes, batch_bytes({name: sample}) or 1
         step = chunks[0] * max(1, _MIN_CHUNK_BYTES // self.row_bytes // chunks[0])
         self.step = min(step, WINDOW_BYTES // self.row_bytes + 1)
         self._windows: weakref.WeakSet[_Window] = weakref.WeakSet()
@@ -95,7 +97,7 @@ class DiskArray:
             self._scattered += 1
             if self._scattered != _SCATTERED_READS:
                 return self.prefetch(rows)
-            if self.nbytes > 2 * WINDOW_BYTES:
+            if len(self) * self.row_bytes > 2 * WINDOW_BYTES:
                 advise(
                     f"Scattered rows of {self._name!r} cost a whole chunk each. Use "
                     'stream(shuffle=jaxdata.Blocks("auto")), or keep a copy with .cache().'

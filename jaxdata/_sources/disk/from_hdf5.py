@@ -8,7 +8,6 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import Location, needs_extra
 from jaxdata._core.source import FileVersion
 from jaxdata._io.access import RangeFile, parsing
-from jaxdata._io.checksums import ChecksummedSource
 from jaxdata._io.paths import Format, Paths
 from jaxdata._sources.disk.source import StoredArray, StoredSource, check_unpacked
 from jaxdata._sources.options import ReadOptions, load_files
@@ -48,7 +47,7 @@ class _CheckedArray(Hdf5Array):
         return array.asstr() if is_text else array
 
 
-class _Hdf5Source(StoredSource, ChecksummedSource):
+class _Hdf5Source(StoredSource):
     def __init__(self, versions: list[FileVersion], options: ReadOptions) -> None:
         items: dict[str, Any] = {}
         with parsing(Location.of(versions[0].path)):

@@ -1,19 +1,26 @@
 """Zarr stores, through TensorStore."""
 
+import collections
 import functools
 import json
 import os
 import re
 from typing import Any
-from urllib.parse import quote
+
+import numpy as np
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import Location, needs_extra
 from jaxdata._core.source import FileVersion
 from jaxdata._io import files
-from jaxdata._io.access import check_unchanged, parsing, reading, versions_of
-from jaxdata._sources.disk.source import StoredArray, StoredSource, check_unpacked
+from jaxdata._io.access import parsing, read_range, reading, versions_of
+from jaxdata._sources.disk.source import StoredArray, StoredSource, check_unpacked, reading_from
 from jaxdata._sources.options import ReadOptions
+
+_ONLY_NUMBERS = (
+    "TensorStore reads only numbers. Leave the array out with fields=, or use "
+    "from_arrays(dict(zarr.open(path).arrays()))."
+)
 
 
 class _ZarrArray(StoredArray):
@@ -21,46 +28,47 @@ class _ZarrArray(StoredArray):
 
     def __init__(self, version: FileVersion, name: str, store: list[FileVersion]) -> None:
         self._folder = version.path.rpartition("/")[0] + "/"
+        self._remote = files.is_remote(version.path)
         super().__init__(version, name)
-        metadata = self.array.spec().to_json()["metadata"]
-        attributes, layout = metadata.get("attributes", {}), self.array.chunk_layout
-        self.chunks, self._file_rows = layout.read_chunk.shape, layout.write_chunk.shape[0]
+        metadata, layout = _read_json(version.path), self.array.chunk_layout
+        attributes, self._file_rows = metadata.get("attributes", {}), layout.write_chunk.shape[0]
+        self.chunks = (layout.write_chunk if self._remote else layout.read_chunk).shape
         #: The files of chunks, by their index along the first axis.
-        self._files: dict[int, list[FileVersion]] = {}
-        pattern = re.compile(rf"{re.escape(self._folder)}(?:c.)?(\d+)")
+        self._files = collections.defaultdict(list)
         for file in store:
-            if match := pattern.match(file.path):
-                self._files.setdefault(int(match[1]), []).append(file)
+            if match := re.match(r"(?:c.)?(\d+)", file.path.removeprefix(self._folder)):
+                self._files[int(match[1])].append(file)
             elif file.path == f"{self._folder}.zattrs":
                 attributes = _read_json(file.path)
         if "_ARRAY_DIMENSIONS" in attributes:  # in Zarr 2, xarray masks the array's own fill value
             attributes["_FillValue"] = metadata["fill_value"]
         check_unpacked(self.place, attributes)
         if self.dtype.name in ("char", "byte"):
-            raise self.place.error(_TEXT)
+            raise self.place.error(_ONLY_NUMBERS)
 
     @functools.cached_property
     def array(self) -> Any:
+        return self._open([self.version])
+
+    def _open(self, needed: list[FileVersion]) -> Any:
+        """Remote files are fetched as every loader's are, and handed over in memory."""
         with needs_extra("zarr"):
             import tensorstore
+        address = "memory://" if self._remote else {"driver": "file", "path": self._folder}
+        store = tensorstore.KvStore.open(address).result()
+        for file in needed if self._remote else ():
+            store[file.path.removeprefix(self._folder)] = read_range(file, 0, file.size)
         driver = "zarr3" if self.version.path.endswith("json") else "zarr"
-        url = self._folder if files.is_remote(self._folder) else f"file://{quote(self._folder)}"
         try:
-            return tensorstore.open({"driver": driver, "kvstore": url}, write=False).result()
+            return tensorstore.open({"driver": driver}, kvstore=store, write=False).result()
         except ValueError as error:
-            raise self.place.error(f"{str(error).partition(' [')[0]}. {_TEXT}") from None
+            raise self.place.error(f"{str(error).partition(' [')[0]}. {_ONLY_NUMBERS}") from None
 
-    def check_unchanged(self, rows: slice) -> None:
-        super().check_unchanged(rows)
-        for index in range((rows.start or 0) // self._file_rows, -(-rows.stop // self._file_rows)):
-            for file in self._files.get(index, ()):
-                check_unchanged(file)
-
-
-_TEXT = (
-    "TensorStore reads only numbers. Leave the array out with fields=, or use "
-    "from_arrays(dict(zarr.open(path).arrays()))."
-)
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        indices = range(rows.start // self._file_rows, (rows.stop - 1) // self._file_rows + 1)
+        needed = [self.version, *(file for index in indices for file in self._files[index])]
+        with reading_from(self.place, needed):
+            return np.asarray((self._open(needed) if self._remote else self.array)[rows])
 
 
 def _read_json(path: str) -> Any:
@@ -76,7 +84,7 @@ def from_zarr(path: str | os.PathLike[str], **read: Any) -> Dataset:
     then decodes each chunk once an epoch. It needs the extra `jaxdata[zarr]`.
 
     Args:
-        path: A folder, or its gs:// or s3:// URL.
+        path: A folder, or its URL in an object store, from which each shard is fetched whole.
         **read: `fields` and `cache`, as for `load`. Where the arrays differ in length, `fields`
             chooses those that belong together, or their group.
 

@@ -1,6 +1,5 @@
 """Arrays on disk that the user has opened with their own library."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -18,14 +17,13 @@ def left_on_disk(name: str, values: Any) -> Any:
     if hasattr(values, "chunk_layout"):  # TensorStore, whose indices may start anywhere
         chunks = values.chunk_layout.read_chunk.shape or [1]
         return DiskArray(name, [values.translate_to[0]], [size or 1 for size in chunks])
-    if not (hasattr(values, "chunks") and getattr(values, "ndim", 0)):
-        return values
-    if getattr(values, "_in_memory", False):  # xarray
+    is_loaded = getattr(values, "_in_memory", False)  # xarray
+    if is_loaded or not (hasattr(values, "chunks") and getattr(values, "ndim", 0)):
         return values
     stored = getattr(values, "encoding", {}).get("preferred_chunks", {})
     chunks = values.chunks or [stored.get(axis, 1) for axis in getattr(values, "dims", "0")]
-    file = getattr(values, "file", None)
     # h5py's own objects don't pickle, and end with the `with` block that opened them.
-    if file and (file.mode, file.driver) == ("r", "sec2") and not values.is_virtual:
-        values = Hdf5Array(files.file_version(os.path.abspath(file.filename)), values.name)
+    is_hdf5 = not getattr(values, "is_virtual", True)
+    if is_hdf5 and (values.file.mode, values.file.driver) == ("r", "sec2"):
+        values = Hdf5Array(files.file_version(files.normalize(values.file.filename)), values.name)
     return DiskArray(name, [values], [int(np.max(sizes)) or 1 for sizes in chunks])

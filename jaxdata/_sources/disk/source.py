@@ -1,7 +1,8 @@
 """Sources with columns on disk."""
 
+import contextlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from jaxdata._core.rows import Rows
 from jaxdata._core.source import FileVersion, Source
 from jaxdata._core.view import View
 from jaxdata._io.access import check_unchanged, parsing
-from jaxdata._io.shards import FileSource, Shards
+from jaxdata._io.checksums import ChecksummedSource
+from jaxdata._io.shards import Shards
 from jaxdata._sources.disk.array import DiskArray
 
 
@@ -59,15 +61,19 @@ class StoredArray:
         return {name: value for name, value in vars(self).items() if name != "array"}
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        with parsing(self.place):
-            try:
-                return np.asarray(self.array[rows])
-            finally:  # after the read, so that no change can come between them
-                self.check_unchanged(rows)
+        with reading_from(self.place, [self.version]):
+            return np.asarray(self.array[rows])
 
-    def check_unchanged(self, rows: slice) -> None:
-        """Raise if the file behind these rows has changed."""
-        check_unchanged(self.version)
+
+@contextlib.contextmanager
+def reading_from(place: Location, versions: list[FileVersion]) -> Iterator[None]:
+    """`parsing`, which also raises if one of these files has changed by the end of the block."""
+    try:
+        with parsing(place):
+            yield
+    finally:
+        for version in versions:
+            check_unchanged(version)
 
 
 def check_unpacked(place: Location, attributes: Mapping[str, Any]) -> None:
@@ -76,7 +82,7 @@ def check_unpacked(place: Location, attributes: Mapping[str, Any]) -> None:
         name
         for name in ("scale_factor", "add_offset", "_FillValue", "missing_value")
         # A NaN needs no decoding. xarray writes it in Base64 for Zarr 3.
-        if not re.search("(?i)nan|none|H8=", str(attributes.get(name)))
+        if not re.search("(?i)nan|none|[+]H8=", str(attributes.get(name)))
     ]
     if found:
         raise place.error(
@@ -85,7 +91,7 @@ def check_unpacked(place: Location, attributes: Mapping[str, Any]) -> None:
         )
 
 
-class StoredSource(FileSource, DiskSource):
+class StoredSource(ChecksummedSource, DiskSource):
     """Files that hold the same arrays, laid end to end.
 
     Args:

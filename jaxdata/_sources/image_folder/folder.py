@@ -77,7 +77,7 @@ class Folder:
             root = self.root = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071
             self.names = [path[len(root) + 1 :] for path in paths if suffix(path) not in DOCUMENTS]
             self.chosen = {path[len(root) + 1 :]: path for path in paths}
-            self.others, unread = self.entries(), ""
+            self.others, unread = sorted(self.entries), ""
         if not self.names:
             raise DataError(
                 f"{root} has no {noun}s: no file ends in {' '.join(suffixes)}. Its other files are "
@@ -96,19 +96,23 @@ class Folder:
         """Whether a name ends as those of the files to read do."""
         return name.lower().endswith(self.suffixes)
 
-    def entries(self) -> list[str]:
+    @functools.cached_property
+    def entries(self) -> set[str]:
         """The files and subfolders at the top. A web server can't list them."""
-        return [] if is_http(self.root) else files.list_dir(self.root or "/")
+        return set([] if is_http(self.root) else files.list_dir(self.root or "/"))
 
     def beside(self, *wanted: str) -> str | None:
         """The path of the first of these other files that is there, in any case."""
         own = {name.lower(): name for name in self.others}
-        return next((files.join(self.root, own[name]) for name in wanted if name in own), None)
+        return next((self.path(own[name]) for name in wanted if name in own), None)
+
+    def path(self, name: str) -> str:
+        """That of a file or subfolder."""
+        return self.chosen.get(name) or files.join(self.root, name)
 
     def place(self, name: str) -> Location:
         """Where a file or subfolder is."""
-        path = self.chosen.get(name) or files.join(self.root, name)
-        return Location(path, path)
+        return Location.of(self.path(name))
 
     @functools.cached_property
     def _exact(self) -> dict[str, list[int]]:
@@ -122,14 +126,16 @@ class Folder:
     def find(self, cell: str) -> list[int]:
         """The rows of the files that a cell can mean: a path or bare name, perhaps a stem."""
         key = whole = posixpath.normpath(composed(cell).replace("\\", "/"))
-        # A path may start above the folder, as in "train/001.jpg".
+        # A path may start above the folder, as in "train/001.jpg". But "dog/1.jpg", if it is
+        # missing or was not chosen, must not come to mean "cat/1.jpg".
         while key:
             rows = self._exact.get(key) or self._lenient.get(key.lower())
-            # With some files left out, "dog/1.jpg" must not come to mean "cat/1.jpg".
             path = rows and self.chosen.get(self.names[rows[0]])
             if rows and (not path or f"/{whole}" in composed(f"/{path}")):
                 return rows
-            key = key.partition("/")[2]
+            above, _, key = key.partition("/")
+            if key and above in self.entries:
+                break
         return []
 
     def find_one(self, cell: str, place: Place, entry: int) -> int:

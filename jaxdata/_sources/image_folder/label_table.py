@@ -1,5 +1,6 @@
 """Labels and other columns by file name: in a CSV file, a JSON Lines file or a mapping."""
 
+import dataclasses
 import io
 import re
 from collections.abc import Iterable, Mapping, Set
@@ -12,6 +13,7 @@ import pyarrow.json
 from jaxdata._core.errors import DataError, Location, listing, unknown
 from jaxdata._core.fields import Batch, Field
 from jaxdata._io import files
+from jaxdata._io.access import parsing
 from jaxdata._sources.arrays import from_arrays
 from jaxdata._sources.csv.from_csv import from_csv
 from jaxdata._sources.csv.text_table import TextTable, read_text_table
@@ -23,7 +25,7 @@ _FILE_TITLE = re.compile(r"(?i)|id|file|file_?name|image|image_id|name|path")
 #: In order of preference.
 _LABEL_TITLES = ("label|class|category|target", "labels|classes|tags")
 _GAP = r' *[,;|"\t\r\n] *'
-_TITLED_LINE = re.compile(rf"(?i)(.*{_GAP}|\W*)({'|'.join(_LABEL_TITLES)}){_GAP}")
+_ANY_TITLE = f"({'|'.join(_LABEL_TITLES)})"
 
 
 class _MappingTable(TextTable):
@@ -40,9 +42,9 @@ def from_mapping(folder: Folder, labels: Mapping[Any, Any], options: LabelOption
     return label_files(folder, keys, table, options)
 
 
-def from_table(folder: Folder, path: str, options: LabelOptions) -> Labelled:
+def from_table(folder: Folder, table: TextTable, options: LabelOptions) -> Labelled:
     """Labels from a table with a column of file names."""
-    table = _read_jsonl(path) if path.endswith(".jsonl") else _read_csv(folder, path, options)
+    path = table.path
     if len(table.names) < 2 or not len(table.lines):
         raise DataError(f"{path} needs rows of a file name and a label. Fix it.", path=path)
     positions = {name: i for i, title in enumerate(table.names) for name in (i, title)}
@@ -51,25 +53,25 @@ def from_table(folder: Folder, path: str, options: LabelOptions) -> Labelled:
             raise ValueError(f"{path}: {unknown('column', column, table.names)}")
     key, *chosen = [positions[c] for c in options.columns] or _choose_columns(folder, table)
     keys = table.columns[key].to_pylist()
-    table.names = [
-        composed(table.names[i if table.has_header else n]) for n, i in enumerate(chosen)
-    ]
-    table.columns = [table.columns[i] for i in chosen]
-    names = table.names
+    names = [composed(table.names[i if table.has_header else n]) for n, i in enumerate(chosen)]
+    table = dataclasses.replace(table, names=names, columns=[table.columns[i] for i in chosen])
     return label_files(folder, keys, table, options)._replace(columns=names)
 
 
 def from_metadata(folder: Folder, path: Any, options: LabelOptions) -> Labelled | None:
     """None if it labels no file, or if class folders group the files in the same way."""
-    if not _TITLED_LINE.match(_start(folder, path)):
+    if not re.search(rf"(?i)(^\W*|{_GAP}){_ANY_TITLE}{_GAP}", _start(folder, path)):
+        return None
+    table = read_table(folder, path, options)
+    if not any(re.fullmatch(_ANY_TITLE, name.lower()) for name in table.names):
         return None
     if all("/" in name for name in folder.names):
-        found = from_table(folder, path, options._replace(classes=None, drop=True))
+        found = from_table(folder, table, options._replace(classes=None, drop=True))
         subfolders = [name.partition("/")[0] for name in found.names]
         pairs = set(zip(subfolders, found.labels, strict=True))
         if 1 < len(pairs) == len(set(subfolders)) == len(set(found.labels)):
             return None
-    return from_table(folder, path, options)
+    return from_table(folder, table, options)
 
 
 def other_columns(
@@ -122,11 +124,12 @@ def _as_text(values: Iterable[Any]) -> pa.Array:
     return pa.array(["" if v is None or v != v else str(v) for v in values], pa.string())
 
 
-def _read_jsonl(path: str) -> TextTable:
-    try:
+def read_table(folder: Folder, path: str, options: LabelOptions) -> TextTable:
+    """A CSV or JSON Lines file, as text."""
+    if not path.endswith(".jsonl"):
+        return _read_csv(folder, path, options)
+    with parsing(Location.of(path)):
         table = pyarrow.json.read_json(io.BytesIO(files.read_bytes(path)))
-    except pa.ArrowInvalid as error:
-        raise DataError(f"{path}: {error}. Correct it.", path=path) from None
     columns = [*map(_as_text, table.to_pydict().values())]
     return TextTable(path, table.column_names, columns, np.arange(len(table)) + 1)
 

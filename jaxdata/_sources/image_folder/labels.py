@@ -95,7 +95,7 @@ def _from_argument(folder: Folder, labels: Any, how: LabelOptions) -> Labelled |
         )
     for path in (files.normalize(labels), files.join(folder.root, os.fspath(labels))):
         if files.exists(path) and not files.is_dir(path):
-            return label_table.from_table(folder, path, how)
+            return label_table.from_table(folder, label_table.read_table(folder, path, how), how)
     raise FileNotFoundError(f"There is no labels file {files.normalize(labels)}, nor {path}.")
 
 
@@ -111,7 +111,7 @@ def _from_subfolders(folder: Folder, classes: Sequence[str] | None) -> Labelled 
             f"{listing(loose, 3)}. Move those into a class folder, or pass labels=False."
         )
     # An empty folder is a class too.
-    entries = [] if classes else folder.entries()
+    entries = [] if classes else sorted(folder.entries)
     paths = names + [
         name
         for name in entries

@@ -42,7 +42,7 @@ class FolderSource(FileSource):
     spec: dict[str, Field]
 
     def __init__(self, folder: Folder, found: Labelled, options: ReadOptions) -> None:
-        versions = access.versions_of([folder.place(name).text for name in found.names])
+        versions = access.versions_of([*map(folder.path, found.names)])
         super().__init__(Shards(versions, [1] * len(versions)))
         self.title = os.path.basename(folder.root)
         self._columns = {"file": object_array(found.names), "label": found.labels}
@@ -92,8 +92,7 @@ class FolderSource(FileSource):
         return set(fields) <= set(self._stored.spec)
 
     def locate(self, row: int) -> Location:
-        path = self.file_versions[row].path
-        return Location(path, path)
+        return Location.of(self.file_versions[row].path)
 
     @functools.cached_property
     def fingerprint(self) -> str:
