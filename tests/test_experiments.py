@@ -61,6 +61,13 @@ def test_adapters_learn_chats_and_preferences_and_their_export_loads(tmp_path):
         assert np.array_equal(*kernels) != adapted
 
 
+def test_a_run_finds_its_bad_document_and_anneals_without_a_repeat(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    result = quick("annealing")
+    assert result["found"] == result["planted"] and result["spike"] not in result["steps"]
+    assert result["repeats"] == 0 and result["code"][1] < result["code"][0]
+
+
 def test_a_bucketed_classifier_tells_packages_by_their_docstrings():
     result = quick("text_classifier")
     assert result["accuracy"] > result["baseline"] + 0.25
