@@ -262,6 +262,27 @@ def test_a_finished_run_refuses_other_settings_which_it_takes_with_more_steps(
         assert small_run(tmp_path, **options).step == reached
 
 
+def scaled(factor):
+    unseeded = np.random.default_rng()
+    return lambda row, rng: unseeded and row | {"X": row["X"] * factor}
+
+
+def noisy(row, rng):
+    return row | {"X": row["X"] + np.random.default_rng().random(dtype="float32")}
+
+
+@pytest.mark.parametrize("argument", ["transform", "batch_transform"])
+def test_a_finished_run_refuses_a_transform_that_gives_other_values(tmp_path, argument):
+    def run(folder, transform):
+        stream = data().stream(16, **{argument: transform})
+        return toys.fit(linear(), optax.sgd(0.1), stream, steps=2, checkpoint_dir=tmp_path / folder)
+
+    assert run("a", scaled(2)).history == run("a", scaled(2)).history
+    with pytest.raises(ValueError, match="step 2 with other 'transform'.*steps=0"):
+        run("a", scaled(3))
+    assert run("b", noisy).history == run("b", noisy).history
+
+
 def test_a_script_of_two_stages_can_be_run_again(tmp_path):
     for _ in range(2):
         for steps, rate in [(1, 8.0), (3, 1.0)]:

@@ -12,6 +12,7 @@ from flax import nnx
 from jaxdata._core.errors import listing, unknown
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.identity.walker import NoDigestError, digests
+from jaxdata._core.stream.plan import read_batch
 from jaxdata._train import classes
 from jaxdata._train.checkpoints import folders, snapshot
 from jaxdata._train.checkpoints.writer import Writer
@@ -19,16 +20,34 @@ from jaxdata._train.job import Job, Saving
 from jaxdata._train.metrics import Entry, History
 from jaxdata._train.step import ema, optimizers
 
+# A transform has changed if both have. Its code may hold a random state, and its results may come
+# from a global one.
+_TRANSFORM = {"transform", "transformed rows"}
+_TRANSFORMED_ROWS = 8
+
 
 def _digests(job: Job) -> dict[str, str]:
-    """A digest of each setting that changes the trained weights; none if one can't be digested."""
+    """A digest of each setting that changes the trained weights, and can be digested."""
     model, optimizer = job.objects
     attributes = [x for _, x in nnx.iter_graph(model) if isinstance(x, float | FunctionType)]
     settings = dict(job.step._asdict(), model=attributes, optimizer=optimizer.tx)
-    try:  # one by one, as a change to one would renumber what the others share
-        return {name: digest(digests([(name, value)])) for name, value in settings.items()}
-    except NoDigestError:
-        return {}
+    begun = [phase for phase in job.stream._phases if phase.start < job.schedule.last]
+    settings["transform"] = [(phase.plan.transform, phase.plan.batch_transform) for phase in begun]
+    with contextlib.suppress(Exception):  # a bad row raises when its turn comes
+        settings["transformed rows"] = [
+            read_batch(
+                phase.plan,
+                phase.start,
+                phase.slots[: None if phase.plan.batch_transform else _TRANSFORMED_ROWS],
+            )
+            for phase in begun
+            if phase.plan.is_transformed
+        ]
+    found = {}
+    for name, value in settings.items():  # one by one, as a change renumbers what they share
+        with contextlib.suppress(NoDigestError):
+            found[name] = digest(digests([(name, value)]))
+    return found
 
 
 def optimizer_difference(manifest: Mapping, optimizer: nnx.Optimizer) -> str:
@@ -191,10 +210,13 @@ class Checkpoints(Writer):
         if not saved or not last or last > self.newest:
             return None
         was, now = saved.get(str(last)), self._settings[str(last)]
-        changed = ["steps"] if was is None else sorted(dict(was.items() - now.items()))
+        changed = {"steps"} if was is None else {name for name, _ in was.items() - now.items()}
+        if not changed >= _TRANSFORM:
+            changed -= _TRANSFORM
         if not self._placement.any_host(self._is_main and bool(changed)):
             return None
         return (
-            f"run: it has reached step {self.newest} with other {listing(changed)}, and no step is "
-            "left to take with these. Raise steps to train further, or pass steps=0 to load it."
+            f"run: it has reached step {self.newest} with other {listing(sorted(changed))}, and "
+            "no step is left to take with these. Raise steps to train further, or pass steps=0 to "
+            "load it."
         )
