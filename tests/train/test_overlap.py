@@ -1,6 +1,7 @@
 """The order in which batches are sent, programs dispatched and results fetched."""
 
 import itertools
+import re
 import threading
 
 import jax
@@ -36,19 +37,10 @@ def events(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stacked", [1, 2])
-def test_fit_sends_the_next_batch_before_it_dispatches_a_step_across_logs_too(events, stacked):
-    speed = {"resident": False, "steps_per_dispatch": stacked}
-    fit(
-        linear(),
-        optax.sgd(0.1),
-        data().stream(8),
-        steps=4 * stacked,
-        log_every=2 * stacked,
-        **speed,
-    )
-    order = "".join(events)
-    assert order[order.index("S") :].rstrip("F").replace("F", "") == "SSDSDSDD"
-    assert order[order.index("S") :].startswith("SSDSDF")
+def test_fit_sends_the_next_batch_before_it_dispatches_a_step(events, stacked):
+    speed = {"resident": False, "steps_per_dispatch": stacked, "log_every": 3 * stacked}
+    fit(linear(), optax.sgd(0.1), data().stream(8), steps=6 * stacked, **speed)
+    assert re.fullmatch("F*(SSDSDDF+){2}", "".join(events))
 
 
 @pytest.mark.slow

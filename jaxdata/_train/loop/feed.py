@@ -41,8 +41,6 @@ class Feed:
     capacity = 0
     #: The most steps that are worth taking in one dispatch.
     max_steps = 1
-    #: For how many dispatches the inputs are taken ahead.
-    depth = 0
 
     def __init__(self, phase: Phase, placement: Placement) -> None:
         self._plan, self._placement = phase.plan, placement
@@ -67,9 +65,6 @@ class Feed:
 
 class Streamed(Feed):
     """Reads a stream by step, with a reader of its own, so the user's stream never moves."""
-
-    # On a GPU a transfer queues behind the steps dispatched before it, so it is begun first.
-    depth = 1
 
     def __init__(self, phase: Phase, placement: Placement) -> None:
         super().__init__(phase, placement)

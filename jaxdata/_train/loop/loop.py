@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Generator
 from typing import Any
 
 import jax
@@ -12,11 +11,10 @@ import numpy as np
 
 from jaxdata._core.errors import advise
 from jaxdata._core.progress import Progress
-from jaxdata._device.arrays import ahead
 from jaxdata._train.job import Job
 from jaxdata._train.loop.dispatch import Dispatch, Table
 from jaxdata._train.loop.faults import explain, is_out_of_memory
-from jaxdata._train.loop.feed import Feed, Iterated, Resident, Streamed, open_feed
+from jaxdata._train.loop.feed import Iterated, Resident, Streamed, open_feed
 from jaxdata._train.loop.interrupts import Interrupts
 from jaxdata._train.loop.pace import Pace
 from jaxdata._train.loop.weights import Weights
@@ -53,8 +51,7 @@ class Loop:
         with jax.transfer_guard("allow"):
             self._root = jax.random.key_data(jax.random.key(job.seed)).tolist()
         self._feed: Any = Iterated(job.stream, job.placement) if None in self.steps else None
-        #: The feed's inputs for the dispatches to come, which outlast pauses, and where they end.
-        self._inputs: Any = None
+        #: The first step that the feed does not give.
         self._end = sys.maxsize if self._feed else 0
         self._build_program(next(iter(self.steps.values())))
 
@@ -79,7 +76,6 @@ class Loop:
         self._weights.count_batches()
 
     def _close_feed(self) -> None:
-        self._inputs = None
         if self._feed:
             self._feed.close()
 
@@ -112,7 +108,7 @@ class Loop:
         self._tables.clear()
         rollback, go_back = self._take_weights(first, afresh), True
         try:
-            ran_out = self._advance(self._next_stop(first))
+            ran_out = self._advance(min(self.job.schedule.next_stop(first), self._end))
             fault = self._add_metrics(first)
             go_back = bool(fault)
         except BaseException as error:
@@ -143,40 +139,33 @@ class Loop:
         """Dispatch the steps up to `stop`. Returns whether the batches ran out."""
         weights, feed = self._weights, self._feed
         feed.capacity = feed.capacity or self._choose_capacity()
-        self._inputs = self._inputs or ahead(self._take_inputs(feed, weights.step), feed.depth)
+        coming = None
         with self.pace.running():
             while weights.step < stop and not (self._alone and self.interrupts.terminated):
-                inputs, count = self._read()
+                inputs, count = coming or self._read(weights.step, stop)
                 if not count:
                     return True
-                self._dispatch(inputs, count)
+                # Never past a pause, which must not wait for a batch that it doesn't need.
+                sends_ahead = isinstance(feed, Streamed) and weights.step + count < stop
+                try:
+                    # On a GPU a transfer queues behind the steps that were dispatched before it.
+                    coming = self._read(weights.step + count, stop) if sends_ahead else None
+                finally:
+                    self._dispatch(inputs, count)
         return False
 
-    def _next_stop(self, step: int) -> int:
-        return min(self.job.schedule.next_stop(step), self._end)
-
-    def _take_inputs(self, feed: Feed, step: int) -> Generator:
-        """Each dispatch's inputs and count of steps, from `step` on. None spans a pause."""
-        stop = step
-        while step not in (self._end, self.job.schedule.last):
-            if step == stop:
-                stop = self._next_stop(step)
-            count = min(stop - step, feed.capacity)
-            if self.job.speed.steps_per_dispatch == "auto":
-                count = min(count, self.pace.steps_per_dispatch)
-            inputs, count = feed.take(step, count)
-            step += count
-            yield inputs, count
-
-    def _read(self) -> tuple[Any, int]:
-        weights = self._weights
+    def _read(self, step: int, stop: int) -> tuple[Any, int]:
+        """The inputs of the dispatch that begins at `step`, and its count of steps."""
+        weights, count = self._weights, min(stop - step, self._feed.capacity)
+        if self.job.speed.steps_per_dispatch == "auto":
+            count = min(count, self.pace.steps_per_dispatch)
         # An iterator is the user's code, which may look at the weights or replace them.
         sees_model = isinstance(self._feed, Iterated) and not self.job.speed.donate
         if sees_model:
             weights.show()
         self.interrupts.may_exit = self._alone  # the batch may never come
         try:
-            inputs = self.pace.read(next, self._inputs)
+            inputs = self.pace.read(self._feed.take, step, count)
         finally:
             self.interrupts.may_exit = False
         if sees_model and weights.were_replaced():

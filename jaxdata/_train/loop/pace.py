@@ -18,7 +18,7 @@ class Pace:
     """Times training. It stands still for compiling, validation, callbacks and checkpoints."""
 
     def __init__(self) -> None:
-        self.seconds = self.waited = 0.0
+        self.seconds = self.waited = self._wait = 0.0
         self.examples = self.steps = 0
         #: As many steps as keep a dispatch short, at the speed so far.
         self.steps_per_dispatch = 1
@@ -57,7 +57,7 @@ class Pace:
             idle_from = ended
         elif busy:
             idle_from = watch.result() if watch else (began + ended) / 2
-        self._wait = max(0, ended - max(idle_from, began))
+        self._wait += max(0, ended - max(idle_from, began))
         return inputs
 
     def dispatched(self, output: Any, steps: int, examples: int) -> None:
@@ -65,7 +65,7 @@ class Pace:
         self._queued.append(output)
         if len(self._queued) > _IN_FLIGHT:
             self._queued.popleft().block_until_ready()
-        self.waited += self._wait
+        self.waited, self._wait = self.waited + self._wait, 0
         self.examples += examples
         self.steps += steps
         self._tick()
@@ -74,7 +74,7 @@ class Pace:
 
     def compiled(self, output: Any) -> None:
         """Leave out the time of a dispatch that compiled."""
-        self._since = _when_ready(output)
+        self._since, self._wait = _when_ready(output), 0
 
     @property
     def examples_per_second(self) -> float:
