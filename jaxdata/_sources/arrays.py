@@ -23,7 +23,8 @@ def from_arrays(mapping_or_dataframe: Any) -> Dataset:
     become class fields, and dates datetime64. Don't change the arrays afterwards.
 
     Arrays of h5py, Zarr, TensorStore, xarray and Dask, and lists of memory maps, stay on disk.
-    Shuffle large ones with `Blocks("auto")`. Keep an HDF5 file open unless its mode is "r".
+    Shuffle large ones with `Blocks("auto")`. An HDF5 file that is open for writing must stay open,
+    unless its arrays are under 64 MiB and so are read at once.
 
     Example:
         >>> ds = jd.from_arrays({"X": np.zeros((100, 4), "float32"), "y": np.arange(100) % 2})
@@ -40,6 +41,8 @@ def from_arrays(mapping_or_dataframe: Any) -> Dataset:
         data = dict(data.items())
     elif isinstance(data, np.ndarray) and data.dtype.names:
         data = {name: data[name] for name in data.dtype.names}
+    elif hasattr(data, "array_keys"):  # a group of Zarr's
+        data = {name: each for name, each in data.members(None) if hasattr(each, "shape")}
     elif hasattr(data, "__arrow_c_stream__") and not hasattr(data, "dtype"):
         import pyarrow
 

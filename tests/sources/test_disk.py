@@ -137,6 +137,20 @@ def test_a_program_ends_cleanly_while_threads_read_hdf5():
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+def test_a_small_array_outlives_the_file_that_was_being_written():
+    with h5py.File("a.h5", "w") as file:
+        file["y"] = Y
+        ds = jd.from_arrays(file)
+    assert ds[7] == {"y": 7}
+
+
+def test_a_state_is_refused_where_other_chunks_would_give_another_order():
+    auto = jd.Blocks("auto")
+    state = jd.from_arrays({"x": X, "y": Y}).stream(8, shuffle=auto).get_state()
+    with pytest.raises(ValueError, match="chunks was"):
+        closed_hdf5().stream(8, shuffle=auto).set_state(state)
+
+
 def test_a_state_of_arrays_in_memory_resumes_on_disk():
     stream = closed_hdf5().stream(8)
     stream.set_state(jd.from_arrays({"x": X, "y": Y}).stream(8).get_state() | {"step": 3})
@@ -230,9 +244,9 @@ def test_text_and_varying_lengths_in_hdf5():
 def test_text_in_zarr_is_refused_with_a_call_that_reads_it(version, dtype):
     names = np.array(["a", "bc"], dtype)
     zarr.open_group("a.zarr", zarr_format=version).create_array("name", data=names, fill_value="")
-    with pytest.raises(jd.DataError, match=r"'name'.*from_arrays\(dict\(zarr.open\(path\).arrays"):
+    with pytest.raises(jd.DataError, match=r"'name'.*from_arrays\(zarr.open\(path\)\)"):
         jd.from_zarr("a.zarr")
-    ds = jd.from_arrays(dict(zarr.open("a.zarr").arrays()))
+    ds = jd.from_arrays(zarr.open("a.zarr"))
     assert ds.column("name").tolist() == names.tolist()
 
 

@@ -49,13 +49,13 @@ def test_the_other_columns_of_metadata_csv_are_fields_in_the_order_of_the_files(
 def test_a_file_that_metadata_jsonl_does_not_list_has_empty_values():
     rows = [
         {"file_name": "dog/1.png", "text": "a dog", "age": 9, "objects": {"ids": [1, 2]}},
-        {"file_name": "cat/1.png", "text": "a cat", "age": 1, "objects": {"ids": [3]}},
+        {"file_name": "cat/1.png", "text": "a cat", "age": None, "objects": {"ids": [3]}},
         {"file_name": "dog/2.png", "text": "none", "age": 0, "objects": {"ids": []}},
     ]
     Path("pets/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
     ds = jd.from_images("pets")
     assert columns(ds, "text", "objects/ids") == [["a cat", "", "a dog"], [[3], [], [1, 2]]]
-    np.testing.assert_equal(ds.column("age"), [1, np.nan, 9])
+    np.testing.assert_equal(ds.column("age"), [np.nan, np.nan, 9])
 
 
 @pytest.mark.parametrize("above", ["sep=,\n", "Our pets,,\n\n"])

@@ -43,20 +43,22 @@ class DiskArray:
         chunks: The shape of the first one's chunks.
 
     Attributes:
+        shape: That of a row.
         step: The rows in a chunk.
     """
 
     def __init__(self, name: str, parts: Sequence[Any], chunks: Sequence[int]) -> None:
         self._name, self._parts, self._chunks = name, parts, chunks
         self._shards = Shards([], [part.shape[0] for part in parts])
-        first, self.shape = parts[0], parts[0].shape[1:]
+        first = parts[0]
         place = getattr(first, "place", Location(f"Field {name!r}"))
-        for shape in (self.shape, chunks):
+        for shape in (first.shape[1:], chunks):
             check_declared(
                 place, math.prod(shape) * getattr(first.dtype, "numpy_dtype", first.dtype).itemsize
             )
         sample = np.asarray(first[0 : min(1, first.shape[0])])
-        self.dtype, self.field = sample.dtype, array_source({name: sample}).spec[name]
+        self.shape, self.dtype = sample.shape[1:], sample.dtype
+        self.field = array_source({name: sample}).spec[name]
         if self.dtype != self.field.dtype and self.dtype.kind == "O":  # HDF5's varying lengths
             self.field = dataclasses.replace(self.field, shape=(*self.shape, None))
         self.nbytes, self.row_bytes = len(self) * sample.nbytes, batch_bytes({name: sample}) or 1

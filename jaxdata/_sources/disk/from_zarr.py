@@ -19,7 +19,7 @@ from jaxdata._sources.options import ReadOptions
 
 _ONLY_NUMBERS = (
     "TensorStore reads only numbers. Leave the array out with fields=, or use "
-    "from_arrays(dict(zarr.open(path).arrays()))."
+    "from_arrays(zarr.open(path))."
 )
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.source import WINDOW_BYTES
 from jaxdata._io import files
 from jaxdata._sources.disk.array import DiskArray
 from jaxdata._sources.disk.from_hdf5 import Hdf5Array
@@ -18,7 +19,7 @@ def left_on_disk(name: str, values: Any) -> Any:
         chunks = values.chunk_layout.read_chunk.shape or [1]
         return DiskArray(name, [values.translate_to[0]], [size or 1 for size in chunks])
     is_loaded = getattr(values, "_in_memory", False)  # xarray
-    if is_loaded or not (hasattr(values, "chunks") and getattr(values, "ndim", 0)):
+    if is_loaded or not (hasattr(type(values), "chunks") and getattr(values, "ndim", 0)):
         return values
     stored = getattr(values, "encoding", {}).get("preferred_chunks", {})
     chunks = values.chunks or [stored.get(axis, 1) for axis in getattr(values, "dims", "0")]
@@ -26,4 +27,6 @@ def left_on_disk(name: str, values: Any) -> Any:
     is_hdf5 = not getattr(values, "is_virtual", True)
     if is_hdf5 and (values.file.mode, values.file.driver) == ("r", "sec2"):
         values = Hdf5Array(files.file_version(files.normalize(values.file.filename)), values.name)
+    elif is_hdf5 and values.nbytes < WINDOW_BYTES:
+        return values
     return DiskArray(name, [values], [int(np.max(sizes)) or 1 for sizes in chunks])

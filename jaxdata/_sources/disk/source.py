@@ -80,13 +80,13 @@ def check_unpacked(place: Location, attributes: Mapping[str, Any]) -> None:
     """Refuse values that netCDF's and xarray's attributes say are not the real ones."""
     found = [
         name
-        for name in ("scale_factor", "add_offset", "_FillValue", "missing_value")
+        for name in ("scale_factor", "add_offset", "_FillValue", "missing_value", "calendar")
         # A NaN needs no decoding. xarray writes it in Base64 for Zarr 3.
         if not re.search("(?i)nan|none|[+]H8=", str(attributes.get(name)))
     ]
     if found:
         raise place.error(
-            f"its values are packed or masked, by {listing(found)}. To have them decoded, use "
+            f"its values are encoded, by {listing(found)}. To have them decoded, use "
             "from_arrays(xarray.open_dataset(path)); or leave it out with fields=."
         )
 

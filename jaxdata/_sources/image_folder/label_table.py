@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, Location, listing, unknown
 from jaxdata._core.fields import Batch, Field
 from jaxdata._io import files
@@ -81,7 +82,7 @@ def other_columns(
     if not _start(folder, path):
         return {}, {}
     try:
-        table = (from_jsonl if path.endswith("l") else from_csv)(path, cache=False)
+        table = _read_typed(path)
         columns = table.to_arrays()
     except DataError as error:
         error.add_note(f"To leave out its columns, name the others in fields=: {listing(taken)}.")
@@ -105,6 +106,18 @@ def other_columns(
         table = from_arrays({name: [*columns[name], blank[name]] for name in columns})
         columns = table.to_arrays()
     return {n: v[order] for n, v in columns.items()}, {name: table.spec[name] for name in columns}
+
+
+def _read_typed(path: str) -> Dataset:
+    if not path.lower().endswith(".jsonl"):
+        return from_csv(path)
+    table, floats = from_jsonl(path, cache=False), {}
+    for name, field in table.spec.items():
+        try:
+            table.column(name)
+        except DataError:  # whole numbers with nulls become floats, as in a CSV file
+            floats[name] = Field(field.shape, float)
+    return from_jsonl(path, spec=floats, cache=False)
 
 
 def _start(folder: Folder, path: str) -> str:
