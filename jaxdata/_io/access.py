@@ -66,6 +66,8 @@ class RangeFile(io.IOBase):
     def readable(self) -> bool:
         return True
 
+    seekable = readable
+
     def seek(self, offset: int, whence: int = 0) -> int:
         self._position = offset + (0, self._position, self._version.size)[whence]
         return self._position

@@ -117,7 +117,7 @@ class Video(Recording):
         times, keyframes = self.header[:2]
         wanted = {times[number] if keyframes else number: number for number in numbers}
         # A keyframe may not suffice, or a seek may overshoot. Then go from the start.
-        for seek in (keyframes, []):
+        for seek in (keyframes, keyframes[:0]):
             with self._open(_UNPROBED if seek else _OPTIONS) as stream:
                 frames = _seek(stream, seek, wanted) if seek else stream.container.decode(stream)
                 for i, frame in enumerate(frames):

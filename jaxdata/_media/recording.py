@@ -6,7 +6,7 @@ import io
 import math
 import threading
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from cachetools import LRUCache, cached
@@ -59,19 +59,15 @@ class Recording:
         return self[:]
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[BinaryIO]:
+    def opened(self) -> Iterator[Any]:
         """The file, which is blamed for any error in the block."""
         given = self.file
-        with (
-            access.reading(self.place.text),
-            io.BytesIO(given) if isinstance(given, bytes) else open(given.path, "rb") as file,
-        ):
-            try:
-                with access.parsing(self.place):
-                    yield file
-            finally:
-                if isinstance(given, FileVersion):
-                    access.check_unchanged(given)
+        try:
+            with access.parsing(self.place):
+                yield io.BytesIO(given) if isinstance(given, bytes) else access.RangeFile(given)
+        finally:
+            if isinstance(given, FileVersion):
+                access.check_unchanged(given)
 
     def allocate(self, *shape: int) -> np.ndarray:
         """Zeros, unless a header claims more than the limit."""

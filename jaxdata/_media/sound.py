@@ -1,15 +1,15 @@
 """Sound files, through soundfile and soxr. A part equals that part of the whole, bit for bit."""
 
-import contextlib
+import io
 import math
 import os
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxdata._core.errors import needs_extra
+from jaxdata._io.access import MAX_BYTES
 from jaxdata._media.recording import TRUNCATED, Recording
 
 with needs_extra("audio"):
@@ -30,17 +30,18 @@ _FILTER = 256
 class Sound(Recording):
     """A sound as float32 samples, at the field's rate and with its channels."""
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
-        with self.opened() as file:
-            # Given a path, libsndfile reads without Python's lock.
-            given = file if isinstance(self.file, bytes) else os.fsencode(file.name)
-            with soundfile.SoundFile(given) as sound:
-                yield sound, file
+    def _open(self, file: Any) -> Any:
+        # Given a path, libsndfile reads without Python's lock.
+        given = file if isinstance(self.file, bytes) else os.fsencode(self.file.path)
+        try:
+            return soundfile.SoundFile(given)
+        except soundfile.LibsndfileError:
+            file.read(1)  # which raises if the file is not damaged, but may not be read
+            raise
 
     def scan(self) -> tuple[int, int]:
         """The file's own length and rate."""
-        with self._open() as (sound, file):
+        with self.opened() as file, self._open(file) as sound:
             log, length = sound.extra_info, sound.frames
             if re.match(_LAST_PAGE_CUT, log) or any(
                 int(real) + 1 < int(stated) < _UNKNOWN_SIZE
@@ -49,15 +50,13 @@ class Sound(Recording):
                 raise ValueError(TRUNCATED)
             if sound.format == "MP3":
                 file.seek(0)
-                data = file.read()
+                data = file.read(MAX_BYTES)
                 if not re.search(rb"\0{4}(Xing|Info)", data):
                     # The length is libsndfile's guess, at which it stops even if there is more.
-                    file.seek(0)
+                    file = io.BytesIO(data)
                     length = len(soundfile.read(file, out=self.allocate(length, sound.channels))[0])
                     if length == sound.frames and file.tell() < 0.95 * len(data):
-                        raise ValueError(
-                            "its bit rate varies, and it has no header with its length"
-                        )
+                        raise ValueError("its bit rate varies, and no header gives its length")
             return length, sound.samplerate
 
     @property
@@ -91,7 +90,7 @@ class Sound(Recording):
         """The file's own samples, with silence beyond its ends."""
         out = self.allocate(stop - start, *self.field.shape[1:])
         first, last, channels = max(start, 0), min(stop, self.header[0]), math.prod(out.shape[1:])
-        with self._open() as (sound, _):
+        with self.opened() as file, self._open(file) as sound:
             if 1 < channels != sound.channels > 1:
                 raise self.place.error(
                     f"it has {sound.channels} channels, not {channels}. Pass channels=1."

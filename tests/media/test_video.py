@@ -50,6 +50,15 @@ def test_each_clip_equals_decoding_from_the_start(name):
     assert_array_equal(ds.map(jd.video.center_clip(4, 3))[0]["video"], expected[start::3][:4])
 
 
+@pytest.mark.parametrize("name", ["a.mov", "a.mkv"])
+def test_a_file_larger_than_ffmpegs_buffer_is_sought_in(name):
+    path = write_video(name, 30, size=(120, 160), qp="1", preset="ultrafast")
+    assert path.stat().st_size > 100_000
+    assert_array_equal(
+        part_of(jd.from_videos(path), "video", slice(25, 28)), frames_of(path)[25:28]
+    )
+
+
 def test_a_clip_reads_from_its_keyframe_and_lengths_decode_nothing(monkeypatch):
     ds = jd.from_videos(write_video("a.mp4", 240), cache=False).map(jd.video.center_clip(4))
     whole, seen, seek = jd.from_videos("a.mp4", cache=False), [], jd._media.frames._seek
