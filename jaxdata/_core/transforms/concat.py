@@ -76,7 +76,7 @@ class Concatenated(Wrapper):
         for view in self.views:
             found = view.source.column(view.rows, field)
             # Only runs of rows can be laid end to end.
-            if found is None or getattr(found.rows, "step", 0) != 1:
+            if found is None or not isinstance(found.rows, range) or found.rows.step != 1:
                 return None
             start, stop = found.rows.start, found.rows.stop
             for array in found.arrays:

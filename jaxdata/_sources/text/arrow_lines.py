@@ -6,6 +6,7 @@ goes back to Python, which so meets every new key, every new type and every faul
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -30,7 +31,7 @@ def _arrow_type(survey: Survey) -> Any:
     return None
 
 
-def _is_exact(array: pa.Array) -> bool:
+def _is_exact(array: pa.Array) -> Any:
     """Whether no float may have been written as Inf, as -0, or as an integer that it rounds."""
     if array.type == "double":
         floats = numbers_of(array)
@@ -93,7 +94,10 @@ class ArrowLines:
         """Survey the pieces that Arrow reads, and yield the others for the caller to survey."""
         self._held[path] = held = []
         jobs = ((piece, _arrow_type(survey)) for piece in pieces)
-        for piece, rows in ordered_map(lambda job: (job[0], _parse(*job)), jobs):
+        # The threads start once the first piece has shown the types.
+        first = [(piece, None) for piece in itertools.islice(pieces, 1)]
+        rest = ordered_map(lambda job: (job[0], _parse(*job)), jobs)
+        for piece, rows in itertools.chain(first, rest):
             if rows:
                 _add(survey, rows)
             else:

@@ -94,7 +94,7 @@ class JsonSource(LineSource):
             self._refuse_table()
         self.spec, self._steps = choose_fields(root, options, self.locate)
         super().__init__(shards, ["jsonl", defaults_of(self.spec)], encoding)
-        self._held = arrow.rows(version.path for version in versions) if arrow else ()
+        self._held: Any = arrow.rows(version.path for version in versions) if arrow else ()
         self._unread = len(self)
         if "str" in root.types:
             first_bad, bad = root.types["str"]
@@ -150,10 +150,10 @@ class JsonSource(LineSource):
 
         for shard in np.unique(self.shards.shard_of(rows)):
             check_unchanged(self.shards.versions[shard])
-        batch, nesting = {}, Nesting(lambda i: self.locate(rows[i]))
+        batch, place, nesting = {}, self.locate(0), Nesting(lambda i: self.locate(rows[i]))
         for name in fields:
             steps = tuple(None if step == ITEMS else step for step in self._steps[name])
-            found = ArrowField(name, name, None, steps, self.spec[name].shape, self.spec[name])
+            found = ArrowField(name, name, place, steps, self.spec[name].shape, self.spec[name])
             batch[name] = decode(array, found, nesting, null_advice)
         return batch
 
