@@ -74,3 +74,17 @@ def test_a_picture_that_fails_in_a_transform_is_replaced_but_one_of_another_size
     assert np.flatnonzero(batch["image"][:, 0, 0, 0] != np.arange(120)).tolist() == [50]
     with pytest.raises(jd.DataError, match=r"033\.png"):
         next(ds.stream(120, damaged="replace"))
+
+
+def test_replacing_keeps_the_bucket_and_the_weights_and_precedes_a_batch_transform():
+    def check(row):
+        if row["id"] == 7:
+            raise jd.DataError("row 7 is damaged")
+        return row
+
+    ds = jd.from_arrays({"id": np.arange(200)}).map(check)
+    ds = ds.with_columns(x=[[i] * (1 + i % 2) for i in range(200)])
+    options = {"buckets": {"x": [1, 2]}, "weights": np.arange(200) < 20, "damaged": "replace"}
+    stream = ds.stream(10, batch_transform=lambda batch, rng: batch, **options)
+    for batch in map(stream.at, range(30)):
+        assert 7 not in batch["id"] and batch["id"].max() < 20 and len({*batch["id"] % 2}) == 1

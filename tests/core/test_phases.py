@@ -362,3 +362,14 @@ def test_source_adds_each_rows_dataset_as_a_named_class():
         assert batch["corpus"].tolist() == (batch["id"] // 1000).tolist()
         assert "corpus: int32[] label of 3 classes" in repr(stream)
         assert stream.epochs(0) == dict.fromkeys(named, 0)
+
+
+@pytest.mark.parametrize("make", KINDS.values(), ids=list(KINDS))
+def test_steps_agree_with_rows_across_skips_and_batch_sizes(make):
+    stream = make().then(0, make(), skip=2).then(5, make(12), skip=3)
+    frames = [stream.rows(step) for step in range(20)]
+    for line in frames[6][:3].itertuples():
+        held = [((f["row"] == line.row) & f["dataset"].isin([line.dataset])).any() for f in frames]
+        assert stream.steps(line.row, dataset=line.dataset, stop=20) == [*np.flatnonzero(held)]
+    with pytest.raises(ValueError, match=r"had then\(0, "):
+        make().set_state(stream._state_at(1))

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxdata._core.errors import DataError, FileAccessError, log
 from jaxdata._core.fields import Batch
+from jaxdata._core.rows import as_indices
 from jaxdata._core.source import ANY_SHAPE
 from jaxdata._core.stream.order import derive_key
 
@@ -38,7 +39,7 @@ def read_replacing(read: Callable[..., Batch], plan: "Plan", step: int, slots: n
             ((part, start, _, _),) = plan.order.parts(np.array([position]))
             anywhere = derive_key("replace", plan.seed, int(position), attempt) >> 24
             row = start + part.rows_at(np.array([anywhere]))
-            view.rows[i] = plan.view_of(row).rows[0]
+            as_indices(view.rows)[i] = plan.view_of(row).rows[0]
     return read(plan, step, slots, view)
 
 

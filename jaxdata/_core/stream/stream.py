@@ -150,7 +150,8 @@ class Stream:
         """
         starts = [phase.start for phase in self._phases[1:]]
         earliest = max([self._step, *(start + 1 for start in starts)])
-        if whole_number("step", step, 0) < earliest:
+        step, skip = whole_number("step", step, 0), whole_number("skip", skip, 0)
+        if step < earliest:
             raise ValueError(
                 f"then({step}, ...) would change steps that are already read or planned. Add "
                 f"phases in the order of their steps; the next can begin at step={earliest}."
@@ -164,9 +165,8 @@ class Stream:
             )
         if stream._shard != self._shard:
             raise ValueError(f"Give every phase the same shard={self._shard}.")
-        skip = whole_number("skip", skip, 0)
         result = copy.copy(self)
-        phase = self._phases[-1].followed_by(stream._phases[-1], int(step), skip, bool(restart))
+        phase = self._phases[-1].followed_by(stream._phases[-1], step, skip, restart)
         result._phases, result._closed = [*self._phases, phase], False
         return result
 

@@ -19,7 +19,7 @@ class Lineage(NamedTuple):
 
     files: str
     content: str
-    packing: list
+    packing: object
 
     def matches(self, other: "Lineage") -> bool:
         return self.files == other.files or self.content == other.content
@@ -28,11 +28,11 @@ class Lineage(NamedTuple):
 def lineage(view: View) -> Lineage:
     """A view's sources and chosen rows. A packed dataset is the one that was packed."""
     view = innermost(view)
-    source, packing = view.source, [len(view.source)]
+    source, packing = view.source, None
     if isinstance(source, Wrapper):
         files, content, inner = zip(*map(lineage, source.views), strict=True)
         plan = batch_digest(source._index.arrays) if isinstance(source, Packed) else source.marks
-        packing += [inner, plan]
+        packing = len(source), inner, plan
     else:
         content = (source.fingerprint,)
         versions = source.shards.versions if hasattr(source, "shards") else source.file_versions

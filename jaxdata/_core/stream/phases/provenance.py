@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def _documents(view: View, rows: np.ndarray) -> tuple[View, np.ndarray, np.ndarray]:
+def _documents(view: View, rows: Any) -> tuple[View, np.ndarray, np.ndarray]:
     """The view that was packed; and for each document of these rows, which has it, and its row.
 
     A row that is not packed is its own document.

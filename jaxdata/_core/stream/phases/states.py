@@ -47,7 +47,7 @@ def check_state(phases: Sequence[Phase], state: Mapping[str, Any]) -> None:
         [state, *state.get("phases", ())], _begun(phases, step)
     ):
         if phase is None:
-            problem = f"it had then({saved['start']}, ...), which this one lacks"
+            problem = f"it had then({saved.get('start', 0)}, ...), which this one lacks"
         elif saved is None:
             problem = f"it reached step {step} without this one's then({phase.start}, ...)"
         else:
