@@ -62,11 +62,11 @@ def show_examples(
             f"There is no picture or sound among {spec!r:.500}. Pass image= with a field of shape "
             "(height, width) or (height, width, channels), or look at the rows with as_dataframe."
         )
-    values, tiles = batch[image], 1
+    values: Any = batch[image]
     if not len(values):
         raise ValueError("There are no rows to show. Check the slice or mask that made them.")
-    if len(field.shape) == 4:
-        values, tiles = [*map(_four_frames, values)], 2
+    is_video = len(field.shape) == 4
+    values = [*map(_four_frames, values)] if is_video else values
     pictures = [] if image in sounds else to_pixels(values, field.kind)
     figure = new_grid(len(values), cols, 2, 2.2)
     for row, (axes, example) in enumerate(zip(figure.axes, examples(batch), strict=True)):
@@ -78,7 +78,7 @@ def show_examples(
         axes.imshow(pictures[row])
         axes.axis("off")
         axes.autoscale(False)  # boxes may reach past the picture
-        size = np.floor_divide(pictures[row].shape[:2], tiles)
+        size = np.floor_divide(pictures[row].shape[:2], 2 if is_video else 1)
         for name, other in spec.items():
             if _is_box(name, other):
                 _draw_boxes(axes, example, spec, name, size)
@@ -146,7 +146,7 @@ def _caption(value: Any, name: str, field: Field) -> str:
     return brief(brief(value, field), width=_CAPTION)
 
 
-def _draw_boxes(axes: "Axes", example: Batch, spec: Spec, name: str, size: Sequence[int]) -> None:
+def _draw_boxes(axes: "Axes", example: Batch, spec: Spec, name: str, size: np.ndarray) -> None:
     from matplotlib.patches import Rectangle
 
     boxes = example[name]

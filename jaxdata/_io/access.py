@@ -72,7 +72,7 @@ class RangeFile(io.IOBase):
         self._position = offset + (0, self._position, self._version.size)[whence]
         return self._position
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int) -> bytes:  # type: ignore[override]
         data = read_range(self._version, self._position, self._position + size)
         self._position += len(data)
         return data

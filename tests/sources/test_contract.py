@@ -20,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 from PIL import Image
 
 import jaxdata as jd
@@ -427,3 +428,24 @@ def test_row_files_in_splits_are_refused(row_files):
     os.rename("data/dog", "data/test")
     with pytest.raises(jd.DataError, match="splits"):
         row_files[0]("data")
+
+
+def test_a_zarr_store_is_held_to_what_applies_to_one_folder(
+    tmp_path, monkeypatch, cache_dir, bucket
+):
+    monkeypatch.chdir(tmp_path)
+    zarr.save_group("data", n=np.arange(20), twice=np.arange(20) * 2)
+    here, there = (
+        jd.from_zarr(form, fields=["n"]).stream(4, seed=1) for form in ("data", bucket())
+    )
+    next(here)
+    there.set_state(here.get_state())
+    np.testing.assert_equal(next(there), here.at(1))
+    for cache in (False, True):
+        ds = pickle.loads(pickle.dumps(jd.from_zarr(bucket(), cache=cache)[18:]))
+        assert ds.column("twice").tolist() == [36, 38]
+    assert shared_rows(jd.from_zarr("data")[:5]._view, jd.from_zarr("data")[3:]._view) == 2
+    with pytest.raises(ValueError, match="no field 'other'"):
+        jd.from_zarr("data", fields=["other"])
+    with pytest.raises(TypeError, match="image_size"):
+        jd.from_zarr("data", image_size=8)

@@ -113,7 +113,7 @@ class DiskArray:
             return self.prefetch(rows)
         return window
 
-    def prefetch(self, rows: np.ndarray) -> _Window:
+    def prefetch(self, rows: Any) -> _Window:
         """Decode these rows. Reads use them for as long as the result is kept."""
         rows = distinct(rows)
         window = _Window(rows, np.empty((len(rows), *self.shape), self.dtype))

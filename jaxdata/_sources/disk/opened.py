@@ -19,7 +19,7 @@ def left_on_disk(name: str, values: Any) -> Any:
         chunks = values.chunk_layout.read_chunk.shape or [1]
         return DiskArray(name, [values.translate_to[0]], [size or 1 for size in chunks])
     is_loaded = getattr(values, "_in_memory", False)  # xarray
-    if is_loaded or not (hasattr(type(values), "chunks") and getattr(values, "ndim", 0)):
+    if is_loaded or not (hasattr(type(values), "chunks") and getattr(values, "ndim", False)):
         return values
     stored = getattr(values, "encoding", {}).get("preferred_chunks", {})
     chunks = values.chunks or [stored.get(axis, 1) for axis in getattr(values, "dims", "0")]

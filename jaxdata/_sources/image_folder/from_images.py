@@ -41,7 +41,8 @@ class ImageSource(FolderSource):
 
     def __init__(self, folder: Folder, found: Labelled, options: ReadOptions, image: Field) -> None:
         super().__init__(folder, found, options)
-        size = self._size = options.image_size
+        self._size = options.image_size
+        size: Any = self._size
         self._sizes: Sizes = {}
         if size is None:  # the size is declared if a sample agrees on it
             rows = evenly_spaced(len(self), 4 if self.remote else 32)
@@ -84,11 +85,12 @@ class MaskedSource(ImageSource):
     def __init__(self, masks: Folder, folder: Folder, found: Labelled, *args: Any) -> None:
         super().__init__(folder, found, *args)
         paired = Labelled(_pair(folder, found.names, masks))
-        self._masks = ImageSource(masks, paired, args[0], Field((1, 1, 1), "uint8", kind="mask"))
+        options = ReadOptions(["image"], self._size)
+        self._masks = ImageSource(masks, paired, options, self.spec["image"])
         dtype = infer_image([self._masks.read_file(0)], self._masks.locate)[0].dtype
         mask = Field((*self.spec["image"].shape[:2], 1), dtype, kind="mask")
         self.spec["mask"] = self._masks.spec["image"] = mask
-        self.file_versions = self.file_versions + self._masks.file_versions
+        self.file_versions = [*self.file_versions, *self._masks.file_versions]
         self.fingerprint = digest(self.fingerprint, self._masks.fingerprint)
 
     def decode(self, rows: np.ndarray, name: str, decoding: Decoding) -> np.ndarray:

@@ -40,6 +40,7 @@ class FolderSource(FileSource):
     """
 
     spec: dict[str, Field]
+    partitions: Batch
 
     def __init__(self, folder: Folder, found: Labelled, options: ReadOptions) -> None:
         versions = access.versions_of([*map(folder.path, found.names)])
