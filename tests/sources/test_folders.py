@@ -80,6 +80,11 @@ def test_two_rows_of_metadata_for_a_file_raise_unless_its_columns_are_left_out()
     assert len(jd.from_images("pets", fields=["image", "label"])) == 3
 
 
+def test_notes_without_a_file_name_column_that_cannot_be_joined_give_no_fields():
+    Path("pets/metadata.csv").write_text("image_id,finding\ncat/1,spot\ncat/1,scar\n")
+    assert list(jd.from_images("pets").spec) == ["image", "label", "file"]
+
+
 def test_changed_metadata_is_seen_by_caches_and_refused_by_states():
     states = []
     for age in (1, 2):

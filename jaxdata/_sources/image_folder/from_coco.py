@@ -29,7 +29,7 @@ class _Annotation(msgspec.Struct):
     image_id: int | str
     category_id: int
     bbox: tuple[float, float, float, float]
-    iscrowd: bool = False
+    iscrowd: bool | float = False
     #: Most of the file's bytes, so it is parsed only when the mask is read.
     segmentation: msgspec.Raw = msgspec.Raw(b"[]")
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, Location, listing, unknown
+from jaxdata._core.errors import DataError, Location, listing, log, unknown
 from jaxdata._core.fields import Batch, Field
 from jaxdata._io import files
 from jaxdata._io.access import parsing
@@ -68,7 +68,7 @@ def from_metadata(folder: Folder, path: Any, options: LabelOptions) -> Labelled 
         return None
     if all("/" in name for name in folder.names):
         found = from_table(folder, table, options._replace(classes=None, drop=True))
-        subfolders = [name.partition("/")[0] for name in found.names]
+        subfolders = [name.partition("/")[0] for name in names]
         pairs = set(zip(subfolders, found.labels, strict=True))
         if 1 < len(pairs) == len(set(subfolders)) == len(set(found.labels)):
             return None
@@ -79,18 +79,27 @@ def other_columns(
     folder: Folder, path: str, found: Labelled, taken: set[str]
 ) -> tuple[Batch, dict[str, Field]]:
     """The fields that a metadata file adds. A file that it doesn't list has NaN, or is empty."""
-    if not _start(folder, path):
-        return {}, {}
+    start = _start(folder, path)
     try:
-        table = _read_typed(path)
-        columns = table.to_arrays()
+        if start:
+            return _by_file(folder, _read_typed(path), found.names, {*taken, *found.columns})
     except DataError as error:
-        error.add_note(f"To leave out its columns, name the others in fields=: {listing(taken)}.")
-        raise
+        if "file_name" in start:
+            error.add_note(
+                f"To leave out its columns, name only these in fields=: {listing(taken)}."
+            )
+            raise
+        # Without Hugging Face's key column, the file may never have been meant for us.
+        log.info("Leaving out the columns of %s", error)
+    return {}, {}
+
+
+def _by_file(folder: Folder, table: Dataset, names: list[str], taken: set[str]) -> tuple:
+    columns = table.to_arrays()
     sample = slice(None if folder.chosen else 1000)
     key = max(columns, key=lambda n: len({*filter(folder.find, map(str, columns[n][sample]))}))
     keys = map(str, columns.pop(key))
-    columns = {n: v for n, v in columns.items() if n not in {*taken, *found.columns}}
+    columns = {n: v for n, v in columns.items() if n not in taken}
     rows: dict[str, int] = {}
     for i, cell in enumerate(keys if columns else ()):
         if folder.find(cell):
@@ -100,7 +109,7 @@ def other_columns(
                     f"{name!r} has a row already. Keep one row for each file, with lists for "
                     f"several values; or leave {listing(columns)} out with fields=."
                 )
-    order = [rows.get(name, -1) for name in found.names]
+    order = [rows.get(name, -1) for name in names]
     if -1 in order and columns:
         blank = {n: v[0][:0] if v.dtype == object else v[0] * np.nan for n, v in columns.items()}
         table = from_arrays({name: [*columns[name], blank[name]] for name in columns})
