@@ -68,7 +68,7 @@ def from_metadata(folder: Folder, path: Any, options: LabelOptions) -> Labelled 
         return None
     if all("/" in name for name in folder.names):
         found = from_table(folder, table, options._replace(classes=None, drop=True))
-        subfolders = [name.partition("/")[0] for name in names]
+        subfolders = [name.partition("/")[0] for name in found.names]
         pairs = set(zip(subfolders, found.labels, strict=True))
         if 1 < len(pairs) == len(set(subfolders)) == len(set(found.labels)):
             return None
