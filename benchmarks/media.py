@@ -1,5 +1,6 @@
 """Crops of sounds and clips of videos, without a cache. Every case has one thread for each core.
 
+The files are few, so jaxdata soon has their headers in memory; a first visit costs more.
 The peers are pedalboard and decord (`pip install pedalboard decord2`).
 """
 

@@ -82,6 +82,10 @@ def test_imagenet_style_records_are_learnt():
     assert quick("imagenet_records")["accuracy"] > 0.7
 
 
+def test_keywords_are_recognised_in_new_voices():
+    assert quick("keywords")["accuracy"] > 0.7
+
+
 def test_pose_beats_a_constant_answer():
     assert quick("pose_records")["degrees"] < 10
 

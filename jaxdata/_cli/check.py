@@ -14,7 +14,7 @@ from jaxdata._io.names import has_count
 from jaxdata._io.paths import find_files
 
 
-def open_sound_files(loader: Loader) -> tuple[Dataset | None, list[Damage]]:
+def open_readable_files(loader: Loader) -> tuple[Dataset | None, list[Damage]]:
     """The dataset of the files that can be opened, if any can, and the faults of the others."""
     from jaxdata._sources.records.from_tfrecords import FORMAT
 

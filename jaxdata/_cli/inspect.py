@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxdata as jd
-from jaxdata._cli.check import open_sound_files
+from jaxdata._cli.check import open_readable_files
 from jaxdata._cli.common import Report, counted
 from jaxdata._cli.flags import count, declare, whole
 from jaxdata._cli.messages import one_line
@@ -52,7 +52,7 @@ def run(args: Namespace) -> Report:
         matplotlib.use("Agg")
     loader = Loader(args)
     is_records = loader.format == "tfrecords"
-    source, unopened = open_sound_files(loader) if is_records else (loader.open(cache=False), [])
+    source, unopened = open_readable_files(loader) if is_records else (loader.open(cache=False), [])
     data = {"source": args.source, "format": loader.format}
     data |= {"splits": {}, "rows": 0, "checked": 0, "fields": {}}
     lines, damage = [], []

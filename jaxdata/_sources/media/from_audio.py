@@ -55,7 +55,6 @@ def from_audio(
     field = Field(shape, "float32", kind="audio", sample_rate=sample_rate)
     unread = "" if skip_unreadable else "m4[ab]|aac|wma|amr|ac3|ape|wv|mka|webm|sph|mp2"
     files = Folder(folder, SOUNDS, "sound", unread)
-    source = RecordingSource(
+    return RecordingSource(
         field, options, files, labels, classes, columns, unlabelled, label_type
-    )
-    return source.dataset(options, sample_rate)
+    ).dataset(options, sample_rate)

@@ -54,7 +54,6 @@ def from_videos(
     field = Field((None, None, None, 3), "uint8", kind="video", sample_rate=fps)
     unread = "" if skip_unreadable else "ts|mxf|vob|rm|rmvb|y4m|h26[45]|hevc|dv|m2v"
     files = Folder(folder, FORMAT.suffixes, "video", unread)
-    source = RecordingSource(
+    return RecordingSource(
         field, options, files, labels, classes, columns, unlabelled, label_type
-    )
-    return source.dataset(options)
+    ).dataset(options)
