@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 
 import jaxdata as jd
-from benchmarks.sequences import _sections, _tokenizer
+from benchmarks.sequences import _encode, _sections, _tokenizer
 
 
 def _cache_seconds(folder: Path) -> float:
-    encode = _tokenizer()
+    gpt2 = _tokenizer()
     tokens = jd.from_jsonl(folder / "text.jsonl").map(
-        lambda batch: {"tokens": encode(list(batch["text"]))},
+        lambda batch: {"tokens": _encode(gpt2, list(batch["text"]))},
         spec={"tokens": jd.Field((None,), np.uint16)},
         batched=True,
     )

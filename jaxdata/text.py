@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._chat import Template, conversation
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import DataError, needs_extra
 from jaxdata._core.fields import Field, Spec, check_fields, examples
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.transforms.builtin import BuiltinTransform
@@ -134,14 +134,12 @@ def _each(function: Callable, rows: Iterable) -> list:
 def _load(tokenizer: Any) -> tuple[Any, Any]:
     """A copy of the tokenizer, and the `tokenizers.Tokenizer` inside it."""
     if isinstance(tokenizer, str | os.PathLike):
-        try:
+        with needs_extra("text"):
             from transformers import AutoTokenizer
-        except ImportError as error:
-            raise ImportError("This needs transformers: `pip install 'jaxdata[text]'`.") from error
         tokenizer = AutoTokenizer.from_pretrained(tokenizer)
     tokenizer = copy.deepcopy(tokenizer)
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-    if not hasattr(backend, "encode_batch_fast") or getattr(tokenizer, "split_special_tokens", 0):
+    if getattr(tokenizer, "split_special_tokens", False) or not hasattr(backend, "no_padding"):
         raise TypeError(
             "tokenizer must be a Hub name, a folder, a tokenizers.Tokenizer, or a transformers "
             "tokenizer that is built on one and has split_special_tokens=False. Call any other "

@@ -153,7 +153,7 @@ class BatchMapped(Mapped):
             result = self._call(batch, where)
         except Exception as error:
             if traits(self._function).takes_batches and isinstance(error, DataError):
-                raise self.locate(rows[error.record]).error(str(error)) from error.__cause__
+                raise self.locate(rows[error.record or 0]).error(str(error)) from error.__cause__
             if len(rows) > 1:
                 self._note_failing_row(error, rows)
             raise

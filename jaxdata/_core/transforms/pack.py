@@ -112,13 +112,13 @@ class Packed(Reindexed):
 
     def _lost_targets(self, rows: np.ndarray) -> np.ndarray:
         """How many supervised tokens these rows lose, by their loss masks."""
-        count = 0
+        count = np.zeros(1, np.int64)
         for name, length in self._capacity.items():
             if name.endswith("_loss_mask") and len(rows):
                 start = length if self._overflow == "truncate" else 0
                 for batch in self.view.take(rows, [name]).chunks():
                     count += sum(np.count_nonzero(mask[start:]) for mask in batch[name])
-        return np.array([count])
+        return count
 
     def _check(self, lengths: np.ndarray, capacity: np.ndarray) -> None:
         names, over = list(self._capacity), lengths > capacity
