@@ -17,7 +17,7 @@ def compiled(_: Path, name: str) -> dict[str, float]:
     op = jax.jit(pp.rand_augment() if name == "rand_augment" else pp.color_jitter(*[0.4] * 3, 0.1))
     images = jax.device_put(np.random.default_rng(0).integers(0, 256, (32, 224, 224, 3), np.uint8))
     traced = op.trace({"X": images[:1]}, jax.random.key(0))
-    flops = traced.lower(lowering_platforms=["tpu"]).cost_analysis()["flops"]
+    flops = traced.lower(lowering_platforms=("tpu",)).cost_analysis()["flops"]
 
     def run(steps: int) -> None:
         for step in range(steps):

@@ -1,6 +1,7 @@
 """What is measured, and which ratios are reported."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
@@ -32,13 +33,14 @@ LOADERS = {"tf.data": "tensorflow", "Grain": "grain", "PyTorch": "torch"}
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def stand_in(rates: list[str]) -> Work:
-    """A step that only waits, taking examples at each rate; "0.9x" is a share of our loader's."""
+def stand_in(images: Sequence[str] = ("0.9x",), tokens: Sequence[str] = ("500000",)) -> Work:
+    """A step that only waits, at these rates a second; "0.9x" is a share of our loader's own."""
+    jobs = [("resnet18", "JPEG records", images), ("gpt2", "packed text", tokens)]
     return Work("A step that only waits", "device", [
         Case(f"{loader}, {title} at {rate}", "stand_in.fit",
              {"job": job, "rate": rate, "loader": loader}, needs)
+        for job, title, rates in jobs
         for rate in rates
-        for job, title in [("resnet18", "JPEG records"), ("gpt2", "packed text")]
         for loader, needs in [("jaxdata", ()), ("PyTorch", ("torch",))]
     ])  # fmt: skip
 
@@ -253,7 +255,7 @@ WORKS = {
     "device-resume": Work("ResNet-18, stopped and resumed", "device", [
         Case("jaxdata", "accelerator.resume"),
     ]),
-    "stand-in": stand_in(["0.9x"]),
+    "stand-in": stand_in(),
     "phases": Work("Fashion-MNIST with a new phase every 10,000 steps", "fashion", [
         Case(f"jaxdata, {'phased' if phased else 'plain'}{name}", "phases.fashion",
              {"phased": phased, "mixed": bool(name)})

@@ -42,7 +42,11 @@ def crops(data: Path, batch: int = 128, **workers: int) -> jd.Stream:
 
 def packed(data: Path, batch: int, length: int) -> jd.Stream:
     """Documents end to end, cut into rows, with their segments and positions."""
-    return jd.from_tfrecords(data / "text-*").pack(length, method="concatenate").stream(batch)
+    return (
+        jd.from_tfrecords(data / "text-*")
+        .pack({"tokens": length}, method="concatenate")
+        .stream(batch)
+    )
 
 
 class _Crops:
@@ -77,7 +81,7 @@ class _Rows:
 
     def __init__(self, data: Path, length: int) -> None:
         documents = jd.from_tfrecords(data / "text-*")
-        self.columns = documents.pack(length, method="concatenate").to_arrays()
+        self.columns = documents.pack({"tokens": length}, method="concatenate").to_arrays()
 
     def __len__(self) -> int:
         return len(self.columns["tokens"])

@@ -102,13 +102,14 @@ def main() -> None:
         help="'device' is what to run on a GPU or TPU; it needs no TensorFlow and no download",
     )
     parser.add_argument("--repeats", type=int, help="default: 3, and 1 for the works of 'device'")
-    parser.add_argument(
-        "--rates",
-        nargs="+",
-        type=_rate,
-        default=["0.9x"],
-        help="for stand-in: images or tokens a second, or shares of the loader's rate like 0.9x",
-    )
+    for name, default in zip(("image", "token"), stand_in.__defaults__, strict=True):
+        parser.add_argument(
+            f"--{name}-rates",
+            nargs="*",
+            type=_rate,
+            default=default,
+            help=f"for stand-in: {name}s a second, or shares of the loader's rate, such as 0.9x",
+        )
     parser.add_argument(
         "--out", type=Path, default=Path("build/benchmarks"), help="for results and 4 GB of data"
     )
@@ -122,7 +123,7 @@ def main() -> None:
     if args.repeats is not None and args.repeats < 1:
         parser.error("--repeats must be 1 or more")
     args.only = [work for name in args.only for work in (DEVICE if name == "device" else [name])]
-    WORKS["stand-in"] = stand_in(args.rates)
+    WORKS["stand-in"] = stand_in(args.image_rates, args.token_rates)
     data = args.out.absolute() / "data"
     data.mkdir(parents=True, exist_ok=True)
     # Peers were compiled to bytecode when they were installed; a checkout may not have been.
