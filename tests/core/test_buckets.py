@@ -102,6 +102,29 @@ def collate(batch, rng):
     }
 
 
+def test_a_transform_that_shortens_rows_is_padded_to_the_bucket_again():
+    def drop_first(example, rng):
+        return {**example, "tokens": example["tokens"][1:], "draw": rng.integers(99)}
+
+    def mark(example, rng):
+        return {**example, "real": example["tokens"] > 0, "draw": rng.integers(99)}
+
+    shortened, marked = (
+        sentences().stream(5, buckets=BUCKETS, transform=each) for each in (drop_first, mark)
+    )
+    for step in range(12):
+        got, whole = shortened.at(step), marked.at(step)
+        lengths, places = LENGTHS[whole["id"]], np.arange(whole["tokens"].shape[1])
+        assert (whole["real"] == (places < lengths[:, None])).all()
+        assert (got["tokens_length"] == lengths - 1).all() and (got["draw"] == whole["draw"]).all()
+        np.testing.assert_array_equal(
+            got["tokens"], (places < lengths[:, None] - 1) * (whole["id"][:, None] + 1)
+        )
+    doubled = lambda example, rng: {"tokens": np.tile(example["tokens"], 2)}  # noqa: E731
+    with pytest.raises(ValueError, match="lengthen rows with map"):
+        next(sentences([3, 4]).stream(2, buckets=BUCKETS, transform=doubled))
+
+
 def test_a_batch_transform_sees_the_whole_batch_on_every_host():
     plain, whole = numbered(50).stream(12), numbered(50).stream(12, batch_transform=collate)
     slow = jd.Dataset(Counting(50, delay=0.001))

@@ -1,13 +1,16 @@
 """Collecting transformed examples into a batch."""
 
-from collections.abc import Mapping, Set
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from jaxdata._core.errors import DataError
-from jaxdata._core.fields import JSON, Batch, as_value, deep_copy
+from jaxdata._core.fields import JSON, Batch, Example, Spec, as_value, deep_copy
 from jaxdata._core.transforms.checks import returned_fields
+from jaxdata._core.transforms.pad import padding
 from jaxdata._core.view import View
 
 # NumPy lets go of the interpreter lock to copy 500 items or more. For values up to this size,
@@ -112,3 +115,31 @@ class Collator:
             f"transform gave {got}, but {others} for another example. "
             "Give every example the same fields, shapes and dtypes."
         )
+
+
+def within_padding(transform: Callable, padded: Spec, example: Example, rng: Any) -> Any:
+    """Transform a bucket's example, whose `padded` fields may come out longer or shorter.
+
+    A transform that keeps their lengths sees the padding, so what it derives from them is padded
+    too. One that doesn't would take the padding for items, so it runs again without.
+    """
+    state = rng.bit_generator.state
+    result = transform(copy.deepcopy(example), rng)
+    names = padded.keys() & result if isinstance(result, Mapping) else ()
+    if all(np.shape(result[name])[:1] == padded[name].shape[:1] for name in names):
+        return result
+    rng.bit_generator.state = state
+    for name in padded:
+        example[name] = example[name][: example[f"{name}_length"]]
+    result = dict(transform(example, rng))
+    for name in sorted(names):
+        items, edge = as_value(result[name]), padded[name].shape[:1]
+        if items.shape[:1] > edge or not items.ndim:
+            raise ValueError(
+                f"transform gave {name!r} the shape {items.shape}, in a bucket of {edge[0]}. "
+                "A row's bucket goes by its length before the transform, so lengthen rows with map."
+            )
+        field = dataclasses.replace(padded[name], shape=edge + items.shape[1:], dtype=items.dtype)
+        result[name], result[f"{name}_length"] = padding(field, 1)[0], np.int64(len(items))
+        result[name][: len(items)] = items
+    return result

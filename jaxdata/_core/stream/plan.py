@@ -15,7 +15,7 @@ from jaxdata._core.fields import Batch, Example, as_value, deep_copy, examples
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.rows import as_indices, in_pieces
 from jaxdata._core.source import ANY_SHAPE, ENCODED, Checksums
-from jaxdata._core.stream.collate import Collator
+from jaxdata._core.stream.collate import Collator, within_padding
 from jaxdata._core.stream.damaged import read_replacing
 from jaxdata._core.stream.order import Blocks, derive_key
 from jaxdata._core.stream.sampling.mixture import Mixture
@@ -208,6 +208,9 @@ def _read_rows(plan: Plan, step: int, slots: np.ndarray, view: View) -> Batch:
     if batch := known.batched(read, rows, functools.partial(uniforms, *seeds)):
         return batch
     rngs, collator = generators(*seeds), Collator(view, known.ragged)
+    if plan.buckets and known is not transform:
+        padded = {name: view.spec[name] for name in plan.buckets.edges}
+        transform = functools.partial(within_padding, transform, padded)
 
     def doing() -> str:
         return f"transforming {view.locate(i)}"
