@@ -244,7 +244,7 @@ class _Residual(nnx.Module):
     """Two 3x3 convolutions; or if it is wider at its end, one between two of 1x1."""
 
     def __init__(self, inputs: int, width: int, outputs: int, stride: int, **shared: Any) -> None:
-        unit = functools.partial(_ConvNorm, **shared)
+        unit: Any = functools.partial(_ConvNorm, **shared)
         if width == outputs:
             self.first, self.second = unit(inputs, width, 3, stride), unit(width, width, 3, 1)
         else:

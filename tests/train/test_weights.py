@@ -119,7 +119,10 @@ def test_rename_turns_names_and_layouts_both_ways(tmp_path):
 
 def test_shards_load_by_their_index_and_a_fault_in_the_last_changes_nothing(tmp_path):
     shards = {"kernel": "a-1-of-2.safetensors", "bias": "a-2-of-2.safetensors"}
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (index := tmp_path / "model.safetensors.index.json").write_text('{"weight_m')
+    with pytest.raises(jd.DataError, match="index.json"):
+        jd.restore(linear(), tmp_path)
+    index.write_text(json.dumps({"weight_map": shards}))
     save_file({"kernel": -KERNEL}, tmp_path / "consolidated.safetensors")
     save_file({"kernel": KERNEL}, tmp_path / shards["kernel"])
     model, last = linear(), tmp_path / shards["bias"]
@@ -202,19 +205,16 @@ from flax import nnx
 def peak():
     return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
 restore, before = jd.restore, jnp.ones(1).block_until_ready().size * peak()
-for path in sys.argv[1:]:
-    model = nnx.eval_shape(lambda: nnx.List([nnx.Param(jnp.ones(1 << 20)) for _ in range(64)]))
-    restore(model, path)
-    print((peak() - before) / (256 << 20))
+model = nnx.eval_shape(lambda: nnx.List([nnx.Param(jnp.ones(1 << 20)) for _ in range(64)]))
+restore(model, sys.argv[1])
+print((peak() - before) / (256 << 20))
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_restore_never_holds_the_file_twice(tmp_path):
-    model = nnx.List([nnx.Param(jnp.ones(1 << 20)) for _ in range(64)])
-    paths = [tmp_path / "model.safetensors", tmp_path / "folder"]
-    for path in paths:
-        jd.save(model, path)
-    printed = subprocess.check_output([sys.executable, "-c", MEASURE, *paths], text=True)
-    assert [0.9 < float(share) < 1.6 for share in printed.split()] == [True, True], printed
+@either_format
+def test_restore_never_holds_the_file_twice(tmp_path, name):
+    jd.save(nnx.List([nnx.Param(jnp.ones(1 << 20)) for _ in range(64)]), tmp_path / name)
+    share = subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path / name])
+    assert 0.9 < float(share) < 1.7

@@ -4,7 +4,7 @@ They are told by their checksums, so it doesn't matter how they were frozen, or 
 """
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -41,14 +41,15 @@ class Frozen:
         if not before:
             return trees
         self.watch(model)
-        agreed = from_each_host([self._checksums[k] == before.get(k) for k in model]).all(0)
+        agreed: Any = from_each_host([self._checksums[k] == before.get(k) for k in model]).all(0)
         same = set(itertools.compress(model, agreed))
         stored = self.stored
         if not stored or self._placement.any_host(not (self._root / stored["folder"]).exists()):
             stored = {"names": []}
         names = same.intersection(stored["names"])
+        sizes = {name: np.size(x) for name, x in model.items()}
         # A few constants are not worth a checkpoint's depending on another folder.
-        if _size(model, same - names) > _size(model, model) / 10 + 10_000:
+        if sum(sizes[name] for name in same - names) > sum(sizes.values()) / 10 + 10_000:
             names, folder = same, self._root / f"jaxdata-frozen-{step:08d}"
             snapshot.write(folder / "arrays", _split(trees, names, True))()
             files = self._placement.is_main and folders.checksums(folder)
@@ -64,10 +65,6 @@ def _split(trees: snapshot.Trees, names: set[str], frozen: bool) -> snapshot.Tre
         part: {k: x for k, x in arrays.items() if snapshot.is_frozen(part, k, names) == frozen}
         for part, arrays in trees.items()
     }
-
-
-def _size(arrays: Mapping[str, Any], names: Iterable[str]) -> int:
-    return sum(np.size(arrays[name]) for name in names)
 
 
 def prune_frozen(root: Any, kept: list[int]) -> None:

@@ -22,6 +22,7 @@ class Match:
         arrays: The model's own, but for random state.
         stored: The dtype and shape of each stored array, by its name in the file.
         loaded: Those that fit, by their names in the model.
+        names: The stored class names.
     """
 
     def __init__(self, model: nnx.Module, part: str | None) -> None:
@@ -31,6 +32,7 @@ class Match:
         self._wanted = {k: was for k, was in self._state.describe().items() if k in self.arrays}
         self.stored: dict[str, str] = {}
         self.loaded: dict[str, Any] = {}
+        self.names: dict = {}
 
     def fitting(self, stored: Mapping[str, str], prefix: str) -> dict[str, str]:
         """The model's description of each array that one of these, under a prefix, can fill."""
@@ -83,16 +85,16 @@ class Match:
         found = under(prefix, self.stored)
         return found.keys() == self._wanted.keys() == self.fitting(found, "").keys()
 
-    def apply(self, names: classes.Names) -> list[str]:
+    def apply(self) -> list[str]:
         """Change the model, and give the names of the arrays that stay as they were."""
         unfilled = [name for name in self.arrays if name not in self.loaded]
         # Class names go with the head, which has an output for each.
-        known = names or classes.class_names(self._model)
+        known = self.names or classes.class_names(self._model)
         ends = (" 1]", *(f" {len(each)}]" for each in known.values()))
         head = {k for k, was in under(self.prefix, self.stored).items() if was.endswith(ends)}
         self._state.update(self.loaded)
         if not unfilled or (head and head <= self.loaded.keys()):
-            classes.remember(self._model, names)
+            classes.remember(self._model, self.names)
         return unfilled
 
 

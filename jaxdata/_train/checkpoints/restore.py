@@ -121,11 +121,11 @@ def restore(
     if not isinstance(part, str | None):
         raise TypeError(f'part must be a name such as "generator" or "blocks.0", got {part!r:.80}.')
     wait_for_saves()
-    match, names = Match(model, part), {}
+    match = Match(model, part)
     if files := tensors.find(checkpoint_dir):
         if best or ema or optimizer:
             raise ValueError("Safetensors hold no run. Leave best=, ema= and optimizer= out.")
-        match.take(renamed(tensors.read(files, names), rename))
+        match.take(renamed(tensors.read(files, match.names), rename))
         match.check(checkpoint_dir, strict)
     else:
         with folders.without_tensorflow():
@@ -135,8 +135,8 @@ def restore(
             match.check(folder, strict)
             if optimizer:
                 _restore_optimizer(optimizer, folder, manifest)
-        names = manifest.get("classes", {})
-    unfilled = match.apply(names)
+        match.names = manifest.get("classes", {})
+    unfilled = match.apply()
     return None if strict else unfilled
 
 

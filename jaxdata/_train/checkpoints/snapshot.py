@@ -168,7 +168,7 @@ def read(path: Any, trees: Trees) -> Trees:
     return jax.tree.map(finish, trees, loaded)
 
 
-def place(leaf: Any, data: np.ndarray) -> jax.Array:
+def place(leaf: Any, data: Any) -> jax.Array:
     """A copy of the data that can stand in for an array: of its dtype, and on its devices."""
     sharding = _sharding(leaf)
     with jax.set_mesh(None), jax.transfer_guard("allow"), np.errstate(over="raise"):

@@ -1,7 +1,7 @@
 """Safetensors files: one, or a folder of shards as Hugging Face publishes them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,33 +12,34 @@ from jaxdata._core.errors import DataError
 from jaxdata._device.placement import Placement
 from jaxdata._train.checkpoints import folders
 
-SUFFIX, _INDEX, _CLASSES = ".safetensors", ".safetensors.index.json", "jaxdata.classes"
+SUFFIX, _CLASSES = ".safetensors", "jaxdata.classes"
 
 
 def find(source: Any) -> list[Path]:
-    """The files that a file, an index or a folder stands for. None, for a folder of checkpoints."""
+    """The file that is named, or a folder's files or index. None in a folder of checkpoints."""
     path = Path(str(source)).expanduser()
-    if path.is_dir() and not folders.complete_steps(path):
-        for pattern in (f"model{SUFFIX}", f"*{_INDEX}", f"[!.]*{SUFFIX}"):
+    if source and path.is_dir() and not folders.complete_steps(path):
+        for pattern in (f"model{SUFFIX}", f"*{SUFFIX}.index.json", f"[!.]*{SUFFIX}"):
             if found := sorted(path.glob(pattern)):
-                return [file for each in found for file in find(each)]
-    if not path.is_file():
-        return []
-    if not path.name.endswith(_INDEX):
-        return [path]
-    return sorted({path.parent / n for n in json.loads(path.read_text())["weight_map"].values()})
+                return found
+    return [path] if path.is_file() else []
 
 
-def read(files: list[Path], names: dict) -> Iterator[tuple[str, np.ndarray]]:
+def read(files: Iterable[Path], names: dict) -> Iterator[tuple[str, np.ndarray]]:
     """Each tensor in turn, with its name. The files' class names are put in `names`."""
     for path in files:
         try:
+            if path.suffix == ".json":
+                shards = set(json.loads(path.read_text())["weight_map"].values())
+                yield from read(map(path.parent.joinpath, sorted(shards)), names)
+                continue
             # The pages of a memory map would stay resident, beside the arrays made from them.
             with safetensors.safe_open(path, "numpy", backend="pread") as file:
                 names |= json.loads((file.metadata() or {}).get(_CLASSES, "{}"))
                 for name in file.offset_keys():
                     yield name, file.get_tensor(name)
-        except (safetensors.SafetensorError, AttributeError) as error:  # NumPy lacks the dtype
+        # An AttributeError is for a dtype that NumPy lacks, such as float8.
+        except (safetensors.SafetensorError, AttributeError, KeyError, ValueError) as error:
             raise DataError(
                 f"{path}: not a safetensors file that can be read ({error}). If it is damaged, "
                 "write or download it again.",
