@@ -2,6 +2,12 @@
 
 python experiments/cnn.py fashion_mnist --tune   # compare settings on a validation split
 python experiments/cnn.py fashion_mnist          # train on every row, then test once
+
+The default has three convolutions, and trains for 15 epochs with one-pixel shifts, flips, label
+smoothing and a cosine schedule. Two sizes were compared on a stratified tenth of Fashion-MNIST's
+training rows, with `--tune --epochs 8`: `--channels 32 64` reached 0.9298, and the default 0.9325.
+The other settings are untuned, and the test set was scored once. The dataset's README lists 0.916
+for two convolutions, and 0.934 with batch normalisation.
 """
 
 import argparse

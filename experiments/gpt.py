@@ -5,6 +5,9 @@
 
 Without --dataset it reads Python's language reference, through the builder below. The small model
 reads bytes; a pretrained one needs the `pretrained` extra.
+
+With this model, distilgpt2's perplexity on 24 paragraphs of the reference is 81.5915 from
+`evaluate` on packed rows, 81.5915 a paragraph at a time, and 81.5905 from `transformers`.
 """
 
 import argparse

@@ -1,6 +1,14 @@
 """One class cut to 1%: plain training, class weights in a custom step, and balanced batches.
 
 python experiments/imbalanced.py fashion_mnist
+
+That keeps 60 of the 6,000 dresses, trains an MLP for 2,000 steps in each way, and scores the whole
+test set:
+
+    method                                                 recall of dresses   accuracy
+    plain                                                  0.061               0.7974
+    class weights: pp.class_weight(train.class_weights())  0.805               0.8595
+    balanced batches: jd.mix(train.groups("label"), 128)   0.584               0.8488
 """
 
 import argparse

@@ -3,6 +3,13 @@
 It times a shuffled stream as training would use it, then reading, decoding and transfer to
 the device apart, on one thread and without the cache. Of videos it takes 16 frames.
 
+figures:
+  first batch  from opening the source; it includes building the cache, so run twice to see both
+  examples/s   of the stream, over --seconds
+  reading      fetching, checking and parsing one batch's records and image headers
+  decoding     the further time to decode and resize its images or sounds
+  transfer     putting it on the devices, without overlap
+
 examples:
   jaxdata bench fashion_mnist
   jaxdata bench photos/ --image-size 224 --no-cache --threads 8

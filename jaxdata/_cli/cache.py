@@ -3,6 +3,9 @@
 The cache is in $JAXDATA_CACHE_DIR, or else the user's cache folder. 'clear' deletes only
 entries that jaxdata wrote there: never other files, TFDS datasets or checkpoints. Past
 $JAXDATA_CACHE_MAX_GB (default 100), the entries that were used least recently are evicted.
+
+The programs that train and predict compiled are one entry, so that a second run starts sooner.
+They are not kept there when $JAX_COMPILATION_CACHE_DIR names a folder, or several hosts train.
 """
 
 from argparse import ArgumentParser, Namespace

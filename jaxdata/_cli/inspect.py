@@ -3,6 +3,16 @@
 Every record is read from its file and decoded, past any cache. Damaged ones are all listed
 and left out of the statistics, and the exit status is then 1.
 
+A shard that is cut short is one entry, and all its records count as damaged. A TFRecord file
+that can't be opened has only its checksums checked. A malformed CSV file, or a TFDS dataset that
+lacks a shard, stops the command at that fault.
+
+With --json, 'damaged' is a list of 'location', 'error', 'count' (records; null for a whole file)
+and 'row' (the first of them; null when a file had to be left out).
+
+--step opens the run's data again, and refuses if that has changed. It can't open a run with
+--spec, or with a URL that has a password or query, as those are not stored.
+
 examples:
   jaxdata inspect fashion_mnist --split test --grid examples.png
   jaxdata inspect 'data/train-*.tfrecord' --json

@@ -1,7 +1,15 @@
 """Predict with a model from 'jaxdata train', and write CSV.
 
 There is one line for each row of SOURCE, in order: its class and each class's probability, or
-for regression its number. Columns are matched by name.
+for regression its number. The CSV is UTF-8. Text that a spreadsheet would run as a formula gets a
+leading '; --json gives the same rows unchanged.
+
+columns:
+  They match by name, whatever their case, in any order and in any kind of source. Others are
+  ignored, as is one that was constant in training; a missing one is an error. If training's CSV
+  had no header they match by position, with or without the label; if it had --names, give those
+  again. Flags such as --delimiter are for the new file alone.
+  A missing or infinite number becomes the training mean, and an empty category none.
 
 examples:
   jaxdata train table.csv --label species --checkpoint-dir run

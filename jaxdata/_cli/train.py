@@ -3,6 +3,32 @@
 It picks the image, sound or feature columns, the label and a held-out split, and says which.
 With no SOURCE it trains on 'digits', which needs no network.
 
+label:
+  The dataset's own; a field named label, class, target, y, category or species; or a CSV's last
+  column. Rows without one count in neither loss nor accuracy. Names in --label, --features and
+  the test data match whatever their case; an exact match wins, and two inexact ones are an error.
+  A label of over 20 distinct numbers, or of over one for every two rows, may be a quantity. It
+  needs --task, unless two of these hold: the numbers are ids from 0 or 1; they are evenly used;
+  the field is named label, class or category.
+  Classes are sorted, numbers by value, and -1, 0 and 1 are three classes. These need --classes:
+  -1 beside other numbers, NA beside names, and names that differ only in spelling (cat, Cat).
+
+inputs:
+  The dataset's own; the image or sound; or all numbers and categories but identifiers, row
+  counters and the index that pandas or Dask stored. They are standardized by the training rows,
+  and a missing number becomes the mean. Text becomes one-hot if it has four rows for each value
+  on average and, above 100 values, takes no more than 2 GiB that way.
+  With --pretrained, images are standardized by ImageNet's colours and, unless --image-size
+  stretches them, scaled and cut to the middle 224 pixels, as in timm. --augment takes random
+  crops of half the area or more, and flips.
+  Sounds are read at 16 kHz or --sample-rate, padded to the longest or cut to their middle 5
+  seconds, and turned into log-mel spectrograms. For them --augment is SpecAugment.
+
+training:
+  AdamW with weight decay 0.05 and a cosine schedule. The MLP has hidden layers of 256 and 128.
+  With --checkpoint-dir the same command carries on. More --steps extend a run, and may come with
+  another --learning-rate or --class-weights. Other data, features or models are refused.
+
 examples:
   jaxdata train
   jaxdata train fashion_mnist --model cnn --checkpoint-dir runs/cnn
