@@ -11,7 +11,7 @@ import lazy_loader as _lazy_loader
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.stream.stream import Stream
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The public names are listed in __init__.pyi, where editors and type checkers find them too.
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
