@@ -90,6 +90,11 @@ def test_pose_beats_a_constant_answer():
     assert quick("pose_records")["degrees"] < 10
 
 
+def test_a_u_net_finds_shapes_by_mean_iou():
+    result = quick("segmentation")
+    assert result["miou"] > result["baseline"] + 0.2
+
+
 def test_a_new_head_is_learnt_on_pretrained_features():
     assert quick("transfer")["accuracy"] > 0.4
 
