@@ -5,6 +5,24 @@
 For each shuffle it reports the classes in a batch, and the test accuracy of a linear classifier
 trained by SGD in that order: on made-up features with ImageNet's rows and classes, and on a real
 dataset if one is named.
+
+Results, from `--dataset fashion_mnist`, with batches of 256: 500 steps on the made-up features
+(1,281,167 rows, 1,000 classes), and one epoch on Fashion-MNIST. They are means over three seeds,
+with standard deviations up to 0.008. The block size matters far more than the window.
+
+                                       1,000 classes             Fashion-MNIST
+    shuffle           rows a window    classes a batch  accuracy  accuracy
+    True                               226              0.925     0.797
+    Blocks(8, 2048)   16,384           216              0.899     0.796
+    Blocks(16, 1024)  16,384           204              0.849     0.795
+    Blocks(16, 256)    4,096           154              0.845     0.794  (the default)
+    Blocks(32, 512)   16,384           184              0.728     0.795
+    Blocks(64, 1024)  65,536           204              0.650     0.796
+    Blocks(64, 256)   16,384           152              0.578     0.794
+    Blocks(64, 64)     4,096            65              0.573     0.790
+    Blocks(256, 64)   16,384            68              0.269     0.778
+    Blocks(1024, 16)  16,384            26              0.151     0.749
+    False                                1              0.087     0.438
 """
 
 import argparse

@@ -4,6 +4,18 @@
     python benchmarks/remote.py --weed ./weed/bin/weed
 
 Each case runs in a fresh process and reads one epoch of made-up records, with no column cache.
+
+Results for one epoch of `Blocks()` over 16 shards in SeaweedFS 4.18, behind a proxy that counts
+bytes and can fail 10% of requests (503, no answer or half an answer). Every run gave the local
+batches. The figures include the next epoch's first window, which is fetched ahead. The larger
+records are `--rows 32768 --floats 1024`.
+
+                             0.6 KB records, 37 MB             4 KB records, 136 MB
+    run                      fetched/size  requests (failed)   fetched/size  requests (failed)
+    first                    1.00           96                 1.00            128
+    index kept               1.04          217                 1.01          2,002
+    first, with faults       1.10          103 (8)             1.00            140 (15)
+    index kept, with faults  1.10          246 (30)            1.03          2,235 (237)
 """
 
 import argparse

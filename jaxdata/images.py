@@ -6,6 +6,57 @@
 A stack of frames, (frames, height, width, channels), gets one crop for all; where there
 is no field `image`, they take `video`.
 Results keep their dtype, and don't depend on whether the dataset is cached.
+
+Resizing:
+    `method` and `antialias` mean what they do in `tf.image.resize`, whose results they give to
+    within one level. Integers are clipped where a cubic overshoots. Pixels can differ by one level
+    between OpenCV versions or processors. Without a cache, a crop stops decoding a JPEG at the
+    bottom of its box.
+
+    A loader's `image_size=` is `resize(size)`, applied before the cache. It refuses boxes in
+    pixels, and plain arrays that are named like masks or boxes, since they would stay behind. Its
+    `fast_decode=True` doesn't affect other formats than JPEG, masks, or datasets that TFDS must
+    decode itself.
+
+Masks and boxes:
+    - A mask takes the nearest pixel, even when it is named in `field`. A transform that your own
+      function calls sees only arrays, so name masks there in `masks`. It raises for those that it
+      can tell by name or values.
+    - Boxes of kind "box" may have any `box_format`. Stretching the whole image leaves boxes from 0
+      to 1 as they are.
+    - Fields that `pad` or `buckets=` padded are padded again, with their new `_length`. Boxes of a
+      fixed number, and those of a clip, keep their places and become zeros when they go.
+
+Decoding, in every loader:
+    JPEG and PNG pixels equal those of `tf.image.decode_image`, including CMYK, palette, interlaced
+    and 16-bit files and conversions between channel counts. Alpha is dropped, not blended, and
+    colour profiles are ignored. Folders, Parquet and Hugging Face data are turned upright by their
+    EXIF orientation; TFRecords, TFDS and tar shards are not. Unlike in TensorFlow:
+
+    - An image of one colour whose picture is all in its alpha, such as ink on a transparent ground,
+      raises unless it is read with 4 channels.
+    - Masks keep their ids, where TensorFlow gives a palette's brightness and scales ids.
+    - An animation gives its first frame, with no frame axis.
+    - Alpha added to a PNG of under 8 bits a sample is opaque.
+    - A subsampled CMYK JPEG, and one with a chroma layout other than 4:4:4, 4:2:2, 4:2:0, 4:4:0,
+      4:1:1 or 4:4:1, is decoded by Pillow, whose values are a few levels apart.
+
+    A PGM or PPM is scaled so that the maximum in its header is white, as in Pillow. TIFF and
+    BigTIFF are read by tifffile: grey of either polarity, palette and RGB, in strips, tiles or
+    planes. Pillow reads, at 8 bits, those with CMYK, YCbCr or Lab colour, premultiplied alpha, or
+    JPEG or fax compression. The orientation tag always applies. One band after RGB is the fourth
+    channel; further bands, stacks of pages and volumes raise.
+
+    Each thread decodes one image, so the first use calls `cv2.setNumThreads(1)`, unless you have
+    changed that setting or set `OPENCV_FOR_THREADS_NUM`. libpng's remarks on intact files are
+    filtered out of the `imagecodecs` logger.
+
+Limits:
+    - An image may have 2^28 pixels (16,384 x 16,384) and sides of 500,000, by its header. Pillow's
+      lower limit also holds for what it decodes.
+    - A sample may have 8 bits in JPEG, 16 in PNG, PGM and PPM, and 64 in TIFF.
+    - A truncated file, or a PNG with a wrong checksum or chunk name, raises. JPEG has no checksum,
+      so damage in the middle of one can decode without an error, as in TensorFlow.
 """
 
 import math
@@ -242,6 +293,9 @@ def chain(*transforms: Callable[..., Example]) -> Chain:
     A crop that comes first still decodes only what it needs, which it can't when your own
     function calls it. Your functions are called as `fn(example, rng)` under `transform=`, all
     with one generator, and as `fn(example)` under `map`.
+
+    After `resize_shorter`, only a later step from this module, or `map(spec=)`, gives the field a
+    fixed size again.
 
     Example:
         >>> def invert(example):

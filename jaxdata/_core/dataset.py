@@ -74,6 +74,10 @@ class Dataset:
         spec: Fields to declare rather than infer, such as a length that varies or class names.
         thread_safe: Whether several threads may read the source at once. Otherwise they take turns.
 
+    The fields of a source with `__getitem__` are learnt from eight rows, and every result is
+    checked against them. One row is read twice on opening, and a difference raises. Each worker
+    process reads a copy of its own.
+
     Example:
         >>> ds = jd.Dataset([{"x": 1.5, "label": 0}, {"x": 2.5, "label": 1}])
         >>> ds
@@ -288,6 +292,8 @@ class Dataset:
     def groups(self, field: str) -> dict[Any, "Dataset"]:
         """`{value: the rows that have it}`, by ascending value, from one pass over the field.
 
+        Rows without a label are under the key -1.
+
         Example:
             >>> ds = jd.from_arrays({"x": [10, 11, 12, 13], "label": [0, 0, 1, 0]})
             >>> {label: len(part) for label, part in ds.groups("label").items()}
@@ -371,6 +377,9 @@ class Dataset:
         `spec` declares fields instead. With `batched`, `fn` takes a batch and returns arrays or
         lists of one value per row, and must treat its rows independently. For random changes use
         `stream(transform=)`.
+
+        The fields are learnt from 4 rows, or 32 with `batched`. Which rows share a call depends on
+        what is being read.
 
         Example:
             >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})
@@ -504,6 +513,39 @@ class Dataset:
             executor: Or build it on this, such as Dask's. Its workers must see `path`.
             jpeg_quality: Keep uint8 images as JPEGs of this quality, from 1 to 100: a far smaller
                 cache, with slightly different pixels. Masks stay exact.
+
+        What an entry at `path` is known by:
+            - Arrays and tables by every value, an earlier cache by its checksums, and a local file
+              by its bytes, which are read again only when its size, times or inode change. Pictures
+              that a table only names by their paths are not covered, so give a `version`.
+            - Your function by its syntax tree, or its bytecode where there is no source. A counter
+              or log that it only adds to, as in `calls += 1`, doesn't count. One that it also
+              reads, such as a dict of remembered results, counts as it is now.
+            - An installed function by its name and arguments, and by its results for 32 sampled
+              rows, or 256 with `batched`.
+            - An entry from 0.1 or 0.2 needs no `version`, and is never written to. The digest that
+              first opens it is noted in the shared cache, so later changes are seen.
+
+        Large builds:
+            - A build carries on from the rows that pass their checksums. An edited function starts
+              afresh; with `version` it carries on, provided that 32 written rows come out the same.
+              A build that is never finished leaves a `.partial` folder, which you can delete.
+            - Workers need jaxdata, and give the same files as threads. If sampled rows show that
+              they missed a changed global, the cache is deleted and the call raises.
+            - For Dask, pass `executor=client.get_executor()`. The dataset is pickled once, into
+              `path`. Up to 256 jobs are under way. Each returns up to 4 MiB, which the caller
+              appends in order, so its network and disk are the limit.
+
+        JPEGs:
+            They have half-size chroma. Only uint8 fields of kind "image" are encoded. Fields whose
+            name holds mask, seg, label, annot or the like keep their pixels, and so do grey fields
+            beside colour ones, and fields of 64 values or fewer beside richer ones.
+
+        A loader's own cache:
+            It is built by the first stream, or the first pass over an eighth of the rows; under
+            `Blocks`, only with `cache=True`. A view of under half of its source caches only its own
+            rows. So does a larger one, when the whole is too large or has a damaged row outside the
+            view. After four such views, the whole source is cached if it fits.
 
         Example:
             >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})

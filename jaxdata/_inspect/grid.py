@@ -43,6 +43,12 @@ def show_examples(
         label: The field to write above each picture. By default the class field.
         names: Class names by id, which a batch does not carry: `ds.spec["label"].names`.
 
+    Values that are all below 32 are brightened, and stretched ones share one scale over the grid.
+    One-hot labels show their class. Boxes, in any TFDS format, take their class from a label field
+    beside them; in a batch, a float field named `bbox` or `boxes` is taken as ymin, xmin, ymax,
+    xmax from 0 to 1. Masks get a colour for each class or object. Rows that `_mask` marks as
+    padding are left out. Reshape flattened images first.
+
     Example:
         >>> batch = {"image": np.zeros((2, 8, 8, 3), np.uint8), "label": [1, 0]}
         >>> figure = jd.show_examples(batch, names=["cat", "dog"])

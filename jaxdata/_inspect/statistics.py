@@ -36,6 +36,21 @@ def statistics(dataset: Dataset, *, progress: bool = True) -> "Statistics":
         dataset: The rows to count. `select` and slices make the pass shorter.
         progress: Whether a long pass shows a progress bar.
 
+    Returns:
+        `{field: its statistics}`, which prints, and has `rows`, `to_dict()` for JSON and
+        `plot(fields=None)`. The numbers cover every row; only the histograms use a sample, of about
+        20,000 values. A field's attributes are None where they don't apply:
+
+        shape, dtype        as declared
+        smallest, largest   the least and greatest length along each axis
+        min, max            the range
+        mean, std           along the last axis if it is fixed and at most 4,096 long, else one
+        total_length        of a sequence that varies: its items in all
+        length_percentiles  the lengths that hold 50, 90 and 99% of its rows
+        missing             values that are NaN, infinite, label -1 or empty text; nothing else
+                            counts them
+        counts              by class name; by value for up to 1,000 integers or 100 texts
+
     Example:
         >>> stats = jd.statistics(jd.from_arrays({"kg": [1.0, np.nan, 3.0], "pet": list("aab")}))
         >>> stats["kg"].mean, stats["kg"].missing, stats["pet"].counts

@@ -75,6 +75,10 @@ def find_files(given: Paths, format: Format) -> Files:
     Raises:
         SplitsError: A folder holds several splits.
         DataError: There is no such file, or a shard is missing.
+
+    `[`, `*`, `?` and `{` are no pattern in the working folder, in a name that exists, or in a URL's
+    query. Braces may give up to a million names. Files in `key=value` folders need no suffix.
+    `names.passed_over` says which files are left out. Git LFS pointers, pipes and devices raise.
     """
     paths, partitions = [], []
     for each in as_list(given):

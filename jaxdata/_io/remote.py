@@ -1,6 +1,10 @@
 """Object stores and web servers through fsspec: clear errors, and merged, concurrent reads.
 
 Endpoints, credentials and retries are the driver's business. Failures raise `RemoteError`.
+
+Web servers have no such driver, so a failed or broken reply is asked for up to six times, with
+growing pauses. An object that is replaced during a run raises `DataError`, unless it was downloaded
+whole. One with no ETag, generation or time is downloaded on opening, and that copy is read.
 """
 
 import bisect

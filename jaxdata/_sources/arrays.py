@@ -26,6 +26,14 @@ def from_arrays(mapping_or_dataframe: Any) -> Dataset:
     Shuffle large ones with `Blocks("auto")`. An HDF5 file that is open for writing must stay open,
     unless its arrays are under 64 MiB and so are read at once.
 
+    Lists of unequal length make a field of varying length, and lists of dicts a JSON field. Times
+    with a zone become UTC. A field `_weight` gives sample weights.
+
+    Anything with Arrow's stream interface is typed as by `from_parquet`, except that a dictionary
+    column becomes a class field, with the names in the dictionary's order. Use Polars' `Enum` where
+    two frames must agree on the ids. A saved state knows such a table by all its values up to 64
+    MiB, and by 256 rows above.
+
     Example:
         >>> ds = jd.from_arrays({"X": np.zeros((100, 4), "float32"), "y": np.arange(100) % 2})
         >>> next(ds.stream(8))["X"].shape

@@ -93,6 +93,10 @@ def from_generator(
         version: With `path`, your name for what the generator gives. It stands in for the
             function's digest, so change it when the rows change, as with a file that it opens.
 
+    It needs twice its output on disk while it runs. `lambda: tfds.as_numpy(pipeline)` brings in any
+    finite tf.data pipeline. With `path`, a generator object, as opposed to its function, requires a
+    `version`.
+
     Example:
         >>> jd.from_generator({"tokens": range(n)} for n in (3, 1, 2))
         Dataset(3 rows; tokens: int64[?])

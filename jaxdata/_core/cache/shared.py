@@ -2,6 +2,11 @@
 
 An entry is written under the lock `<name>.lock`, as `<name>.partial` or `<name>.partial-<id>`. Its
 modification time is that of its last use, and whoever has it open holds it, or its manifest.
+
+Eviction spares open entries, except on macOS, where the order of use alone decides. Unfinished
+entries go when the next process adds one. An entry of up to 256 MiB is verified at every opening; a
+larger one when it is new, and whenever it has been written to, copied or restored. Caches at a
+user's own path are verified alike, and never evicted.
 """
 
 import collections

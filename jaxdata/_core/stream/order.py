@@ -123,6 +123,12 @@ class Blocks:
     `Blocks("auto")` makes each chunk of HDF5 or Zarr, or each row group of Parquet, a block, and
     takes as many to a window as fit 64 MiB: at least two, and at most `window`.
 
+    The size matters far more to the mixing than the window, so the default has small blocks and a
+    window that needs little memory. Raise `size` for fewer requests on data that is already
+    shuffled, and `window` for batches of thousands of rows. A window of over about 4 GiB is fetched
+    batch by batch. On a first run, the first batch waits for the remote shards of its window: up to
+    about 256 with the default.
+
     Example:
         >>> ds = jd.from_arrays({"id": np.arange(64)})
         >>> batch = next(ds.stream(64, shuffle=jd.Blocks(size=4, window=2)))

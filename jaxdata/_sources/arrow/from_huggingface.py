@@ -53,6 +53,11 @@ def from_huggingface(
             videos stay bytes, unless `spec=` gives them that kind, or `sample_rate=` asks for
             the sounds, in mono at that rate.
 
+    `datasets` finds, downloads and prepares the data, and its Arrow files are read in place, with
+    the types of `from_parquet`. They have no checksums, so damage that still decodes goes
+    unnoticed. A Dataset's format is ignored; one with a transform is refused, as is a streaming
+    dataset. For a single split leave `split` out, since naming another than its own raises.
+
     Example:
         >>> import datasets
         >>> pets = datasets.Dataset.from_dict({"kg": [4.0, 30.0], "label": [0, 1]})

@@ -147,6 +147,40 @@ def from_csv(
         skip_blank_rows: False keeps a row of empty cells, as missing values.
         cache: Taken as by the other loaders. The columns are in memory, so none is built.
 
+    What is found, unless an argument says:
+        - The delimiter is a comma, semicolon, tab or bar, whichever gives rows of equal width; else
+          runs of spaces, if a column is then numbers.
+        - Comments, and short lines above a header, are a title. Text above numbers is a header, and
+          so is a first row of text unlike the rest of its column.
+        - The decimal mark is told by values such as 1,5. If all are like 1,234 it raises, and so
+          does a column with the other mark than the rest.
+        - Blank rows, repeated headers and spaces around values are passed over. In a table of one
+          column, an empty line above the last raises, and "" is a missing value.
+        - An unclosed quote, a row of units below the header, and a last row that starts with Total
+          or Sum raise.
+        - An unnamed column, such as pandas' index, is called by its position, or "Unnamed: 0" if
+          another has that name. Several files are joined by column name.
+
+    Types:
+        Codes such as 007, and whole numbers that would lose digits, stay text. Among numbers, an
+        empty cell, NA, N/A, NaN, null, None and ? are NaN, or the `default` of the column's Field;
+        among text they stay text. A datetime64 dtype turns times with a zone into UTC, and refuses
+        to drop a time of day.
+
+        A row of another width, a value that doesn't fit its dtype, a word among numbers, and
+        amounts such as "4.5 kg", "$1,200" or "12%" raise. `spec={"price": "str"}` reads them as
+        text.
+
+    Labels:
+        In a column of only -1 and 1, or -1, 0 and 1, each is a class. With `classes`, -1 and NA are
+        no label unless listed. Without it, these raise: -1 among other ids, NA among names, a word
+        among numbers, names that differ only in spelling or word order, lists of tags, and a column
+        with no label at all.
+
+    Speed:
+        Arrow does the parsing. A file with padding around quotes, aligned columns or spare
+        delimiters is first tidied row by row, which is several times slower.
+
     Example:
         >>> from pathlib import Path
         >>> _ = Path("pets.csv").write_text("name;kg;kind\\nTom;4,5;cat\\nRex;31;dog\\n")

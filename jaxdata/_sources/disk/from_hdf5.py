@@ -68,6 +68,13 @@ def from_hdf5(paths: Paths, **read: Any) -> Dataset:
         **read: `fields` and `cache`, as for `load`. Where the arrays differ in length, `fields`
             chooses those that belong together, or their group.
 
+    Limits:
+        - A row or a chunk may have 2 GiB.
+        - Virtual and external datasets raise, as their values are in other files.
+        - So do values that are encoded by a `scale_factor`, `_FillValue`, `calendar` or the like.
+          `from_arrays(xarray.open_dataset(path))` decodes them.
+        - After a file that ends in a part of a chunk, `Blocks("auto")` decodes each chunk twice.
+
     Example:
         >>> import h5py
         >>> with h5py.File("scans.h5", "w") as file:

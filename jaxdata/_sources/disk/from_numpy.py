@@ -85,6 +85,9 @@ def from_numpy(
         spec: Fields to declare, rather than infer from 32 of the files.
         **read: `fields` and `cache`, as for `load`.
 
+    Limits:
+        An array may have 2 GiB.
+
     Example:
         >>> for i in range(3):
         ...     np.savez(f"cloud{i}.npz", points=np.zeros((10 + i, 3), "float32"), mass=i / 2)

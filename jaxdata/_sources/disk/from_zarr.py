@@ -88,6 +88,11 @@ def from_zarr(path: str | os.PathLike[str], **read: Any) -> Dataset:
         **read: `fields` and `cache`, as for `load`. Where the arrays differ in length, `fields`
             chooses those that belong together, or their group.
 
+    Limits:
+        A row or a chunk may have 2 GiB. Text raises; `from_arrays(zarr.open(path))` reads it. So do
+        values that are encoded by a `scale_factor`, `_FillValue`, `calendar` or the like, which
+        `from_arrays(xarray.open_dataset(path))` decodes.
+
     Example:
         >>> import zarr
         >>> zarr.save_group("scans.zarr", x=np.zeros((100, 8), "float32"), y=np.arange(100))

@@ -167,6 +167,11 @@ def from_coco(
             `jaxdata[coco]`.
         **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
 
+    Raises:
+        DataError: On loading, an annotation's image or category is not listed, or its box lies
+            outside the picture. On reading, a picture has another size than the file says, or a
+            mask can't be drawn.
+
     Example:
         >>> import json, PIL.Image
         >>> PIL.Image.new("RGB", (40, 20)).save("a.jpg")

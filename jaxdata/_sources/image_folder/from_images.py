@@ -170,6 +170,62 @@ def from_images(
             such as .heic. By default they raise.
         **read: `fields`, `image_size`, `fast_decode` and `cache`, as for `load`.
 
+    Files:
+        A file is an image if its name ends, in either case, in .jpg, .jpeg, .jpe, .jfif, .png,
+        .bmp, .gif, .webp, .tif, .tiff, .avif, .ppm, .pgm, .pbm or .pnm. Its format is then told by
+        content. A folder whose images lie in two or more of train, test, val and the like raises,
+        unless `labels` lists the images or `classes` says that these are classes.
+
+        Loading reads the headers of up to 32 images. If they have one size, that is the field's
+        shape. Reading a file that has changed or gone since raises; in an object store, that check
+        is a second request. A cache that is already built keeps giving the pixels it holds.
+
+    Label tables:
+        - The table is looked for in the working directory and then in the folder. It is read as by
+          `from_csv`, in UTF-8 unless it has a byte-order mark; lines of `file label` work too. Its
+          first row is a header unless it names an image.
+        - The file column is the one whose values name images. The label column is the other one or,
+          among several, the one named label, class, category or target, or else labels, classes or
+          tags. If all the others hold 0 and 1, each is a class.
+        - A row with no image, an image with no row, an empty label, two labels for one image and a
+          name that fits two images each raise.
+        - For "multi", tags are separated by bars, semicolons, commas or else spaces, in one or more
+          rows per image. A mapping or JSON may hold lists of tags or multi-hot vectors. The result
+          is float32. "number" gives a float64, or one for each column or item.
+        - Where class folders and a metadata file group the images alike, the folders name the
+          classes. Where they differ the table wins.
+        - A metadata file's other columns are typed as by `from_csv` and `from_jsonl`. A file that
+          it doesn't list has NaN or an empty value. A table that can't be typed, or has two rows
+          for a file, raises if it has a column `file_name`, and otherwise gives no fields.
+
+    Classes:
+        - An image's class folder is the first in its path. An empty folder is a class too. A single
+          one raises if it has folders inside or a table beside it, as those likely hold the
+          classes.
+        - "Zebra" comes before "ant", as in Keras; "2" comes before "10", unlike in Keras.
+        - Names that differ only in case, accents or spacing, or that look like lists of tags, raise
+          until `classes` confirms them. Among whole numbers, so does a fraction, "1,000", or a
+          stray word, which would renumber the classes.
+
+    Masks:
+        A mask that is missing raises on loading, and one of another size when it is read. With one
+        channel, ids come out as the file stores them: a palette's indices, even a grey one's; 0 and
+        1 from one bit; the same numbers from 8, 16 or 32 bits, in any integer dtype that holds
+        them; and the grey level of RGB. Colours need three channels.
+
+        Loading raises if four sampled files seem to be undeclared masks, and a resize or a palette
+        would change their ids. They are told by their name, or by one channel of few values other
+        than black and white. `kind="image"` says that they are pictures.
+
+    Depth:
+        uint16 keeps 16-bit PNG, TIFF, PGM and PPM files whole, and scales 8-bit files as TensorFlow
+        does: by 257, or 256 for JPEG. uint8 keeps the high byte, which turns 12-bit sensor data
+        nearly black, so an image raises if over nine tenths of its non-zero values are below 4,096.
+        Signed, 32-bit and floating-point TIFFs need a `dtype` that holds their values.
+
+    `help(jaxdata.images)` says how pixels are decoded, and the limits on their number. A file may
+    have 2 GiB.
+
     Example:
         >>> from pathlib import Path
         >>> from PIL import Image

@@ -43,6 +43,14 @@ def from_audio(
         skip_unreadable: Leave out sounds of other formats, such as .m4a. By default they raise.
         **read: `fields` and `cache`, as for `load`.
 
+    Limits:
+        - Samples equal soundfile's, and a crop always equals that part of the whole. So where
+          seeking is not exact, decoding starts earlier: at the start of MP3 and Opus files, and at
+          least 524,288 samples before a Vorbis file's end.
+        - `pad` and buckets take lengths from the headers. An MP3 file without one is decoded to
+          learn its length, and a clean cut in it can't be seen. Other truncated files raise.
+        - Over 2 GiB decoded at once raises. A remote file is fetched whole for each read.
+
     Example:
         >>> import soundfile
         >>> soundfile.write("hum.flac", np.full(8000, 0.25), 8000)

@@ -41,6 +41,16 @@ def from_videos(
         skip_unreadable: Leave out videos of other formats, such as .mxf. By default they raise.
         **read: `fields`, `image_size` and `cache`, as for `load`.
 
+    Limits:
+        - Pixels are not stretched to an aspect ratio, nor HDR tone-mapped. The sound is not read.
+        - A clip is decoded from the keyframe before it, and always equals that part of the whole.
+          Videos other than MP4, MOV, Matroska and VP9 or AV1 WebM can't seek exactly, so they are
+          decoded from the start, and once to learn their length.
+        - The first read of a video scans its packets. A remote file is fetched whole for each read.
+        - Over 2 GiB decoded at once, or frames of over 2^26 pixels, raise before any is allocated.
+        - Truncated and damaged files raise, but MPEG and FLV state no length, so a clean cut in
+          them can't be seen. Playlists, and other formats that name further files, are refused.
+
     Example:
         >>> import av
         >>> with av.open("black.mp4", "w") as file:

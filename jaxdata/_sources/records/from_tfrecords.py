@@ -54,6 +54,48 @@ def from_tfrecords(
     Raises:
         DataError: A file is missing or damaged, or does not hold Examples.
 
+    Files:
+        Names need no suffix: a folder gives all its files but text, JSON, YAML and CSV.
+        TensorFlow's zlib files are read too. For a folder with a dataset_info.json, use
+        `from_tfds_dir`. An empty file looks like a failed download, so it raises unless you list
+        its path or it is called `part-*`; in a set from `write_tfrecords` it always does.
+
+    Inferred fields:
+        The sample is up to 1,024 records (fewer above 16 MiB), spread from the first to the last.
+
+        - Values are int64, float32 or bytes. Where a length varies, a missing feature is empty.
+        - An image's height and width are fixed if the sampled ones agree. It has 3 channels if
+          theirs differ. Mixed sizes need `image_size` or a transform to be batched.
+        - A feature list of a SequenceExample has a first axis of steps. It is named
+          `feature_lists/<key>` if the context has that key too, or if the sample lacks it.
+        - A record that doesn't fit raises. So does an image that would lose colour or depth, and a
+          feature that only records outside the sample have: give it a default in `spec`, or name
+          the others in `fields`.
+
+    Declared fields:
+        a flat list                 Field((28, 28, 1), "float32"); kind="image" lets it be resized
+        raw little-endian or zlib   Field((28, 28, 1), "uint8"); one dimension may be None
+        a serialized tensor         Field((None, None, 3), "float32"), with the tensor's own dtype
+        one of strings              Field((None,), bytes) or Field((), str)
+        class ids                   Field((), "int32", names=["cat", "dog"])
+        UTF-8 text                  Field((), str)
+        a Netpbm or BigTIFF file    Field((None, None, 3), "uint8"), which also asks for colour
+        an image of class ids       Field((None, None, 1), "uint8", kind="mask")
+        the stored bytes, unparsed  Field((), bytes)
+
+        An integer is never wrapped or rounded. A float may lose digits, but not overflow.
+
+    Limits:
+        - A record may have 1 GiB. A zlib tensor may inflate to its declared size, up to 1 GiB. A
+          dataset without rows raises.
+        - Shards are unlimited; 5,000 are tested under `ulimit -n 256`. The index takes 4 bytes a
+          row, or 8 in shards over 4 GiB.
+        - Every record's checksum is verified when it is read. A plain file that is cut exactly
+          between records goes unnoticed, unless metadata gives its count.
+        - SequenceExamples are parsed one at a time, which is slower than Examples. Records of 1 MiB
+          or more are decoded in blocks, so a read holds only the record and the row.
+        - A saved state needs checksums of up to 8 MiB of remote shards, fetched once.
+
     Example:
         >>> paths = jd.write_tfrecords(jd.from_arrays({"n": [1, 2, 3]}), "numbers", shards=2)
         >>> jd.from_tfrecords("numbers-*", spec={"n": "int16"}).column("n")

@@ -52,6 +52,49 @@ def write_tfrecords(
     Returns:
         The paths of the shards.
 
+    Writing:
+        - The same dataset and arguments give the same bytes, with the same zlib and imagecodecs.
+        - Shards are written under hidden names. Then earlier shards move aside, the new ones take
+          their names, and the earlier ones are deleted. An error or Ctrl-C undoes this.
+        - A killed process can leave hidden `.partial` files. If it dies during the renames, the
+          visible set is incomplete and the earlier shards are in hidden `.earlier` files. The next
+          successful write to that prefix deletes both kinds.
+        - Two processes must not write to one prefix at once.
+        - A remote shard is built in the temporary folder, which needs room for one.
+
+    How a field `k` is stored:
+        integers, booleans    int64_list in row-major order; uint64 as the same bits
+        floats to 32 bits     float_list
+        float64               float_list, rounded; and `k/exact`, the little-endian bytes
+        text, bytes, JSON     bytes_list; text is UTF-8
+        complex, dates        the raw little-endian bytes
+        an image or mask      the source's JPEG or PNG if TensorFlow decodes it to the same pixels,
+                              else a PNG if that can hold it; float32 as RGBA bytes, as in TFDS
+        a video or sequence   one such file for each frame
+        one varying axis      the flat values
+        several varying axes  `k/shape` and `k/value`
+        ragged sequences      `k/ragged_flat_values`, and `k/ragged_row_lengths_0` and so on,
+                              outermost first
+
+        So TensorFlow reads an image as `tf.io.FixedLenFeature((), tf.string)`, and a label as
+        `FixedLenFeature((), tf.int64)`. Copied images are not decoded, so damage past a header is
+        copied too. A negative integer takes 10 bytes, so records of int8 or int16 can be several
+        times the size of their rows.
+
+    Metadata:
+        The first record of each shard ends with protobuf field 27236, which Example doesn't define
+        and TensorFlow passes over. So a copied shard needs no file beside it. It holds JSON:
+
+        jaxdata              the format version; a higher one than this release's is refused
+        layouts              each field's name, shape, dtype, kind, class names and features
+        mixed                the image fields that need `image_size` to be batched
+        shard, shards, rows  this shard's number, the number of shards, and this shard's records
+        fingerprint          the dataset's identity, on which the shards of a set must agree
+
+        While a file's name ends in its own `-00002-of-00004`, `rows` is trusted: the shard is
+        indexed only when first read, and a cut between records is caught. Under any other name it
+        is counted on opening, so shards can be joined with `cat`.
+
     Example:
         >>> paths = jd.write_tfrecords(jd.from_arrays({"n": [1, 2, 3]}), "out/train", shards=2)
         >>> [path[-20:] for path in paths]

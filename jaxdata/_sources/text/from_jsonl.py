@@ -53,6 +53,37 @@ def from_jsonl(
         encoding: The encoding of files without a byte-order mark.
         **read: `fields` to keep, and `cache`: "auto", True or False.
 
+    Types:
+        Values equal those of Python's `json`. A folder stands for its .jsonl, .ndjson and .json
+        files, whose keys may differ. Blank lines are no rows.
+
+        - Integers are int64, or uint64 if need be; numbers with fractions are float64.
+        - A list adds an axis, of fixed length if it holds numbers and always as many.
+        - An object with over 256 keys in all, or a value nested over 16 deep, is its JSON as `str`.
+        - A key that is always null or empty is left out.
+
+    Declared fields:
+        `names` makes a label of class names or ids. "str" takes anything, and gives the JSON of
+        what is not text. A numeric dtype also parses text such as "3", where "" and "N/A" are
+        missing. A narrower float rounds; a number that an integer dtype can't hold exactly raises.
+
+    What raises on opening:
+        - A key with values of two types.
+        - A key whose text is all numbers ("3") or amounts ("4.5 kg"). Declare "float64" or "str".
+          Ids need neither: digits with a leading zero or over 15 of them, and keys that end in a
+          word such as id, code, name or text.
+        - A file that seems to be metadata: it shares no key with the largest, or is a .json file of
+          one object that differs from it. Pass a glob or a list without it.
+        - A single object that seems to be a table, as from `df.to_json()`. Write it with
+          `orient="records"`; or if it is one row, name its keys in `fields`.
+        - A file whose lines are mostly no JSON objects, or an array that is cut short. Single bad
+          lines are logged, and raise when they are read, so `drop_damaged()` can leave them out.
+
+    Limits:
+        A row may have 64 MiB, and the outermost objects 10,000 keys. Encodings and saved states are
+        as for `from_text`. From 8 MiB, Arrow does the first pass on all cores. Up to 256 MiB of
+        local files without `spec` then stay in memory until they have been read once.
+
     Example:
         >>> from pathlib import Path
         >>> _ = Path("a.jsonl").write_text('{"say": "hi", "meta": {"stars": "5"}}\n')

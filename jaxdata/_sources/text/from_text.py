@@ -37,6 +37,19 @@ def from_text(
         encoding: The encoding of files without a byte-order mark.
         **read: `fields` to keep, and `cache`: "auto", True or False.
 
+    Files:
+        A folder stands for its .txt files, which with `separator=None` are sorted as text. They are
+        indexed in one pass. The cache keeps the index, and a plain copy of each file that is
+        compressed or not UTF-8.
+
+        A file whose first character beyond ASCII is not UTF-8 raises on opening; the error shows
+        the line as Windows-1252 reads it. Bad bytes further on raise when their row is read, so
+        `drop_damaged()` can leave it out.
+
+    Limits:
+        A row may have 64 MiB. A saved state knows the files by a checksum of all their plain bytes,
+        so it resumes on a moved or recompressed copy.
+
     Example:
         >>> from pathlib import Path
         >>> _ = Path("poem.txt").write_text("One\ntwo\n\nThree\n")

@@ -102,6 +102,73 @@ def load(
         ConnectionError: The download failed.
         DataError: The prepared files are damaged.
 
+    Names:
+        - "mnist" is the highest prepared version, in the default config that TFDS recorded, even if
+          the catalogue has a newer one. "mnist:3.*.*" is the highest that matches.
+        - A builder class, or the name of one that your code has defined, means its own `VERSION`
+          and default config. Raise `VERSION` to prepare anew.
+        - A builder instance is opened in its own folder and file format. One from
+          `tfds.builder_from_directories` gives each split's rows from all the folders in order;
+          their features and class names must agree.
+        - A name with arguments, such as "mine/size=3", starts TFDS on each call to find its folder.
+
+    Splits:
+        "train[100:200]" and "train[-100:]" count rows, "train[10:12.5%]" rounds as TFDS does, and
+        "train[1:3shard]" takes whole shards. "train[:80%]+test" and "all" join in the order
+        written, keeping duplicates. `tfds.Split`, `ReadInstruction` and the items of
+        `tfds.even_splits` work too. A slice outside the split raises; a split without rows is an
+        empty dataset.
+
+        Rows follow file order, as in `tfds.data_source`. `tfds.load` yields the same rows, but
+        interleaves shards unless given `ReadConfig(interleave_cycle_length=1)`.
+
+    Features:
+        Values equal those of TFDS's TensorFlow decoder, JPEG pixels included, except that masks
+        keep their ids. Nested names are joined with "/".
+
+        Tensor, Scalar      the declared shape and dtype, in any encoding
+        ClassLabel          int64 with `names`; -1 is no label
+        Text, Translation   bytes, a field for each language; a missing text is b""
+        Image               (height, width, channels), of kind "image"
+        LabeledImage        kind "mask", as are images and videos with use_colormap=True
+        Video, Audio        (frames, height, width, channels); the samples
+        BBoxFeature         four floats, with `box_format`
+        Sequence, Dataset   a leading axis on each field inside; nested ones, and items whose
+                            shape may vary, give object arrays of arrays
+        optional=True       a missing value is the dtype's minimum, False or b""
+
+    What TFDS decodes:
+        TFRecord, ArrayRecord and Parquet shards are read directly. For custom feature classes,
+        lazily decoded audio and Riegeli files, TFDS decodes each split once in a child process, and
+        the log says why. The whole split then goes into the cache folder, whatever `cache` says.
+        Leaving such features out with `fields` avoids that, except with Parquet.
+
+        No class is imported because features.json names it, so import a custom feature's module
+        first. The split is decoded anew when the code of those classes changes, and in every run if
+        that code holds something that can't be pickled.
+
+        A saved state knows a Parquet split by its decoded rows. The first takes one pass, and room
+        for the rows in the temporary folder; the result is kept in the cache.
+
+    Preparing:
+        - A builder may live in a package, a script or a notebook. It is pickled with the globals
+          that it uses, so open files and connections inside its methods.
+        - The child sees no GPU. It ends when the parent does, and removes its unfinished folder. If
+          the builder raises or dies, the RuntimeError has the child's output as a note.
+        - Processes that share a `data_dir` prepare once; the others wait on a file lock.
+        - A download is tried up to four times. A wrong checksum raises DataError. Files that must
+          be fetched by hand go in `<data_dir>/downloads/manual`.
+        - A `download_mode` of REUSE_CACHE_IF_EXISTS or FORCE_REDOWNLOAD prepares again on each
+          call. The earlier version stays until then, so there must be room for both.
+          UPDATE_DATASET_INFO needs a local `data_dir`.
+        - For a remote `data_dir`, the dataset is prepared in the cache folder and uploaded,
+          dataset_info.json last. Give `manual_dir` in `download_config`. The lock covers only
+          processes that share that cache folder, so prepare from one host first.
+
+    Damage:
+        A missing shard, a short local TFRecord shard and damaged metadata raise on opening. Other
+        damage raises when the record is read.
+
     Example:
         >>> train, test = jd.load("digits", split=["train", "test"])
         >>> len(train), len(test), train[0]["image"].shape

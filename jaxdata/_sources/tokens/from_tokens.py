@@ -62,6 +62,18 @@ def from_tokens(
         bos: The token that starts each document, likewise.
         **read: `fields` to keep, and `cache`: only True copies the tokens into the cache.
 
+    Documents:
+        Name a Megatron pair by either file or by their prefix. Tokens after the last `eos` or
+        before the first `bos` make a row too. Finding the documents takes one pass, whose result is
+        kept in the cache. `tokens` has the dtype that is stored.
+
+    Limits:
+        - Files may hold any number of tokens. A .npy file must have one dimension.
+        - Bare tokens that look like halves or pairs of the real ones raise: `dtype` is wrong.
+        - A row of over 2^24 tokens within one plain, local file is a read-only map of it, not a
+          copy. Don't rewrite the file while you hold one.
+        - A saved state knows tokens by their count and a sample, and up to 2^24 by all of them.
+
     Example:
         >>> np.array([5, 6, 0, 7, 0], "uint16").tofile("train.bin")
         >>> [row["tokens"].tolist() for row in jd.from_tokens("train.bin", dtype="uint16", eos=0)]

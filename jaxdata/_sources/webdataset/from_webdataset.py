@@ -53,6 +53,37 @@ def from_webdataset(
             videos stay bytes, unless `spec=` gives them that kind, or `sample_rate=` asks for
             the sounds, in mono at that rate.
 
+    Samples:
+        A sample is the members of a shard with one `key`: the path up to the first dot of the
+        file's name. They need not be adjacent. The rest of the name, in lower case, names the
+        field. Only the members of the chosen `fields` are read. Folders, symbolic links, hidden
+        files and names without a dot are passed over. A hard link raises. So do names like
+        cat.1.jpg, cat.2.jpg, ..., which would be one sample, unless `fields` names them.
+
+        A sample that lacks a member takes the field's `default`. Without one it is logged on
+        opening and raises when it is read, so `drop_damaged()` can leave it out.
+
+    Types, by the last extension:
+        - jpg, jpeg, png, webp, gif, bmp, tif, tiff, avif, ppm, pgm, pbm, pnm, img, image: RGB
+          uint8, or uint16 with the files' channels if they have 16 bits. EXIF orientation is not
+          applied. If each sample has one picture, in various formats, they are one field with the
+          name that sorts first. One that seems to be a mask raises until `spec` gives its kind.
+        - cls, cls2: an int64 label. index, inx, count: an int64.
+        - txt, text, transcript, json, jsn: `str`. `spec={"json": "json"}` parses it, and a numeric
+          field reads a member that holds a number or a JSON list.
+        - npy: an array. npz: one for each name in it, as `npz/name`.
+
+        Shapes are learnt from 32 samples, or 4 in a bucket; a later one that differs raises.
+
+    Limits:
+        - Opening reads each shard's headers once, and keeps the index in the cache. A truncated
+          shard, a damaged header and data after the end marker raise then.
+        - Tar has no checksum of a member's content, so damage there shows only if it can't be
+          decoded.
+        - A member, or what an npz inflates to, may have 1 GiB. A shard may have 256 extensions.
+        - A saved state knows the data by every member's name, size and first 4 KiB, and local data
+          of up to 32 MiB by all of it.
+
     Example:
         >>> import pathlib, tarfile
         >>> _ = pathlib.Path("rex.txt").write_text("a dog")

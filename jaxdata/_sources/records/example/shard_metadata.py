@@ -1,6 +1,6 @@
 """What `write_tfrecords` says about a shard, in a field of its first record that Example lacks.
 
-There it survives copying, and protobuf parsers pass over it. docs/records.md gives the format.
+There it survives copying, and protobuf parsers pass over it. `write_tfrecords` gives the format.
 """
 
 import dataclasses
