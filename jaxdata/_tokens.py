@@ -20,7 +20,8 @@ def next_token(field: str = "tokens", *, mask: str | None = None) -> Operation:
         field: Token ids, `[batch, length]`.
         mask: A field, packed or padded alike, that is 1 on the tokens to be predicted; or Hugging
             Face's labels, which repeat the tokens and are -100 on the others. By default it is
-            `<field>_loss_mask`, or else a field `labels` that does so.
+            `<field>_loss_mask`, or else a field `labels` that does so. Labels that hold other
+            values than the tokens raise.
 
     Example:
         >>> batch = {"tokens": np.array([[5, 6, 7, 0]]), "tokens_length": np.array([3])}

@@ -7,6 +7,10 @@ result with `batch["y"]`. Set options with `functools.partial`.
 They return one number per row and leave weights and averaging to the caller. The `_mask` metric
 marks the rows that count, so label -1, or -100, is in neither the numerator nor the denominator. A
 label out of range raises `ValueError`; inside `jit`, where nothing can raise, its loss is NaN.
+
+They compute in at least float32, and agree with Keras's. An output of shape `[batch, 1]` is aligned
+with a `y` of `[batch]`; any other difference of shape raises. A `y` that was packed or padded has
+no label on its padding.
 """
 
 from collections.abc import Callable

@@ -331,6 +331,10 @@ class ResNet(nnx.Module):
 
         Like any new Flax model it is in training mode; call `model.eval()` before using it by hand.
 
+        Weights of another architecture raise `DataError`. On six photographs at three sizes,
+        ResNet-18's logits were within 6e-5 of those of timm 1.0.32 on a CPU. That was checked once,
+        since PyTorch is no dependency; the tests compare with a NumPy implementation.
+
         Args:
             source: A Hugging Face repository, a safetensors file, or a folder that has one, with
                 timm's and torchvision's tensor names. By default `timm/resnet<depth>.a1_in1k`.

@@ -7,6 +7,13 @@
 An operation is `op(batch, key=None) -> batch`. It is pure, works on NumPy arrays and inside `jit`,
 and passes other fields through. Each example gets its own randomness. A value out of range raises
 `ValueError`; inside `jit`, where nothing can raise, it becomes NaN.
+
+An operation belongs in `preprocess=`. As a stream's `transform=` or `batch_transform=`, one that
+needs a key or the batch axis raises.
+
+Operations that take `dtype=` do their arithmetic in float32 and round once, so give it to the last.
+The augmenting ones keep the dtype. They take `[batch, height, width]`, with or without channels, or
+videos, whose frames all get the same change.
 """
 
 import math
@@ -232,6 +239,14 @@ def dequantize(field: str = "X", levels: int = 256, dtype: Any = jnp.float32) ->
 
     The result is inside `[x / levels, (x + 1) / levels)`, and so below 1, after rounding.
 
+    Float input raises, since it is usually scaled already. At the most levels that float16 or
+    bfloat16 can hold, the top half of the bins hold one value each and get no noise, so use float32
+    for density models. The noise is a hash of the key and the element's position in the global
+    batch: it doesn't depend on sharding, and is not the sequence of `jax.random.uniform`.
+
+    Evaluation adds no noise, but a bound in bits per dimension needs it. Dequantize inside the
+    loss, which always has a key, as experiments/density.py does.
+
     Args:
         field: Integers from 0 to `levels - 1`.
         levels: How many values there can be.
@@ -423,6 +438,11 @@ def random_crop(
         masks: Fields of class ids to cut alike. Signed integers are padded with -1, no label.
             Another field with a value for each pixel raises; `masks=()` leaves it as it is.
         boxes: `()` leaves fields that are named like boxes as they are. Otherwise they raise.
+
+    A field counts as a mask if it has the images' height and width; or their proportions, if it is
+    `y` or is named like a mask. Beside a `y` or `label`, `image` counts as the source of `X`, and
+    stays. Boxes are fields named `bbox`, `box`, `boxes`, `keypoints` or `landmarks`, or ending so
+    after a `_` or `/`. A batch has no kinds, so keep such a name until the augmentation is done.
 
     Example:
         >>> import jax

@@ -55,6 +55,9 @@ def chat(tokenizer: Any, field: str = "messages", *, into: str = "tokens") -> Bu
     `<into>_loss_mask` is true on each of those turns, after its header and through its end token.
     `pack`, `pad`, buckets and `next_token` use it unasked. A field `tools` goes to the template.
 
+    Load tool calls and `tools` as JSON fields. Plain columns work too, but keep neither the order
+    of keys nor empty arguments. Tool results raise under the templates of Gemma 4 and gpt-oss.
+
     Args:
         tokenizer: One with a chat template: a Hub name, a folder, or a `transformers` object.
         field: Messages with `role` and `content`, or ShareGPT's `from` and `value`. They may be

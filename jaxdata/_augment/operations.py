@@ -256,6 +256,16 @@ def rand_augment(
 ) -> Operation:
     """Make random ones of RandAugment's 14 changes to each image; none without a key.
 
+    On a CPU or TPU, this and `color_jitter` compute only the changes that each image drew. In a
+    sharded step of your own, run them under `jax.set_mesh`, or each device does all the rows.
+
+    big_vision's RandAugment has other changes and another scale of strengths, so tune `magnitude`.
+    The input of its ViT-S/16 recipe is otherwise:
+
+        crop = jd.images.random_resized_crop(224, scale=(0.05, 1), flip=True)  # the transform=
+        prepare = chain(rename({"image": "X", "label": "y"}), rand_augment(2, 10, fill=128),
+                        rescale(2 / 255, -1), mixup(1000, alpha=0.2))
+
     Args:
         num_ops: Changes to an image.
         magnitude: Their strength, from 0 to `num_magnitude_bins - 1`.
@@ -400,6 +410,10 @@ def mixup(
     """Blend each example and its label with the one before it in the batch.
 
     The labels become float rows, also without a key, when nothing is mixed.
+
+    Each row draws its own share, where torchvision draws one for the batch. `_weight` is blended
+    too, and padding and unlabelled rows stay unmixed. Training `accuracy` is against the larger
+    share.
 
     Args:
         classes: The number of classes.

@@ -432,14 +432,23 @@ class Dataset:
         `<field>_positions` (from 0 in each segment). A `<field>_loss_mask` is packed with it.
         Integers become int32, other fields are left out, and the rows are the same every epoch.
 
+        An empty example raises; drop those with `filter`. Fields that are split or concatenated
+        must be equally long. Leaving behind Hugging Face's `labels`, or the mask of rows that are
+        padded already, raises.
+
+        The packing plan is kept in the shared cache when the data is in files or in a cache. Over
+        arrays, an uncached `map` or a source of your own, it is made again in each run, with a pass
+        over the data.
+
         Args:
             lengths: Such as `{"tokens": 1024}`. An example goes only where all its fields fit.
-            method: "best_fit" keeps examples whole; "concatenate" lays them end to end and cuts.
+            method: "best_fit" (best fit decreasing) keeps examples whole. "concatenate" lays them
+                end to end, cuts at the length and pads the last row; each piece is a segment.
             overflow: For "best_fit": an example that is too long is an "error", is left out
                 ("drop"), is cut off ("truncate"), or is "split" at multiples of the length into
                 segments of their own. A warning counts what is lost.
             max_segments: The most segments in a row.
-            seed: Shuffles the examples first.
+            seed: Shuffles the examples first, which changes what shares a row.
             keep: Fields with one value for each example, such as a score. They gain an axis of
                 `max_segments`, or else of the length, on which segment `i` has its value at
                 `i - 1`. The rest is padded as by `pad`.
@@ -471,13 +480,22 @@ class Dataset:
     ) -> "Dataset":
         """Give fields a leading axis with the values of neighbouring rows.
 
+        Offsets count rows of the dataset as it is, so those must be in order and, within a run,
+        evenly spaced. Slices, strides and whole episodes are. A shuffle is not, nor is what a
+        random `split`, `filter`, `where` or `drop_damaged` leaves. If the rows are true neighbours
+        all the same, as after sorting by time, say so with `jaxdata.concat([ds])`.
+
+        To cut long recordings into crops, use
+        `ds.explode("audio").windows({"audio": range(16_000)}, stride=4000)`.
+
         Args:
             offsets: By field or group, as in `{"action": range(4)}`. `{"X": ("temp", range(-24,
                 0))}` makes a new field, and a single offset adds no axis. Other fields are the
                 row's own.
-            by: A field whose runs of equal values no window leaves. After `explode`, the default
-                is the parent.
-            edge: At a run's ends, "drop" the row, or "repeat" the end row and add `<name>_mask`.
+            by: A field whose runs of equal values no window leaves. After `explode`, the default is
+                the parent. A value that comes again after its run has ended raises.
+            edge: At a run's ends, "drop" the row, or "repeat" the end row and add `<name>_mask`,
+                which is false on the repeats.
             stride: Take every so many rows of each run.
 
         Raises:
@@ -645,18 +663,27 @@ class Dataset:
             seed: Decides the order and the transform's randomness.
             shuffle: True for a fresh permutation each epoch, False for file order, or `Blocks`.
             transform: `transform(example, rng)`, with a NumPy generator keyed by seed and position.
+                The generator's bits are fixed for good, but NumPy may change how methods such as
+                `normal` use them. A variable-length field stays an object array, for
+                `batch_transform` to pad, unless the function gives it one shape in the whole batch.
+                `pad` comes before the function; to pad its results, `map` it instead. Under
+                `buckets`, a function that keeps a field's length sees the padding. One that changes
+                it gets the unpadded row, and its result is padded again.
             shard: `(index, count)` gives one host's contiguous rows of each batch.
             threads: Decoding threads: one per core by default, 0 for none. It changes no batch.
             buckets: Such as `{"tokens": [32, 64, 128]}`. Each batch is of rows that first fit one
-                of these lengths, padded to it. Buckets take turns in proportion to their rows.
+                of these lengths, padded to it. Buckets take turns in proportion to their rows. With
+                several fields, give each as many lengths; a row takes the first bucket where all
+                fit.
             batch_transform: `batch_transform(batch, rng)`, after `transform`, with a generator
                 keyed by seed and step. It gets the whole batch on every host, so it may mix rows,
                 and each host keeps its part of every result's leading axis.
-            processes: Read and transform in this many worker processes instead of on threads,
-                which share one core for Python code. It changes no batch.
+            processes: Read and transform in this many worker processes instead of on threads, which
+                share one core for Python code. It changes no batch. See `Stream` for how both work.
             weights: A number for each row, or the name of a field that holds them. Rows then come
                 in proportion, and an epoch is `len(ds)` draws. At each epoch's end, every row is
-                within two draws of its share.
+                within two draws of its share. It takes 8 bytes a row, and a few microseconds a
+                draw.
             damaged: "replace" gives the slot of a row that can't be decoded to another row of its
                 dataset, and logs it. More than 1% of the rows raises, as do I/O errors.
 

@@ -32,6 +32,12 @@ def to_device(
     the batches yielded, not those sent ahead. Any other iterable must give every host the same
     whole batches.
 
+    An iterable's batches are copied, so it may reuse its buffers.
+
+    64-bit numbers are narrowed unless JAX's x64 mode is on. An integer that doesn't fit raises. So
+    does a float64 field whose values float32 would merge, as with timestamps, large ids or
+    coordinates: subtract an offset first, or store it as float32 to accept the rounding.
+
     Args:
         batches: A `Stream`, `Dataset.batches(...)`, or an iterable of dicts, tuples or arrays.
         sharding: A sharding, whose spec is cut to each field's rank; or a mesh, to split rows over

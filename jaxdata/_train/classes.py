@@ -35,6 +35,15 @@ def class_names(model: nnx.Module) -> Names:
     has none before that, or once its head, the layer with an output for each class, is replaced.
     A module around trained ones, such as an ensemble, has theirs unless it adds layers of its own.
 
+    `fit`, `evaluate` and `predict` give each class of their data the id that it has here, before
+    `preprocess`, and reorder multi-hot columns likewise. A row of a class that the model lacks
+    raises, if the result depends on that field. `fit` takes new classes as long as no old one would
+    change its id. Ids are taken as they are when either side has no names, or only "0", "1", ...
+    against words. A model trained on a generator or by your own loop has no names.
+
+    `nnx.state` holds only arrays. To map over a trained model and a fresh one together, map over
+    their states.
+
     Example:
         >>> import optax, pandas
         >>> from flax import nnx

@@ -24,6 +24,8 @@ def from_linen(module: linen.Module, example: Any, *, rngs: nnx.Rngs) -> nnx.Mod
     `is_training=`, `deterministic=` and `use_running_average=` its `__call__` names, or it
     has as a field.
 
+    A Linen module that you bridged by hand raises in evaluation if it is called in training mode.
+
     Args:
         module: The Linen module, without variables.
         example: A batch of inputs, from which the variables get their shapes.

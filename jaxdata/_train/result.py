@@ -16,9 +16,11 @@ class Result:
     """The record of a run. The trained weights are in the model that was passed to `fit`.
 
     Attributes:
-        history: One dict for each log: `step`, each metric's mean since the entry before, such
-            as `grad_norm`, and `val_<metric>` where validation ran. If the loss reports `_count`,
-            `items` is its sum since the entry before.
+        history: One dict for each log: `step`, each metric's mean since the entry before, such as
+            `grad_norm`, and `val_<metric>` where validation ran. If the loss reports `_count`,
+            `items` is its sum since the entry before. `grad_norm` is the gradient's global norm
+            before any clipping. There are no timings, so a resumed run's history equals an unbroken
+            one's.
         step: The number of steps taken, with those before a resume.
         optimizer: The `nnx.Optimizer`; pass it to `fit` to carry on.
         examples_per_second: The rate of this call's steps over all hosts, without compiling,

@@ -74,6 +74,10 @@ def mix(
 
     `mix(ds.groups("label"), 64)` gives class-balanced batches.
 
+    Rows are dealt by quota, so each dataset gets its share to within a few rows over any stretch of
+    batches. With `buckets`, those take turns in proportion to their weight. With `Blocks`, each
+    dataset and bucket has windows of its own.
+
     Args:
         datasets: A list or mapping of datasets with the same fields.
         n: Rows in a batch, over all hosts.

@@ -63,6 +63,37 @@ class Stream:
 
     Made by `Dataset.stream` and `mix`. Nothing is read until a batch is asked for.
 
+    Step `s` holds the positions `[s * n, (s + 1) * n)` of the epochs' orders laid end to end. Use a
+    stream from one thread at a time. An error on a thread or worker is raised at its batch's step.
+
+    Threads:
+        A stream's threads are its own, so a transform that hangs holds up no other stream. It reads
+        ahead from its fifth step in a row, or in `fit` and `to_device` from its second: one batch
+        more than it has threads, or as many as fit 512 MiB. That memory is shared with the streams
+        that are reading ahead when it starts, and only the 16 that were used last keep threads and
+        batches. Batches under 2 MiB that are only copied from memory or a cache use no thread.
+        Threads end when the stream is closed or dropped; Python's exit waits for a read that has
+        begun.
+
+        The first stream or pass allocates and frees one untouched block of 4 MiB, or 31 MiB for
+        large batches. That makes glibc keep up to twice as much freed memory for the rest of the
+        process, rather than fault each batch's pages in again.
+
+    Worker processes:
+        - The dataset and its functions are pickled at the first batch, and other modules are
+          imported anew. Each worker has its own copy of captured state, and another `hash(text)`.
+          The first rows are read in the main process too, and a difference beyond the rounding of
+          floats raises `ValueError`.
+        - Workers see no GPU or TPU, and take under a second to start, plus your function's imports.
+        - Arrays, caches and batches pass through /dev/shm, or the temporary folder when that is
+          full. Each worker has up to two batches under way. Handing one over takes about half a
+          millisecond, so rows that are only copied from a cache are read in the main process.
+        - An exception comes with its row and the worker's traceback, and as a `RuntimeError` if it
+          can't be pickled.
+        - Workers that die are started again, and their batches are read again. Three deaths on one
+          batch raise `BrokenExecutor`.
+        - Closing or dropping the stream, Ctrl-C and exit end the workers, even if one is stuck.
+
     Example:
         >>> with jd.from_arrays({"x": np.arange(10)}).stream(4, seed=1) as stream:
         ...     shapes = [next(stream)["x"].shape for _ in range(3)]
@@ -134,6 +165,10 @@ class Stream:
         before its epoch ends. Datasets are matched by their source and chosen rows; names, `map`,
         `select`, `cache` and read options don't count. The new stream is at this one's `step`.
 
+        A later phase's seed does not reorder a dataset that carries on. A pickled
+        `map(...).cache()` leaves its source behind, so it does not match a dataset that was built
+        anew.
+
         Args:
             step: The first step of the new phase. It must follow those of earlier calls.
             stream: Gives the phase its datasets, weights, batch size, transforms and workers.
@@ -175,6 +210,8 @@ class Stream:
 
         A packed row has a line for each of its documents. A damaged row is listed, and not the one
         that replaces it.
+
+        A `concat` of packed datasets is listed by packed rows; pack the `concat` instead.
 
         Returns:
             The `slot` in the batch; the `dataset`'s name in the mix; the `row` there, or under
@@ -226,6 +263,10 @@ class Stream:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Carry on from a saved position.
+
+        Arrays are compared in full up to 256 MiB, and by a sample above that. So are record files
+        and TFDS datasets, if they are local both on saving and on restoring. Otherwise their
+        checksums cover 32 evenly spaced blocks of 256 KiB, and can miss a change to a few records.
 
         Raises:
             ValueError: The state is of other data, of a `map` or transform that gave other

@@ -6,6 +6,15 @@
 
 A checkpoint exists exactly when its manifest does, which is atomic on object stores too.
 Folders are `etils.epath` paths, to be used under `without_tensorflow`.
+
+The manifest is written once Orbax has opened every array again, and older checkpoints are pruned
+only after that. It has a CRC32C of itself and of every file under `arrays/`, so saving and loading
+each read the files one more time. The arrays are the trees `model` and `optimizer`, and under
+`schedule_free` a third, `validated`, with the evaluation weights. The averaged weights are among
+the optimizer's, as `jaxdata_ema.weights.<name>`.
+
+Versions 1 and 2 don't record a run's settings. If it has a callback or a custom step, their
+injected hyperparameters are taken for the run's state.
 """
 
 import contextlib

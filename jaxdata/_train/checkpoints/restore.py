@@ -88,19 +88,26 @@ def restore(
     over the mesh of `jax.set_mesh`. It keeps its own random state, so a model without dropout
     takes the weights of one trained with it. After an error, it is as it was.
 
+    It writes nothing, and on several hosts all must call it. Safetensors are read one array at a
+    time, and a tied weight loads under any of its names. The model's old arrays are kept until
+    everything is read, so build a large model with `nnx.eval_shape`.
+
     Args:
         model: A Flax NNX module, built as the saved one, or its `part`, was.
         checkpoint_dir: The folder that `fit` or `save` wrote to, for its newest checkpoint, or one
             step's folder in it. Or a local safetensors file, or a folder with one or with shards.
-        best: Load the checkpoint that `fit(keep_best=)` kept, instead of the newest. If
-            validation scored averaged weights, it loads those.
+        best: Load the checkpoint that `fit(keep_best=)` kept, instead of the newest. If validation
+            scored averaged weights, it loads those. For that step's training weights, pass its own
+            folder instead.
         ema: Load the averaged weights of `fit(ema=)`, which are those that it validated.
-        part: The submodule of the saved model to load, such as "generator" or "blocks.0".
+        part: The submodule of the saved model to load, such as "generator" or "blocks.0". A weight
+            that several submodules share is stored under the path that sorts first.
         strict: If false, load the arrays that fit, and return the dotted names of the model's
             others. Class names come only with the head.
         rename: `rename(name, array)` gets each stored array in NumPy, and gives its name and
             layout in the model as `(name, array)`, or None to pass over it.
-        optimizer: An `nnx.Optimizer` to load the state and the step of `fit`'s into.
+        optimizer: An `nnx.Optimizer` to load the state and the step of `fit`'s into. That carries a
+            run on in another folder or in your own loop; the stream is then not compared.
 
     Raises:
         FileNotFoundError: The folder holds no checkpoint.

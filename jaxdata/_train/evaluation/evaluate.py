@@ -37,6 +37,9 @@ def evaluate(
     Rows with label -1 are not counted, and `_weight` is ignored. The model is not changed.
     Class ids are aligned with `class_names(model)` by name.
 
+    Sums are taken in float64. The last batch is padded, so a loss that compares rows must look at
+    `_mask`. If the loss reports `_count`, the means are over items instead of rows.
+
     Args:
         model: A Flax NNX module.
         dataset: The rows to score.
@@ -44,12 +47,13 @@ def evaluate(
         loss: As for `fit`. `batch["_mask"]` is false for padding. Batch `i` gets
             `jax.random.key(i)`.
         batch_size: Rows at a time, rounded up to a multiple of the devices.
-        mesh: The devices to use; all of them by default.
+        mesh: The devices to use, with the same default as in `fit`.
         buckets: As for `Dataset.stream`: pad each row only to its length bucket.
 
     Raises:
-        ValueError: A label is outside the model's classes or of a class that it was not
-            trained on; no row has a label; or -1 seems to be a class.
+        ValueError: A label is outside the model's classes or of a class that it was not trained on;
+            no row has a label; or -1 seems to be a class, because there are no class names and the
+            only labels are -1 and +1, or -1, 0 and 1 for a model of three classes.
 
     Example:
         >>> from flax import nnx

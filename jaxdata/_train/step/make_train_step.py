@@ -22,6 +22,21 @@ def make_train_step(loss: Loss | None = None, *, preprocess: Preprocess | None =
     `jax.random.fold_in(jax.random.key(seed), step)` it does what `fit` does at that step. It never
     waits for the device, so it does not check that the loss is finite.
 
+    It donates nothing and takes one step per call, so `fit` is faster on small models. It walks the
+    model again only when an attribute has been rebound.
+
+    Each call makes a quick check for changed values, and traces again if it finds one. The check
+    starts at the loss, the preprocessing and the model's class and structure, and sees:
+
+    - globals, captured variables and defaults of your functions, and of those that they call;
+    - attributes of your objects, classes and modules that your code names, and of namespaces and
+      Flax and Optax objects;
+    - every item of containers and NumPy arrays, and a replaced JAX array.
+
+    It does not see globals of installed packages, the insides of their objects (such as absl
+    flags), files or the environment. It reads a captured NumPy array whole each time, so keep a
+    large table in a JAX array.
+
     Args:
         loss: `loss(model, batch, key)`, giving one value per example and optionally a dict of
             metrics. By default `losses.cross_entropy` on `X` and `y`.
