@@ -66,18 +66,22 @@ class Nesting(NamedTuple):
             item = wrong.argmax()
             raise self.error(item, problem.replace("{}", str(values[item]), 1))
 
-    def nest(self, values: np.ndarray, shape: Shape, dense: bool = True) -> np.ndarray:
+    def nest(
+        self, values: np.ndarray, shape: Shape, dense: bool = True, stack: Callable | None = None
+    ) -> np.ndarray:
         """Items as rows: axes of one array while lengths are fixed, and object arrays from there.
 
         `shape` starts with one length for each depth. `dense=False` says that the items
-        themselves vary in shape.
+        themselves vary in shape. `stack` is given each list of items that may vary.
         """
         for length, counts in reversed(list(zip(shape, self.lengths, strict=False))):
-            dense = dense and length is not None
-            if dense:
-                values = values.reshape(len(counts), length, *values.shape[1:])  # type: ignore[arg-type]
-            else:
-                values = object_array(split(values, counts))
+            if dense and length is not None:
+                values = values.reshape(len(counts), length, *values.shape[1:])
+                continue
+            rows = split(values, counts)
+            if stack and not dense:
+                rows = [*map(stack, rows)]
+            values, dense = object_array(rows), False
         return values
 
 

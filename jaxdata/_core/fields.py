@@ -6,7 +6,7 @@ import datetime
 import functools
 import math
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -363,13 +363,13 @@ def batch_bytes(batch: Batch) -> int:
     return sum(map(size, batch.values()))
 
 
-def in_chunks(items: Iterable[Example]) -> Iterator[list[Example]]:
-    """Examples in lists of a few megabytes."""
+def in_chunks(items: Iterable, size_of: Callable, limit: int = CHUNK_BYTES) -> Iterator[list]:
+    """Consecutive items, in lists that end once they hold `limit` bytes."""
     chunk, size = [], 0
     for item in items:
         chunk.append(item)
-        size += batch_bytes(item)
-        if size >= CHUNK_BYTES or len(chunk) >= CHUNK_ROWS:
+        size += size_of(item)
+        if size >= limit or len(chunk) >= CHUNK_ROWS:
             yield chunk
             chunk, size = [], 0
     if chunk:

@@ -1,7 +1,7 @@
 """What a Dataset reads from."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,6 +77,8 @@ class Source:
     file_versions: Sequence[FileVersion] = ()
     #: Whether the files and the spec alone decide the rows, so that a cache may outlive us.
     cacheable = False
+    #: Whatever else decides them, as JSON, for the key of the automatic cache.
+    decoding: Any = None
     remote = False
     #: The attribute that holds the arrays or the function which decide the rows, besides the files.
     #: A kept cache digests it in full.
@@ -118,6 +120,15 @@ class Source:
     def locate(self, row: int) -> Location:
         """Where a row is stored, for messages."""
         return Location(f"row {row}")
+
+    def locator(self, rows: Any, part: str = "") -> Callable[[int], Location]:
+        """`locate` for a position among these rows, or for a part of that row."""
+
+        def locate(position: int) -> Location:
+            place = self.locate(int(rows[position]))
+            return place.within(part) if part else place
+
+        return locate
 
     def episode_starts(self, rows: Rows) -> np.ndarray | None:
         """For ascending rows that `explode` made, the positions at which a new parent begins."""

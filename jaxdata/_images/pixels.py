@@ -1,6 +1,7 @@
 """What the image codecs share: limits, channel conversion, orientation and resizing."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.fields import Field
+from jaxdata._core.fields import PICTURES, Field
 from jaxdata._images.kernels import resample
 
 MAX_PIXELS = 1 << 28
@@ -159,19 +160,26 @@ def resize_into(out: np.ndarray, array: np.ndarray, how: dict[str, Any]) -> None
         out[...] = resize(array, out.shape[:2], **how)
 
 
-def has_plane(field: Field) -> bool:
-    """Whether a picture has a height and width to resize. A mask may lack the channel axis."""
-    return len(field.shape) >= (2 if field.kind == "mask" else 3)
+def is_resizable(field: Field) -> bool:
+    """Whether a field is pictures with a height and width. A mask may lack the channel axis."""
+    return field.kind in PICTURES and len(field.shape) >= (2 if field.kind == "mask" else 3)
 
 
-def resized_shape(shape: tuple, size: tuple[int, int]) -> tuple:
+def resized_field(field: Field, size: tuple[int, int] | None) -> Field:
+    """A field as it is read with `image_size=size`."""
+    if size and is_resizable(field):
+        return dataclasses.replace(field, shape=_resized_shape(field.shape, size))
+    return field
+
+
+def _resized_shape(shape: tuple, size: tuple[int, int]) -> tuple:
     """The shape that `resize_frames` gives."""
     return tuple(size) if len(shape) == 2 else (*shape[:-3], *size, shape[-1])
 
 
 def resize_frames(array: np.ndarray, size: tuple[int, int], nearest: bool) -> np.ndarray:
     """`resize` of an HxW array, or of each HxWxC image along the leading axes."""
-    out = np.empty(resized_shape(array.shape, size), array.dtype)
+    out = np.empty(_resized_shape(array.shape, size), array.dtype)
     for at in np.ndindex(array.shape[:-3]):
         out[at] = resize(array[at], size, nearest=nearest)
     return out

@@ -19,6 +19,9 @@ class Shards:
         edges: The first row of each file, then the number of rows.
     """
 
+    #: What messages call a row of a file.
+    unit = "row"
+
     def __init__(self, versions: Sequence[FileVersion], counts: Sequence[int]) -> None:
         self.versions, self.counts = list(versions), list(counts)
         self.remote = any(files.is_remote(version.path) for version in versions)
@@ -42,6 +45,12 @@ class Shards:
         shard = int(self.shard_of(row))
         return shard, int(row - self.edges[shard])
 
+    def locate(self, row: int) -> Location:
+        """The file of a row, and its place there."""
+        shard, record = self.find(row)
+        path = self.versions[shard].path
+        return Location(f"{path}, {self.unit} {record}", path, record)
+
     def by_file(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each file of these rows: its number, positions in `rows`, and records, ascending."""
         for shard, positions in grouped(self.shard_of(rows)):
@@ -53,8 +62,6 @@ class FileSource(Source):
     """A source whose rows are those of some files. A subclass gives `spec` and `read`."""
 
     cacheable = True
-    #: Whatever decides the rows besides the files and the spec, as JSON, for cache keys.
-    decoding: Any = None
 
     def __init__(self, shards: Shards) -> None:
         self.shards, self.file_versions, self.remote = shards, shards.versions, shards.remote
@@ -63,9 +70,7 @@ class FileSource(Source):
         return len(self.shards)
 
     def locate(self, row: int) -> Location:
-        shard, record = self.shards.find(row)
-        path = self.shards.versions[shard].path
-        return Location(f"{path}, row {record}", path, record)
+        return self.shards.locate(row)
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
         return [(self.shards.versions[i], own) for i, own in by_part(rows, self.shards.edges)]

@@ -1,5 +1,6 @@
 """Any finite Python iterable as a Dataset, by way of a store on disk."""
 
+import functools
 import os
 import pickle
 import tempfile
@@ -15,6 +16,7 @@ from jaxdata._core.errors import DataError, Location, listing, naming_full_disk
 from jaxdata._core.fields import (
     Field,
     Spec,
+    batch_bytes,
     check_fields,
     check_spec,
     describe,
@@ -58,7 +60,9 @@ def _spool(items: Iterable[Any], file: IO[bytes], declared: Spec) -> tuple[Spec,
     return spec, row + 1
 
 
-def _write(items: Iterable[Any], folder: Path, declared: Spec) -> None:
+def _write(make_iterable: Any, declared: Spec, folders: list[Path]) -> None:
+    (folder,) = folders
+    items = make_iterable() if callable(make_iterable) else make_iterable
     # The spool has no name, so nothing but this process's own pickles is ever loaded.
     with naming_full_disk(folder), tempfile.TemporaryFile(dir=folder) as file:
         spec, count = _spool(items, file, declared)
@@ -68,7 +72,7 @@ def _write(items: Iterable[Any], folder: Path, declared: Spec) -> None:
             return Location(f"Generator item {writer.rows + i}")
 
         file.seek(0)
-        for chunk in in_chunks(pickle.load(file) for _ in range(count)):
+        for chunk in in_chunks((pickle.load(file) for _ in range(count)), batch_bytes):
             writer.append(
                 collate_results(chunk, spec, list(spec), locate, "the generator", _ADVICE)
             )
@@ -107,11 +111,7 @@ def from_generator(
         )
 
     folder, declared = local_folder(path), check_spec(spec or {})
-
-    def build(folders: list[Path]) -> None:
-        items = make_iterable() if callable(make_iterable) else make_iterable
-        _write(items, folders[0], declared)
-
+    build = functools.partial(_write, make_iterable, declared)
     if folder is None:
         return Dataset(own_store(None, "generated", build))
     parts = [

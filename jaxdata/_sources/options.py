@@ -16,7 +16,7 @@ from jaxdata._io.shards import FileSource
 from jaxdata._sources.partitions import Partitioned
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class ReadOptions:
     """The `**read` arguments of the loaders, and their `spec=`."""
 
@@ -41,7 +41,7 @@ class ReadOptions:
                 raise TypeError(unknown("read option", name, known))
         options = cls(**read, spec={} if spec is None else check_spec(spec))
         if isinstance(options.fields, str):
-            options = dataclasses.replace(options, fields=[options.fields])
+            options.fields = [options.fields]
         if options.cache not in ("auto", True, False):
             raise ValueError(
                 f'cache must be "auto", True or False, got {options.cache!r}. '
@@ -49,25 +49,23 @@ class ReadOptions:
             )
         if options.fast_decode not in (True, False):
             raise ValueError(f"fast_decode must be True or False, got {options.fast_decode!r}.")
-        if options.image_size is None:
-            if options.fast_decode:
+        if options.image_size is not None:
+            options.image_size = height_width("image_size", options.image_size)
+        if options.fast_decode:
+            from jaxdata._images.codec import FastSize
+
+            if not options.image_size:
                 raise ValueError(
                     "fast_decode=True decodes JPEGs at a scale near image_size, so it needs "
                     "image_size=(height, width). For crops, use a cache of smaller images: "
                     "ds.map(jaxdata.images.resize_shorter(256)).cache(path)."
                 )
-            return options
-        size = height_width("image_size", options.image_size)
-        if options.fast_decode:
-            from jaxdata._images.codec import FastSize
+            options.image_size = FastSize(options.image_size)
+        return options
 
-            size = FastSize(size)
-        return dataclasses.replace(options, image_size=size)
-
-    def view(self, source: Source, title: str, decoding: Any = None, used: Any = None) -> View:
+    def view(self, source: Source, title: str, used: Any = None) -> View:
         """All rows of a source, with the chosen fields and caching.
 
-        `decoding` is whatever decides the rows besides the source's files and spec, as JSON.
         `used` names the fields that the caller will keep, if not all.
         """
         chosen = source.spec if self.fields is None else self.fields
@@ -77,15 +75,16 @@ class ReadOptions:
 
             for name in check_fields(used or fields, source.spec):
                 check_follows_resize(name, source.spec[name])
+        decoding = source.decoding
         if self.fast_decode:
             source, decoding = Marked(View.of(source), "fast_decode"), [decoding, "fast_decode"]
-        if self.cache:
+        if self.cache and source.cacheable:
             source = AutoCached(source, [self.image_size, decoding], self.cache is True, title)
         return View(source, range(len(source)), fields)
 
-    def dataset(self, source: Source, name: str, decoding: Any = None) -> Dataset:
+    def dataset(self, source: Source, name: str) -> Dataset:
         """`view`, as a Dataset."""
-        return Dataset._of(self.view(source, name, decoding), Info(name=name))
+        return Dataset._of(self.view(source, name), Info(name=name))
 
 
 def load_files(
@@ -106,10 +105,9 @@ def load_files(
         spec={name: field for name, field in options.spec.items() if name not in keys},
     )
     source = open_source(found.versions, own)
-    whole = dataclasses.replace(options, fields=None, cache=source.cacheable and options.cache)
-    view = whole.view(source, found.title, source.decoding, own.fields)
+    view = dataclasses.replace(options, fields=None).view(source, found.title, own.fields)
     added = {k: options.spec.get(k) for k in keys if k in options.spec or k not in source.spec}
     if added:
         view = View.of(Partitioned(view.source, source.shards, found, added))
     chosen = view.fields if options.fields is None else check_fields(options.fields, view.spec)
-    return Dataset._of(view.take(view.rows, chosen), Info(name=found.title))
+    return Dataset._of(view.select(chosen), Info(name=found.title))

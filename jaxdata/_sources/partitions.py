@@ -53,7 +53,7 @@ def _column(found: Files, key: str, field: Field | None) -> tuple[np.ndarray, Fi
     """Each file's value of a key, typed as declared or else as all the values allow."""
     texts = [partition.get(key, _NULL) for partition in found.partitions]
     field = field or _infer(texts)
-    places = [Location(version.path, version.path) for version in found.versions]
+    places = [Location.of(version.path) for version in found.versions]
     if field.kind == "label":
         labels = ["" if text == _NULL else text for text in texts]
         return as_classes(labels, places.__getitem__, field.names, numbers_are_ids=True)

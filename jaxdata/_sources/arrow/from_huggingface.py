@@ -1,6 +1,5 @@
 """Hugging Face datasets. `datasets` finds and downloads them; we read its Arrow files in place."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -76,9 +75,7 @@ def from_huggingface(
         )
     about = dataset.info
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else about.dataset_name
-    rows = _HuggingFaceSource(dataset, options)
-    options = dataclasses.replace(options, fields=None, cache=rows.cacheable and options.cache)
-    view = options.view(rows, name or "dataset", rows.decoding)
+    view = options.view(_HuggingFaceSource(dataset, options), name or "dataset")
     # `datasets` has no public name for the rows that `select` and `shuffle` chose.
     if dataset._indices is not None:
         chosen = values.numbers_of(dataset._indices.column(0).combine_chunks())

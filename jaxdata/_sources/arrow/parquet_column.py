@@ -43,17 +43,6 @@ def _remember(key: Hashable, value: Any, piece: pa.Array) -> None:
         RECENT[key] = value, min(piece.get_total_buffer_size(), RECENT.maxsize)
 
 
-class _RowGroup:
-    """What is known of a column's row group.
-
-    Attributes:
-        starts: The first row of each piece that has been seen, ascending.
-    """
-
-    def __init__(self, start: int) -> None:
-        self.lock, self.starts = threading.Lock(), [start]
-
-
 class ParquetColumn:
     """Rows of a column.
 
@@ -73,7 +62,8 @@ class ParquetColumn:
         self._file, self._name, self._keep = file, name, keep
         self._pieces = functools.partial(file.pieces, name, piece_bytes, int96_unit)
         self._key = f"inflated-{digest('parquet 2', file.version, name, int96_unit)}"
-        self._groups: dict[int, _RowGroup] = {}
+        #: For each row group: a lock, and the first row of each piece that has been seen.
+        self._groups: dict[int, tuple] = {}
         self._unused, self._lock, self._may_copy = 0, threading.Lock(), True
         self._copy: Chunks | None = None
         if keep and (store := open_store(cache_root() / self._key)):
@@ -110,14 +100,14 @@ class ParquetColumn:
         """The first row of the piece that holds a row, and the piece."""
         number = bisect.bisect(self._file.edges, row) - 1
         first, last = self._file.edges[number : number + 2].tolist()
-        group = self._groups.setdefault(number, _RowGroup(first))
-        with group.lock:
-            start = group.starts[bisect.bisect(group.starts, row) - 1]
+        lock, starts = self._groups.setdefault(number, (threading.Lock(), [first]))
+        with lock:  # which is also the key of the group's unfinished pass
+            start = starts[bisect.bisect(starts, row) - 1]
             with _recent_lock:
                 piece, _ = RECENT.get((self._key, start), ((), 0))
                 if row < start + len(piece):
                     return start, piece
-                (end, pieces), _ = RECENT.pop(group, ((last, None), 0))
+                (end, pieces), _ = RECENT.pop(lock, ((last, None), 0))
             if end > row:
                 end, pieces = first, self._pieces(number)
             while end <= row:
@@ -125,10 +115,10 @@ class ParquetColumn:
                 start, end = end, end + len(piece)
                 self._unused += len(piece)
                 _remember((self._key, start), piece, piece)
-                if start > group.starts[-1]:
-                    group.starts.append(start)
+                if start > starts[-1]:
+                    starts.append(start)
             if end < last:
-                _remember(group, (end, pieces), piece)
+                _remember(lock, (end, pieces), piece)
             return start, piece
 
     def _use_copy(self, store: Store) -> None:

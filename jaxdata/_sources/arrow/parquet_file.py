@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaxdata._core.errors import DataError, Location, RemoteError
+from jaxdata._core.fields import in_chunks
 from jaxdata._core.source import FileVersion
 from jaxdata._io import files, remote
 from jaxdata._io.access import RangeFile, check_unchanged, read_range
@@ -40,15 +41,7 @@ class _Unreadable(RangeFile):
 
 def coalesce(arrays: Iterable[pa.Array], size: int) -> Iterator[pa.Array]:
     """Consecutive arrays, joined until they hold `size` bytes."""
-    held, total = [], 0
-    for array in arrays:
-        held.append(array)
-        total += array.get_total_buffer_size()
-        if total >= size:
-            yield pa.concat_arrays(held)
-            held, total = [], 0
-    if held:
-        yield pa.concat_arrays(held)
+    return map(pa.concat_arrays, in_chunks(arrays, pa.Array.get_total_buffer_size, size))
 
 
 class ParquetFile:

@@ -65,11 +65,7 @@ class ParquetSource(ArrowSource, ChecksummedSource):
             if field.dtype.kind == "M" and field.dtype != "M8[ns]"
         }
         self._keep_copies = bool(options.cache)
-        self._columns: dict[tuple[int, str], ParquetColumn] = {}
         ArrowSource.__init__(self, distinct, options)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_columns": {}}
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -81,12 +77,12 @@ class ParquetSource(ArrowSource, ChecksummedSource):
         return (self._files[0].schema.columns.pandas_metadata or {}).get("index_columns", [])
 
     def _column(self, file: int, name: str) -> ParquetColumn:
-        if (file, name) not in self._columns:
+        if (file, name) not in self._opened:
             unit = "us" if name in self._coarse_times else "ns"
-            self._columns[file, name] = ParquetColumn(
+            self._opened[file, name] = ParquetColumn(
                 self._files[file], name, self._piece_bytes, unit, self._keep_copies
             )
-        return self._columns[file, name]
+        return self._opened[file, name]
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         # Arrow joins only arrays of one type, so files of each schema are read apart.

@@ -11,12 +11,12 @@ import pyarrow as pa
 
 from jaxdata._core.columns import Nesting, default_value, null_advice
 from jaxdata._core.errors import listing, unknown
-from jaxdata._core.fields import PICTURES, Batch, Field, check_fields, collate
+from jaxdata._core.fields import Batch, Field, check_fields, collate
 from jaxdata._core.fingerprint import array_digest
 from jaxdata._core.source import STRICT, Decoding, Source
 from jaxdata._images import codec
 from jaxdata._images.infer import Sizes, check_undeclared_mask, infer_image, sizes_differ
-from jaxdata._images.pixels import has_plane, resize_frames, resized_shape
+from jaxdata._images.pixels import is_resizable, resize_frames, resized_field
 from jaxdata._media.decoder import KINDS, MONO, Decoder
 from jaxdata._sources.arrow import images, values
 from jaxdata._sources.arrow.chunks import Selection, gather
@@ -51,6 +51,8 @@ class ArrowSource(Source):
 
     def __init__(self, schemas: Sequence[TableSchema], options: ReadOptions) -> None:
         self._size: Any = options.image_size
+        #: What `select` has opened. It is opened again after unpickling.
+        self._opened: dict[Any, Any] = {}
         self._image_sizes: dict[str, Sizes] = {}
         self._decoders: dict[str, Decoder] = {}
         self._fields = self._choose_fields(schemas, options)
@@ -61,6 +63,9 @@ class ArrowSource(Source):
         }
         self.spec = {name: self._final_field(name, name in options.spec) for name in self._fields}
         self.preferred_read_rows = 256 if any(f.files for f in self._fields.values()) else 8192
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": {}}
 
     def select(self, column: str, rows: np.ndarray) -> Iterator[Selection]:
         """The arrays that hold these rows, in plain types."""
@@ -132,12 +137,8 @@ class ArrowSource(Source):
         """The items of the first rows, for each array that holds some of those."""
         first_rows = np.arange(min(len(self), _SAMPLE_ROWS))
         for array, items, rows in self.select(found.column, first_rows):
-            yield values.leaf_items(
-                values.take(array, items), found, self._nesting(rows, found.name)
-            )
-
-    def _nesting(self, rows: np.ndarray, name: str) -> Nesting:
-        return Nesting(lambda i: self.locate(int(rows[i])).within(repr(name)))
+            nesting = Nesting(self.locator(rows, repr(found.name)))
+            yield values.leaf_items(values.take(array, items), found, nesting)
 
     def _final_field(self, name: str, declared: bool) -> Field:
         """A field with the size and channels that its images will have."""
@@ -163,14 +164,10 @@ class ArrowSource(Source):
             field = dataclasses.replace(field, shape=shape, dtype=dtype)
             if not declared:
                 check_undeclared_mask(name, files, field, resized=self._size is not None)
-        if self._resizes(field):
-            field = dataclasses.replace(field, shape=resized_shape(field.shape, self._size))
+        field = resized_field(field, self._size)
         if found.is_image:
             self._fields[name] = found._replace(field=field, is_inferred=not found.field.shape[-1])
         return dataclasses.replace(field, default=None)
-
-    def _resizes(self, field: Field) -> bool:
-        return self._size is not None and field.kind in PICTURES and has_plane(field)
 
     def check_batchable(self, fields: Sequence[str]) -> None:
         for name in self._image_sizes.keys() & fields:
@@ -182,14 +179,15 @@ class ArrowSource(Source):
         gathered = functools.cache(lambda column: gather(self.select(column, rows)))
         batch = {}
         for name in fields:
-            found, field, nesting = self._fields[name], self.spec[name], self._nesting(rows, name)
+            found, field = self._fields[name], self.spec[name]
+            array, nesting = gathered(found.column), Nesting(self.locator(rows, repr(name)))
             if found.is_image:
-                column = images.decode(gathered(found.column), found, nesting, self._size, decoding)
+                column = images.decode(array, found, nesting, self._size, decoding)
             else:
-                column = values.decode(gathered(found.column), found, nesting, self.advice)
+                column = values.decode(array, found, nesting, self.advice)
                 if name in self._decoders:
                     column = self._decoders[name].column(column, nesting.place, name, decoding)
-                elif self._resizes(field):
+                elif self._size and is_resizable(field):
                     nearest = field.kind == "mask"
                     column = collate([resize_frames(v, self._size, nearest) for v in column], field)
             batch[name] = column

@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from jaxdata._core.arrays import check_names
+from jaxdata._core.columns import Nesting
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Field, is_dense
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
@@ -36,20 +37,16 @@ class InPlaceSource(ArrowSource):
 
     def __init__(self, table: pa.Table, features: dict[str, Any], options: ReadOptions) -> None:
         self.table = table
-        self._chunks: dict[str, Chunks] = {}
         super().__init__([TableSchema(table.schema, features, TABLE)], options)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_chunks": {}}
 
     def __len__(self) -> int:
         return self.table.num_rows
 
     def select(self, column: str, rows: np.ndarray) -> Iterator[Selection]:
-        if column not in self._chunks:
+        if column not in self._opened:
             path = (lambda row: self.locate(row).path) if self.file_versions else None
-            self._chunks[column] = Chunks(self.table[column].chunks, path)
-        return self._chunks[column].select(rows, np.arange(len(rows)))
+            self._opened[column] = Chunks(self.table[column].chunks, path)
+        return self._opened[column].select(rows, np.arange(len(rows)))
 
     def origins(self, rows: Rows) -> list[tuple[Any, Rows]]:
         return [(id(self.table), rows)]
@@ -73,8 +70,9 @@ class InPlaceSource(ArrowSource):
         for name, found in fields_of(TableSchema(self.table.schema, {}, TABLE)).items():
             if found.field is None:
                 continue
+            array = gather(self.select(found.column, rows))
             items, nesting = values.leaf_items(
-                gather(self.select(found.column, rows)), found, self._nesting(rows, name)
+                array, found, Nesting(self.locator(rows, repr(name)))
             )
             stored, data = values.stored_values(items, nesting), b""
             if stored.dtype == object:

@@ -64,7 +64,8 @@ class FolderSource(FileSource):
     def dataset(self, options: ReadOptions, *decoding: Any) -> Dataset:
         """All rows. `decoding` is whatever else decides them, as JSON."""
         labels = array_digest(self._columns["label"])
-        return options.dataset(self, self.title, [labels, batch_digest(self.partitions), decoding])
+        self.decoding = [labels, batch_digest(self.partitions), decoding]
+        return options.dataset(self, self.title)
 
     def read_file(self, row: int) -> bytes:
         """The bytes of a file that is still as it was when the folder was loaded."""

@@ -29,7 +29,7 @@ class RecordingSource(FolderSource):
             # `read_file` also tells a pipe or a Git LFS pointer.
             if self.remote or files[i].size < 1024:
                 files[i] = self.read_file(row)
-        return files, lambda i: self.locate(rows[i])
+        return files, self.locator(rows)
 
     def decode(self, rows: np.ndarray, name: str, decoding: Decoding) -> np.ndarray:
         return self._decoder.column(*self._files(rows), name, decoding)

@@ -77,6 +77,8 @@ def _array_record_reader(version: FileVersion) -> tuple[Any, threading.Lock]:
 class ArrayRecords(Shards):
     """Read through Google's library, which checks their hashes. Few are open at once."""
 
+    unit = "record"
+
     def read_rows(self, rows: np.ndarray) -> Slices:
         """The payloads of these rows."""
         payloads = np.empty(len(rows), object)
@@ -90,11 +92,6 @@ class ArrayRecords(Shards):
 
     def prefetch_rows(self, rows: np.ndarray) -> None:
         """Nothing: remote files are read from copies on this machine."""
-
-    def locate(self, row: int) -> Location:
-        """The file and record of a row."""
-        shard, record = self.find(row)
-        return place(self.versions[shard].path, record)
 
     def _read(self, shard: int, records: np.ndarray) -> list[bytes]:
         version = self.versions[shard]
@@ -122,7 +119,6 @@ class ParquetRecords(Shards):
 
         self._source = ParquetSource(versions, ReadOptions())
         super().__init__(versions, self._source.shards.counts)
-        self.locate = self._source.locate
         if self._source.spec != {"data": Field((), bytes)}:
             raise place(versions[0].path, 0).error(
                 f"the file is not one binary column, 'data'. {DAMAGED}"

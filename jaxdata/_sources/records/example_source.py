@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import DataError, Location
+from jaxdata._core.errors import DataError
 from jaxdata._core.fields import Batch, join
 from jaxdata._core.fingerprint import batch_digest, digest
 from jaxdata._core.source import STRICT, Decoding
@@ -86,9 +86,7 @@ class ExampleSource(ChecksummedSource):
         return [slice(at, at + step) for at in range(0, max(len(rows), 1), step)]
 
     def _read(self, rows: np.ndarray, fields: Sequence[str], decoder: Callable[..., Any]) -> Batch:
-        def locate(index: int) -> Location:
-            return self.locate(int(rows[index]))
-
+        locate = self.locator(rows)
         keys = [key for name in fields for key in self._layouts[name].keys]
         try:
             columns = self._parse(self.shards.read_rows(rows), keys)
@@ -101,9 +99,6 @@ class ExampleSource(ChecksummedSource):
 
     def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
         return self.shards.prefetch_rows(rows)
-
-    def locate(self, row: int) -> Location:
-        return self.shards.locate(row)
 
     def check_masks(self, fields: Iterable[str], fix: str = "") -> None:
         """Refuse any of these fields that seems to be a mask, and would lose its ids as a picture.

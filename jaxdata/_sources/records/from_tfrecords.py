@@ -23,7 +23,6 @@ from jaxdata._sources.options import ReadOptions, load_files
 from jaxdata._sources.records.containers import TFRecords
 from jaxdata._sources.records.example import inference, proto
 from jaxdata._sources.records.example.layout import Layout
-from jaxdata._sources.records.example.shard_metadata import ShardMetadata
 from jaxdata._sources.records.example_source import ExampleSource
 from jaxdata._sources.records.shard_set import open_shards
 
@@ -108,11 +107,7 @@ def from_tfrecords(
             f"{entries[0]} is a TFDS dataset. Read it with jaxdata.from_tfds_dir(path, split=...), "
             "or give a glob for the files of one split."
         )
-
-    def open_source(versions: list[FileVersion], options: ReadOptions) -> ExampleSource:
-        return _RecordSource(*open_shards(versions, set(entries)), options)
-
-    return load_files(entries, FORMAT, options, open_source)
+    return load_files(entries, FORMAT, options, functools.partial(_RecordSource, set(entries)))
 
 
 def _is_tfds(path: str) -> bool:
@@ -173,9 +168,8 @@ class _RecordSource(ExampleSource):
     shards: TFRecords
     advice = ""
 
-    def __init__(
-        self, shards: TFRecords, written: ShardMetadata | None, options: ReadOptions
-    ) -> None:
+    def __init__(self, listed: set[str], versions: list[FileVersion], options: ReadOptions) -> None:
+        shards, written = open_shards(versions, listed)
         spec, survey = options.spec, functools.cache(lambda: _survey(shards))
         if written:
             found, mixed = written.layouts, list(written.mixed)
@@ -203,7 +197,7 @@ class _RecordSource(ExampleSource):
     def check_batchable(self, fields: Sequence[str]) -> None:
         for name in self._mixed.intersection(fields):
             seen = _survey(self.shards)[name]
-            _, sizes = infer_image(seen.strings, lambda i: self.locate(seen.rows[i]))  # noqa: B023
+            _, sizes = infer_image(seen.strings, self.locator(seen.rows))
             raise sizes_differ(name, sizes)
 
     def _parse(self, records: Slices, keys: list[proto.Key]) -> proto.Features:

@@ -45,20 +45,14 @@ class Digits(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: 
         )
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
+        return {"train": self._generate_examples(False), "test": self._generate_examples(True)}
+
+    def _generate_examples(self, held_out: bool) -> Iterator[tuple[int, dict[str, Any]]]:
         from sklearn.datasets import load_digits
 
-        digits = load_digits()
-        images, labels = (digits.images[..., None] * 15).astype(np.uint8), digits.target
-        held_out = np.zeros(len(labels), bool)
-        for digit in range(10):
-            held_out[np.flatnonzero(labels == digit)[4::5]] = True
-        return {
-            "train": self._generate_examples(images, labels, ~held_out),
-            "test": self._generate_examples(images, labels, held_out),
-        }
-
-    def _generate_examples(
-        self, images: np.ndarray, labels: np.ndarray, chosen: np.ndarray
-    ) -> Iterator[tuple[int, dict[str, Any]]]:
-        for i in np.flatnonzero(chosen).tolist():
-            yield i, {"image": images[i], "label": int(labels[i])}
+        digits, seen = load_digits(), [0] * 10
+        images = (digits.images[..., None] * 15).astype(np.uint8)
+        for i, label in enumerate(digits.target.tolist()):
+            seen[label] += 1
+            if (seen[label] % 5 == 0) == held_out:
+                yield i, {"image": images[i], "label": label}

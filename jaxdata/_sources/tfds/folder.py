@@ -12,7 +12,7 @@ from jaxdata._core.errors import DataError, listing
 from jaxdata._io import files
 from jaxdata._io.names import by_number
 from jaxdata._sources.records.containers import Records, open_records
-from jaxdata._sources.tfds.features import parse_features
+from jaxdata._sources.tfds.features import TfdsFeatures
 
 INFO = "dataset_info.json"
 _PREFERRED = ("tfrecord", "array_record")
@@ -47,16 +47,8 @@ def if_finished(folder: str) -> str | None:
     return folder if files.exists(files.join(folder, INFO)) else None
 
 
-def _versions(folder: str) -> list[str]:
-    """The finished versions in a folder, highest first."""
-    names = filter(_VERSION.fullmatch, _children(folder))
-    finished = [name for name in names if if_finished(files.join(folder, name))]
-    return sorted(finished, key=by_number, reverse=True)
-
-
-def find(root: str, name: str, config: str | None, version: str | None) -> str | None:
-    """The folder of the highest prepared version that matches, if there is one."""
-    folder = files.join(root, name)
+def find(folder: str, config: str | None, version: str | None) -> str | None:
+    """In the folder of a dataset, that of the highest prepared version that matches, if any."""
     defaults = files.join(folder, ".config", "metadata.json")
     configs = [config]
     if config is None and files.exists(defaults):
@@ -64,8 +56,10 @@ def find(root: str, name: str, config: str | None, version: str | None) -> str |
             configs.insert(0, json.loads(files.read_bytes(defaults)).get("default_config_name"))
     for chosen in configs:
         parent = files.join(folder, chosen) if chosen else folder
-        if found := fnmatch.filter(_versions(parent), version or "*"):
-            return files.join(parent, found[0])
+        names = fnmatch.filter(_children(parent), version or "*")
+        for name in sorted(filter(_VERSION.fullmatch, names), key=by_number, reverse=True):
+            if found := if_finished(files.join(parent, name)):
+                return found
     return None
 
 
@@ -102,7 +96,7 @@ class Prepared:
             raise FileNotFoundError(
                 f"There is no {INFO} in {folder}. Name the folder of one prepared version. {hint}"
             )
-        path = files.join(folder, INFO)
+        path = self.info_path = files.join(folder, INFO)
         with _reading(path):
             info = json.loads(files.read_bytes(path))
             self._read_info(info)
@@ -113,12 +107,12 @@ class Prepared:
         elif "features" not in info:
             raise DataError(
                 f"{folder} has no features.json: it is incomplete, or from TFDS 3.2.1 or earlier. "
-                f"Prepare it again, or read its shards with jaxdata.from_tfrecords.",
+                "Prepare it again, or read its shards with jaxdata.from_tfrecords.",
                 path=folder,
             )
         with _reading(path):
             root = info["features"] if path.endswith(INFO) else json.loads(files.read_bytes(path))
-            self.features = parse_features(root, self._labels)
+            self.features = TfdsFeatures(root, self._class_names)
 
     def _read_info(self, info: dict[str, Any]) -> None:
         self.name: str = info["name"]
@@ -135,25 +129,29 @@ class Prepared:
             supervised_keys=_supervised_keys(info.get("supervisedKeys", {})),
         )
 
-    def _labels(self, file: str) -> list[str] | None:
+    def _class_names(self, path: tuple[str, ...], count: int) -> list[str] | None:
+        file = "-".join(path).replace("/", ".") + ".labels.txt"
         if file not in self._present:
-            return None
+            return [str(i) for i in range(count)] or None
         lines = files.read_bytes(files.join(self.folder, file)).decode().split("\n")
-        return [line.strip() for line in lines if line.strip()]
+        names = [line.strip() for line in lines if line.strip()]
+        if count and len(names) != count:
+            raise ValueError(f"it declares {count} classes, but {file} lists {len(names)}")
+        return names or None
 
     def shard_files(self, name: str) -> dict[str, int]:
         """The path and row count of each shard of a split that holds any rows."""
         split, prepared = self.splits[name], any(each.lengths for each in self.splits.values())
         if not split.lengths and (split.payload_bytes or not prepared):
-            path = files.join(self.folder, INFO)
             raise DataError(
-                f"{path} gives no shard lengths for {name!r}, so the split has no data. {AGAIN}",
-                path=path,
+                f"{self.info_path} gives no shard lengths for {name!r}, so the split has no "
+                f"data. {AGAIN}",
+                path=self.info_path,
             )
         count, found = f"{len(split.lengths):05}", {}
         for i, length in enumerate(split.lengths):
             index = str(i).zfill(len(count))
-            with _reading(files.join(self.folder, INFO)):
+            with _reading(self.info_path):
                 file = split.template.format(
                     DATASET=self.name,
                     SPLIT=name,
@@ -179,13 +177,10 @@ class Prepared:
                     path=path,
                 )
         payload = sum(version.size for version in shards.versions) - _FRAME_BYTES * len(shards)
-        wrong_size = self._is_written_as_tfrecord and self.splits[name].payload_bytes not in (
-            0,
-            payload,
-        )
+        wrong_size = self.splits[name].payload_bytes not in (0, payload)
         # numBytes may be what is wrong, so the shards decide. Remote ones would all have to be
         # downloaded; they are checked when first read.
-        if wrong_size and not shards.remote:
+        if wrong_size and self._is_written_as_tfrecord and not shards.remote:
             shards.read_rows(shards.edges[1:] - 1)
         return shards
 

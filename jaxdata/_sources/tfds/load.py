@@ -175,7 +175,7 @@ def load(
         (1442, 355, (8, 8, 1))
     """
     options = _check_arguments(split, read)
-    request = Request.of(name, data_dir)
+    request = Request(name, data_dir)
     if folders := request.folders_by_split():
         download_mode(request, download, download_config)
         return _open(_splits_of_folders(folders, request), split, options, None)
@@ -286,10 +286,10 @@ def _view(prepared: Prepared, split: str, options: ReadOptions, builder: Any) ->
     title = f"{prepared.info.name} {split}"
     if reason := why_unsupported(prepared, options.fields):
         store = decoded_by_tfds(prepared, split, options.image_size, builder, reason)
-        return dataclasses.replace(options, cache=False).view(store, title)
+        return options.view(store, title)
     kind = ParquetExamples if prepared.container == "parquet" else ExampleSource
     source = kind(prepared.shards(split), prepared.features.layouts, options.image_size)
-    view = options.view(source, title, source.decoding)
+    view = options.view(source, title)
     if options.image_size:
         fix = "Drop image_size, and use map(jaxdata.images.resize(224, masks='{name}'))."
         source.check_masks(filter(MASK_NAME.search, view.fields), fix)

@@ -1,7 +1,6 @@
 """Having a dataset prepared, once among all who ask, and putting it in its place."""
 
 import contextlib
-import dataclasses
 import os
 import shutil
 from pathlib import Path
@@ -41,16 +40,15 @@ def ensure_prepared(request: Request, download: bool, download_config: Any) -> s
     """The dataset's folder, prepared now if it wasn't or if `download_config` says so."""
     if request.needs_tfds:
         local = cache_root() if files.is_remote(request.root) else Path(request.root)
-        request = dataclasses.replace(request, relative=_ask_tfds(request, local, None))
-    request = request.located()
+        request.relative = _ask_tfds(request, local, None)
+    request.choose_root()
     mode = download_mode(request, download, download_config)
-    if mode == _REUSE and (folder := request.find()):
+    if mode == _REUSE and (folder := request.find(request.root)):
         return folder
     if not download:
-        known = dataset_names(request.root)
-        near = request.others() or f" {unknown('folder', request.name, known)}"
+        near = request.others() or unknown("folder", request.name, dataset_names(request.root))
         raise FileNotFoundError(
-            f"{request.text} is not prepared in {request.root}, and download=False.{near}"
+            f"{request.text} is not prepared in {request.root}, and download=False. {near}"
         )
     return _prepare(request, mode, download_config)
 
@@ -76,7 +74,7 @@ def _prepare(request: Request, mode: str, download_config: Any) -> str:
                 f"{'JAXDATA_CACHE_DIR' if remote else 'data_dir'} to a writable folder."
             ) from None
         # Whoever held the lock may have done the work.
-        if mode == _REUSE and (folder := request.find()):
+        if mode == _REUSE and (folder := request.find(request.root)):
             return folder
         log.info("Preparing %s in %s with TFDS.", request.text, request.root)
         options = {"download_config": download_config, "download_dir": downloads}

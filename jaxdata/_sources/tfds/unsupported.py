@@ -11,11 +11,10 @@ from jaxdata._core.errors import CacheWriteError, log
 from jaxdata._core.fingerprint import digest, spec_digest
 from jaxdata._core.identity.code import is_library
 from jaxdata._core.identity.walker import NoDigestError, digests
-from jaxdata._io import files
 from jaxdata._io.access import versions_of
 from jaxdata._sources.tfds import internals
 from jaxdata._sources.tfds.child.launch import run_in_child
-from jaxdata._sources.tfds.folder import CONTAINERS, INFO, Prepared
+from jaxdata._sources.tfds.folder import CONTAINERS, Prepared
 
 
 def why_unsupported(prepared: Prepared, fields: Sequence[str] | None) -> str | None:
@@ -38,7 +37,7 @@ def decoded_by_tfds(
     prepared: Prepared, split: str, image_size: tuple[int, int] | None, builder: Any, reason: str
 ) -> Store:
     """A store of a split, decoded now unless the cache has it from the same custom features."""
-    versions = versions_of([files.join(prepared.folder, INFO), *prepared.shard_files(split)])
+    versions = versions_of([prepared.info_path, *prepared.shard_files(split)])
     features = spec_digest(prepared.features.spec), prepared.features.foreign
     key = VERSION, DECODERS, "tfds", versions, *features, image_size
     # All of them count, since a custom feature may hold others that its JSON hides from us.

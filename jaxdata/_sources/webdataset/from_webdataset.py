@@ -1,6 +1,5 @@
 """WebDataset's tar shards, by random access."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import Location, listing, log, unknown
+from jaxdata._core.errors import listing, log, unknown
 from jaxdata._core.fields import Batch, Field, check_fields, collate, join, object_array
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.rows import in_pieces
@@ -22,9 +21,8 @@ from jaxdata._images.infer import (
     infer_image,
     sizes_differ,
 )
-from jaxdata._io.indexed import IndexedShards
+from jaxdata._images.pixels import resized_field
 from jaxdata._io.paths import Format, Paths
-from jaxdata._io.shards import FileSource
 from jaxdata._media.decoder import KINDS, MONO, SOUNDS, Decoder
 from jaxdata._sources.defaults import check_default, default_row, defaults_of
 from jaxdata._sources.options import ReadOptions, load_files
@@ -109,14 +107,12 @@ def _is_encoded(name: str, field: Field, kinds: tuple = ("image", "mask")) -> bo
     return field.kind in kinds and not is_array
 
 
-class TarSource(FileSource):
+class TarSource(Samples):
     """Only the members of the fields that are asked for are read."""
 
-    shards: IndexedShards
-
     def __init__(self, versions: list[FileVersion], options: ReadOptions) -> None:
-        self._samples, self._size = Samples(versions), options.image_size
-        super().__init__(self._samples.shards)
+        super().__init__(versions)
+        self._size = options.image_size
         #: The sampled sizes of each image field that was inferred.
         self._sizes: dict[str, Sizes] = {}
         self._decoders = {}
@@ -129,15 +125,14 @@ class TarSource(FileSource):
         for name, field in spec.items():
             if _is_encoded(name, field, KINDS):
                 rows = evenly_spaced(len(self), 4)
-                sample = self._samples.read(rows, [name])[name]
-                locate = functools.partial(self._place, rows, name)
+                sample = self.read_members(rows, [name])[name]
+                locate = self.locator(rows, f"member {name!r}")
                 self._decoders[name] = Decoder(field, options, sample, locate)
                 spec[name] = self._decoders[name].field
             if _is_encoded(name, field):
                 if len(field.shape) != 3 or field.default is not None:
                     raise ValueError(f"{name!r} needs (height, width, channels) and no default.")
-                if self._size:
-                    spec[name] = dataclasses.replace(field, shape=(*self._size, field.shape[2]))
+                spec[name] = resized_field(field, self._size)
         self.spec, self.decoding = spec, ["webdataset", defaults_of(spec)]
         indexes = [file.index for file in self.shards.files]
         self._stored_bytes = sum(int((each["stops"] - each["starts"]).sum()) for each in indexes)
@@ -146,7 +141,7 @@ class TarSource(FileSource):
 
     def _choose(self, options: ReadOptions) -> tuple[str, ...]:
         """The extensions that are asked for, and "key"."""
-        found = self._samples.extensions
+        found = self.extensions
         if "key" in found:
             raise self.locate(0).error("'key' names the sample, so no extension may. Rename them.")
         # Pictures named like cat.1.jpg would be one sample with a field for each.
@@ -165,7 +160,7 @@ class TarSource(FileSource):
 
     def _fields(self, extension: str, declared: dict[str, Field]) -> dict[str, Field]:
         """The fields of one extension, from a sample of its members unless they are declared."""
-        present, kind = self._samples.present(extension), members.type_of(extension)
+        present, kind = self.present(extension), members.type_of(extension)
         if not present.all():
             place = self.locate(int(present.argmin()))
             log.info(
@@ -176,12 +171,12 @@ class TarSource(FileSource):
         rows = np.flatnonzero(present)
         rows = rows[evenly_spaced(len(rows), 4 if self.remote else _SAMPLE_ROWS)]
         # Read one by one, so that large members never pile up.
-        sample = (self._samples.read(row, [extension])[extension][0] for row in rows[:, None])
-        locate = functools.partial(self._place, rows, extension)
+        sample = (self.read_members(row, [extension])[extension][0] for row in rows[:, None])
+        locate = self.locator(rows, f"member {extension!r}")
         if kind in members.ARRAYS:
             return members.infer_arrays(extension, sample, locate) | declared
         field, self._sizes[extension] = infer_image(sample, locate)
-        first = self._samples.read(rows[:MASK_SAMPLE], [extension])[extension]
+        first = self.read_members(rows[:MASK_SAMPLE], [extension])[extension]
         check_undeclared_mask(extension, first, field, resized=bool(self._size))
         return {extension: field}
 
@@ -195,16 +190,10 @@ class TarSource(FileSource):
     def checksums(self) -> frozenset[Checksums]:
         whole = None
         if self._stored_bytes <= _READ_BYTES and not self.remote:
-            found = self._samples.read(np.arange(len(self)), sorted(self._samples.extensions))
+            found = self.read_members(np.arange(len(self)), sorted(self.extensions))
             stored = [data or b"" for column in found.values() for data in column]
             whole = array_digest(object_array(stored))
         return frozenset([Checksums(self.fingerprint, whole)])
-
-    def locate(self, row: int) -> Location:
-        return self._samples.locate(row)
-
-    def _place(self, rows: np.ndarray, name: str, i: int) -> Location:
-        return self.locate(rows[i]).within(f"member {name!r}")
 
     def check_batchable(self, fields: Sequence[str]) -> None:
         for name in fields:
@@ -212,14 +201,14 @@ class TarSource(FileSource):
                 raise sizes_differ(name, self._sizes.get(name, {}))
 
     def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
-        ranges = self._samples.ranges(rows, _extensions(fields))
+        ranges = self.ranges(rows, _extensions(fields))
         return self.shards.prefetch(*ranges) if self.remote else None
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         # Large photographs may be asked for by the thousand, to be made small.
         parts = []
         for own in [*in_pieces(rows, self._rows_at_once)] or [rows]:
-            found = self._samples.read(own, _extensions(fields))
+            found = self.read_members(own, _extensions(fields))
             parts.append({name: self._column(own, name, found, decoding) for name in fields})
         return join(parts)
 
@@ -227,7 +216,7 @@ class TarSource(FileSource):
         self, rows: np.ndarray, name: str, found: dict[str, list], decoding: Decoding
     ) -> np.ndarray:
         if name == "key":
-            return object_array([*map(self._samples.key, rows)])
+            return object_array([*map(self.key, rows)])
         field, extension = self.spec[name], _extension(name)
         present = np.array([each is not None for each in found[extension]], bool)
         if field.default is None and not present.all():
@@ -236,7 +225,7 @@ class TarSource(FileSource):
                 "in spec=, or use drop_damaged()."
             )
         data = [each for each in found[extension] if each is not None]
-        locate = functools.partial(self._place, rows[present], name)
+        locate = self.locator(rows[present], f"member {name!r}")
         if name in self._decoders:
             return self._decoders[name].column(data, locate, name, decoding)
         if _is_encoded(name, field):

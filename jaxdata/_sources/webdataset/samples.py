@@ -15,6 +15,7 @@ from jaxdata._core.fields import Batch
 from jaxdata._core.source import FileVersion
 from jaxdata._io.indexed import IndexedShards
 from jaxdata._io.plain import StreamError
+from jaxdata._io.shards import FileSource
 from jaxdata._sources.webdataset import tar
 from jaxdata._sources.webdataset.members import IMAGES
 
@@ -79,16 +80,17 @@ class _TarScan:
         }
 
 
-class Samples:
-    """The keys and members of some shards, by row.
+class Samples(FileSource):
+    """The keys and members of some shards, by row. A subclass decodes them.
 
     Attributes:
-        shards: The files.
         extensions: The names of the members, in the order in which they first come.
     """
 
+    shards: IndexedShards
+
     def __init__(self, versions: list[FileVersion]) -> None:
-        self.shards = IndexedShards(versions, _TarScan())
+        super().__init__(IndexedShards(versions, _TarScan()))
         self.shards.require_rows("member named like KEY.EXTENSION")
         # The extension of each column of each shard's index.
         self._columns = [json.loads(f.index["extensions"].tobytes()) for f in self.shards.files]
@@ -106,7 +108,6 @@ class Samples:
         return index["keys"][slice(*index["key_edges"][record : record + 2])].tobytes().decode()
 
     def locate(self, row: int) -> Location:
-        """A row's shard, number and key."""
         shard, record = self.shards.find(row)
         return _place(self.shards.versions[shard].path, record, self.key(row))
 
@@ -134,7 +135,9 @@ class Samples:
                 found[2, i, positions] = self._offsets(shard, "stops", records, extension)
         return found.reshape(3, -1)
 
-    def read(self, rows: np.ndarray, extensions: Sequence[str]) -> dict[str, list[bytes | None]]:
+    def read_members(
+        self, rows: np.ndarray, extensions: Sequence[str]
+    ) -> dict[str, list[bytes | None]]:
         """These members of each row, with None for any that it lacks."""
         shards, starts, stops = self.ranges(rows, extensions)
         views = self.shards.read(shards, starts, stops).views()

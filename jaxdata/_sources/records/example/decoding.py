@@ -214,14 +214,8 @@ class _Decoder:
             resized = [resize_frames(v, self._size, layout.holds_ids) for v in values]
             values = collate(resized, layout.decoded_item(self._size))
         dense = None not in layout.decoded_item(self._size).shape and not self._is_encoded
-        for length, counts in reversed(list(zip(layout.lengths, self._levels, strict=True))):
-            if length is not None and dense:
-                values = values.reshape(len(counts), length, *values.shape[1:])
-                continue
-            rows = split(values, counts)
-            if not dense and self._item.kind == "video" and not self._is_encoded:
-                rows = [stack_frames(frames) for frames in rows]
-            values, dense = object_array(rows), False
+        is_video = self._item.kind == "video" and not self._is_encoded
+        values = nesting.nest(values, layout.lengths, dense, stack_frames if is_video else None)
         if self._is_encoded and layout.lengths:
             return object_array([EncodedSequence(items, layout.field()) for items in values])
         return values

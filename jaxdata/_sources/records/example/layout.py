@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxdata._core.fields import PICTURES, Field, Shape, field_to_json
-from jaxdata._images.pixels import has_plane, holds_ids, resized_shape
+from jaxdata._core.fields import Field, Shape, field_to_json
+from jaxdata._images.pixels import holds_ids, is_resizable, resized_field
 from jaxdata._sources.records.example.proto import Key
 
 Encoding = Literal["none", "bytes", "zlib", "tensor", "image"]
@@ -91,13 +91,11 @@ class Layout:
 
     def resizes(self, image_size: tuple[int, int] | None) -> bool:
         """Whether `image_size` applies to this field."""
-        return image_size is not None and self.item.kind in PICTURES and has_plane(self.item)
+        return image_size is not None and is_resizable(self.item)
 
     def decoded_item(self, image_size: tuple[int, int] | None = None) -> Field:
         """One item, as decoding gives it."""
-        item = self.item
-        if image_size and self.resizes(image_size):
-            item = dataclasses.replace(item, shape=resized_shape(item.shape, image_size))
+        item = resized_field(self.item, image_size)
         return item if item.default is None else dataclasses.replace(item, default=None)
 
     def field(self, image_size: tuple[int, int] | None = None) -> Field:
