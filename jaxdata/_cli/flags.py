@@ -5,6 +5,7 @@ import ast
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -35,12 +36,10 @@ def _checked(convert: Callable, is_valid: Callable, expected: str) -> Callable[[
     """An argument type whose error says what was expected."""
 
     def parse(text: str) -> Any:
-        try:
+        with suppress(ValueError, TypeError, SyntaxError):
             value = convert(text)
             if is_valid(value):
                 return value
-        except (ValueError, TypeError, SyntaxError):
-            pass
         raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
 
     return parse
@@ -52,11 +51,8 @@ def path_or_url(text: str) -> str:
 
 
 def _yes_or_no(text: str) -> bool | str:
-    return {"yes": True, "no": False}.get(text, text)
-
-
-def _path_or_answer(text: str) -> bool | str:
-    return _yes_or_no(path_or_url(text))
+    """An answer, or else a word or a path."""
+    return {"yes": True, "no": False}.get(text, path_or_url(text))
 
 
 def _unescaped(text: str) -> str | None:
@@ -124,9 +120,9 @@ READ_FLAGS: Flags = {
     "kind": (str, "what the pictures are: image or mask"),
     "dtype": (str, "the type of their pixels, or of bare tokens, such as uint16"),
     "images": (path_or_url, "the folder of pictures, where SOURCE is COCO's JSON file"),
-    "masks": (_path_or_answer, "a folder of the pictures' masks; for COCO, 'yes'"),
+    "masks": (_yes_or_no, "a folder of the pictures' masks; for COCO, 'yes'"),
     "labels": (
-        _path_or_answer,
+        _yes_or_no,
         "a CSV of a folder's file names and labels, or 'no'",
     ),
     "columns": (

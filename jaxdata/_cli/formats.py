@@ -15,29 +15,25 @@ from jaxdata._io.paths import Format, find_files
 from jaxdata._io.plain import StreamError, compression
 from jaxdata._io.plain_copy import plain_file
 
-#: The loader for each format of files. In a folder that has files of several, the first one
-#: wins: tables, archives and notes lie beside shards and images.
-_FILE_LOADERS = {
-    "parquet": "from_parquet",
-    "tfrecords": "from_tfrecords",
-    "images": "from_images",
-    "videos": "from_videos",
-    "audio": "from_audio",
-    "csv": "from_csv",
-    "webdataset": "from_webdataset",
-    "tokens": "from_tokens",
-    "numpy": "from_numpy",
-    "hdf5": "from_hdf5",
-    "jsonl": "from_jsonl",
-    "text": "from_text",
-}
-LOADERS = _FILE_LOADERS | {
-    "zarr": "from_zarr",
-    "coco": "from_coco",
-    "tfds": "load",
-    "tfds-dir": "from_tfds_dir",
-    "huggingface": "from_huggingface",
-}
+#: In a folder that has files of several formats, the first one wins: tables, archives and notes
+#: lie beside shards and images.
+_FILE_FORMATS = (
+    "parquet",
+    "tfrecords",
+    "images",
+    "videos",
+    "audio",
+    "csv",
+    "webdataset",
+    "tokens",
+    "numpy",
+    "hdf5",
+    "jsonl",
+    "text",
+)
+#: The name of each format's loader.
+LOADERS = {format: f"from_{format}" for format in (*_FILE_FORMATS, "zarr", "coco", "huggingface")}
+LOADERS |= {"tfds": "load", "tfds-dir": "from_tfds_dir"}
 #: Formats that a suffix settles. Others, such as .txt and .bin, are given to tables and much else.
 _SURE = ("parquet", "csv", "webdataset", "jsonl")
 HELP = (
@@ -136,10 +132,10 @@ def _by_suffix(paths: list[str]) -> str:
     suffixes = [*map(suffix, paths)]
 
     def count(format: str) -> int:
-        module = sys.modules[getattr(jd, _FILE_LOADERS[format]).__module__]
+        module = sys.modules[getattr(jd, LOADERS[format]).__module__]
         return sum(map(suffixes.count, module.FORMAT.suffixes))
 
-    found = next(filter(count, _FILE_LOADERS), "")
+    found = next(filter(count, _FILE_FORMATS), "")
     # Covers, thumbnails and tables of labels lie beside other files with a row each.
     return (
         max(found, "videos", "audio", "numpy", key=count) if found in ("images", "csv") else found

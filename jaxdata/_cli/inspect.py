@@ -74,7 +74,7 @@ def run(args: Namespace) -> Report:
         stats = Statistics(dataset.spec, len(dataset), check)
         saved = {}
         if args.grid and stats.rows:
-            shown = dataset[check.sound_rows(args.rows * args.cols)]
+            shown = dataset[check.readable][: args.rows * args.cols]
             saved["grid"] = _save(jd.show_examples(shown, args.rows, args.cols), args.grid)
         if args.plot and stats.rows:
             saved["plot"] = _save(stats.plot(), args.plot)

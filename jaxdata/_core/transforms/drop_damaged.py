@@ -60,10 +60,6 @@ class Check:
                 previous = found
                 progress.advance(len(rows))
 
-    def sound_rows(self, count: int) -> list[int]:
-        """The first rows that the pass could read."""
-        return np.flatnonzero(self.readable)[:count].tolist()
-
     def _attempt(self, rows: range) -> Batch | str:
         try:
             return self._view.read(rows, ANY_SHAPE)

@@ -12,10 +12,10 @@ from jaxdata._core.fingerprint import batch_digest, digest
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._images.infer import MASK_NAME, MASK_SAMPLE, check_undeclared_mask
 from jaxdata._io.checksums import ChecksummedSource, fingerprint_of
-from jaxdata._io.slices import Slices
 from jaxdata._sources.records.containers import Records
 from jaxdata._sources.records.example import proto
 from jaxdata._sources.records.example.decoding import decode
+from jaxdata._sources.records.example.inference import check_known
 from jaxdata._sources.records.example.layout import Layout
 from jaxdata._sources.records.example.spans import decode_lengths, decode_spans
 
@@ -30,6 +30,8 @@ class ExampleSource(ChecksummedSource):
     shards: Records
     #: What to do about a record that does not fit. Without it, the error advises on `spec=`.
     advice = "The record does not match the dataset's features; prepare or download it again."
+    #: The features that a record may have, unless any may.
+    known: set[str] | None = None
 
     def __init__(
         self,
@@ -89,13 +91,13 @@ class ExampleSource(ChecksummedSource):
         locate = self.locator(rows)
         keys = [key for name in fields for key in self._layouts[name].keys]
         try:
-            columns = self._parse(self.shards.read_rows(rows), keys)
+            records = self.shards.read_rows(rows)
+            columns, names = proto.parse(records, keys, self._dtypes)
+            if self.known is not None and not names <= self.known:
+                check_known(records, self.known)
             return {name: decoder(self._layouts[name], columns, locate=locate) for name in fields}
         except proto.RecordError as error:
             raise locate(error.index).error(f"{error}. {self.advice or error.advice}") from None
-
-    def _parse(self, records: Slices, keys: list[proto.Key]) -> proto.Features:
-        return proto.parse(records, keys, self._dtypes)[0]
 
     def prefetch(self, rows: np.ndarray, fields: Sequence[str]) -> object:
         return self.shards.prefetch_rows(rows)

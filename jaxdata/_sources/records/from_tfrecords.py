@@ -16,7 +16,6 @@ from jaxdata._core.source import FileVersion
 from jaxdata._images.infer import infer_image, sizes_differ
 from jaxdata._io import files
 from jaxdata._io.paths import Format, Paths, as_list
-from jaxdata._io.slices import Slices
 from jaxdata._io.url import is_http
 from jaxdata._sources.defaults import check_default
 from jaxdata._sources.options import ReadOptions, load_files
@@ -172,7 +171,7 @@ class _RecordSource(ExampleSource):
         shards, written = open_shards(versions, listed)
         spec, survey = options.spec, functools.cache(lambda: _survey(shards))
         if written:
-            found, mixed = written.layouts, list(written.mixed)
+            found, mixed = written.layouts, written.mixed
         else:
             found = {name: inference.infer(name, seen) for name, seen in survey().items()}
             mixed = [
@@ -183,10 +182,8 @@ class _RecordSource(ExampleSource):
         }
         super().__init__(shards, found | declared, options.image_size)
         self._mixed = {name for name in mixed if name not in spec and None in self.spec[name].shape}
-        #: The features that a record may have, unless any may.
-        self._known: set[str] | None = None
         if not written and not options.fields:
-            self._known = {
+            self.known = {
                 proto.full_name(k.name, k.stepped) for it in self._layouts.values() for k in it.keys
             }
             # A cache that was built without this check must not hide what it would find.
@@ -199,9 +196,3 @@ class _RecordSource(ExampleSource):
             seen = _survey(self.shards)[name]
             _, sizes = infer_image(seen.strings, self.locator(seen.rows))
             raise sizes_differ(name, sizes)
-
-    def _parse(self, records: Slices, keys: list[proto.Key]) -> proto.Features:
-        columns, names = proto.parse(records, keys, self._dtypes)
-        if self._known is not None and not names <= self._known:
-            inference.check_known(records, self._known)
-        return columns

@@ -32,10 +32,18 @@ def open_shards(
     paths = [version.path for version in versions]
     described = concurrently(_metadata, versions, DOWNLOADS if files.is_remote(paths[0]) else 1)
     written = {path: found for path, found in zip(paths, described, strict=True) if found}
-    _check_same_fields(written)
-    # Only a file that is still the shard it was written as is trusted. Others may have been joined.
     counts, sets = {}, dict[str, str]()
+    first = next(iter(written), "")
     for path, metadata in written.items():
+        ours, theirs = written[first].layouts, metadata.layouts
+        if ours != theirs:
+            differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+            raise DataError(
+                f"{first} and {path} differ in the fields {listing(differing)}. "
+                "Read them as two datasets.",
+                path=path,
+            )
+        # Only a file that is still the shard it was written as is trusted; others may be joined.
         if re.search(shard_suffix(metadata.shard, metadata.shards) + _ENDING, path):
             counts[path], other = metadata.rows, sets.setdefault(_set_of(path), path)
             if written[other].fingerprint != metadata.fingerprint:
@@ -55,7 +63,7 @@ def open_shards(
                 "list, such as sorted(glob.glob(pattern))."
             )
     shards.require_rows("record")
-    return shards, next(iter(written.values()), None)
+    return shards, written.get(first)
 
 
 def _metadata(version: FileVersion) -> ShardMetadata | None:
@@ -71,16 +79,3 @@ def _metadata(version: FileVersion) -> ShardMetadata | None:
 def _set_of(path: str) -> str:
     """A path without its shard's number."""
     return re.sub(rf"-\d{{5,}}(?=-of-\d{{5,}}{_ENDING})", "-*", path)
-
-
-def _check_same_fields(written: dict[str, ShardMetadata]) -> None:
-    first = next(iter(written), "")
-    for path, metadata in written.items():
-        ours, theirs = written[first].layouts, metadata.layouts
-        if ours != theirs:
-            differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-            raise DataError(
-                f"{first} and {path} differ in the fields {listing(differing)}. "
-                "Read them as two datasets.",
-                path=path,
-            )

@@ -21,6 +21,7 @@ from jaxdata._core.view import View
 from jaxdata._io import files
 from jaxdata._sources.records import tfrecord
 from jaxdata._sources.records.example import encoding, proto
+from jaxdata._sources.records.example.layout import Layout
 from jaxdata._sources.records.example.shard_metadata import ShardMetadata, shard_suffix
 from jaxdata._sources.records.tfrecord import Pieces
 
@@ -121,7 +122,7 @@ def write_tfrecords(
         try:
             return _write(records, start, int(shards or records.default_shards()), method)
         except encoding.MisfitError as misfit:
-            records.widen(misfit)
+            records.widen(*misfit.args)
 
 
 class _Encoder:
@@ -169,10 +170,10 @@ class _Encoder:
                 raise place.error(f"{error}. Correct it or leave the field out.") from None
         return proto.serialize(columns, len(positions))
 
-    def widen(self, misfit: encoding.MisfitError) -> None:
-        self.layouts[misfit.name] = misfit.layout
-        if misfit.layout.encoding == "image" and not misfit.layout.lengths:
-            self.mixed.append(misfit.name)
+    def widen(self, name: str, layout: Layout) -> None:
+        self.layouts[name] = layout
+        if layout.encoding == "image" and not layout.lengths:
+            self.mixed.append(name)
 
     def payloads(self) -> Generator[bytes | Pieces, None, None]:
         threaded = self._row_size < _LARGE_ROW_BYTES
@@ -195,8 +196,7 @@ def _write(records: _Encoder, prefix: str, shards: int, compression: str | None)
     try:
         for i, path in enumerate(paths):
             rows = length * (i + 1) // shards - length * i // shards
-            mixed = tuple(records.mixed)
-            metadata = ShardMetadata(i, shards, rows, fingerprint, records.layouts, mixed)
+            metadata = ShardMetadata(i, shards, rows, fingerprint, records.layouts, records.mixed)
             first = metadata.attach(next(payloads))
             staged.append(_hidden(path, token, "partial"))
             rest = itertools.islice(payloads, rows - 1)

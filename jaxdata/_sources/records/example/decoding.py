@@ -124,17 +124,16 @@ class _Decoder:
         self._item = layout.item
         self._size = image_size if layout.resizes(image_size) else None
         self._is_encoded = layout.encoding == "image" and not (decoding.decode_images or self._size)
-        feature = columns[layout.values_key]
-        self._values, self._found, widths = feature
+        self._values, self._found, widths = columns[layout.values_key]
         #: Stored values in each record.
-        self._counts = feature.value_counts()
+        self._counts = self._found.clip(0)
         #: The length of every sequence, for each depth.
         self._levels: list[np.ndarray] = []
         #: Items in each record.
         self._items = np.ones_like(self._counts)
         self._shapes = self._stored_shapes() if layout.has_shapes else None
         if widths is not None:
-            self._count_steps(self._found.clip(0), widths)
+            self._count_steps(self._counts, widths)
         elif layout.lengths:
             self._count_sequences()
 
@@ -179,6 +178,7 @@ class _Decoder:
             raise self._fault(
                 owner(steps, good.argmin()), f"{reason}{self._layout.field()} is expected"
             )
+        self._counts = run_sums(widths, steps)
         self._levels = [steps, widths // max(unit, 1)] if nested else [steps]
         self._items = run_sums(self._levels[1], steps) if nested else steps
 

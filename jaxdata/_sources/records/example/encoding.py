@@ -14,11 +14,7 @@ from jaxdata._sources.records.example.proto import Feature, Features, RecordErro
 
 
 class MisfitError(Exception):
-    """A value that its field allows needs a more general layout, which is given."""
-
-    def __init__(self, name: str, layout: Layout) -> None:
-        super().__init__(name)
-        self.name, self.layout = name, layout
+    """A value that its field allows needs a more general layout. It gives the name, and that."""
 
 
 def layout_for(name: str, field: Field, depth: int = 0) -> Layout:

@@ -26,13 +26,6 @@ _NOT_INFERRED = ("ppm", "pbm", "bigtiff")
 _INFLATE_STEP = 1 << 14
 
 
-def _image(data: bytes) -> ImageFile | None:
-    try:
-        return open_image(data)
-    except ValueError:
-        return None
-
-
 @dataclasses.dataclass
 class Seen:
     """What a sample holds under one key."""
@@ -64,12 +57,12 @@ class Seen:
 
     def images(self, declared: bool = False) -> list[ImageFile]:
         """The values that are image files, if most are. The rest are damaged, as a read reports."""
-        opened = filter(None, map(_image, self.strings if self.kind == "bytes_list" else []))
-        found = [
-            file
-            for file in opened
-            if declared or (file.format not in _NOT_INFERRED and file.dtype in DEPTHS)
-        ]
+        found = []
+        for data in self.strings if self.kind == "bytes_list" else ():
+            with contextlib.suppress(ValueError):
+                file = open_image(data)
+                if declared or (file.format not in _NOT_INFERRED and file.dtype in DEPTHS):
+                    found.append(file)
         return found if 2 * len(found) >= len(self.strings) else []
 
 
@@ -145,8 +138,11 @@ def declare(name: str, field: Field, seen: Seen) -> Layout:
         field = dataclasses.replace(field, kind=field.kind if field.kind in PICTURES else "image")
     elif {known.encode() for known in field.names or ()}.intersection(seen.strings):
         raise refuse("it holds class names, not ids. Read it as str, and convert it with map")
+    elif _tensor_dtypes(seen):
+        encoding = "tensor"
     else:
-        encoding = _buffer_encoding(seen)
+        is_zlib = seen.strings and all(map(_is_zlib, seen.strings[:_VALUES]))
+        encoding = "zlib" if is_zlib else "bytes"
     if depth > len(field.shape):
         raise refuse("each record holds a sequence of them. Start the shape with None")
     item = dataclasses.replace(field, shape=field.shape[depth:])
@@ -157,12 +153,6 @@ def declare(name: str, field: Field, seen: Seen) -> Layout:
     if layout.has_shapes or (depth and encoding == "none" and None in item.shape):
         raise refuse("the records don't say what the lengths are. Fix all but one of them")
     return layout
-
-
-def _buffer_encoding(seen: Seen) -> Encoding:
-    if _tensor_dtypes(seen):
-        return "tensor"
-    return "zlib" if seen.strings and all(map(_is_zlib, seen.strings[:_VALUES])) else "bytes"
 
 
 def _tensor_dtypes(seen: Seen) -> set[np.dtype]:

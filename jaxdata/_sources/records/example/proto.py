@@ -58,11 +58,6 @@ class Feature(NamedTuple):
     #: For a feature list, the values in each step.
     widths: np.ndarray | None = None
 
-    def value_counts(self) -> np.ndarray:
-        """The number of values in each record."""
-        counts = self.counts.clip(0)
-        return counts if self.widths is None else run_sums(self.widths, counts)
-
 
 Features = dict[Key, Feature]
 

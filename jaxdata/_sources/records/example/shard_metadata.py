@@ -29,7 +29,7 @@ class ShardMetadata:
     fingerprint: str
     layouts: dict[str, Layout]
     #: Image fields that could not be batched without `image_size`.
-    mixed: tuple[str, ...] = ()
+    mixed: list[str]
 
     def attach(self, payload: bytes | Pieces) -> Pieces:
         """A record with this metadata added."""
@@ -52,7 +52,7 @@ class ShardMetadata:
                 shard, shards, rows = (int(stored[name]) for name in ("shard", "shards", "rows"))
                 if not 0 < rows < 1 << 48:
                     raise ValueError(f"{rows} rows")
-                layouts, mixed = _layouts(json.dumps(stored["layouts"])), tuple(stored["mixed"])
+                layouts, mixed = _layouts(json.dumps(stored["layouts"])), list(stored["mixed"])
                 return cls(shard, shards, rows, stored["fingerprint"], layouts, mixed)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             reason = f"its jaxdata metadata is not valid ({error!r})"
