@@ -71,12 +71,12 @@ def _conform(value: Any, field: Field) -> Any:
     if field == JSON:  # as a cache or a record will give it back
         return json.loads(json.dumps(value, default=_as_list))
     array = as_value(value)
-    # An empty list doesn't show the axes of its items.
-    if array.shape == (0,) and field.shape[:1] == (None,):
-        return np.empty([length or 0 for length in field.shape], field.dtype)
     if array.dtype == object and field.dtype != object and len(field.shape) > 1 == array.ndim:
         inner = dataclasses.replace(field, shape=field.shape[1:])
         return object_array([_conform(item, inner) for item in array])
+    # An empty list doesn't show the axes of its items.
+    if array.shape == (0,) and field.shape[:1] == (None,):
+        return np.empty([length or 0 for length in field.shape], field.dtype)
     if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):
         return array
     has_text = array.size and object in (array.dtype, field.dtype)
