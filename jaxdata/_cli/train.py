@@ -212,7 +212,7 @@ def _announce(args: Namespace, task: Task, held_out: str) -> None:
 
 
 def _join_hosts(args: Namespace) -> None:
-    given = [args.coordinator, args.num_processes, args.process_id]
+    given = args.coordinator, args.num_processes, args.process_id
     if not args.detect_cluster:
         if set(given) == {None}:
             return
@@ -223,9 +223,7 @@ def _join_hosts(args: Namespace) -> None:
     # JAX listens on every interface by default, which a run on one machine has no use for.
     local = str(args.coordinator).startswith(("localhost:", "[::1]:", "127."))
     jax.distributed.initialize(
-        args.coordinator,
-        args.num_processes,
-        args.process_id,
+        *given,
         coordinator_bind_address=args.coordinator if local else None,
         cluster_detection_method=None if args.detect_cluster else "deactivate",
     )

@@ -38,8 +38,11 @@ def reading(path: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def parsing(place: Location) -> Iterator[None]:
-    """Blame a file for whatever a library raises on reading it."""
+def parsing(place: Location, *versions: FileVersion) -> Iterator[None]:
+    """Blame a file for whatever a library raises on reading it.
+
+    It also raises if one of the `versions` has changed by the end of the block.
+    """
     try:
         yield
     except (DataError, RemoteError, ImportError):
@@ -49,6 +52,9 @@ def parsing(place: Location) -> Iterator[None]:
             f"it can't be read ({error!r:.300}). If it is truncated or damaged, write or download "
             "it again; if it is compressed as a whole, unpack it."
         ) from error
+    finally:
+        for version in versions:
+            check_unchanged(version)
 
 
 def check_declared(place: Location, size: int) -> None:

@@ -61,13 +61,12 @@ class Recording:
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
         """The file, which is blamed for any error in the block."""
-        given = self.file
-        try:
+        if isinstance(self.file, bytes):
             with access.parsing(self.place):
-                yield io.BytesIO(given) if isinstance(given, bytes) else access.RangeFile(given)
-        finally:
-            if isinstance(given, FileVersion):
-                access.check_unchanged(given)
+                yield io.BytesIO(self.file)
+        else:
+            with access.parsing(self.place, self.file):
+                yield access.RangeFile(self.file)
 
     def allocate(self, *shape: int) -> np.ndarray:
         """Zeros, unless a header claims more than the limit."""

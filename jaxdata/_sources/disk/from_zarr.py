@@ -14,7 +14,7 @@ from jaxdata._core.errors import Location, needs_extra
 from jaxdata._core.source import FileVersion
 from jaxdata._io import files
 from jaxdata._io.access import parsing, read_range, reading, versions_of
-from jaxdata._sources.disk.source import StoredArray, StoredSource, check_unpacked, reading_from
+from jaxdata._sources.disk.source import StoredArray, StoredSource, check_unpacked
 from jaxdata._sources.options import ReadOptions
 
 _ONLY_NUMBERS = (
@@ -67,7 +67,7 @@ class _ZarrArray(StoredArray):
     def __getitem__(self, rows: slice) -> np.ndarray:
         indices = range(rows.start // self._file_rows, (rows.stop - 1) // self._file_rows + 1)
         needed = [self.version, *(file for index in indices for file in self._files[index])]
-        with reading_from(self.place, needed):
+        with parsing(self.place, *needed):
             return np.asarray((self._open(needed) if self._remote else self.array)[rows])
 
 

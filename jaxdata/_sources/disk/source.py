@@ -1,8 +1,7 @@
 """Sources with columns on disk."""
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from jaxdata._core.fingerprint import batch_digest
 from jaxdata._core.rows import Rows
 from jaxdata._core.source import FileVersion, Source
 from jaxdata._core.view import View
-from jaxdata._io.access import check_unchanged, parsing
+from jaxdata._io.access import parsing
 from jaxdata._io.checksums import ChecksummedSource
 from jaxdata._io.shards import Shards
 from jaxdata._sources.disk.array import DiskArray
@@ -61,19 +60,8 @@ class StoredArray:
         return {name: value for name, value in vars(self).items() if name != "array"}
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        with reading_from(self.place, [self.version]):
+        with parsing(self.place, self.version):
             return np.asarray(self.array[rows])
-
-
-@contextlib.contextmanager
-def reading_from(place: Location, versions: list[FileVersion]) -> Iterator[None]:
-    """`parsing`, which also raises if one of these files has changed by the end of the block."""
-    try:
-        with parsing(place):
-            yield
-    finally:
-        for version in versions:
-            check_unchanged(version)
 
 
 def check_unpacked(place: Location, attributes: Mapping[str, Any]) -> None:
