@@ -65,11 +65,11 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxdata._core.errors import height_width, positive_interval, whole_number
-from jaxdata._core.fields import Example
+from jaxdata._core.fields import Example, Size
 from jaxdata._core.transforms.builtin import operation
 from jaxdata._images.beside import Beside, Names
 from jaxdata._images.boxes import Boxes
-from jaxdata._images.geometry import Geometry, Size
+from jaxdata._images.geometry import Geometry
 from jaxdata._images.pixels import central_box
 from jaxdata._images.transform import Chain, Transform
 

@@ -5,8 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdata._core.fields import Size
 
-def resize_box(image: Array, box: Array, size: tuple[int, int]) -> Array:
+
+def resize_box(image: Array, box: Array, size: Size) -> Array:
     """Stretch `(top, left, height, width)` to `size`, bilinear with antialiasing.
 
     `jax.image.scale_and_translate` would blend in pixels from outside the box.

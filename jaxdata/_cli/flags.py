@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from jaxdata._core.fields import Field
+from jaxdata._core.fields import Field, Size
 from jaxdata._io import files
 
 #: By name: a flag's kind, its help, and any default. The kind is a function that parses a word,
@@ -61,7 +61,7 @@ def _unescaped(text: str) -> str | None:
     return text.encode("latin-1", "backslashreplace").decode("unicode_escape")
 
 
-def _size(text: str) -> tuple[int, int]:
+def _size(text: str) -> Size:
     sides = re.split("[x,]", text, maxsplit=1)
     return int(sides[0]), int(sides[-1])
 

@@ -7,15 +7,13 @@ import collections
 import decimal
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxdata._core.errors import Location, unknown
+from jaxdata._core.errors import Locate, unknown
 from jaxdata._core.fields import Field
 
-#: Where the label of a row was written.
-Place = Callable[[int], Location]
 #: What tables hold for a missing value, in lower case.
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "<na>")
 # A code such as 007 is no number, as it would lose its zeros.
@@ -25,7 +23,7 @@ _MAX_CLASS_ID = 100_000
 
 def as_classes(
     labels: Sequence[str],
-    place: Place,
+    place: Locate,
     names: Sequence[str] | None = None,
     *,
     numbers_are_ids: bool,

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._core.errors import DataError, Location, unknown
+from jaxdata._core.errors import DataError, Locate, Location, unknown
 from jaxdata._core.fields import PICTURES, Field, Shape, as_value, fits, object_array
 
 _NUMBERS = {int, float, bool}
@@ -37,7 +37,7 @@ class Nesting(NamedTuple):
         lengths: The length of every list, for each depth from the outermost.
     """
 
-    locate: Callable[[int], Location]
+    locate: Locate
     lengths: tuple[np.ndarray, ...] = ()
 
     def enter(self, lengths: np.ndarray, expected: int | None = None) -> "Nesting":
@@ -117,7 +117,7 @@ def _cast_objects(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, Any]
     return result, changed
 
 
-def parse_json(texts: Iterable[Any], locate: Callable[[int], Location]) -> np.ndarray:
+def parse_json(texts: Iterable[Any], locate: Locate) -> np.ndarray:
     """The column of a JSON field that is stored as text. No text is None."""
     values = []
     for text in texts:

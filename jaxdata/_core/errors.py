@@ -102,6 +102,10 @@ class Location(NamedTuple):
         return self._replace(text=f"{self.text}, {part}")
 
 
+#: Names the place of the i-th of some values.
+Locate = Callable[[int], Location]
+
+
 def listing(items: Iterable[Any], limit: int = 12) -> str:
     """Quote the first few items for a message."""
     items = list(items)

@@ -16,6 +16,8 @@ from jaxdata._core.errors import listing, unknown, whole_number
 Batch = dict[str, np.ndarray]
 Example = dict[str, Any]
 Shape = tuple[int | None, ...]
+#: A height and a width.
+Size = tuple[int, int]
 
 _KINDS = ("tensor", "label", "image", "mask", "video", "audio", "box", "text", "bytes", "json")
 #: The kinds of field that hold pixels.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.columns import cast, split
-from jaxdata._core.errors import Location, listing
+from jaxdata._core.errors import Locate, Location, listing
 from jaxdata._core.fields import (
     JSON,
     Batch,
@@ -92,9 +92,7 @@ def _conform(value: Any, field: Field) -> Any:
     raise TypeError(f"expected {field}, got {describe(value)}")
 
 
-def conform_column(
-    values: Iterable[Any], field: Field, place: Callable[[int], Location], advice: str
-) -> np.ndarray:
+def conform_column(values: Iterable[Any], field: Field, place: Locate, advice: str) -> np.ndarray:
     """Collate values that users' code made, naming the first that doesn't fit."""
     checked = []
     for i, value in enumerate(values):
@@ -111,7 +109,7 @@ def collate_results(
     results: Sequence[Example],
     spec: Spec,
     fields: Sequence[str],
-    locate: Callable[[int], Location],
+    locate: Locate,
     maker: str,
     advice: str,
 ) -> Batch:
@@ -126,9 +124,7 @@ def collate_results(
     return {name: column(name) for name in fields}
 
 
-def checked_column(
-    values: Any, field: Field, place: Callable[[int], Location], advice: str
-) -> np.ndarray:
+def checked_column(values: Any, field: Field, place: Locate, advice: str) -> np.ndarray:
     """A whole column from users' code, as a copy: that code may reuse its buffers."""
     exact = isinstance(values, np.ndarray) and values.dtype == field.dtype
     if exact and is_dense(field) and values.shape[1:] == field.shape:

@@ -1,12 +1,12 @@
 """What a Dataset reads from."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._core.errors import Location
+from jaxdata._core.errors import Locate, Location
 from jaxdata._core.fields import Batch, Spec, slices_of
 from jaxdata._core.fingerprint import batch_digest, digest, evenly_spaced
 from jaxdata._core.rows import Rows
@@ -121,7 +121,7 @@ class Source:
         """Where a row is stored, for messages."""
         return Location(f"row {row}")
 
-    def locator(self, rows: Any, part: str = "") -> Callable[[int], Location]:
+    def locator(self, rows: Any, part: str = "") -> Locate:
         """`locate` for a position among these rows, or for a part of that row."""
 
         def locate(position: int) -> Location:

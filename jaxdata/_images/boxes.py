@@ -6,10 +6,10 @@ from posixpath import dirname
 
 import numpy as np
 
-from jaxdata._core.fields import Example, Field, Spec
+from jaxdata._core.fields import Example, Field, Size, Spec
 from jaxdata._core.transforms.pad import padding
 from jaxdata._images.beside import Beside, in_pixels
-from jaxdata._images.geometry import Geometry, Size
+from jaxdata._images.geometry import Geometry
 
 #: A `boxes=` argument. A mapping gives each field of boxes the rest of its group.
 Boxes = Beside | Mapping[str, Sequence[str]]

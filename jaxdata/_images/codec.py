@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import simplejpeg
 
-from jaxdata._core.errors import DataError, Location
-from jaxdata._core.fields import Field, fits, object_array
+from jaxdata._core.errors import DataError, Locate, Location
+from jaxdata._core.fields import Field, Size, fits, object_array
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._images import jpeg, netpbm, png
 from jaxdata._images.file import ImageFile
@@ -158,9 +158,9 @@ def decode_column(
     values: Sequence[bytes] | np.ndarray,
     field: Field,
     *,
-    size: tuple[int, int] | None = None,
+    size: Size | None = None,
     decoding: Decoding = STRICT,
-    locate: Callable[[int], Location],
+    locate: Locate,
     exif: bool = False,
     inferred: str = "",
 ) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.columns import cast
+from jaxdata._core.fields import Size
 from jaxdata._images.pixels import (
     DEPTHS,
     UINT8,
@@ -42,7 +43,7 @@ class ImageFile:
         self.data, self.format = data, format
         self.size = self.read_header()
 
-    def read_header(self) -> tuple[int, int]:
+    def read_header(self) -> Size:
         """Set `channels` and whatever differs from the defaults. Returns the size as stored."""
         with self._pillow() as picture:
             self.exif, self.has_palette = picture.info.get("exif"), picture.mode in ("P", "PA")

@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata._core.fields import Size
 from jaxdata._images import pixels
 from jaxdata._images.codec import Encoded
-
-Size = tuple[int, int]
 
 
 class Geometry(NamedTuple):

@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
 
-from jaxdata._core.errors import DataError, Location
-from jaxdata._core.fields import Field
+from jaxdata._core.errors import DataError, Locate, Location
+from jaxdata._core.fields import Field, Size
 from jaxdata._images.codec import open_image
 from jaxdata._images.pixels import UINT8, without_alpha
 
@@ -19,7 +19,7 @@ from jaxdata._images.pixels import UINT8, without_alpha
 #: "rgb": RGB and uint8, unless all have 16 bits, as depth maps and scans do (tar).
 Channels = Literal["widest", "shared", "rgb"]
 #: Each height and width in a sample, and the first image that has it.
-Sizes = dict[tuple[int, int], Location]
+Sizes = dict[Size, Location]
 
 #: How many files `check_undeclared_mask` needs.
 MASK_SAMPLE = 4
@@ -32,7 +32,7 @@ MASK_NAME = re.compile(
 
 def infer_image(
     sample: Iterable[bytes | None],
-    locate: Callable[[int], Location],
+    locate: Locate,
     *,
     channels: Channels = "rgb",
     exif: bool = False,

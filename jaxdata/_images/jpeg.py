@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import simplejpeg
 
+from jaxdata._core.fields import Size
 from jaxdata._images.file import ImageFile
 from jaxdata._images.pixels import UINT8, UINT16, upright, with_channels
 
@@ -38,7 +39,7 @@ class Jpeg(ImageFile):
     # Where the frame's marker is; and whether Adobe's segment says that CMYK is stored inverted.
     _frame, _adobe = 0, False
 
-    def read_header(self) -> tuple[int, int]:
+    def read_header(self) -> Size:
         # simplejpeg's reader gives neither the EXIF data nor the Adobe segment.
         data = self.data
         for marker, start, end in _segments(data):

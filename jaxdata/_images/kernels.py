@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.fields import Size
+
 # Without antialiasing, TensorFlow looks its cubic weights up in a table of this many steps.
 _TABLE_STEPS = 1024
 
 
-def resample(array: np.ndarray, size: tuple[int, int], method: str, antialias: bool) -> np.ndarray:
+def resample(array: np.ndarray, size: Size, method: str, antialias: bool) -> np.ndarray:
     """An HxWxC array at another size, as floats."""
     values = array.astype(np.result_type(array.dtype, np.float32), copy=False)
     for new in size:

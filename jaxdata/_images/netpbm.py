@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.fields import Size
 from jaxdata._images.file import ImageFile
 from jaxdata._images.pixels import library_faults, stretched
 
@@ -17,7 +18,7 @@ HEADER = rb"P([2356])%b(?:%b)?\s" % (_NUMBER * 3, _COMMENT)
 class Netpbm(ImageFile):
     """A file that starts with `HEADER`."""
 
-    def read_header(self) -> tuple[int, int]:
+    def read_header(self) -> Size:
         header: Any = re.match(HEADER, self.data)
         self._magic, width, height, self._white = map(int, header.groups())
         self.channels = 3 if self._magic in (3, 6) else 1

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.fields import PICTURES, Field
+from jaxdata._core.fields import PICTURES, Field, Size
 from jaxdata._images.kernels import resample
 
 MAX_PIXELS = 1 << 28
@@ -121,7 +121,7 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 def resize(
     array: np.ndarray,
-    size: tuple[int, int],
+    size: Size,
     *,
     nearest: bool = False,
     method: str = "bilinear",
@@ -165,19 +165,19 @@ def is_resizable(field: Field) -> bool:
     return field.kind in PICTURES and len(field.shape) >= (2 if field.kind == "mask" else 3)
 
 
-def resized_field(field: Field, size: tuple[int, int] | None) -> Field:
+def resized_field(field: Field, size: Size | None) -> Field:
     """A field as it is read with `image_size=size`."""
     if size and is_resizable(field):
         return dataclasses.replace(field, shape=_resized_shape(field.shape, size))
     return field
 
 
-def _resized_shape(shape: tuple, size: tuple[int, int]) -> tuple:
+def _resized_shape(shape: tuple, size: Size) -> tuple:
     """The shape that `resize_frames` gives."""
     return tuple(size) if len(shape) == 2 else (*shape[:-3], *size, shape[-1])
 
 
-def resize_frames(array: np.ndarray, size: tuple[int, int], nearest: bool) -> np.ndarray:
+def resize_frames(array: np.ndarray, size: Size, nearest: bool) -> np.ndarray:
     """`resize` of an HxW array, or of each HxWxC image along the leading axes."""
     out = np.empty(_resized_shape(array.shape, size), array.dtype)
     for at in np.ndindex(array.shape[:-3]):

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.fields import Size
 from jaxdata._images.file import ImageFile
 from jaxdata._images.pixels import UINT8, UINT16, library_faults, opencv, with_channels
 
@@ -43,7 +44,7 @@ def _imagecodecs() -> Any:
 class Png(ImageFile):
     """A PNG file."""
 
-    def read_header(self) -> tuple[int, int]:
+    def read_header(self) -> Size:
         chunks = _chunks(self.data, until=b"IDAT")
         header = chunks.get(b"IHDR", b"")
         if len(header) != 13 or header[9] not in _SAMPLES:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.fields import Size
 from jaxdata._images.file import ImageFile
 from jaxdata._images.pixels import (
     DEPTHS,
@@ -31,7 +32,7 @@ _OTHER_WAY = "Read it with tifffile and use jaxdata.from_generator, or use drop_
 class Tiff(ImageFile):
     """The first page of a file."""
 
-    def read_header(self) -> tuple[int, int]:
+    def read_header(self) -> Size:
         import tifffile
 
         with library_faults("TIFF"):

@@ -15,6 +15,7 @@ from jaxdata._core.fields import (
     Batch,
     Example,
     Field,
+    Size,
     Spec,
     check_fields,
     is_dense,
@@ -29,7 +30,7 @@ from jaxdata._images.beside import Beside, Names, check_none_is_left, in_pixels,
 from jaxdata._images.boxes import Boxes, drop, group_of, move
 from jaxdata._images.codec import Encoded
 from jaxdata._images.encoded_sequence import EncodedSequence
-from jaxdata._images.geometry import Geometry, Size
+from jaxdata._images.geometry import Geometry
 from jaxdata._images.infer import MAX_IDS, count_levels, is_mask_name
 
 Rng = np.random.Generator | None

@@ -107,7 +107,7 @@ class IndexedFile:
         try:
             arrays = self._run_scan()
         except plain.StreamError as error:
-            raise Location(self.path, self.path).error(str(error)) from None
+            raise Location.of(self.path).error(str(error)) from None
         finally:
             check_unchanged(self.version)  # which also explains what looks like damage
         for name in arrays.keys() & {"edges", "starts", "stops"}:

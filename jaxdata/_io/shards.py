@@ -34,7 +34,7 @@ class Shards:
         """Refuse files that hold nothing between them."""
         if not len(self):
             path, others = self.versions[0].path, " or the other files" if self.counts[1:] else ""
-            raise Location(path, path).error(f"there is no {what} in it{others}.")
+            raise Location.of(path).error(f"there is no {what} in it{others}.")
 
     def shard_of(self, rows: Any) -> Any:
         """The number of each row's file."""

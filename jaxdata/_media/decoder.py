@@ -2,17 +2,15 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jaxdata._core.errors import DataError, Location, optional_number
+from jaxdata._core.errors import DataError, Locate, optional_number
 from jaxdata._core.fields import Field, fits, object_array
 from jaxdata._core.source import Decoding
-
-Locate = Callable[[int], Location]
 
 KINDS = ("audio", "video")
 MONO = Field((None,), "float32", kind="audio")

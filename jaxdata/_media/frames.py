@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata._core.errors import needs_extra
+from jaxdata._core.fields import Size
 from jaxdata._images.pixels import resize
 from jaxdata._media.recording import TRUNCATED, Recording
 
@@ -45,7 +46,7 @@ class Index(NamedTuple):
     times: np.ndarray
     keyframes: list[int]
     seconds: np.ndarray
-    size: tuple[int, int]
+    size: Size
 
 
 class Video(Recording):

@@ -7,7 +7,7 @@ from typing import Any
 from jaxdata._core.cache.policy import AutoCached
 from jaxdata._core.dataset import Dataset, Info
 from jaxdata._core.errors import height_width, unknown
-from jaxdata._core.fields import Field, check_fields, check_spec
+from jaxdata._core.fields import Field, Size, check_fields, check_spec
 from jaxdata._core.source import FileVersion, Source
 from jaxdata._core.view import View
 from jaxdata._core.wrapper import Marked
@@ -21,7 +21,7 @@ class ReadOptions:
     """The `**read` arguments of the loaders, and their `spec=`."""
 
     fields: Sequence[str] | None = None
-    image_size: tuple[int, int] | None = None
+    image_size: Size | None = None
     cache: bool | str = "auto"
     fast_decode: bool = False
     sample_rate: int | None = None

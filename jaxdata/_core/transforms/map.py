@@ -128,9 +128,7 @@ class Mapped(Wrapper):
         results: list[Example] = []
         for part in in_pieces(rows, _DECODED_ROWS):
             results += map(self._apply, examples(self.view.read(part, self._decoding)), part)
-        return collate_results(
-            results, self.spec, fields, lambda i: self.locate(rows[i]), "map", _ADVICE
-        )
+        return collate_results(results, self.spec, fields, self.locator(rows), "map", _ADVICE)
 
 
 class BatchMapped(Mapped):
@@ -193,9 +191,7 @@ class BatchMapped(Mapped):
 
         def column(name: str) -> np.ndarray:
             part = f"field {name!r} after map"
-            return checked_column(
-                result[name], self.spec[name], lambda i: self.locate(rows[i]).within(part), _ADVICE
-            )
+            return checked_column(result[name], self.spec[name], self.locator(rows, part), _ADVICE)
 
         return {name: column(name) for name in fields}
 

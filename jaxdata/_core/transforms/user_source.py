@@ -118,7 +118,7 @@ class Indexable(UserSource):
             results = [self._example(row) for row in rows.tolist()]
         advice = "If it varies, declare it: Dataset(obj, spec={name: Field((None,), dtype)})."
         return collate_results(
-            results, self.spec, fields, lambda i: self.locate(rows[i]), "__getitem__", advice
+            results, self.spec, fields, self.locator(rows), "__getitem__", advice
         )
 
     def locate(self, row: int) -> Location:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxdata._core.columns import Nesting, null_advice
-from jaxdata._core.fields import object_array
+from jaxdata._core.fields import Size, object_array
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._images import codec
 from jaxdata._images.encoded_sequence import EncodedSequence
@@ -19,7 +19,7 @@ def decode(
     array: pa.Array,
     found: ArrowField,
     rows: Nesting,
-    size: tuple[int, int] | None,
+    size: Size | None,
     decoding: Decoding,
 ) -> np.ndarray:
     """One image field of the rows of a column, upright as `datasets` gives them."""

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata._core.classes import MISSING, Place, as_classes
+from jaxdata._core.classes import MISSING, as_classes
 from jaxdata._core.columns import cast, default_value
-from jaxdata._core.errors import DataError, listing
+from jaxdata._core.errors import DataError, Locate, listing
 from jaxdata._core.fields import Field
 from jaxdata._core.workers.threads import ordered_map
 from jaxdata._sources.csv.numbers import (
@@ -44,7 +44,7 @@ class TextColumn:
     Each way gives the values and their field. Text stays in Arrow's form.
     """
 
-    def __init__(self, name: str, parts: list[tuple[pa.ChunkedArray, str]], place: Place) -> None:
+    def __init__(self, name: str, parts: list[tuple[pa.ChunkedArray, str]], place: Locate) -> None:
         """`parts` has each file's cells, and its `marks` for numbers."""
         self.name, self.parts, self.place = name, parts, place
         self.cells = _join([cells for cells, _ in parts])
@@ -182,7 +182,7 @@ def read_columns(
     names: list[str],
     fields: dict[str, Field | None],
     decimal: str | None,
-    place: Place,
+    place: Locate,
 ) -> dict[str, tuple[Any, Field]]:
     """The values and the field of each of `fields`. `names` are for the first file's columns."""
     first, parts = tables[0], collections.defaultdict(list)

@@ -79,7 +79,7 @@ class CsvSource(FileSource):
         for name in fields:
             batch[name] = np.require(self._columns[name].take(rows), self.spec[name].dtype, "W")
             if self.spec[name] == JSON:
-                batch[name] = parse_json(batch[name], lambda i: self.locate(rows[i]))
+                batch[name] = parse_json(batch[name], self.locator(rows))
         return batch
 
     def locate(self, row: int) -> Location:

@@ -51,9 +51,7 @@ class _NumpySource(FolderSource):
             return found[name]
 
         advice = f"If it varies, pass spec={{{name!r}: jaxdata.Field((None, ...), dtype)}}."
-        return conform_column(
-            map(load, rows), self.spec[name], lambda i: self.locate(rows[i]), advice
-        )
+        return conform_column(map(load, rows), self.spec[name], self.locator(rows), advice)
 
 
 def _parse(data: bytes) -> np.ndarray:

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata._core.classes import Place
-from jaxdata._core.errors import DataError, Location, listing
+from jaxdata._core.errors import DataError, Locate, Location, listing
 from jaxdata._core.fields import Field
 from jaxdata._io import files
 from jaxdata._io.names import DOCUMENTS, passed_over, suffix
@@ -138,7 +137,7 @@ class Folder:
                 break
         return []
 
-    def find_one(self, cell: str, place: Place, entry: int) -> int:
+    def find_one(self, cell: str, place: Locate, entry: int) -> int:
         """The row of the one file that a cell means; past the last, if it was not chosen."""
         rows = self.find(cell)
         if not rows:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import Location, needs_extra
-from jaxdata._core.fields import Field, collate
+from jaxdata._core.fields import Field, Size, collate
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.source import Decoding
 from jaxdata._images.pixels import resize
@@ -127,7 +127,7 @@ class _CocoSource(ImageSource):
         return masks
 
 
-def _draw(segmentation: msgspec.Raw, size: tuple[int, int]) -> np.ndarray:
+def _draw(segmentation: msgspec.Raw, size: Size) -> np.ndarray:
     """A mask, after the checks that pycocotools' C code leaves out."""
     with needs_extra("coco"):
         from pycocotools import mask

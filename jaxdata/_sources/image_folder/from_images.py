@@ -47,7 +47,7 @@ class ImageSource(FolderSource):
         if size is None:  # the size is declared if a sample agrees on it
             rows = evenly_spaced(len(self), 4 if self.remote else 32)
             sample = map(self.read_file, rows)
-            seen, self._sizes = infer_image(sample, lambda i: self.locate(rows[i]), exif=True)
+            seen, self._sizes = infer_image(sample, self.locator(rows), exif=True)
             size = seen.shape[:2]
         self.spec = {"image": dataclasses.replace(image, shape=(*size, image.shape[2]))} | self.spec
 
@@ -61,7 +61,7 @@ class ImageSource(FolderSource):
             self.spec["image"],
             size=self._size,
             decoding=decoding,
-            locate=lambda i: self.locate(rows[i]),
+            locate=self.locator(rows),
             exif=True,
         )
 

@@ -70,7 +70,7 @@ def _array_record_reader(version: FileVersion) -> tuple[Any, threading.Lock]:
         )
     reader = ArrayRecordReader(local, _RANDOM_ACCESS, file_reader_buffer_size=_READER_BUFFER_BYTES)
     if not reader.ok():
-        raise Location(path, path).error(f"truncated, or not an ArrayRecord file. {DAMAGED}")
+        raise Location.of(path).error(f"truncated, or not an ArrayRecord file. {DAMAGED}")
     return reader, threading.Lock()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import DataError
-from jaxdata._core.fields import Batch, join
+from jaxdata._core.fields import Batch, Size, join
 from jaxdata._core.fingerprint import batch_digest, digest
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._images.infer import MASK_NAME, MASK_SAMPLE, check_undeclared_mask
@@ -37,7 +37,7 @@ class ExampleSource(ChecksummedSource):
         self,
         shards: Records,
         layouts: Mapping[str, Layout],
-        image_size: tuple[int, int] | None = None,
+        image_size: Size | None = None,
     ) -> None:
         super().__init__(shards)
         self._layouts, self._image_size = layouts, image_size

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.columns import Nesting, build_column
-from jaxdata._core.errors import Location
+from jaxdata._core.errors import Locate
 from jaxdata._core.fields import Field, object_array
 from jaxdata._sources.text.survey import BLANK, ITEMS, NOUNS
 
@@ -29,7 +29,7 @@ def json_column(
     steps: Sequence[str],
     name: str,
     field: Field,
-    locate: Callable[[int], Location],
+    locate: Locate,
 ) -> np.ndarray:
     """What lies `steps` within each value. `steps` enters a list for each axis of the field."""
     nesting = Nesting(locate)

@@ -172,7 +172,7 @@ class JsonSource(LineSource):
         for name in fields:
             key, *steps = self._steps[name]
             batch[name] = json_column(
-                members[key], steps, name, self.spec[name], lambda i: self.locate(rows[i])
+                members[key], steps, name, self.spec[name], self.locator(rows)
             )
         return batch
 
@@ -181,7 +181,7 @@ class JsonSource(LineSource):
 
         for shard in np.unique(self.shards.shard_of(rows)):
             check_unchanged(self.shards.versions[shard])
-        batch, place, nesting = {}, self.locate(0), Nesting(lambda i: self.locate(rows[i]))
+        batch, place, nesting = {}, self.locate(0), Nesting(self.locator(rows))
         for name in fields:
             steps = tuple(None if step == ITEMS else step for step in self._steps[name])
             found = ArrowField(name, name, place, steps, self.spec[name].shape, self.spec[name])
@@ -221,7 +221,7 @@ def _refuse_strays(shards: IndexedShards, keys: list[Any]) -> None:
         lone = count == 1 < shards.counts[main] and names.suffix(version.path) == ".json"
         differs = own - keys[main] or names.suffix(main_path) not in (".json", "")
         if (own and own.isdisjoint(keys[main])) or (lone and differs):
-            raise Location(version.path, version.path).error(
+            raise Location.of(version.path).error(
                 f"it seems to be metadata: it has the keys {listing(own, 5)}, and {main_path} has "
                 f"{listing(keys[main], 5)}. {_LEAVE_OUT}"
             )

@@ -1,10 +1,10 @@
 """The fields that follow from a survey of JSON objects."""
 
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from jaxdata._core.errors import DataError, Location, unknown
+from jaxdata._core.errors import DataError, Locate, Location, unknown
 from jaxdata._core.fields import Field, Shape, check_fields
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.text.survey import ITEMS, MAX_KEYS, NOUNS, Survey
@@ -77,7 +77,7 @@ class _Leaf(NamedTuple):
 
 
 def choose_fields(
-    root: Survey, options: ReadOptions, locate: Callable[[int], Location]
+    root: Survey, options: ReadOptions, locate: Locate
 ) -> tuple[dict[str, Field], dict[str, Steps]]:
     """The fields that the options ask for, and the way to each one's values."""
     leaves = _leaves(root, options, locate(0))
@@ -120,7 +120,7 @@ def _leaves(root: Survey, options: ReadOptions, first: Location) -> list[_Leaf]:
     return [found[name][0] for name in names]
 
 
-def _ambiguity_error(leaves: list[_Leaf], locate: Callable[[int], Location]) -> DataError:
+def _ambiguity_error(leaves: list[_Leaf], locate: Locate) -> DataError:
     """The error for the first of these keys, with a `spec=` that settles them all."""
     survey = leaves[0].survey
     *earlier, (row, kind) = sorted((survey.types[kind][0], kind) for kind in survey.kinds)

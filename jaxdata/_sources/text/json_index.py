@@ -61,7 +61,7 @@ class JsonScan:
             values = [value for value in values if value is not None]
             survey.add(values, first + np.arange(len(values)))
         if array and not re.fullmatch(rb",*\]\s?", ending):
-            raise Location(path, path).error(
+            raise Location.of(path).error(
                 "it starts with [, but is not one whole array: it is truncated or damaged, or more "
                 "follows the array. Write one array of objects, or one object on each line."
             )

@@ -110,7 +110,7 @@ class Request:
         builder, config, version = self.builder, self._config, self._version
         if self.relative:
             return if_finished(files.join(root, self.relative))
-        if not isinstance(builder, type | None):  # an instance has its own folder
+        if builder and not isinstance(self.builder, type):  # an instance has its own folder
             return if_finished(files.normalize(builder.data_dir))
         if builder:
             # The code decides, so that raising VERSION or changing the default prepares anew.

@@ -8,6 +8,7 @@ from jaxdata._core.cache.cached import DECODERS
 from jaxdata._core.cache.folder import cache_root, ensure_stores, own_store, warn_unwritable
 from jaxdata._core.cache.store import VERSION, Store
 from jaxdata._core.errors import CacheWriteError, log
+from jaxdata._core.fields import Size
 from jaxdata._core.fingerprint import digest, spec_digest
 from jaxdata._core.identity.code import is_library
 from jaxdata._core.identity.walker import NoDigestError, digests
@@ -34,7 +35,7 @@ def why_unsupported(prepared: Prepared, fields: Sequence[str] | None) -> str | N
 
 
 def decoded_by_tfds(
-    prepared: Prepared, split: str, image_size: tuple[int, int] | None, builder: Any, reason: str
+    prepared: Prepared, split: str, image_size: Size | None, builder: Any, reason: str
 ) -> Store:
     """A store of a split, decoded now unless the cache has it from the same custom features."""
     versions = versions_of([prepared.info_path, *prepared.shard_files(split)])

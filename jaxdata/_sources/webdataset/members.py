@@ -3,20 +3,18 @@
 import contextlib
 import io
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from jaxdata._core.columns import parse_json
-from jaxdata._core.errors import Location
+from jaxdata._core.errors import Locate
 from jaxdata._core.fields import JSON, Field, describe, object_array, widen
 from jaxdata._core.results import conform_column
 from jaxdata._sources.text.columns import json_column, parse_number
 from jaxdata._sources.text.survey import ITEMS
 from jaxdata._sources.webdataset.tar import MAX_MEMBER_BYTES
-
-Locate = Callable[[int], Location]
 
 IMAGES = "jpg jpeg png bmp gif webp tif tiff avif ppm pgm pbm pnm img image".split()  # noqa: SIM905
 ARRAYS = ("npy", "npz")

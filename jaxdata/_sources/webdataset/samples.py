@@ -65,7 +65,7 @@ class _TarScan:
                 found[row, column] = info.offset_data, info.offset_data + info.size
                 crc = google_crc32c.extend(crc, f"{key}.{extension}\0{info.size}\0".encode() + head)
         except StreamError as error:
-            place = _place(path, row, key) if key else Location(path, path)
+            place = _place(path, row, key) if key else Location.of(path)
             raise place.error(str(error)) from None
         ranges = np.zeros((len(keys), len(columns), 2), np.int64)
         for cell, bounds in found.items():

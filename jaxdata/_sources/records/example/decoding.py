@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.columns import Nesting, parse_json, split
-from jaxdata._core.errors import Location
-from jaxdata._core.fields import Field, Shape, collate, fits, is_dense, object_array
+from jaxdata._core.errors import Locate
+from jaxdata._core.fields import Field, Shape, Size, collate, fits, is_dense, object_array
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._images import codec
 from jaxdata._images.encoded_sequence import EncodedSequence, stack_frames
@@ -25,15 +25,13 @@ from jaxdata._sources.records.example.tensor_proto import from_buffer
 
 #: The most that one zlib-encoded tensor may inflate to.
 MAX_INFLATED_BYTES = 1 << 30
-#: Names the place of a record of the batch.
-Locate = Callable[[int], Location]
 
 
 def decode(
     layout: Layout,
     columns: Features,
     *,
-    image_size: tuple[int, int] | None = None,
+    image_size: Size | None = None,
     decoding: Decoding = STRICT,
     locate: Locate,
 ) -> np.ndarray:
@@ -115,7 +113,7 @@ class _Decoder:
         self,
         layout: Layout,
         columns: Features,
-        image_size: tuple[int, int] | None,
+        image_size: Size | None,
         decoding: Decoding,
         locate: Locate,
     ) -> None:

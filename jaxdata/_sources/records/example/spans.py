@@ -4,10 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from jaxdata._core.fields import slices_of
+from jaxdata._core.errors import Locate
+from jaxdata._core.fields import Size, slices_of
 from jaxdata._core.rows import take_spans
 from jaxdata._core.source import ENCODED
-from jaxdata._sources.records.example.decoding import Locate, decode
+from jaxdata._sources.records.example.decoding import decode
 from jaxdata._sources.records.example.layout import Layout
 from jaxdata._sources.records.example.proto import Feature, Features
 
@@ -34,7 +35,7 @@ def decode_spans(
     layout: Layout,
     columns: Features,
     spans: tuple[np.ndarray, np.ndarray, np.ndarray],
-    image_size: tuple[int, int] | None,
+    image_size: Size | None,
     locate: Locate,
 ) -> np.ndarray:
     """The items of one field in some (records, starts, stops), end to end."""
