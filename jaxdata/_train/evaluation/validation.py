@@ -57,7 +57,8 @@ class Validation:
         An entry that is not new may have an earlier call's scores, which are replaced.
         """
         averaged = ema.averaged_model(*self._objects)
-        model, scores = averaged or optimizers.at_evaluation_weights(*self._objects), {}
+        model = averaged or optimizers.at_evaluation_weights(*self._objects)
+        scores: Entry = {}
         for prefix, each in self._sets.items():
             if callable(each):
                 # A copy, so that drawing from its random streams can't change the training.

@@ -37,8 +37,8 @@ def _phases_ahead(job: Job) -> list:
     """The phases that the run will enter, once they are checked. An iterable has one: None."""
     if not isinstance(job.stream, Stream):
         return [None]
-    first = optimizers.batches_seen(job.objects[1])
-    later = (phase for phase in job.stream._phases if first < phase.start < job.schedule.last)
+    first, last = optimizers.batches_seen(job.objects[1]), job.schedule.last or 0
+    later = (phase for phase in job.stream._phases if first < phase.start < last)
     phases = [job.stream._phase_at(first)[0], *later]
     for phase in phases:
         check_phase(job, phase.plan)
