@@ -84,7 +84,7 @@ def _run(args: Namespace) -> int:
     return _fail(report.failure) if report.failure else 0
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: object, *_: Any, **__: Any) -> None:
     say(f"jaxdata: warning: {one_line(message)}")
 
 

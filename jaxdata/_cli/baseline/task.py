@@ -58,10 +58,10 @@ class Meaning:
 class Task(Meaning):
     """Training and test rows with two fields, the input and the label."""
 
-    train: Dataset
-    test: Dataset
     #: Why each other field is no input.
     dropped: dict[str, str]
+    train: Dataset
+    test: Dataset
 
     @property
     def input(self) -> str:
@@ -97,7 +97,7 @@ def make_task(
             longest = train.select(*names)._view.lengths()[names[0]].max()
             crop = {"samples": min(int(longest), _MAX_SECONDS * rate)}
         parts = [cropped(part, names[0], crop) for part in parts]
-        image = _describe_image(parts[0], parts[1], names[0]) | {"crop": crop, "sample_rate": rate}
+        image = _describe_image(names[0], *parts) | {"crop": crop, "sample_rate": rate}
     mean, std, targets = 0.0, 1.0, None
     if regress:
         numbers = [part.column(label).ravel().astype(float) for part in parts]
@@ -119,7 +119,7 @@ def make_task(
 
     if targets or not image:
         parts = list(map(prepared, parts, targets or [part.column(label) for part in parts]))
-    return Task(label, classes, [mean, std], image, encodings, parts[0], parts[1], dropped)
+    return Task(label, classes, [mean, std], image, encodings, dropped, *parts)
 
 
 def cropped(dataset: Dataset, name: str, crop: dict[str, Any] | None) -> Dataset:
@@ -197,7 +197,7 @@ def _row_labels(dataset: Dataset) -> list[Any]:
     return getattr(stored.source, "index_columns", [])
 
 
-def _describe_image(train: Dataset, test: Dataset, name: str) -> dict[str, Any]:
+def _describe_image(name: str, train: Dataset, test: Dataset) -> dict[str, Any]:
     field, other = train.spec[name], test.spec[name]
     if None in field.shape or field.shape != other.shape:
         raise ValueError(

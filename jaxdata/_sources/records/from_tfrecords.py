@@ -101,16 +101,13 @@ def from_tfrecords(
     """
     options = ReadOptions.of(read, spec)
     entries = [*map(files.normalize, as_list(pattern_or_paths))]
-    if len(entries) == 1 and _is_tfds(entries[0]):
+    only = len(entries) == 1 and entries[0]
+    if only and not is_http(only) and files.exists(files.join(only, "dataset_info.json")):
         raise ValueError(
-            f"{entries[0]} is a TFDS dataset. Read it with jaxdata.from_tfds_dir(path, split=...), "
+            f"{only} is a TFDS dataset. Read it with jaxdata.from_tfds_dir(path, split=...), "
             "or give a glob for the files of one split."
         )
     return load_files(entries, FORMAT, options, functools.partial(_RecordSource, set(entries)))
-
-
-def _is_tfds(path: str) -> bool:
-    return not is_http(path) and files.exists(files.join(path, "dataset_info.json"))
 
 
 def _sample(shards: TFRecords) -> Iterator[tuple[int, memoryview]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxdata._core.errors import Location
 from jaxdata._core.source import FileVersion
-from jaxdata._io.access import read_range
+from jaxdata._io.access import parsing, read_range
 
 #: The bytes at the start of a file that `find_tokens` needs.
 HEAD_BYTES = 4096
@@ -84,10 +84,8 @@ def npy_header(head: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 def _npy_tokens(head: io.BytesIO, place: Location) -> tuple[np.dtype, int, int]:
-    try:
+    with parsing(place):
         shape, _, dtype = npy_header(head)
-    except Exception as error:  # NumPy lets its parser's errors through
-        raise place.error(f"its header can't be read ({error}). {_AGAIN}") from None
     if len(shape) != 1 or dtype.kind not in "iu" or not dtype.isnative:
         raise place.error(
             f"it holds {dtype} of shape {shape}, not one run of integers. Read it with "
