@@ -15,7 +15,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxdata._core.errors import DataError, needs_extra, one_of, whole_number
+from jaxdata._core.errors import DataError, StrPath, needs_extra, one_of, whole_number
 from jaxdata._train.checkpoints import tensors
 
 __all__ = ["CNN", "MLP", "ResNet", "ResNet18"]
@@ -320,7 +320,7 @@ class ResNet(nnx.Module):
     @classmethod
     def pretrained(
         cls,
-        source: str | os.PathLike[str] | None = None,
+        source: StrPath | None = None,
         *,
         depth: int | None = None,
         classes: int | None = None,
@@ -398,7 +398,7 @@ def _blocks(depth: int) -> list[tuple[int, int]]:
     return [(stage, i) for stage, count in enumerate(_STAGES[depth]) for i in range(count)]
 
 
-def _weight_files(source: str | os.PathLike[str]) -> list[Path]:
+def _weight_files(source: StrPath) -> list[Path]:
     if isinstance(source, str) and _REPOSITORY.fullmatch(source) and not os.path.exists(source):
         with needs_extra("pretrained"):
             import huggingface_hub

@@ -1,7 +1,6 @@
 """The immutable, finite, ordered view that every source becomes."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, overload
@@ -11,7 +10,15 @@ import numpy as np
 from jaxdata._core import labels
 from jaxdata._core.cache.folder import local_folder
 from jaxdata._core.cache.policy import prepare
-from jaxdata._core.errors import advise, one_of, optional_number, printable, unknown, whole_number
+from jaxdata._core.errors import (
+    StrPath,
+    advise,
+    one_of,
+    optional_number,
+    printable,
+    unknown,
+    whole_number,
+)
 from jaxdata._core.fields import Batch, Example, Field, check_fields, examples
 from jaxdata._core.rows import Rows, grouped
 from jaxdata._core.source import ANY_SHAPE, Source
@@ -512,7 +519,7 @@ class Dataset:
 
     def cache(
         self,
-        path: str | os.PathLike[str] | None = None,
+        path: StrPath | None = None,
         *,
         version: str | int | None = None,
         processes: int | None = None,

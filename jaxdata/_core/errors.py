@@ -16,6 +16,8 @@ import numpy as np
 
 log = logging.getLogger("jaxdata")
 
+StrPath = str | os.PathLike[str]
+
 
 class DataError(Exception):
     """A fault in the data. The message names the file, the record or line, and the fix.
@@ -171,7 +173,7 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def writing(path: os.PathLike[str] | str) -> Iterator[None]:
+def writing(path: StrPath) -> Iterator[None]:
     """Blame a cache's file or folder for the OSErrors of a block that only writes to it."""
     try:
         yield
@@ -180,7 +182,7 @@ def writing(path: os.PathLike[str] | str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def naming_full_disk(path: os.PathLike[str] | str, advice: str = "") -> Iterator[None]:
+def naming_full_disk(path: StrPath, advice: str = "") -> Iterator[None]:
     """Give a path to the error of running out of room, which a write to an open file lacks.
 
     TensorStore gives only the text of that error.

@@ -10,6 +10,7 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxdata._core.errors import StrPath
 from jaxdata._core.source import FileVersion
 from jaxdata._io import remote
 from jaxdata._io.url import Url
@@ -32,7 +33,7 @@ def is_remote(path: str) -> bool:
     return _URL.match(path) is not None
 
 
-def normalize(path: str | os.PathLike) -> str:
+def normalize(path: StrPath) -> str:
     """An absolute path, or a `Url`, without a closing slash."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"Expected a path or a URL, got {path!r:.200}.")
@@ -104,7 +105,7 @@ def file_versions(paths: Sequence[str]) -> list[FileVersion]:
     return [next(far) if is_remote(path) else file_version(path) for path in paths]
 
 
-def put(local: str | os.PathLike, path: str) -> None:
+def put(local: StrPath, path: str) -> None:
     """Copy a local file to a path. An object appears whole or not at all."""
     if is_remote(path):
         remote.request(path, "put_file", os.fspath(local), Url.of(path).full)

@@ -11,13 +11,13 @@ from urllib.parse import unquote
 
 import braceexpand
 
-from jaxdata._core.errors import DataError, FileAccessError, listing
+from jaxdata._core.errors import DataError, FileAccessError, StrPath, listing
 from jaxdata._core.source import FileVersion
 from jaxdata._io import files, names
 from jaxdata._io.access import check_is_data, reading, versions_of
 from jaxdata._io.url import Url, is_http
 
-Paths = str | os.PathLike | Iterable[str | os.PathLike]
+Paths = StrPath | Iterable[StrPath]
 
 _MAX_EXPANSION = 1_000_000
 _WILDCARD = re.compile(r"[*?[]")
@@ -97,7 +97,7 @@ def find_files(given: Paths, format: Format) -> Files:
     return Files(versions, partitions)
 
 
-def _expand_braces(given: str | os.PathLike) -> tuple[str, list[str]]:
+def _expand_braces(given: StrPath) -> tuple[str, list[str]]:
     """The folder above any braces, and `x-{08..10}` and `{a,b}` expanded as a shell does."""
     path = files.normalize(given)
     if str(given).endswith("*/"):  # only folders match

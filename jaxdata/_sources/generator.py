@@ -1,7 +1,6 @@
 """Any finite Python iterable as a Dataset, by way of a store on disk."""
 
 import functools
-import os
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +11,7 @@ from jaxdata._core.arrays import check_names
 from jaxdata._core.cache.folder import local_folder, open_store, own_store
 from jaxdata._core.cache.store import StoreWriter
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, Location, listing, naming_full_disk
+from jaxdata._core.errors import DataError, Location, StrPath, listing, naming_full_disk
 from jaxdata._core.fields import (
     Field,
     Spec,
@@ -82,7 +81,7 @@ def _write(make_iterable: Any, declared: Spec, folders: list[Path]) -> None:
 def from_generator(
     make_iterable: Callable[[], Iterable[Any]] | Iterable[Any],
     *,
-    path: str | os.PathLike[str] | None = None,
+    path: StrPath | None = None,
     spec: Mapping[str, Field] | None = None,
     version: str | int | None = None,
 ) -> Dataset:

@@ -1,7 +1,6 @@
 """`export`: a model as a compiled function in a file, which runs wherever JAX does."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import jax
 from flax import linen, nnx
 
+from jaxdata._core.errors import StrPath
 from jaxdata._tokens import call_model
 from jaxdata._train.classes import class_names
 from jaxdata._train.linen import refuse_training_mode
@@ -18,7 +18,7 @@ from jaxdata._train.step.batches import Preprocess, device_fields, preprocessed
 
 def export(
     model: nnx.Module,
-    path: str | os.PathLike[str],
+    path: StrPath,
     example: Any,
     *,
     preprocess: Preprocess | None = None,

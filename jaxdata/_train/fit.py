@@ -1,7 +1,6 @@
 """`fit`: the one door to training."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
@@ -10,7 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import optional_number, whole_number
+from jaxdata._core.errors import StrPath, optional_number, whole_number
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement
 from jaxdata._train import arguments
@@ -41,11 +40,11 @@ def fit(
     eval_every: int | None = None,
     eval_batch_size: int | None = None,
     log_every: int = 100,
-    log_dir: str | os.PathLike[str] | None = None,
+    log_dir: StrPath | None = None,
     callback: Callable[[int, dict[str, Any]], Any] | None = None,
     progress: bool = True,
     seed: int = 0,
-    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_dir: StrPath | None = None,
     checkpoint_every: int | None = None,
     keep_checkpoints: int = 3,
     keep_every: int | None = None,

@@ -10,10 +10,10 @@ from pathlib import Path
 from jaxdata._core.cache.shared import cache_root, make_room
 from jaxdata._core.cache.store import NewerFormatError, Store
 from jaxdata._core.cache.temporary import TemporaryFolder
-from jaxdata._core.errors import CacheWriteError, DataError, advise, log, writing
+from jaxdata._core.errors import CacheWriteError, DataError, StrPath, advise, log, writing
 
 
-def local_folder(path: str | os.PathLike[str] | None) -> Path | None:
+def local_folder(path: StrPath | None) -> Path | None:
     """A user's `path=` for a store, made absolute."""
     if "://" in str(path):
         raise ValueError("The rows are memory-mapped, so path must be a local folder, not a URL.")

@@ -14,13 +14,15 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from jaxdata._core.errors import StrPath
+
 # A process may have only about 65,000 maps, so small files are read, and holds are limited.
 _MAP_BYTES = 1 << 20
 _MAX_HOLDS = 16384
 _holds: "weakref.WeakSet[_Map]" = weakref.WeakSet()
 
 
-def map_file(path: str | os.PathLike[str], copy: bool = False) -> np.ndarray:
+def map_file(path: StrPath, copy: bool = False) -> np.ndarray:
     """A file's bytes. With `copy` they can be written to, which changes no file."""
     size = os.path.getsize(path)
     if size < _MAP_BYTES:
@@ -31,7 +33,7 @@ def map_file(path: str | os.PathLike[str], copy: bool = False) -> np.ndarray:
         return np.asarray(_Map(file, size, copy))
 
 
-def hold(path: str | os.PathLike[str]) -> object:
+def hold(path: StrPath) -> object:
     """Mark a file as open until the result is dropped or the process ends. None if it can't be.
 
     The mark is a shared `flock`, which Linux keeps for as long as the file is mapped.
@@ -47,7 +49,7 @@ def hold(path: str | os.PathLike[str]) -> object:
     return None
 
 
-def is_held(path: str | os.PathLike[str]) -> bool:
+def is_held(path: StrPath) -> bool:
     """Whether any process holds a file, or that can't be told."""
     with contextlib.suppress(ImportError, OSError):
         import fcntl

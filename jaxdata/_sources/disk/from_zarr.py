@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import Location, needs_extra
+from jaxdata._core.errors import Location, StrPath, needs_extra
 from jaxdata._core.source import FileVersion
 from jaxdata._io import files
 from jaxdata._io.access import parsing, read_range, reading, versions_of
@@ -76,7 +76,7 @@ def _read_json(path: str) -> Any:
         return json.loads(files.read_bytes(path))
 
 
-def from_zarr(path: str | os.PathLike[str], **read: Any) -> Dataset:
+def from_zarr(path: StrPath, **read: Any) -> Dataset:
     """The arrays of a Zarr group as fields, with a row for each index along their first axis.
 
     It reads Zarr 2 and 3, sharded too. Groups are joined with "/", and a store that is one array

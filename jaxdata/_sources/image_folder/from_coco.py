@@ -1,7 +1,6 @@
 """Images with the objects that a JSON file in COCO's format lists."""
 
 import codecs
-import os
 import zlib
 from typing import Any
 
@@ -9,7 +8,7 @@ import msgspec
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import Location, needs_extra
+from jaxdata._core.errors import Location, StrPath, needs_extra
 from jaxdata._core.fields import Field, Size, collate
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.source import Decoding
@@ -148,8 +147,8 @@ def _draw(segmentation: msgspec.Raw, size: Size) -> np.ndarray:
 
 
 def from_coco(
-    json: str | os.PathLike[str],
-    images: str | os.PathLike[str],
+    json: StrPath,
+    images: StrPath,
     *,
     masks: bool = False,
     **read: Any,

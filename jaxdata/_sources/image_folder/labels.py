@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any, Literal
 
 from jaxdata._core.classes import as_classes
-from jaxdata._core.errors import listing, one_of
+from jaxdata._core.errors import StrPath, listing, one_of
 from jaxdata._io import files
 from jaxdata._io.names import SPLIT, SplitsError, passed_over
 from jaxdata._sources.image_folder.folder import Folder, Labelled, LabelOptions, composed
 
 #: The types of the arguments `labels` and `columns`.
-Labels = str | os.PathLike[str] | Mapping[Any, Any] | Literal[False] | None
+Labels = StrPath | Mapping[Any, Any] | Literal[False] | None
 Columns = tuple[str | int, str | int | Sequence[str | int]] | None
 
 _TABLE = re.compile(r"(?i)(?!metadata\.)[^/]*\.[ct]sv")

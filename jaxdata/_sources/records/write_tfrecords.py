@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterable, Sequence
 
 from jaxdata._core.cache.temporary import TemporaryFolder
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, listing, naming_full_disk, whole_number
+from jaxdata._core.errors import DataError, StrPath, listing, naming_full_disk, whole_number
 from jaxdata._core.fields import CHUNK_BYTES
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.progress import Progress
@@ -33,7 +33,7 @@ _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 
 def write_tfrecords(
     dataset: Dataset,
-    prefix: str | os.PathLike,
+    prefix: StrPath,
     *,
     shards: int | None = None,
     compression: str | None = None,

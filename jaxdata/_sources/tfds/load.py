@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, overload
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, listing
+from jaxdata._core.errors import DataError, StrPath, listing
 from jaxdata._core.transforms.concat import concatenate
 from jaxdata._core.view import View
 from jaxdata._images.infer import MASK_NAME
@@ -20,8 +19,6 @@ from jaxdata._sources.tfds.preparing import download_mode, ensure_prepared
 from jaxdata._sources.tfds.request import Request
 from jaxdata._sources.tfds.splits import resolve
 from jaxdata._sources.tfds.unsupported import decoded_by_tfds, why_unsupported
-
-PathLike = str | os.PathLike[str]
 
 # What to write in place of the keywords of `tfds.load` and `tfds.data_source`.
 _TFDS_KEYWORDS = {
@@ -53,7 +50,7 @@ def load(
     name: Any,
     *,
     split: Split = ...,
-    data_dir: PathLike | None = ...,
+    data_dir: StrPath | None = ...,
     download: bool = ...,
     download_config: Any = ...,
     **read: Any,
@@ -63,7 +60,7 @@ def load(
     name: Any,
     *,
     split: Splits,
-    data_dir: PathLike | None = ...,
+    data_dir: StrPath | None = ...,
     download: bool = ...,
     download_config: Any = ...,
     **read: Any,
@@ -72,7 +69,7 @@ def load(
     name: Any,
     *,
     split: Split | Splits = "train",
-    data_dir: PathLike | None = None,
+    data_dir: StrPath | None = None,
     download: bool = True,
     download_config: Any = None,
     **read: Any,
@@ -184,11 +181,11 @@ def load(
 
 
 @overload
-def from_tfds_dir(path: PathLike, *, split: Split = ..., **read: Any) -> Dataset: ...
+def from_tfds_dir(path: StrPath, *, split: Split = ..., **read: Any) -> Dataset: ...
 @overload
-def from_tfds_dir(path: PathLike, *, split: Splits, **read: Any) -> list[Dataset]: ...
+def from_tfds_dir(path: StrPath, *, split: Splits, **read: Any) -> list[Dataset]: ...
 def from_tfds_dir(
-    path: PathLike, *, split: Split | Splits = "train", **read: Any
+    path: StrPath, *, split: Split | Splits = "train", **read: Any
 ) -> Dataset | list[Dataset]:
     """Open a prepared TFDS dataset by its folder, without the code that built it.
 

@@ -2,12 +2,12 @@
 
 import collections
 import contextlib
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from flax import nnx
 
+from jaxdata._core.errors import StrPath
 from jaxdata._device.placement import Placement
 from jaxdata._train import classes
 from jaxdata._train.checkpoints import folders, snapshot, tensors
@@ -20,7 +20,7 @@ from jaxdata._train.step.ema import PREFIX
 
 def save(
     model: nnx.Module,
-    checkpoint_dir: str | os.PathLike[str],
+    checkpoint_dir: StrPath,
     *,
     only: Any = None,
     rename: Rename | None = None,
@@ -73,7 +73,7 @@ def save(
 
 def restore(
     model: nnx.Module,
-    checkpoint_dir: str | os.PathLike[str],
+    checkpoint_dir: StrPath,
     *,
     best: bool = False,
     ema: bool = False,
