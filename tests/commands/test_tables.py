@@ -70,7 +70,7 @@ def test_advice_can_be_typed_as_it_is_printed(cli, tmp_path, make_photos):
         ("shuffle=jaxdata.Blocks(), or cache=True.", "--blocks, or --cache."),
         ("Pass download=False or resident=False.", "Pass --no-download or --no-resident."),
         ("It is slow. Pass executor=pool. Or wait.", "It is slow. Or wait."),
-        ("It is odd. Pass eos=3, or masks=('a', 'b').", "It is odd. Pass --eos 3."),
+        ("It is odd. Pass eos=3, or boxes=('a', 'b').", "It is odd. Pass --eos 3."),
         ("No https://me:secret@host/a.csv here", "No https://host/a.csv here"),
     ],
 )
