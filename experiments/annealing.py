@@ -78,7 +78,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     )
     parser.add_argument("--length", type=int, default=128, help="tokens in a packed row")
     parser.add_argument("--width", type=int, default=96, help="of the model")
-    parser.add_argument("--steps", type=int, default=1500, help="to train for")
+    parser.add_argument("--steps", type=int, default=900, help="to train for")
     parser.add_argument("--quick", action="store_true", help="a tiny model, on a little text")
     if parser.parse_args(argv).quick:
         parser.set_defaults(steps=300, length=32, width=32)
