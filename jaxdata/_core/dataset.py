@@ -406,7 +406,8 @@ class Dataset:
     ) -> "Dataset":
         """Give variable-length fields a fixed length, and add `<field>_length` for each.
 
-        A `<field>_loss_mask` is padded with its field.
+        A `<field>_loss_mask` is padded with its field. A later `map` or stream transform of yours
+        sees the padding, and must keep `<field>_length` right; so change lengths before you pad.
 
         Args:
             lengths: By field or group. A field with several varying axes takes one for each.

@@ -10,6 +10,7 @@ import numpy as np
 from jaxdata._core.errors import whole_number
 from jaxdata._core.fields import Example, Spec
 from jaxdata._core.transforms.builtin import BuiltinTransform
+from jaxdata._core.transforms.checks import refuse_padding
 
 Names = str | Sequence[str] | None
 
@@ -37,6 +38,7 @@ class Cut(BuiltinTransform):
         bound, found = copy.copy(self), tuple(n for n in spec if spec[n].kind in self.kinds)
         if found and not self.field:
             bound.borrows = bound.touches = found
+        refuse_padding(self.made_by[0], bound.borrows, spec)
         return bound
 
     def __call__(self, example: Example, rng: Any = None) -> Example:

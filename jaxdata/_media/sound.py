@@ -18,7 +18,8 @@ with needs_extra("audio"):
 
 # libsndfile reads what is there of a truncated file, and says so only in its log.
 _SHORTER = r"(?:data|SSND|Data Size|riff|Riff size) +: (\d+) \(should be (\d+)"
-_LAST_PAGE_CUT = r"(?s)(?=.*Junk after the last page).*(lacks an end|Opus)"
+# An Ogg file's last page is cut, or a WAV file's samples follow a header that says there are none.
+_UNFINISHED = r"(?s)(?=.*Junk after the last page).*(lacks an end|Opus)|.*\ndata : 0\n[^\n]* marker"
 # Programs that write to a pipe can't know the size, and give one of about 2 or 4 GiB.
 _UNKNOWN_SIZE = 0x7F000000
 # Seeks into the last page of a Vorbis file land in the wrong place. This is more than one holds.
@@ -43,7 +44,7 @@ class Sound(Recording):
         """The file's own length and rate."""
         with self.opened() as file, self._open(file) as sound:
             log, length = sound.extra_info, sound.frames
-            if re.match(_LAST_PAGE_CUT, log) or any(
+            if re.match(_UNFINISHED, log) or any(
                 int(real) + 1 < int(stated) < _UNKNOWN_SIZE
                 for stated, real in re.findall(_SHORTER, log)
             ):

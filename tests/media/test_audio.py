@@ -247,3 +247,23 @@ def test_the_missing_extra_is_named(words, monkeypatch):
     monkeypatch.delitem(sys.modules, "jaxdata._media.sound", raising=False)
     with pytest.raises(ImportError, match=r"pip install 'jaxdata\[audio\]'"):
         jd.from_audio(words)
+
+
+def test_a_crop_of_padded_sounds_raises_rather_than_give_silence(words):
+    ds, crop = jd.from_audio(words), jd.audio.random_crop(500)
+    with pytest.raises(ValueError, match="'audio' is already padded.*Call random_crop"):
+        ds.pad({"audio": 50000}).stream(2, transform=crop).at(0)
+    with pytest.raises(ValueError, match="already padded"):
+        ds.stream(2, buckets={"audio": [50000]}, transform=jd.images.chain(crop)).at(0)
+    with pytest.raises(ValueError, match="already padded"):
+        ds.pad({"audio": 50000}).map(jd.audio.center_crop(500))
+
+
+@pytest.mark.parametrize("level", [0.0, 0.3])
+def test_a_wav_file_whose_header_was_never_finished_raises(level):
+    soundfile.write("empty.wav", np.zeros(0), 8000)
+    assert len(jd.from_audio("empty.wav")[0]["audio"]) == 0
+    soundfile.write("a.wav", np.full(5000, level), 8000)
+    Path("a.wav").write_bytes(Path("empty.wav").read_bytes() + Path("a.wav").read_bytes()[44:])
+    with pytest.raises(jd.DataError, match="a.wav.*truncated"):
+        jd.from_audio("a.wav")[0]
