@@ -29,7 +29,7 @@ from jaxdata._images import pixels
 from jaxdata._images.beside import Beside, Names, check_none_is_left, in_pixels, is_alone
 from jaxdata._images.boxes import Boxes, drop, group_of, move
 from jaxdata._images.codec import Encoded
-from jaxdata._images.encoded_sequence import EncodedSequence
+from jaxdata._images.encoded_sequence import EncodedSequence, stack_frames
 from jaxdata._images.geometry import Geometry
 from jaxdata._images.infer import MAX_IDS, count_levels, is_mask_name
 
@@ -150,8 +150,12 @@ class Transform(BuiltinTransform):
         for name in self.borrows:
             if name in self.spec and name not in example:
                 continue  # an earlier step of a chain has dropped it
+            if name in self.spec and getattr(example[name], "ndim", 0) == 1:  # masks, from records
+                none = np.zeros((0, *size, 1), self.spec[name].dtype)
+                example[name] = stack_frames(example[name]) if len(example[name]) else none
             leading, own = _layout_of(example, name, frames + size)
-            if own != size and not self._stretches:
+            # Stretching by itself would take the padding of its sides for pixels.
+            if own != size and (not self._stretches or np.ndim(example.get(f"{name}_length"))):
                 raise ValueError(
                     f"{name!r} is {own[0]}x{own[1]} but {first!r} is {size[0]}x{size[1]}, so "
                     "one crop can't fit both. Load them with image_size=(height, width)."

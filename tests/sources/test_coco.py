@@ -134,3 +134,18 @@ def test_a_picture_of_another_size_than_declared_raises(coco):
         ds.select("image")[0]
     with pytest.raises(jd.DataError, match="over 2 GiB"):
         ds.select("masks")[0]
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_masks_follow_a_crop_after_a_trip_through_records(coco, cache):
+    ds, crop = load(coco, masks=True), jd.images.center_crop(8, resize=10)
+    jd.write_tfrecords(ds, "records/coco")
+    copied = jd.from_tfrecords("records", cache=cache).map(crop)
+    for got, expected in zip(copied, ds.map(crop), strict=True):
+        np.testing.assert_array_equal(got["masks"], expected["masks"], strict=True)
+
+
+def test_masks_that_were_padded_at_their_sides_are_not_stretched_apart_from_the_picture(coco):
+    padded = load(coco, masks=True).pad({"masks": (3, 50, 50)})
+    with pytest.raises(ValueError, match="'masks' is 50x50.*image_size="):
+        padded.map(jd.images.resize(16))
