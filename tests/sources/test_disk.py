@@ -369,3 +369,17 @@ def test_a_missing_extra_gives_the_install_command(module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"pip install 'jaxdata\[{extra}\]'"):
         getattr(jd, f"from_{extra}")(path)
+
+
+def test_arrays_of_other_lengths_are_both_offered_as_fields():
+    with pytest.raises(jd.DataError, match=r"fields=\['x'\]"):
+        jd.from_hdf5(write_hdf5(classes=Y[:2], x=X))
+
+
+def test_numpy_files_take_the_options_of_label_tables():
+    for i in range(3):
+        np.save(f"{i}.npy", X[i])
+    Path("table.csv").write_text("id,mass,age\n0,0.5,7\n2,1.5,8\n")
+    options = {"columns": ("id", "mass"), "unlabelled": "drop", "label_type": "number"}
+    ds = jd.from_numpy(".", labels="table.csv", **options)
+    assert [(row["file"], row["label"]) for row in ds] == [("0.npy", 0.5), ("2.npy", 1.5)]

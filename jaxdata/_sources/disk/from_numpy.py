@@ -14,7 +14,7 @@ from jaxdata._core.source import Decoding
 from jaxdata._io.access import check_declared, parsing
 from jaxdata._io.paths import Format, Paths
 from jaxdata._sources.image_folder.folder import Folder, Labelled
-from jaxdata._sources.image_folder.labels import Labels, find_labels
+from jaxdata._sources.image_folder.labels import Columns, Labels, find_labels
 from jaxdata._sources.image_folder.source import FolderSource
 from jaxdata._sources.options import ReadOptions
 from jaxdata._sources.tokens.headers import npy_header
@@ -68,6 +68,9 @@ def from_numpy(
     *,
     labels: Labels = None,
     classes: Sequence[str] | None = None,
+    columns: Columns = None,
+    unlabelled: str = "error",
+    label_type: str = "class",
     spec: Mapping[str, Any] | None = None,
     **read: Any,
 ) -> Dataset:
@@ -79,7 +82,7 @@ def from_numpy(
 
     Args:
         paths: A folder, a file, a glob or a list.
-        labels, classes: As for `from_images`.
+        labels, classes, columns, unlabelled, label_type: As for `from_images`.
         spec: Fields to declare, rather than infer from 32 of the files.
         **read: `fields` and `cache`, as for `load`.
 
@@ -94,5 +97,5 @@ def from_numpy(
     """
     options = ReadOptions.of(read, spec, images=False)
     folder = Folder(paths, FORMAT.suffixes, "array")
-    found = find_labels(folder, labels, classes, None, "error", "class")
+    found = find_labels(folder, labels, classes, columns, unlabelled, label_type)
     return _NumpySource(folder, found, options).dataset(options)

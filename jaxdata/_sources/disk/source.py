@@ -95,7 +95,10 @@ class StoredSource(ChecksummedSource, DiskSource):
         self, versions: list[FileVersion], names: Any, fields: Any, open_array: Callable[..., Any]
     ) -> None:
         if not names:
-            raise Location.of(versions[0].path).error("it holds no array with rows.")
+            raise Location.of(versions[0].path).error(
+                "it holds no array with rows. Check the path: a Zarr store is one folder, on disk "
+                "or in an object store, so unzip or download it, and join several with concat."
+            )
         chosen = check_fields(fields or names, names)
         arrays = {name: [open_array(version, name) for version in versions] for name in chosen}
         leading = arrays[chosen[0]]
@@ -106,7 +109,7 @@ class StoredSource(ChecksummedSource, DiskSource):
                     raise part.place.error(
                         f"its shape and dtype are {part.shape, part.dtype}, but {other.name!r} and "
                         f"the first file call for {expected}. Choose arrays with a row for each "
-                        f"example, as in fields={[other.name]}."
+                        f"example, as in fields={[other.name]} or fields={[part.name]}."
                     )
         super().__init__(Shards(versions, [part.shape[0] for part in leading]))
         self.shards.require_rows("row")
