@@ -153,4 +153,4 @@ READ_FLAGS: Flags = {
 #: The flags that take several words.
 _LISTS = ("fields", "spec", "columns", "classes", "names", "features", "keep")
 #: The flags that have an opposite that starts with --no.
-SWITCHES = ("cache", "download", "resident")
+SWITCHES = ("cache", "download", "resident", "skip_unreadable")

@@ -32,7 +32,7 @@ from jaxdata._cli.messages import one_line
 from jaxdata._cli.source import Loader, add_source
 from jaxdata._cli.train import rows_of_step
 from jaxdata._core.transforms.drop_damaged import Check, Damage
-from jaxdata._inspect.pictures import picture_fields
+from jaxdata._inspect.pictures import picture_fields, sound_fields
 from jaxdata._inspect.statistics import Statistics
 
 
@@ -67,8 +67,8 @@ def run(args: Namespace) -> Report:
     data |= {"splits": {}, "rows": 0, "checked": 0, "fields": {}}
     lines, damage = [], []
     if source is not None:
-        if args.grid and not picture_fields(source.spec):
-            raise ValueError(f"{args.source} has no picture field for --grid. Try --plot.")
+        if args.grid and not picture_fields(source.spec) + sound_fields(source.spec):
+            raise ValueError(f"{args.source} has no picture or sound for --grid. Try --plot.")
         dataset = source[: args.limit]
         check = Check(dataset._view)
         stats = Statistics(dataset.spec, len(dataset), check)

@@ -132,6 +132,8 @@ def run(args: Namespace) -> Report | None:
     crop = _CROP if args.pretrained and "image_size" not in args else None
     classes = getattr(args, "classes", None)
     task = make_task(train, test, label, args.features, regress, classes, crop)
+    for _ in task.test._view.chunks():  # a damaged file must not wait for the end of training
+        pass
 
     import jax
 

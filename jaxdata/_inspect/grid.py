@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata._core.errors import unknown, whole_number
 from jaxdata._core.fields import Batch, Field, Spec, examples
-from jaxdata._inspect.pictures import palette, picture_fields, to_pixels
+from jaxdata._inspect.pictures import palette, picture_fields, sound_fields, to_pixels
 from jaxdata._inspect.sample import CLASS_FIELDS, Viewable, brief, class_name, take
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def show_examples(
     for chosen in (image, label):
         if chosen is not None and chosen not in spec:
             raise ValueError(unknown("field", chosen, spec))
-    sounds = [name for name, field in spec.items() if "audio" in (name, field.kind)]
+    sounds = sound_fields(spec)
     image, label = image or [*picture_fields(spec), *sounds, "X"][0], label or _label_field(spec)
     field = spec.get(image)
     if not field or (len(field.shape) < 2 and image not in sounds) or field.dtype == object:

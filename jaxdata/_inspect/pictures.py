@@ -21,7 +21,7 @@ def is_picture(name: str, field: Field) -> bool:
         return field.kind in PICTURES
     shape = field.shape
     if len(shape) not in (2, 3) or {0, 1, 2, 3}.intersection(shape[:2]):
-        return False
+        return name == "video" and len(shape) == 4
     if len(shape) == 3:
         return shape[2] in (1, 3, 4)
     return field.dtype == np.uint8 or "image" in str(name)
@@ -31,6 +31,11 @@ def picture_fields(spec: Spec) -> list[str]:
     """The picture fields, likeliest first."""
     found = [name for name, field in spec.items() if is_picture(name, field)]
     return sorted(found, key=lambda name: (name not in _USUAL_NAMES, spec[name].kind != "image"))
+
+
+def sound_fields(spec: Spec) -> list[str]:
+    """The fields that are declared as sounds or, as in a batch, named so."""
+    return [name for name, field in spec.items() if "audio" in (name, field.kind)]
 
 
 def to_pixels(values: Iterable[np.ndarray], kind: str) -> list[np.ndarray]:

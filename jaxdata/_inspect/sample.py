@@ -41,7 +41,7 @@ def take(
     spec = {name: _field(column, known.get(name)) for name, column in batch.items()}
     if names is not None:
         integers = [n for n, field in spec.items() if field.dtype.kind in "iu" and not field.shape]
-        name = next((n for n in [*CLASS_FIELDS, *integers] if n in spec), None)
+        name = next((n for n in [*CLASS_FIELDS, "labels", *integers] if n in spec), None)
         if name is None:
             raise ValueError("names= is for an integer class field, and there is none.")
         spec[name] = replace(spec[name], names=names, kind="label")

@@ -127,3 +127,25 @@ def test_arrays_and_annotations_are_inspected_converted_and_timed(cli, make):
     cli("convert", source, "out/d", *flags)
     assert_array_equal(list(jd.from_tfrecords("out").column(field)), expected)
     assert cli.json("bench", source, *flags, *BENCH)["examples_per_second"] > 0
+
+
+def test_the_grid_of_a_folder_of_sounds_is_drawn(cli):
+    write_sound("d/0.wav", 800)
+    assert cli.json("inspect", "d", "--grid", "grid.png")["grid"] == "grid.png"
+    assert Path("grid.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_advice_for_unreadable_photographs_can_be_typed(cli, make_photos):
+    (make_photos() / "red" / "phone.heic").touch()
+    advice = cli.error("inspect", "photos").partition("or pass ")[2].partition(" to leave")[0]
+    assert cli.json("inspect", "photos", *advice.split())["rows"] == 20
+
+
+def test_a_damaged_test_photograph_is_named_before_training(cli, make_photos, monkeypatch):
+    make_photos()
+    for name in "red", "green":
+        Path("held", name).mkdir(parents=True)
+        Image.new("RGB", (16, 12), name).save(f"held/{name}/{name}.png")
+    Path("held/red/red.png").write_bytes(Path("held/red/red.png").read_bytes()[:50])
+    monkeypatch.setattr(jd, "fit", lambda *_, **__: pytest.fail("It trained."))
+    assert "red.png" in cli.error("train", "photos", "--test", "held", "--quiet")

@@ -125,3 +125,16 @@ def test_a_video_shows_four_frames_from_its_first_to_its_last(tmp_path):
     tiles = drawn(jd.show_examples(videos)).reshape(2, 48, 2, 64, 3).swapaxes(1, 2)
     np.testing.assert_array_equal(tiles.reshape(4, 48, 64, 3), videos[0]["video"][::3])
     assert "<img" in videos._repr_html_()
+
+
+def test_a_batch_of_clips_is_drawn_as_its_dataset_is():
+    clips = np.random.default_rng(0).integers(0, 256, (1, 4, 6, 8, 3), np.uint8)
+    tiles = drawn(jd.show_examples({"video": clips})).reshape(2, 6, 2, 8, 3).swapaxes(1, 2)
+    np.testing.assert_array_equal(tiles.reshape(4, 6, 8, 3), clips[0])
+
+
+def test_names_go_to_the_objects_of_a_batch_and_not_to_its_ids():
+    batch = {"image": np.zeros((1, 8, 8, 3), np.uint8), "id": [0], "labels": [[1]]}
+    batch["boxes"] = np.float32([[[0, 0, 1, 1]]])
+    (axes,) = jd.show_examples(batch, names=["cat", "dog"]).axes
+    assert [axes.get_title(), axes.texts[0].get_text()] == ["dog", "dog"]
