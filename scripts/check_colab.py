@@ -1,7 +1,13 @@
 """Builds an environment from Colab's package versions, and runs the notebooks in it.
 
 Each notebook starts from Colab's versions and installs this checkout with its own install cell.
-Needs `uv` on the PATH. A second run in the same folder reuses the environment.
+Needs Linux, Python 3.13 and `uv` on the PATH. A second run in the same folder reuses the
+environment. The notebooks run on the CPU.
+
+    python scripts/check_colab.py ../colab-env --plugins cuda12 cuda13 tpu
+
+`--plugins` also has pip resolve the cell's requirements beside each old plugin, and checks that the
+plugin would match `jaxlib`. That is a dry run, which needs no GPU or TPU.
 """
 
 import argparse

@@ -5,8 +5,8 @@ import pytest
 from tests.docs_helpers import ROOT, examples
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# test_recipes.py and test_flax_examples.py run these, and check what they give.
-TESTED_APART = {"recipes.md", "flax-examples.md"}
+# test_recipes.py runs its sections one by one, and checks what they give.
+TESTED_APART = {"recipes.md"}
 RUNNABLE = [page for page in PAGES if examples(page.read_text()) and page.name not in TESTED_APART]
 
 

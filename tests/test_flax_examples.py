@@ -1,18 +1,19 @@
-"""The pipelines of docs/flax-examples.md, on stand-ins that TFDS writes."""
+"""The pipelines of experiments/flax_examples.py, on stand-ins that TFDS writes."""
 
 import functools
 import os
+import runpy
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import jaxdata as jd
-from tests.docs_helpers import run_section, sections
+from tests.docs_helpers import ROOT
 
 pytestmark = pytest.mark.slow
 
-PAGE = "flax-examples.md"
+SCRIPT = SimpleNamespace(**runpy.run_path(str(ROOT / "experiments/flax_examples.py")))
 RNG = np.random.default_rng(0)
 
 
@@ -70,11 +71,11 @@ def data_dir(tmp_path_factory):
 
 
 @pytest.fixture
-def page(request, data_dir, tmp_path, monkeypatch):
-    """The variables of the section that the test is named after."""
+def pipeline(request, data_dir, tmp_path, monkeypatch):
+    """The pipeline that the test is named after."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jd, "load", functools.partial(jd.load, data_dir=data_dir, download=False))
-    return SimpleNamespace(**run_section(PAGE, request.node.name.split("_")[1]))
+    return SCRIPT.PIPELINES[request.node.name.split("_")[1]]()
 
 
 def segments(rows, field):
@@ -88,61 +89,67 @@ def segments(rows, field):
     }
 
 
-def test_mnist_is_scaled_to_one(page):
-    batch = page.prepare(next(page.stream))
+def test_mnist_is_scaled_to_one(pipeline):
+    batch = pipeline.prepare(next(pipeline.stream))
     assert batch["image"].shape == (128, 28, 28, 1)
     np.testing.assert_allclose(batch["image"], DIGITS[batch["label"]] / 255, rtol=1e-6)
 
 
-def test_vae_gets_flat_binary_floats(page):
-    flat = np.asarray(page.prepare(next(page.stream))["image"])
+def test_mnist_is_described_by_the_command(pipeline, capsys):
+    SCRIPT.main(["mnist"])
+    assert "image uint8 (128, 28, 28, 1)" in capsys.readouterr().out
+
+
+def test_vae_gets_flat_binary_floats(pipeline):
+    flat = np.asarray(pipeline.prepare(next(pipeline.stream))["image"])
     assert flat.shape == (128, 784) and flat.dtype == np.float32
     assert set(map(tuple, flat)) == set(map(tuple, DIGITS.reshape(8, -1) // 128))
 
 
-def test_sst2_pads_known_words_to_multiples_of_eight(page):
-    words = {i: word.decode() for word, i in page.ids.items()}
+def test_sst2_pads_known_words_to_multiples_of_eight(pipeline):
+    words = {i: word.decode() for word, i in pipeline.ids.items()}
     texts = [row["sentence"].split() for row in ROWS["glue/sst2/2.0.0"]]
-    batches = list(page.test_batches)
+    batches = list(pipeline.test_batches)
     assert sum(len(batch["label"]) for batch in batches) == len(texts)
-    for batch in [*batches, next(page.stream)]:
+    for batch in [*batches, next(pipeline.stream)]:
         for ids, length in zip(batch["token_ids"], batch["token_ids_length"], strict=True):
             assert len(ids) == 8 * np.ceil(length / 8) and not ids[length:].any()
-            assert (ids[0], ids[length - 1]) == (page.START, page.END)
+            assert (ids[0], ids[length - 1]) == (SCRIPT.START, SCRIPT.END)
             expected = [word if word in words.values() else None for word in texts[length - 3]]
             assert [words.get(i) for i in ids[1 : length - 1]] == expected
 
 
-def test_lm1b_packs_each_sentence_that_fits_once(page):
+@pytest.mark.filterwarnings("ignore:pack dropped")
+def test_lm1b_packs_each_sentence_that_fits_once(pipeline):
     texts = [row["text"] for row in ROWS["lm1b/1.1.0"]]
-    short, rows = [text for text in texts if len(text) + 2 <= 128], page.train.to_arrays()
-    assert len(page.train) < len(short) < len(texts)
+    short, rows = [text for text in texts if len(text) + 2 <= 128], pipeline.train.to_arrays()
+    assert len(pipeline.train) < len(short) < len(texts)
     assert sorted(segments(rows, "tokens").values()) == sorted(short)
-    assert sorted(segments(page.test.to_arrays(), "tokens").values()) == sorted(texts)
-    assert (page.prepare(rows)["y"] >= 0).sum() == sum(len(text) + 1 for text in short)
-    assert next(page.stream)["tokens"].shape == (256, 128)
+    assert sorted(segments(pipeline.test.to_arrays(), "tokens").values()) == sorted(texts)
+    assert (pipeline.prepare(rows)["y"] >= 0).sum() == sum(len(text) + 1 for text in short)
+    assert next(pipeline.stream)["tokens"].shape == (256, 128)
 
 
-def test_wmt_keeps_each_sentence_with_its_translation(page):
+def test_wmt_keeps_each_sentence_with_its_translation(pipeline):
     short = [(pair["de"], pair["en"]) for pair in PAIRS if max(map(len, pair.values())) < 256]
-    german, english = (segments(page.train.to_arrays(), side) for side in ("inputs", "targets"))
+    german, english = (segments(pipeline.train.to_arrays(), side) for side in ("inputs", "targets"))
     assert sorted((german[place], english[place]) for place in german) == sorted(short)
-    assert len(page.test) == len(short) < len(PAIRS)
-    assert next(page.stream)["targets_positions"].shape == (256, 256)
+    assert len(pipeline.test) == len(short) < len(PAIRS)
+    assert next(pipeline.stream)["targets_positions"].shape == (256, 256)
 
 
-def test_imagenet_is_cropped_and_standardized_as_tensorflow_would(page):
+def test_imagenet_is_cropped_and_standardized_as_tensorflow_would(pipeline):
     import tensorflow as tf
 
-    crops = page.stream.at(0)["image"]
+    crops = pipeline.stream.at(0)["image"]
     assert crops.shape == (128, 224, 224, 3) and len({crop.tobytes() for crop in crops}) > 100
-    scored = page.prepare(page.test.to_arrays())["image"]
+    scored = pipeline.prepare(pipeline.test.to_arrays())["image"]
     for ours, row in zip(scored, ROWS["imagenet2012/5.1.0"], strict=True):
         side = min(row["image"].shape[:2]) * 224 // 256
         middle = tf.image.resize_with_crop_or_pad(row["image"], side, side)
         theirs = tf.image.resize(middle, (224, 224), "bicubic").numpy() / 255
-        np.testing.assert_allclose(ours, (theirs - page.mean) / page.std, atol=0.08)
+        np.testing.assert_allclose(ours, (theirs - SCRIPT.MEAN) / SCRIPT.STD, atol=0.08)
 
 
 def test_every_pipeline_is_tested():
-    assert sections(PAGE).keys() <= {name.split("_")[1] for name in globals() if "test_" in name}
+    assert SCRIPT.PIPELINES.keys() <= {name.split("_")[1] for name in globals() if "test_" in name}

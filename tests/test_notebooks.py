@@ -24,6 +24,7 @@ NEEDS = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["depe
 PINS = (PROJECT / "scripts/colab-requirements.txt").read_text()
 COLAB = dict(re.findall(r"^(\S+)==(\S+)", PINS, re.M))
 PLUGINS = {"cuda12": "jax-cuda12-plugin", "cuda13": "jax-cuda13-plugin", "tpu": "libtpu"}
+SHOWN = {"tour": "the same guesses: True", "your_own_data": "learns: b"}
 
 
 def read(name):
@@ -52,6 +53,7 @@ def test_a_notebook_runs_offline_draws_and_learns(name, pictures, tmp_path, monk
     text = " ".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
     assert "is installed" in text
     assert "Warning" not in text
+    assert SHOWN[name] in text
     assert float(re.findall(r"accuracy(?:':)? ([\d.]+)", text)[-1]) > 0.85
 
 

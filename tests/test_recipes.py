@@ -45,22 +45,23 @@ def pixels(dataset):
     return dataset.column("image").reshape(-1, 64) / 256
 
 
-def assert_resumed(page, steps, folder):
-    """The page's model equals that of an unbroken run, and it did come from the checkpoint."""
-    unbroken = page.run(steps, "unbroken")
-    ours, theirs = (nnx.state(m, nnx.Not(nnx.RngKey)) for m in (page.model, unbroken))
+def assert_resumed(page, steps):
+    """A run that was stopped on the way equals the page's, and it did come from the checkpoint."""
+    page.run(steps * 7 // 10, "stopped")
+    resumed = page.run(steps, "stopped")
+    ours, theirs = (nnx.state(m, nnx.Not(nnx.RngKey)) for m in (page.model, resumed))
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         np.testing.assert_array_equal(a, b)
     page.run.__globals__["train"] = page.train[1:]
     with pytest.raises(ValueError, match="another stream"):
-        page.run(steps + 1, folder)
+        page.run(steps + 1, "stopped")
 
 
 @recipe("A Linen TrainState")
 def test_a_train_state_learns_and_resumes(page):
     assert isinstance(page.state, page.TrainState) and page.state.step == 200
     assert accuracy(page) > 0.9
-    assert_resumed(page, 200, "linen")
+    assert_resumed(page, 200)
 
 
 @recipe("An Equinox model")
@@ -70,7 +71,7 @@ def test_an_equinox_model_learns_and_resumes(page):
     logits = jd.predict(page.model, page.test, preprocess=page.prepare)
     np.testing.assert_allclose(logits, plain, atol=1e-4)
     assert (logits.argmax(1) == page.test.column("label")).mean() > 0.9
-    assert_resumed(page, 200, "equinox")
+    assert_resumed(page, 200)
 
 
 @recipe("A GAN with two optimizers")
@@ -80,7 +81,7 @@ def test_a_gan_learns_and_resumes_with_both_optimizers(page):
     assert np.abs(fake.mean(0) - real.mean(0)).mean() < 0.1  # grey pictures are 0.3 away
     assert np.corrcoef(fake.std(0), real.std(0))[0, 1] > 0.7  # they vary where digits do
     np.testing.assert_array_equal(page.generator.head.kernel[...], gan.generator.head.kernel[...])
-    assert_resumed(page, 1000, "gan")
+    assert_resumed(page, 1000)
 
 
 @recipe("Two views of each image")
@@ -164,8 +165,9 @@ def test_keras_learns_and_resumes_with_no_batch_repeated_or_skipped(tmp_path):
 @recipe("A stream in your own Orbax manager")
 def test_a_loop_resumes_from_its_own_orbax_manager(page):
     assert accuracy(page) > 0.9
-    assert_resumed(page, 100, "own")
+    assert_resumed(page, 100)
 
 
 def test_every_recipe_is_tested():
-    assert sections(PAGE).keys() == TESTED
+    without_code = {"Coming from other loaders", "Experiments", "Notebooks and Colab"}
+    assert sections(PAGE).keys() - without_code == TESTED
