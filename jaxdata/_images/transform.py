@@ -155,7 +155,7 @@ class Transform(BuiltinTransform):
                 example[name] = stack_frames(example[name]) if len(example[name]) else none
             leading, own = _layout_of(example, name, frames + size)
             # Stretching by itself would take the padding of its sides for pixels.
-            if own != size and (not self._stretches or np.ndim(example.get(f"{name}_length"))):
+            if own != size and (not self._stretches or np.ndim(example.get(f"{name}_length", 0))):
                 raise ValueError(
                     f"{name!r} is {own[0]}x{own[1]} but {first!r} is {size[0]}x{size[1]}, so "
                     "one crop can't fit both. Load them with image_size=(height, width)."
