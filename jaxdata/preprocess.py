@@ -215,6 +215,8 @@ def preprocess_batch(batch: Batch, key: Key = None, *, dtype: Any = jnp.float32)
 def rename(names: Mapping[str, str]) -> Operation:
     """Rename fields by `{old: new}`. A missing field, or two with one name, raises.
 
+    A padded field's `<old>_length` is also given as `<new>_length`, for the operations that follow.
+
     Example:
         >>> jd.preprocess.rename({"pixels": "X"})({"pixels": [1], "y": [0]})
         {'X': [1], 'y': [0]}
@@ -229,7 +231,12 @@ def rename(names: Mapping[str, str]) -> Operation:
         result = [new_names.get(name, name) for name in batch]
         if clash := {name for name in result if result.count(name) > 1}:
             raise ValueError(f"Two fields would be named {listing(clash)}. Rename both.")
-        return dict(zip(result, batch.values(), strict=True))
+        lengths = {
+            f"{new}_length": batch[f"{old}_length"]
+            for old, new in new_names.items()
+            if f"{old}_length" in batch
+        }
+        return lengths | dict(zip(result, batch.values(), strict=True))
 
     return operation
 

@@ -31,7 +31,8 @@ def test_log_mel_gives_librosas_values(rate, options):
 def test_a_padded_sound_keeps_its_frames_and_counts_them():
     sound = np.random.default_rng(0).uniform(-1, 1, (1, 1000)).astype("f4")
     alone = pp.log_mel(16000)({"X": sound})["X"]
-    padded = pp.log_mel(16000)({"X": np.pad(sound, [(0, 0), (0, 600)]), "X_length": np.r_[1000]})
+    batch = {"audio": np.pad(sound, [(0, 0), (0, 600)]), "audio_length": np.r_[1000]}
+    padded = pp.chain(pp.rename({"audio": "X"}), pp.log_mel(16000))(batch)
     assert padded["X_length"].tolist() == [alone.shape[1]]
     np.testing.assert_allclose(padded["X"][:, : alone.shape[1]], alone, atol=1e-4)
 

@@ -64,6 +64,11 @@ def from_arrays(mapping_or_dataframe: Any) -> Dataset:
             f"from_arrays needs a mapping or a data frame, got {type(data).__name__}. "
             "Name the arrays: from_arrays({'X': X, 'y': y})."
         )
+    if hasattr(data, "dims") and len({values.dims[:1] for values in data.values()}) > 1:
+        raise ValueError(
+            "These xarray variables begin with different dimensions, so their rows don't belong "
+            "together. Choose those of one, put it first with transpose, or rename the dimensions."
+        )
     data = {name: left_on_disk(name, values) for name, values in flatten(data).items()}
     if not data:
         raise ValueError("from_arrays needs at least one field, got none.")

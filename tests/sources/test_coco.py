@@ -149,3 +149,10 @@ def test_masks_that_were_padded_at_their_sides_are_not_stretched_apart_from_the_
     padded = load(coco, masks=True).pad({"masks": (3, 50, 50)})
     with pytest.raises(ValueError, match="'masks' is 50x50.*image_size="):
         padded.map(jd.images.resize(16))
+
+
+def test_boxes_given_as_shares_of_the_picture_are_refused(coco):
+    for each in coco["annotations"]:
+        each["bbox"] = [0.1, 0.2, 0.5, 0.5]
+    with pytest.raises(jd.DataError, match=r"instances\.json: its boxes run from 0 to 1"):
+        load(coco)

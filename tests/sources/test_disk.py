@@ -383,3 +383,10 @@ def test_numpy_files_take_the_options_of_label_tables():
     options = {"columns": ("id", "mass"), "unlabelled": "drop", "label_type": "number"}
     ds = jd.from_numpy(".", labels="table.csv", **options)
     assert [(row["file"], row["label"]) for row in ds] == [("0.npy", 0.5), ("2.npy", 1.5)]
+
+
+def test_variables_along_different_dimensions_are_not_paired():
+    data = xr.Dataset({"rain": (("day", "site"), np.eye(3)), "height": ("site", np.ones(3))})
+    with pytest.raises(ValueError, match="different dimensions"):
+        jd.from_arrays(data)
+    assert len(jd.from_arrays(data.transpose("site", "day"))) == 3

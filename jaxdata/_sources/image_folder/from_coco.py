@@ -79,6 +79,8 @@ class _CocoSource(ImageSource):
         images = {image.id: image for image in self._images}
         if not images or len(images) < len(self._images):
             raise self._place.error("it must list some images, each with an id of its own.")
+        if 0 < max((max(each.bbox) for each in annotations), default=0) < 1:
+            raise self._place.error("its boxes run from 0 to 1. Multiply them into pixels.")
         objects: dict[Any, list] = {key: [] for key in images}
         for i, each in enumerate(annotations):
             image, (x, y, width, height) = images.get(each.image_id), each.bbox
