@@ -5,8 +5,6 @@ import json
 import re
 from typing import Any
 
-import numpy as np
-
 from jaxdata._core.errors import one_of
 from jaxdata._core.fields import examples
 
@@ -23,10 +21,17 @@ _INSEPARABLE = (
 def conversation(row: dict, field: str) -> tuple[list[dict], Any]:
     """A row's messages and tools, as `transformers` takes them."""
     messages = []
-    for given in _objects(row, field):
+    for given in _objects(row, field) or ():
         role = given.get("role", given.get("from"))
         message = {"content": given.get("value", ""), **given, "role": _SHAREGPT.get(role, role)}
         one_of("role", message["role"], _ROLES)
+        # Columns leave out an empty content, so a role alone is an empty turn.
+        wordless = given.keys().isdisjoint(["content", "value", "tool_calls"]) and len(given) > 1
+        if wordless and message["role"] == "assistant":
+            raise ValueError(
+                f"an assistant turn has the keys {list(given)}, but no content, value or "
+                "tool_calls. Rename its keys with map, or drop such rows with filter."
+            )
         messages.append(message)
     return messages, _objects(row, "tools") or None
 
@@ -44,7 +49,7 @@ def _nested(columns: dict) -> dict:
     result: dict = {}
     for path, cell in columns.items():
         *parents, key = path.split("/")
-        value = np.asarray(cell, object).tolist()
+        value = cell.tolist() if hasattr(cell, "tolist") else cell
         if parents and parents[0] in ("tool_calls", "content"):
             parents, key, value = [], parents[0], _objects(columns, parents[0])
         elif isinstance(value, list) and re.search("arguments/.*/|(any|one|all)Of/", path):
@@ -97,8 +102,12 @@ class Template:
         """The text, and the offsets at which the assistant's turns begin and end in it."""
         header, closing = self._delimiters
         blanked = [_BLANK_TURN if each["role"] == "assistant" else each for each in messages]
-        if _BLANK_TURN not in blanked:
-            raise ValueError("the chat has no assistant turn. Drop such rows with filter.")
+        taught = [each.get("weight") != 0 for each in messages if each["role"] == "assistant"]
+        if not any(taught):
+            raise ValueError(
+                "the chat has no assistant turn, or only ones of weight 0. Drop such rows with "
+                "filter."
+            )
         calls = any(each.get("tool_calls") for each in messages)
         if calls and "tool_calls" not in str(self._tokenizer.chat_template):
             raise ValueError(
@@ -121,4 +130,4 @@ class Template:
             raise ValueError(_INSEPARABLE)
         edges = [*edges[2:], len(text) - len(tail)]
         edges[1::2] = [closing.match(text, end).end() for end in edges[1::2]]  # type: ignore[union-attr]
-        return text, edges
+        return text, [edge for i, edge in enumerate(edges) if taught[i // 2]]

@@ -54,6 +54,7 @@ def chat(tokenizer: Any, field: str = "messages", *, into: str = "tokens") -> Bu
 
     `<into>_loss_mask` is true on each of those turns, after its header and through its end token.
     `pack`, `pad`, buckets and `next_token` use it unasked. A field `tools` goes to the template.
+    A turn with `"weight": 0`, as in OpenAI's files, stays out of the mask.
 
     Load tool calls and `tools` as JSON fields. Plain columns work too, but keep neither the order
     of keys nor empty arguments. Tool results raise under the templates of Gemma 4 and gpt-oss.
@@ -65,9 +66,9 @@ def chat(tokenizer: Any, field: str = "messages", *, into: str = "tokens") -> Bu
         into: The name of the ids.
 
     Raises:
-        DataError: On reading a chat with no assistant turn or an unknown role, or one for which
-            the template is missing, fails, has no tool calls, or gives turns that can't be told
-            apart.
+        DataError: On reading a chat with no assistant turn, an unknown role, or an answer under
+            an unknown key. Also if the template is missing, fails, has no tool calls, or gives
+            turns that can't be told apart.
 
     Example:
         >>> import tokenizers, transformers

@@ -210,6 +210,25 @@ def test_tool_calls_and_a_rows_tools_reach_the_template(load, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("load", [jsonl, parquet])
+def test_numbers_in_columns_reach_the_template(load, tmp_path):
+    chat = [turn("user", "?"), turn("assistant", "", tool_calls=[call("add", a=1, b=2.5, c=True)])]
+    tokenizer = byte_tokenizer()
+    row = load(tmp_path, [{"messages": chat}]).map(jd.text.chat(tokenizer))[0]
+    assert row["tokens"].tolist() == own_ids(tokenizer, chat)
+
+
+def test_a_turn_of_weight_0_is_read_but_not_learned(tmp_path):
+    chat, tokenizer = [*CHAT[:2], CHAT[2] | {"weight": 0}, *CHAT[3:]], byte_tokenizer()
+    ds = jsonl(tmp_path, [{"messages": m} for m in (chat, chat[:3], None)], spec={"messages": "json"})
+    row = ds[:1].map(jd.text.chat(tokenizer))[0]
+    assert row["tokens"].tolist() == own_ids(tokenizer, CHAT)
+    assert supervised(tokenizer, row) == ["Say olé 🎉</s>"]
+    for rest in (ds[1:], ds[2:]):
+        with pytest.raises(jd.DataError, match="no assistant turn, or only ones of weight 0"):
+            rest.map(jd.text.chat(tokenizer))
+
+
 def test_columns_that_hide_where_a_list_begins_ask_for_json(tmp_path):
     chat = [turn("assistant", "", tool_calls=[call("buy", items=[{"n": "a"}, {"n": "b"}])])]
     with pytest.raises(jd.DataError, match='"messages": "json"'):
@@ -233,6 +252,8 @@ def test_sharegpt_pairs_equal_role_and_content(load, tmp_path):
     [
         ("headers and tools", CHAT[:2], 72, "no assistant turn"),
         ("headers and tools", [turn("narrator", "Hm."), *CHAT], 72, "no role 'narrator'"),
+        ("headers and tools", None, 72, "no assistant turn"),
+        ("headers and tools", [{"role": "assistant", "text": "4"}], 72, "'text'.*no content"),
         ("the last turn differs", CALLS, 72, "leave out its tool calls"),
         (None, CHAT, 1, "no chat template"),
         ("{{ messages[0].content }}", CHAT, 1, "can't be told apart"),

@@ -187,8 +187,7 @@ def run(args: Namespace) -> Report | None:
         "examples_per_second": rate,
         "input_wait": result.input_wait,
     }
-    speed = f"{rate:,.0f} examples/s" if rate else "too few steps to time"
-    return Report(as_json(data), f"{score}, {speed}")
+    return Report(as_json(data), f"{score}, {rate:,.0f} examples/s" if rate else score)
 
 
 def _settle_task(args: Namespace, label_type: str | None) -> None:

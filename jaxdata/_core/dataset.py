@@ -231,6 +231,11 @@ class Dataset:
         field = self._view.spec.get(name)
         if field and field.shape not in ((), (1,)):
             raise ValueError(f"{name!r} is {field}; this needs one value per row.")
+        if field and field.kind == "json":
+            raise ValueError(
+                f"{name!r} is a JSON field, whose values can't be compared. Use filter, or make a "
+                "field of numbers or text from it with map."
+            )
         return self.column(name).reshape(-1)
 
     def where(self, conditions: Mapping[str, Any] | None = None, /, **named: Any) -> "Dataset":

@@ -61,7 +61,7 @@ def test_class_weights_decide_what_the_features_cannot(cli):
 
 @pytest.mark.slow
 def test_a_single_step_is_reported_without_a_rate(cli, iris):
-    assert cli("train", "iris.csv", "--steps", 1).endswith(", too few steps to time\n")
+    assert re.fullmatch(r"test accuracy [\d.]+\n", cli("train", "iris.csv", "--steps", 1))
 
 
 def test_the_same_command_carries_on_from_its_checkpoint(cli, iris, tmp_path):

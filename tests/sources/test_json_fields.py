@@ -201,3 +201,18 @@ def test_looking_up_a_flattened_group_names_the_fields_and_the_spec(tmp_path):
         with pytest.raises(KeyError, match='messages/role.*spec={"messages": "json"}'):
             look()
     assert jax.tree.map(len, dataset[0]) == {"messages/role": 2, "messages/content": 2}
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda ds: ds.where(value=[]),
+        lambda ds: ds.groups("value"),
+        lambda ds: ds.split([0.5, 0.5], group="value"),
+        lambda ds: ds.split([0.5, 0.5], stratify="value"),
+        lambda ds: ds.windows({"value": [0, 1]}, by="value"),
+    ],
+)
+def test_choosing_rows_by_a_json_field_says_what_to_do(use):
+    with pytest.raises(ValueError, match="'value' is a JSON field.*filter"):
+        use(jd.from_arrays({"value": CHATS}))

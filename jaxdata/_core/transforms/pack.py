@@ -134,7 +134,8 @@ class Packed(Reindexed):
             raise self.view.locate(row).error(
                 f"{names[i]!r} has {lengths[row, i]:,} items, more than the {capacity[i]:,} of a "
                 f"packed row, as have {over.any(1).sum() - 1:,} other rows. Pack to a greater "
-                'length, or pass overflow="split", overflow="truncate" or overflow="drop".'
+                'length, or pass overflow="split", overflow="truncate" or, if some rows fit, '
+                'overflow="drop".'
             )
         unequal = (lengths != lengths[:, :1]).any(1)
         if not self._concatenate:
