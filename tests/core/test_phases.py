@@ -373,3 +373,46 @@ def test_steps_agree_with_rows_across_skips_and_batch_sizes(make):
         assert stream.steps(line.row, dataset=line.dataset, stop=20) == [*np.flatnonzero(held)]
     with pytest.raises(ValueError, match=r"had then\(0, "):
         make().set_state(stream._state_at(1))
+
+
+@pytest.mark.parametrize("buckets", [None, {"tokens": [2, 4]}])
+def test_a_name_keeps_its_source_id_through_phases(buckets):
+    def plan(source):
+        def mix(**named):
+            return jd.mix(named, 8, source=source, buckets=buckets)
+
+        stream = mix(web=WEB, books=BOOKS).then(2, mix(maths=MATHS, web=WEB))
+        stream = stream.then(4, WEB.stream(8, buckets=buckets))
+        return stream.then(5, mix(books=BOOKS, maths=MATHS))
+
+    stream = pickle.loads(pickle.dumps(plan("corpus")))
+    assert ids(stream, range(8)) == ids(plan(None), range(8))
+    for batch in map(stream.at, [0, 1, 2, 3, 5, 6, 7]):
+        assert batch["corpus"].tolist() == (batch["id"] // 1000).tolist()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_pickled_cache_carries_on_from_the_dataset_built_anew(packed):
+    def build():
+        rows = corpus(100)[10:].map(dict)
+        return rows.pack({"tokens": 8}) if packed else rows
+
+    copy = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(build().cache()))))
+    for rows in (slice(None), slice(5, 25)):
+        plain = build()[rows].stream(4)
+        for stream in (copy[rows].stream(4).then(2, plain), plain.then(2, copy[rows].stream(4))):
+            for step in range(5):
+                np.testing.assert_equal(
+                    list(stream.at(step)["tokens"]), [*plain.at(step)["tokens"]]
+                )
+    assert copy[:20].stream(4).then(2, build()[:21].stream(4)).epochs(2) == 0
+
+
+def test_steps_finds_a_row_that_only_one_plain_phase_has():
+    stream = WEB.stream(10, shuffle=False).then(10, MATHS.stream(10, shuffle=False))
+    assert stream.steps(95, stop=20) == [9]
+    assert stream.steps(35, stop=20) == [3, 13, 17]
+
+
+def test_repr_tells_of_row_weights():
+    assert "with row weights" in repr(WEB.stream(4, weights=np.arange(100)))

@@ -185,3 +185,16 @@ def test_a_loss_that_is_not_finite_names_the_rows_and_their_places(tmp_path):
     assert message(lambda model, batch, key: batch["x"]) == [["2", "csv", "6"]]
     whole = message(lambda model, batch, key: 1 / (batch["x"] - 1.5))
     assert whole == [[str(i), "csv", str(i)] for i in range(4)]
+
+
+def test_a_step_reads_one_source_id_for_a_corpus_that_leaves_and_returns():
+    named = {"left": LEFT, "right": RIGHT, "late": data(seed=2, row=np.arange(200, 250))}
+
+    def mix(*names):
+        return jd.mix({name: named[name] for name in names}, 8, source="source")
+
+    def step(model, optimizer, batch, key):
+        return {"wrong": (batch["source"] != batch["row"] // 100).sum()}
+
+    stream = mix("left", "right").then(2, mix("left", "late")).then(4, mix(*named))
+    assert fit(linear(), None, stream, steps=6, train_step=step).history[-1]["wrong"] == 0

@@ -110,7 +110,11 @@ class _Placeholder(Source):
     """Stands for a source that was not pickled, under its fingerprint."""
 
     def __init__(self, source: Source, spec: Spec) -> None:
+        from jaxdata._core.stream.phases.lineage import origin  # which imports this module
+
         self.spec, self.fingerprint, self.checksums = spec, source.fingerprint, source.checksums
+        #: By this, `Stream.then` knows the dataset.
+        self.origin = getattr(source, "origin", None) or origin(View.of(source))
 
 
 class AutoCached(Cached):

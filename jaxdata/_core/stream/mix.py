@@ -1,6 +1,7 @@
 """Weighted mixtures of datasets as one seekable stream."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -40,17 +41,39 @@ def _weights_for(names: list[Any], weights: Any) -> np.ndarray:
     return array
 
 
-def _with_source(named: dict[Any, Dataset], name: Any, field: str | None) -> View:
-    """A dataset's view, with its place among the datasets in a field, if one is asked for."""
-    view = named[name]._view
+def _with_source(view: View, field: str | None, names: list[Any], name: Any) -> View:
+    """A dataset's view, with its place among the names in a field, if one is asked for."""
     if field is None:
         return view
     if not isinstance(field, str) or field in view.spec:
         raise ValueError(f'source must name a new field, as in source="corpus"; got {field!r}.')
-    ids = np.broadcast_to(np.int32(list(named).index(name)), len(view.rows))
+    ids = np.broadcast_to(np.int32(names.index(name)), len(view.rows))
     source = WithColumns(view, {field: ids})
-    source.spec = {**source.spec, field: Field((), np.int32, names=[*map(str, named)])}
+    source.spec = {**source.spec, field: Field((), np.int32, names=[*map(str, names)])}
     return Dataset(source)._view
+
+
+def _arrange(
+    used: dict[Any, View],
+    shares: list[float],
+    field: str | None,
+    per: str,
+    buckets: Edges | None,
+    n: int,
+    seed: int,
+    shuffle: bool | Blocks,
+    names: list[Any],
+) -> Plan:
+    """A mixture's rows and their order, with `names` as the classes of its source field."""
+    views = [_with_source(used[name], field, names, name) for name in used]
+    members = list(map(Member, views, used, shares))
+    if buckets is None:
+        parts = [Part(each, derive_key("mix", seed, i), shuffle) for i, each in enumerate(members)]
+        order = mixed(parts, shares, per, n, derive_key("mix", seed))
+        plan = Plan(concatenate(views), order, n, seed, shuffle)
+    else:
+        plan = bucketed_plan(members, per, buckets, n, seed, shuffle)
+    return dataclasses.replace(plan, parts=views)
 
 
 def mix(
@@ -84,7 +107,8 @@ def mix(
         weights: Relative shares, as a list or by the mapping's keys. Equal by default.
         per: "example" mixes within a batch; "batch" takes each batch from one dataset.
         source: The name of a field to add, with each row's dataset as a class id: its place in
-            `datasets`. The classes have the datasets' names.
+            `datasets`. The classes have the datasets' names. In a later phase of `Stream.then`,
+            a name keeps the id that it had, and new names take the next ids.
         seed, shuffle, transform, shard, threads, buckets, batch_transform, processes, damaged: As
             for `Dataset.stream`.
 
@@ -103,27 +127,19 @@ def mix(
     n, seed = whole_number("Batch size", n), whole_number("seed", seed, 0)
     check_alike({name: each._view.spec for name, each in named.items()}, "Mixed")
     given = dict(zip(named, _weights_for(list(named), weights).tolist(), strict=True))
-    used = [name for name in named if given[name] > 0]
+    used = {name: named[name]._view for name in named if given[name] > 0}
     if empty := [name for name in used if not len(named[name])]:
         raise ValueError(f"The datasets {listing(empty)} are empty. Leave them out of the mix.")
     total = math.fsum(given.values())
-    members = [
-        Member(_with_source(named, name, source), name, given[name] / total) for name in used
-    ]
-    views, shares = [each.view for each in members], [each.share for each in members]
-    settings = {"per": per, "weights": shares if len(views) <= 8 else digest(shares)}
-    if buckets is None:
-        parts = [Part(each, derive_key("mix", seed, i), shuffle) for i, each in enumerate(members)]
-        order = mixed(parts, shares, per, n, derive_key("mix", seed))
-        plan = Plan(concatenate(views), order, n, seed, shuffle)
-    else:
-        plan = bucketed_plan(members, per, buckets, n, seed, shuffle)
+    shares = [given[name] / total for name in used]
+    arrange = functools.partial(_arrange, used, shares, source, per, buckets, n, seed, shuffle)
     plan = dataclasses.replace(
-        plan,
+        arrange(list(named)),
+        sources=list(named) if source else [],
+        arrange=source and arrange,
         transform=transform,
         batch_transform=batch_transform,
-        parts=views,
-        settings=settings,
+        settings={"per": per, "weights": shares if len(shares) <= 8 else digest(shares)},
         weights=given,
         damaged=damaged,
     )

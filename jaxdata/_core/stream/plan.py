@@ -58,6 +58,9 @@ class Plan:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     #: For a mixture: each dataset's weight as it was given.
     weights: Mapping[Any, float] = dataclasses.field(default_factory=dict)
+    #: The classes of `mix(source=)` up to this phase, and what makes the plan with other classes.
+    sources: Sequence[Any] = ()
+    arrange: Any = None
     damaged: str = "error"
     #: The batches that `then` has passed over so far. Step `s` gives batch `s + skipped`.
     skipped: int = 0

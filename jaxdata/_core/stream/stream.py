@@ -165,9 +165,8 @@ class Stream:
         before its epoch ends. Datasets are matched by their source and chosen rows; names, `map`,
         `select`, `cache` and read options don't count. The new stream is at this one's `step`.
 
-        A later phase's seed does not reorder a dataset that carries on. A pickled
-        `map(...).cache()` leaves its source behind, so it does not match a dataset that was built
-        anew.
+        A later phase's seed does not reorder a dataset that carries on. A slice, `filter`, `concat`
+        or `drop_damaged` of a dataset is another one, and starts its own first epoch.
 
         Args:
             step: The first step of the new phase. It must follow those of earlier calls.
@@ -211,7 +210,9 @@ class Stream:
         A packed row has a line for each of its documents. A damaged row is listed, and not the one
         that replaces it.
 
-        A `concat` of packed datasets is listed by packed rows; pack the `concat` instead.
+        A `concat` of packed datasets is listed by packed rows; pack the `concat` instead. An
+        unpickled `cache()` of a `map` has left its source behind, so it gives no files, and
+        lists packed rows too.
 
         Returns:
             The `slot` in the batch; the `dataset`'s name in the mix; the `row` there, or under
@@ -229,7 +230,8 @@ class Stream:
         """The steps before `stop` whose batch holds a row, as `rows` numbers it.
 
         In a mix, `dataset` is the name of the row's dataset. It is followed through phases in which
-        it has another name.
+        it has another name. A name that passes to another dataset, as it does between plain
+        streams, stands in each phase for the one that has it there.
 
         Example:
             >>> stream = jd.from_arrays({"x": np.arange(10)}).stream(4, shuffle=False)

@@ -35,6 +35,8 @@ class Phase:
     def __str__(self) -> str:
         plan = self.plan
         weights = f" with weights {plan.weights}" if plan.weights else ""
+        if plan.order.leaves[0].quotas:
+            weights = " with row weights"
         skip = f", {plan.skipped:,} skipped" if plan.skipped else ""
         return (
             f"batches of {plan.batch_size} from {len(plan.view.rows):,} rows{weights}, "
@@ -74,10 +76,17 @@ class Phase:
 
     def followed_by(self, other: "Phase", step: int, skip: int, restart: bool) -> "Phase":
         """`other` from a step on, with each dataset where this phase leaves it."""
+        # A name keeps its id in the source field, so that one id never means two datasets.
+        plan, sources = other.plan, [*dict.fromkeys([*self.plan.sources, *other.plan.sources])]
+        if plan.arrange and plan.sources != sources:
+            made = plan.arrange(sources)
+            plan = dataclasses.replace(
+                plan, view=made.view, order=made.order, buckets=made.buckets, parts=made.parts
+            )
         # The turns go on from the step too, so that short phases don't all round one way, and an
         # unchanged mixture gives the same batches.
         skipped = self.plan.skipped
-        order = other.plan.order.at(np.array([(step + skipped) * other.plan.batch_size]))
+        order = plan.order.at(np.array([(step + skipped) * plan.batch_size]))
         for part in order.leaves:
             part.left = Part.left
         earlier, later = self.resting | by_member(self.order_at(step)), by_member(order)
@@ -95,7 +104,7 @@ class Phase:
                     f"{' and '.join(changed)}. Keep that as it was, or pass restart=True to give "
                     "the dataset a fresh epoch."
                 )
-        plan = dataclasses.replace(other.plan, order=order, skipped=skipped + skip)
+        plan = dataclasses.replace(plan, order=order, skipped=skipped + skip, sources=sources)
         return dataclasses.replace(other, plan=plan, start=step, resting=earlier)
 
 

@@ -44,15 +44,12 @@ def rows(plan: Plan, step: int) -> "pd.DataFrame":
     return pd.DataFrame(lines, columns=["slot", "dataset", "row", "epoch", "place"])
 
 
-def _holding(view: View, row: int) -> np.ndarray:
-    """The rows of a view that are a row, or under `pack` that hold some of it."""
-    documents, holding = view, np.array([row])
-    if isinstance(innermost(view).source, Packed):
-        documents, which, found = _documents(view, np.arange(len(view.rows)))
-        holding = which[found == row]
-    if row >= len(documents.rows):
-        raise IndexError(f"Row {row} is outside this dataset of {len(documents.rows)} rows.")
-    return holding
+def _holding(view: View, row: int) -> tuple[np.ndarray, int]:
+    """The rows of a view that are a row, or under `pack` hold some of it; and the rows' limit."""
+    if not isinstance(innermost(view).source, Packed):
+        return np.array([row]), len(view.rows)
+    documents, which, found = _documents(view, np.arange(len(view.rows)))
+    return which[found == row], len(documents.rows)
 
 
 def steps(phases: Sequence[Phase], row: int, name: Any, stop: int) -> list[int]:
@@ -60,7 +57,7 @@ def steps(phases: Sequence[Phase], row: int, name: Any, stop: int) -> list[int]:
     named = {member.name: member for phase in phases for member in by_member(phase.plan.order)}
     if name not in named:
         raise ValueError(f"{unknown('dataset named', name, named)} Pass one of these as dataset=.")
-    found = set()
+    found, most = set(), 0
     for phase, end in zip(phases, [*(phase.start for phase in phases[1:]), stop], strict=True):
         plan, span = phase.plan, range(phase.start, min(end, stop))
         for part, last in zip(plan.order.leaves, phase.order_at(span.stop).leaves, strict=True):
@@ -68,8 +65,12 @@ def steps(phases: Sequence[Phase], row: int, name: Any, stop: int) -> list[int]:
             if member.name == name or (
                 name not in plan.weights and member.lineage.matches(named[name].lineage)
             ):
-                for own in part.find(_holding(member.view, row), last.left[-1]):
+                holding, count = _holding(member.view, row)
+                most = max(most, count)
+                for own in part.find(holding, last.left[-1]):
                     step = plan.order.position(part, own) // plan.batch_size - plan.skipped
                     if step in span:
                         found.add(step)
+    if row >= most:
+        raise IndexError(f"Row {row} is outside this dataset of {most} rows.")
     return sorted(found)
