@@ -174,7 +174,11 @@ def check_phase(job: Job, plan: Plan) -> None:
             f"devices, so some would have no work. Pass accumulate={size // devices}, or use a "
             "larger batch."
         )
-    if job.speed.resident is True and (obstacle := obstacle_to_residence(plan, job.placement)):
+    if job.speed.resident is not True:
+        return
+    if plan.damaged == "replace":
+        plan.prepare()  # a cache that can be built shows that no row is damaged
+    if obstacle := obstacle_to_residence(plan, job.placement):
         raise ValueError(f'The data can\'t be resident: {obstacle}. Pass resident="auto".')
 
 

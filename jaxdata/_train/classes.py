@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -123,7 +123,7 @@ class Alignment:
     """
 
     def __init__(self, trained: Names, view: View, may_add: bool = False) -> None:
-        self._spec, self.ids, self.unknown = view.spec, {}, set()
+        self.spec, self.ids, self.unknown = view.spec, {}, set()
         self.names = {k: (*f.names,) for k, f in view.spec.items() if f.names and is_dense(f)}
         if len(self.names) == len(trained) == 1:  # the one class field may have been renamed
             ((name, ours),), (theirs,) = self.names.items(), trained.values()
@@ -163,7 +163,7 @@ class Alignment:
         """The batch with training's ids, on the device. Values of no class, such as -1, stay."""
         batch = dict(batch)
         for name, ids in self.ids.items():
-            field, values = self._spec[name], batch.get(name, 0)
+            field, values = self.spec[name], batch.get(name, 0)
             if jnp.ndim(values) != len(field.shape) + 1:
                 raise ValueError(
                     f"The classes of {name!r} have other ids than the model learnt, and the "
@@ -177,6 +177,17 @@ class Alignment:
                 is_class = (index == values) & (index >= 0) & (index < len(ids))
                 batch[name] = jnp.where(is_class, jnp.take(ids, index), values)
         return batch
+
+
+def has_named_labels(names: Names, fields: Container[str]) -> bool:
+    """Whether the labels have class names, so that -1 is no class.
+
+    Where no field has a label's usual name, preprocessing may make the labels from any.
+    """
+    for label in ("y", "label"):
+        if label in fields:
+            return label in names
+    return bool(names)
 
 
 def _has_a_column_per_class(field: Field) -> bool:

@@ -122,7 +122,7 @@ def fit(
             `buckets`, and fits in a quarter of the free memory (1 GiB on the CPU). It is sent 8 MiB
             at a time, for each phase. If the device then runs out of memory, the run warns and goes
             on from the stream, provided that it has a rollback copy. Under `damaged="replace"`,
-            data that is not decoded yet is always streamed.
+            data that is not decoded yet can't be resident.
         steps_per_dispatch: Steps in one call to the device. "auto" takes up to 32, and no more than
             take 0.3 s, on resident data, or on up to 2 MiB of batches that one host only copies. It
             takes one on the CPU if the step has convolutions, whose gradients XLA runs slowly

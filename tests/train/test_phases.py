@@ -154,8 +154,7 @@ def test_a_phase_whose_classes_are_numbered_otherwise_is_aligned():
 
 
 @pytest.mark.filterwarnings("ignore:Reading .* without a cache")
-@pytest.mark.parametrize("resident", [True, "auto"])
-def test_damaged_rows_are_replaced_whatever_resident_says(tmp_path, resident):
+def test_damaged_rows_are_replaced_so_the_data_cannot_be_resident(tmp_path):
     for i in range(120):
         cv2.imwrite(str(tmp_path / f"{i:03}.png"), np.full((4, 4, 3), i, np.uint8))
     bad = tmp_path / "007.png"
@@ -165,10 +164,16 @@ def test_damaged_rows_are_replaced_whatever_resident_says(tmp_path, resident):
     def step(model, optimizer, batch, key):
         return {"pixel": batch["image"][3, 0, 0, 0]}
 
-    result = fit(linear(), None, stream, steps=3, log_every=1, train_step=step, resident=resident)
+    with pytest.raises(ValueError, match="can't be resident: damaged=.*drop_damaged"):
+        fit(linear(), None, stream, steps=3, train_step=step, resident=True)
+    result = fit(linear(), None, stream, steps=3, log_every=1, train_step=step)
     replacement = stream.at(1)["image"][3, 0, 0, 0]
     assert [entry["pixel"] for entry in result.history] == [3, replacement, 11]
     assert replacement != 7
+    bad.unlink()
+    sound = jd.from_images(tmp_path).stream(4, shuffle=False, damaged="replace")
+    result = fit(linear(), None, sound, steps=2, log_every=1, train_step=step, resident=True)
+    assert [entry["pixel"] for entry in result.history] == [3, 8]
 
 
 def test_a_loss_that_is_not_finite_names_the_rows_and_their_places(tmp_path):

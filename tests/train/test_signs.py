@@ -40,6 +40,17 @@ def test_classes_numbered_minus_and_plus_one_are_refused(outputs, y, options):
         fit(model(outputs), SGD, data(y=y).stream(8), steps=3, accumulate=2, **options)
 
 
+@pytest.mark.parametrize("label", ["y", "label"])
+def test_the_class_names_of_another_field_do_not_excuse_minus_one(label):
+    rows = jd.from_arrays({"X": arrays()["X"], label: SIGNS[:, 0]})
+    options = {"preprocess": pp.rename({label: "y"})}
+    with pytest.raises(ValueError, match="only labels"):
+        fit(model(2), SGD, jd.mix([rows, rows], 8, source="corpus"), steps=3, **options)
+    corpus = {"corpus": jd.Field((), "int64", names=["web"])}
+    with pytest.raises(ValueError, match="only labels"):
+        jd.evaluate(model(2), rows.map(lambda row: row | {"corpus": 0}, spec=corpus), **options)
+
+
 def test_a_long_run_on_an_iterable_is_stopped_early():
     batches = iter(data(y=SIGNS[:, 0]).stream(50))
     with pytest.raises(ValueError, match="only labels"):

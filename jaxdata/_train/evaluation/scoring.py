@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxdata._core.view import View
+from jaxdata._train.classes import has_named_labels
 from jaxdata._train.evaluation.one_pass import OnePass
 from jaxdata._train.metrics import MINUS, PLAIN, check_signs
 from jaxdata._train.step import modes
@@ -46,7 +47,7 @@ def score(
             "test splits whose labels are withheld. Use a labelled split, or jaxdata.predict."
         )
     plain, minus = totals.pop(PLAIN, 1), totals.pop(MINUS, 0)
-    if not (trial or scorer.alignment.names):  # with names, -1 is no class
+    if not (trial or has_named_labels(scorer.alignment.names, scorer.dataset.spec)):
         check_signs(plain, minus + len(scorer.dataset) - scored)
     return {name: float(total / items) for name, total in totals.items()}, scored
 

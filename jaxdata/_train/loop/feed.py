@@ -172,6 +172,9 @@ def obstacle_to_residence(plan: Plan, placement: Placement) -> str | None:
     """Why a plan's rows can't be gathered on the device, if they can't."""
     obstacles = {
         "the stream has a transform, buckets or a batch_transform": not plan.is_plain,
+        'damaged="replace" must decode each batch to find its damaged rows, unless '
+        "Dataset.drop_damaged leaves them out": plan.damaged == "replace"
+        and not plan.view.is_decoded,
         "there are several hosts": placement.hosts > 1,
         "there are 2**31 rows or more": len(plan.view.rows) >= 2**31,
         "no field is a numeric array": not any(map(is_dense, plan.view.spec.values())),
@@ -187,6 +190,4 @@ def open_feed(phase: Phase, placement: Placement, resident: bool | str) -> Feed:
         size = len(view.rows) * sum(map(row_bytes, filter(is_dense, view.spec.values())))
         fits = size <= _RESIDENT_FRACTION * free_memory(placement)
         resident = fits and view.is_decoded and not obstacle_to_residence(plan, placement)
-    if plan.damaged == "replace" and not view.is_decoded:
-        resident = False  # only decoding a batch tells which of its rows to replace
     return (Resident if resident else Streamed)(phase, placement)

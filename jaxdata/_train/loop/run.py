@@ -61,6 +61,9 @@ class Run:
             phase: classes.adopt(job.objects, phase or job.stream, job.step)
             for phase in _phases_ahead(job)
         }
+        self._fields = {
+            name for step in self._steps.values() for name in getattr(step.align, "spec", ())
+        }
         self._validation = Validation(job)
         self._logs: Logs | None = None
         self._said: set[str] = set()
@@ -154,7 +157,9 @@ class Run:
         """
         history, schedule, entry = self._history, self._job.schedule, None
         try:
-            if not classes.class_names(self._job.objects[0]):  # with names, -1 is no class
+            if not classes.has_named_labels(
+                classes.class_names(self._job.objects[0]), self._fields
+            ):
                 history.check_labels(last)
         except ValueError:
             self._checkpoints = None  # no run should carry on from steps that lacked a class
