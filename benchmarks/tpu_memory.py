@@ -46,7 +46,7 @@ def _temporaries(placement: Placement, rows: int, stored_flat: bool) -> tuple[in
     shaped = functools.partial(jax.ShapeDtypeStruct, sharding=placement.replicated)
     model = jd.models.CNN(IMAGE, 10, rngs=nnx.Rngs(0))
     structure, leaves = flat.split((model, nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)))
-    shape = columns.stored_shape((rows, *IMAGE)) if stored_flat else (rows, *IMAGE)
+    shape = (rows, math.prod(IMAGE)) if stored_flat else (rows, *IMAGE)
     images = shaped(shape, np.uint8)
     resident = {"image": columns.Column(images, IMAGE)}
     resident["label"] = columns.Column(shaped((rows,), np.int32), ())
@@ -54,7 +54,7 @@ def _temporaries(placement: Placement, rows: int, stored_flat: bool) -> tuple[in
     dispatch = Dispatch(step, placement, structure, [placement.replicated] * len(leaves))
     number, indices = shaped((), np.uint32), [shaped((STEPS, BATCH), np.int32)]
     weights: Any = [shaped(leaf.shape, leaf.dtype) for leaf in leaves]
-    chunk = shaped((columns.rows_per_chunk(math.prod(IMAGE)), *shape[1:]), np.uint8)
+    chunk = shaped((columns._CHUNK_BYTES // math.prod(IMAGE), *shape[1:]), np.uint8)
     program = jax.jit(dispatch, donate_argnums=0)
     with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):
         training = program.lower(weights, shaped((3,), np.uint32), number, indices, resident)

@@ -71,6 +71,17 @@ def numbers(
     return value
 
 
+def per_row(batch: Batch, name: str, shape: tuple[int, ...]) -> Any:
+    """A field such as `_weight`, in the shape that has one value for each row."""
+    column = numbers(batch, name)
+    if column.shape not in (shape, (*shape, 1)):
+        raise ValueError(
+            f"{name!r} must hold one value per example, shape {list(shape)}, "
+            f"got {list(column.shape)}."
+        )
+    return column.reshape(shape)
+
+
 def on_field(field: str, change: Callable[[Any, Key], Any]) -> Operation:
     """The operation that replaces one field's values by `change(values, key)`."""
     field_name(field)

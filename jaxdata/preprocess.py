@@ -49,6 +49,7 @@ from jaxdata._checks import (
     numbers,
     on_field,
     one_hot_rows,
+    per_row,
     probability,
     require,
     whole_between,
@@ -119,10 +120,8 @@ def _together(field: Names, masks: Beside, boxes: Beside, move: Callable[..., An
         for name in names:
             x = numbers(batch, name)
             axis = height_axis(x, name)
-            moved[name], sizes[name] = (
-                move(x, axis, key, name not in pictures),
-                x.shape[axis : axis + 2],
-            )
+            moved[name] = move(x, axis, key, name not in pictures)
+            sizes[name] = x.shape[axis : axis + 2]
         if len(set(sizes.values())) > 1:
             raise ValueError(f"Fields that move together need one height and width, got {sizes}.")
         return {**batch, **moved}
@@ -180,7 +179,8 @@ def random_apply(op: Operation, p: float) -> Operation:
         coin, key = jax.random.split(key)
         result = op(batch, key)
         for name in batch.keys() | result.keys():
-            old, new = batch.get(name), result.get(name)
+            old: Any = batch.get(name)
+            new = result.get(name)
             if new is old:
                 continue
             if np.shape(old) != np.shape(new) or jnp.result_type(old) != jnp.result_type(new):
@@ -537,10 +537,7 @@ def class_weight(weights: Any, field: str = "y") -> Operation:
         labels = label_rows(numbers(batch, field), len(table), field, "weights")
         weight = (labels * jnp.asarray([table], jnp.float32)).sum(-1)
         if "_weight" in batch:
-            before = numbers(batch, "_weight")
-            if before.shape not in (weight.shape, (*weight.shape, 1)):
-                raise ValueError(f"'_weight' needs one number per row, got shape {before.shape}.")
-            weight = weight * before.reshape(-1)
+            weight *= per_row(batch, "_weight", weight.shape)
         return {**batch, "_weight": weight}
 
     return operation

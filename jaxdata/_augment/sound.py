@@ -1,5 +1,7 @@
 """Spectrograms of a batch of sounds, and SpecAugment."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -138,7 +140,7 @@ def spec_augment(
             )
         if key is None:
             return dict(batch)
-        used = batch.get(f"{field}_length", np.full(len(x), x.shape[1]))
+        used: Any = batch.get(f"{field}_length", np.full(len(x), x.shape[1]))
         return {**batch, field: jax.vmap(mask)(x, used, jax.random.split(key, len(x)))}
 
     return operation

@@ -67,6 +67,6 @@ def key_data(leaf: Any) -> Any:
         return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
-def wrap_key(leaf: Any, data: jax.Array) -> jax.Array:
+def wrap_key(leaf: Any, data: Any) -> jax.Array:
     """Undo `key_data(leaf)`, with other integers."""
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf)) if is_key(leaf) else data

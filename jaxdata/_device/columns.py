@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxdata._core.fields import is_dense
+from jaxdata._core.view import View
+from jaxdata._device.dtypes import device_fields
 from jaxdata._device.placement import Placement
 
 _CHUNK_BYTES = 8 << 20
@@ -31,33 +32,25 @@ class Column:
         return taken.reshape(len(rows), *self.row_shape)
 
 
-def stored_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape in which a `Column` keeps an array."""
-    return shape if len(shape) <= 2 else (shape[0], math.prod(shape[1:]))
-
-
 @functools.partial(jax.jit, donate_argnums=0)
 def write_rows(values: Any, chunk: Any, start: Any) -> Any:
     """Overwrite rows in place."""
     return jax.lax.dynamic_update_slice_in_dim(values, chunk, start, 0)
 
 
-def rows_per_chunk(row_bytes: int) -> int:
-    """How many rows are sent at a time."""
-    return max(1, _CHUNK_BYTES // max(row_bytes, 1))
-
-
-def upload(read: Callable, count: int, row_bytes: int, placement: Placement) -> dict[str, Column]:
-    """Put `read(range(count))` on every device. The host holds two chunks of it at most."""
-    size = min(count, rows_per_chunk(row_bytes))
+def upload(view: View, placement: Placement) -> dict[str, Column]:
+    """Put a view's numeric arrays on every device. The host holds two chunks of them at most."""
+    view = view.select(name for name, field in view.spec.items() if is_dense(field))
+    count = len(view.rows)
+    size = min(count, _CHUNK_BYTES // view.row_size() or 1)
     values: dict = {}
     with placement.context(), jax.transfer_guard_host_to_device("allow"):
         # The last chunk overlaps the one before, so that all have one shape and one program.
         for start in (*range(0, count - size, size), count - size):
-            chunk = read(range(start, start + size))
+            chunk = device_fields(view.read(range(start, start + size)))
             jax.block_until_ready(values)
             for name, rows in chunk.items():
-                flat = rows.reshape(stored_shape(rows.shape))
+                flat = rows.reshape(size, -1) if rows.ndim > 2 else rows
                 if name not in values:
                     shape = count, *flat.shape[1:]
                     values[name] = jnp.zeros(shape, rows.dtype, device=placement.replicated)

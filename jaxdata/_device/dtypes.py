@@ -1,9 +1,29 @@
 """Which fields of a batch a device can hold, and in which dtypes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
+
+from jaxdata._core.errors import listing
+
+
+def device_fields(batch: Any) -> dict[str, Any]:
+    """The fields that a device can hold."""
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch is a dict of arrays, got {type(batch).__name__}. For (X, y) pairs, pass "
+            "({'X': X, 'y': y} for X, y in pairs)."
+        )
+    fields = {name: for_device(name, value) for name, value in batch.items()}
+    numeric = {name: array for name, array in fields.items() if array is not None}
+    if not numeric:
+        raise ValueError(
+            f"No field of the batch can go to a device: {listing(batch)}. Turn text into "
+            "numbers with Dataset.map, and give varying lengths a fixed one with Dataset.pad."
+        )
+    return numeric
 
 
 def for_device(name: str, value: Any) -> Any:

@@ -15,7 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import whole_number
-from jaxdata._core.stream.batches import Batches, Pass
+from jaxdata._core.stream.batches import Batches, Pass, read_passes
+from jaxdata._core.stream.reader import Reader
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.arrays import ahead, assemble, move
 from jaxdata._device.dtypes import for_device
@@ -24,7 +25,7 @@ from jaxdata._device.placement import Placement, batch_axes, local_slots
 
 def to_device(
     batches: Iterable[Any], *, sharding: Sharding | Mesh | None = None, prefetch: int = 2
-) -> Generator[Any, None, None]:
+) -> Generator[Any]:
     """Yield batches as device arrays, with the next transfers already under way.
 
     Text and variable-length fields stay NumPy arrays. Of a `Stream` or `Dataset.batches`, each
@@ -57,10 +58,8 @@ def to_device(
         >>> stream.step
         1
     """
-    sender, prefetch = (
-        Sender(sharding, may_replicate=sharding is None),
-        whole_number("prefetch", prefetch, 0),
-    )
+    sender = Sender(sharding, may_replicate=sharding is None)
+    prefetch = whole_number("prefetch", prefetch, 0)
     if isinstance(batches, Stream):
         sender.slots_to_read(batches._slots, batches.batch_size)  # to raise now
         return _follow(batches, sender, prefetch)
@@ -177,7 +176,7 @@ def _own_rows(batches: Batches, sender: Sender) -> Generator:
     for each in batches._passes:
         rest, slots = _rows_left_over(each), sender.slots(each.batch_size)
         full = dataclasses.replace(each, remainder="drop") if rest else each
-        for batch in full.read(slots):
+        for batch in read_passes([full], slots):
             yield sender.put(batch, Fraction(len(slots), each.batch_size))
         if rest:
             slots = sender.slots(rest)
@@ -192,7 +191,7 @@ def _follow(stream: Stream, sender: Sender, prefetch: int) -> Generator:
         phase, end = stream._phase_at(stream.step)
         slots = sender.slots_to_read(phase.slots, stream.batch_size)
         share = Fraction(len(slots), stream.batch_size) if sender.spans_hosts else 1
-        with contextlib.closing(phase.open_reader(slots)) as reader:
+        with contextlib.closing(Reader(phase, slots)) as reader:
             while phase.start <= stream.step < end:
                 batches = map(reader.get, range(stream.step, end))
                 sent = map(functools.partial(sender.put, share=share), batches)

@@ -17,8 +17,8 @@ from jaxdata._core.stream.batches import Batches
 from jaxdata._core.stream.phases.phase import Phase
 from jaxdata._core.stream.plan import read_batch
 from jaxdata._core.view import View
+from jaxdata._device.dtypes import device_fields
 from jaxdata._train.step import flat
-from jaxdata._train.step.batches import device_fields
 from jaxdata._train.step.compile import used_inputs
 
 #: Class names by id, for each field that has them.

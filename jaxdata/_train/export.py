@@ -9,11 +9,12 @@ import jax
 from flax import linen, nnx
 
 from jaxdata._core.errors import StrPath
+from jaxdata._device.dtypes import device_fields
 from jaxdata._tokens import call_model
 from jaxdata._train.classes import class_names
 from jaxdata._train.linen import refuse_training_mode
 from jaxdata._train.step import flat, modes
-from jaxdata._train.step.batches import Preprocess, device_fields, preprocessed
+from jaxdata._train.step.batches import Preprocess, preprocessed
 
 
 def export(

@@ -5,6 +5,7 @@ import numpy as np
 import optax
 import pytest
 
+import jaxdata as jd
 from jaxdata._device import columns
 from jaxdata._device.placement import Placement
 from jaxdata._train.loop import feed
@@ -28,11 +29,13 @@ def test_columns_are_sent_in_chunks_and_stored_flat(monkeypatch):
     monkeypatch.setattr(columns, "_CHUNK_BYTES", 100)
     images, asked = np.arange(23 * 12, dtype=np.int16).reshape(23, 2, 2, 3), []
 
-    def read(rows):
+    def read(view, rows):
         asked.append(len(rows))
         return {"image": images[rows.start : rows.stop]}
 
-    (column,) = columns.upload(read, 23, 24, Placement(None)).values()
+    view = jd.from_arrays({"image": images})._view
+    monkeypatch.setattr(type(view), "read", read)
+    (column,) = columns.upload(view, Placement(None)).values()
     assert column.values.shape == (23, 12) and max(asked) == 4
     np.testing.assert_array_equal(column.take(np.arange(23)[::-1]), images[::-1])
 

@@ -22,7 +22,7 @@ class Batches:
         return sum(map(len, self._passes))
 
     def __iter__(self) -> Iterator[Batch]:
-        return _read(self._passes, self._passes[0].slots)
+        return read_passes(self._passes, self._passes[0].slots)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,13 +47,9 @@ class Pass(Plan):
             np.minimum(positions, last) if padded else positions[positions <= last]
         )
 
-    def read(self, slots: np.ndarray) -> Generator[Batch, None, None]:
-        """The given slots of every batch."""
-        return _read([self], slots)
 
-
-def _read(passes: list[Pass], slots: np.ndarray) -> Generator[Batch, None, None]:
-    """One pass after another, with one set of workers."""
+def read_passes(passes: list[Pass], slots: np.ndarray) -> Generator[Batch]:
+    """The given slots of every batch, one pass after another, with one set of workers."""
     workers = None
     try:
         for plan in filter(len, passes):

@@ -67,7 +67,7 @@ class Loader:
 
     def on_threads(
         self, steps: range, budget: int = BUDGET_BYTES, first: int = 1
-    ) -> Generator[Batch, None, None]:
+    ) -> Generator[Batch]:
         """The batches of these steps. Reading ahead begins after the `first` so many."""
         keep_freed_pages(self.is_large)
         threads = default_threads() if self._threads is None else self._threads
@@ -87,7 +87,7 @@ class Loader:
             results = map_on_threads(read, runs, min(threads, depth), depth)
         yield from itertools.chain.from_iterable(results)
 
-    def in_processes(self, steps: range, workers: "Workers") -> Generator[Batch, None, None]:
+    def in_processes(self, steps: range, workers: "Workers") -> Generator[Batch]:
         """The batches of these steps. Workers that die are started again."""
         deaths, first = 0, steps[0]
         while steps:

@@ -13,7 +13,8 @@ import numpy as np
 from jaxdata._core.fields import Batch
 from jaxdata._core.stream.gather import gatherer
 from jaxdata._core.stream.loader import BUDGET_BYTES, Loader
-from jaxdata._core.stream.plan import Plan, read_batch
+from jaxdata._core.stream.phases.phase import Phase
+from jaxdata._core.stream.plan import read_batch
 
 # Only the streams that were used last read ahead, so a thousand idle ones hold no threads.
 _MAX_STREAMS = 16
@@ -27,12 +28,11 @@ _lock = threading.RLock()  # the garbage collector may close a reader while it i
 
 
 class Reader:
-    """Reads the given slots of a stream's batches."""
+    """Reads some slots of a phase's batches, and ahead after `unguessed` steps. Close it."""
 
-    def __init__(
-        self, plan: Plan, slots: np.ndarray, threads: int | None, processes: int, unguessed: int
-    ) -> None:
-        self._loader, self._unguessed = Loader(plan, slots, threads, processes), unguessed
+    def __init__(self, phase: Phase, slots: np.ndarray, unguessed: int = 1) -> None:
+        plan, self._unguessed = phase.plan, unguessed
+        self._loader = Loader(plan, slots, phase.threads, phase.processes)
         self._workers: Any = None
         #: Gives one batch on the calling thread, disturbing nothing that was read ahead.
         self.peek = functools.partial(read_batch, plan, slots=slots)

@@ -283,7 +283,7 @@ class Stream:
             >>> next(stream)
             {'x': array([0, 1, 2, 3])}
         """
-        self._check_state(state)
+        states.check_state(self._phases, state)
         self._step, self._end = int(state["step"]), 0
 
     def close(self) -> None:
@@ -333,7 +333,7 @@ class Stream:
 
     def _reader(self, phase: Phase) -> Reader:
         if phase not in self._readers:
-            self._readers[phase] = phase.open_reader(phase.slots, _UNGUESSED_STEPS)
+            self._readers[phase] = Reader(phase, phase.slots, _UNGUESSED_STEPS)
         return self._readers[phase]
 
     def _start(self) -> Callable[[int], Batch]:
@@ -351,6 +351,3 @@ class Stream:
 
     def _state_at(self, step: int) -> dict[str, Any]:
         return states.state_at(self._phases, step)
-
-    def _check_state(self, state: Mapping[str, Any]) -> None:
-        states.check_state(self._phases, state)

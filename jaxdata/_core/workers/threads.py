@@ -95,7 +95,7 @@ def on_worker() -> bool:
 
 def read_ahead(
     submit: Callable[[Any], Future[T]], items: Iterable[Any], depth: int
-) -> Generator[T, None, None]:
+) -> Generator[T]:
     """The results of `submit(item)` in order, with `depth` more under way on any executor.
 
     A fault, even one of `items` or `submit`, is raised when its result is due. Jobs that have not
@@ -121,7 +121,7 @@ def read_ahead(
 
 def map_on_threads(
     call: Callable[[Any], T], items: Iterable[Any], threads: int, depth: int
-) -> Generator[T, None, None]:
+) -> Generator[T]:
     """`read_ahead` on new threads."""
     with contextlib.closing(Pool(threads)) as pool:
         yield from read_ahead(lambda item: pool.submit(call, item), items, depth)
@@ -129,7 +129,7 @@ def map_on_threads(
 
 def ordered_map(
     call: Callable[[Any], T], items: Iterable[Any], threaded: bool = True
-) -> Generator[T, None, None]:
+) -> Generator[T]:
     """`map` on a thread per core, unless this is a worker already."""
     if threaded and not on_worker():
         threads = default_threads()

@@ -12,6 +12,7 @@ from flax import nnx
 from jaxdata._core.errors import listing, unknown
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.identity.walker import NoDigestError, digests
+from jaxdata._core.stream.phases.states import check_state
 from jaxdata._core.stream.plan import read_batch
 from jaxdata._train import classes
 from jaxdata._train.checkpoints import folders, snapshot
@@ -190,7 +191,7 @@ class Checkpoints(Writer):
         if difference := optimizer_difference(manifest, self._optimizer):
             return f"optimizer: {difference}."
         try:
-            job.stream._check_state(manifest["stream"])
+            check_state(job.stream._phases, manifest["stream"])
         except ValueError as error:
             return f"stream. {error}"
         if manifest["seed"] != job.seed:

@@ -12,7 +12,6 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxdata._core.errors import DataError
 from jaxdata._device.arrays import is_key, is_local, key_data, move, wrap_key
-from jaxdata._device.placement import on_own_mesh
 
 Trees = Mapping[str, Mapping[str, Any]]
 RAW = object()
@@ -59,11 +58,6 @@ class Snapshot:
         """Put these arrays in the owner, in place of those of the same names."""
         leaves = [arrays.get(name, leaf) for name, leaf in self.arrays.items()]
         nnx.update(self._owner, jax.tree.unflatten(jax.tree.structure(self._state), leaves))
-
-    def update_rounded(self, arrays: Mapping[str, Any]) -> None:
-        """As `update`, in the owner's dtypes: averaged weights are kept in wider ones."""
-        with on_own_mesh(arrays):
-            self.update({name: x.astype(self.arrays[name].dtype) for name, x in arrays.items()})
 
 
 def difference(was: Mapping[str, str], now: Mapping[str, str]) -> str:

@@ -109,9 +109,11 @@ def predict(
                 "jaxdata.preprocess.preprocess_batch or a preprocess.rename, or pass fn=.",
             )
         result = (fn or call_model)(model, batch)
-        if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(result) or [result]):
-            raise TypeError(f"A prediction is an array or a dict of arrays, got {result!r:.80}.")
-        for leaf in jax.tree.leaves(result):
+        for leaf in jax.tree.leaves(result) or [result]:
+            if not hasattr(leaf, "shape"):
+                raise TypeError(
+                    f"A prediction is an array or a dict of arrays, got {result!r:.80}."
+                )
             if leaf.shape[:1] != batch["_mask"].shape:
                 raise ValueError(
                     f"Expected one result for each of {len(batch['_mask'])} rows, got shape "

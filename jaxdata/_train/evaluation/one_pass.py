@@ -11,19 +11,15 @@ from flax import linen, nnx
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import whole_number
-from jaxdata._core.stream.buckets import Edges, bucket_views
+from jaxdata._core.stream.batches import read_passes
+from jaxdata._core.stream.buckets import Edges
 from jaxdata._device.arrays import ahead
+from jaxdata._device.dtypes import device_fields
 from jaxdata._device.placement import Placement
 from jaxdata._train import classes
 from jaxdata._train.linen import refuse_training_mode
 from jaxdata._train.step import flat, modes
-from jaxdata._train.step.batches import (
-    Arrays,
-    Preprocess,
-    device_fields,
-    explaining_absent_fields,
-    preprocessed,
-)
+from jaxdata._train.step.batches import Arrays, Preprocess, explaining_absent_fields, preprocessed
 from jaxdata._train.step.compile import Program
 from jaxdata._train.step.objective import with_mask
 
@@ -52,17 +48,14 @@ class OnePass:
             )
         dataset._view.require_rows("evaluate on")
         flat.check_model(self.model)
-        self._views = [dataset._view]
-        if self.buckets is not None:
-            self._views = list(bucket_views(dataset._view, self.buckets))
-            dataset = dataset.pad({name: edges[-1] for name, edges in self.buckets.items()})
-        self.alignment = classes.Alignment(classes.class_names(self.model), dataset._view)
         self._placement = Placement(self.mesh, nnx.state(self.model))
         # A small dataset is padded only to a power of two, so that few shapes are ever compiled.
         size = min(
             whole_number("batch_size", self.batch_size), 1 << (len(dataset) - 1).bit_length()
         )
         self._size = size + -size % self._placement.count
+        self._passes = dataset.batches(self._size, "pad", buckets=self.buckets)._passes
+        self.alignment = classes.Alignment(classes.class_names(self.model), self._passes[-1].view)
         functions = self.function, self.alignment, self.preprocess
         self.program = Program(
             lambda structure, _: functools.partial(_apply, *functions, structure),
@@ -77,7 +70,7 @@ class OnePass:
         """
         for view, rows, outputs in ahead(self._dispatch(model), _IN_FLIGHT):
             whole = jax.tree.map(self._placement.to_host, outputs)
-            yield view, rows, jax.tree.map(functools.partial(_cut, len(rows)), whole)
+            yield view, rows, _cut(whole, len(rows))
 
     def _dispatch(self, model: nnx.Module) -> Generator:
         placement = self._placement
@@ -100,9 +93,9 @@ class OnePass:
 
     def _send(self) -> Generator:
         placement, size = self._placement, self._size
-        for view in self._views:
-            (ordered,) = Dataset._of(view, self.dataset.info).batches(size, "pad")._passes
-            for number, batch in enumerate(ordered.read(placement.slots(size))):
+        for each in self._passes:
+            view = each.view
+            for number, batch in enumerate(read_passes([each], placement.slots(size))):
                 real = batch.pop("_mask")
                 sent = placement.put_batch((device_fields(batch), real))
                 yield view, range(len(view.rows))[number * size :][:size], sent
@@ -125,5 +118,5 @@ def _apply(
         return function(model, batch, jax.random.key(index))
 
 
-def _cut(rows: int, output: np.ndarray) -> np.ndarray:
-    return output[:rows] if output.ndim else output
+def _cut(outputs: Any, rows: int) -> Any:
+    return jax.tree.map(lambda x: x[:rows] if x.ndim else x, outputs)

@@ -8,11 +8,12 @@ import numpy as np
 from flax import nnx
 
 from jaxdata._core.view import View
+from jaxdata._device.dtypes import device_fields
 from jaxdata._train.classes import has_named_labels
 from jaxdata._train.evaluation.one_pass import OnePass
 from jaxdata._train.metrics import MINUS, PLAIN, check_signs
 from jaxdata._train.step import modes
-from jaxdata._train.step.batches import device_fields, preprocessed
+from jaxdata._train.step.batches import preprocessed
 from jaxdata._train.step.objective import (
     COUNT,
     check_not_negative,

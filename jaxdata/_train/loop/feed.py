@@ -10,10 +10,12 @@ import numpy as np
 from jaxdata._core.fields import is_dense, row_bytes
 from jaxdata._core.stream.phases.phase import Phase
 from jaxdata._core.stream.plan import Plan, read_batch
+from jaxdata._core.stream.reader import Reader
 from jaxdata._device.columns import upload
+from jaxdata._device.dtypes import device_fields
 from jaxdata._device.placement import Placement, checksum
 from jaxdata._device.to_device import Sender
-from jaxdata._train.step.batches import Arrays, device_fields
+from jaxdata._train.step.batches import Arrays
 
 # For backends that don't say how much memory they have, such as the CPU.
 _DEFAULT_ROOM = 4 << 30
@@ -68,7 +70,7 @@ class Streamed(Feed):
 
     def __init__(self, phase: Phase, placement: Placement) -> None:
         super().__init__(phase, placement)
-        self._reader, plan = phase.open_reader(self._slots), phase.plan
+        self._reader, plan = Reader(phase, self._slots), phase.plan
         if plan.buckets or plan.batch_transform:
             self.capacity = 1  # the steps of one dispatch share a shape
         # Slower reads must overlap single steps. The clock sets the count, which hosts must share.
@@ -102,23 +104,13 @@ class Resident(Feed):
 
     def take(self, step: int, count: int) -> tuple[Any, int]:
         if self.resident is None:
-            self._upload()
+            self.resident = upload(self._plan.view, self._placement)
         if step + self.capacity > self._first + len(self._indices):
             steps = max(self.capacity, _ORDER_POSITIONS // self.batch_size)
             self._first = step
             self._indices = self._plan.indices(step, steps, self._slots).astype(np.int32)
         indices = self._indices[step - self._first :]
         return indices[0] if self.capacity == 1 else [indices[: self.capacity]], count
-
-    def _upload(self) -> None:
-        view = self._plan.view
-        view = view.select([name for name, field in view.spec.items() if is_dense(field)])
-        self.resident = upload(
-            lambda rows: device_fields(view.read(rows)),
-            len(view.rows),
-            view.row_size(),
-            self._placement,
-        )
 
     def close(self) -> None:
         self.resident = None

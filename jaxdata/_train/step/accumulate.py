@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import subjaxprs
 
 from jaxdata._train.metrics import ROWS, UNLABELLED
 from jaxdata._train.step import flat
@@ -61,12 +62,7 @@ def _split(batch: dict[str, Any], count: int) -> dict[str, Any]:
     return jax.tree.map(lambda x: x.reshape(len(x) // count, count, *x.shape[1:]), batch)
 
 
-def convolves(part: Any) -> bool:
+def convolves(jaxpr: Any) -> bool:
     """Whether a jaxpr convolves. XLA's CPU backend runs such gradients far slower in a loop."""
-    if isinstance(part, tuple | list):
-        return any(map(convolves, part))
-    return any(
-        equation.primitive.name == "conv_general_dilated"
-        or convolves(list(equation.params.values()))
-        for equation in getattr(part, "eqns", ())
-    )
+    primitives = {equation.primitive.name for equation in jaxpr.eqns}
+    return "conv_general_dilated" in primitives or any(map(convolves, subjaxprs(jaxpr)))

@@ -1,32 +1,13 @@
-"""A batch on its way into a compiled function: its numeric fields, and preprocessing."""
+"""A batch on its way into a compiled function: preprocessing, and the fields that it lacks."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxdata._checks import FieldError
-from jaxdata._core.errors import listing
-from jaxdata._device.dtypes import for_device
 
 Arrays = dict[str, Any]
 Preprocess = Callable[..., Any]
-
-
-def device_fields(batch: Any) -> Arrays:
-    """The fields that a device can hold."""
-    if not isinstance(batch, Mapping):
-        raise TypeError(
-            f"A batch is a dict of arrays, got {type(batch).__name__}. For (X, y) pairs, pass "
-            "({'X': X, 'y': y} for X, y in pairs)."
-        )
-    fields = {name: for_device(name, value) for name, value in batch.items()}
-    numeric = {name: array for name, array in fields.items() if array is not None}
-    if not numeric:
-        raise ValueError(
-            f"No field of the batch can go to a device: {listing(batch)}. Turn text into "
-            "numbers with Dataset.map, and give varying lengths a fixed one with Dataset.pad."
-        )
-    return numeric
 
 
 @contextlib.contextmanager

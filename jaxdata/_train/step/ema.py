@@ -62,5 +62,7 @@ def averaged_model(model: nnx.Module, optimizer: nnx.Optimizer) -> nnx.Module | 
     if not hasattr(optimizer, _ATTRIBUTE):
         return None
     copy = nnx.clone(model)
-    Snapshot(copy).update_rounded(nnx.as_pure(getattr(optimizer, _ATTRIBUTE).weights))
+    state, weights = Snapshot(copy), nnx.as_pure(getattr(optimizer, _ATTRIBUTE).weights)
+    with on_own_mesh(weights):
+        state.update({name: x.astype(state.arrays[name].dtype) for name, x in weights.items()})
     return copy

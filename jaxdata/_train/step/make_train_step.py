@@ -8,9 +8,10 @@ import jax
 from flax import nnx
 
 from jaxdata._core.identity.walker import snapshot
+from jaxdata._device.dtypes import device_fields
 from jaxdata._train.metrics import MINUS, PLAIN, ROWS, SKIPPED, UNLABELLED
 from jaxdata._train.step import flat
-from jaxdata._train.step.batches import Arrays, Preprocess, device_fields
+from jaxdata._train.step.batches import Arrays, Preprocess
 from jaxdata._train.step.objective import Loss
 from jaxdata._train.step.step import Step, TrainStep, check_functions
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jaxdata import losses
-from jaxdata._checks import at_least_float32
+from jaxdata._checks import at_least_float32, per_row
 from jaxdata._train.metrics import MINUS, PLAIN, ROWS, UNLABELLED
 from jaxdata._train.step.batches import Arrays
 
@@ -76,7 +76,7 @@ def objective(loss: Loss | None, model: Any, batch: Arrays, key: Any) -> tuple[A
     """The mean weighted loss, and all the means with the number of rows or items in them."""
     columns, mask = per_example(loss, model, batch, key)
     if "_weight" in batch:
-        columns["loss"] *= _nan_if_negative(_column(batch, "_weight", mask.shape))
+        columns["loss"] *= _nan_if_negative(per_row(batch, "_weight", mask.shape))
     means = {}
     if COUNT not in columns:
         means[UNLABELLED] = with_mask(batch, jnp.ones_like(mask))["_mask"].sum() - mask.sum()
@@ -107,18 +107,8 @@ def check_not_negative(columns: Arrays, name: str) -> None:
 def with_mask(batch: Arrays, real: Any) -> Arrays:
     """The batch with a `_mask` that is false, too, where `real` is."""
     if "_mask" in batch:
-        real &= _column(batch, "_mask", real.shape) != 0
+        real &= per_row(batch, "_mask", real.shape) != 0
     return batch | {"_mask": real}
-
-
-def _column(batch: Arrays, name: str, shape: tuple[int, ...]) -> Any:
-    column = jnp.asarray(batch[name])
-    if column.shape not in (shape, (*shape, 1)):
-        raise ValueError(
-            f"{name!r} must hold one value per example, shape {list(shape)}, "
-            f"got {list(column.shape)}."
-        )
-    return column.reshape(shape)
 
 
 def label_fault(batch: Arrays, prepare: Callable, score: Callable) -> str | None:

@@ -10,7 +10,6 @@ import numpy as np
 from jaxdata._core.fields import Batch
 from jaxdata._core.identity.samples import samples_of
 from jaxdata._core.stream.plan import Plan
-from jaxdata._core.stream.reader import Reader
 from jaxdata._core.stream.sampling.mixture import Mixture
 from jaxdata._core.stream.sampling.part import Member, Part
 from jaxdata._core.view import describe_rows
@@ -42,10 +41,6 @@ class Phase:
             f"batches of {plan.batch_size} from {len(plan.view.rows):,} rows{weights}, "
             f"seed {plan.seed}{skip}"
         )
-
-    def open_reader(self, slots: np.ndarray, unguessed: int = 1) -> Reader:
-        """A reader that moves no stream, and reads ahead after `unguessed` steps. Close it."""
-        return Reader(self.plan, slots, self.threads, self.processes, unguessed)
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
