@@ -250,7 +250,8 @@ class Stream:
         """
         step = whole_number("step", step, 0)
         phase = self._phase_at(step)[0]
-        return phase.epochs(step) if phase.plan.weights else phase.epochs(step)[None]
+        read = phase.epochs(step)
+        return read if phase.plan.weights else read[None]
 
     def get_state(self) -> dict[str, Any]:
         """The position and what it is a position in, as a small JSON-compatible dict.

@@ -72,7 +72,8 @@ class Phase:
     def followed_by(self, other: "Phase", step: int, skip: int, restart: bool) -> "Phase":
         """`other` from a step on, with each dataset where this phase leaves it."""
         # A name keeps its id in the source field, so that one id never means two datasets.
-        plan, sources = other.plan, [*dict.fromkeys([*self.plan.sources, *other.plan.sources])]
+        plan = other.plan
+        sources = [*dict.fromkeys([*self.plan.sources, *plan.sources])]
         if plan.arrange and plan.sources != sources:
             made = plan.arrange(sources)
             plan = dataclasses.replace(
