@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from flax import linen, nnx
 
+from jaxdata._checks import require
 from jaxdata._core.errors import StrPath
 from jaxdata._device.dtypes import device_fields
 from jaxdata._tokens import call_model
@@ -56,7 +57,9 @@ def export(
     def on_row(row: Any) -> Any:
         batch = jax.tree.map(lambda x: x[None], row if isinstance(row, dict) else {"X": row})
         evaluated = modes.for_evaluation(structure.merge(leaves))
-        result = call_model(evaluated, preprocessed(preprocess, batch))
+        batch = preprocessed(preprocess, batch)
+        require(batch, "X", "export calls the model on 'X'. Pass a preprocess= that makes it.")
+        result = call_model(evaluated, batch)
         return jax.tree.map(
             lambda y: y[0].astype("float32") if y.dtype == "bfloat16" else y[0], result
         )

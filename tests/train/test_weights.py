@@ -182,6 +182,24 @@ def test_a_sharded_model_keeps_its_sharding_even_if_abstract(tmp_path, name, kin
             np.testing.assert_array_equal(kernel, np.asarray(saved.kernel[...], "float32"))
 
 
+@either_format
+def test_an_abstract_model_with_dropout_can_be_trained_once_restored(tmp_path, name):
+    def make():
+        return nnx.Sequential(linear(), *(nnx.Dropout(0.5, rngs=nnx.Rngs(i)) for i in (1, 2)))
+
+    jd.save(make(), tmp_path / name)
+    jd.restore(model := nnx.eval_shape(make), tmp_path / name)
+    first, second = (dropout(np.ones(64)) for dropout in model.layers[1:])
+    assert set(first.tolist()) == {0, 2}
+    assert (first != second).any()
+    assert toys.fit(model, optax.sgd(0.1), toys.data().stream(8), steps=1).step == 1
+
+
+def test_export_says_that_a_batch_lacks_the_models_input(tmp_path):
+    with pytest.raises(ValueError, match="no field 'X'.*'tokens'.*preprocess="):
+        jd.export(linear(), tmp_path / "model.jax", {"tokens": np.ones((1, 4))})
+
+
 def test_a_restored_optimizer_carries_on_as_if_never_stopped(tmp_path):
     def fresh(tx=None):
         return (model := linear()), nnx.Optimizer(model, tx or optax.adam(0.1), wrt=nnx.Param)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -92,7 +93,15 @@ class Match:
         known = self.names or classes.class_names(self._model)
         ends = (" 1]", *(f" {len(each)}]" for each in known.values()))
         head = {k for k, was in under(self.prefix, self.stored).items() if was.endswith(ends)}
-        self._state.update(self.loaded)
+        # Random state is not loaded, and a model from `eval_shape` has none yet.
+        seeded = {
+            name: jax.random.split(jax.random.key(i), leaf.shape)
+            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            else jax.numpy.zeros_like(leaf)
+            for i, (name, leaf) in enumerate(self._state.arrays.items())
+            if isinstance(leaf, jax.ShapeDtypeStruct) and name not in self.arrays
+        }
+        self._state.update(self.loaded | seeded)
         if not unfilled or (head and head <= self.loaded.keys()):
             classes.remember(self._model, self.names)
         return unfilled

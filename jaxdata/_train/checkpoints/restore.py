@@ -90,7 +90,8 @@ def restore(
 
     It writes nothing, and on several hosts all must call it. Safetensors are read one array at a
     time, and a tied weight loads under any of its names. The model's old arrays are kept until
-    everything is read, so build a large model with `nnx.eval_shape`.
+    everything is read, so build a large model with `nnx.eval_shape`. Such a model gets fixed seeds
+    for its random state, but arrays that `strict=False` doesn't fill stay without values.
 
     Args:
         model: A Flax NNX module, built as the saved one, or its `part`, was.
