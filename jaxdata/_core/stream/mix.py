@@ -66,7 +66,7 @@ def _arrange(
 ) -> Plan:
     """A mixture's rows and their order, with `names` as the classes of its source field."""
     views = [_with_source(used[name], field, names, name) for name in used]
-    members = list(map(Member, views, used, shares))
+    members = [*map(Member, views, used, shares)]
     if buckets is None:
         parts = [Part(each, derive_key("mix", seed, i), shuffle) for i, each in enumerate(members)]
         order = mixed(parts, shares, per, n, derive_key("mix", seed))
@@ -125,7 +125,7 @@ def mix(
         raise ValueError(f"mix needs one or more Datasets, got {datasets!r:.200}.")
     one_of("per", per, ("example", "batch"))
     n, seed = whole_number("Batch size", n), whole_number("seed", seed, 0)
-    check_alike({name: each._view.spec for name, each in named.items()}, "Mixed")
+    check_alike({name: named[name]._view.spec for name in named}, "Mixed")
     given = dict(zip(named, _weights_for(list(named), weights).tolist(), strict=True))
     used = {name: named[name]._view for name in named if given[name] > 0}
     if empty := [name for name in used if not len(named[name])]:

@@ -74,15 +74,11 @@ class Phase:
         # A name keeps its id in the source field, so that one id never means two datasets.
         plan = other.plan
         sources = [*dict.fromkeys([*self.plan.sources, *plan.sources])]
-        if plan.arrange and plan.sources != sources:
-            made = plan.arrange(sources)
-            plan = dataclasses.replace(
-                plan, view=made.view, order=made.order, buckets=made.buckets, parts=made.parts
-            )
+        made = plan.arrange(sources) if plan.arrange and plan.sources != sources else plan
         # The turns go on from the step too, so that short phases don't all round one way, and an
         # unchanged mixture gives the same batches.
         skipped = self.plan.skipped
-        order = plan.order.at(np.array([(step + skipped) * plan.batch_size]))
+        order = made.order.at(np.array([(step + skipped) * plan.batch_size]))
         for part in order.leaves:
             part.left = Part.left
         earlier, later = self.resting | by_member(self.order_at(step)), by_member(order)
@@ -100,7 +96,15 @@ class Phase:
                     f"{' and '.join(changed)}. Keep that as it was, or pass restart=True to give "
                     "the dataset a fresh epoch."
                 )
-        plan = dataclasses.replace(plan, order=order, skipped=skipped + skip, sources=sources)
+        plan = dataclasses.replace(
+            plan,
+            view=made.view,
+            buckets=made.buckets,
+            parts=made.parts,
+            order=order,
+            skipped=skipped + skip,
+            sources=sources,
+        )
         return dataclasses.replace(other, plan=plan, start=step, resting=earlier)
 
 
