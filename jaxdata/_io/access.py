@@ -3,19 +3,13 @@
 import contextlib
 import io
 import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
 
 from jaxdata._core.errors import DataError, FileAccessError, Location, RemoteError
-from jaxdata._core.progress import Progress
 from jaxdata._core.source import FileVersion
-from jaxdata._core.workers.threads import concurrently, default_threads
 from jaxdata._io import files
-from jaxdata._io.remote import DOWNLOADS, PART_BYTES
+from jaxdata._io.remote import PART_BYTES
 from jaxdata._io.url import is_http
-
-T = TypeVar("T")
 
 _CHUNK_BYTES = 1 << 20
 _LFS, _LFS_SIZES = b"version https://git-lfs.", range(120, 150)
@@ -132,19 +126,3 @@ def check_is_data(version: FileVersion) -> None:
             f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
             path=path,
         )
-
-
-def index_all(index: Callable[[Any], T], opened: Sequence[Any], shown: bool = True) -> list[T]:
-    """`index(file)` for each of some objects with a `version`, several at once."""
-    remote = any(files.is_remote(file.version.path) for file in opened)
-    threads = DOWNLOADS if remote else min(default_threads(), DOWNLOADS)
-    counting = threading.Lock()
-    with Progress("Indexing", len(opened), "files", enabled=shown) as progress:
-
-        def counted(file: Any) -> T:
-            result = index(file)
-            with counting:
-                progress.advance()
-            return result
-
-        return concurrently(counted, opened, threads)

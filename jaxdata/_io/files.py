@@ -143,10 +143,11 @@ def walk(folder: str) -> list[str]:
         return [name for name in remote.glob(folder, "**") if not name.endswith("/")]
     found, seen = [], set()
     for here, subfolders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        if os.path.realpath(here) in seen:  # a link to a folder that has been read
+        real = os.path.realpath(here)
+        if real in seen:  # a link to a folder that has been read
             subfolders.clear()
             continue
-        seen.add(os.path.realpath(here))
+        seen.add(real)
         subfolders[:] = sorted(name for name in subfolders if not is_hidden(name))
         prefix = Path(here).relative_to(folder).as_posix() + "/"
         found += [prefix.removeprefix("./") + name for name in names]

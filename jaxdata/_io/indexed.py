@@ -3,6 +3,7 @@
 Files are opened for each read and never mapped, so that thousands need only a few descriptors.
 """
 
+import dataclasses
 import io
 import itertools
 import os
@@ -16,10 +17,12 @@ import numpy as np
 from jaxdata._core.cache.index import Index
 from jaxdata._core.errors import FileAccessError, Location
 from jaxdata._core.fields import Batch
+from jaxdata._core.progress import Progress
+from jaxdata._core.rows import grouped, search
 from jaxdata._core.source import FileVersion
-from jaxdata._core.workers.threads import concurrently
+from jaxdata._core.workers.threads import concurrently, default_threads
 from jaxdata._io import files, plain, remote
-from jaxdata._io.access import REOPEN, check_unchanged, index_all, read_chunks, reading
+from jaxdata._io.access import REOPEN, check_unchanged, read_chunks, reading
 from jaxdata._io.plain_copy import PlainCopy
 from jaxdata._io.shards import Shards
 from jaxdata._io.slices import Slices
@@ -160,19 +163,12 @@ class IndexedFile:
         return self.fill(runs)
 
 
-class Prefetched:
+@dataclasses.dataclass(eq=False)
+class _Window:
     """Ranges that are held in memory, by ascending address."""
 
-    def __init__(self, addresses: np.ndarray, slices: Slices) -> None:
-        order = addresses.argsort()
-        self._addresses, self._slices = addresses[order], slices.take(order)
-
-    def find(self, addresses: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, Slices]:
-        """Which of these ranges it holds, and their bytes."""
-        at = self._addresses.searchsorted(addresses).clip(max=len(self._addresses) - 1)
-        nearest = self._slices.take(at)
-        held = (self._addresses[at] == addresses) & (nearest.stops - nearest.starts == sizes)
-        return held, nearest.take(held)
+    addresses: np.ndarray
+    slices: Slices
 
 
 class IndexedShards(Shards):
@@ -203,7 +199,7 @@ class IndexedShards(Shards):
             IndexedFile(each, scan, PlainCopy(each, self.compression, encoding))
             for each in versions
         ]
-        self._windows = weakref.WeakValueDictionary[int, Prefetched]()
+        self._windows = weakref.WeakValueDictionary[int, _Window]()
         self._counted: dict[int, int] = {}
         given = dict(enumerate(counts or [None] * len(versions)))
         self._count([shard for shard, count in given.items() if count is None], shown=True)
@@ -215,21 +211,30 @@ class IndexedShards(Shards):
     def _count(self, shards: Iterable[int], shown: bool) -> None:
         """Index those of these files that are not yet, several at once."""
         new = [shard for shard in shards if shard not in self._counted]
-        if new:
-            opened = [self.files[shard] for shard in new]
-            counts = index_all(lambda file: len(file.index["starts"]), opened, shown)
-            self._counted.update(zip(new, counts, strict=True))
+        if not new:
+            return
+        far = any(files.is_remote(self.files[shard].path) for shard in new)
+        threads = remote.DOWNLOADS if far else min(default_threads(), remote.DOWNLOADS)
+        advancing = threading.Lock()
+
+        def count(shard: int) -> None:
+            self._counted[shard] = len(self.files[shard].index["starts"])
+            with advancing:
+                progress.advance()
+
+        with Progress("Indexing", len(new), "files", enabled=shown) as progress:
+            concurrently(count, new, threads)
 
     def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
         """The file, the start and the stop of each row."""
-        shards, order = self.shard_of(rows), rows.argsort()
-        records, groups = (rows - self.edges[shards])[order], _groups(shards[order])
-        self._count([shard for shard, _, _ in groups], self.remote)
+        shards = self.shard_of(rows)
+        records, groups = rows - self.edges[shards], dict(grouped(shards))
+        self._count(groups, self.remote)
         starts, stops = np.empty((2, len(rows)), np.int64)
-        for shard, a, b in groups:
-            check_count(self.files[shard].path, self._counted[shard], self.counts[shard])
-            index, at, own = self.files[shard].index, order[a:b], records[a:b]
-            starts[at], stops[at] = index["starts"][own], index["stops"][own]
+        for shard, at in groups.items():
+            file, own = self.files[shard], records[at]
+            check_count(file.path, self._counted[shard], self.counts[shard])
+            starts[at], stops[at] = file.index["starts"][own], file.index["stops"][own]
         return shards, starts, stops
 
     def read_rows(self, rows: np.ndarray) -> Slices:
@@ -248,9 +253,10 @@ class IndexedShards(Shards):
         todo, positions, views = np.arange(len(sizes)), [], []
         for reference in self._windows.valuerefs():
             if window := reference():
-                held, found = window.find(addresses[todo], sizes[todo])
+                at, held = search(window.addresses, addresses[todo])
+                held &= window.slices.stops[at] - window.slices.starts[at] == sizes[todo]
                 positions.append(todo[held])
-                views += found.views()
+                views += window.slices.take(at[held]).views()
                 todo = todo[~held]
         views += self._fetch(addresses[todo], sizes[todo]).views()
         # Copied, so that a batch doesn't keep its whole window alive.
@@ -261,7 +267,8 @@ class IndexedShards(Shards):
         addresses, sizes = (shards << _OFFSET_BITS) + starts, stops - starts
         if not 0 < sizes.sum() <= _MAX_PREFETCH_BYTES:
             return None
-        window = Prefetched(addresses, self._fetch(addresses, sizes))
+        order = addresses.argsort()
+        window = _Window(addresses[order], self._fetch(addresses, sizes).take(order))
         self._windows[id(window)] = window
         return window
 
@@ -281,11 +288,12 @@ class IndexedShards(Shards):
 
         offsets = (run_starts & (1 << _OFFSET_BITS) - 1).tolist()
         lengths, at = run_sizes.tolist(), bounds.tolist()
-        reads = [
-            (self.files[shard], Runs(offsets[a:b], lengths[a:b], buffer.data[at[a] : at[b]]))
-            for shard, a, b in _groups(run_starts >> _OFFSET_BITS)
-        ]
-        far = [(file, runs) for file, runs in reads if not file.fill(runs)]
+        far = []
+        for shard, own in grouped(run_starts >> _OFFSET_BITS):
+            a, b = own[0], own[-1] + 1
+            runs = Runs(offsets[a:b], lengths[a:b], buffer.data[at[a] : at[b]])
+            if not self.files[shard].fill(runs):
+                far.append((self.files[shard], runs))
         if far:
             scattered = len(starts) < _SCATTERED_RUN * len(run_starts)
             _fill_remotely(far, _SCATTERED_GAP_BYTES if scattered else 0)
@@ -293,12 +301,6 @@ class IndexedShards(Shards):
         placed = np.empty_like(starts)
         placed[order] = starts + (bounds[:-1] - run_starts)[breaks[:-1].cumsum() - 1]
         return Slices(buffer, placed, placed + sizes)
-
-
-def _groups(shards: np.ndarray) -> list[tuple[int, int, int]]:
-    """Each of these ascending files, and where its entries start and stop."""
-    cuts = [0, *((shards[1:] != shards[:-1]).nonzero()[0] + 1).tolist(), len(shards)]
-    return [(shards.item(a), a, b) for a, b in itertools.pairwise(cuts) if a < b]
 
 
 def _fill_remotely(reads: list[tuple[IndexedFile, Runs]], gap: int) -> None:

@@ -10,8 +10,6 @@ from jaxdata._core.errors import DataError, RemoteError
 
 #: A file may inflate to this many bytes, and `MAX_RATIO` more for each of its own.
 FREE_BYTES, MAX_RATIO = 1 << 30, 250
-#: The bytes at the start of a file that `compression` needs.
-HEAD_BYTES = 10
 _CODECS = {
     rb"\x1f\x8b\x08": "gz",
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": "bz2",
