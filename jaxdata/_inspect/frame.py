@@ -47,7 +47,7 @@ class Frame(pd.DataFrame):
         head = self.head(_SHOWN)
         columns = [cells(head.index, "", None)]
         columns += [cells(values, name, fields.get(name)) for name, values in head.items()]
-        rows = table(["", *map(escape, map(str, head))], zip(*columns, strict=True))
+        rows = table(["", *map(escape, map(str, head))], columns)
         return block(f"{rows}<p>{len(head)} of {len(self):,} rows</p>")
 
 

@@ -158,21 +158,16 @@ def _draw_boxes(axes: "Axes", example: Batch, spec: Spec, name: str, size: np.nd
     boxes = example[name]
     if len(spec[name].shape) > 2 and len(boxes):  # a video's first frame
         boxes = boxes[0]
-    boxes = np.asarray(boxes, float).reshape(-1, 4)
-    label = _box_label(example, spec, name, len(boxes))
-    for i, box in enumerate(boxes):
-        left, top, right, bottom = _corners(box, spec[name].box_format, *size) - 0.5
-        if right > left and bottom > top:  # others are padding
+    corners = _corners(boxes, spec[name].box_format, size) - 0.5
+    label = _box_label(example, spec, name, len(corners))
+    for i, (first, last) in enumerate(corners):
+        if (last > first).all():  # others are padding
             colour = f"C{(example[label][i] + 1) % 10}" if label else "C1"
-            axes.add_patch(
-                Rectangle((left, top), right - left, bottom - top, fill=False, ec=colour)
-            )
+            axes.add_patch(Rectangle(tuple(first), *(last - first), fill=False, ec=colour))
             if label:
-                text, tag = (
-                    _caption(example[label][i], label, spec[label]),
-                    {"color": colour, "pad": 1},
-                )
-                axes.text(left, top, text, bbox=tag, size=7, c="w", va="top", clip_on=True, **PLAIN)
+                text = _caption(example[label][i], label, spec[label])
+                tag = {"color": colour, "pad": 1}
+                axes.text(*first, text, bbox=tag, size=7, c="w", va="top", clip_on=True, **PLAIN)
 
 
 def _box_label(example: Batch, spec: Spec, boxes: str, count: int) -> str | None:
@@ -185,11 +180,11 @@ def _box_label(example: Batch, spec: Spec, boxes: str, count: int) -> str | None
     return None
 
 
-def _corners(box: np.ndarray, layout: str | None, height: int, width: int) -> np.ndarray:
-    """Left, top, right and bottom in pixels, from any of the TFDS box formats."""
-    layout = (layout or "REL_YXYX").upper()
-    if layout.endswith("YXYX"):
-        box = box[[1, 0, 3, 2]]
-    elif layout.endswith("XYWH"):
-        box = np.concatenate([box[:2], box[:2] + box[2:]])
-    return box * [width, height, width, height] if "REL" in layout else box
+def _corners(boxes: Any, layout: str | None, size: np.ndarray) -> np.ndarray:
+    """Each box's first and last corner, as x and y in pixels, from any of the TFDS formats."""
+    corners, layout = np.asarray(boxes, float).reshape(-1, 2, 2), (layout or "REL_YXYX").upper()
+    if "YXYX" in layout:
+        corners = corners[..., ::-1]
+    elif "XYWH" in layout:
+        corners = corners.cumsum(1)
+    return corners * size[::-1] if "REL" in layout else corners

@@ -22,7 +22,7 @@ def to_html(x: Dataset | Stream) -> str:
     title = repr(x).partition(";")[0].replace("(", ": ", 1)
     heads = [f"{escape(name)}<br><small>{escape(repr(spec[name]))}</small>" for name in spec]
     columns = [cells(batch[name], name, spec[name]) for name in spec]
-    return block(f"<p><b>{escape(title)}</b></p>{table(heads, zip(*columns, strict=True))}")
+    return block(f"<p><b>{escape(title)}</b></p>{table(heads, columns)}")
 
 
 def cells(values: Iterable, name: str, field: Field | None) -> list[str]:
@@ -32,15 +32,14 @@ def cells(values: Iterable, name: str, field: Field | None) -> list[str]:
     return [escape(brief(value, field)) for value in values]
 
 
-def table(heads: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+def table(heads: Iterable[str], columns: Iterable[Iterable[str]]) -> str:
     """A table of cells that are already HTML."""
-
-    def line(tag: str, items: Iterable[str]) -> str:
-        inner = "".join(f'<{tag} style="text-align:left">{item}</{tag}>' for item in items)
-        return f"<tr>{inner}</tr>"
-
-    body = "".join(line("td", row) for row in rows)
-    return f"<table><thead>{line('th', heads)}</thead><tbody>{body}</tbody></table>"
+    head = "".join(f'<th style="text-align:left">{cell}</th>' for cell in heads)
+    body = ""
+    for row in zip(*columns, strict=True):
+        line = "".join(f'<td style="text-align:left">{cell}</td>' for cell in row)
+        body += f"<tr>{line}</tr>"
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
 
 def block(inner: str) -> str:
