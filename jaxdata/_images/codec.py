@@ -52,9 +52,14 @@ def sniff(data: bytes) -> str | None:
 
 def open_image(data: bytes, exif: bool = False) -> ImageFile:
     """Read an image's header. With `exif`, it will be turned by its EXIF orientation."""
+    if not data:
+        raise ValueError("the image is empty (0 bytes)")
     format = sniff(data)
     if format is None:
-        raise ValueError(_what_it_is(data))
+        raise ValueError(
+            "not a JPEG, PNG, BMP, GIF, WebP, TIFF, AVIF, PGM or PPM image; "
+            f"it starts {data[:16]!r}"
+        )
     file = _READERS.get(format, ImageFile)(data, format)
     check_size(*file.size)
     if exif and file.exif:
@@ -64,12 +69,6 @@ def open_image(data: bytes, exif: bool = False) -> ImageFile:
     if file.orientation > 4:
         file.size = file.size[::-1]
     return file
-
-
-def _what_it_is(data: bytes) -> str:
-    if not data:
-        return "the image is empty (0 bytes)"
-    return f"not a JPEG, PNG, BMP, GIF, WebP, TIFF, AVIF, PGM or PPM image; it starts {data[:16]!r}"
 
 
 def encode_png(array: np.ndarray) -> bytes:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import simplejpeg
 
-from jaxdata._core.errors import Location, listing, log, whole_number
+from jaxdata._core.errors import listing, log, whole_number
 from jaxdata._core.fields import Batch, Field, join, object_array
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.source import ANY_SHAPE, STRICT, Decoding
@@ -90,9 +90,7 @@ class FromJpeg(Wrapper):
         self.spec, self.made_from = encoded.view.spec, encoded.made_from
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        def locate(i: int) -> Location:
-            return self.locate(rows[i]).within("its cached JPEG")
-
+        locate = self.locator(rows, "its cached JPEG")
         # Asked for encoded images, a cache would go back to the original files for the masks.
         borrowed = tuple(name for name in decoding.borrowed if not self.changes(name))
         batch = super().read(rows, fields, Decoding(borrowed=borrowed))

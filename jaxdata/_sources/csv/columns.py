@@ -28,7 +28,7 @@ from jaxdata._sources.csv.options import at_line
 from jaxdata._sources.csv.text_table import TextTable
 
 _FLOAT = Field((), np.float64)
-_MARKS = {None: "", ".": ".,", ",": ",."}
+_MARKS = {".": ".,", ",": ",."}
 # A month, or a day that exists and perhaps a time. NumPy's own error would name no line.
 _ISO_DATE = (
     r"^\d{4}-(0[1-9]|1[0-2])$|^(\d{4}-(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])"
@@ -197,7 +197,7 @@ def read_columns(
         own = names if table.names == first.names else [renamed[name] for name in table.names]
         columns = dict(zip(own, table.columns, strict=True))
         numeric = [columns[n] for n, field in fields.items() if not field or field.dtype != object]
-        marks = _MARKS.get(decimal) or find_marks(numeric, table.delimiter)
+        marks = _MARKS[decimal] if decimal else find_marks(numeric, table.delimiter)
         for name in fields:
             parts[name].append((columns[name], marks))
 

@@ -71,12 +71,11 @@ class CsvSource(FileSource):
         return None if self.spec[field].dtype == object else Column([self._columns[field]], rows)
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
+        batch = {}
         for name in fields:
             # Arrow would join the chunks at every `take`. Text that is never read is never copied.
             if hasattr(column := self._columns[name], "chunks"):
                 self._columns[name] = column.combine_chunks()
-        batch = {}
-        for name in fields:
             batch[name] = np.require(self._columns[name].take(rows), self.spec[name].dtype, "W")
             if self.spec[name] == JSON:
                 batch[name] = parse_json(batch[name], self.locator(rows))

@@ -8,7 +8,6 @@ import codecs
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -19,7 +18,7 @@ import pyarrow.csv
 from jaxdata._core.errors import DataError, Location, listing
 from jaxdata._core.source import FileVersion
 from jaxdata._io import plain
-from jaxdata._io.access import check_unchanged, read_range, versions_of
+from jaxdata._io.access import check_unchanged, read_range
 from jaxdata._sources.csv.dialect import Dialect, find_dialect, is_number
 from jaxdata._sources.csv.header import find_start
 from jaxdata._sources.csv.options import CsvOptions, LineError, at_line
@@ -57,18 +56,6 @@ class TextTable:
             else:
                 same &= pc.equal(column, cell)
         return same
-
-
-def read_text_table(path: str, has_header: Callable[[list[list[str]]], bool]) -> TextTable:
-    """A table of labels. `has_header` decides from the first rows."""
-    try:
-        return read_table(versions_of([path])[0], CsvOptions(has_header, skip_footer=0))
-    except DataError as error:
-        error.add_note(
-            "An argument named here is one of from_csv. Save the table as plain CSV in UTF-8, or "
-            "read it with from_csv and pass a mapping of file names to labels."
-        )
-        raise
 
 
 def read_table(version: FileVersion, options: CsvOptions) -> TextTable:

@@ -37,7 +37,7 @@ class _CheckedArray(Hdf5Array):
 
     @functools.cached_property
     def array(self) -> Any:
-        array = _open(self.version, self)[self.name]
+        array = super().array
         check_unpacked(self.place, array.attrs)
         # HDF5 gives the fill value for what is in a file that it can't find.
         if array.is_virtual or array.external:

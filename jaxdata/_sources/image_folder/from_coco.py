@@ -142,7 +142,8 @@ def _draw(segmentation: msgspec.Raw, size: Size) -> np.ndarray:
         raise ValueError(f"an RLE has the size {given['size']}, not {size}")
     listed = isinstance(runs := given["counts"], list)
     pixels = mask.decode(mask.frPyObjects(given, *size) if listed else given)
-    # Runs that end early leave the rest of the pixels uninitialised.
+    # Runs that end early leave the rest of the pixels uninitialised. Merging packed runs with
+    # themselves spells them as `encode` does.
     if sum(runs) != pixels.size if listed else mask.encode(pixels) != mask.merge([given, given]):
         raise ValueError("the runs of an RLE don't add up to its size")
     return pixels[..., None]

@@ -14,10 +14,11 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, Location, listing, log, unknown
 from jaxdata._core.fields import Batch, Field
 from jaxdata._io import files
-from jaxdata._io.access import parsing
+from jaxdata._io.access import parsing, versions_of
 from jaxdata._sources.arrays import from_arrays
 from jaxdata._sources.csv.from_csv import from_csv
-from jaxdata._sources.csv.text_table import TextTable, read_text_table
+from jaxdata._sources.csv.options import CsvOptions
+from jaxdata._sources.csv.text_table import TextTable, read_table
 from jaxdata._sources.image_folder.folder import Folder, Labelled, LabelOptions, composed
 from jaxdata._sources.image_folder.label_values import FLAG, label_files
 from jaxdata._sources.text.from_jsonl import from_jsonl
@@ -63,7 +64,7 @@ def from_metadata(folder: Folder, path: Any, options: LabelOptions) -> Labelled 
     """None if it labels no file, or if class folders group the files in the same way."""
     if not re.search(rf"(?i)(^\W*|{_GAP}){_ANY_TITLE}{_GAP}", _start(folder, path)):
         return None
-    table = read_table(folder, path, options)
+    table = read_cells(folder, path, options)
     if not any(re.fullmatch(_ANY_TITLE, name.lower()) for name in table.names):
         return None
     if all("/" in name for name in folder.names):
@@ -146,9 +147,9 @@ def _as_text(values: Iterable[Any]) -> pa.Array:
     return pa.array(["" if v is None or v != v else str(v) for v in values], pa.string())
 
 
-def read_table(folder: Folder, path: str, options: LabelOptions) -> TextTable:
+def read_cells(folder: Folder, path: str, options: LabelOptions) -> TextTable:
     """A CSV or JSON Lines file, as text."""
-    if not path.endswith(".jsonl"):
+    if not path.lower().endswith(".jsonl"):
         return _read_csv(folder, path, options)
     with parsing(Location.of(path)):
         table = pyarrow.json.read_json(io.BytesIO(files.read_bytes(path)))
@@ -171,7 +172,14 @@ def _read_csv(folder: Folder, path: str, options: LabelOptions) -> TextTable:
         cells = first[:1] if _FILE_TITLE.fullmatch(first[0]) else first
         return not any(folder.has_suffix(cell) or folder.find(cell) for cell in cells)
 
-    table = read_text_table(path, has_header)
+    try:
+        table = read_table(versions_of([path])[0], CsvOptions(has_header, skip_footer=0))
+    except DataError as error:
+        error.add_note(
+            "An argument named here is one of from_csv. Save the table as plain CSV in UTF-8, or "
+            "read it with from_csv and pass a mapping of file names to labels."
+        )
+        raise
     if len(table.names) == 1:  # lines of a file name and a label, either of which may hold spaces
         pairs = map(split, table.columns[0].to_pylist())
         table.names = split(table.names[0]) if table.has_header else ["0", "1"]

@@ -95,7 +95,7 @@ def _from_argument(folder: Folder, labels: Any, how: LabelOptions) -> Labelled |
         )
     for path in (files.normalize(labels), files.join(folder.root, os.fspath(labels))):
         if files.exists(path) and not files.is_dir(path):
-            return label_table.from_table(folder, label_table.read_table(folder, path, how), how)
+            return label_table.from_table(folder, label_table.read_cells(folder, path, how), how)
     raise FileNotFoundError(f"There is no labels file {files.normalize(labels)}, nor {path}.")
 
 
