@@ -128,6 +128,18 @@ def test_metadata_jsonl_gives_classes_tags_and_numbers(load):
     assert labels(points)[1] == [[3, 4], [5, 6], [1, 2.5]]
 
 
+@pytest.mark.parametrize("name", ["days.jsonl", "DAYS.JSONL"])
+def test_json_labels_that_look_like_dates_stay_as_written(load, name):
+    days = {"a": "2024-01-31", "b c": "2024-02-01", "d": "2024-01-31"}
+    text = "\n".join(json.dumps({"id": key, "day": day}) for key, day in days.items())
+    assert labels(load(text, name, labels=name)) == (("2024-01-31", "2024-02-01"), [0, 1, 0])
+
+
+def test_a_bad_line_of_json_labels_is_named(load):
+    with pytest.raises(jd.DataError, match="line 3: .* is not JSON"):
+        load('{"id": "a", "label": "x"}\n\n{"id": \n', "t.jsonl", labels="t.jsonl")
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

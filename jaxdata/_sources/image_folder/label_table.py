@@ -1,27 +1,26 @@
 """Labels and other columns by file name: in a CSV file, a JSON Lines file or a mapping."""
 
 import dataclasses
-import io
 import re
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.json
 
 from jaxdata._core.dataset import Dataset
 from jaxdata._core.errors import DataError, Location, listing, log, unknown
 from jaxdata._core.fields import Batch, Field
 from jaxdata._io import files
-from jaxdata._io.access import parsing, versions_of
+from jaxdata._io.access import versions_of
 from jaxdata._sources.arrays import from_arrays
 from jaxdata._sources.csv.from_csv import from_csv
-from jaxdata._sources.csv.options import CsvOptions
+from jaxdata._sources.csv.options import CsvOptions, at_line
 from jaxdata._sources.csv.text_table import TextTable, read_table
 from jaxdata._sources.image_folder.folder import Folder, Labelled, LabelOptions, composed
 from jaxdata._sources.image_folder.label_values import FLAG, label_files
 from jaxdata._sources.text.from_jsonl import from_jsonl
+from jaxdata._sources.text.parsing import parse
 
 _FILE_TITLE = re.compile(r"(?i)|id|file|file_?name|image|image_id|name|path")
 #: In order of preference.
@@ -151,10 +150,15 @@ def read_cells(folder: Folder, path: str, options: LabelOptions) -> TextTable:
     """A CSV or JSON Lines file, as text."""
     if not path.lower().endswith(".jsonl"):
         return _read_csv(folder, path, options)
-    with parsing(Location.of(path)):
-        table = pyarrow.json.read_json(io.BytesIO(files.read_bytes(path)))
-    columns = [*map(_as_text, table.to_pydict().values())]
-    return TextTable(path, table.column_names, columns, np.arange(len(table)) + 1)
+    rows = {}
+    for line, row in enumerate(map(parse, files.read_bytes(path).splitlines()), 1):
+        if isinstance(row, str):
+            raise at_line(path, line).error(row)
+        if row:
+            rows[line] = row
+    names = [*dict.fromkeys(name for row in rows.values() for name in row)]
+    columns = [_as_text(row.get(name) for row in rows.values()) for name in names]
+    return TextTable(path, names, columns, np.array([*rows]))
 
 
 def _read_csv(folder: Folder, path: str, options: LabelOptions) -> TextTable:
