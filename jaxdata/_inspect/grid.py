@@ -160,14 +160,14 @@ def _draw_boxes(axes: "Axes", example: Batch, spec: Spec, name: str, size: np.nd
         boxes = boxes[0]
     corners = _corners(boxes, spec[name].box_format, size) - 0.5
     label = _box_label(example, spec, name, len(corners))
-    for i, (first, last) in enumerate(corners):
-        if (last > first).all():  # others are padding
+    for i, ((x, y), (right, bottom)) in enumerate(corners):
+        if right > x and bottom > y:  # others are padding
             colour = f"C{(example[label][i] + 1) % 10}" if label else "C1"
-            axes.add_patch(Rectangle(tuple(first), *(last - first), fill=False, ec=colour))
+            axes.add_patch(Rectangle((x, y), right - x, bottom - y, fill=False, ec=colour))
             if label:
                 text = _caption(example[label][i], label, spec[label])
                 tag = {"color": colour, "pad": 1}
-                axes.text(*first, text, bbox=tag, size=7, c="w", va="top", clip_on=True, **PLAIN)
+                axes.text(x, y, text, bbox=tag, size=7, c="w", va="top", clip_on=True, **PLAIN)
 
 
 def _box_label(example: Batch, spec: Spec, boxes: str, count: int) -> str | None:

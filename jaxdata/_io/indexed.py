@@ -18,7 +18,7 @@ from jaxdata._core.cache.index import Index
 from jaxdata._core.errors import FileAccessError, Location
 from jaxdata._core.fields import Batch
 from jaxdata._core.progress import Progress
-from jaxdata._core.rows import grouped, search
+from jaxdata._core.rows import search
 from jaxdata._core.source import FileVersion
 from jaxdata._core.workers.threads import concurrently, default_threads
 from jaxdata._io import files, plain, remote
@@ -227,14 +227,14 @@ class IndexedShards(Shards):
 
     def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
         """The file, the start and the stop of each row."""
-        shards = self.shard_of(rows)
-        records, groups = rows - self.edges[shards], dict(grouped(shards))
-        self._count(groups, self.remote)
+        shards, order = self.shard_of(rows), rows.argsort()
+        records, groups = (rows - self.edges[shards])[order], _groups(shards[order])
+        self._count([shard for shard, _, _ in groups], self.remote)
         starts, stops = np.empty((2, len(rows)), np.int64)
-        for shard, at in groups.items():
-            file, own = self.files[shard], records[at]
-            check_count(file.path, self._counted[shard], self.counts[shard])
-            starts[at], stops[at] = file.index["starts"][own], file.index["stops"][own]
+        for shard, a, b in groups:
+            check_count(self.files[shard].path, self._counted[shard], self.counts[shard])
+            index, at, own = self.files[shard].index, order[a:b], records[a:b]
+            starts[at], stops[at] = index["starts"][own], index["stops"][own]
         return shards, starts, stops
 
     def read_rows(self, rows: np.ndarray) -> Slices:
@@ -288,12 +288,11 @@ class IndexedShards(Shards):
 
         offsets = (run_starts & (1 << _OFFSET_BITS) - 1).tolist()
         lengths, at = run_sizes.tolist(), bounds.tolist()
-        far = []
-        for shard, own in grouped(run_starts >> _OFFSET_BITS):
-            a, b = own[0], own[-1] + 1
-            runs = Runs(offsets[a:b], lengths[a:b], buffer.data[at[a] : at[b]])
-            if not self.files[shard].fill(runs):
-                far.append((self.files[shard], runs))
+        reads = [
+            (self.files[shard], Runs(offsets[a:b], lengths[a:b], buffer.data[at[a] : at[b]]))
+            for shard, a, b in _groups(run_starts >> _OFFSET_BITS)
+        ]
+        far = [(file, runs) for file, runs in reads if not file.fill(runs)]
         if far:
             scattered = len(starts) < _SCATTERED_RUN * len(run_starts)
             _fill_remotely(far, _SCATTERED_GAP_BYTES if scattered else 0)
@@ -301,6 +300,12 @@ class IndexedShards(Shards):
         placed = np.empty_like(starts)
         placed[order] = starts + (bounds[:-1] - run_starts)[breaks[:-1].cumsum() - 1]
         return Slices(buffer, placed, placed + sizes)
+
+
+def _groups(shards: np.ndarray) -> list[tuple[int, int, int]]:
+    """Each of these ascending files, and where its entries start and stop."""
+    cuts = [0, *((shards[1:] != shards[:-1]).nonzero()[0] + 1).tolist(), len(shards)]
+    return [(shards.item(a), a, b) for a, b in itertools.pairwise(cuts) if a < b]
 
 
 def _fill_remotely(reads: list[tuple[IndexedFile, Runs]], gap: int) -> None:
