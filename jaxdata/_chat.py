@@ -25,12 +25,12 @@ def conversation(row: dict, field: str) -> tuple[list[dict], Any]:
         role = given.get("role", given.get("from"))
         message = {"content": given.get("value", ""), **given, "role": _SHAREGPT.get(role, role)}
         one_of("role", message["role"], _ROLES)
-        # Columns leave out an empty content, so a role alone is an empty turn.
-        wordless = given.keys().isdisjoint(["content", "value", "tool_calls"]) and len(given) > 1
+        wordless = all(given.get(key) is None for key in ("content", "value", "tool_calls"))
         if wordless and message["role"] == "assistant":
             raise ValueError(
                 f"an assistant turn has the keys {list(given)}, but no content, value or "
-                "tool_calls. Rename its keys with map, or drop such rows with filter."
+                "tool_calls. Rename its keys with map, or drop such rows with filter. Columns "
+                f'give null for empty: to keep an empty turn, pass spec={{"{field}": "json"}}.'
             )
         messages.append(message)
     return messages, _objects(row, "tools") or None

@@ -253,6 +253,7 @@ def test_sharegpt_pairs_equal_role_and_content(load, tmp_path):
         ("headers and tools", CHAT[:2], 72, "no assistant turn"),
         ("headers and tools", [turn("narrator", "Hm."), *CHAT], 72, "no role 'narrator'"),
         ("headers and tools", None, 72, "no assistant turn"),
+        ("headers and tools", [CHAT[1], turn("assistant", None)], 72, "no content"),
         ("headers and tools", [{"role": "assistant", "text": "4"}], 72, "'text'.*no content"),
         ("the last turn differs", CALLS, 72, "leave out its tool calls"),
         (None, CHAT, 1, "no chat template"),

@@ -169,7 +169,10 @@ def null_advice(name: str, field: Field) -> str:
     default = {"O": 'b""', "b": "False", "M": '"NaT"', "m": '"NaT"'}.get(field.dtype.kind, "0")
     kind = f', kind="{field.kind}"' if field.kind in PICTURES else ""
     described = f"jaxdata.Field({field.shape}, {dtype}{kind}, default={default})"
-    return f"Give it a default, as in spec={{{name!r}: {described}}}, or use drop_damaged()."
+    return (
+        f"Give it a default, the value that a gap stands for, as in spec={{{name!r}: {described}}}; "
+        "or use drop_damaged()."
+    )
 
 
 def build_column(
