@@ -1,5 +1,6 @@
 """The batches that the device benchmarks train on, from jaxdata and from its peers."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -100,7 +101,9 @@ def torch_crops(data: Path, batch: int = 128, workers: int = CORES) -> Iterator[
 
     dataset: Any = _Crops(data)
     sampler = td.RandomSampler(dataset, num_samples=10**9)
-    return _arrays_of(td.DataLoader(dataset, batch, sampler=sampler, num_workers=workers))
+    # A fork of JAX's threads may deadlock.
+    start = {"multiprocessing_context": "spawn"} if "jax" in sys.modules else {}
+    return _arrays_of(td.DataLoader(dataset, batch, sampler=sampler, num_workers=workers, **start))
 
 
 def torch_packed(data: Path, batch: int, length: int) -> Iterator[Any]:

@@ -170,8 +170,8 @@ def null_advice(name: str, field: Field) -> str:
     kind = f', kind="{field.kind}"' if field.kind in PICTURES else ""
     described = f"jaxdata.Field({field.shape}, {dtype}{kind}, default={default})"
     return (
-        f"Give it a default, the value that a gap stands for, as in spec={{{name!r}: {described}}}; "
-        "or use drop_damaged()."
+        f"Give it a default, the value that a gap stands for, as in "
+        f"spec={{{name!r}: {described}}}; or use drop_damaged()."
     )
 
 

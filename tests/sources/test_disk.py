@@ -390,3 +390,13 @@ def test_variables_along_different_dimensions_are_not_paired():
     with pytest.raises(ValueError, match="different dimensions"):
         jd.from_arrays(data)
     assert len(jd.from_arrays(data.transpose("site", "day"))) == 3
+
+
+def test_a_masked_dask_array_is_refused():
+    import dask.array
+
+    masked = dask.array.ma.masked_less(dask.array.arange(6, chunks=2), 2)
+    with pytest.raises(ValueError, match="'x' is masked"):
+        jd.from_arrays({"x": masked})
+    filled = jd.from_arrays({"x": dask.array.ma.filled(masked, -1)})
+    assert filled.column("x").tolist() == [-1, -1, 2, 3, 4, 5]

@@ -21,6 +21,8 @@ def left_on_disk(name: str, values: Any) -> Any:
     is_loaded = getattr(values, "_in_memory", False)  # xarray
     if is_loaded or not (hasattr(type(values), "chunks") and getattr(values, "ndim", False)):
         return values
+    if np.ma.isMA(getattr(values, "_meta", None)):  # NumPy would drop a Dask array's mask
+        raise ValueError(f"{name!r} is masked. Fill it in with dask.array.ma.filled(array, value).")
     stored = getattr(values, "encoding", {}).get("preferred_chunks", {})
     chunks = values.chunks or [stored.get(axis, 1) for axis in getattr(values, "dims", "0")]
     # h5py's own objects don't pickle, and end with the `with` block that opened them.
