@@ -101,7 +101,7 @@ def test_a_large_file_is_not_parsed_again_for_its_first_pass(tmp_path, monkeypat
     dataset = jd.from_jsonl(path, cache=False)
     assert len(pickle.dumps(dataset)) < 10_000
     with monkeypatch.context() as patch:
-        patch.setattr(parsing, "members_of", None)
+        patch.setattr(parsing, "parse", None)
         batches = list(dataset.batches(100))
     assert np.concatenate([batch["text"] for batch in batches]).tolist() == texts
     assert not dataset._view.source._held

@@ -134,9 +134,12 @@ class JsonSource(LineSource):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": ()}
 
+    def _parse(self, rows: Any) -> list[Any]:
+        """The object of each row, or else what is wrong with it."""
+        return [*map(parsing.parse, self.shards.read_rows(np.asarray(rows)).tolist())]
+
     def _refuse_table(self) -> None:
-        row: Any = parsing.parse(self.shards.read_rows(np.array([0]))[0])
-        place = self.locate(0)
+        (row,), place = self._parse([0]), self.locate(0)
         if _is_table(row, alone=len(self) == 1 and names.suffix(str(place.path)) == ".json"):
             raise place.error(
                 "this one object seems to hold a whole table. Write its rows as an array of "
@@ -145,7 +148,7 @@ class JsonSource(LineSource):
             )
 
     def _bad_row(self, row: int, advice: str) -> DataError:
-        problem = parsing.parse(self.shards.read_rows(np.array([row]))[0])
+        (problem,) = self._parse([row])
         return self.locate(row).error(f"{problem} {advice}")
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
@@ -159,21 +162,14 @@ class JsonSource(LineSource):
             self._held = ()
         if len(held) == len(self) and set(np.diff(rows).tolist()) == {1} and not self.remote:
             return self._decode(held.slice(rows[0], len(rows)).combine_chunks(), rows, fields)
-        lines = self.shards.read_rows(rows).tolist()
-        keys = tuple(dict.fromkeys(self._steps[name][0] for name in fields))
-        members = parsing.members_of(b"\n".join(lines), len(lines), keys)
-        if members is None:
-            values: list[Any] = [*map(parsing.parse, lines)]
-            for i, value in enumerate(values):
-                if not isinstance(value, dict):
-                    raise self._bad_row(rows[i], "drop_damaged() leaves such rows out.")
-            members = {key: [value.get(key) for value in values] for key in keys}
-        batch = {}
+        objects, batch = self._parse(rows), {}
+        for i, value in enumerate(objects):
+            if type(value) is not dict:
+                raise self._bad_row(rows[i], "drop_damaged() leaves such rows out.")
         for name in fields:
             key, *steps = self._steps[name]
-            batch[name] = json_column(
-                members[key], steps, name, self.spec[name], self.locator(rows)
-            )
+            values = [each.get(key) for each in objects]
+            batch[name] = json_column(values, steps, name, self.spec[name], self.locator(rows))
         return batch
 
     def _decode(self, array: Any, rows: np.ndarray, fields: Sequence[str]) -> Batch:
