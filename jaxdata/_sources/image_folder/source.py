@@ -1,9 +1,7 @@
 """Files as the rows of a source."""
 
-import contextlib
 import functools
 import hashlib
-import io
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -74,11 +72,6 @@ class FolderSource(FileSource):
         if version.size < _TINY_BYTES:
             access.check_unchanged(version)
             access.check_is_data(version)
-        elif not self.remote:  # in half the time; what follows explains any failure
-            with contextlib.suppress(OSError), io.FileIO(version.path) as file:
-                data, status = file.read(version.size), os.fstat(file.fileno())
-                if (len(data), status.st_size, status.st_mtime_ns) == (version.size, *version[1:3]):
-                    return data
         data = access.read_range(version, 0, version.size)
         access.check_unchanged(version)  # after the read, so that no change can come between them
         return data
