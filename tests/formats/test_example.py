@@ -135,7 +135,7 @@ def test_serialising_gives_the_bytes_that_protobuf_gives(kind):
     rows = [random_values(rng, kind, count) for count in (0, 1, 2, 40, 5000, 0)]
     flat = [value for row in rows for value in row]
     values = object_array(flat) if kind == "bytes_list" else np.array(flat, proto.LIST_DTYPES[kind])
-    got = proto.serialize({Key("k", kind): Feature(values, np.array([*map(len, rows)]))}, 6)
+    got = proto.serialize({Key("k", kind): Feature(values, np.array([*map(len, rows)]))})
     for payload, row in zip(got, rows, strict=True):
         message = messages.message_class()()
         stored = getattr(message.features.item["k"], kind)

@@ -352,7 +352,7 @@ def test_a_source_of_records_pickles_without_its_sample(tmp_path):
 
     images = np.array([saved(photo(8 + i % 2, 8, seed=i), "PNG") for i in range(200)], object)
     column = proto.Feature(images, np.ones(200, int))
-    records = proto.serialize({proto.Key("image", "bytes_list"): column}, 200)
+    records = proto.serialize({proto.Key("image", "bytes_list"): column})
     (path := tmp_path / "d").write_bytes(b"".join(map(tfrecord.frame, records)))
     source = jd.from_tfrecords(path, cache=False)._view.source
     with pytest.raises(jd.DataError, match="differ in size") as caught:

@@ -6,11 +6,9 @@ its masked CRC32C (u32), all little-endian. A file is frames end to end, perhaps
 
 import array
 import dataclasses
-import itertools
 import os
 import struct
-from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 import google_crc32c
 import numpy as np
@@ -34,56 +32,17 @@ _SCAN_BYTES = 1 << 20
 _HOP_BYTES = 16 << 10
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Pieces:
-    """A payload too large to copy: its size, and its bytes in pieces that can be taken once."""
-
-    size: int
-    pieces: Iterable[bytes]
-
-    @classmethod
-    def join(cls, parts: Iterable["bytes | Pieces"]) -> Self:
-        """These parts end to end."""
-        parts = list(parts)
-        each = ([part] if isinstance(part, bytes) else part.pieces for part in parts)
-        return cls(sum(map(len, parts)), itertools.chain.from_iterable(each))
-
-    def __len__(self) -> int:
-        return self.size
-
-
-def _masked(crc: int) -> bytes:
-    return (((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF).to_bytes(4, "little")
-
-
 def _checksum(data: Any) -> bytes:
-    return _masked(google_crc32c.value(data))
-
-
-def _header(size: int) -> bytes:
-    if size > MAX_RECORD_BYTES:
-        raise ValueError(f"A record of {size:,} bytes is above the limit of 1 GiB.")
-    length = size.to_bytes(8, "little")
-    return length + _checksum(length)
+    crc = google_crc32c.value(data)
+    return (((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
 def frame(payload: bytes) -> bytes:
     """A payload as it is stored."""
-    return b"".join((_header(len(payload)), payload, _checksum(payload)))
-
-
-def frames(payloads: Iterable[bytes | Pieces]) -> Iterator[bytes]:
-    """The bytes of a file of these payloads."""
-    for payload in payloads:
-        if isinstance(payload, bytes):
-            yield frame(payload)
-            continue
-        yield _header(len(payload))
-        crc = 0
-        for piece in payload.pieces:
-            crc = google_crc32c.extend(crc, piece)
-            yield piece
-        yield _masked(crc)
+    if len(payload) > MAX_RECORD_BYTES:
+        raise ValueError(f"A record of {len(payload):,} bytes is above the limit of 1 GiB.")
+    length = _LENGTH.pack(len(payload))
+    return b"".join((length, _checksum(length), payload, _checksum(payload)))
 
 
 def place(path: str, record: int, byte: int | str | None = None) -> Location:

@@ -7,7 +7,7 @@ import os
 import re
 import secrets
 import zlib
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 
 from jaxdata._core.cache.temporary import TemporaryFolder
 from jaxdata._core.dataset import Dataset
@@ -23,7 +23,6 @@ from jaxdata._sources.records import tfrecord
 from jaxdata._sources.records.example import encoding, proto
 from jaxdata._sources.records.example.layout import Layout
 from jaxdata._sources.records.example.shard_metadata import ShardMetadata, shard_suffix
-from jaxdata._sources.records.tfrecord import Pieces
 
 _SHARD_BYTES = 256 << 20
 # Rows of this size are encoded one at a time, since each thread would hold some.
@@ -61,6 +60,7 @@ def write_tfrecords(
           visible set is incomplete and the earlier shards are in hidden `.earlier` files. The next
           successful write to that prefix deletes both kinds.
         - Two processes must not write to one prefix at once.
+        - A row takes up to seven times its size in memory while it is encoded.
         - A remote shard is built in the temporary folder, which needs room for one.
 
     How a field `k` is stored:
@@ -159,7 +159,7 @@ class _Encoder:
         size = sum(sum(map(len, self._payloads(part))) for part in in_pieces(sample, step))
         return min(length, 1 + size * length // len(sample) // _SHARD_BYTES)
 
-    def _payloads(self, positions: Rows) -> Sequence[bytes | Pieces]:
+    def _payloads(self, positions: Rows) -> list[bytes]:
         batch = self.view.read(positions, ENCODED)
         columns: proto.Features = {}
         for name, layout in list(self.layouts.items()):
@@ -168,14 +168,14 @@ class _Encoder:
             except proto.RecordError as error:
                 place = self.view.locate(int(positions[error.index]))
                 raise place.error(f"{error}. Correct it or leave the field out.") from None
-        return proto.serialize(columns, len(positions))
+        return proto.serialize(columns)
 
     def widen(self, name: str, layout: Layout) -> None:
         self.layouts[name] = layout
         if layout.encoding == "image" and not layout.lengths:
             self.mixed.append(name)
 
-    def payloads(self) -> Generator[bytes | Pieces, None, None]:
+    def payloads(self) -> Generator[bytes, None, None]:
         threaded = self._row_size < _LARGE_ROW_BYTES
         chunks = self.view.map_chunks(self._payloads, threaded, self._row_size)
         with contextlib.closing(chunks), Progress("Writing", len(self.view.rows)) as progress:
@@ -216,7 +216,7 @@ def _hidden(path: str, token: str, state: str) -> str:
     return f"{path.removesuffix(name)}.{name}.{token}.{state}"
 
 
-def _write_file(path: str, payloads: Iterable[bytes | Pieces], compression: str | None) -> None:
+def _write_file(path: str, payloads: Iterable[bytes], compression: str | None) -> None:
     if files.is_remote(path):
         folder = TemporaryFolder()
         _write_file(local := str(folder.path / "shard"), payloads, compression)
@@ -225,7 +225,7 @@ def _write_file(path: str, payloads: Iterable[bytes | Pieces], compression: str 
     # Unlike the gzip module, this puts no time or file name in the header.
     deflater = zlib.compressobj(wbits=_WINDOW_BITS[compression]) if compression else None
     with naming_full_disk(path), open(path, "wb", buffering=1 << 20) as file:
-        frames = tfrecord.frames(payloads)
+        frames = map(tfrecord.frame, payloads)
         file.writelines(map(deflater.compress, frames) if deflater else frames)
         file.write(deflater.flush() if deflater else b"")
         file.flush()

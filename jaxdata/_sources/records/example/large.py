@@ -1,4 +1,4 @@
-"""Examples of megabytes, read where they lie and written a block at a time.
+"""Examples of megabytes, read where they lie.
 
 Protobuf would copy such a record several times, with 8 bytes for each integer and 32 more in
 Python. Like `wire`, this knows the common encoding only, and raises `UnusualError` for the rest.
@@ -6,7 +6,7 @@ Python. Like `wire`, this knows the common encoding only, and raises `UnusualErr
 
 import array
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from jaxdata._core.fields import object_array
 from jaxdata._core.rows import in_pieces
 from jaxdata._sources.records.example import varints, wire
 from jaxdata._sources.records.example.varints import BLOCK, UnusualError
-from jaxdata._sources.records.tfrecord import Pieces
 
 #: From this size on, a record is large.
 MIN_BYTES = 1 << 20
@@ -169,29 +168,3 @@ def narrow(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]
         result = values.astype(dtype)
         return result, result != values
     return cast(values, dtype)
-
-
-def example(entries: Sequence[tuple[Any, np.ndarray]]) -> Pieces:
-    """An Example of these (Key, values). Numbers are encoded as the pieces are taken."""
-    parts: list[bytes | Pieces] = []
-    for key, values in entries:
-        encoded = _list(key.kind, values)
-        parts += [wire.entry_head(key.name, key.kind, len(encoded)), encoded]
-    body = Pieces.join(parts)
-    return Pieces.join([b"\n" + wire.varint(len(body)), body])
-
-
-def _list(kind: str, values: np.ndarray) -> Pieces:
-    if kind == "bytes_list":
-        size = sum(1 + len(wire.varint(len(value))) + len(value) for value in values)
-        return Pieces(size, _strings(values))
-    parts = [*in_pieces(values, BLOCK)]
-    if kind == "float_list":
-        return Pieces(4 * len(values), map(wire.float_bytes, parts))
-    return Pieces(sum(int(varints.sizes(part).sum()) for part in parts), map(varints.encode, parts))
-
-
-def _strings(values: np.ndarray) -> Iterator[bytes]:
-    for value in values:
-        yield b"\n" + wire.varint(len(value))
-        yield from map(bytes, in_pieces(memoryview(value), BLOCK))  # type: ignore[arg-type]

@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._core.columns import split
 from jaxdata._io.slices import Slices
 from jaxdata._sources.records.example import large, messages, wire
 from jaxdata._sources.records.example.varints import UnusualError
-from jaxdata._sources.records.tfrecord import Pieces
 
 LIST_DTYPES = {"bytes_list": "object", "float_list": "float32", "int64_list": "int64"}
 # Below this, NumPy's cost per call outweighs protobuf's cost per value.
@@ -171,16 +169,7 @@ def parse_each(
     return columns, {full_name(*key) for key in set().union(*found)}
 
 
-def serialize(columns: Features, count: int) -> Sequence[bytes | Pieces]:
-    """`count` Examples. Keys go in the order given, so equal input gives equal bytes."""
-    sizes = np.zeros(count)
-    for key, (values, counts, _) in columns.items():
-        if key.kind == "bytes_list":
-            sizes += run_sums(np.fromiter(map(len, values), np.int64), counts)
-        else:
-            sizes += counts * values.itemsize
-    if sizes.max(initial=0) >= large.MIN_BYTES:
-        rows = zip(*(split(each.values, each.counts) for each in columns.values()), strict=True)
-        return [large.example([*zip(columns, row, strict=True)]) for row in rows]
+def serialize(columns: Features) -> list[bytes]:
+    """An Example for each record. Keys go in the order given, so equal input gives equal bytes."""
     parts = [wire.entries(key.name, key.kind, c.values, c.counts) for key, c in columns.items()]
     return [wire.delimited(1, b"".join(entries)) for entries in zip(*parts, strict=True)]

@@ -9,7 +9,6 @@ import json
 
 from jaxdata._sources.records.example import proto, wire
 from jaxdata._sources.records.example.layout import Layout
-from jaxdata._sources.records.tfrecord import Pieces
 
 VERSION = 1
 
@@ -31,14 +30,14 @@ class ShardMetadata:
     #: Image fields that could not be batched without `image_size`.
     mixed: list[str]
 
-    def attach(self, payload: bytes | Pieces) -> Pieces:
+    def attach(self, payload: bytes) -> bytes:
         """A record with this metadata added."""
         stored = vars(self) | {
             "jaxdata": VERSION,
             "layouts": [[name, layout.to_json()] for name, layout in self.layouts.items()],
         }
         text = json.dumps(stored, sort_keys=True, separators=(",", ":"))
-        return Pieces.join([payload, wire.delimited(wire.METADATA_FIELD, text.encode())])
+        return payload + wire.delimited(wire.METADATA_FIELD, text.encode())
 
     @classmethod
     def of(cls, payload: memoryview) -> "ShardMetadata | None":

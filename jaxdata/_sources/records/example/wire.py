@@ -221,6 +221,9 @@ def entries(name: str, kind: str, values: np.ndarray, counts: np.ndarray) -> lis
     if kind == "bytes_list":
         items = [b"\n" + varint(len(value)) + value for value in values]
         lists = [b"".join(items[a:b]) for a, b in itertools.pairwise(bounds.tolist())]
+    elif kind == "int64_list" and counts.max() > varints.BLOCK:  # in little memory
+        rows = (in_pieces(row, varints.BLOCK) for row in split(values, counts))
+        lists = [b"".join(map(varints.encode, parts)) for parts in rows]
     else:
         if kind == "float_list":
             data, bounds = float_bytes(values), bounds * 4
