@@ -177,7 +177,14 @@ def squared_error(model: _Model, batch: Batch, key: Key = None) -> _Scores:
     outputs, targets = _aligned(*_run(model, batch))
     error = without_padding(outputs - targets, batch, 0)
     real = without_padding(jnp.ones_like(error), batch, 0) > 0
-    loss, metrics = _by_row(jnp.square(error), jnp.abs(error), real, jnp.bool(True))
+    valid = jnp.bool(True)
+    if targets.ndim > 2 and jnp.ndim(batch.get("y_length", 0)) == 1:
+        # A batch doesn't say which axis was padded, but its lengths and values give that away.
+        padding = jnp.where(real, jnp.nan, targets)
+        valid = ~(jnp.nanmax(padding) > jnp.nanmin(padding))
+        valid &= batch["y_length"].max() <= targets.shape[1]
+        check_values(valid, targets, "y", "rows padded along their first axis; transpose them")
+    loss, metrics = _by_row(jnp.square(error), jnp.abs(error), real, valid)
     return loss, {"absolute_error": metrics.pop("accuracy"), **metrics}
 
 

@@ -143,11 +143,15 @@ def _load(tokenizer: Any) -> tuple[Any, Any]:
         tokenizer = AutoTokenizer.from_pretrained(tokenizer)
     tokenizer = copy.deepcopy(tokenizer)
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-    if getattr(tokenizer, "split_special_tokens", False) or not hasattr(backend, "no_padding"):
+    unusual = ("split_special_tokens", "sanitize_control_tokens")
+    if any(getattr(tokenizer, name, False) for name in unusual) or not hasattr(
+        backend, "no_padding"
+    ):
         raise TypeError(
             "tokenizer must be a Hub name, a folder, a tokenizers.Tokenizer, or a transformers "
-            "tokenizer that is built on one and has split_special_tokens=False. Call any other "
-            "from a function of your own, with map(fn, batched=True)."
+            "tokenizer that is built on one and has split_special_tokens=False and "
+            "sanitize_control_tokens=False. Call any other from a function of your own, with "
+            "map(fn, batched=True)."
         )
     backend.no_padding()
     backend.no_truncation()

@@ -164,3 +164,11 @@ def test_the_padding_of_y_adds_nothing_to_a_loss(shapes, fill):
     np.testing.assert_allclose(metrics["absolute_error"], [2 - y.mean() for y in rows], rtol=1e-5)
     loss, _ = losses.binary_cross_entropy(lambda x, **segments: x, batch)
     np.testing.assert_allclose(loss, [np.logaddexp(0, 2) - 2 * y.mean() for y in rows], rtol=1e-5)
+
+
+@pytest.mark.parametrize("frames", [2, 5])
+def test_a_target_that_is_padded_along_a_later_axis_is_refused(frames):
+    rows = [np.random.default_rng(0).random((4, n)) for n in (1, frames)]
+    batch = jd.from_arrays({"y": rows}).pad({"y": 6}).to_arrays()
+    with pytest.raises(ValueError, match="padded along their first axis"):
+        jd.losses.squared_error(lambda x: x, batch | {"X": batch["y"]})
