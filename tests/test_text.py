@@ -220,7 +220,9 @@ def test_numbers_in_columns_reach_the_template(load, tmp_path):
 
 def test_a_turn_of_weight_0_is_read_but_not_learned(tmp_path):
     chat, tokenizer = [*CHAT[:2], CHAT[2] | {"weight": 0}, *CHAT[3:]], byte_tokenizer()
-    ds = jsonl(tmp_path, [{"messages": m} for m in (chat, chat[:3], None)], spec={"messages": "json"})
+    ds = jsonl(
+        tmp_path, [{"messages": m} for m in (chat, chat[:3], None)], spec={"messages": "json"}
+    )
     row = ds[:1].map(jd.text.chat(tokenizer))[0]
     assert row["tokens"].tolist() == own_ids(tokenizer, CHAT)
     assert supervised(tokenizer, row) == ["Say olé 🎉</s>"]

@@ -5,12 +5,13 @@ import zlib
 
 import numpy as np
 import pytest
+from tensorflow_datasets.proto.tf_example_generated_pb2 import Example
 
 from jaxdata import DataError, Field
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import object_array
 from jaxdata._io.slices import Slices
-from jaxdata._sources.records.example import decoding, large, messages, proto, wire
+from jaxdata._sources.records.example import decoding, proto, wire
 from jaxdata._sources.records.example.layout import Layout
 from jaxdata._sources.records.example.proto import Feature, Key
 from jaxdata._sources.records.example.varints import UnusualError
@@ -34,8 +35,8 @@ def random_records(rng, count):
     for _ in range(count):
         entries = []
         for i in rng.permutation(len(keys)):
-            message = messages.message_class()()
-            feature = message.features.item[keys[i].name]
+            message = Example()
+            feature = message.features.feature[keys[i].name]
             if rng.random() > 0.1:
                 stored = getattr(feature, keys[i].kind)
                 stored.SetInParent()
@@ -47,7 +48,15 @@ def random_records(rng, count):
 
 
 def with_protobuf(payloads, keys):
-    return proto.parse_each(messages, Slices.of(payloads), keys, {})
+    records = [Example.FromString(payload).features.feature for payload in payloads]
+    columns = {}
+    for key in keys:
+        found = [each.get(key.name) for each in records]
+        rows = [f and f.WhichOneof("kind") and getattr(f, key.kind).value[:] for f in found]
+        flat = [value for row in rows for value in row or ()]
+        counts = np.array([-1 if row is None else len(row) for row in rows])
+        columns[key] = Feature(np.fromiter(flat, proto.LIST_DTYPES[key.kind], len(flat)), counts)
+    return columns, set().union(*records)
 
 
 def assert_same(got, expected):
@@ -71,11 +80,9 @@ def test_lock_step_parsing_equals_protobuf(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_parsing_in_place_equals_protobuf(seed):
+def test_parsing_one_by_one_equals_protobuf(seed):
     payloads, keys = random_records(np.random.default_rng(seed), 20)
-    assert_same(
-        proto.parse_each(large, Slices.of(payloads), keys, {}), with_protobuf(payloads, keys)
-    )
+    assert_same(proto.parse_each(Slices.of(payloads), keys, {}), with_protobuf(payloads, keys))
 
 
 @pytest.mark.slow
@@ -137,8 +144,8 @@ def test_serialising_gives_the_bytes_that_protobuf_gives(kind):
     values = object_array(flat) if kind == "bytes_list" else np.array(flat, proto.LIST_DTYPES[kind])
     got = proto.serialize({Key("k", kind): Feature(values, np.array([*map(len, rows)]))})
     for payload, row in zip(got, rows, strict=True):
-        message = messages.message_class()()
-        stored = getattr(message.features.item["k"], kind)
+        message = Example()
+        stored = getattr(message.features.feature["k"], kind)
         stored.SetInParent()
         stored.value.extend(row)
         assert payload == message.SerializeToString()

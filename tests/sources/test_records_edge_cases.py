@@ -17,7 +17,7 @@ import jaxdata as jd
 from jaxdata import Field
 from jaxdata._core.errors import FileAccessError
 from jaxdata._io import checksums, files
-from jaxdata._sources.records.example import large
+from jaxdata._sources.records.example import varints
 from tests.sources.test_records import feature, write
 
 
@@ -135,7 +135,7 @@ def test_blockwise_records_equal_batchwise_ones(tmp_path, monkeypatch):
         np.testing.assert_array_equal(column, ds.column(name), strict=True)
     first = tf.train.Example.FromString(next(iter(tf.data.TFRecordDataset(blockwise))).numpy())
     assert first.features.feature["int64"].int64_list.value[:] == wide[0].tolist()
-    monkeypatch.setattr(large, "MIN_BYTES", 1 << 30)
+    monkeypatch.setattr(varints, "BLOCK", 1 << 30)
     (batchwise,) = jd.write_tfrecords(ds, tmp_path / "b")
     assert Path(blockwise).read_bytes() == Path(batchwise).read_bytes()
 

@@ -90,8 +90,8 @@ def from_tfrecords(
           row, or 8 in shards over 4 GiB.
         - Every record's checksum is verified when it is read. A plain file that is cut exactly
           between records goes unnoticed, unless metadata gives its count.
-        - SequenceExamples are parsed one at a time, which is slower than Examples. Records of 1 MiB
-          or more are decoded in blocks, so a read holds only the record and the row.
+        - SequenceExamples are parsed one at a time, which is slower than Examples. A read holds
+          up to four copies of a record besides the row.
         - A saved state needs checksums of up to 8 MiB of remote shards, fetched once.
 
     Example:

@@ -18,7 +18,7 @@ from jaxdata._images import codec
 from jaxdata._images.encoded_sequence import EncodedSequence, stack_frames
 from jaxdata._images.pixels import resize_frames
 from jaxdata._sources.defaults import default_row
-from jaxdata._sources.records.example import large, tensor_proto
+from jaxdata._sources.records.example import lists, tensor_proto
 from jaxdata._sources.records.example.layout import Layout
 from jaxdata._sources.records.example.proto import Feature, Features, RecordError, owner, run_sums
 from jaxdata._sources.records.example.tensor_proto import from_buffer
@@ -241,7 +241,7 @@ class _Decoder:
             return object_array(self._each(_text))
         if self._item.kind == "json":
             return parse_json(self._values, lambda i: self._locate(owner(self._counts, i)))
-        values, changed = large.narrow(self._values, self._item.dtype)
+        values, changed = lists.narrow(self._values, self._item.dtype)
         if changed.any():
             reason = f"holds {self._values[changed.argmax()]}, which {values.dtype} can't hold"
             raise self._fault(owner(self._counts, changed.argmax()), reason)

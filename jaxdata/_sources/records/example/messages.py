@@ -1,23 +1,18 @@
-"""Examples and tensors through protobuf, without TensorFlow. It reads any valid encoding.
-
-`features`, `lists` and `join` have the same meaning as in `large`.
-"""
+"""Examples and tensors through protobuf, without TensorFlow. It reads any valid encoding."""
 
 import functools
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 # The parts of TensorFlow's example.proto and tensor.proto that we read. A SequenceExample also
-# parses an Example, since its context has the same field number, so "Record" is both.
+# parses an Example, since its context has the same field number, so "Record" is both. It leaves
+# each Feature as bytes, for `lists`. Its metadata is that of `wire.METADATA_FIELD`.
 _DESCRIPTOR = """
 name: "example.proto" package: "jd" syntax: "proto3"
 message_type {
   name: "Record"
   field { name: "features" number: 1 type_name: "Features" }
   field { name: "lists" number: 2 type_name: "FeatureLists" }
+  field { name: "metadata" number: 0x6A64 type: TYPE_BYTES }
 }
 message_type {
   name: "Features"
@@ -25,7 +20,7 @@ message_type {
   nested_type {
     name: "ItemEntry" options { map_entry: true }
     field { name: "key" number: 1 type: TYPE_STRING }
-    field { name: "value" number: 2 type_name: "Feature" }
+    field { name: "value" number: 2 type: TYPE_BYTES }
   }
 }
 message_type {
@@ -39,7 +34,7 @@ message_type {
 }
 message_type {
   name: "FeatureList"
-  field { name: "feature" number: 1 label: LABEL_REPEATED type_name: "Feature" }
+  field { name: "feature" number: 1 label: LABEL_REPEATED type: TYPE_BYTES }
 }
 message_type {
   name: "Feature" oneof_decl { name: "kind" }
@@ -105,26 +100,3 @@ def parse(data: bytes | memoryview, name: str = "Record") -> Any:
         return message_class(name).FromString(bytes(data))
     except DecodeError as error:
         raise ValueError(error) from None
-
-
-def features(payload: memoryview) -> dict[tuple[str, bool], Any]:
-    """Each Feature or FeatureList of a record, by its name and whether it is a list."""
-    record = parse(payload)
-    found = {(name, False): feature for name, feature in record.features.item.items()}
-    if record.HasField("lists"):
-        found |= {(name, True): steps for name, steps in record.lists.item.items()}
-    return found
-
-
-def lists(value: Any, stepped: bool) -> list[tuple[str | None, Sequence]]:
-    """The kind and values of a Feature, or of each step of a FeatureList."""
-    found = []
-    for feature in value.feature if stepped else [value]:
-        kind = feature.WhichOneof("kind")
-        found.append((kind, getattr(feature, kind).value[:] if kind else ()))
-    return found
-
-
-def join(found: list[Sequence], count: int, dtype: np.dtype, wanted: np.dtype) -> np.ndarray:
-    """The `count` values of these lists, whose kind has `dtype`."""
-    return np.fromiter(itertools.chain.from_iterable(found), dtype, count)

@@ -1,23 +1,23 @@
 """Examples and SequenceExamples as columns, by whichever parser suits the records.
 
-`wire` takes many small records and `large` a few large ones. Both know only the common encoding,
-and leave the rest to protobuf, in `messages`.
+`wire` takes many small records in the common encoding, and protobuf all others.
 """
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata._io.slices import Slices
-from jaxdata._sources.records.example import large, messages, wire
+from jaxdata._sources.records.example import lists, messages, wire
 from jaxdata._sources.records.example.varints import UnusualError
 
 LIST_DTYPES = {"bytes_list": "object", "float_list": "float32", "int64_list": "int64"}
 # Below this, NumPy's cost per call outweighs protobuf's cost per value.
 LOCK_STEP_RECORDS = 64
+# It holds 8 bytes for each integer, and several times as much while it decodes them.
+_MAX_LOCK_STEP_BYTES = 1 << 20
 #: Sets the name of a feature list apart from that of a context feature.
 LIST_PREFIX = "feature_lists/"
 _DESCRIBE = (
@@ -87,31 +87,22 @@ def not_an_example(payload: bytes | memoryview, index: int) -> RecordError:
     )
 
 
-def _features(parser: ModuleType, payload: memoryview, index: int) -> dict[tuple[str, bool], Any]:
-    try:
-        return parser.features(payload)
-    except ValueError:
-        raise not_an_example(payload, index) from None
-
-
 def metadata(payload: memoryview) -> bytes:
     """What a record holds in `wire.METADATA_FIELD`, if anything."""
-    with contextlib.suppress(UnusualError):
-        return bytes(dict(large.fields(payload)).get(wire.METADATA_FIELD, b""))
+    with contextlib.suppress(ValueError):
+        return messages.parse(payload).metadata
     return b""
 
 
 def lists_of(payload: memoryview, index: int) -> dict[tuple[str, bool], list[tuple[Any, Any]]]:
     """By name and whether it has steps: the kind and values of a feature, or of each step."""
-
-    def read(parser: ModuleType) -> dict:
-        found = _features(parser, payload, index)
-        return {key: parser.lists(value, key[1]) for key, value in found.items()}
-
-    if len(payload) >= large.MIN_BYTES:
-        with contextlib.suppress(UnusualError):
-            return read(large)
-    return read(messages)
+    try:
+        record = messages.parse(payload)
+        found = {(name, False): [data] for name, data in record.features.item.items()}
+        found |= {(name, True): steps.feature for name, steps in record.lists.item.items()}
+        return {key: [*map(lists.of_feature, found[key])] for key in found}
+    except ValueError:
+        raise not_an_example(payload, index) from None
 
 
 def parse(
@@ -119,15 +110,14 @@ def parse(
 ) -> tuple[Features, set[str]]:
     """These features of every record, and the names of all features that the records hold.
 
-    The numbers of large records come in their `dtypes`, where these hold them.
+    Integers may come in their `dtypes`, where these hold them.
     """
     keys = list(dict.fromkeys(keys))
-    with contextlib.suppress(UnusualError):
-        if (records.stops - records.starts).max(initial=0) >= large.MIN_BYTES:
-            return parse_each(large, records, keys, dtypes or {})
-        if len(records) >= LOCK_STEP_RECORDS and not any(key.stepped for key in keys):
+    is_small = (records.stops - records.starts).max(initial=0) < _MAX_LOCK_STEP_BYTES
+    if is_small and len(records) >= LOCK_STEP_RECORDS and not any(key.stepped for key in keys):
+        with contextlib.suppress(UnusualError):
             return parse_in_lock_step(records, keys)
-    return parse_each(messages, records, keys, {})
+    return parse_each(records, keys, dtypes or {})
 
 
 def parse_in_lock_step(records: Slices, keys: Sequence[Key]) -> tuple[Features, set[str]]:
@@ -142,28 +132,31 @@ def parse_in_lock_step(records: Slices, keys: Sequence[Key]) -> tuple[Features, 
 
 
 def parse_each(
-    parser: ModuleType, records: Slices, keys: Sequence[Key], dtypes: Mapping[Key, np.dtype]
+    records: Slices, keys: Sequence[Key], dtypes: Mapping[Key, np.dtype]
 ) -> tuple[Features, set[str]]:
-    """`parse` a record at a time, with `large` or `messages`."""
-    found = [_features(parser, payload, index) for index, payload in enumerate(records.views())]
+    """`parse` a record at a time."""
+    found = [lists_of(payload, index) for index, payload in enumerate(records.views())]
     columns = {}
     for key in keys:
         name, expected, stepped = key
         filled, counts, widths = [], [], []
         for index, features in enumerate(found):
-            value = features.get((name, stepped))
-            steps = [] if value is None else parser.lists(value, stepped)
-            for kind, values in steps:
+            steps = features.get((name, stepped))
+            for kind, values in steps or ():
                 if kind != expected and values:
                     raise RecordError(index, f"{name!r} is stored as {kind}, not {expected}")
                 filled.append(values)
                 widths.append(len(values))
-            if value is None or not (stepped or steps[0][0]):
+            if steps is None or not (stepped or steps[0][0]):
                 counts.append(-1)
             else:
                 counts.append(len(steps) if stepped else widths[-1])
-        dtype = np.dtype(LIST_DTYPES[expected])
-        joined = parser.join(filled, sum(widths), dtype, dtypes.get(key, dtype))
+        try:
+            joined = lists.join([*filter(None, filled)], expected, dtypes.get(key, np.int64))
+        except UnusualError:
+            raise RecordError(
+                0, f"{name!r} holds an integer of over 64 bits, here or later"
+            ) from None
         step_widths = np.array(widths, np.int64) if stepped else None
         columns[key] = Feature(joined, np.array(counts, np.int64), step_widths)
     return columns, {full_name(*key) for key in set().union(*found)}

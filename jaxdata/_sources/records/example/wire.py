@@ -201,16 +201,14 @@ def _integers(data: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return values, counts
 
 
-def float_bytes(values: np.ndarray) -> bytes:
-    """Floats as a float_list holds them."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype("<f4", copy=False).tobytes()
-
-
-def entry_head(name: str, kind: str, size: int) -> bytes:
-    """What precedes a list of this many bytes in its Entry."""
+def list_head(kind: str, size: int) -> bytes:
+    """What precedes a list of this many bytes in its Feature."""
     text = b"\n" + varint(size) if size and kind != "bytes_list" else b""
-    text = bytes([LIST_NUMBERS[kind] << 3 | 2]) + varint(len(text) + size) + text
+    return bytes([LIST_NUMBERS[kind] << 3 | 2]) + varint(len(text) + size) + text
+
+
+def _entry_head(name: str, kind: str, size: int) -> bytes:
+    text = list_head(kind, size)
     text = delimited(1, name.encode()) + b"\x12" + varint(len(text) + size) + text
     return b"\n" + varint(len(text) + size) + text
 
@@ -226,11 +224,12 @@ def entries(name: str, kind: str, values: np.ndarray, counts: np.ndarray) -> lis
         lists = [b"".join(map(varints.encode, parts)) for parts in rows]
     else:
         if kind == "float_list":
-            data, bounds = float_bytes(values), bounds * 4
+            with np.errstate(over="ignore", invalid="ignore"):
+                data, bounds = values.astype("<f4", copy=False).tobytes(), bounds * 4
         else:
             parts = [*in_pieces(values, varints.BLOCK)]
             data = b"".join(map(varints.encode, parts))
             bounds = np.concatenate([[0], *map(varints.sizes, parts)]).cumsum()[bounds]
         lists = [data[a:b] for a, b in itertools.pairwise(bounds.tolist())]
-    heads = {size: entry_head(name, kind, size) for size in set(map(len, lists))}
+    heads = {size: _entry_head(name, kind, size) for size in set(map(len, lists))}
     return [heads[len(data)] + data for data in lists]
