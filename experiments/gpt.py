@@ -31,7 +31,7 @@ from jaxdata import preprocess as pp
 Encode = Callable[[list[bytes]], list[list[int]]]
 
 
-class PythonReference(tfds.core.GeneratorBasedBuilder):
+class PythonReference(tfds.core.GeneratorBasedBuilder, skip_registration=True):
     """The paragraphs of the topics that Python's `help` shows."""
 
     VERSION = tfds.core.Version("1.0.0")

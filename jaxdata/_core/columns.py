@@ -171,7 +171,7 @@ def null_advice(name: str, field: Field) -> str:
     described = f"jaxdata.Field({field.shape}, {dtype}{kind}, default={default})"
     return (
         f"Give it a default, the value that a gap stands for, as in "
-        f"spec={{{name!r}: {described}}}; or use drop_damaged()."
+        f"spec={{{name!r}: {described}}}, or use drop_damaged()."
     )
 
 

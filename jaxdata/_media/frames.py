@@ -58,7 +58,9 @@ class Video(Recording):
         with self.opened() as file:
             head, size = file.read(128), file.seek(0, os.SEEK_END)
             file.seek(0)
-            with av.open(file, options=options, metadata_errors="ignore") as container:
+            # Before version 19, a title that is not UTF-8 would raise.
+            lenient = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
+            with av.open(file, options=options, **lenient) as container:
                 stream: Any = container.streams.best("video")
                 if not (stream and stream.codec_context):
                     raise ValueError("it has no frames of a known codec")
