@@ -71,7 +71,7 @@ class ArraySource(Source):
         return True
 
     def column(self, rows: Rows, field: str) -> Column | None:
-        return Column([self._columns[field]], rows) if field in self._plain else None
+        return Column(self._columns[field], rows) if field in self._plain else None
 
     def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         return {

@@ -49,9 +49,9 @@ class Checksums(NamedTuple):
 
 
 class Column(NamedTuple):
-    """Values that lie ready in memory: value i is row `rows[i]` of `arrays` laid end to end."""
+    """Values that lie ready in memory: value i is `array[rows[i]]`."""
 
-    arrays: list[np.ndarray]
+    array: np.ndarray
     rows: Rows
 
 

@@ -1,6 +1,7 @@
 """Some rows and fields of a source: what a Dataset is made of."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Generator, Iterable
@@ -9,7 +10,7 @@ from typing import Any, SupportsIndex, TypeVar
 import numpy as np
 
 from jaxdata._core.cache.memory_map import keep_freed_pages
-from jaxdata._core.errors import Location, printable
+from jaxdata._core.errors import DataError, Location, printable
 from jaxdata._core.fields import (
     CHUNK_BYTES,
     CHUNK_ROWS,
@@ -22,12 +23,13 @@ from jaxdata._core.fields import (
 )
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced, spec_digest
 from jaxdata._core.rows import Rows, as_indices, in_pieces, pick
-from jaxdata._core.source import STRICT, Decoding, Source
+from jaxdata._core.source import STRICT, Column, Decoding, Source
 from jaxdata._core.workers.threads import ordered_map
 
 T = TypeVar("T")
 
 _SAMPLES = 8
+_MAX_COPIED_BYTES = 128 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -152,6 +154,15 @@ class View:
         """Identity of the rows and fields, however the view was arrived at."""
         source, rows = self.source.original(self.rows)
         return digest(source.fingerprint, *describe_rows(rows), spec_digest(self.spec))
+
+
+def copied_column(source: Source, rows: Rows, field: str) -> Column | None:
+    """`Source.column` for values that lie in several arrays: small ones are joined once."""
+    view, spec = View(source, rows, (field,)), source.spec[field]
+    if is_dense(spec) and len(source) * row_bytes(spec) <= _MAX_COPIED_BYTES and view.is_decoded:
+        with contextlib.suppress(DataError):  # the batch that holds the row reports it
+            return Column(view.read_all()[field], range(len(rows)))
+    return None
 
 
 def describe_rows(rows: Rows) -> tuple[int, list]:

@@ -27,7 +27,7 @@ def ragged():
 @pytest.mark.parametrize("width", [1, 40_000])
 @pytest.mark.parametrize("layout", ["whole", "sliced", "runs", "many", "nested", "uncached"])
 def test_concat_streams_as_the_joined_arrays_do(layout, width, monkeypatch):
-    monkeypatch.setattr("jaxdata._core.stream.gather._MAX_JOINED_BYTES", 1 << 20)
+    monkeypatch.setattr("jaxdata._core.view._MAX_COPIED_BYTES", 1 << 20)
     values = np.arange(300, dtype=np.uint8)[:, None].repeat(width, 1)
     a, b = (jd.from_arrays({"x": v, "id": v[:, 0]}) for v in (values[:100], values[100:]))
     joined, rows = {

@@ -550,7 +550,7 @@ def test_polars_frames_and_series():
         jd.from_arrays(pl.DataFrame({"n": [1, None]})).to_arrays()
 
 
-def test_a_table_is_known_by_its_values_and_gathered_in_place():
+def test_a_table_is_known_by_its_values_and_gathered_from_one_array():
     def fingerprint(table):
         return jd.from_arrays(table)._view.fingerprint()
 
@@ -559,7 +559,7 @@ def test_a_table_is_known_by_its_values_and_gathered_in_place():
     assert fingerprint(table) == fingerprint(pa.concat_tables([table[:9], table[9:]]))
     assert fingerprint(table) != fingerprint(table.set_column(0, "x", [np.where(x == 5, 0, x)]))
     view = (ds := jd.from_arrays(table))._view
-    assert np.shares_memory(view.source.column(view.rows, "x").arrays[0], x)
+    assert np.array_equal(view.source.column(view.rows, "x").array, x)
     assert batches(pickle.loads(pickle.dumps(ds)), 2) == batches(ds, 2)
 
 

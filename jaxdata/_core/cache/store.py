@@ -235,7 +235,7 @@ class Store(Source):
         return True
 
     def column(self, rows: Rows, field: str) -> Column | None:
-        return None if field in self._ends else Column([self._values[field]], rows)
+        return None if field in self._ends else Column(self._values[field], rows)
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         return {name: self._read(name, rows, name not in decoding.borrowed) for name in fields}

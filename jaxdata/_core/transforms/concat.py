@@ -9,8 +9,8 @@ import numpy as np
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch, Field, Spec, join
 from jaxdata._core.rows import Rows, as_indices, by_part, grouped, take_spans
-from jaxdata._core.source import STRICT, Column, Decoding, Source
-from jaxdata._core.view import View, fingerprint_of_all
+from jaxdata._core.source import STRICT, Decoding, Source
+from jaxdata._core.view import View, copied_column, fingerprint_of_all
 from jaxdata._core.wrapper import Wrapper
 
 # Up to here, a number for each row is worth its memory.
@@ -71,18 +71,7 @@ class Concatenated(Wrapper):
             [at + ([0] if s is None else s) for at, s in zip(firsts, found, strict=False)]
         )
 
-    def column(self, rows: Rows, field: str) -> Column | None:
-        arrays: list[np.ndarray] = []
-        for view in self.views:
-            found = view.source.column(view.rows, field)
-            # Only runs of rows can be laid end to end.
-            if found is None or not isinstance(found.rows, range) or found.rows.step != 1:
-                return None
-            start, stop = found.rows.start, found.rows.stop
-            for array in found.arrays:
-                arrays.append(array[start:stop])
-                start, stop = max(start - len(array), 0), max(stop - len(array), 0)
-        return Column(arrays, rows)
+    column = copied_column
 
     def read_spans(
         self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray

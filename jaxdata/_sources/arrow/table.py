@@ -12,10 +12,10 @@ from pyarrow import types
 from jaxdata._core.arrays import check_names
 from jaxdata._core.columns import Nesting
 from jaxdata._core.errors import Location
-from jaxdata._core.fields import Field, is_dense
+from jaxdata._core.fields import Field
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.rows import Rows, in_pieces
-from jaxdata._core.source import Column
+from jaxdata._core.view import copied_column
 from jaxdata._sources.arrow import values
 from jaxdata._sources.arrow.chunks import Chunks, Selection, gather
 from jaxdata._sources.arrow.schema import TableSchema, fields_of
@@ -105,16 +105,4 @@ class TableSource(InPlaceSource):
     def is_decoded(self, rows: Rows, fields: Sequence[str]) -> bool:
         return not any(self._fields[name].files for name in fields)
 
-    def column(self, rows: Rows, field: str) -> Column | None:
-        if not is_dense(self.spec[field]):
-            return None
-        arrays = []
-        for array in self.table[self._fields[field].column].chunks:
-            shape: Any = (len(array), *self.spec[field].shape)
-            array = getattr(array, "storage", array)
-            while types.is_fixed_size_list(array.type) and not array.null_count:
-                array = array.flatten()
-            if not values.is_ready(array, self.spec[field]):
-                return None
-            arrays.append(values.numbers_of(array).reshape(shape))
-        return Column(arrays, rows) if arrays else None
+    column = copied_column

@@ -68,7 +68,7 @@ class CsvSource(FileSource):
         return True
 
     def column(self, rows: Rows, field: str) -> Column | None:
-        return None if self.spec[field].dtype == object else Column([self._columns[field]], rows)
+        return None if self.spec[field].dtype == object else Column(self._columns[field], rows)
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         batch = {}
