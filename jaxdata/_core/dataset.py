@@ -139,7 +139,7 @@ class Dataset:
         return self._info
 
     def __len__(self) -> int:
-        return len(self._view.rows)
+        return len(self._view)
 
     def __iter__(self) -> Iterator[Example]:
         prepare(self._view, "look")

@@ -66,7 +66,7 @@ def old_cache(
     if version is not None:
         key = digest(key, "version", version)
     wide = batch_digest(sample)
-    narrow = batch_digest(view.read(evenly_spaced(len(view.rows), 4), ANY_SHAPE))
+    narrow = batch_digest(view.read(evenly_spaced(len(view), 4), ANY_SHAPE))
     store = open_store(path / f"columns-{digest(key, narrow)}")
     if store is not None and batch_digest(store.read(rows, view.fields)) == wide:
         return store

@@ -45,6 +45,9 @@ class View:
         """All rows and fields of a source."""
         return cls(source, range(len(source)), tuple(source.spec))
 
+    def __len__(self) -> int:
+        return len(self.rows)
+
     @functools.cached_property
     def spec(self) -> Spec:
         return {name: self.source.spec[name] for name in self.fields}
@@ -56,7 +59,7 @@ class View:
 
     def require_rows(self, verb: str) -> None:
         """Refuse to do something with no rows."""
-        if not len(self.rows):
+        if not len(self):
             raise ValueError(
                 f"Can't {verb} an empty dataset. Check the slice or mask that made it."
             )
@@ -67,7 +70,7 @@ class View:
 
     def read_all(self) -> Batch:
         """Every row, holding little besides the result."""
-        count = len(self.rows)
+        count = len(self)
         if not count:
             return self.read(range(0))
         arrays: Batch = {}
@@ -100,7 +103,7 @@ class View:
     def lengths(self) -> Batch:
         """The length of every value along its first axis, reading as little as it can."""
         found = {
-            name: np.full(len(self.rows), field.shape[0] or 0, np.int64)
+            name: np.full(len(self), field.shape[0] or 0, np.int64)
             for name, field in self.spec.items()
         }
         view = self.select(name for name, field in self.spec.items() if field.shape[0] is None)
@@ -123,7 +126,7 @@ class View:
         """Bytes in a decoded row; a sample decides for fields that vary."""
         size = sum(map(row_bytes, self.spec.values()))
         varying = self.select(name for name, field in self.spec.items() if not is_dense(field))
-        everything, sampled, count = range(len(self.rows)), 0, 0
+        everything, sampled, count = range(len(self)), 0, 0
         if varying.fields:
             # Ever longer runs, as single rows of a sparse column may all be empty. Each place in
             # remote data costs a request, so only the last run is read there.
@@ -147,7 +150,7 @@ class View:
         """`call(positions)` for each few megabytes of rows, in order."""
         count = max(1, min(CHUNK_BYTES // (row_size or self.row_size()), CHUNK_ROWS))
         keep_freed_pages()
-        whole = range(len(self.rows))
+        whole = range(len(self))
         return ordered_map(call, in_pieces(whole, count), threaded and len(whole) > count)
 
     def fingerprint(self) -> str:

@@ -73,7 +73,7 @@ class Wrapper(Source):
         return as_indices(pick(self.view.rows, self.input_rows(rows)))
 
     def __len__(self) -> int:
-        return len(self.view.rows)
+        return len(self.view)
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         return self.view.source.read(self.source_rows(rows), fields, decoding) if fields else {}
@@ -154,7 +154,7 @@ class Reindexed(Wrapper):
     def inputs(self, rows: Rows, fields: Sequence[str]) -> list[View]:
         # Listing what half of the rows need would cost much, and leave out little.
         most = len(rows) > min(len(self) // 2, _MAX_LISTED_ROWS)
-        needed = range(len(self.view.rows)) if most else self.needed_rows(as_indices(rows))
+        needed = range(len(self.view)) if most else self.needed_rows(as_indices(rows))
         return [self.view.take(distinct(needed), self.input_fields(fields))]
 
     def own_rows(self, rows: Rows) -> Rows:

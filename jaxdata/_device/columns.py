@@ -41,7 +41,7 @@ def write_rows(values: Any, chunk: Any, start: Any) -> Any:
 def upload(view: View, placement: Placement) -> dict[str, Column]:
     """Put a view's numeric arrays on every device. The host holds two chunks of them at most."""
     view = view.select(name for name, field in view.spec.items() if is_dense(field))
-    count = len(view.rows)
+    count = len(view)
     size = min(count, _CHUNK_BYTES // view.row_size() or 1)
     values: dict = {}
     with placement.context(), jax.transfer_guard_host_to_device("allow"):

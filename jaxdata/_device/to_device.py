@@ -156,7 +156,7 @@ class Sender:
 
 def _rows_left_over(batches: Pass) -> int:
     """The size of the short last batch, if there is one."""
-    return len(batches.view.rows) % batches.batch_size if batches.remainder == "keep" else 0
+    return len(batches.view) % batches.batch_size if batches.remainder == "keep" else 0
 
 
 def _check_divides(batches: Pass, sender: Sender) -> None:
@@ -180,7 +180,7 @@ def _own_rows(batches: Batches, sender: Sender) -> Generator:
             yield sender.put(batch, Fraction(len(slots), each.batch_size))
         if rest:
             slots = sender.slots(rest)
-            batch = each.view.read(len(each.view.rows) - rest + slots)
+            batch = each.view.read(len(each.view) - rest + slots)
             yield sender.put(batch, Fraction(len(slots), rest))
 
 

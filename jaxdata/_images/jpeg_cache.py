@@ -45,7 +45,7 @@ def _jpeg_fields(view: View) -> list[str]:
         if not (field.names or name in masks or MASK_NAME.search(name))
     ]
     images = [name for name in images if view.spec[name].shape[2] == 3] or images
-    rows = evenly_spaced(len(view.rows), 4)
+    rows = evenly_spaced(len(view), 4)
     if len(images) < 2 or not len(rows):
         return images
     sample = view.select(images).read(rows, ANY_SHAPE)

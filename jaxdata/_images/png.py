@@ -4,6 +4,7 @@ libpng passes over a damaged chunk that it thinks minor, such as the transparenc
 checksum is verified here first.
 """
 
+import contextlib
 import functools
 import logging
 import re
@@ -25,7 +26,7 @@ _PALETTE = 3
 _SAMPLES = {0: 1, 2: 3, _PALETTE: 3, 4: 2, 6: 4}
 # The signature and header of 8-bit grey or RGB, under 256 pixels a side.
 _SMALL = re.compile(rb"(?s)(\x89PNG.{8}IHDR(?:\0\0\0.){2}\x08([\0\2])\0\0\0.{4})")
-# zlib lets go of the interpreter lock for each image. For small ones, threads that pass it back
+# libpng lets go of the interpreter lock for each image. For small ones, threads that pass it back
 # and forth are slower than threads that take turns.
 _inflating = threading.Lock()
 # OpenCV's IMREAD_GRAYSCALE | IMREAD_ANYDEPTH | IMREAD_IGNORE_ORIENTATION.
@@ -87,30 +88,16 @@ class Png(ImageFile):
 def decode_small(files: Sequence[bytes] | np.ndarray, channels: Any) -> np.ndarray | None:
     """The uint8 pixels of small, sound files with one header and nothing else; or else None.
 
-    Such files, as those of MNIST, decode in less time than it takes to parse them in Python,
-    and quicker still as one tall image.
+    Such files, as those of MNIST, decode in less time than it takes to parse them in Python.
     """
     match = _SMALL.match(files[0])
-    if not match or channels not in (3, _SAMPLES[ord(match[2])]):
-        return None
-    width, height = struct.unpack_from(">II", match[1], 16)
-    line = 1 + width * _SAMPLES[ord(match[2])]
-    # Each file must be the header, one sound IDAT chunk and the end.
-    if any(data != match[1] + _chunk(b"IDAT", data[41:-16]) + _END for data in files):
-        return None
-    try:
-        with _inflating:
-            images = [zlib.decompressobj().decompress(f[41:-16], height * line) for f in files]
-        if min(map(len, images)) < height * line:
-            return None
-        # Filters take the row above an image's first to be zero, so such a row parts the images.
-        rows = zlib.compress(bytes(line).join([*images, b""]), 0)
-        header = struct.pack(">II", width, len(files) * (height + 1)) + match[1][24:29]
-        tall = match[1][:8] + _chunk(b"IHDR", header) + _chunk(b"IDAT", rows) + _END
-        pixels = _imagecodecs().png_decode(tall)
-    except (RuntimeError, zlib.error):
-        return None
-    return with_channels(pixels.reshape(len(files), height + 1, width, -1)[:, :-1].copy(), channels)
+    if match and channels in (3, _SAMPLES[ord(match[2])]):
+        # Each file must be the header, one sound IDAT chunk and the end.
+        with contextlib.suppress(RuntimeError), _inflating:
+            if all(data == match[1] + _chunk(b"IDAT", data[41:-16]) + _END for data in files):
+                pixels = np.array([*map(_imagecodecs().png_decode, files)])
+                return with_channels(pixels.reshape(*pixels.shape[:3], -1), channels)
+    return None
 
 
 def _chunk(name: bytes, body: bytes) -> bytes:

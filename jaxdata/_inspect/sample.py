@@ -58,12 +58,12 @@ def _upcoming(stream: Stream, count: int | None) -> Batch:
 
 def _read(view: View, count: int | None) -> Batch:
     """All rows. Where only a few are to be looked at, videos may stay undecoded."""
-    if not len(view.rows):
+    if not len(view):
         return dict.fromkeys(view.fields, object_array([]))
     if count is None:
         return join([*view.chunks(ANY_SHAPE)])
     videos = tuple(name for name, field in view.spec.items() if field.kind == "video")
-    return view.read(range(len(view.rows)), ANY_SHAPE._replace(borrowed=videos))
+    return view.read(range(len(view)), ANY_SHAPE._replace(borrowed=videos))
 
 
 def _on_host(batch: Mapping[str, Any]) -> Batch:

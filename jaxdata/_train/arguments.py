@@ -24,7 +24,7 @@ def epochs_of(stream: Any) -> Epochs | None:
         phases, skipped = [], 0
         for start in sorted({phase.start for phase in stream._phases}):
             phase, end = stream._phase_at(start)
-            share = Fraction(phase.plan.batch_size, len(phase.plan.view.rows))
+            share = Fraction(phase.plan.batch_size, len(phase.plan.view))
             phases.append((start, end, phase.plan.skipped - skipped, share))
             skipped = phase.plan.skipped
         return Epochs(tuple(phases))

@@ -44,7 +44,7 @@ def build_stores(
     what an earlier build got right; several must start empty.
     """
     writers = [_open_writer(view.select(fields), folder) for folder, fields in folders.items()]
-    count, done = len(view.rows), writers[0].rows
+    count, done = len(view), writers[0].rows
     rest = view.take(range(done, count), [name for each in folders.values() for name in each])
     chunks = rest.chunks() if executor == 0 else _from_workers(rest, executor, next(iter(folders)))
     with Progress(f"Caching {title}", count, done=done) as progress, contextlib.closing(chunks):
@@ -69,7 +69,7 @@ def _open_writer(view: View, folder: Path) -> StoreWriter:
         rows = evenly_spaced(len(store), _RECHECKED_ROWS)
         alike = [*store.spec.items()] == [*view.spec.items()]
         if alike and batch_digest(store.read(rows, view.fields)) == batch_digest(view.read(rows)):
-            log.info(f"Carrying on with {len(store):,} of {len(view.rows):,} rows in {folder}.")
+            log.info(f"Carrying on with {len(store):,} of {len(view):,} rows in {folder}.")
             return StoreWriter(folder, view.spec, identified=False, after=store)
     with writing(folder):
         shutil.rmtree(folder)
@@ -81,7 +81,7 @@ def _from_workers(view: View, executor: Any, folder: Path) -> Generator[Batch, N
     """Every row in order, in chunks. The view travels once, not with every job."""
     from jaxdata._core.workers.processes import Workers
 
-    count, depth, read = len(view.rows), _MAX_PENDING, view.read
+    count, depth, read = len(view), _MAX_PENDING, view.read
     size = max(1, min(count // _MIN_CHUNKS, CHUNK_BYTES // view.row_size()))
     with contextlib.ExitStack() as stack:
         if isinstance(executor, int):

@@ -29,7 +29,7 @@ def prepare(view: View, purpose: Purpose, strict: bool = True) -> None:
     is sure to meet the same fault.
     """
     source = view.source
-    if not len(view.rows) or not view.fields or view.is_decoded:
+    if not len(view) or not view.fields or view.is_decoded:
         return
     if isinstance(source, AutoCached):
         rows = distinct(view.rows)

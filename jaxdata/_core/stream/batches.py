@@ -37,11 +37,11 @@ class Pass(Plan):
     purpose = "pass"
 
     def __len__(self) -> int:
-        rows = len(self.view.rows)
+        rows = len(self.view)
         return rows // self.batch_size if self.remainder == "drop" else -(-rows // self.batch_size)
 
     def rows_at(self, step: int, slots: np.ndarray) -> View:
-        positions, last = slots + step * self.batch_size, len(self.view.rows) - 1
+        positions, last = slots + step * self.batch_size, len(self.view) - 1
         padded = self.remainder == "pad"
         return self.view.take(
             np.minimum(positions, last) if padded else positions[positions <= last]
@@ -62,7 +62,7 @@ def read_passes(passes: list[Pass], slots: np.ndarray) -> Generator[Batch]:
                 batches = loader.in_processes(steps, workers)
             for step, batch in enumerate(batches):
                 if plan.remainder == "pad":
-                    batch["_mask"] = slots + step * plan.batch_size < len(plan.view.rows)
+                    batch["_mask"] = slots + step * plan.batch_size < len(plan.view)
                 yield batch
     finally:
         if workers is not None:

@@ -46,7 +46,7 @@ def rows_by_bucket(view: View, edges: Edges) -> list[tuple[int, np.ndarray]]:
     sized = view.select(edges)
 
     def assign() -> Batch:
-        bucket = np.zeros(len(view.rows), np.int64)
+        bucket = np.zeros(len(view), np.int64)
         for name, lengths in cached_lengths(sized).items():
             over = np.flatnonzero(lengths > edges[name][-1])
             if len(over):
@@ -89,7 +89,7 @@ def bucketed_plan(
         member.edges = edges
         for bucket, rows in rows_by_bucket(member.view, edges):
             part = Part(member, derive_key("bucket", seed, bucket, i), shuffle, rows)
-            share = member.share * len(rows) / len(member.view.rows)
+            share = member.share * len(rows) / len(member.view)
             if share := part.quotas.totals[-1] if part.quotas else share:
                 shares[bucket][part] = share
 

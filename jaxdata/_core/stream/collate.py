@@ -30,7 +30,7 @@ class Collator:
 
     def __init__(self, view: View, ragged: Set[str]) -> None:
         self._ragged = ragged
-        self._view, self._size = view, len(view.rows)
+        self._view, self._size = view, len(view)
         self._batch: Batch = {}
         self._names: Set[str] | None = None
         #: For each field: its column, a value's shape (None if ragged) and dtype, the scalar type

@@ -57,9 +57,9 @@ def note_fault(plan: "Plan", row: int, fault: str) -> None:
     """Log a damaged row the first time that it is met, and raise if there are too many."""
     if plan.faults.setdefault(row, fault) is fault:  # atomic, as threads meet faults too
         log.warning("Replacing a damaged row: %s", fault)
-    if len(plan.faults) * 100 > len(plan.view.rows):
+    if len(plan.faults) * 100 > len(plan.view):
         raise DataError(
-            f"{len(plan.faults):,} of {len(plan.view.rows):,} rows are damaged so far, more than "
+            f"{len(plan.faults):,} of {len(plan.view):,} rows are damaged so far, more than "
             f'the 1% that damaged="replace" allows. Repair the data, or leave them out with '
             f"dataset.drop_damaged(). The latest is {fault}"
         )

@@ -47,7 +47,7 @@ def _with_source(view: View, field: str | None, names: list[Any], name: Any) -> 
         return view
     if not isinstance(field, str) or field in view.spec:
         raise ValueError(f'source must name a new field, as in source="corpus"; got {field!r}.')
-    ids = np.broadcast_to(np.int32(names.index(name)), len(view.rows))
+    ids = np.broadcast_to(np.int32(names.index(name)), len(view))
     source = WithColumns(view, {field: ids})
     source.spec = {**source.spec, field: Field((), np.int32, names=[*map(str, names)])}
     return Dataset(source)._view

@@ -176,7 +176,7 @@ class BlockShuffled:
     """The order that `Blocks` describes. Windows are numbered on through the epochs."""
 
     def __init__(self, view: View, key: int, blocks: Blocks) -> None:
-        length, size, window = len(view.rows), blocks.size, blocks.window
+        length, size, window = len(view), blocks.size, blocks.window
         self.length, self._key, self._first_edge = length, key, None
         if size == "auto":
             size, size_bytes = view.source.chunk
@@ -245,4 +245,4 @@ def make_order(view: View, key: int, shuffle: bool | Blocks) -> Order:
             f"shuffle must be True, False or jaxdata.Blocks(...), got {shuffle!r}. "
             "There is no buffer to size: True shuffles the whole dataset."
         )
-    return Shuffled(len(view.rows), key) if shuffle else Sequential(len(view.rows))
+    return Shuffled(len(view), key) if shuffle else Sequential(len(view))

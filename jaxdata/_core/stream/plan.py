@@ -97,7 +97,7 @@ class Plan:
         identity = {
             "seed": self.seed,
             "batch_size": self.batch_size,
-            "rows": len(self.view.rows),
+            "rows": len(self.view),
             "transform": self.transform is not None,
             "shuffle": dict(vars(self.shuffle)) if self.purpose == "blocks" else bool(self.shuffle),
             "data": fingerprint_of_all(self.parts) if self.parts else self.view.fingerprint(),

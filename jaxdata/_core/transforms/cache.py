@@ -41,7 +41,7 @@ def cache_view(
         if view.is_decoded and not changed:
             return view
     count = _rows_to_sample(view)
-    rows = evenly_spaced(len(view.rows), count if count and path else 4)
+    rows = evenly_spaced(len(view), count if count and path else 4)
     sample = view.read(rows, ANY_SHAPE)
 
     def build(folders: list[Path]) -> None:

@@ -24,7 +24,7 @@ class Concatenated(Wrapper):
 
     def __init__(self, views: Sequence[View]) -> None:
         super().__init__(*views)
-        self._starts = np.cumsum([0, *(len(view.rows) for view in views)])
+        self._starts = np.cumsum([0, *(len(view) for view in views)])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -66,7 +66,7 @@ class Concatenated(Wrapper):
         found = [view.source.episode_starts(view.rows) for view in views]
         if all(starts is None for starts in found):
             return None
-        firsts = np.cumsum([0, *(len(view.rows) for view in views)])
+        firsts = np.cumsum([0, *(len(view) for view in views)])
         return np.concatenate(
             [at + ([0] if s is None else s) for at, s in zip(firsts, found, strict=False)]
         )
@@ -93,7 +93,7 @@ def concatenate(views: Sequence[View]) -> View:
     first = views[0]
     if len(views) == 1:
         return first
-    length = sum(len(view.rows) for view in views)
+    length = sum(len(view) for view in views)
     if all(view.source is first.source for view in views) and length <= _MAX_LISTED_ROWS:
         rows = np.concatenate([as_indices(view.rows) for view in views])
         return View(first.source, rows, first.fields)

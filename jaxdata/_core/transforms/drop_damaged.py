@@ -38,7 +38,7 @@ class Check:
     def __init__(self, view: View, fatal: tuple[type[DataError], ...] = ()) -> None:
         self._view, self._fatal = view, fatal
         self.damage: list[Damage] = []
-        self.readable = np.zeros(len(view.rows), bool)
+        self.readable = np.zeros(len(view), bool)
 
     def __iter__(self) -> Iterator[Batch]:
         view, previous, first = self._view, None, 0
@@ -47,7 +47,7 @@ class Check:
         except DataError:  # one of the rows sampled is damaged
             row_size = max(sum(map(row_bytes, view.spec.values())), _ASSUMED_ROW_BYTES)
         parts = itertools.chain.from_iterable(view.map_chunks(self._read, row_size=row_size))
-        with Progress("Checking", len(view.rows)) as progress:
+        with Progress("Checking", len(view)) as progress:
             for rows, found in parts:
                 if not isinstance(found, str):
                     self.readable[rows.start : rows.stop] = True

@@ -39,12 +39,12 @@ def passing_rows(view: View, test: Callable[[Any], Any], batched: bool) -> np.nd
 
     prepare(view, "pass", strict=False)
     found = [np.empty(0, bool)]
-    with Progress("Filtering", len(view.rows)) as progress:
+    with Progress("Filtering", len(view)) as progress:
         for part in view.map_chunks(verdicts, threaded=not view.is_decoded):
             found.append(part)
             progress.advance(len(part))
     kept = np.flatnonzero(np.concatenate(found))
-    if len(view.rows) and not len(kept) and any(field.names for field in view.spec.values()):
+    if len(view) and not len(kept) and any(field.names for field in view.spec.values()):
         advise(
             "filter kept no row. Its function sees class ids, not names; to choose by name, use "
             "where."

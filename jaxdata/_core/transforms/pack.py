@@ -186,7 +186,7 @@ class Packed(Reindexed):
 
     def own_rows(self, rows: Rows) -> Rows:
         whole = len(distinct(rows)) == len(self)
-        return range(len(self.view.rows)) if whole else self.needed_rows(as_indices(rows))
+        return range(len(self.view)) if whole else self.needed_rows(as_indices(rows))
 
     def make(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         segments, batch = self._segments(rows), {}

@@ -42,7 +42,7 @@ class Windows(Reindexed):
             self._add(name, value)
         starts = view.source.episode_starts(view.rows) if by is None else _runs(view, *by)
         #: The first row of each episode, and then the number of rows.
-        self._edges = np.append([0] if starts is None else starts, len(view.rows))
+        self._edges = np.append([0] if starts is None else starts, len(view))
         _check_even(view, self._edges)
         self._offsets = np.unique(np.hstack([0, *self._windows.values()]))
         before, after = (-self._offsets[0], self._offsets[-1]) if edge == "drop" else (0, 0)
@@ -101,8 +101,8 @@ class Windows(Reindexed):
         return self._at(as_indices(rows), np.zeros(1, np.int64))[0][:, 0]
 
     def needed_rows(self, rows: np.ndarray) -> Rows:
-        if len(rows) * len(self._offsets) > len(self.view.rows):
-            return range(len(self.view.rows))
+        if len(rows) * len(self._offsets) > len(self.view):
+            return range(len(self.view))
         return self._at(rows, self._offsets)[0].ravel()
 
     def overlap(self, rows: Rows) -> bool:

@@ -154,7 +154,7 @@ class _Encoder:
             raise ValueError(f"Two fields would be stored under {listing(clashes)}; rename one.")
 
     def default_shards(self) -> int:
-        length = len(self.view.rows)
+        length = len(self.view)
         sample, step = evenly_spaced(length, 16), max(CHUNK_BYTES // self._row_size, 1)
         size = sum(sum(map(len, self._payloads(part))) for part in in_pieces(sample, step))
         return min(length, 1 + size * length // len(sample) // _SHARD_BYTES)
@@ -178,7 +178,7 @@ class _Encoder:
     def payloads(self) -> Generator[bytes, None, None]:
         threaded = self._row_size < _LARGE_ROW_BYTES
         chunks = self.view.map_chunks(self._payloads, threaded, self._row_size)
-        with contextlib.closing(chunks), Progress("Writing", len(self.view.rows)) as progress:
+        with contextlib.closing(chunks), Progress("Writing", len(self.view)) as progress:
             for chunk in chunks:
                 progress.advance(len(chunk))
                 yield from chunk
@@ -187,7 +187,7 @@ class _Encoder:
 
 def _write(records: _Encoder, prefix: str, shards: int, compression: str | None) -> list[str]:
     records.check_keys()
-    length, fingerprint = len(records.view.rows), records.view.fingerprint()
+    length, fingerprint = len(records.view), records.view.fingerprint()
     paths = [f"{prefix}{shard_suffix(i, shards)}" for i in range(shards)]
     token = secrets.token_hex(4)
     staged: list[str] = []

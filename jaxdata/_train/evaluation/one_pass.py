@@ -98,7 +98,7 @@ class OnePass:
             for number, batch in enumerate(read_passes([each], placement.slots(size))):
                 real = batch.pop("_mask")
                 sent = placement.put_batch((device_fields(batch), real))
-                yield view, range(len(view.rows))[number * size :][:size], sent
+                yield view, range(len(view))[number * size :][:size], sent
 
 
 @explaining_absent_fields()

@@ -20,8 +20,6 @@ from jaxdata._train.step.batches import Arrays
 # For backends that don't say how much memory they have, such as the CPU.
 _DEFAULT_ROOM = 4 << 30
 _RESIDENT_FRACTION = 0.25
-# An order costs much the same for one batch as for thousands of positions.
-_ORDER_POSITIONS = 32768
 _REMEMBERED_FIELD_BYTES = 1 << 16
 # Streamed batches are stacked up to this size. Past it, sending them costs more than a dispatch.
 _STACK_BYTES = 2 << 20
@@ -99,18 +97,12 @@ class Resident(Feed):
     """Keeps the stream's rows on the device and sends only their numbers."""
 
     max_steps = _MAX_STEPS
-    #: The row numbers of the steps from `_first` on.
-    _first, _indices = 0, np.empty(0)
 
     def take(self, step: int, count: int) -> tuple[Any, int]:
         if self.resident is None:
             self.resident = upload(self._plan.view, self._placement)
-        if step + self.capacity > self._first + len(self._indices):
-            steps = max(self.capacity, _ORDER_POSITIONS // self.batch_size)
-            self._first = step
-            self._indices = self._plan.indices(step, steps, self._slots).astype(np.int32)
-        indices = self._indices[step - self._first :]
-        return indices[0] if self.capacity == 1 else [indices[: self.capacity]], count
+        indices = self._plan.indices(step, self.capacity, self._slots).astype(np.int32)
+        return indices[0] if self.capacity == 1 else [indices], count
 
     def close(self) -> None:
         self.resident = None
@@ -168,7 +160,7 @@ def obstacle_to_residence(plan: Plan, placement: Placement) -> str | None:
         "Dataset.drop_damaged leaves them out": plan.damaged == "replace"
         and not plan.view.is_decoded,
         "there are several hosts": placement.hosts > 1,
-        "there are 2**31 rows or more": len(plan.view.rows) >= 2**31,
+        "there are 2**31 rows or more": len(plan.view) >= 2**31,
         "no field is a numeric array": not any(map(is_dense, plan.view.spec.values())),
     }
     return next(filter(obstacles.get, obstacles), None)
@@ -179,7 +171,7 @@ def open_feed(phase: Phase, placement: Placement, resident: bool | str) -> Feed:
     plan, view = phase.plan, phase.plan.view
     plan.prepare()  # which may build a cache, and so make the rows decoded
     if resident == "auto":
-        size = len(view.rows) * sum(map(row_bytes, filter(is_dense, view.spec.values())))
+        size = len(view) * sum(map(row_bytes, filter(is_dense, view.spec.values())))
         fits = size <= _RESIDENT_FRACTION * free_memory(placement)
         resident = fits and view.is_decoded and not obstacle_to_residence(plan, placement)
     return (Resident if resident else Streamed)(phase, placement)

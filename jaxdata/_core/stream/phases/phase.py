@@ -38,7 +38,7 @@ class Phase:
             weights = " with row weights"
         skip = f", {plan.skipped:,} skipped" if plan.skipped else ""
         return (
-            f"batches of {plan.batch_size} from {len(plan.view.rows):,} rows{weights}, "
+            f"batches of {plan.batch_size} from {len(plan.view):,} rows{weights}, "
             f"seed {plan.seed}{skip}"
         )
 
@@ -66,7 +66,7 @@ class Phase:
         epochs = dict.fromkeys(self.plan.weights, 0.0)
         for member, parts in (self.resting | by_member(self.order_at(step))).items():
             read = sum(int(part.left[-1]) + 1 - len(part.left) for part in parts)
-            epochs[member.name] = read / len(member.view.rows)
+            epochs[member.name] = read / len(member.view)
         return epochs
 
     def followed_by(self, other: "Phase", step: int, skip: int, restart: bool) -> "Phase":

@@ -47,8 +47,8 @@ def rows(plan: Plan, step: int) -> "pd.DataFrame":
 def _holding(view: View, row: int) -> tuple[np.ndarray, int]:
     """The rows of a view that are a row, or under `pack` hold some of it; and the rows' limit."""
     if not isinstance(innermost(view).source, Packed):
-        return np.array([row]), len(view.rows)
-    documents, which, found = _documents(view, np.arange(len(view.rows)))
+        return np.array([row]), len(view)
+    documents, which, found = _documents(view, np.arange(len(view)))
     return which[found == row], len(documents.rows)
 
 

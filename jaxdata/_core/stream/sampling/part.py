@@ -72,7 +72,7 @@ class Part:
     ) -> None:
         totals = member.totals
         if chosen is None:
-            chosen = range(len(member.view.rows))
+            chosen = range(len(member.view))
         elif totals is not None:
             totals = np.append(0, np.diff(totals)[chosen].cumsum())
         self.member, self.chosen, self.length = member, chosen, len(chosen)
