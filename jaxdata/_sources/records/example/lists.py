@@ -74,7 +74,4 @@ def narrow(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]
     # uint64 is stored as the int64 with the same bits.
     if values.dtype == dtype or (values.dtype, dtype) == (np.int64, np.uint64):
         return values.astype(dtype, copy=False), np.zeros(0, bool)
-    if values.dtype.kind == "i" and dtype.kind in "biu":  # tokens: a third of the time of `cast`
-        result = values.astype(dtype)
-        return result, result != values
     return cast(values, dtype)

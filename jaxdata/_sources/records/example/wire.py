@@ -20,7 +20,7 @@ import numpy as np
 
 from jaxdata._core.columns import split
 from jaxdata._core.fields import object_array
-from jaxdata._core.rows import in_pieces, span_indices
+from jaxdata._core.rows import in_pieces, take_spans
 from jaxdata._io.slices import Slices
 from jaxdata._sources.records.example import varints
 from jaxdata._sources.records.example.varints import UnusualError
@@ -161,7 +161,7 @@ class Entries:
             start[filled], end = self._field(start[filled], end[filled], 1)
             _require(end == limit[filled])
             read = _floats if kind == "float_list" else _integers
-            values, found = read(self._join(start, limit), limit - start)
+            values, found = read(take_spans(self._buffer, start, limit), limit - start)
         counts = np.full((len(names), self._count), -1)
         counts[which, self._owners[members]] = found
         # Copied, so that a field that is kept doesn't keep the others.
@@ -175,14 +175,6 @@ class Entries:
         values = object_array([*map(memoryview.tobytes, views)])
         return values, np.bincount(owners, minlength=len(start))
 
-    def _join(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
-        """These spans end to end, as a fresh array. `take_spans` is slower for 100 to 400 bytes."""
-        sizes = end - start
-        if sizes.sum() > 96 * len(start):
-            return np.frombuffer(
-                bytearray().join(Slices(self._buffer, start, end).views()), np.uint8
-            )
-        return self._buffer.take(span_indices(start, sizes))
 
 
 def _floats(data: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
