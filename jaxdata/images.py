@@ -22,8 +22,8 @@ Masks and boxes:
     - A mask takes the nearest pixel, even when it is named in `field`. A transform that your own
       function calls sees only arrays, so name masks there in `masks`. It raises for those that it
       can tell by name or values.
-    - Boxes of kind "box" may have any `box_format`. Stretching the whole image leaves boxes from 0
-      to 1 as they are.
+    - Boxes of kind "box" may have any `box_format` of TFDS: "XYXY", "YXYX" or "XYWH", in pixels
+      or after "REL_" from 0 to 1. Stretching the whole image leaves the latter as they are.
     - Fields that `pad` or `buckets=` padded are padded again, with their new `_length`. Boxes of a
       fixed number, and those of a clip, keep their places and become zeros when they go.
 

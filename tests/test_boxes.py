@@ -213,3 +213,11 @@ def test_a_function_may_change_the_length_of_a_field_whose_length_varies():
     assert {each.dtype.name for each in batch["boxes"]} == {"float32"}
     padded = first_batch(scenes(), lambda example, rng: {"labels": np.resize(example["labels"], 3)})
     assert padded["labels"].shape == (14, 3)
+
+
+@pytest.mark.parametrize("layout", ["xywh", "CXCYWH"])
+def test_boxes_of_an_unknown_format_are_not_moved_by_a_guess(layout):
+    rows = jd.from_arrays({"image": np.zeros((1, 8, 8, 3), "uint8"), "b": [[[4.0, 4, 2, 2]]]})
+    rows = rows.map(dict, spec={"b": jd.Field((1, 4), "float64", kind="box", box_format=layout)})
+    with pytest.raises(ValueError, match=f"no box_format '{layout}'.*'XYWH'"):
+        rows.map(jd.images.center_crop(4))

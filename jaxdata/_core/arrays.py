@@ -20,8 +20,8 @@ from jaxdata._core.fields import (
     flatten,
     has_dicts,
     implied_kind,
+    is_flat,
     object_array,
-    slices_of,
     widen,
 )
 from jaxdata._core.fingerprint import WHOLE_BYTES, batch_digest
@@ -73,25 +73,15 @@ class ArraySource(Source):
     def column(self, rows: Rows, field: str) -> Column | None:
         return Column(self._columns[field], rows) if field in self._plain else None
 
-    def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
-        return {
-            name: np.fromiter((len(self._columns[name][row]) for row in rows.tolist()), np.int64)
-            for name in fields
-        }
-
-    def read_spans(
-        self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
-    ) -> Batch:
-        batch = {n: slices_of(self._columns[n], rows, starts, stops, self.spec[n]) for n in fields}
-        return {
-            n: deep_copy(items) if items.dtype == object else items for n, items in batch.items()
-        }
-
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
         batch = {}
         for name in fields:
             column, field = self._columns[name], self.spec[name]
-            if name in self._plain:
+            if name in decoding.borrowed and is_flat(field):
+                batch[name] = column[rows]
+            elif name in decoding.borrowed and name in self._plain:
+                batch[name] = object_array([column[row] for row in rows.tolist()])
+            elif name in self._plain:
                 batch[name] = column.take(rows, 0)
             elif None in field.shape or field == JSON:
                 batch[name] = object_array([deep_copy(value, field) for value in column[rows]])

@@ -63,9 +63,6 @@ class JaxdataWarning(UserWarning):
         ...     rows = jd.from_arrays({"x": [1, 2]})
     """
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-
 
 def printable(text: str, keep: str = "") -> str:
     """Text with its control characters escaped, so that a file can't send a terminal commands."""

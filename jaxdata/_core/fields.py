@@ -299,6 +299,12 @@ def collate(values: Sequence[Any], field: Field) -> np.ndarray:
     return column
 
 
+def stack_frames(frames: np.ndarray) -> np.ndarray:
+    """A video whose size is not declared is one array all the same, if its frames agree."""
+    alike = len({(frame.shape, frame.dtype) for frame in frames}) == 1
+    return np.stack(list(frames)) if alike and frames[0].dtype != object else frames
+
+
 def join(parts: Sequence[Batch]) -> Batch:
     """Lay batches end to end."""
     if len(parts) == 1:

@@ -3,7 +3,6 @@
 import functools
 import sys
 import threading
-import time
 from typing import Any, Self
 
 from jaxdata._core.errors import printable
@@ -48,10 +47,9 @@ class Progress:
     ) -> None:
         in_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
         live = in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
-        self._keep, self._done, self._began = keep, done, time.time()
-        self._delay = _QUIET_SECONDS if live else _LOG_SECONDS
-        self._bar: Any = None
-        self._options = dict(
+        log = dict(file=_Log(), mininterval=_LOG_SECONDS, position=0, ncols=0, delay=_LOG_SECONDS)
+        self._keep = keep
+        self._bar = _tqdm()(
             desc=printable(title),
             total=total,
             initial=done,
@@ -59,32 +57,21 @@ class Progress:
             disable=not enabled,
             leave=keep and live,
             miniters=0,
-            delay=self._delay,
             bar_format=None if unit else "{desc}: {elapsed}{postfix}",
+            **dict(dynamic_ncols=True, delay=_QUIET_SECONDS) if live else log,
         )
-        log = dict(file=_Log(), mininterval=_LOG_SECONDS, position=0, ncols=0)
-        self._options |= dict(dynamic_ncols=True) if live else log
 
     def advance(self, count: int = 1, note: str | None = None) -> None:
         """Count finished work, and change the note beside it."""
-        self._done += count
-        if self._bar is None:
-            # Quick work makes no bar, which spares a first batch tqdm's import.
-            if not self._keep and time.time() < self._began + self._delay:
-                return
-            self._bar = _tqdm()(**self._options)
-            self._bar.start_t = self._bar.last_print_t = self._began
         if note is not None:
             self._bar.set_postfix_str(note, refresh=False)
-        self._bar.update(self._done - self._bar.n)
+        self._bar.update(count)
 
     def __enter__(self) -> Self:
-        self.advance(0)
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         if self._keep and error_type is None:
             self._bar.delay = 0
             self._bar.refresh()
-        if self._bar is not None:
-            self._bar.close()
+        self._bar.close()

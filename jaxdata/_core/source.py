@@ -20,7 +20,7 @@ class Decoding(NamedTuple):
     #: If false, images may come as `Encoded` objects.
     decode_images: bool = True
     #: Fields that the caller only looks at, whose values may be views of a cache and not copies.
-    #: A sound or a video may be a `Recording`, which decodes only the slices that are taken of it.
+    #: A sound or a sequence of frames may be a `Recording`, which decodes only its slices.
     borrowed: tuple[str, ...] = ()
 
 
@@ -153,7 +153,7 @@ class Source:
 
     def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         """The length of each row's values along their first axis."""
-        batch = self.read(rows, fields, Decoding(False, borrowed=tuple(fields)))
+        batch = self.read(rows, fields, ENCODED._replace(borrowed=tuple(fields)))
         return {name: np.fromiter(map(len, batch[name]), np.int64) for name in fields}
 
     def read_spans(

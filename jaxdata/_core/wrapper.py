@@ -133,10 +133,10 @@ class Marked(Wrapper):
         self.marks = marks
 
 
-class Reindexed(Wrapper):
-    """A wrapper with other rows than its view. It gives `__len__`, `input_rows` and `make`."""
+class Maker(Wrapper):
+    """A wrapper that only copies values about. `make` gives the fields that it changes."""
 
-    only_copies, keeps_rows = True, False
+    only_copies = True
 
     def make(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         """At least these fields, of those that are changed."""
@@ -146,6 +146,12 @@ class Reindexed(Wrapper):
         batch = super().read(rows, [name for name in fields if not self.changes(name)], decoding)
         batch |= self.make(rows, [name for name in fields if name not in batch])
         return {name: batch[name] for name in fields}
+
+
+class Reindexed(Maker):
+    """A wrapper with other rows than its view. It gives `__len__`, `input_rows` and `make`."""
+
+    keeps_rows = False
 
     def needed_rows(self, rows: np.ndarray) -> Rows:
         """All rows of the view that these are made from."""

@@ -3,9 +3,11 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from posixpath import dirname
+from typing import Any
 
 import numpy as np
 
+from jaxdata._core.errors import one_of
 from jaxdata._core.fields import Example, Field, Size, Spec
 from jaxdata._core.transforms.pad import padding
 from jaxdata._images.beside import Beside, in_pixels
@@ -33,6 +35,14 @@ def group_of(names: Sequence[str], spec: Spec, boxes: Boxes, moved: Sequence[str
     return [n for n in lists if dirname(n) in map(dirname, names)]
 
 
+def corners_of(boxes: Any, field: Field, size: Any) -> np.ndarray:
+    """Boxes of any of TFDS's formats in pixels: by box, by first or last corner, and by y or x."""
+    layout, corners = field.box_format or "YXYX", np.asarray(boxes, float).reshape(-1, 2, 2)
+    one_of("box_format", layout.removeprefix("REL_"), ("XYXY", "YXYX", "XYWH"))
+    corners = corners[..., :: 1 if "YXYX" in layout else -1] * (1 if in_pixels(field) else size)
+    return corners.cumsum(1) if "WH" in layout else corners
+
+
 def move(
     example: Example,
     name: str,
@@ -44,18 +54,13 @@ def move(
 ) -> np.ndarray:
     """Move and clip boxes. Returns which keep more than a `least` share; the others become 0."""
     boxes, layout = np.asarray(example[name]), field.box_format or "REL_YXYX"
-    old_unit, new_unit = (1, 1) if in_pixels(field) else (old, new)
     if boxes.size and (boxes.shape[-1:] != (4,) or (boxes.max() >= 2 and not in_pixels(field))):
         raise ValueError(
             f"{name!r} must hold boxes of four coordinates from 0 to 1, as {layout}. For pixels, "
             'give the field kind="box" and box_format="XYXY", "XYWH" or "YXYX" in spec=. '
             "Or pass boxes=() to leave them."
         )
-    # By box, by first or last corner, and by y or x.
-    order = 1 if "YXYX" in layout else -1
-    corners = boxes.reshape(-1, 2, 2)[..., ::order] * np.array(old_unit, float)
-    if "WH" in layout:
-        corners = corners.cumsum(1)
+    corners = corners_of(boxes, field, old)
     corners = (corners - geometry[:2]) * geometry.size / geometry[2:4] - (geometry.corner or 0)
     clipped = corners.clip(0, new)
     sides, whole = np.diff([clipped, corners], axis=2)[:, :, 0]
@@ -65,7 +70,8 @@ def move(
     if "WH" in layout:
         clipped[:, 1] = sides
     clipped[~kept] = 0
-    moved = (clipped / new_unit)[..., ::order].reshape(boxes.shape)
+    unit, order = 1 if in_pixels(field) else new, 1 if "YXYX" in layout else -1
+    moved = (clipped / unit)[..., ::order].reshape(boxes.shape)
     example[name] = (moved.round() if boxes.dtype.kind in "iu" else moved).astype(boxes.dtype)
     return kept
 

@@ -110,6 +110,9 @@ class Encoded:
                 f'{max(file.channels, channels)}), "{dtype}", kind="image")}}.'
             )
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
     @property
     def portable(self) -> bool:
         """Whether TensorFlow would decode `data` to the same pixels."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._core.fields import Field, collate, fits, object_array
+from jaxdata._core.fields import Field, collate, fits, object_array, stack_frames
 from jaxdata._images.codec import Encoded
 
 
@@ -16,9 +16,6 @@ class EncodedSequence(Encoded):
     def __init__(self, items: np.ndarray, field: Field) -> None:
         self._items, self._field = items, field
         self.shape: Any = (len(items), *field.shape[1:])
-
-    def __len__(self) -> int:
-        return len(self._items)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._items)
@@ -34,9 +31,3 @@ class EncodedSequence(Encoded):
             return stack_frames(object_array(parts))
         alike = all(fits(part.shape, inner.shape) for part in parts)
         return collate(parts, inner) if alike else object_array(parts)
-
-
-def stack_frames(frames: np.ndarray) -> np.ndarray:
-    """A video whose size is not declared is one array all the same, if its frames agree."""
-    alike = len({(frame.shape, frame.dtype) for frame in frames}) == 1
-    return np.stack(list(frames)) if alike and frames[0].dtype != object else frames

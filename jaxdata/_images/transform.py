@@ -21,6 +21,7 @@ from jaxdata._core.fields import (
     is_dense,
     join,
     row_bytes,
+    stack_frames,
 )
 from jaxdata._core.rows import in_pieces
 from jaxdata._core.transforms.builtin import BuiltinTransform, traits
@@ -29,7 +30,7 @@ from jaxdata._images import pixels
 from jaxdata._images.beside import Beside, Names, check_none_is_left, in_pixels, is_alone
 from jaxdata._images.boxes import Boxes, drop, group_of, move
 from jaxdata._images.codec import Encoded
-from jaxdata._images.encoded_sequence import EncodedSequence, stack_frames
+from jaxdata._images.encoded_sequence import EncodedSequence
 from jaxdata._images.geometry import Geometry
 from jaxdata._images.infer import MAX_IDS, count_levels, is_mask_name
 
@@ -246,7 +247,7 @@ def _check_is_picture(name: str, value: Any, leading: int, is_further: bool) -> 
     """Refuse whole numbers that are named like a mask, or are few and lie beside a picture."""
     named = is_mask_name(name)
     if named or (is_further and value.shape[leading + 2 :] in ((), (1,))):
-        array = value.decode() if isinstance(value, Encoded) else value
+        array = value.decode() if isinstance(value, Encoded) else np.asarray(value)
         if (named or 1 < count_levels(array) <= MAX_IDS) and (array == array.round()).all():
             raise ValueError(
                 f"{name!r} seems to hold class ids, which resizing would blend. Pass "

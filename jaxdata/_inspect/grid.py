@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxdata._core.errors import unknown, whole_number
 from jaxdata._core.fields import Batch, Field, Spec, examples
+from jaxdata._images.boxes import corners_of
 from jaxdata._inspect.pictures import palette, picture_fields, sound_fields, to_pixels
 from jaxdata._inspect.sample import CLASS_FIELDS, Viewable, brief, class_name, take
 
@@ -158,9 +159,9 @@ def _draw_boxes(axes: "Axes", example: Batch, spec: Spec, name: str, size: np.nd
     boxes = example[name]
     if len(spec[name].shape) > 2 and len(boxes):  # a video's first frame
         boxes = boxes[0]
-    corners = _corners(boxes, spec[name].box_format, size) - 0.5
+    corners = corners_of(boxes, spec[name], size) - 0.5
     label = _box_label(example, spec, name, len(corners))
-    for i, ((x, y), (right, bottom)) in enumerate(corners):
+    for i, ((y, x), (bottom, right)) in enumerate(corners):
         if right > x and bottom > y:  # others are padding
             colour = f"C{(example[label][i] + 1) % 10}" if label else "C1"
             axes.add_patch(Rectangle((x, y), right - x, bottom - y, fill=False, ec=colour))
@@ -178,13 +179,3 @@ def _box_label(example: Batch, spec: Spec, boxes: str, count: int) -> str | None
         if is_ids and group == boxes.rpartition("/")[0] and np.shape(example[name]) == (count,):
             return name
     return None
-
-
-def _corners(boxes: Any, layout: str | None, size: np.ndarray) -> np.ndarray:
-    """Each box's first and last corner, as x and y in pixels, from any of the TFDS formats."""
-    corners, layout = np.asarray(boxes, float).reshape(-1, 2, 2), (layout or "REL_YXYX").upper()
-    if "YXYX" in layout:
-        corners = corners[..., ::-1]
-    elif "XYWH" in layout:
-        corners = corners.cumsum(1)
-    return corners * size[::-1] if "REL" in layout else corners

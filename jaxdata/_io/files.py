@@ -5,7 +5,6 @@ import errno
 import glob as globbing
 import os
 import re
-import shutil
 import stat
 from collections.abc import Sequence
 from pathlib import Path
@@ -106,11 +105,8 @@ def file_versions(paths: Sequence[str]) -> list[FileVersion]:
 
 
 def put(local: StrPath, path: str) -> None:
-    """Copy a local file to a path. An object appears whole or not at all."""
-    if is_remote(path):
-        remote.request(path, "put_file", os.fspath(local), Url.of(path).full)
-    else:
-        shutil.copyfile(local, path)
+    """Upload a local file. The object appears whole or not at all."""
+    remote.request(path, "put_file", os.fspath(local), Url.of(path).full)
 
 
 def move(source: str, target: str) -> None:

@@ -3,12 +3,10 @@
 Files are opened for each read and never mapped, so that thousands need only a few descriptors.
 """
 
-import dataclasses
 import io
 import itertools
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import BinaryIO, NamedTuple
 
@@ -18,12 +16,13 @@ from jaxdata._core.cache.index import Index
 from jaxdata._core.errors import FileAccessError, Location
 from jaxdata._core.fields import Batch
 from jaxdata._core.progress import Progress
-from jaxdata._core.rows import search
+from jaxdata._core.rows import grouped
 from jaxdata._core.source import FileVersion
 from jaxdata._core.workers.threads import concurrently, default_threads
 from jaxdata._io import files, plain, remote
 from jaxdata._io.access import REOPEN, check_unchanged, read_chunks, reading
 from jaxdata._io.plain_copy import PlainCopy
+from jaxdata._io.prefetched import Prefetched
 from jaxdata._io.shards import Shards
 from jaxdata._io.slices import Slices
 from jaxdata._io.spool import SPOOL
@@ -108,15 +107,11 @@ class IndexedFile:
 
     def _build(self) -> Batch:
         try:
-            arrays = self._run_scan()
+            return self._run_scan()
         except plain.StreamError as error:
             raise Location.of(self.path).error(str(error)) from None
         finally:
             check_unchanged(self.version)  # which also explains what looks like damage
-        for name in arrays.keys() & {"edges", "starts", "stops"}:
-            if arrays[name].max(initial=0) < 2**32:
-                arrays[name] = arrays[name].astype(np.uint32)
-        return arrays
 
     def _run_scan(self) -> Batch:
         if self._copy.is_needed():
@@ -137,14 +132,13 @@ class IndexedFile:
             return False
         try:
             with io.FileIO(local) as file:
-                changed = runs.fill(file) < len(runs.into)
-                if not self._remote:
-                    status = os.stat(file.fileno() if local == self.path else self.path)
-                    changed |= (status.st_size, status.st_mtime_ns) != self.version[1:3]
+                count = runs.fill(file)
         except OSError:
             with reading(self.path):  # entered only now, as a batch may touch hundreds of files
                 raise
-        if changed:
+        if not self._remote:
+            check_unchanged(self.version)
+        if count < len(runs.into):
             raise FileAccessError(f"{self.path} has changed {REOPEN}", path=self.path)
         return True
 
@@ -161,14 +155,6 @@ class IndexedFile:
                 SPOOL.download(self.version)
                 self._fetched += self.version.size  # so it is tried only once
         return self.fill(runs)
-
-
-@dataclasses.dataclass(eq=False)
-class _Window:
-    """Ranges that are held in memory, by ascending address."""
-
-    addresses: np.ndarray
-    slices: Slices
 
 
 class IndexedShards(Shards):
@@ -199,7 +185,7 @@ class IndexedShards(Shards):
             IndexedFile(each, scan, PlainCopy(each, self.compression, encoding))
             for each in versions
         ]
-        self._windows = weakref.WeakValueDictionary[int, _Window]()
+        self._prefetched = Prefetched()
         self._counted: dict[int, int] = {}
         given = dict(enumerate(counts or [None] * len(versions)))
         self._count([shard for shard, count in given.items() if count is None], shown=True)
@@ -215,25 +201,22 @@ class IndexedShards(Shards):
             return
         far = any(files.is_remote(self.files[shard].path) for shard in new)
         threads = remote.DOWNLOADS if far else min(default_threads(), remote.DOWNLOADS)
-        advancing = threading.Lock()
 
         def count(shard: int) -> None:
             self._counted[shard] = len(self.files[shard].index["starts"])
-            with advancing:
-                progress.advance()
+            progress.advance()
 
         with Progress("Indexing", len(new), "files", enabled=shown) as progress:
             concurrently(count, new, threads)
 
     def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
         """The file, the start and the stop of each row."""
-        shards, order = self.shard_of(rows), rows.argsort()
-        records, groups = (rows - self.edges[shards])[order], _groups(shards[order])
-        self._count([shard for shard, _, _ in groups], self.remote)
-        starts, stops = np.empty((2, len(rows)), np.int64)
-        for shard, a, b in groups:
+        shards, (starts, stops) = self.shard_of(rows), np.empty((2, len(rows)), np.int64)
+        groups = grouped(shards)
+        self._count([shard for shard, _ in groups], self.remote)
+        for shard, at in groups:
             check_count(self.files[shard].path, self._counted[shard], self.counts[shard])
-            index, at, own = self.files[shard].index, order[a:b], records[a:b]
+            index, own = self.files[shard].index, rows[at] - self.edges[shard]
             starts[at], stops[at] = index["starts"][own], index["stops"][own]
         return shards, starts, stops
 
@@ -248,19 +231,14 @@ class IndexedShards(Shards):
     def read(self, shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Slices:
         """The bytes of these ranges, in a buffer of their own. `shards` are int64."""
         addresses, sizes = (shards << _OFFSET_BITS) + starts, stops - starts
-        if not self._windows:
-            return self._fetch(addresses, sizes)
-        todo, positions, views = np.arange(len(sizes)), [], []
-        for reference in self._windows.valuerefs():
-            if window := reference():
-                at, held = search(window.addresses, addresses[todo])
-                held &= window.slices.stops[at] - window.slices.starts[at] == sizes[todo]
-                positions.append(todo[held])
-                views += window.slices.take(at[held]).views()
-                todo = todo[~held]
-        views += self._fetch(addresses[todo], sizes[todo]).views()
+        found, rest = self._prefetched.find(addresses)
+        fetched = self._fetch(addresses[rest], sizes[rest])
+        if not found:
+            return fetched
+        views = [view for slices, at, _ in found for view in slices.take(at).views()]
+        order = np.concatenate([*(places for *_, places in found), rest]).argsort()
         # Copied, so that a batch doesn't keep its whole window alive.
-        return Slices.of(views).take(np.concatenate([*positions, todo]).argsort())
+        return Slices.of(views + fetched.views()).take(order)
 
     def prefetch(self, shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> object:
         """Fetch ranges in bulk. `read` serves them from memory while the result is kept."""
@@ -268,9 +246,7 @@ class IndexedShards(Shards):
         if not 0 < sizes.sum() <= _MAX_PREFETCH_BYTES:
             return None
         order = addresses.argsort()
-        window = _Window(addresses[order], self._fetch(addresses, sizes).take(order))
-        self._windows[id(window)] = window
-        return window
+        return self._prefetched.add(addresses[order], self._fetch(addresses, sizes).take(order))
 
     def _fetch(self, addresses: np.ndarray, sizes: np.ndarray) -> Slices:
         """Sort the ranges, join neighbours into runs, and read the runs into one buffer."""
@@ -287,11 +263,12 @@ class IndexedShards(Shards):
         buffer = np.empty(bounds[-1], np.uint8)
 
         offsets = (run_starts & (1 << _OFFSET_BITS) - 1).tolist()
-        lengths, at = run_sizes.tolist(), bounds.tolist()
-        reads = [
-            (self.files[shard], Runs(offsets[a:b], lengths[a:b], buffer.data[at[a] : at[b]]))
-            for shard, a, b in _groups(run_starts >> _OFFSET_BITS)
-        ]
+        lengths = run_sizes.tolist()
+        reads = []
+        for shard, own in grouped(run_starts >> _OFFSET_BITS):
+            a, b = own[0], own[-1] + 1
+            runs = Runs(offsets[a:b], lengths[a:b], buffer.data[bounds[a] : bounds[b]])
+            reads.append((self.files[shard], runs))
         far = [(file, runs) for file, runs in reads if not file.fill(runs)]
         if far:
             scattered = len(starts) < _SCATTERED_RUN * len(run_starts)
@@ -300,12 +277,6 @@ class IndexedShards(Shards):
         placed = np.empty_like(starts)
         placed[order] = starts + (bounds[:-1] - run_starts)[breaks[:-1].cumsum() - 1]
         return Slices(buffer, placed, placed + sizes)
-
-
-def _groups(shards: np.ndarray) -> list[tuple[int, int, int]]:
-    """Each of these ascending files, and where its entries start and stop."""
-    cuts = [0, *((shards[1:] != shards[:-1]).nonzero()[0] + 1).tolist(), len(shards)]
-    return [(shards.item(a), a, b) for a, b in itertools.pairwise(cuts) if a < b]
 
 
 def _fill_remotely(reads: list[tuple[IndexedFile, Runs]], gap: int) -> None:

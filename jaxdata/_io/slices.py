@@ -34,12 +34,9 @@ class Slices:
 
     def views(self) -> list[memoryview]:
         """Each of them, without a copy."""
-        return self._cut(self.buffer.data)
+        data, bounds = self.buffer.data, zip(self.starts.tolist(), self.stops.tolist(), strict=True)
+        return [data[start:stop] for start, stop in bounds]
 
     def tolist(self) -> list[bytes]:
         """Each of them, as bytes."""
-        return self._cut(self.buffer.tobytes())
-
-    def _cut(self, data: bytes | memoryview) -> list:
-        bounds = zip(self.starts.tolist(), self.stops.tolist(), strict=True)
-        return [data[start:stop] for start, stop in bounds]
+        return [*map(memoryview.tobytes, self.views())]

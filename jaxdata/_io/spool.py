@@ -3,11 +3,11 @@
 Nothing is evicted: shuffled epochs touch all shards alike, so no copy is worth more than another.
 """
 
+import functools
 import os
 import shutil
 import threading
 import uuid
-from pathlib import Path
 
 from jaxdata._core.cache.folder import replacing
 from jaxdata._core.cache.temporary import scratch_folder
@@ -19,22 +19,15 @@ MAX_BYTES = 64 << 30
 
 
 class Spool:
-    """Takes up to `MAX_BYTES`, and up to half of what was free in the temporary folder."""
+    """Takes up to `MAX_BYTES`, and up to half of the temporary folder's room."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._folder: Path | None = None
-        self._room = self._used = 0
+        self._used = 0
+        #: Gives the folder, which is made on first use.
+        self.folder = functools.cache(scratch_folder)
         self._copies: dict[FileVersion, str] = {}
         self._downloading: dict[FileVersion, threading.Lock] = {}
-
-    def folder(self) -> Path:
-        """The folder, made on first use."""
-        with self._lock:
-            if self._folder is None:
-                self._folder = scratch_folder()
-                self._room = shutil.disk_usage(self._folder).free // 2
-            return self._folder
 
     def find(self, version: FileVersion) -> str | None:
         """The copy of a file, if there is one."""
@@ -55,7 +48,8 @@ class Spool:
     def _download(self, version: FileVersion) -> str | None:
         copy = self.folder() / uuid.uuid4().hex
         with self._lock:
-            if self._used + version.size > min(self._room, MAX_BYTES):
+            room = (shutil.disk_usage(copy.parent).free + self._used) // 2
+            if self._used + version.size > min(room, MAX_BYTES):
                 return None
             self._used += version.size
         with replacing(copy) as partial, partial.open("wb") as file:

@@ -59,7 +59,7 @@ class Video(Recording):
             head, size = file.read(128), file.seek(0, os.SEEK_END)
             file.seek(0)
             # Before version 19, a title that is not UTF-8 would raise.
-            lenient = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
+            lenient: Any = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
             with av.open(file, options=options, **lenient) as container:
                 stream: Any = container.streams.best("video")
                 if not (stream and stream.codec_context):
@@ -84,11 +84,6 @@ class Video(Recording):
             times, keyframes = _packet_times(stream)
             times = np.sort(times or [frame.pts or 0 for frame in stream.container.decode(stream)])
             return Index(times, keyframes, (times - times.min()) * float(stream.time_base), size)
-
-    @property
-    def form(self) -> tuple:
-        """The rate and a frame's shape. Only a decoded frame tells which way up it is."""
-        return self.field.sample_rate, self[:1].shape[1:]
 
     def __len__(self) -> int:
         seconds, rate = self.header.seconds, self.field.sample_rate

@@ -5,14 +5,14 @@ import dataclasses
 import io
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from cachetools import LRUCache, cached
 
 from jaxdata._core.errors import FileAccessError, Location
-from jaxdata._core.source import FileVersion
+from jaxdata._core.fields import stack_frames
 from jaxdata._io import access
 
 TRUNCATED = "the file is truncated"
@@ -22,16 +22,16 @@ TRUNCATED = "the file is truncated"
 class Recording:
     """An undecoded value.
 
-    A subclass gives `__len__`, `__getitem__` for slices, `scan` for the `header`, and `form`: the
-    rate and the shape of one sample or frame.
+    A subclass gives `__len__`, `__getitem__` for slices, and `scan` for the `header`.
 
     Attributes:
-        file: The bytes, or a local file of which only the needed parts are read.
+        file: The bytes, or the `FileVersion` of a local file, of which only the needed parts are
+            read.
         place: Where it is, for messages.
         field: As it was asked for, with None for the rate or size that the file decides.
     """
 
-    file: bytes | FileVersion
+    file: Any
     place: Location
     field: Any
 
@@ -44,6 +44,11 @@ class Recording:
     def header(self: Any) -> Any:
         """What the file tells without being decoded. That of recent files is kept."""
         return self.scan()
+
+    @property
+    def form(self: Any) -> tuple:
+        """The rate and a frame's shape. Only a decoded frame tells which way up it is."""
+        return self.field.sample_rate, self[:1].shape[1:]
 
     @property
     def shape(self: Any) -> tuple:
@@ -78,3 +83,17 @@ class Recording:
                 path=self.place.path,
             )
         return np.zeros(shape, self.field.dtype)
+
+
+@dataclasses.dataclass
+class Frames(Recording):
+    """A sequence whose `file` is an array of image files, which `decode(files, locate)` reads."""
+
+    decode: Callable[..., np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.file)
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        frames = self.decode(self.file[part], lambda _: self.place)
+        return stack_frames(frames) if frames.ndim == 1 else frames

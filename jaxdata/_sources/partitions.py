@@ -11,23 +11,22 @@ from jaxdata._core.classes import as_classes
 from jaxdata._core.errors import Location
 from jaxdata._core.fields import Batch, Field
 from jaxdata._core.rows import Rows
-from jaxdata._core.source import STRICT, Decoding, Source
+from jaxdata._core.source import Source
 from jaxdata._core.view import View
-from jaxdata._core.wrapper import Wrapper
+from jaxdata._core.wrapper import Maker
 from jaxdata._io.paths import Files
 from jaxdata._io.shards import Shards
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-class Partitioned(Wrapper):
+class Partitioned(Maker):
     """A source beside fields that have one value for each of its files.
 
     Attributes:
         partitions: Those values, by field.
     """
 
-    only_copies = True
     known_by = "partitions"
 
     def __init__(
@@ -43,10 +42,9 @@ class Partitioned(Wrapper):
         # Views of the files' own fields keep the fingerprint that they have without the folders.
         return self.view.source.original(rows)
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        batch = super().read(rows, self.input_fields(fields), decoding)
+    def make(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
         shards = self._shards.shard_of(rows)
-        return {n: batch[n] if n in batch else self.partitions[n][shards] for n in fields}
+        return {name: self.partitions[name][shards] for name in fields}
 
 
 def _column(found: Files, key: str, field: Field | None) -> tuple[np.ndarray, Field]:

@@ -13,7 +13,7 @@ from jaxdata._core.errors import StrPath, optional_number, whole_number
 from jaxdata._core.stream.stream import Stream
 from jaxdata._device.placement import Placement
 from jaxdata._train import arguments
-from jaxdata._train.job import Job, Watching
+from jaxdata._train.job import Job
 from jaxdata._train.loop.interrupts import Interrupts
 from jaxdata._train.loop.run import Run
 from jaxdata._train.loop.schedule import Schedule
@@ -249,7 +249,7 @@ def fit(
     speed = arguments.speed(stream, resident, steps_per_dispatch, donate)
     saving = arguments.saving(stream, checkpoint_dir, keep_checkpoints, keep_every, keep_best, sets)
     eval_batch_size = optional_number("eval_batch_size", eval_batch_size)
-    watching = Watching(sets, eval_batch_size, arguments.log_folder(log_dir), callback, progress)
+    watching = sets, eval_batch_size, arguments.log_folder(log_dir), callback, progress
     micro_batches = arguments.micro_batches(accumulate, train_step)
     step = Step(loss, preprocess, train_step, micro_batches, arguments.decay(ema))
     schedule = Schedule(
@@ -262,6 +262,6 @@ def fit(
         interrupts = Interrupts(saving is not None, held)
         placement = Placement(mesh, nnx.state(model))
         objects = model, optimizers.as_nnx(model, optimizer)
-        job = Job(objects, stream, seed, step, schedule, placement, speed, watching, saving)
+        job = Job(objects, stream, seed, step, schedule, placement, speed, saving, *watching)
         arguments.check_hosts(job)
         return Run(job, interrupts, held).train()

@@ -19,17 +19,6 @@ class Speed(NamedTuple):
     donate: bool
 
 
-class Watching(NamedTuple):
-    """How a run is scored and reported."""
-
-    #: The validation sets and functions, by the prefix of their metrics.
-    validation: Mapping[str, Any]
-    eval_batch_size: int | None
-    log_dir: Path | None
-    callback: Callable | None
-    progress: bool
-
-
 class Saving(NamedTuple):
     """Where checkpoints go, and which are kept."""
 
@@ -41,7 +30,7 @@ class Saving(NamedTuple):
 
 
 class Job(NamedTuple):
-    """What is trained, on what, where and how."""
+    """What is trained, on what, where and how, and how that is scored and reported."""
 
     #: The model and its optimizer.
     objects: tuple[nnx.Module, nnx.Optimizer]
@@ -52,5 +41,10 @@ class Job(NamedTuple):
     schedule: Schedule
     placement: Placement
     speed: Speed
-    watching: Watching
     saving: Saving | None
+    #: The validation sets and functions, by the prefix of their metrics.
+    validation: Mapping[str, Any]
+    eval_batch_size: int | None
+    log_dir: Path | None
+    callback: Callable | None
+    progress: bool

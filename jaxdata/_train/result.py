@@ -1,7 +1,6 @@
 """What `fit` returns."""
 
 import dataclasses
-import math
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -79,7 +78,7 @@ class Result:
             >>> [axes.get_title() for axes in result.plot().axes]
             ['loss', 'accuracy', 'grad_norm']
         """
-        from matplotlib import pyplot
+        from jaxdata._inspect.grid import new_grid
 
         labels = {"": "training"} | {
             f"{name}_": "validation" if name == "val" else name for name in self._validation_sets
@@ -91,11 +90,9 @@ class Result:
         for name, values in frame.set_index("step").items():
             prefix = max(filter(name.startswith, labels), key=len)
             panels.setdefault(name.removeprefix(prefix), {})[prefix] = values.dropna()
-        cols = min(len(panels), _PANELS_PER_ROW)
-        rows = math.ceil(len(panels) / cols)
-        figure = pyplot.figure(figsize=(4.2 * cols, 3.2 * rows), layout="constrained")
-        for index, (metric, curves) in enumerate(panels.items(), 1):
-            axes = figure.add_subplot(rows, cols, index, xlabel="step")
+        figure = new_grid(len(panels), _PANELS_PER_ROW, 4.2, 3.2)
+        for axes, (metric, curves) in zip(figure.axes, panels.items(), strict=True):
+            axes.set_xlabel("step")
             for prefix, points in curves.items():
                 axes.plot(
                     points,

@@ -148,3 +148,19 @@ def test_a_window_of_records_decodes_only_its_own_frames(tmp_path, image_size):
     np.testing.assert_array_equal(batch["steps/image"], frames[batch["steps/t"]])
     with pytest.raises(jd.DataError, match=r"record 1 .*'steps/image'"):
         windows[4]
+
+
+@pytest.mark.parametrize("size", [(6, 8), (None, None)])
+def test_a_clip_of_records_decodes_only_its_own_frames(tmp_path, size):
+    frames = np.random.default_rng(0).integers(0, 256, (2, 7, 6, 8, 3), np.uint8)
+    files = [[encode_png(frame) for frame in video] for video in frames]
+    files[1][6] = files[1][6][:-20]
+    paths = jd.write_tfrecords(jd.from_arrays({"video": files}), tmp_path / "v")
+    spec = {"video": jd.Field((None, *size, 3), "uint8", kind="video")}
+    ds = jd.from_tfrecords(paths, spec=spec, cache=False)
+    clip = jd.images.chain(jd.video.center_clip(3), jd.images.center_crop(4))
+    batch = ds.stream(2, shuffle=False, transform=clip).at(0)
+    np.testing.assert_array_equal(batch["video"], frames[:, 2:5, 1:5, 2:6])
+    np.testing.assert_array_equal(
+        ds[:1].map(jd.images.center_crop(4))[0]["video"], frames[0, :, 1:5, 2:6]
+    )

@@ -354,7 +354,7 @@ def test_huge_declared_sizes_are_refused_without_allocating():
     tracemalloc.start()
     try:
         for path, load in cases.items():
-            with pytest.raises(jd.DataError, match=f"{path}.*over 2 GiB"):
+            with pytest.raises(jd.DataError, match=f"{path}.* 2 GiB"):
                 load(path)
         with pytest.raises(jd.DataError, match=r"a\.npy.*truncated"):
             jd.from_numpy("a.npy")

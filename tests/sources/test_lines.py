@@ -150,10 +150,8 @@ def test_a_late_key_type_or_length_is_learnt(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:Dropped")
-def test_bad_lines_are_reported_on_opening_and_can_be_dropped(tmp_path, caplog):
-    caplog.set_level("INFO", "jaxdata")
+def test_bad_lines_are_named_and_can_be_dropped(tmp_path):
     ds = jd.from_jsonl(write(tmp_path / "a.jsonl", [{"n": 1}, "", "{", {"n": 2}]))
-    assert "line 3" in caplog.text
     with pytest.raises(jd.DataError, match="line 3"):
         ds.to_arrays()
     assert values(ds.drop_damaged()) == {"n": [1, 2]}

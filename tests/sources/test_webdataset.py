@@ -108,18 +108,15 @@ def test_sizes_depths_and_declared_fields(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Dropped")
-def test_a_lacking_member_raises_unless_it_has_a_default(tmp_path, caplog):
-    caplog.set_level("INFO", "jaxdata")
+def test_a_lacking_member_raises_unless_it_has_a_default(tmp_path):
     members = {"a.cls": b"1", "a.txt": b"x", "b.txt": b"y", "c.txt": b"", "c.cls": b"3"}
     ds = jd.from_webdataset(path := write(tmp_path / "0.tar", members))
-    assert "sample 1 ('b')" in caplog.text
     with pytest.raises(jd.DataError, match=r"0.tar, sample 1 \('b'\): .*no member 'cls'") as caught:
         ds.to_arrays()
     assert (caught.value.path, caught.value.record) == (str(path), 1)
     assert ds.drop_damaged().column("key").tolist() == ["a", "c"]
     write(tmp_path / "1.tar", {"d.txt": b"z"})
     ds = jd.from_webdataset(tmp_path)
-    assert "Samples without it: 2" in caplog.text
     with pytest.raises(jd.DataError, match="1.tar, sample 0 .*no member 'cls'"):
         ds[3]
     spec = {"cls": jd.Field((), "int64", default=-1), "txt": jd.Field((), str, default="?")}
@@ -155,7 +152,7 @@ def test_a_default_is_a_value_of_its_field(tmp_path):
     ("cls", b"1", b"", "not a number"),
     ("txt", b"a", b"\xff", "not UTF-8"),
     ("png", picture(np.zeros((2, 2), np.uint8)), b"\x89PNG", "Replace or remove"),
-    ("npy", saved(np.save, [1]), saved(np.save, np.array([{}], object)), "allow_pickle"),
+    ("npy", saved(np.save, [1]), saved(np.save, np.array([{}], object)), "pickled objects"),
     ("npz", saved(np.savez, a=[1]), saved(np.savez, a=[1])[:-9], "NumPy can't read"),
 ], ids=lambda value: value if isinstance(value, str) else "")  # fmt: skip
 def test_a_bad_member_is_named(tmp_path, extension, good, bad, message):

@@ -13,9 +13,6 @@ from jaxdata._core.transforms.checks import returned_fields
 from jaxdata._core.transforms.pad import padding
 from jaxdata._core.view import View
 
-# NumPy lets go of the interpreter lock to copy 500 items or more. For values up to this size,
-# getting it back from another thread takes longer than the copy.
-_SMALL_BYTES = 16 << 10
 # Types that decide the dtype. An int's size does, and a timedelta's unit.
 _SCALARS = bool | float | str | bytes | np.bool_ | np.floating | np.int32 | np.int64
 
@@ -33,8 +30,8 @@ class Collator:
         self._view, self._size = view, len(view)
         self._batch: Batch = {}
         self._names: Set[str] | None = None
-        #: For each field: its column, a value's shape (None if ragged) and dtype, the scalar type
-        #: that needs no check, and for small arrays of numbers, the column's bytes.
+        #: For each field: its column, a value's shape (None if ragged) and dtype, and the scalar
+        #: type that needs no check.
         self._targets: dict[str, tuple] = {}
         self._touched: set[str] = set()
 
@@ -48,7 +45,7 @@ class Collator:
             if after.keys() != self._names:
                 raise self._mismatch(slot, f"fields {list(after)}", str(list(self._batch)))
         for name, value in after.items():
-            column, shape, dtype, scalar, memory = self._targets[name]
+            column, shape, dtype, scalar = self._targets[name]
             if type(value) is scalar or scalar is JSON:
                 column[slot] = value
             elif shape is None:
@@ -58,9 +55,6 @@ class Collator:
                 column[slot] = value
             elif type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
                 column[slot, ...] = self._checked(slot, name, value, shape, dtype)
-            elif memory is not None and value.flags.c_contiguous:
-                size = value.nbytes
-                memory[slot * size : (slot + 1) * size] = value.tobytes()
             else:
                 column[slot, ...] = value
 
@@ -84,7 +78,7 @@ class Collator:
             is_picture = field and field.kind in ("image", "mask")
             if field == JSON and value is not array:  # unless the transform made an array of it
                 column = np.empty(self._size, object)
-                self._targets[name] = column, None, None, JSON, None
+                self._targets[name] = column, None, None, JSON
             # A single picture must have one size. A stack, such as a mask for each box, need not.
             elif (
                 field
@@ -94,13 +88,11 @@ class Collator:
                 if is_picture:
                     self._touched.add(name)
                 column = np.empty(self._size, object)
-                self._targets[name] = column, None, None, None, None
+                self._targets[name] = column, None, None, None
             else:
                 column = np.empty((self._size, *array.shape), array.dtype)
                 scalar = type(value) if isinstance(value, _SCALARS) else None
-                small = array.dtype.kind in "biuf" and 0 < array.nbytes <= _SMALL_BYTES
-                memory = column.reshape(-1).view(np.uint8).data if small else None
-                self._targets[name] = column, array.shape, array.dtype, scalar, memory
+                self._targets[name] = column, array.shape, array.dtype, scalar
             self._batch[name] = column
 
     def _checked(self, slot: int, name: str, value: Any, shape: tuple, dtype: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxdata._core.cache.memory_map import keep_freed_pages
-from jaxdata._core.errors import advise, log
+from jaxdata._core.errors import log
 from jaxdata._core.fields import Batch, batch_bytes, is_dense, join, row_bytes
 from jaxdata._core.fingerprint import check_workers_agree
 from jaxdata._core.rows import in_pieces
@@ -59,11 +59,6 @@ class Loader:
         self.only_copies = plan.is_decoded and not plan.is_transformed
         self.processes = 0 if self.only_copies or on_worker() else processes
         self._by_windows = plan.purpose == "blocks" and not plan.is_decoded
-        if self.processes > 1 and self._by_windows and plan.view.source.remote:
-            advise(
-                f"Each of the {processes} processes downloads every window of blocks for itself. "
-                "Use threads, or keep a copy with cache=True."
-            )
 
     def on_threads(
         self, steps: range, budget: int = BUDGET_BYTES, first: int = 1

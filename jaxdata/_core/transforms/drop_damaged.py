@@ -56,7 +56,7 @@ class Check:
                     self.damage[-1].count = rows.stop - first
                 else:
                     first = rows.start
-                    self.damage.append(Damage(first, len(rows), self._locate(first), found))
+                    self.damage.append(Damage(first, len(rows), str(view.locate(first)), found))
                 previous = found
                 progress.advance(len(rows))
 
@@ -76,12 +76,6 @@ class Check:
         if isinstance(found, str) and half and any(end != found for end in ends):
             return self._read(rows[:half]) + self._read(rows[half:])
         return [(rows, found)]
-
-    def _locate(self, row: int) -> str:
-        try:
-            return str(self._view.locate(row))
-        except DataError:
-            return f"row {row}"
 
 
 def check_rows(view: View) -> Check:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.errors import one_of, whole_number
-from jaxdata._core.fields import Batch, Field, check_fields, object_array
+from jaxdata._core.fields import Batch, Field, check_fields, object_array, stack_frames
 from jaxdata._core.fingerprint import array_digest
 from jaxdata._core.rows import Rows, as_indices, distinct
 from jaxdata._core.transforms.checks import refuse_overwriting
@@ -124,19 +124,11 @@ class Windows(Reindexed):
                 column = real.ravel() if source is None else values[source]
                 column = column.copy() if len(names) > 1 else column
                 column = column.reshape(len(rows), *shape, *column.shape[1:])
-                ragged = shape and None in self.spec[name].shape
-                batch[name] = self._stacked(name, column) if ragged else column
+                if shape and None in self.spec[name].shape:
+                    is_frames = self.spec[name].kind in ("video", "mask")
+                    column = object_array([*map(stack_frames, column)] if is_frames else column)
+                batch[name] = column
         return batch
-
-    def _stacked(self, name: str, windows: np.ndarray) -> np.ndarray:
-        """Frames of a size that is not declared are one array all the same, if they agree."""
-        frames = self.spec[name].kind in ("video", "mask")
-        return object_array(
-            [
-                np.stack(items) if frames and len({item.shape for item in items}) == 1 else items
-                for items in windows
-            ]
-        )
 
 
 def _check_even(view: View, edges: np.ndarray) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 from jaxdata._core.arrays import array_source
 from jaxdata._core.fields import Batch, Field
 from jaxdata._core.rows import Rows
-from jaxdata._core.source import STRICT, Column, Decoding
+from jaxdata._core.source import Column
 from jaxdata._core.view import View
-from jaxdata._core.wrapper import Wrapper
+from jaxdata._core.wrapper import Maker
 
 
 def _as_series(values: Any) -> Any:
@@ -23,10 +23,9 @@ def _as_series(values: Any) -> Any:
     return pd.Series(values)
 
 
-class WithColumns(Wrapper):
+class WithColumns(Maker):
     """A view beside arrays of one value per row."""
 
-    only_copies = True
     known_by = "_added.sampled_columns"
 
     def __init__(self, view: View, columns: Mapping[str, Any]) -> None:
@@ -55,10 +54,8 @@ class WithColumns(Wrapper):
     def marks(self) -> list[str]:  # type: ignore[override]
         return [self._added.fingerprint]
 
-    def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        batch = super().read(rows, self.input_fields(fields), decoding)
-        batch |= self._added.read(rows, [name for name in fields if name not in batch])
-        return {name: batch[name] for name in fields}
+    def make(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
+        return self._added.read(rows, fields)
 
     def column(self, rows: Rows, field: str) -> Column | None:
         return (

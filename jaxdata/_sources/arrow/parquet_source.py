@@ -1,9 +1,6 @@
 """Parquet files laid end to end."""
 
-import dataclasses
 import functools
-import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,11 +9,12 @@ import pyarrow as pa
 
 from jaxdata._core.fields import Batch, join
 from jaxdata._core.fingerprint import digest
-from jaxdata._core.rows import grouped, search
+from jaxdata._core.rows import grouped
 from jaxdata._core.source import STRICT, Decoding, FileVersion
 from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files, remote
 from jaxdata._io.checksums import ChecksummedSource
+from jaxdata._io.prefetched import Prefetched
 from jaxdata._io.shards import FileSource, Shards
 from jaxdata._sources.arrow import parquet_column
 from jaxdata._sources.arrow.chunks import Chunks, Selection, gather
@@ -26,19 +24,6 @@ from jaxdata._sources.arrow.source import ArrowSource
 from jaxdata._sources.options import ReadOptions
 
 _MAX_PIECE_BYTES = 8 << 20
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Prefetched:
-    """Distinct, ascending rows of a source's column, in memory."""
-
-    key: tuple[Any, str]
-    rows: np.ndarray
-    chunks: Chunks
-
-
-_prefetched: weakref.WeakSet[_Prefetched] = weakref.WeakSet()
-_lock = threading.Lock()
 
 
 class ParquetSource(ArrowSource, ChecksummedSource):
@@ -94,13 +79,9 @@ class ParquetSource(ArrowSource, ChecksummedSource):
         return {name: column[order] for name, column in batch.items()}
 
     def select(self, column: str, rows: np.ndarray) -> Iterator[Selection]:
-        with _lock:
-            windows = [window for window in _prefetched if window.key == (self, column)]
-        rest = np.arange(len(rows))
-        for window in windows:
-            at, held = search(window.rows, rows[rest])
-            yield from window.chunks.select(at[held], rest[held])
-            rest = rest[~held]
+        found, rest = self._opened.setdefault(column, Prefetched()).find(rows)
+        for chunks, at, places in found:
+            yield from chunks.select(at, places)
         for file, at, records in self.shards.by_file(rows[rest]):
             yield from self._column(file, column).select(records, rest[at])
 
@@ -114,15 +95,13 @@ class ParquetSource(ArrowSource, ChecksummedSource):
         ]
         threads = remote.DOWNLOADS if self.remote else 0
 
-        def fetch_column(name: str) -> _Prefetched:
+        def fetch_column(name: str) -> object:
             def fetch(run: tuple[int, np.ndarray]) -> pa.Array:
                 file, records = run
                 return gather(self._column(file, name).select(records, records, not self.remote))
 
-            return _Prefetched((self, name), rows, Chunks(concurrently(fetch, runs, threads)))
+            chunks = Chunks(concurrently(fetch, runs, threads))
+            return self._opened.setdefault(name, Prefetched()).add(rows, chunks)
 
         columns = {self._fields[name].column for name in fields if runs}
-        windows = concurrently(fetch_column, list(columns), threads)
-        with _lock:
-            _prefetched.update(windows)
-        return windows
+        return concurrently(fetch_column, list(columns), threads)

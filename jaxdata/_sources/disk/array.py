@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,26 +10,18 @@ import numpy as np
 from jaxdata._core.arrays import array_source
 from jaxdata._core.errors import DataError, Location, advise
 from jaxdata._core.fields import batch_bytes
-from jaxdata._core.rows import as_indices, distinct, grouped, search
+from jaxdata._core.rows import as_indices, distinct, grouped
 from jaxdata._core.source import WINDOW_BYTES
 from jaxdata._core.workers.pickling import Cloudpickled, by_reference
 from jaxdata._core.workers.threads import concurrently, default_threads
 from jaxdata._io.access import check_declared
+from jaxdata._io.prefetched import Prefetched, Window
 from jaxdata._io.shards import Shards
 
 # Smaller chunks are read several at a time.
 _MIN_CHUNK_BYTES = 64 << 10
 # After so many reads from all over an array, more will follow.
 _SCATTERED_READS = 16
-_lock = threading.Lock()
-
-
-@dataclasses.dataclass(eq=False)
-class _Window:
-    """Distinct, ascending rows in memory."""
-
-    rows: np.ndarray
-    values: np.ndarray
 
 
 class DiskArray:
@@ -64,7 +54,7 @@ class DiskArray:
         self.nbytes, self.row_bytes = len(self) * sample.nbytes, batch_bytes({name: sample}) or 1
         step = chunks[0] * max(1, _MIN_CHUNK_BYTES // self.row_bytes // chunks[0])
         self.step = min(step, WINDOW_BYTES // self.row_bytes + 1)
-        self._windows: weakref.WeakSet[_Window] = weakref.WeakSet()
+        self._prefetched = Prefetched()
         self._scattered = 0
 
     def __reduce__(self) -> tuple:
@@ -80,19 +70,18 @@ class DiskArray:
     def __getitem__(self, rows: Any) -> np.ndarray:
         if isinstance(rows, slice):
             rows = as_indices(range(len(self))[rows])
-        values, rest = np.empty((len(rows), *self.shape), self.dtype), np.arange(len(rows))
-        with _lock:
-            windows = [*self._windows]
-        while len(rest):
-            window = windows.pop() if windows else self._read_around(rows[rest])
-            at, held = search(window.rows, rows[rest])
-            if held.sum() == len(rows):
-                return window.values.take(at, 0)
-            values[rest[held]] = window.values[at[held]]
-            rest = rest[~held]
+        found, rest = self._prefetched.find(rows)
+        if len(rest):
+            window = self._read_around(rows[rest])
+            found.append((window.values, window.keys.searchsorted(rows[rest]), rest))
+        values = np.empty((len(rows), *self.shape), self.dtype)
+        for held, at, places in found:
+            if len(at) == len(rows):
+                return held.take(at, 0)
+            values[places] = held[at]
         return values
 
-    def _read_around(self, rows: np.ndarray) -> _Window:
+    def _read_around(self, rows: np.ndarray) -> Window:
         """At least these rows. Those that are likely to be asked for next are kept."""
         first, last = rows.min() // self.step, rows.max() // self.step
         if (last - first - 1) * self.step > len(rows):
@@ -113,15 +102,15 @@ class DiskArray:
             return self.prefetch(rows)
         return window
 
-    def prefetch(self, rows: Any) -> _Window:
+    def prefetch(self, rows: Any) -> Window:
         """Decode these rows. Reads use them for as long as the result is kept."""
         rows = distinct(rows)
-        window = _Window(rows, np.empty((len(rows), *self.shape), self.dtype))
+        window = np.empty((len(rows), *self.shape), self.dtype)
 
         def fill(run: tuple[int, np.ndarray, np.ndarray]) -> None:
             part, at, own = run
             values = np.asarray(self._parts[part][int(own[0]) : int(own[-1]) + 1])
-            window.values[at] = values if len(values) == len(own) else values[own - own[0]]
+            window[at] = values if len(values) == len(own) else values[own - own[0]]
 
         runs = [
             (part, at[chunk], own[chunk])
@@ -129,6 +118,4 @@ class DiskArray:
             for _, chunk in grouped(own // self.step)
         ]
         concurrently(fill, runs, default_threads())
-        with _lock:
-            self._windows.add(window)
-        return window
+        return self._prefetched.add(rows, window)

@@ -1,7 +1,5 @@
 """NumPy's files, each of which is a row."""
 
-import io
-import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,13 +9,13 @@ from jaxdata._core.dataset import Dataset
 from jaxdata._core.fingerprint import evenly_spaced
 from jaxdata._core.results import conform_column, infer_field
 from jaxdata._core.source import Decoding
-from jaxdata._io.access import check_declared, parsing
+from jaxdata._io.access import MAX_BYTES, parsing
 from jaxdata._io.paths import Format, Paths
 from jaxdata._sources.image_folder.folder import Folder, Labelled
 from jaxdata._sources.image_folder.labels import Columns, Labels, find_labels
 from jaxdata._sources.image_folder.source import FolderSource
+from jaxdata._sources.npy import read_arrays
 from jaxdata._sources.options import ReadOptions
-from jaxdata._sources.tokens.headers import npy_header
 
 FORMAT = Format((".npy", ".npz"))
 
@@ -31,17 +29,9 @@ class _NumpySource(FolderSource):
             self._stored.spec.pop(name, None)  # type: ignore[attr-defined]
 
     def _load(self, row: int, names: Sequence[str] | None) -> dict[str, np.ndarray]:
-        data, place, members = self.read_file(row), self.locate(row), {}
-        with parsing(place):
-            if not data.startswith(b"PK"):
-                return {"array": _parse(data)}
-            archive = zipfile.ZipFile(io.BytesIO(data))
-            for member in archive.infolist():
-                name = member.filename.removesuffix(".npy")
-                if name in (names or [name]):
-                    check_declared(place, member.file_size)
-                    members[name] = _parse(archive.read(member))
-        return members
+        with parsing(self.locate(row)):
+            arrays = read_arrays(self.read_file(row), MAX_BYTES, names)
+        return {name or "array": array for name, array in arrays.items()}
 
     def decode(self, rows: np.ndarray, name: str, decoding: Decoding) -> np.ndarray:
         def load(row: int) -> np.ndarray:
@@ -52,15 +42,6 @@ class _NumpySource(FolderSource):
 
         advice = f"If it varies, pass spec={{{name!r}: jaxdata.Field((None, ...), dtype)}}."
         return conform_column(map(load, rows), self.spec[name], self.locator(rows), advice)
-
-
-def _parse(data: bytes) -> np.ndarray:
-    """Unlike `np.load`, this allocates nothing on the word of the header."""
-    shape, fortran, dtype = npy_header(file := io.BytesIO(data))
-    if dtype.hasobject or dtype.names:
-        raise ValueError("it holds records, or pickled objects; save plain arrays")
-    array = np.ndarray(shape, dtype, data, file.tell(), order="F" if fortran else "C")
-    return array.astype(dtype.newbyteorder("="), "C")
 
 
 def from_numpy(

@@ -22,7 +22,7 @@ from jaxdata._sources.disk.array import DiskArray
 class DiskSource(ArraySource):
     """Columns of which some are `DiskArray`s."""
 
-    origins, lengths, read_spans = Source.origins, Source.lengths, Source.read_spans
+    origins = Source.origins
 
     def __init__(self, columns: dict[str, Any], spec: Spec) -> None:
         super().__init__(columns, spec)

@@ -1,8 +1,7 @@
 """Shards of Examples as a Source: what TFDS datasets and plain TFRecord files have in common."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from jaxdata._sources.records.example import proto
 from jaxdata._sources.records.example.decoding import decode
 from jaxdata._sources.records.example.inference import check_known
 from jaxdata._sources.records.example.layout import Layout
-from jaxdata._sources.records.example.spans import decode_lengths, decode_spans
 
 _RUN_ROWS, _IMAGE_RUN_ROWS = 8192, 256
 # Records are read whole, however small the fields that are asked for.
@@ -61,33 +59,20 @@ class ExampleSource(ChecksummedSource):
         return digest(fingerprint_of(self.shards), self._defaults)
 
     def read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding = STRICT) -> Batch:
-        whole = functools.partial(decode, image_size=self._image_size, decoding=decoding)
-        return join([self._read(rows[part], fields, whole) for part in self._parts(rows)])
-
-    def lengths(self, rows: np.ndarray, fields: Sequence[str]) -> Batch:
-        layouts = [self._layouts[name] for name in fields]
-        # The first axis of a single image is the resized one.
-        if any(layout.resizes(self._image_size) and not layout.lengths for layout in layouts):
-            return super().lengths(rows, fields)
-        return join([self._read(rows[part], fields, decode_lengths) for part in self._parts(rows)])
+        return join([self._read(rows[part], fields, decoding) for part in self._parts(rows)])
 
     def read_spans(
         self, rows: np.ndarray, fields: Sequence[str], starts: np.ndarray, stops: np.ndarray
     ) -> Batch:
-        batches = []
-        for part in self._parts(rows):
-            needed, which = np.unique(rows[part], return_inverse=True)
-            spans = which, starts[part], stops[part]
-            cut = functools.partial(decode_spans, spans=spans, image_size=self._image_size)
-            batches.append(self._read(needed, fields, cut))
-        return join(batches)
+        whole = super().read_spans
+        return join([whole(rows[at], fields, starts[at], stops[at]) for at in self._parts(rows)])
 
     def _parts(self, rows: np.ndarray) -> list[slice]:
         """Parts that are small enough to hold, or one empty part."""
         step = self._rows_at_once
         return [slice(at, at + step) for at in range(0, max(len(rows), 1), step)]
 
-    def _read(self, rows: np.ndarray, fields: Sequence[str], decoder: Callable[..., Any]) -> Batch:
+    def _read(self, rows: np.ndarray, fields: Sequence[str], decoding: Decoding) -> Batch:
         locate = self.locator(rows)
         keys = [key for name in fields for key in self._layouts[name].keys]
         try:
@@ -95,7 +80,17 @@ class ExampleSource(ChecksummedSource):
             columns, names = proto.parse(records, keys, self._dtypes)
             if self.known is not None and not names <= self.known:
                 check_known(records, self.known)
-            return {name: decoder(self._layouts[name], columns, locate=locate) for name in fields}
+            return {
+                name: decode(
+                    self._layouts[name],
+                    columns,
+                    image_size=self._image_size,
+                    decoding=decoding,
+                    locate=locate,
+                    borrowed=name in decoding.borrowed,
+                )
+                for name in fields
+            }
         except proto.RecordError as error:
             raise locate(error.index).error(f"{error}. {self.advice or error.advice}") from None
 

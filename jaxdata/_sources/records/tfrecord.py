@@ -155,8 +155,6 @@ def _walk(data: bytes) -> tuple[array.array, int]:
 
 
 def _first_bad_header(data: bytes, starts: array.array) -> int | None:
-    if len(starts) == 1:
-        return None if _starts_with_header(data) else 0
     headers = np.ndarray((len(data) - HEADER + 1,), f"V{HEADER}", data, strides=(1,))[starts]
     at = np.arange(0, headers.nbytes, HEADER)
     return _first_mismatch(Slices(headers.view(np.uint8), at, at + HEADER), at + 8)

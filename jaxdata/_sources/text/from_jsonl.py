@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata._core.columns import Nesting, null_advice
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, Location, listing, log
+from jaxdata._core.errors import DataError, Location, listing
 from jaxdata._core.fields import Batch, join
 from jaxdata._core.rows import in_pieces
 from jaxdata._core.source import STRICT, Decoding, FileVersion
@@ -77,7 +77,7 @@ def from_jsonl(
         - A single object that seems to be a table, as from `df.to_json()`. Write it with
           `orient="records"`; or if it is one row, name its keys in `fields`.
         - A file whose lines are mostly no JSON objects, or an array that is cut short. Single bad
-          lines are logged, and raise when they are read, so `drop_damaged()` can leave them out.
+          lines raise when they are read, so `drop_damaged()` can leave them out.
 
     Limits:
         A row may have 64 MiB, and the outermost objects 10,000 keys. Encodings and saved states are
@@ -127,9 +127,6 @@ class JsonSource(LineSource):
         super().__init__(shards, ["jsonl", defaults_of(self.spec)], encoding)
         self._held: Any = arrow.rows(version.path for version in versions) if arrow else ()
         self._unread = len(self)
-        if "str" in root.types:
-            first_bad, bad = root.types["str"]
-            log.info("%s", self._bad_row(first_bad, f"drop_damaged() leaves out {bad} such rows."))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": ()}

@@ -1,15 +1,14 @@
 """Prepared TFDS datasets on disk: finding one, and what its metadata says."""
 
-import contextlib
 import fnmatch
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from jaxdata._core.dataset import Info
-from jaxdata._core.errors import DataError, listing
+from jaxdata._core.errors import DataError, Location, listing
 from jaxdata._io import files
+from jaxdata._io.access import parsing
 from jaxdata._io.names import by_number
 from jaxdata._sources.records.containers import Records, open_records
 from jaxdata._sources.tfds.features import TfdsFeatures
@@ -52,7 +51,7 @@ def find(folder: str, config: str | None, version: str | None) -> str | None:
     defaults = files.join(folder, ".config", "metadata.json")
     configs = [config]
     if config is None and files.exists(defaults):
-        with _reading(defaults):
+        with parsing(Location.of(defaults)):
             configs.insert(0, json.loads(files.read_bytes(defaults)).get("default_config_name"))
     for chosen in configs:
         parent = files.join(folder, chosen) if chosen else folder
@@ -74,16 +73,6 @@ def variants(folder: str) -> list[str]:
     return sorted(name.removesuffix(f"/{INFO}") for name in found)
 
 
-@contextlib.contextmanager
-def _reading(path: str) -> Iterator[None]:
-    """Blame a metadata file for whatever goes wrong while it is interpreted."""
-    try:
-        yield
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise DataError(f"{path} can't be read: {reason.rstrip('.')}. {AGAIN}", path=path) from None
-
-
 class Prepared:
     """The metadata in the folder of one version of a dataset."""
 
@@ -97,7 +86,7 @@ class Prepared:
                 f"There is no {INFO} in {folder}. Name the folder of one prepared version. {hint}"
             )
         path = self.info_path = files.join(folder, INFO)
-        with _reading(path):
+        with parsing(Location.of(path)):
             info = json.loads(files.read_bytes(path))
             self._read_info(info)
         if "isBlocked" in info:
@@ -110,7 +99,7 @@ class Prepared:
                 "Prepare it again, or read its shards with jaxdata.from_tfrecords.",
                 path=folder,
             )
-        with _reading(path):
+        with parsing(Location.of(path)):
             root = info["features"] if path.endswith(INFO) else json.loads(files.read_bytes(path))
             self.features = TfdsFeatures(root, self._class_names)
 
@@ -151,7 +140,7 @@ class Prepared:
         count, found = f"{len(split.lengths):05}", {}
         for i, length in enumerate(split.lengths):
             index = str(i).zfill(len(count))
-            with _reading(self.info_path):
+            with parsing(Location.of(self.info_path)):
                 file = split.template.format(
                     DATASET=self.name,
                     SPLIT=name,

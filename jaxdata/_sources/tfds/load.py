@@ -42,29 +42,13 @@ class _SplitObject(Protocol):
 
 
 Split = str | _SplitObject
-Splits = list[Any] | tuple[Any, ...]
+Splits = list | tuple
 
 
 @overload
-def load(
-    name: Any,
-    *,
-    split: Split = ...,
-    data_dir: StrPath | None = ...,
-    download: bool = ...,
-    download_config: Any = ...,
-    **read: Any,
-) -> Dataset: ...
+def load(name: Any, *, split: Split = ..., **options: Any) -> Dataset: ...
 @overload
-def load(
-    name: Any,
-    *,
-    split: Splits,
-    data_dir: StrPath | None = ...,
-    download: bool = ...,
-    download_config: Any = ...,
-    **read: Any,
-) -> list[Dataset]: ...
+def load(name: Any, *, split: Splits, **options: Any) -> list[Dataset]: ...
 def load(
     name: Any,
     *,

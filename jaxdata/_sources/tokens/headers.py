@@ -8,6 +8,7 @@ import numpy as np
 from jaxdata._core.errors import Location
 from jaxdata._core.source import FileVersion
 from jaxdata._io.access import parsing, read_range
+from jaxdata._sources.npy import npy_header
 
 #: The bytes at the start of a file that `find_tokens` needs.
 HEAD_BYTES = 4096
@@ -74,13 +75,6 @@ def _check_width(tokens: np.ndarray, place: Location) -> None:
         f"read as {tokens.dtype}, {sign}. Pass the type that it was written in, such as {fix}. "
         "If these are the tokens, save them as a .npy file."
     )
-
-
-def npy_header(head: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """The shape of a .npy file, whether it is in Fortran's order, and its dtype."""
-    npy = np.lib.format
-    read = npy.read_array_header_1_0 if npy.read_magic(head)[0] < 2 else npy.read_array_header_2_0
-    return read(head)
 
 
 def _npy_tokens(head: io.BytesIO, place: Location) -> tuple[np.dtype, int, int]:

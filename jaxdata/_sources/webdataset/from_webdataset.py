@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import listing, log, unknown
+from jaxdata._core.errors import listing, unknown
 from jaxdata._core.fields import Batch, Field, check_fields, collate, join, object_array
 from jaxdata._core.fingerprint import array_digest, digest, evenly_spaced
 from jaxdata._core.rows import in_pieces
@@ -58,8 +58,8 @@ def from_webdataset(
         files and names without a dot are passed over. A hard link raises. So do names like
         cat.1.jpg, cat.2.jpg, ..., which would be one sample, unless `fields` names them.
 
-        A sample that lacks a member takes the field's `default`. Without one it is logged on
-        opening and raises when it is read, so `drop_damaged()` can leave it out.
+        A sample that lacks a member takes the field's `default`. Without one it raises when it is
+        read, so `drop_damaged()` can leave it out.
 
     Types, by the last extension:
         - jpg, jpeg, png, webp, gif, bmp, tif, tiff, avif, ppm, pgm, pbm, pnm, img, image: RGB
@@ -160,15 +160,10 @@ class TarSource(Samples):
 
     def _fields(self, extension: str, declared: dict[str, Field]) -> dict[str, Field]:
         """The fields of one extension, from a sample of its members unless they are declared."""
-        present, kind = self.present(extension), members.type_of(extension)
-        if not present.all():
-            place = self.locate(int(present.argmin()))
-            log.info(
-                "%s has no member %r. Samples without it: %d.", place, extension, (~present).sum()
-            )
+        kind = members.type_of(extension)
         if extension in declared or kind not in (*members.IMAGES, *members.ARRAYS):
             return declared or {extension: members.PLAIN.get(kind, Field((), bytes))}
-        rows = np.flatnonzero(present)
+        rows = np.flatnonzero(self.present(extension))
         rows = rows[evenly_spaced(len(rows), 4 if self.remote else _SAMPLE_ROWS)]
         # Read one by one, so that large members never pile up.
         sample = (self.read_members(row, [extension])[extension][0] for row in rows[:, None])

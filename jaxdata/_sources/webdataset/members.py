@@ -1,7 +1,6 @@
 """Members' bytes as values, by their last extension. Nothing is ever unpickled."""
 
 import contextlib
-import io
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +11,7 @@ from jaxdata._core.columns import parse_json
 from jaxdata._core.errors import Locate
 from jaxdata._core.fields import JSON, Field, describe, object_array, widen
 from jaxdata._core.results import conform_column
+from jaxdata._sources.npy import read_arrays
 from jaxdata._sources.text.columns import json_column, parse_number
 from jaxdata._sources.text.survey import ITEMS
 from jaxdata._sources.webdataset.tar import MAX_MEMBER_BYTES
@@ -53,12 +53,8 @@ def _as_bytes(extension: str) -> str:
 def _arrays(extension: str, data: bytes) -> dict[str, np.ndarray]:
     """An .npy or .npz member's arrays, by field. Any fault is a ValueError."""
     try:
-        loaded = np.load(io.BytesIO(data), allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return {extension: loaded}
-        if sum(entry.file_size for entry in loaded.zip.infolist()) > MAX_MEMBER_BYTES:
-            raise ValueError(f"it inflates past the limit of {MAX_MEMBER_BYTES >> 20:,} MiB")
-        return {f"{extension}/{name}": array for name, array in loaded.items()}
+        arrays = read_arrays(data, MAX_MEMBER_BYTES)
+        return {f"{extension}/{name}".rstrip("/"): array for name, array in arrays.items()}
     except Exception as error:  # NumPy and zipfile raise many kinds on damaged files
         raise ValueError(f"NumPy can't read it ({error})") from None
 

@@ -70,21 +70,20 @@ class Match:
         difference = snapshot.difference(under(self.prefix, self.stored) | fitting, self._wanted)
         if not difference or (fitting and not strict):
             return
-        parts = {name[:i] for name in self.stored for i, char in enumerate(name) if char == "."}
-        right = [f"part={part!r}" for part in sorted(parts) if self._is_whole(f"{part}.")]
+        first = min(self._wanted, default="")
+        prefixes = [name.removesuffix(first) for name in self.stored if name.endswith(first)]
+        right = [
+            f"part={prefix[:-1] or None!r}"
+            for prefix in prefixes
+            if prefix != self.prefix and len(self.fitting(self.stored, prefix)) == len(self._wanted)
+        ]
         advice = (
-            "Build the model as it was in training, match names and layouts with rename=, or pass "
-            "strict=False to load what fits."
+            f"To load one part, or the whole, pass {' or '.join(right[:3])}."
+            if right
+            else "Build the model as it was in training, match names and layouts with rename=, or "
+            "pass strict=False to load what fits."
         )
-        if self._is_whole(""):
-            advice = "Leave part= out."
-        elif right:
-            advice = f"To load one part, pass {' or '.join(right[:3])}."
         raise ValueError(f"The checkpoint {where} is of another model: {difference}. {advice}")
-
-    def _is_whole(self, prefix: str) -> bool:
-        found = under(prefix, self.stored)
-        return found.keys() == self._wanted.keys() == self.fitting(found, "").keys()
 
     def apply(self) -> list[str]:
         """Change the model, and give the names of the arrays that stay as they were."""

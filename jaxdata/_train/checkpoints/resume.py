@@ -170,7 +170,7 @@ class Checkpoints(Writer):
         """Those that the caller gives otherwise than last time. The others are the run's state."""
         job, given = self._job, self._given
         # Before version 3 there is no record, but only these two functions can have moved one.
-        unrecorded = given if job.watching.callback or job.step.custom else []
+        unrecorded = given if job.callback or job.step.custom else []
         before = self.manifest.get("hyperparameters", unrecorded)
         if optimizers.batches_seen(self._optimizer):  # it holds the state, and any change to it
             self._given, before = before or given, []

@@ -30,7 +30,7 @@ class Validation:
     """
 
     def __init__(self, job: Job) -> None:
-        self._objects, self._scorers, sets = job.objects, {}, job.watching.validation
+        self._objects, self._scorers, sets = job.objects, {}, job.validation
         self._sets, self.step = sets, None
         self.names: set[str] = set()
         best = job.saving.best.get("name", "") if job.saving else ""
@@ -98,7 +98,7 @@ def _scorer(job: Job, dataset: Any) -> OnePass:
     # The first phase's size, so that phases which are added later change no earlier score.
     first = stream._phases[0].plan if isinstance(stream, Stream) else stream
     batch_size = getattr(first, "batch_size", None) or BATCH_SIZE
-    size = job.watching.eval_batch_size or math.ceil(batch_size / job.step.accumulate)
+    size = job.eval_batch_size or math.ceil(batch_size / job.step.accumulate)
     for plan in _plans(stream):
         if isinstance(dataset, Dataset) and plan.buckets:
             varying = {name for name, field in dataset.spec.items() if None in field.shape}

@@ -70,16 +70,16 @@ class Run:
 
     def train(self) -> Result:
         """Take the steps that are left."""
-        job, watching, history = self._job, self._job.watching, self._history
+        job, history = self._job, self._history
         model, optimizer = job.objects
         step, goal = optimizers.batches_seen(optimizer), job.schedule.last
         self._has_work = has_work = goal is None or step < goal
         reports = has_work and job.placement.is_main
         if has_work and isinstance(job.stream, Stream):
             check_position(job.stream, optimizer, step)
-        if reports and watching.log_dir:
-            self._logs = Logs(watching.log_dir, step, history, self._pace, optimizer, self._held)
-        shown = reports and watching.progress
+        if reports and job.log_dir:
+            self._logs = Logs(job.log_dir, step, history, self._pace, optimizer, self._held)
+        shown = reports and job.progress
         self._bar = Progress("fit", goal, "steps", done=step, enabled=shown, keep=True)
         with self._bar:
             if has_work:
@@ -97,13 +97,11 @@ class Run:
         self._save(step, due=False)  # SIGTERM may have come during the last save
         rates = self._pace.examples_per_second, self._pace.input_wait
         averaged = ema.averaged_model(model, optimizer)
-        return Result(
-            history.entries, step, optimizer, *rates, averaged, tuple(watching.validation)
-        )
+        return Result(history.entries, step, optimizer, *rates, averaged, tuple(job.validation))
 
     def _loop(self, first: int) -> int:
         """Train from pause to pause, and return the step reached."""
-        job, pace, callback = self._job, self._pace, self._job.watching.callback
+        job, pace, callback = self._job, self._pace, self._job.callback
         loop = Loop(job, self._history, pace, self._bar, self._interrupts, self._steps)
         self._held.callback(loop.close)
         self._held.callback(self._save_finished, loop)
@@ -187,7 +185,7 @@ class Run:
 
     def _call_back(self, entry: Entry | None) -> bool:
         """Give the callback a new entry. Returns whether it said to stop, on any host."""
-        callback = self._job.watching.callback
+        callback = self._job.callback
         if not entry or not callback:
             return False
         answer = callback(entry["step"], dict(entry))

@@ -65,11 +65,8 @@ class Quotas:
         counts = np.stack([epochs, epochs + 1]) * high
         while (high - low > 1).any():
             below, above = totals[low], totals[high]
-            # `searchsorted` would search the whole array, and wait for memory at every probe.
-            half, middle = (below + above) / 2, low
-            for bit in reversed(range(int((high - low).max()).bit_length())):
-                probe = np.minimum(middle + 2**bit, high)
-                middle = np.where(totals[probe] < half, probe, middle)
+            half = (below + above) / 2
+            middle = np.maximum(totals.searchsorted(half) - 1, low)
             middle = middle + (totals[middle + 1] - half <= half - totals[middle])
             middle = np.maximum(np.minimum(middle, high - 1), low + 1)
             rounding = 0.45 + splitmix(self.key, middle) / 2**64 / 10

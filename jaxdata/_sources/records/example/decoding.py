@@ -12,11 +12,12 @@ import numpy as np
 
 from jaxdata._core.columns import Nesting, parse_json, split
 from jaxdata._core.errors import Locate
-from jaxdata._core.fields import Field, Shape, Size, collate, fits, is_dense, object_array
+from jaxdata._core.fields import Field, Shape, Size, collate, fits, object_array, stack_frames
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._images import codec
-from jaxdata._images.encoded_sequence import EncodedSequence, stack_frames
+from jaxdata._images.encoded_sequence import EncodedSequence
 from jaxdata._images.pixels import resize_frames
+from jaxdata._media.recording import Frames
 from jaxdata._sources.defaults import default_row
 from jaxdata._sources.records.example import lists, tensor_proto
 from jaxdata._sources.records.example.layout import Layout
@@ -34,22 +35,20 @@ def decode(
     image_size: Size | None = None,
     decoding: Decoding = STRICT,
     locate: Locate,
+    borrowed: bool = False,
 ) -> np.ndarray:
-    """One field of every record. Raises RecordError, or DataError through `locate`."""
+    """One field of every record. Raises RecordError, or DataError through `locate`.
+
+    A `borrowed` sequence of image files comes as `Frames`.
+    """
     column = columns[layout.values_key]
     field = layout.field(image_size)
     if not len(column.counts):
         return collate([], field)
-    # Wide tables have thousands of plain fields, which need none of what follows.
-    plain = layout.encoding == "none" and not layout.lengths and not layout.resizes(image_size)
-    if plain and not layout.has_shapes and is_dense(field) and column.values.dtype == field.dtype:
-        unit = _unit(field.shape)
-        if unit and (column.counts == unit).all():
-            return column.values.reshape(-1, *field.shape)  # type: ignore[arg-type]
     fill = _fill(layout, field)
     present = column.counts > (0 if None not in field.shape else -1)
     if fill is None or present.all():
-        return _Decoder(layout, columns, image_size, decoding, locate).column()
+        return _Decoder(layout, columns, image_size, decoding, locate).column(borrowed)
     kept = np.flatnonzero(present)
     out = collate([fill.copy() for _ in present], field)
     if len(kept):
@@ -197,26 +196,36 @@ class _Decoder:
             below = counts
         self._levels.insert(0, below)
 
-    def column(self) -> np.ndarray:
+    def column(self, borrowed: bool = False) -> np.ndarray:
         """The decoded column."""
         layout = self._layout
         nesting = Nesting(lambda record: self._locate(record).within(repr(layout.key)))
         for length, counts in zip(layout.lengths, self._levels, strict=True):
             nesting = nesting.enter(counts, length)
+        has_size = None not in layout.decoded_item(self._size).shape
+        is_video = self._item.kind == "video"
         if layout.encoding == "none":
             values = self._listed()
         else:
             self._check_counts(self._counts == self._items)
-            values = self._images(nesting) if layout.encoding == "image" else self._buffers()
+            if layout.encoding != "image":
+                values = self._buffers()
+            elif borrowed and len(layout.lengths) == 1 and (is_video or has_size):
+                return object_array(
+                    [
+                        Frames(files, nesting.locate(i), self._item, self._images)
+                        for i, files in enumerate(split(self._values, self._items))
+                    ]
+                )
+            else:
+                values = self._images(self._values, nesting.place, self._is_encoded)
         if self._size and layout.encoding != "image":
             resized = [resize_frames(v, self._size, layout.holds_ids) for v in values]
             values = collate(resized, layout.decoded_item(self._size))
-        dense = None not in layout.decoded_item(self._size).shape and not self._is_encoded
-        is_video = self._item.kind == "video" and not self._is_encoded
-        values = nesting.nest(values, layout.lengths, dense, stack_frames if is_video else None)
         if self._is_encoded and layout.lengths:
-            return object_array([EncodedSequence(items, layout.field()) for items in values])
-        return values
+            rows = nesting.nest(values, layout.lengths, dense=False)
+            return object_array([EncodedSequence(items, layout.field()) for items in rows])
+        return nesting.nest(values, layout.lengths, has_size, stack_frames if is_video else None)
 
     def _listed(self) -> np.ndarray:
         shape, values = self._item.shape, self._cast()
@@ -288,16 +297,14 @@ class _Decoder:
         flat = from_buffer(bytearray(self._raw(data, shape)), self._item.dtype)
         return flat.reshape([len(flat) // max(_unit(shape), 1) if n is None else n for n in shape])
 
-    def _images(self, nesting: Nesting) -> np.ndarray:
+    def _images(self, files: np.ndarray, locate: Locate, encoded: bool = False) -> np.ndarray:
         item = self._layout.decoded_item(self._size)
-        if not len(self._values):
-            return collate([], item)
         return codec.decode_column(
-            self._values.tolist(),
+            files.tolist(),
             dataclasses.replace(item, kind="mask") if self._layout.mask_frames else item,
             size=self._size,
-            decoding=STRICT if self._levels and not self._is_encoded else self._decoding,
-            locate=nesting.place,
+            decoding=STRICT if self._levels and not encoded else self._decoding,
+            locate=locate,
             inferred=self._layout.inferred,
         )
 

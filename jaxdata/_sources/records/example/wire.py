@@ -171,10 +171,8 @@ class Entries:
     def _strings(self, start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         owners, first, last = self._repeated(start, end)
         order = np.argsort(owners, kind="stable")
-        views = Slices(self._buffer, first[order], last[order]).views()
-        values = object_array([*map(memoryview.tobytes, views)])
+        values = object_array(Slices(self._buffer, first[order], last[order]).tolist())
         return values, np.bincount(owners, minlength=len(start))
-
 
 
 def _floats(data: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
