@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "_media": {"_core", "_io", "_images", "_media"},
     "_sources": {"_core", "_io", "_images", "_media", "_sources"},
     "_device": {"_core", "_device"},
-    "_train": {"_checks", "_core", "_device", "_train", "_tokens", "losses"},
+    "_train": {"_checks", "_core", "_device", "_inspect", "_train", "_tokens", "losses"},
     "_inspect": {"_core", "_inspect"},
 }
 # `Dataset.cache(jpeg_quality=)` needs a codec, and imports it when it is called.

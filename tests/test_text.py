@@ -109,6 +109,8 @@ def jsonl(folder, rows, **options):
 
 
 def parquet(folder, rows, **options):
+    if pa.array([{"b": 0, "a": 0}]).type[0].name == "a":
+        pytest.skip("this pyarrow sorts the keys of the objects that it writes")
     pq.write_table(pa.Table.from_pylist(rows), folder / "rows.parquet")
     return jd.from_parquet(folder / "rows.parquet", **options)
 

@@ -7,7 +7,6 @@ growing pauses. An object that is replaced during a run raises `DataError`, unle
 whole. One with no ETag, generation or time is downloaded on opening, and that copy is read.
 """
 
-import bisect
 import collections
 import contextlib
 import errno
@@ -227,24 +226,27 @@ def read_range(path: str, start: int, stop: int) -> bytes:
 
 def fill(spans: Sequence[Span], gap: int) -> None:
     """Fetch spans. Those up to `gap` bytes apart share a request."""
-    from fsspec.utils import merge_offset_ranges
 
     parts = [
         Span(path, start + at, into[at : at + PART_BYTES])
         for path, start, into in spans
         for at in range(0, len(into), PART_BYTES)
     ]
-    parts.sort(key=lambda part: (part.path, part.start, len(part.into)))
-    ranges = [(path, start, start + len(into)) for path, start, into in parts]
-    paths, starts, stops = map(list, zip(*ranges, strict=True))
+    # Spans may overlap, as when a file is listed twice. fsspec's merging then cuts some short.
+    requests: list[list[Span]] = []
+    last, first, end = "", 0, 0
+    for part in sorted(parts, key=lambda part: part[:2]):
+        stop = part.start + len(part.into)
+        if part.path != last or part.start - end > gap or stop - first > PART_BYTES:
+            requests.append([])
+            last, first, end = part.path, part.start, stop
+        requests[-1].append(part)
+        end = max(end, stop)
+    concurrently(_fetch, requests, REQUESTS)
 
-    def fetch(request: tuple[str, int, int]) -> None:
-        path, first, last = request
-        data = memoryview(read_range(*request))
-        low, high = (bisect.bisect(ranges, (path, at)) for at in (first, last))
-        for _, start, into in parts[low:high]:
-            if start + len(into) <= last:  # spans overlap if a file is listed twice
-                into[:] = data[start - first : start - first + len(into)]
 
-    merged = merge_offset_ranges(paths, starts, stops, max_gap=gap, max_block=PART_BYTES)
-    concurrently(fetch, list(zip(*merged, strict=True)), REQUESTS)
+def _fetch(spans: list[Span]) -> None:
+    path, first, _ = spans[0]
+    data = memoryview(read_range(path, first, max(start + len(into) for _, start, into in spans)))
+    for _, start, into in spans:
+        into[:] = data[start - first :][: len(into)]

@@ -46,8 +46,8 @@ class Spool:
                 return None
 
     def _download(self, version: FileVersion) -> str | None:
-        copy = self.folder() / uuid.uuid4().hex
         with self._lock:
+            copy = self.folder() / uuid.uuid4().hex
             room = (shutil.disk_usage(copy.parent).free + self._used) // 2
             if self._used + version.size > min(room, MAX_BYTES):
                 return None

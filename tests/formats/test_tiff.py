@@ -1,3 +1,4 @@
+import contextlib
 import io
 
 import numpy as np
@@ -63,7 +64,10 @@ def test_colour_models_and_old_codecs_equal_pillow():
         files += [tiff(inks, photometric="rgb", extrasamples=["assocalpha"])]
     for model in ("minisblack", "miniswhite"):
         files += [tiff(four[..., 0] > 99, photometric=model)]
-        files += [tiff(four[..., 0] >> 8 - n, bitspersample=n, photometric=model) for n in (2, 4)]
+        with contextlib.suppress(NotImplementedError):  # older imagecodecs can't write these
+            files += [
+                tiff(four[..., 0] >> 8 - n, bitspersample=n, photometric=model) for n in (2, 4)
+            ]
     for i, data in enumerate(files):
         assert_array_equal(decode(data, 3), by_pillow(data, "RGB"), str(i))
         if Image.open(io.BytesIO(data)).has_transparency_data:

@@ -14,9 +14,9 @@ import pytest
 import jaxdata as jd
 
 CHATS = [
-    [{"role": "user", "content": "Hé"}, {"role": "assistant", "content": "Yes?"}],
+    [{"content": "Hé", "role": "user"}, {"content": "Yes?", "role": "assistant"}],
     [],
-    [{"role": "user", "content": "2 + 2"}],
+    [{"content": "2 + 2", "role": "user"}],
 ]
 ANY = [
     {"a": [1, 2.5], "b": {"c": None}},

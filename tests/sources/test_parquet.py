@@ -227,6 +227,7 @@ def test_a_null_without_a_default_is_located_and_the_advice_works(tmp_path, valu
     assert len(jd.from_parquet(paths).drop_damaged()) == 4
 
 
+@pytest.mark.skipif(pa.__version__ < "19", reason="it unifies no structs")
 def test_shards_that_differ_are_unified_as_pyarrow_unifies_them(tmp_path):
     tables = [
         pa.table({"x": pa.array([1, 2], "int8"), "t": pa.nulls(2), "s": [{"a": 0.5}, None]}),

@@ -142,7 +142,7 @@ def test_blockwise_records_equal_batchwise_ones(tmp_path, monkeypatch):
 
 def test_a_large_sequence_example_from_tensorflow(tmp_path):
     steps = np.random.default_rng(0).integers(-300, 300, (3, 100_000))
-    lists = {"x": {"feature": [feature(step) for step in steps.tolist()]}}
+    lists = {"x": tf.train.FeatureList(feature=[feature(step) for step in steps.tolist()])}
     record = tf.train.SequenceExample(
         context={"feature": {"name": feature(b"a"), "none": feature(None)}},
         feature_lists={"feature_list": lists},

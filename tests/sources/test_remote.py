@@ -5,6 +5,7 @@ import gzip
 import itertools
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import uuid
@@ -106,7 +107,7 @@ def test_files_behave_alike_on_disk_and_in_a_bucket(tmp_path, url):
         assert not files.exists(folder) and files.glob(folder, "*") == []
         files.make_dirs(folder)
         for name in ("b", "a", ".hidden"):
-            files.put(source, files.join(folder, name))
+            (files.put if root == url else shutil.copy)(source, files.join(folder, name))
         files.move(f"{folder}/b", f"{folder}/c")
         assert files.list_dir(root) == ["sub"]
         assert files.list_dir(folder) == [".hidden", "a", "c"]

@@ -241,10 +241,10 @@ def test_a_wrong_byte_count_alone_is_no_fault(copy):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("dataset_info.json", '{"name": "to', "dataset_info.json can't be read"),
-        ("dataset_info.json", "[]", "dataset_info.json can't be read"),
+        ("dataset_info.json", '{"name": "to', "dataset_info.json: it can't be read"),
+        ("dataset_info.json", "[]", "dataset_info.json: it can't be read"),
         ("dataset_info.json", '{"name": "toy", "splits": [{"name": "train"}]}', "no data"),
-        ("features.json", "{}", "features.json can't be read"),
+        ("features.json", "{}", "features.json: it can't be read"),
         ("features.json", None, "no features.json"),
         ("label.labels.txt", "cat\ndog\n", "3 classes, but label.labels.txt lists 2"),
     ],
