@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "_sources": {"_core", "_io", "_images", "_media", "_sources"},
     "_device": {"_core", "_device"},
     "_train": {"_checks", "_core", "_device", "_inspect", "_train", "_tokens", "losses"},
-    "_inspect": {"_core", "_inspect"},
+    "_inspect": {"_core", "_images", "_inspect"},
 }
 # `Dataset.cache(jpeg_quality=)` needs a codec, and imports it when it is called.
 # `fit` opens files to see whether its validation data is a copy of its training data.

@@ -25,9 +25,6 @@ class Slices:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, i: int) -> bytes:
-        return self.buffer[self.starts[i] : self.stops[i]].tobytes()
-
     def take(self, positions: np.ndarray) -> Self:
         """Some of them, over the same buffer."""
         return type(self)(self.buffer, self.starts[positions], self.stops[positions])

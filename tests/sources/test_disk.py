@@ -137,6 +137,19 @@ def test_a_program_ends_cleanly_while_threads_read_hdf5():
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+def test_exit_hooks_run_only_after_the_jobs_that_other_jobs_submit():
+    code = """
+import time
+from jaxdata._core.workers.threads import Pool
+import atexit
+atexit.register(print, "hook")
+pool = Pool(1)
+pool.submit(lambda: (time.sleep(0.1), pool.submit(lambda: (time.sleep(0.1), print("job")))))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60)
+    assert done.stdout.split() == [b"job", b"hook"]
+
+
 def test_a_small_array_outlives_the_file_that_was_being_written():
     with h5py.File("a.h5", "w") as file:
         file["y"] = Y

@@ -1,6 +1,5 @@
 """Reading ahead, and worker threads. Each stream or pass has its own, so none holds up another."""
 
-import atexit
 import collections
 import contextlib
 import itertools
@@ -9,8 +8,9 @@ import operator
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,10 +22,17 @@ _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = [["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]
 _EXIT_SECONDS = 3
 
-# A daemon thread that returns from C++ while Python shuts down can abort the process, so the jobs
-# under way get a moment to finish.
 _unfinished: set[Future] = set()
-atexit.register(wait, _unfinished, _EXIT_SECONDS)
+
+
+# Before `atexit`, where h5py takes itself apart.
+@threading._register_atexit  # type: ignore[attr-defined]
+def _let_jobs_finish() -> None:
+    """A daemon thread that is in a library while Python shuts down can abort or hang it."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    # A job may submit others. A forked child has its parent's jobs, but none of its threads.
+    while _unfinished and threading.active_count() > 1 and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def default_threads() -> int:

@@ -90,7 +90,7 @@ def _first_mismatch(parts: Slices, sums: np.ndarray) -> int | None:
     words[sums] = ~(rotated >> 17 | rotated << 15) ^ np.uint32(_REWIND)
     if google_crc32c.value(buffer) == 0:
         return None
-    return next(i for i in range(len(parts)) if google_crc32c.value(parts[i]))
+    return next(i for i, part in enumerate(parts.tolist()) if google_crc32c.value(part))
 
 
 def first_damaged(stored: Slices) -> int | None:
