@@ -2,6 +2,7 @@ import contextlib
 import io
 
 import numpy as np
+import PIL
 import pytest
 import tifffile
 from numpy.testing import assert_array_equal
@@ -55,7 +56,9 @@ def test_white_is_zero_is_inverted_at_every_depth():
 
 def test_colour_models_and_old_codecs_equal_pillow():
     pixels, four = photo(19, 23), noise(19, 23, 4, dtype=np.uint8)
-    modes = ("1", "L", "LA", "P", "PA", "RGBA", "CMYK", "YCbCr", "LAB")
+    modes = ("1", "L", "LA", "P", "PA", "RGBA", "CMYK", "LAB")
+    if PIL.__version__ >= "12":  # before, it can't read back what it writes
+        modes += ("YCbCr",)
     files = [saved(pixels, "TIFF", mode) for mode in modes]
     files += [saved(pixels, "TIFF", "1", compression=name) for name in ("group4", "packbits")]
     files += [saved(pixels, "TIFF", compression="jpeg"), tiff(pixels, compression="jpeg")]

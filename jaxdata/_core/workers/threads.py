@@ -22,7 +22,8 @@ _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = [["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]
 _EXIT_SECONDS = 3
 
-_unfinished: set[Future] = set()
+# An item for each job that no thread has yet let go of. Unlike a count, a list needs no lock.
+_unfinished: list[None] = []
 
 
 # Before `atexit`, where h5py takes itself apart.
@@ -62,8 +63,7 @@ class Pool:
     def submit(self, *call: Any) -> Future:
         """Call the first argument with the others. One thread at a time may submit."""
         future: Future = Future()
-        _unfinished.add(future)
-        future.add_done_callback(_unfinished.discard)
+        _unfinished.append(None)
         self._jobs.put((future, call))
         if self._unstarted:
             self._unstarted -= 1
@@ -88,6 +88,7 @@ def _work(jobs: queue.SimpleQueue) -> None:
         except BaseException as error:
             future.set_exception(error)
         del future, call  # an idle thread must keep neither a batch nor its pool alive
+        _unfinished.pop()  # only now, as that may have closed the job's files
 
 
 def mark_as_worker() -> None:
