@@ -29,10 +29,9 @@ def _array_record(shards: list[str], path: Path) -> None:
     from jaxdata._sources.records.containers import open_records
 
     source = open_records(shards)
-    records = source.read_rows(np.arange(len(source)))
     writer = ArrayRecordWriter(str(path), "group_size:1")
-    for i in range(len(records)):
-        writer.write(records[i])
+    for record in source.read_rows(np.arange(len(source))).tolist():
+        writer.write(record)
     writer.close()
 
 
@@ -95,8 +94,7 @@ def records(folder: Path, _: Path) -> None:
             jd.write_tfrecords(jd.from_arrays(table), f"{scratch}/all", shards=1)
         )
         for shard, part in enumerate(np.split(rows[1:], 10)):
-            found = written.read_rows(part)
-            data = b"".join(frame(found[i]) for i in range(len(found)))
+            data = b"".join(map(frame, written.read_rows(part).tolist()))
             (folder / f"small-{shard:05}-of-00010").write_bytes(data)
     shutil.copy(folder / "small-00000-of-00010", folder / "tenth")
 

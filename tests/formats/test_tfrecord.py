@@ -35,8 +35,8 @@ def test_a_frame_is_length_checksum_payload_checksum():
 
 
 def test_records_hold_their_payloads():
-    assert list(Slices.of(PAYLOADS)) == PAYLOADS
-    assert list(Slices.of(PAYLOADS).take(np.array([4, 0, 4]))) == [b"last", b"", b"last"]
+    assert Slices.of(PAYLOADS).tolist() == PAYLOADS
+    assert Slices.of(PAYLOADS).take(np.array([4, 0, 4])).tolist() == [b"last", b"", b"last"]
     assert len(Slices.of([])) == 0
 
 

@@ -158,7 +158,7 @@ def test_ranged_reads_are_merged_and_split(tmp_path, url, proxy, monkeypatch):
 
     def cost(rows):
         proxy.reset()
-        assert list(shards.read_rows(np.array(rows))) == [PAYLOADS[row] for row in rows]
+        assert shards.read_rows(np.array(rows)).tolist() == [PAYLOADS[row] for row in rows]
         return proxy.requests - 1, proxy.fetched  # one asks for the object's version
 
     runs = [*range(200, 220), *range(10, 30)]
@@ -175,7 +175,7 @@ def test_a_shard_read_in_many_small_ranges_is_downloaded_instead(tmp_path, url, 
     forget_downloads()
     shards = open_records(urls)
     proxy.reset()
-    assert [shards.read_rows(np.array([row]))[0] for row in range(250)] == PAYLOADS
+    assert [shards.read_rows(np.array([row])).tolist()[0] for row in range(250)] == PAYLOADS
     assert proxy.requests == 2 * 16  # each fetch is followed by a look at the version
     assert proxy.fetched < 1.1 * size_of(urls)
 
@@ -237,7 +237,7 @@ def test_a_file_listed_twice_is_read_by_overlapping_ranges(tmp_path, url):
     open_records(urls := upload(tmp_path / "d", url))
     forget_downloads()
     rows = np.r_[10:90, 250:270, 300:310]
-    assert list(open_records(urls * 2).read_rows(rows)) == [PAYLOADS[row % 250] for row in rows]
+    assert open_records(urls * 2).read_rows(rows).tolist() == [PAYLOADS[row % 250] for row in rows]
 
 
 @pytest.mark.parametrize("fault", ["503", "drop", "cut"])

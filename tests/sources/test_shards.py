@@ -67,7 +67,7 @@ def first_record(path):
 
 
 def everything(shards):
-    return list(shards.read_rows(np.arange(len(shards))))
+    return shards.read_rows(np.arange(len(shards))).tolist()
 
 
 def flipped(data, at):
@@ -111,7 +111,7 @@ def test_rows_come_in_the_order_asked_on_any_thread(tmp_path, kind, counts):
     asks = [np.random.default_rng(size).integers(0, 250, size) for size in range(0, 400, 20)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         for rows, records in zip(asks, pool.map(shards.read_rows, asks), strict=True):
-            assert list(records) == [PAYLOADS[row] for row in rows]
+            assert records.tolist() == [PAYLOADS[row] for row in rows]
     assert (len(shards), shards.counts) == (250, COUNTS)
     assert str(shards.locate(156)).startswith(f"{tmp_path}/d-2, record 31")
 
@@ -215,7 +215,7 @@ def test_staged_rows_are_served_from_memory_while_the_stage_is_kept(tmp_path):
     stages = [shards.prefetch_rows(np.arange(30, 0, -1)), shards.prefetch_rows(np.arange(20, 50))]
     os.remove(paths[0])
     rows = [45, 200, 3, 25, 3, 70]
-    assert list(shards.read_rows(np.array(rows))) == [PAYLOADS[row] for row in rows]
+    assert shards.read_rows(np.array(rows)).tolist() == [PAYLOADS[row] for row in rows]
     stages.clear()
     with pytest.raises(DataError, match="removed"):
         shards.read_rows(np.array([3]))
@@ -240,7 +240,7 @@ def test_a_fault_names_the_file_and_the_record(tmp_path, kind, harm, problem):
     byte = "" if "metadata" in problem else f" \\(byte {BYTE}.*"
     with pytest.raises(DataError, match=f"d-2, record 31{byte}: {problem}"):
         everything(shards)
-    assert list(shards.read_rows(np.arange(125))) == PAYLOADS[:125]
+    assert shards.read_rows(np.arange(125)).tolist() == PAYLOADS[:125]
 
 
 @pytest.mark.parametrize("counts", [None, COUNTS])
@@ -275,7 +275,7 @@ def test_a_damaged_array_record_file_is_named(tmp_path):
         shards.read_rows(np.arange(188))
     with pytest.raises(DataError, match="d-3: truncated"):
         shards.read_rows(np.array([200]))
-    assert shards.read_rows(np.array([155]))[0] == PAYLOADS[155]
+    assert shards.read_rows(np.array([155])).tolist()[0] == PAYLOADS[155]
 
 
 @pytest.mark.parametrize("kind", [*PACK, "array_record"])
@@ -336,7 +336,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 paths = [f"{{sys.argv[1]}}/d-{{i}}" for i in range({count})]
 shards = open_records(paths, [1] * {count}, {container!r})
 rows = numpy.random.default_rng(0).permutation({count})
-print([int(record) for record in shards.read_rows(rows)] == rows.tolist())
+print([int(record) for record in shards.read_rows(rows).tolist()] == rows.tolist())
 """
     assert run_limited(script, tmp_path) == ["True"]
 
@@ -355,7 +355,7 @@ def test_shards_pickle_small_and_notice_a_file_replaced_meanwhile(tmp_path, kind
     os.replace(paths[2], paths[1])
     os.utime(paths[1], (1, 1))  # the two may be equal in size and time
     copy = pickle.loads(pickled)
-    assert copy.read_rows(np.array([0]))[0] == PAYLOADS[0]
+    assert copy.read_rows(np.array([0])).tolist()[0] == PAYLOADS[0]
     for row, path, fault in [(70, paths[1], "has changed"), (156, paths[2], "has been removed")]:
         with pytest.raises(DataError, match=fault) as caught:
             copy.read_rows(np.array([row]))
