@@ -40,9 +40,8 @@ class Schedule(NamedTuple):
 
     def next_stop(self, step: int) -> int:
         """The first step after this one at which there is something to do."""
-        periods = (self.log, self.validate, self.save, _CHECK_EVERY)
-        stop = min(_next(step, period) for period in periods if period)
-        return min(stop, self.last or stop)
+        # No step lies past `last`, so it serves as a period too.
+        return min(_next(step, period) for period in (*self, _CHECK_EVERY) if period)
 
     def even_count(self, limit: int) -> int:
         """A count of steps, up to `limit`, that leaves little over between two logs."""
