@@ -53,7 +53,7 @@ def _upcoming(stream: Stream, count: int | None) -> Batch:
     if not plan.is_plain:
         return stream.at(stream.step)
     # Unlike `at`, this builds no cache for the sake of one look.
-    return _read(plan.view.take(plan.indices(stream.step, 1, stream._slots[:count])[0]), count)
+    return _read(plan.rows_at(stream.step, stream._slots[:count]), count)
 
 
 def _read(view: View, count: int | None) -> Batch:
