@@ -16,7 +16,7 @@ from jaxdata._core.fields import Field, Shape, Size, collate, fits, object_array
 from jaxdata._core.source import STRICT, Decoding
 from jaxdata._images import codec
 from jaxdata._images.encoded_sequence import EncodedSequence
-from jaxdata._images.pixels import resize_frames
+from jaxdata._images.pixels import is_resizable, resize_frames
 from jaxdata._media.recording import Frames
 from jaxdata._sources.defaults import default_row
 from jaxdata._sources.records.example import lists, tensor_proto
@@ -58,7 +58,7 @@ def decode(
         except RecordError as error:
             raise RecordError(kept[error.index], str(error)) from None
         if found.ndim < out.ndim:  # images left encoded, or of other sizes
-            out = object_array(list(out))
+            out = object_array(out)
         out[kept] = found
     return out
 
@@ -119,7 +119,7 @@ class _Decoder:
         self._layout, self._columns = layout, columns
         self._decoding, self._locate = decoding, locate
         self._item = layout.item
-        self._size = image_size if layout.resizes(image_size) else None
+        self._size = image_size if is_resizable(layout.item) else None
         self._is_encoded = layout.encoding == "image" and not (decoding.decode_images or self._size)
         self._values, self._found, widths = columns[layout.values_key]
         #: Stored values in each record.

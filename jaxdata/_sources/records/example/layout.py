@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxdata._core.fields import Field, Shape, Size, field_to_json
-from jaxdata._images.pixels import holds_ids, is_resizable, resized_field
+from jaxdata._images.pixels import holds_ids, resized_field
 from jaxdata._sources.records.example.proto import Key
 
 Encoding = Literal["none", "bytes", "zlib", "tensor", "image"]
@@ -89,11 +89,7 @@ class Layout:
         keys = [self.values_key, *self.length_keys]
         return [*keys, self.shapes_key] if self.has_shapes else keys
 
-    def resizes(self, image_size: Size | None) -> bool:
-        """Whether `image_size` applies to this field."""
-        return image_size is not None and is_resizable(self.item)
-
-    def decoded_item(self, image_size: Size | None = None) -> Field:
+    def decoded_item(self, image_size: Size | None) -> Field:
         """One item, as decoding gives it."""
         item = resized_field(self.item, image_size)
         return item if item.default is None else dataclasses.replace(item, default=None)

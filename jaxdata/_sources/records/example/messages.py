@@ -83,7 +83,7 @@ message_type {
 
 
 @functools.cache
-def message_class(name: str = "Record") -> Any:
+def message_class(name: str) -> Any:
     """The class of a message. Its pool is private, so it can't clash with TensorFlow's."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
