@@ -1,6 +1,5 @@
 """Opening TFRecord files as a set, by what `write_tfrecords` left in their first records."""
 
-import contextlib
 import os
 import re
 from collections.abc import Collection
@@ -67,11 +66,11 @@ def open_shards(
 
 
 def _metadata(version: FileVersion) -> ShardMetadata | None:
-    payload = None
-    with contextlib.suppress(StreamError):  # the scan reports it
-        payload = tfrecord.first_payload(plain_file(version, tfrecord.compression))
     try:
+        payload = tfrecord.first_payload(plain_file(version, tfrecord.compression))
         return None if payload is None else ShardMetadata.of(payload.data)
+    except StreamError:  # the scan reports it
+        return None
     except RecordError as error:
         raise place(version.path, 0, 0).error(f"{error}. {error.advice}") from None
 

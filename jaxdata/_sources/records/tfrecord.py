@@ -86,8 +86,8 @@ def _first_mismatch(parts: Slices, sums: np.ndarray) -> int | None:
     """
     buffer = parts.buffer
     words = np.ndarray((max(len(buffer) - 3, 0),), "<u4", buffer, strides=(1,))  # one at each byte
-    rotated = words[sums] - np.uint32(_MASK)
-    words[sums] = ~(rotated >> 17 | rotated << 15) ^ np.uint32(_REWIND)
+    rotated = words[sums] - _MASK
+    words[sums] = ~(rotated >> 17 | rotated << 15) ^ _REWIND
     if google_crc32c.value(buffer) == 0:
         return None
     return next(i for i, part in enumerate(parts.tolist()) if google_crc32c.value(part))

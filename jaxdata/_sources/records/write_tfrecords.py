@@ -222,12 +222,15 @@ def _write_file(path: str, payloads: Iterable[bytes], compression: str | None) -
         _write_file(local := str(folder.path / "shard"), payloads, compression)
         files.put(local, path)
         return
-    # Unlike the gzip module, this puts no time or file name in the header.
-    deflater = zlib.compressobj(wbits=_WINDOW_BITS[compression]) if compression else None
     with naming_full_disk(path), open(path, "wb", buffering=1 << 20) as file:
         frames = map(tfrecord.frame, payloads)
-        file.writelines(map(deflater.compress, frames) if deflater else frames)
-        file.write(deflater.flush() if deflater else b"")
+        if compression:
+            # Unlike the gzip module, this puts no time or file name in the header.
+            deflater = zlib.compressobj(wbits=_WINDOW_BITS[compression])
+            file.writelines(map(deflater.compress, frames))
+            file.write(deflater.flush())
+        else:
+            file.writelines(frames)
         file.flush()
         os.fsync(file.fileno())
 
