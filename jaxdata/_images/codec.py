@@ -94,7 +94,7 @@ class Encoded:
     def __init__(
         self, data: bytes, field: Field, exif: bool, place: Callable[[], Location], inferred: str
     ) -> None:
-        self.data, self._field, self._place, self._ids = data, field, place, holds_ids(field)
+        self.data, self._place, self._ids = data, place, holds_ids(field)
         try:
             self._file = file = open_image(data, exif)
         except ValueError as error:
@@ -118,12 +118,12 @@ class Encoded:
         """Whether TensorFlow would decode `data` to the same pixels."""
         file, channels = self._file, self.shape[2]
         plain = file.orientation == 1 and channels != 2
-        return plain and file.is_portable(channels, self._field.dtype, self._ids)
+        return plain and file.is_portable(channels, self.dtype, self._ids)
 
     def decode(self, **shortcuts: Any) -> np.ndarray:
         """The pixels. A JPEG may give only its upper `rows`, or `at_least` some size."""
         try:
-            return self._file.decode(self.shape[2], self._field.dtype, self._ids, **shortcuts)
+            return self._file.decode(self.shape[2], self.dtype, self._ids, **shortcuts)
         except ValueError as error:
             raise self._fault(error) from None
 
@@ -212,6 +212,6 @@ def decode_column(
                     "resize them all."
                 )
             if column.dtype != object:
-                column = object_array(list(column))
+                column = object_array(column)
         column[i] = pixels
     return column

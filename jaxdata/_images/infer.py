@@ -57,7 +57,7 @@ def infer_image(
     if counts and channels == "widest":
         count = (3 if max(counts) > 2 else 1) + bool(counts & {2, 4})
         dtype = np.result_type(*dtypes)
-    elif counts and channels == "shared":
+    elif channels == "shared":
         count = counts.pop() if len(counts) == 1 else count
         dtype = dtypes.pop() if len(dtypes) == 1 else dtype
     elif counts and dtype not in dtypes:
