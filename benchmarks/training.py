@@ -125,6 +125,9 @@ def saving(_: Path, blocking: bool) -> dict[str, float]:
         if not blocking and step > 8 and step % 8 == 7:  # real checkpoints lie further apart
             while not Path(folder, f"jaxdata-step-{step - 7:08d}", "manifest.json").exists():
                 time.sleep(0.01)
+        if step % 8 == 4:  # or the tables would count as frozen, and be stored only once
+            for table in network.tables:
+                table[...] = (table[...] + 1).block_until_ready()
         began = time.perf_counter()
         if blocking and step % 8 == 0:
             jd.save(network, folder)

@@ -190,7 +190,7 @@ def from_each_host(value: Any) -> np.ndarray:
 def checksum(leaf: Any) -> int:
     """A CRC of an array's bytes; 0 if this host has only a part of it."""
     leaf = local_copy(key_data(leaf))
-    return zlib.crc32(np.asarray(leaf).tobytes()) if is_local(leaf) else 0
+    return zlib.crc32(np.ravel(leaf)) if is_local(leaf) else 0  # type: ignore[arg-type]
 
 
 def _mesh_of(weights: Any) -> Mesh | None:
