@@ -354,6 +354,12 @@ def test_kept_values_belong_to_their_segments(method, max_segments):
         ds.pack({"tokens": 16}, keep=["tokens"])
 
 
+def test_a_kept_json_field_is_padded_with_none():
+    rows = jd.from_arrays({"tokens": [[1], [2, 3]], "meta": [[{"a": 1}], [{"a": 2}]]})
+    packed = rows.pack({"tokens": 3}, "concatenate", keep=["meta"])
+    assert packed[0]["meta"].tolist() == [[{"a": 1}], [{"a": 2}], None]
+
+
 def test_statistics_total_the_tokens_and_give_percentiles_of_length():
     lengths = np.random.default_rng(0).permutation(200) + 1
     stats = jd.statistics(jd.from_arrays({"tokens": [np.ones(n, int) for n in lengths]}))

@@ -267,7 +267,8 @@ class Dataset:
         """The rows for which `fn(example)` is true, decided now in one pass.
 
         With `batched`, `fn(batch)` gives one bool per row. The pass reads every field, so to test
-        only a few, index with a mask: `ds[ds.column("age") > 30]`.
+        only a few, index with a mask: `ds[ds.column("age") > 30]`. The function sees class
+        ids; to choose by name, use `where`.
 
         Example:
             >>> ds = jd.from_arrays({"x": [10, 11, 12, 13, 14]})

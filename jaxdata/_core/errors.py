@@ -9,7 +9,7 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,6 +110,11 @@ def listing(items: Iterable[Any], limit: int = 12) -> str:
     items = list(items)
     text = ", ".join(repr(item) for item in items[:limit]) or "none"
     return text + (f" and {len(items) - limit} more" if len(items) > limit else "")
+
+
+def differing(these: Mapping, those: Mapping) -> list:
+    """The keys whose values differ, sorted."""
+    return sorted(key for key in {*these, *those} if these.get(key) != those.get(key))
 
 
 def unknown(what: str, name: Any, known: Iterable[Any]) -> str:

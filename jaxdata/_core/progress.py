@@ -58,7 +58,7 @@ class Progress:
             leave=keep and live,
             miniters=0,
             bar_format=None if unit else "{desc}: {elapsed}{postfix}",
-            **dict(dynamic_ncols=True, delay=_QUIET_SECONDS) if live else log,
+            **{"dynamic_ncols": True, "delay": _QUIET_SECONDS} if live else log,
         )
 
     def advance(self, count: int = 1, note: str | None = None) -> None:

@@ -63,6 +63,8 @@ class Source:
     """
 
     spec: Spec
+    #: The class names of labels that a `map` has cast, and that the spec therefore leaves unnamed.
+    cast_labels: Mapping = {}
 
     def __len__(self) -> int:
         raise NotImplementedError

@@ -1,6 +1,5 @@
 """Some rows and fields of a source: what a Dataset is made of."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -61,7 +60,8 @@ class View:
         """Refuse to do something with no rows."""
         if not len(self):
             raise ValueError(
-                f"Can't {verb} an empty dataset. Check the slice or mask that made it."
+                f"Can't {verb} an empty dataset. Check the slice or mask that made it. The "
+                "function of a filter sees class ids; to choose by name, use where."
             )
 
     def read(self, positions: Rows, decoding: Decoding = STRICT) -> Batch:
@@ -119,7 +119,7 @@ class View:
         flat = view.is_decoded and all(map(is_flat, view.spec.values()))
         count = CHUNK_ROWS if flat else self.source.preferred_read_rows
         row_size = CHUNK_BYTES // count if count > 1 else None
-        collections.deque(view.map_chunks(measure, not flat, row_size), maxlen=0)
+        list(view.map_chunks(measure, not flat, row_size))
         return found
 
     def row_size(self) -> int:

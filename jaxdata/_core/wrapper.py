@@ -88,6 +88,11 @@ class Wrapper(Source):
         views = self.inputs(range(len(self)), list(self.spec))
         return frozenset().union(*(view.source.checksums for view in views))
 
+    @functools.cached_property
+    def cast_labels(self) -> dict:  # type: ignore[override]
+        shared = set.intersection(*({*view.source.cast_labels.items()} for view in self.views))
+        return {k: names for k, names in shared if not self.changes(k)}
+
     def locate(self, row: int) -> Location:
         return self.view.locate(self.input_rows(np.array([row]))[0])
 

@@ -75,7 +75,7 @@ def palette(ids: np.ndarray) -> np.ndarray:
     from matplotlib import colormaps
 
     colours = colormaps["tab20"](ids.astype(int) % 20, bytes=True)[..., :3]
-    return np.where(ids[..., None] == 0, np.uint8(0), colours)
+    return np.where(ids[..., None] == 0, 0, colours)
 
 
 def thumbnail(pixels: np.ndarray) -> str:

@@ -124,7 +124,12 @@ class Alignment:
 
     def __init__(self, trained: Names, view: View, may_add: bool = False) -> None:
         self.spec, self.ids, self.unknown = view.spec, {}, set()
-        self.names = {k: (*f.names,) for k, f in view.spec.items() if f.names and is_dense(f)}
+        self._own: dict = {
+            k: f.names or view.source.cast_labels.get(k)
+            for k, f in view.spec.items()
+            if is_dense(f)
+        }
+        self.names = {k: names for k, names in self._own.items() if names}
         if len(self.names) == len(trained) == 1:  # the one class field may have been renamed
             ((name, ours),), (theirs,) = self.names.items(), trained.values()
             if set(ours) & set(theirs):
@@ -149,7 +154,7 @@ class Alignment:
                 values = chunk[name]
                 present = np.nonzero(values > 0)[-1] if _has_a_column_per_class(field) else values
                 lacking = (ids < 0) & np.isin(range(len(ids)), present)
-                if found := list(itertools.compress(field.names or (), lacking)):
+                if found := list(itertools.compress(self._own[name], lacking)):
                     raise ValueError(
                         f"{name!r} holds the classes {listing(found)}, which have no id of their "
                         f"own among those the model learnt: {listing(self.names[name])}. Rename "

@@ -293,8 +293,8 @@ def test_columns_come_from_a_data_frame_or_a_bare_categorical():
 
 
 def test_a_filter_on_a_class_name_points_to_where():
-    with pytest.warns(UserWarning, match="class ids, not names"):
-        assert len(trees().filter(lambda example: example["label"] == "oak")) == 0
+    with pytest.raises(ValueError, match="empty dataset.*sees class ids.*use where"):
+        trees().filter(lambda example: example["label"] == "oak").stream(1)
 
 
 def test_values_in_place_of_a_group_field_point_to_with_columns():

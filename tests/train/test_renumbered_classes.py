@@ -99,3 +99,40 @@ def test_an_adapter_is_no_new_head_and_wholly_new_classes_need_none():
     assert jd.class_names(model) == {"y": TREES}
     fit(model, STILL, trees(["fir", "yew"], ("fir", "yew")).stream(2), steps=1)
     assert jd.class_names(model) == {"y": ("fir", "yew")}
+
+
+CASTS = {
+    "int": lambda rows: rows.map(lambda e: {"X": e["X"], "y": int(e["label"])}),
+    "batched": lambda rows: rows.map(
+        lambda b: {"X": b["X"], "y": b["label"].astype(np.int32)}, batched=True
+    ),
+    "wrapped": lambda rows: jd.concat([CASTS["int"](rows).map(dict).cache(), CASTS["int"](rows)]),
+}
+
+
+@pytest.mark.parametrize("cast", CASTS.values(), ids=CASTS)
+def test_a_label_that_map_casts_is_still_aligned(cast):
+    training = cast(trees(TREES, TREES, "label"))
+    held_out = cast(trees(["elm", "oak"], ("elm", "oak"), "label"))
+    assert training.spec["y"].names is None  # as in 0.2, whose states hold its digest
+    result = fit(model := perfect(), STILL, training.stream(3), steps=1, validation=held_out)
+    assert jd.class_names(model) == {"y": TREES}
+    assert result.history[-1]["val_accuracy"] == jd.evaluate(model, held_out)["accuracy"] == 1
+    with pytest.raises(ValueError, match="classes 'yew'"):
+        jd.evaluate(model, cast(trees(["yew"], ("elm", "yew"), "label")))
+
+
+def test_ids_that_map_changes_for_any_class_are_taken_as_they_are():
+    train(model := perfect())
+    # Every row has the one class whose id stays, so only trying the others shows the change.
+    rows = trees(["elm"] * 4, BACKWARDS).map(lambda e: e | {"y": 2 - int(e["y"])})
+    train_on = fit(other := perfect(), STILL, rows.stream(2), steps=1)
+    assert (jd.class_names(other), train_on.history[-1]["accuracy"]) == ({}, 1)
+    mended = trees(TREES, BACKWARDS).map(lambda e: e | {"y": 2 - int(e["y"])})
+    assert jd.evaluate(model, mended)["accuracy"] == 1
+
+
+def test_a_declared_field_keeps_its_ids_though_it_is_cast():
+    train(model := perfect())
+    rows = trees(TREES, BACKWARDS).map(lambda e: e | {"y": int(e["y"])}, spec={"y": "int64"})
+    assert jd.evaluate(model, rows)["accuracy"] == pytest.approx(1 / 3)

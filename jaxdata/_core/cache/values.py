@@ -1,6 +1,7 @@
 """Any one value as bytes, for the fields that a store can't keep as an array."""
 
 import json
+import math
 import struct
 from typing import Any
 
@@ -40,7 +41,7 @@ def unpack(data: memoryview, copy: bool = True) -> Any:
         dtype = as_dtype(str(data[at + 1 : start], "ascii"))
         array = np.frombuffer(data[start:], dtype).reshape(shape)
         return array.copy() if copy or not array.flags.aligned else array
-    count = int(np.prod(shape))
+    count = math.prod(shape)
     ends = np.cumsum([at + 8 * count, *struct.unpack_from(f"<{count}q", data, at)]).tolist()
     items = [unpack(data[ends[i] : ends[i + 1]]) for i in range(count)]
     return object_array(items).reshape(shape)

@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxdata._core.cache.folder import own_store
 from jaxdata._core.cache.notes import read_note, write_note
 from jaxdata._core.cache.store import Store
-from jaxdata._core.errors import listing, log, writing
+from jaxdata._core.errors import differing, listing, log, writing
 from jaxdata._core.fingerprint import digest
 from jaxdata._core.identity.walker import Labelled, NoDigestError, digests
 
@@ -52,6 +52,6 @@ def _say_what_changed(path: Path, now: dict[str, str]) -> None:
     changes = []
     for file in path.glob(f"*/{_IDENTITY}"):
         with contextlib.suppress(OSError, ValueError):
-            changes.append(dict(now.items() ^ json.loads(file.read_bytes()).items()))
+            changes.append(differing(now, json.loads(file.read_bytes())))
     if nearest := min(changes, key=len, default=None):
-        log.info("Building anew in %s, as these changed: %s.", path, listing(sorted(nearest)))
+        log.info("Building anew in %s, as these changed: %s.", path, listing(nearest))

@@ -19,7 +19,7 @@ def _powers(first: int, factor: int, count: int) -> np.ndarray:
 
 _INTO_POOL = _powers(0x43B0D7E5, 0x931E8875, 17)
 _FROM_POOL = _powers(0x8B51F9DD, 0x58F38DED, 9)
-_KEPT, _TAKEN, _SHIFT = np.uint32(0xCA01F9DD), np.uint32(0x4973F715), np.uint32(16)
+_KEPT, _TAKEN, _SHIFT = 0xCA01F9DD, 0x4973F715, 16
 _MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 _OTHERS = [np.delete(np.arange(4), word) for word in range(4)]
 

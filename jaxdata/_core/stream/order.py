@@ -19,7 +19,7 @@ from jaxdata._core.view import View
 # A Feistel network is not uniform on tiny domains, so up to here we sort by hash.
 _SORT_LIMIT = 4096
 _ROUNDS = 6
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 def derive_key(*parts: int | str) -> int:
@@ -29,12 +29,12 @@ def derive_key(*parts: int | str) -> int:
 
 def splitmix(key: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
     """SplitMix64's outputs number `counters` from the state `key`."""
-    x = (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN + np.asarray(key, np.uint64)
-    x ^= x >> np.uint64(30)
-    x *= np.uint64(0xBF58476D1CE4E5B9)
-    x ^= x >> np.uint64(27)
-    x *= np.uint64(0x94D049BB133111EB)
-    x ^= x >> np.uint64(31)
+    x = (counters.astype(np.uint64) + 1) * _GOLDEN + key
+    x ^= x >> 30
+    x *= 0xBF58476D1CE4E5B9
+    x ^= x >> 27
+    x *= 0x94D049BB133111EB
+    x ^= x >> 31
     return x
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core.cache.policy import prepare
-from jaxdata._core.errors import advise, call_user
+from jaxdata._core.errors import call_user
 from jaxdata._core.fields import examples
 from jaxdata._core.progress import Progress
 from jaxdata._core.source import ANY_SHAPE
@@ -43,10 +43,4 @@ def passing_rows(view: View, test: Callable[[Any], Any], batched: bool) -> np.nd
         for part in view.map_chunks(verdicts, threaded=not view.is_decoded):
             found.append(part)
             progress.advance(len(part))
-    kept = np.flatnonzero(np.concatenate(found))
-    if len(view) and not len(kept) and any(field.names for field in view.spec.values()):
-        advise(
-            "filter kept no row. Its function sees class ids, not names; to choose by name, use "
-            "where."
-        )
-    return kept
+    return np.flatnonzero(np.concatenate(found))

@@ -1,6 +1,8 @@
 """`Dataset.map`."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,6 +46,7 @@ class Mapped(Wrapper):
     """A function applied to each example as it is read."""
 
     sampled_rows = 32
+    batched = False
     known_by = "_function"
 
     def __init__(self, view: View, function: Callable[[Any], Any], spec: Spec) -> None:
@@ -69,6 +72,8 @@ class Mapped(Wrapper):
             for name in results[0]
         }
         self.spec = {**known.result_spec(found), **{n: spec[n] for n in spec if n in found}}
+        #: The results that may be a label in another dtype.
+        self._unnamed = [n for n, f in found.items() if not (f.shape or f.names or n in spec)]
 
     def _try(self) -> tuple[list[Example], Spec]:
         """The results for a few rows, and the fields that they pass on."""
@@ -119,6 +124,28 @@ class Mapped(Wrapper):
     def input_fields(self, fields: Sequence[str]) -> Sequence[str]:
         return self.view.fields if self.changes_any(fields) else fields
 
+    @functools.cached_property
+    def cast_labels(self) -> dict:  # type: ignore[override]
+        """The class names of the results that equal a label, whichever class it is given.
+
+        They stay out of the spec, which decides fingerprints and what can be joined.
+        """
+        found: dict = {}
+        for label, field in self.view.spec.items():
+            names, equal = field.names or self.view.source.cast_labels.get(label), self._unnamed
+            if names and equal and not field.shape:
+                _, row = self._sample(1, self._decoding)
+                # The function may refuse a row whose label is not its own.
+                with contextlib.suppress(Exception):
+                    for i in range(len(names)):
+                        given = row | {label: np.array([i])}
+                        result = self._call(given if self.batched else examples(given)[0], str)
+                        equal = [name for name in equal if result[name] in (i, [i])]
+                        if not equal:
+                            break
+                    found |= dict.fromkeys(equal, names)
+        return found
+
     def check_batchable(self, fields: Sequence[str]) -> None:
         """Every result is held to the spec as it is read."""
 
@@ -135,13 +162,13 @@ class BatchMapped(Mapped):
     """A function applied to the rows of each read at once."""
 
     sampled_rows = 256
+    batched = True
 
     def _try(self) -> tuple[list[Example], Spec]:
         self.view.source.check_batchable(self.view.fields)
         rows, before = self._sample(4 if self.remote else 32, STRICT)
         after = self._apply_to_batch(before, rows)
-        results = [{name: values[i] for name, values in after.items()} for i in range(len(rows))]
-        return results, _passed_on([before], [after], self.view.spec)
+        return examples(after), _passed_on([before], [after], self.view.spec)
 
     def _apply_to_batch(self, batch: Batch, rows: np.ndarray) -> dict[str, Any]:
         def where() -> str:

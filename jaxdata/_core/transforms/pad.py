@@ -129,7 +129,7 @@ class Padded(Wrapper):
 def padding(field: Field, count: int) -> np.ndarray:
     """Rows of what a field was padded with. `pad` notes a `value=` as its default."""
     # -1 is "no label", where 0 would be a real class.
-    usual = {"text": "", "bytes": b"", "label": -1}.get(field.kind, 0)
+    usual = {"text": "", "bytes": b"", "label": -1, "json": None}.get(field.kind, 0)
     shape: Any = count, *field.shape
     return np.full(shape, usual if field.default is None else field.default, field.dtype)
 

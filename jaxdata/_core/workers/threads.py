@@ -148,5 +148,5 @@ def ordered_map(
 def concurrently(call: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
     """`map` for calls that wait rather than compute, and so gain from threads on a worker too."""
     if len(items) < 2 or threads < 2:
-        return [call(item) for item in items]
+        return [*map(call, items)]
     return list(map_on_threads(call, items, threads, len(items)))

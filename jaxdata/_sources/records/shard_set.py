@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection
 
-from jaxdata._core.errors import DataError, listing
+from jaxdata._core.errors import DataError, differing, listing
 from jaxdata._core.source import FileVersion
 from jaxdata._core.workers.threads import concurrently
 from jaxdata._io import files
@@ -34,11 +34,9 @@ def open_shards(
     counts, sets = {}, dict[str, str]()
     first = next(iter(written), "")
     for path, metadata in written.items():
-        ours, theirs = written[first].layouts, metadata.layouts
-        if ours != theirs:
-            differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+        if names := differing(written[first].layouts, metadata.layouts):
             raise DataError(
-                f"{first} and {path} differ in the fields {listing(differing)}. "
+                f"{first} and {path} differ in the fields {listing(names)}. "
                 "Read them as two datasets.",
                 path=path,
             )

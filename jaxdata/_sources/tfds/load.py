@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, overload
 
 from jaxdata._core.dataset import Dataset
-from jaxdata._core.errors import DataError, StrPath, listing
+from jaxdata._core.errors import DataError, StrPath, differing, listing
 from jaxdata._core.transforms.concat import concatenate
 from jaxdata._core.view import View
 from jaxdata._images.infer import MASK_NAME
@@ -225,11 +225,11 @@ def _splits_of_folders(
     opened = {path: Prepared(path) for path in dict.fromkeys(paths)}
     first = opened[paths[0]]
     for other in opened.values():
-        ours, theirs = (each.features.spec | each.features.foreign for each in (first, other))
-        if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+        features = (each.features.spec | each.features.foreign for each in (first, other))
+        if changed := differing(*features):
             raise DataError(
                 f"The folders {first.folder} and {other.folder} differ in the features or class "
-                f"names of {listing(differing)}. Read each with jaxdata.from_tfds_dir.",
+                f"names of {listing(changed)}. Read each with jaxdata.from_tfds_dir.",
                 path=other.folder,
             )
     # TFDS keeps these splits in the order of a set, which changes from run to run.

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, NamedSharding
 
-from jaxdata._core.errors import DataError
+from jaxdata._core.errors import DataError, differing
 from jaxdata._device.arrays import is_key, is_local, key_data, move, wrap_key
 
 Trees = Mapping[str, Mapping[str, Any]]
@@ -64,8 +64,7 @@ def difference(was: Mapping[str, str], now: Mapping[str, str]) -> str:
     """How two results of `describe` differ, in words; empty if they don't."""
     found = [
         f"{name} was {was.get(name, 'absent')}, now {now.get(name, 'absent')}"
-        for name in sorted(was.keys() | now.keys())
-        if was.get(name) != now.get(name)
+        for name in differing(was, now)
     ]
     if len(found) > 4:
         found[4:] = [f"and {len(found) - 4} more"]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._core.errors import differing
 from jaxdata._core.fields import Batch
 from jaxdata._core.identity.samples import samples_of
 from jaxdata._core.stream.plan import Plan
@@ -84,8 +85,7 @@ class Phase:
         earlier, later = self.resting | by_member(self.order_at(step)), by_member(order)
         for new, old in _match(later, earlier).items():
             parts = earlier.pop(old)
-            was, now = _arrangement(parts), _arrangement(later[new])
-            changed = [what for what in now if now[what] != was[what]]
+            changed = differing(_arrangement(parts), _arrangement(later[new]))
             if not changed:
                 for part, before in zip(later[new], parts, strict=True):
                     part.order, part.quotas, part.left = before.order, before.quotas, before.left

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._core import migrate
-from jaxdata._core.errors import whole_number
+from jaxdata._core.errors import differing, whole_number
 from jaxdata._core.fingerprint import is_close
 from jaxdata._core.stream.phases.phase import Phase
 
@@ -70,8 +70,8 @@ def _differences(saved: Mapping[str, Any], phase: Phase) -> list[str]:
     words = {"data": "the dataset's fingerprint", "batch_size": "batch size"}
     return [
         f"{words.get(key, key)} was {saved.get(key)!r:.80}, now {identity.get(key)!r:.80}"
-        for key in sorted({*now, *saved} - _NOT_IDENTITY)
-        if saved.get(key) != now.get(key)
+        for key in differing(saved, now)
+        if key not in _NOT_IDENTITY
     ]
 
 

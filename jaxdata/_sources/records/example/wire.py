@@ -30,7 +30,7 @@ METADATA_FIELD = 0x6A64
 LIST_NUMBERS = {"bytes_list": 1, "float_list": 2, "int64_list": 3}
 _LONGEST_KEY = 256
 _MASKS = np.array([(1 << 8 * n) - 1 for n in range(9)], np.uint64)
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
+_MIXER = 0x9E3779B97F4A7C15
 
 
 def _require(condition: np.ndarray | np.bool_ | bool) -> None:
@@ -124,7 +124,7 @@ class Entries:
             parts.append(word & _MASKS.take(lengths - offset, mode="clip"))
         hashes = np.zeros(len(starts), np.uint64)
         for part in parts:
-            hashes = (hashes ^ hashes >> np.uint64(29) ^ part) * _MIXER
+            hashes = (hashes ^ hashes >> 29 ^ part) * _MIXER
         if not len(hashes):
             return {}
         # One sort orders by name and then by record. Names that collide fail the check below.
