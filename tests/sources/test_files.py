@@ -39,7 +39,7 @@ def table():
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["503", "drop", "cut"])
 def test_a_broken_http_reply_is_asked_for_again(table, fault):
-    with WebServer(".", faults=itertools.cycle([fault, fault, None])) as server:
+    with WebServer(".", faults=[fault, fault]) as server:
         assert jd.from_parquet(f"{server.url}/{table}").column("n").tolist() == [*range(50_000)]
 
 

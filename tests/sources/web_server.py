@@ -1,6 +1,7 @@
 """A file server on loopback, with the habits and faults of real ones."""
 
 import base64
+import collections
 import hashlib
 import http.server
 import re
@@ -10,12 +11,15 @@ from urllib.parse import unquote
 
 
 class WebServer(http.server.ThreadingHTTPServer):
-    """Serves a folder. `faults` gives "503", "drop", "cut" or None for each request in turn."""
+    """Serves a folder. Each request meets `faults` ("503", "drop" or "cut") in turn as it is
+    repeated, however other threads' requests fall in between.
+    """
 
     def __init__(self, folder, *, password=None, query="", ranges=True, versions=True, faults=()):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.password, self.query = Path(folder).absolute(), password, query
-        self.ranges, self.versions, self.faults = ranges, versions, iter(faults)
+        self.ranges, self.versions = ranges, versions
+        self.faults = collections.defaultdict(lambda: iter(faults))
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def __enter__(self):
@@ -32,7 +36,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        server, fault = self.server, next(self.server.faults, None)
+        server = self.server
+        fault = next(server.faults[self.command, self.path, self.headers.get("Range")], None)
         name, _, query = self.path.partition("?")
         path = server.folder / unquote(name[1:])
         login = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic "))
