@@ -101,7 +101,7 @@ class Placement:
 
     def place(self, leaves: list, *, copy: bool = False) -> list:
         """The leaves on the mesh; with `copy`, as new arrays that may be donated."""
-        shardings = list(map(self.sharding_of, leaves))
+        shardings = [*map(self.sharding_of, leaves)]
         moved = [
             leaf if getattr(leaf, "committed", False) and leaf.sharding == to else move(leaf, to)
             for leaf, to in zip(leaves, shardings, strict=True)
@@ -150,8 +150,8 @@ class Placement:
         """Refuse weights that differ between hosts: they would stay apart, unnoticed by JAX."""
         if self.hosts == 1:
             return
-        self.agree({"the shapes of the weights": list(map(np.shape, leaves))})
-        if differing := self.differing(list(map(checksum, leaves))):
+        self.agree({"the shapes of the weights": [*map(np.shape, leaves)]})
+        if differing := self.differing([*map(checksum, leaves)]):
             raise ValueError(
                 f"The hosts start from different weights: {len(differing)} of {len(leaves)} arrays "
                 f"differ, the first of shape {np.shape(leaves[differing[0]])}. Build the model "

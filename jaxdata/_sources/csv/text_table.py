@@ -192,7 +192,11 @@ def _arrow_read(
     named = {str(i): each for i, each in enumerate(types)}
     return pyarrow.csv.read_csv(
         pa.BufferReader(body),
-        pyarrow.csv.ReadOptions(column_names=list(named), block_size=block_size),
+        pyarrow.csv.ReadOptions(
+            column_names=[*named],
+            block_size=block_size,
+            use_threads=pa.__version__ >= "23",  # earlier ones may deadlock after an error
+        ),
         pyarrow.csv.ParseOptions(
             delimiter=dialect.delimiter,
             quote_char=dialect.quote or False,
