@@ -41,7 +41,7 @@ def _objects(row: dict, name: str) -> Any:
     if name in row:
         return json.loads(row[name] or "[]") if isinstance(row[name], str | bytes) else row[name]
     columns = {key.partition(f"{name}/")[2]: row[key] for key in row if key.startswith(f"{name}/")}
-    return list(map(_nested, examples(columns)))
+    return [*map(_nested, examples(columns))]
 
 
 def _nested(columns: dict) -> dict:

@@ -1,6 +1,7 @@
 """docs/api.md against the signatures that the library really has."""
 
 import inspect
+import pickle
 import re
 from pathlib import Path
 
@@ -53,3 +54,8 @@ def test_every_public_name_has_a_docstring_and_is_on_the_page():
         assert name in (documented() if has_arguments else PAGE), name
     for name in vars(jd.Result):
         assert name[0] == "_" or f".{name}" in PAGE, name
+
+
+def test_a_warning_has_a_signature_and_keeps_its_message():
+    assert [*inspect.signature(jd.JaxdataWarning).parameters] == ["message"]
+    assert str(pickle.loads(pickle.dumps(jd.JaxdataWarning("slow")))) == "slow"

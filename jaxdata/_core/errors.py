@@ -63,6 +63,9 @@ class JaxdataWarning(UserWarning):
         ...     rows = jd.from_arrays({"x": [1, 2]})
     """
 
+    def __init__(self, message: str) -> None:
+        """Gives the class a signature, as every public name has. `__new__` keeps the message."""
+
 
 def printable(text: str, keep: str = "") -> str:
     """Text with its control characters escaped, so that a file can't send a terminal commands."""

@@ -64,8 +64,8 @@ def test_the_same_damage_to_two_frames_does_not_cancel():
     [
         (None, DATA),
         ("zlib", zlib.compress(DATA)),
-        ("gz", gzip.compress(DATA)),
-        ("gz", gzip.compress(DATA[:40]) + gzip.compress(DATA[40:])),
+        ("gz", gzip.compress(DATA, mtime=0)),
+        ("gz", gzip.compress(DATA[:40], mtime=0) + gzip.compress(DATA[40:], mtime=0)),
     ],
     ids=["plain", "zlib", "gzip", "joined"],
 )

@@ -140,7 +140,7 @@ def test_many_files_join_by_column_name_and_share_classes(tmp_path):
         ("a,b\n1,2024-02-30\n", {"spec": {"b": "datetime64[D]"}}, "line 2.*2024-02-30"),
         ("a,b\n1,2.5\n", {"spec": {"b": "int32"}}, "line 2.*'float64'"),
         ("a,b\n1,\n", {"spec": {"b": "int32"}}, "line 2.*default"),
-        (gzip.compress(b"a,b\n1,2\n" * 9)[:-9], {}, "truncated"),
+        (gzip.compress(b"a,b\n1,2\n" * 9, mtime=0)[:-9], {}, "truncated"),
         ("\n", {}, "is empty"),
     ],
 )

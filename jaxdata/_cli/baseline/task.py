@@ -118,7 +118,7 @@ def make_task(
         return rows if image else rows.cache()
 
     if targets or not image:
-        parts = list(map(prepared, parts, targets or [part.column(label) for part in parts]))
+        parts = [*map(prepared, parts, targets or [part.column(label) for part in parts])]
     return Task(label, classes, [mean, std], image, encodings, dropped, *parts)
 
 

@@ -143,7 +143,7 @@ class AutoCached(Cached):
     def _folders(self, rows: Rows, fields: Sequence[str]) -> dict[Path, Sequence[str]]:
         """The stores that these rows and fields still need, and the fields of each."""
         missing = [name for name in fields if not self._find(rows, name)]
-        groups = [[name] for name in missing] if len(missing) <= _MAX_STORES else [list(fields)]
+        groups = [[name] for name in missing] if len(missing) <= _MAX_STORES else [[*fields]]
         keys = digest(VERSION, DECODERS, self.file_versions, self._options), rows_key(rows)
         return {
             cache_root()

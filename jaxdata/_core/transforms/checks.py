@@ -14,7 +14,7 @@ def by_field(given: Any, spec: Spec, operation: str, example: str) -> dict[str, 
     if not isinstance(given, Mapping) or not given:
         raise TypeError(f"{operation} needs a mapping such as {example}, got {given!r:.80}.")
     chosen = {name: given[group] for group in given for name in check_fields([group], spec)}
-    for name, value in list(chosen.items()):
+    for name, value in [*chosen.items()]:
         if (mask := f"{name}_loss_mask") in spec:
             chosen.setdefault(mask, value)
     shape = spec["input_ids"].shape if "input_ids" in chosen else None

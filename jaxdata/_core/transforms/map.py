@@ -79,7 +79,7 @@ class Mapped(Wrapper):
         """The results for a few rows, and the fields that they pass on."""
         rows, batch = self._sample(1 if self.remote else 4, self._decoding)
         before = examples(batch)
-        after = list(map(self._apply, before, rows))
+        after = [*map(self._apply, before, rows)]
         return after, _passed_on(before, after, self.view.spec)
 
     def _sample(self, count: int, decoding: Decoding) -> tuple[np.ndarray, Batch]:

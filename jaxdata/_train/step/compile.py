@@ -48,7 +48,7 @@ class Program:
 
     def follow(self, structure: flat.Structure, leaves: flat.Leaves) -> None:
         """Take these weights from now on. Trace again if their types or a captured value differ."""
-        weights = structure, [leaf.sharding for leaf in leaves], list(map(jax.typeof, leaves))
+        weights = structure, [leaf.sharding for leaf in leaves], [*map(jax.typeof, leaves)]
         if weights != self._weights or self._sees_change():
             self._weights, self.function = weights, self._build(*weights[:2])
             self._by_shape: dict = {}
